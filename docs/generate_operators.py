@@ -6,7 +6,7 @@ from typing import Any
 
 import onnx.defs
 
-from tensorscope.onnx_import.registry import OLDEST, REVIEWED, find_schema, registered
+from tensorscope.onnx.lowering.registry import OLDEST, REVIEWED, find_schema, registered
 
 INTRODUCTION = f"""\
 # ONNX operators

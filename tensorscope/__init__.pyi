@@ -8,14 +8,13 @@ from tensorscope.api.debugger import Debugger
 from tensorscope.api.function import Function
 from tensorscope.api.graph import Graph
 from tensorscope.api.handle import Handle
-from tensorscope.api.merged import JobTrace
+from tensorscope.api.job_trace import JobTrace
 from tensorscope.api.operators import operator
 from tensorscope.api.saved import open
 from tensorscope.api.scope import Scope, load, trace
 from tensorscope.api.tensor import show
 from tensorscope.api.trace import Trace
 from tensorscope.api.watch import Watch
-from tensorscope.capture.taps import tap
 from tensorscope.errors import (
     HookError,
     LoadError,
@@ -27,6 +26,7 @@ from tensorscope.errors import (
     UnsupportedError,
     UsageError,
 )
+from tensorscope.hooks.taps import tap
 
 __all__ = [
     "Breakpoint",

@@ -7,6 +7,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import tensorscope as ts
+from tests.zoo import Net
 
 
 def torch_state():
@@ -73,3 +74,13 @@ def real_model(request, pretrained):
     torch.default_generator.manual_seed(0)  # loading draws numbers, but only the first time
     yield model, REAL_MODELS[request.param]()
     model.zero_grad()
+
+
+@pytest.fixture
+def scope():
+    return ts.load(Net())
+
+
+@pytest.fixture
+def x():
+    return torch.randn(5, 4)

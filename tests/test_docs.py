@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Each page must load the extension itself, and finds no scope, trace, debugger or crash.
 _FORGET = """\
 import os, torch
-from tensorscope.api.workspace import workspace
+from tensorscope.session.workspace import workspace
 from tensorscope.jupyter.recent import recent
 if workspace.debugger is not None:
     workspace.debugger.stop()

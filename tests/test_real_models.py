@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tensorscope as ts
-from tests.capture.zoo import check_statistics, marks, same, seen_by_torch
+from tests.zoo import check_statistics, marks, same, seen_by_torch
 
 
 def tensors_of(output):

@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 import pandas as pd
 from torch import nn
 
-from tensorscope.capture.sites import users_site
 from tensorscope.checks.custom import UserRule, add_rule
 from tensorscope.checks.located import finding
+from tensorscope.checks.operand_names import spell_arguments
 from tensorscope.checks.prediction import predict
 from tensorscope.checks.registry import Target, op_of
-from tensorscope.checks.spelling import spell_arguments
 from tensorscope.errors import UsageError
-from tensorscope.views.tables import findings_table
+from tensorscope.tracing.sites import users_site
+from tensorscope.views.tables.trace_tables import findings_table
 
 RuleT = TypeVar("RuleT", bound=UserRule)
 

@@ -13,10 +13,6 @@ from tensorscope.api import saved
 from tensorscope.api.graph import Graph
 from tensorscope.api.scope import Scope
 from tensorscope.api.trace import Trace
-from tensorscope.api.workspace import workspace
-from tensorscope.capture.kept import DEFAULT_BUDGET
-from tensorscope.capture.naming import argument_names
-from tensorscope.capture.observer import Arguments
 from tensorscope.comparison.colouring import coloured
 from tensorscope.comparison.experiment import Side, compare_sides
 from tensorscope.comparison.mapping import Link, NameMap, parse_mapping
@@ -24,12 +20,16 @@ from tensorscope.comparison.recorded import Recorded, compare_records
 from tensorscope.comparison.rows import Result, Row
 from tensorscope.comparison.torch_side import TorchSide
 from tensorscope.errors import UsageError
+from tensorscope.hooks.kept import DEFAULT_BUDGET
 from tensorscope.loading.placement import placed_inputs
 from tensorscope.loading.sources import Loaded, Source, load_source
 from tensorscope.record.file.container import SUFFIX
+from tensorscope.session.workspace import workspace
+from tensorscope.tracing.module_names import argument_names
+from tensorscope.tracing.observer import Arguments
 from tensorscope.views.comparison_html import comparison_html
-from tensorscope.views.comparison_tables import rows_table, unpaired_table
 from tensorscope.views.comparison_text import comparison_text
+from tensorscope.views.tables.comparison_tables import rows_table, unpaired_table
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -83,7 +83,7 @@ class Comparison:
 
         >>> diff.plot()
         """
-        from tensorscope.views.comparison_figure import comparison_figure
+        from tensorscope.views.figures.comparison_figure import comparison_figure
 
         return comparison_figure(self._result)
 

@@ -13,16 +13,16 @@ import torch
 
 from tensorscope.api.breakpoint import Breakpoint
 from tensorscope.api.live import Live
-from tensorscope.api.recording import Recording, Setup
 from tensorscope.api.trace import Trace
-from tensorscope.api.workspace import workspace
-from tensorscope.capture.observer import Arguments, Observer
-from tensorscope.capture.sites import invoker, is_machinery, is_users
 from tensorscope.errors import UsageError
 from tensorscope.record.notation import counted
+from tensorscope.session.recording import Recording, Setup
+from tensorscope.session.workspace import workspace
 from tensorscope.stepping.breakpoints import NONFINITE, Condition, Trap
 from tensorscope.stepping.frames import frame_to_show
 from tensorscope.stepping.session import Session
+from tensorscope.tracing.observer import Arguments, Observer
+from tensorscope.tracing.sites import invoker, is_machinery, is_users
 from tensorscope.views.debugger_view import debugger_html, debugger_text, source_text
 
 

@@ -24,13 +24,13 @@ from tensorscope.extraction.signature import (
     binding_findings,
     shape_of,
 )
-from tensorscope.onnx_import.identifiers import Namespace
+from tensorscope.onnx.lowering.identifiers import Namespace
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted
 from tensorscope.record.paths import file_to_write
 from tensorscope.views.function_view import function_html
 from tensorscope.views.report import Report, findings_text
-from tensorscope.views.tables import findings_table
+from tensorscope.views.tables.trace_tables import findings_table
 
 if TYPE_CHECKING:
     import onnx

@@ -17,9 +17,9 @@ from tensorscope.graph.inlining import inlined
 from tensorscope.graph.wiring import Edge, edges_of, neighbours_of
 from tensorscope.record.graph import Mark, Structure
 from tensorscope.record.notation import suggestion
-from tensorscope.views import graph_tables
 from tensorscope.views.graph_outline import outline_html, outline_text
 from tensorscope.views.graph_page import graph_page, write_page
+from tensorscope.views.tables import graph_tables
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -93,7 +93,7 @@ class Graph(Live):
 
         >>> graph.plot()
         """
-        from tensorscope.views.graph_figure import graph_figure
+        from tensorscope.views.figures.graph_figure import graph_figure
 
         return graph_figure(self._explorer.drawing)
 

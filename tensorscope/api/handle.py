@@ -2,7 +2,7 @@
 
 from typing import Self
 
-from tensorscope.capture.hooks import Hook
+from tensorscope.hooks.runner import Hook
 from tensorscope.views.markup import page
 from tensorscope.views.scope_html import hook_line, hook_summary
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tensorscope.errors import LoadError, UsageError
-from tensorscope.onnx_import import registry
-from tensorscope.onnx_import.node import Node, RefusalError
-from tensorscope.onnx_import.values import Value
+from tensorscope.onnx.lowering import registry
+from tensorscope.onnx.lowering.node import Node, RefusalError
+from tensorscope.onnx.lowering.values import Value
 
 _Writer = TypeVar("_Writer", bound=Callable[..., Any])
 

@@ -6,15 +6,15 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tensorscope.api.trace import Trace
-from tensorscope.api.workspace import workspace
-from tensorscope.capture.kept import Tensors
 from tensorscope.errors import ReplayError, UsageError
+from tensorscope.hooks.kept import Tensors
 from tensorscope.record.file.container import file_path
 from tensorscope.record.file.contents import Contents, Raised
 from tensorscope.record.file.reading import read
 from tensorscope.record.findings import Finding
 from tensorscope.record.gradients import Gradients
 from tensorscope.record.graph import Attachment
+from tensorscope.session.workspace import workspace
 
 
 def open(path: str | os.PathLike[str]) -> Trace:
@@ -26,7 +26,7 @@ def open(path: str | os.PathLike[str]) -> Trace:
     """
     file = file_path(path)
     if os.path.isdir(file):
-        from tensorscope.api.merged import JobTrace
+        from tensorscope.api.job_trace import JobTrace
 
         trace: Trace = JobTrace(file)
     else:

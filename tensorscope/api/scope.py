@@ -12,20 +12,20 @@ import torch
 from tensorscope.api.debugger import Debugger
 from tensorscope.api.graph import Graph
 from tensorscope.api.handle import Handle
-from tensorscope.api.probe import probe
-from tensorscope.api.recording import Recording, Setup
 from tensorscope.api.trace import Trace
-from tensorscope.api.workspace import workspace
-from tensorscope.capture.hooks import Callback, Hook
-from tensorscope.capture.kept import SIDES, parse_size
-from tensorscope.capture.patterns import Selector
 from tensorscope.checks.diagnosis import Exemption
 from tensorscope.checks.expectations import Extent, parse_expectation
 from tensorscope.errors import NotApplicableError, UsageError
+from tensorscope.hooks.kept import SIDES, parse_size
+from tensorscope.hooks.patterns import Selector
+from tensorscope.hooks.runner import Callback, Hook
 from tensorscope.loading.sources import Source, load_source
 from tensorscope.record.notation import listed
+from tensorscope.session.probe import probe
+from tensorscope.session.recording import Recording, Setup
+from tensorscope.session.workspace import workspace
 from tensorscope.views.scope_html import scope_facts, scope_html
-from tensorscope.views.tables import weights_table
+from tensorscope.views.tables.trace_tables import weights_table
 
 if TYPE_CHECKING:
     from tensorscope.api.watch import Watch

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from tensorscope.capture.dataflow import describe
-from tensorscope.capture.statistics import statistics
 from tensorscope.errors import UsageError
 from tensorscope.loading.placement import placed_inputs
 from tensorscope.record.notation import dtype_text, shape_text, statistics_text
+from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.statistics import statistics
 from tensorscope.views.tensor_html import MOST_CELLS, tensor_html
 from tensorscope.views.tensor_summary import can_draw, heat_map, histogram, whole_plane
 
@@ -39,7 +39,7 @@ class TensorView:
 
         >>> ts.show(tensor).figure().savefig("tensor.png")
         """
-        from tensorscope.views.tensor_figure import tensor_figure
+        from tensorscope.views.figures.tensor_figure import tensor_figure
 
         if self._heat is None:
             raise UsageError(f"Only a dense tensor of several elements can be drawn: {self._text}.")

@@ -12,10 +12,6 @@ import torch
 
 from tensorscope.api.graph import Graph
 from tensorscope.api.live import Live
-from tensorscope.capture.dataflow import describe
-from tensorscope.capture.hooks import HookRunner
-from tensorscope.capture.kept import Tensors
-from tensorscope.capture.source import excerpt
 from tensorscope.checks.diagnosis import Diagnosis
 from tensorscope.checks.gradients import differentiate
 from tensorscope.errors import UsageError, warn
@@ -23,6 +19,8 @@ from tensorscope.graph.attributes import attributes_of
 from tensorscope.graph.from_record import RunGraph, run_graph
 from tensorscope.graph.marks import marks_of
 from tensorscope.graph.stored import parameters_of
+from tensorscope.hooks.kept import Tensors
+from tensorscope.hooks.runner import HookRunner
 from tensorscope.record.file.container import SUFFIX
 from tensorscope.record.file.contents import Contents, Provenance, Raised
 from tensorscope.record.file.writing import Describers, write
@@ -32,8 +30,10 @@ from tensorscope.record.graph import Attachment
 from tensorscope.record.notation import counted
 from tensorscope.record.paths import file_to_write
 from tensorscope.record.steps import Record
-from tensorscope.views import tables
+from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.source import excerpt
 from tensorscope.views.report import Report, report_text
+from tensorscope.views.tables import trace_tables
 from tensorscope.views.trace_html import trace_html
 
 if TYPE_CHECKING:
@@ -83,25 +83,25 @@ class Trace(Live):
     @property
     def steps(self) -> pd.DataFrame:
         """A row per op, indexed by step number. `backward` adds the `grad_` columns."""
-        steps, gradients = self._table(tables.steps_table), self._diagnosis.gradients
-        return steps if gradients is None else tables.with_gradients(steps, gradients)
+        steps, gradients = self._table(trace_tables.steps_table), self._diagnosis.gradients
+        return steps if gradients is None else trace_tables.with_gradients(steps, gradients)
 
     @property
     def modules(self) -> pd.DataFrame:
         """A row per module call. Its steps are `trace.steps[start:stop]`."""
-        return self._table(tables.modules_table)
+        return self._table(trace_tables.modules_table)
 
     @property
     def findings(self) -> pd.DataFrame:
         """A row per failed check, errors first."""
-        return tables.findings_table(self._findings())
+        return trace_tables.findings_table(self._findings())
 
     @property
     def gradients(self) -> pd.DataFrame:
         """After `backward`, a row per parameter. `status` shows those that got no gradient."""
         if self._diagnosis.gradients is None:
             raise UsageError("There are no gradients yet. Call trace.backward() first.")
-        return tables.gradients_table(self._diagnosis.gradients)
+        return trace_tables.gradients_table(self._diagnosis.gradients)
 
     @property
     def tensors(self) -> Tensors:
@@ -155,7 +155,7 @@ class Trace(Live):
 
         >>> trace.lineage(0)
         """
-        return tables.lineage_table(self._finding(row).cause.chain)
+        return trace_tables.lineage_table(self._finding(row).cause.chain)
 
     def backward(self, loss: Callable[[Any], torch.Tensor] | None = None) -> Self:
         """Add gradient statistics and findings. No `.grad` is touched.
@@ -217,7 +217,7 @@ class Trace(Live):
 
         >>> trace.plot()
         """
-        from tensorscope.views.trace_figure import trace_figure
+        from tensorscope.views.figures.trace_figure import trace_figure
 
         return trace_figure(self._name, self._record, self._findings())
 

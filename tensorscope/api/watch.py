@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Self
 
 import pandas as pd
 
-from tensorscope.api.recording import Setup
-from tensorscope.api.retracing import retrace
 from tensorscope.api.trace import Trace
-from tensorscope.api.workspace import workspace
-from tensorscope.capture.failure import hide_tracer_frames
-from tensorscope.capture.patches import running
 from tensorscope.errors import HookError, NonFiniteError, SaveError, UsageError, warn
 from tensorscope.loading.sources import Loaded
 from tensorscope.record.file.container import require_writable, unused_path
 from tensorscope.record.paths import given_path
 from tensorscope.record.steps import Record
+from tensorscope.session.recording import Setup
+from tensorscope.session.watch_replay import retrace
+from tensorscope.session.workspace import workspace
+from tensorscope.torch_compat.patches import running
+from tensorscope.tracing.failure import hide_tracer_frames
+from tensorscope.training.distributed.job import Job
 from tensorscope.training.incidents import Incident
-from tensorscope.training.job import Job
 from tensorscope.training.loop import Loop
 from tensorscope.training.watcher import Watcher
 from tensorscope.views.report import findings_text
@@ -73,7 +73,7 @@ class Watch:
 
         >>> watch.plot("grad_norm")
         """
-        from tensorscope.views.watch_figure import watch_figure
+        from tensorscope.views.figures.watch_figure import watch_figure
 
         return watch_figure(self._summary(), statistic)
 

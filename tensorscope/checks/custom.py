@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from tensorscope.capture.nesting import mapped
 from tensorscope.checks.catalog import CHECKS, Check
 from tensorscope.checks.operands import Operand
 from tensorscope.checks.registry import RULES, Rule, Target, Violations
 from tensorscope.errors import UsageError
+from tensorscope.torch_compat.nesting import mapped
 
 UserRule = Callable[..., str | Iterable[str] | None]
 

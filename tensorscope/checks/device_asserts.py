@@ -10,11 +10,6 @@ from typing import Any
 
 import torch
 
-from tensorscope.capture import cuda, tracer
-from tensorscope.capture.dataflow import describe
-from tensorscope.capture.internals import no_torch_function, unobserved
-from tensorscope.capture.nesting import mapped
-from tensorscope.capture.observer import Arguments
 from tensorscope.checks import rules as rules
 from tensorscope.checks.catalog import Violation, define
 from tensorscope.checks.registry import Call, apply, op_call, rules_for
@@ -25,6 +20,12 @@ from tensorscope.checks.rules.masked_selection import SOURCE_COUNT
 from tensorscope.checks.rules.placement import one_device
 from tensorscope.checks.rules.sampling import WEIGHTS
 from tensorscope.record.steps import Step
+from tensorscope.torch_compat import cuda
+from tensorscope.torch_compat.internals import no_torch_function, unobserved
+from tensorscope.torch_compat.nesting import mapped
+from tensorscope.tracing import tracer
+from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.observer import Arguments
 
 DEVICE_ASSERT = define("device-assert", "A CUDA kernel failed, and the GPU can no longer be used.")
 

@@ -5,20 +5,20 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from tensorscope.capture.patterns import Selector
-from tensorscope.capture.replay import Replayer
 from tensorscope.checks.catalog import CHECKS
 from tensorscope.checks.lineage.wording import step_phrase
+from tensorscope.checks.numerics.nonfinite_tracker import Witness
 from tensorscope.checks.numerics.verdicts import numerical_findings
-from tensorscope.checks.numerics.witness import Witness
 from tensorscope.checks.numerics.wording import NONFINITE, NONFINITE_SOURCE
 from tensorscope.checks.rules.placement import META_TENSOR
 from tensorscope.checks.silent.detectors import silent_findings
 from tensorscope.errors import UsageError
+from tensorscope.hooks.patterns import Selector
 from tensorscope.record.findings import Finding
 from tensorscope.record.gradients import Gradients
 from tensorscope.record.notation import listed
 from tensorscope.record.steps import Record
+from tensorscope.replay.replayer import Replayer
 
 # A NaN can be why an op raises. It cannot be why shapes clash.
 _MAY_COME_FROM_NAN = ("unexplained", "loss-value-range", "sampling-weights")

@@ -7,20 +7,20 @@ from types import EllipsisType
 
 import torch
 
-from tensorscope.capture.internals import no_torch_function
-from tensorscope.capture.statistics import first_position, statistics
-from tensorscope.capture.tracer import Tracer
 from tensorscope.checks.catalog import Violation, define
 from tensorscope.checks.lineage.search import find_cause
 from tensorscope.checks.located import finding
+from tensorscope.checks.numerics.nonfinite_tracker import Witness
 from tensorscope.checks.numerics.verdicts import nonfinite_cause
-from tensorscope.checks.numerics.witness import Witness
 from tensorscope.checks.operands import Dtype, Operand, Rank, Size, Values
 from tensorscope.checks.rules.conditions import first_outside
 from tensorscope.errors import UsageError
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import dtype_text, nonfinite_text, number_text, shape_text
 from tensorscope.record.steps import NOWHERE, ModuleCall
+from tensorscope.torch_compat.internals import no_torch_function
+from tensorscope.tracing.statistics import first_position, statistics
+from tensorscope.tracing.tracer import Tracer
 
 EXPECTED_SHAPE = define("expected-shape", "The value must have the shape given to `expect`.")
 EXPECTED_DTYPE = define("expected-dtype", "The value must have the dtype given to `expect`.")

@@ -9,7 +9,17 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from tensorscope.capture.backward import (
+from tensorscope.checks.catalog import define
+from tensorscope.checks.lineage.wording import outside_phrase, step_phrase
+from tensorscope.checks.located import at_step, finding
+from tensorscope.record.findings import Cause, Finding, Link
+from tensorscope.record.gradients import Gradients, ParameterGradient
+from tensorscope.record.notation import listed, nonfinite_text, shape_text, shortened
+from tensorscope.record.steps import Record, Statistics, Step
+from tensorscope.replay.replayer import Replay, Replayer
+from tensorscope.torch_compat.internals import autograd_number
+from tensorscope.torch_compat.process_groups import alone
+from tensorscope.tracing.backward import (
     BackwardPass,
     Node,
     Taint,
@@ -19,18 +29,8 @@ from tensorscope.capture.backward import (
     step_finder,
     without_reentrant_checkpoints,
 )
-from tensorscope.capture.distributed import alone
-from tensorscope.capture.internals import autograd_number
-from tensorscope.capture.observer import Observer
-from tensorscope.capture.ops import REARRANGING, identify
-from tensorscope.capture.replay import Replay, Replayer
-from tensorscope.checks.catalog import define
-from tensorscope.checks.lineage.wording import outside_phrase, step_phrase
-from tensorscope.checks.located import at_step, finding
-from tensorscope.record.findings import Cause, Finding, Link
-from tensorscope.record.gradients import Gradients, ParameterGradient
-from tensorscope.record.notation import listed, nonfinite_text, shape_text, shortened
-from tensorscope.record.steps import Record, Statistics, Step
+from tensorscope.tracing.observer import Observer
+from tensorscope.tracing.ops import REARRANGING, identify
 
 NONFINITE_GRADIENT = define(
     "nonfinite-gradient",

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tensorscope.capture.dataflow import describe
 from tensorscope.checks import rules as rules
 from tensorscope.checks.catalog import Violation
 from tensorscope.checks.registry import RULES, Call, apply, apply_general, op_call, rules_for
 from tensorscope.errors import UsageError
 from tensorscope.record.notation import suggestion
+from tensorscope.tracing.dataflow import describe
 
 
 def predict(

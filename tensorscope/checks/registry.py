@@ -23,12 +23,12 @@ from typing import Any, TypeVar
 
 import torch
 
-from tensorscope.capture.observer import Arguments
-from tensorscope.capture.ops import Op, identify
 from tensorscope.checks.catalog import Violation
-from tensorscope.checks.impostors import Impostor, not_a_tensor
+from tensorscope.checks.crashes.non_tensor_args import Impostor, not_a_tensor
 from tensorscope.checks.operands import Operand
 from tensorscope.record.steps import Value
+from tensorscope.tracing.observer import Arguments
+from tensorscope.tracing.ops import Op, identify
 
 Violations = Iterator[Violation]
 Rule = Callable[..., Violations]

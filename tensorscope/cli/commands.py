@@ -8,12 +8,12 @@ from pathlib import Path
 from tensorscope.api import conversion, saved
 from tensorscope.api.scope import Scope, load
 from tensorscope.api.trace import Trace
-from tensorscope.capture.observer import Arguments
 from tensorscope.cli.console import FAULTY, FINE, plain_warnings, say
 from tensorscope.errors import UsageError
 from tensorscope.loading.input_files import INPUT_SUFFIXES, is_input_file, with_files_read
 from tensorscope.record.file.container import SUFFIX, file_path, unused_path
 from tensorscope.record.notation import listed, shape_text
+from tensorscope.tracing.observer import Arguments
 from tensorscope.views.graph_page import write_page
 from tensorscope.views.report_page import report_page
 

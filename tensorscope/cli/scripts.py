@@ -9,14 +9,14 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
 
-from tensorscope.api.recording import Setup
 from tensorscope.api.watch import Watch
-from tensorscope.capture.sites import is_machinery
 from tensorscope.cli.console import say
 from tensorscope.errors import MissingFileError, UsageError
 from tensorscope.loading.sources import Loaded
 from tensorscope.record.file.container import file_path, require_writable
 from tensorscope.record.notation import counted
+from tensorscope.session.recording import Setup
+from tensorscope.tracing.sites import is_machinery
 from tensorscope.training.incidents import Incident
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from tensorscope.capture.ops import UNINITIALISED
 from tensorscope.comparison.kinds import family, only_moves
 from tensorscope.comparison.run import Call, Operation, Point, Run, Weight
 from tensorscope.graph.attributes import attributes_of
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
+from tensorscope.tracing.ops import UNINITIALISED
 
 _PRODUCTS = ("linear", "matmul", "baddbmm", "einsum", "scaleddotproductattention")
 _CUDNN = ("conv", "convtranspose", "lstm", "gru", "rnntanh", "rnnrelu")

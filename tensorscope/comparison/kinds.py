@@ -3,8 +3,8 @@
 import functools
 import re
 
-from tensorscope.capture.ops import REARRANGING
 from tensorscope.comparison.run import Operation
+from tensorscope.tracing.ops import REARRANGING
 
 _SYNONYMS = {
     "linear": ("gemm", "addmm"),

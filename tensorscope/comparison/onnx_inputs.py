@@ -6,11 +6,11 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from tensorscope.capture.nesting import tensors_in
 from tensorscope.errors import UsageError
-from tensorscope.onnx_import.signature import Input, fitted, inputs_of
-from tensorscope.onnx_import.weights import torch_dtype
+from tensorscope.onnx.reader.weights import torch_dtype
+from tensorscope.onnx.runtime.signature import Input, fitted, inputs_of
 from tensorscope.record.notation import listed
+from tensorscope.torch_compat.nesting import tensors_in
 
 
 def feeds(

@@ -13,8 +13,8 @@ import onnx_ir as ir
 import onnxruntime as ort
 import torch
 
-from tensorscope.onnx_import.bodies import subgraphs
-from tensorscope.onnx_import.weights import to_numpy, to_torch
+from tensorscope.onnx.graph_walk import subgraphs
+from tensorscope.onnx.reader.weights import to_numpy, to_torch
 
 _T = ir.DataType
 _IN_NUMPY = {_T.BOOL, _T.FLOAT16, _T.FLOAT, _T.DOUBLE, _T.INT8, _T.INT16, _T.INT32, _T.INT64}

@@ -9,20 +9,20 @@ import onnx_ir as ir
 import torch
 from tqdm.auto import tqdm
 
-from tensorscope.capture.statistics import statistics
 from tensorscope.comparison import onnx_nodes
 from tensorscope.comparison.onnx_inputs import feeds
 from tensorscope.comparison.onnx_nodes import NodeRunner, as_tensor, as_value, constant, reads
 from tensorscope.comparison.run import Call, Crash, Operation, Point, Run, Visit, Weight
 from tensorscope.errors import TensorscopeError
-from tensorscope.onnx_import.parameters import Place, places, stored_tensor
-from tensorscope.onnx_import.reading import check_external_data
-from tensorscope.onnx_import.scopes import Calls, origins
-from tensorscope.onnx_import.structure import structure_of
-from tensorscope.onnx_import.weights import to_torch, torch_dtype
+from tensorscope.onnx.hierarchy.parameters import Place, places, stored_tensor
+from tensorscope.onnx.hierarchy.scopes import Calls, origins
+from tensorscope.onnx.hierarchy.structure import structure_of
+from tensorscope.onnx.reader.model_reader import check_external_data
+from tensorscope.onnx.reader.weights import to_torch, torch_dtype
 from tensorscope.record.graph import Cluster, Structure
 from tensorscope.record.notation import listed
 from tensorscope.record.steps import Site
+from tensorscope.tracing.statistics import statistics
 
 _Kind = ir.AttributeType
 _PLAIN = (_Kind.INT, _Kind.FLOAT, _Kind.STRING, _Kind.INTS, _Kind.FLOATS)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tensorscope.capture.statistics import statistics
 from tensorscope.record.graph import Attribute
 from tensorscope.record.steps import NOWHERE, Site, Statistics
+from tensorscope.tracing.statistics import statistics
 
 
 @dataclass(eq=False)

@@ -10,24 +10,24 @@ import numpy as np
 import torch
 from torch.backends import mha
 
-from tensorscope.capture.ambient import Randomness
-from tensorscope.capture.failure import hide_tracer_frames, read_failure, release_frames
-from tensorscope.capture.fidelity import Undoer, live_operands
-from tensorscope.capture.internals import no_torch_function, storage_key, unobserved
-from tensorscope.capture.naming import Names, root_module
-from tensorscope.capture.nesting import mapped, tensors_in
-from tensorscope.capture.observer import Arguments, Observer, Stopped
-from tensorscope.capture.ops import Op, identify
-from tensorscope.capture.rehearsal import rehearsal, understudies
-from tensorscope.capture.sites import users_site
-from tensorscope.capture.statistics import Meter, statistics
-from tensorscope.capture.tracer import Tracer
 from tensorscope.comparison.from_record import Outline
 from tensorscope.comparison.run import Crash, Point, Run, Visit
 from tensorscope.errors import UsageError
 from tensorscope.graph.from_record import run_graph
 from tensorscope.record.graph import Structure
 from tensorscope.record.steps import NOWHERE, ModuleCall, Record, Statistics, Step, Value
+from tensorscope.replay.isolation import rehearsal, understudies
+from tensorscope.replay.verifier import Undoer, live_operands
+from tensorscope.torch_compat.global_state import Randomness
+from tensorscope.torch_compat.internals import no_torch_function, storage_key, unobserved
+from tensorscope.torch_compat.nesting import mapped, tensors_in
+from tensorscope.tracing.failure import hide_tracer_frames, read_failure, release_frames
+from tensorscope.tracing.module_names import Names, root_module
+from tensorscope.tracing.observer import Arguments, Observer, Stopped
+from tensorscope.tracing.ops import Op, identify
+from tensorscope.tracing.sites import users_site
+from tensorscope.tracing.statistics import Meter, statistics
+from tensorscope.tracing.tracer import Tracer
 
 MOST_STEPS = 200_000
 

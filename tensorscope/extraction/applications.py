@@ -10,8 +10,8 @@ from typing import Any
 from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 
-from tensorscope.capture.ambient import Modes
-from tensorscope.capture.observer import Arguments
+from tensorscope.torch_compat.global_state import Modes
+from tensorscope.tracing.observer import Arguments
 
 # It is given the class, its arguments, the caller's modes, and a way to go on.
 Handler = Callable[[type, Arguments, Modes, Callable[[], Any]], Any]

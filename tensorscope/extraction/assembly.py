@@ -9,27 +9,27 @@ from typing import Any
 import torch
 from torch import nn
 
-from tensorscope.capture.ambient import Modes
-from tensorscope.capture.edits import Edits
-from tensorscope.capture.fidelity import statistics_difference
-from tensorscope.capture.kept import Budget
-from tensorscope.capture.naming import Names
-from tensorscope.capture.nesting import main_tensors
-from tensorscope.capture.ops import UNINITIALISED
-from tensorscope.capture.rehearsal import rehearsal
-from tensorscope.capture.replay import Replayer
-from tensorscope.capture.source import place
-from tensorscope.capture.statistics import statistics
-from tensorscope.capture.tape import Tape
-from tensorscope.capture.tracer import Tracer
 from tensorscope.errors import ReplayError, UsageError, warn
 from tensorscope.extraction.bodies import Transcript, Twin
 from tensorscope.extraction.cutter import Cutter, Entry, Output, ran_fused
 from tensorscope.extraction.listing import Listing, write_listing
 from tensorscope.extraction.regions import Region, cluster_region
 from tensorscope.extraction.statements import Statement, Variable, copied, needed, outside
+from tensorscope.hooks.edits import Edits
+from tensorscope.hooks.kept import Budget
 from tensorscope.record.notation import listed, shortened
 from tensorscope.record.steps import Value
+from tensorscope.replay.isolation import rehearsal
+from tensorscope.replay.replayer import Replayer
+from tensorscope.replay.tape import Tape
+from tensorscope.replay.verifier import statistics_difference
+from tensorscope.torch_compat.global_state import Modes
+from tensorscope.torch_compat.nesting import main_tensors
+from tensorscope.tracing.module_names import Names
+from tensorscope.tracing.ops import UNINITIALISED
+from tensorscope.tracing.source import place
+from tensorscope.tracing.statistics import statistics
+from tensorscope.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from tensorscope.capture.ambient import Modes
-from tensorscope.capture.nesting import main_tensors, mapped
-from tensorscope.capture.observer import Arguments
 from tensorscope.extraction.listing import Listing
 from tensorscope.extraction.statements import Variable, copied
+from tensorscope.torch_compat.global_state import Modes
+from tensorscope.torch_compat.nesting import main_tensors, mapped
+from tensorscope.tracing.observer import Arguments
 
 
 class Transcript(nn.Module):

@@ -10,25 +10,25 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from tensorscope.capture.ambient import Modes, Randomness
-from tensorscope.capture.dataflow import describe
-from tensorscope.capture.fidelity import check_repeats
-from tensorscope.capture.internals import no_torch_function
-from tensorscope.capture.naming import argument_names
-from tensorscope.capture.nesting import main_tensors, mapped, tensors_in
-from tensorscope.capture.observer import Arguments, Stopped
-from tensorscope.capture.ops import FUSED, identify
-from tensorscope.capture.patches import running
-from tensorscope.capture.replay import Replayer
-from tensorscope.capture.sites import users_site
-from tensorscope.capture.statistics import statistics
-from tensorscope.capture.tracer import Tracer
 from tensorscope.errors import ReplayError
 from tensorscope.extraction.bodies import copy_of
 from tensorscope.extraction.regions import Region, descendants
 from tensorscope.extraction.statements import Statement, Variable
 from tensorscope.extraction.transcriber import Transcriber
 from tensorscope.record.steps import ModuleCall, Record, Site, Value
+from tensorscope.replay.replayer import Replayer
+from tensorscope.replay.verifier import check_repeats
+from tensorscope.torch_compat.global_state import Modes, Randomness
+from tensorscope.torch_compat.internals import no_torch_function
+from tensorscope.torch_compat.nesting import main_tensors, mapped, tensors_in
+from tensorscope.torch_compat.patches import running
+from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.module_names import argument_names
+from tensorscope.tracing.observer import Arguments, Stopped
+from tensorscope.tracing.ops import FUSED, identify
+from tensorscope.tracing.sites import users_site
+from tensorscope.tracing.statistics import statistics
+from tensorscope.tracing.tracer import Tracer
 
 _VALUE_READS = {"item", "tolist", "bool", "int", "float", "index", "numpy", "array"}
 _VALUE_READS |= {"equal", "allclose", "contains", "is_nonzero"}

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from tensorscope.capture.nesting import main_tensors
 from tensorscope.errors import UsageError
 from tensorscope.record.notation import counted, shape_text
+from tensorscope.torch_compat.nesting import main_tensors
 
 Tensors = tuple[torch.Tensor, ...]
 Rule = Callable[[Tensors, Tensors, Tensors], Any]

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tensorscope.capture.ambient import Modes
-from tensorscope.capture.source import place
 from tensorscope.extraction.spelling import Speller
 from tensorscope.extraction.statements import Statement, Variable
-from tensorscope.onnx_import.identifiers import Namespace
+from tensorscope.onnx.lowering.identifiers import Namespace
 from tensorscope.record.notation import dtype_text, shape_text, shortened
 from tensorscope.record.steps import Step, Value
+from tensorscope.torch_compat.global_state import Modes
+from tensorscope.tracing.source import place
 
 INDENT = "    "
 IMPORTS = {

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from tensorscope.capture.nesting import mapped
 from tensorscope.extraction.lines import (
     IMPORTS,
     INDENT,
@@ -21,8 +20,9 @@ from tensorscope.extraction.lines import (
 )
 from tensorscope.extraction.spelling import Code, Speller
 from tensorscope.extraction.statements import Statement, Variable, outside
-from tensorscope.onnx_import.identifiers import Namespace
+from tensorscope.onnx.lowering.identifiers import Namespace
 from tensorscope.record.notation import shape_text
+from tensorscope.torch_compat.nesting import mapped
 
 _FACTORIES = {"arange", "empty", "eye", "full", "linspace", "logspace", "ones", "zeros", "rand"}
 _FACTORIES |= {"randint", "randn", "randperm", "scalar_tensor", "tensor", "as_tensor"}

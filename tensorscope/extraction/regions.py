@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorscope.capture.patterns import Pattern
 from tensorscope.errors import MissingKeyError, UsageError
 from tensorscope.graph.from_record import run_graph
+from tensorscope.hooks.patterns import Pattern
 from tensorscope.record.notation import counted, listed, suggestion
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
 

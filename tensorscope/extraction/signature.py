@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensorscope.checks.catalog import Check
-from tensorscope.checks.impostors import not_a_tensor
+from tensorscope.checks.crashes.non_tensor_args import not_a_tensor
 from tensorscope.checks.located import finding
 from tensorscope.record.findings import Finding, Sketch
 from tensorscope.record.notation import counted, dtype_text, listed, shape_text, suggestion

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch.fx.immutable_collections import immutable_list
 
-from tensorscope.capture.observer import Arguments
 from tensorscope.extraction.statements import Variable
+from tensorscope.tracing.observer import Arguments
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "floordiv": "//"}
 _OPERATORS |= {"mod": "%", "pow": "**", "matmul": "@", "and": "&", "or": "|", "xor": "^"}

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from tensorscope.capture.ambient import Modes
-from tensorscope.capture.internals import no_torch_function, unobserved
-from tensorscope.capture.observer import Arguments
-from tensorscope.capture.snapshot import Saved
 from tensorscope.record.steps import Step, Value
+from tensorscope.replay.snapshot import Saved
+from tensorscope.torch_compat.global_state import Modes
+from tensorscope.torch_compat.internals import no_torch_function, unobserved
+from tensorscope.tracing.observer import Arguments
 
 
 class Variable:

@@ -15,23 +15,23 @@ from typing import Any
 import torch
 from torch.nn.parameter import is_lazy
 
-from tensorscope.capture.ambient import Modes
-from tensorscope.capture.backward import without_reentrant_checkpoints
-from tensorscope.capture.fidelity import check_repeats, live_operands
-from tensorscope.capture.follower import Follower
-from tensorscope.capture.internals import no_torch_function, storage_key
-from tensorscope.capture.nesting import mapped, tensors_in
-from tensorscope.capture.observer import Arguments, Observer
-from tensorscope.capture.ops import Op, identify
-from tensorscope.capture.patches import running
-from tensorscope.capture.replay import Replay, Replayer
-from tensorscope.capture.statistics import statistics
-from tensorscope.capture.tracer import Tracer
 from tensorscope.errors import ReplayError
 from tensorscope.extraction.applications import applications_through
 from tensorscope.extraction.spelling import torch_path
 from tensorscope.extraction.statements import Held, Statement, Variable
 from tensorscope.record.steps import ModuleCall, Step, Value
+from tensorscope.replay.follower import Follower
+from tensorscope.replay.replayer import Replay, Replayer
+from tensorscope.replay.verifier import check_repeats, live_operands
+from tensorscope.torch_compat.global_state import Modes
+from tensorscope.torch_compat.internals import no_torch_function, storage_key
+from tensorscope.torch_compat.nesting import mapped, tensors_in
+from tensorscope.torch_compat.patches import running
+from tensorscope.tracing.backward import without_reentrant_checkpoints
+from tensorscope.tracing.observer import Arguments, Observer
+from tensorscope.tracing.ops import Op, identify
+from tensorscope.tracing.statistics import statistics
+from tensorscope.tracing.tracer import Tracer
 
 
 @dataclass

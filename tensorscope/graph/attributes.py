@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
-from tensorscope.capture.ops import args_as_written
 from tensorscope.record.graph import Attribute
 from tensorscope.record.steps import Opaque, Step, Value
+from tensorscope.tracing.ops import args_as_written
 
 _LISTS = (tuple, list, torch.Size)
 _NUMBERS = (bool, int, float, complex)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorscope.capture.source import line_text, place
 from tensorscope.graph.attributes import attributes_of
 from tensorscope.graph.naming import Unique
 from tensorscope.graph.stored import attachment_of
@@ -12,6 +11,7 @@ from tensorscope.record.graph import Attachment, Cluster, Node, Port, Structure
 from tensorscope.record.memory import memory_of
 from tensorscope.record.notation import dtype_text, shortened
 from tensorscope.record.steps import ModuleCall, Record, Site, Step, Value
+from tensorscope.tracing.source import line_text, place
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from tensorscope.capture.patterns import Pattern
+from tensorscope.hooks.patterns import Pattern
 from tensorscope.record.graph import Cluster, Node, Structure
 
 

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import torch
 
-from tensorscope.capture.dataflow import describe
-from tensorscope.capture.internals import no_torch_function
-from tensorscope.capture.naming import Names
-from tensorscope.capture.statistics import statistics
 from tensorscope.record.collector import collector_paused
 from tensorscope.record.graph import Attachment
 from tensorscope.record.notation import dtype_text
 from tensorscope.record.steps import Statistics, Value
+from tensorscope.torch_compat.internals import no_torch_function
+from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.module_names import Names
+from tensorscope.tracing.statistics import statistics
 
 MOST_SUMMARISED = 2**25  # elements in all, so that a graph never waits for a large model's weights
 _LEAST_COUNTED = 2**13  # a small tensor takes as long as one of so many elements

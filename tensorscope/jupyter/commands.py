@@ -8,18 +8,18 @@ from typing import Any
 import torch
 
 from tensorscope.api import scope as scopes
-from tensorscope.api.postmortem import rerun_crashed_call
 from tensorscope.api.scope import Scope
 from tensorscope.api.trace import Trace
-from tensorscope.api.workspace import workspace
-from tensorscope.capture.hooks import Hook
 from tensorscope.errors import UsageError
+from tensorscope.hooks.runner import Hook
 from tensorscope.jupyter.cell import Cell
 from tensorscope.jupyter.options import Line, unquoted
 from tensorscope.jupyter.recent import recent
 from tensorscope.jupyter.registry import COMMANDS, command, find_command
 from tensorscope.loading.files import MODEL_SUFFIXES
 from tensorscope.record.notation import counted, listed, suggestion
+from tensorscope.session.postmortem import rerun_crashed_call
+from tensorscope.session.workspace import workspace
 from tensorscope.views.report import Report
 
 

@@ -13,11 +13,11 @@ from IPython.core.completer import (
 )
 from IPython.core.interactiveshell import InteractiveShell
 
-from tensorscope.api.workspace import workspace
-from tensorscope.capture.naming import joined
-from tensorscope.capture.patterns import Pattern
+from tensorscope.hooks.patterns import Pattern
 from tensorscope.jupyter.commands import patterns_of
 from tensorscope.jupyter.registry import COMMANDS
+from tensorscope.session.workspace import workspace
+from tensorscope.tracing.module_names import joined
 
 
 @context_matcher()  # type: ignore[untyped-decorator]

@@ -10,10 +10,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 from IPython.display import display
 
-from tensorscope.api.recording import Recording, Setup
 from tensorscope.api.trace import Trace
-from tensorscope.api.workspace import workspace
-from tensorscope.capture.sites import is_machinery
 from tensorscope.errors import LoadError, ReplayError, UsageError
 from tensorscope.jupyter import commands, comparing_commands, sidebar, stepping_commands  # noqa: F401
 from tensorscope.jupyter.cell import Cell
@@ -22,6 +19,9 @@ from tensorscope.jupyter.following import follow
 from tensorscope.jupyter.registry import COMMANDS, find_command
 from tensorscope.loading.sources import Loaded
 from tensorscope.record.notation import shortened
+from tensorscope.session.recording import Recording, Setup
+from tensorscope.session.workspace import workspace
+from tensorscope.tracing.sites import is_machinery
 
 _ASKING = ("-h", "--help")
 

@@ -6,8 +6,8 @@ from IPython.core import error as ipython_errors
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from tensorscope.api.trace import Trace
-from tensorscope.api.workspace import workspace
 from tensorscope.errors import LoadError, UsageError
+from tensorscope.session.workspace import workspace
 
 # A slip or an interrupt on the way to `%tensorscope why` should not replace the crash.
 _NOT_CRASHES = (ipython_errors.UsageError, LoadError, UsageError, SyntaxError, KeyboardInterrupt)

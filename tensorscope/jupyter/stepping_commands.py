@@ -2,13 +2,13 @@
 
 from tensorscope.api.breakpoint import Breakpoint
 from tensorscope.api.debugger import Debugger
-from tensorscope.api.workspace import workspace
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.cell import Cell
 from tensorscope.jupyter.commands import current_scope
 from tensorscope.jupyter.options import Line, unquoted
 from tensorscope.jupyter.recent import recent
 from tensorscope.jupyter.registry import command
+from tensorscope.session.workspace import workspace
 from tensorscope.stepping.breakpoints import NONFINITE
 from tensorscope.views.report import Report
 

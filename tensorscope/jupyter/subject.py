@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from tensorscope.api.debugger import Debugger
 from tensorscope.api.graph import Graph
 from tensorscope.api.trace import Trace
-from tensorscope.api.workspace import Selection, workspace
 from tensorscope.errors import UsageError
+from tensorscope.session.workspace import Selection, workspace
 
 T = TypeVar("T")
 

@@ -14,10 +14,10 @@ import torch
 from torch import nn
 from torch.export import ExportedProgram
 
-from tensorscope.capture.observer import Arguments
 from tensorscope.errors import LoadError
 from tensorscope.loading.placement import is_placed
 from tensorscope.record.notation import dtype_text, listed
+from tensorscope.tracing.observer import Arguments
 
 
 def read_program(file: IO[bytes]) -> ExportedProgram:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from safetensors.torch import load_file
 
-from tensorscope.capture.observer import Arguments
 from tensorscope.errors import LoadError, MissingFileError
 from tensorscope.record.notation import counted, listed
+from tensorscope.tracing.observer import Arguments
 
 INPUT_SUFFIXES = (".npy", ".npz", ".safetensors")
 

@@ -8,22 +8,24 @@ from typing import Any
 
 import torch
 
-from tensorscope.capture.internals import no_torch_function
-from tensorscope.capture.observer import Arguments
+from tensorscope.checks.onnx_spec.dtypes import Mistyped, mistyped_nodes
+from tensorscope.checks.onnx_spec.findings import standard_findings
 from tensorscope.checks.rules.reshaping import COUNT
-from tensorscope.checks.standard.dtypes import Mistyped, mistyped_nodes
-from tensorscope.checks.standard.findings import standard_findings
 from tensorscope.loading.placement import placed, placed_inputs
 from tensorscope.loading.sources import Loaded
-from tensorscope.onnx_import import examples, parameters, scopes, signature, weights
-from tensorscope.onnx_import.assembling import assemble
-from tensorscope.onnx_import.building import Generated, build
-from tensorscope.onnx_import.frozen_sizes import with_frozen_sizes
-from tensorscope.onnx_import.reading import check_external_data, read_model
-from tensorscope.onnx_import.structure import structure_of
+from tensorscope.onnx.hierarchy import parameters, scopes
+from tensorscope.onnx.hierarchy.structure import structure_of
+from tensorscope.onnx.reader import weights
+from tensorscope.onnx.reader.model_reader import check_external_data, read_model
+from tensorscope.onnx.runtime.example_inputs import example_inputs, signature
+from tensorscope.onnx.runtime.frozen_sizes import with_frozen_sizes
+from tensorscope.onnx.runtime.generated_model import Generated, build
+from tensorscope.onnx.runtime.module_builder import assemble
 from tensorscope.record.findings import Finding
 from tensorscope.record.graph import Structure
 from tensorscope.record.steps import Record
+from tensorscope.torch_compat.internals import no_torch_function
+from tensorscope.tracing.observer import Arguments
 
 
 class OnnxFile(Loaded):
@@ -68,7 +70,7 @@ class OnnxFile(Loaded):
         return self
 
     def examples(self, sizes: Mapping[str, Any]) -> dict[str, Any]:
-        inputs = examples.example_inputs(self.inputs.values(), sizes)
+        inputs = example_inputs(self.inputs.values(), sizes)
         return dict(placed_inputs(inputs, self.device, self.dtype))
 
     def taking(self, keywords: Collection[str]) -> Loaded:

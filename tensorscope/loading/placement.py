@@ -13,15 +13,15 @@ import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
-from tensorscope.capture.internals import (
+from tensorscope.errors import LoadError
+from tensorscope.record.notation import counted, shortened
+from tensorscope.torch_compat.internals import (
     no_torch_function,
     own_buffers,
     own_children,
     own_parameters,
 )
-from tensorscope.capture.nesting import mapped
-from tensorscope.errors import LoadError
-from tensorscope.record.notation import counted, shortened
+from tensorscope.torch_compat.nesting import mapped
 
 _DTYPES = {
     torch.float32: ("float32", "fp32", "f32", "float"),

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from tensorscope.capture.naming import root_module
 from tensorscope.errors import LoadError
 from tensorscope.loading.exported import as_module, copied_program
 from tensorscope.loading.files import is_onnx, open_file, weights_only
@@ -28,6 +27,7 @@ from tensorscope.loading.placement import (
 )
 from tensorscope.record.findings import Finding
 from tensorscope.record.steps import Record
+from tensorscope.tracing.module_names import root_module
 
 if TYPE_CHECKING:
     from tensorscope.loading.onnx_files import OnnxFile

@@ -1,7 +1,7 @@
 """What the tracer writes down: values, steps and module calls.
 
 The tracer makes one of each per op, and a frozen dataclass takes three times as long to build,
-so these are mutable. Only `capture/` writes to them.
+so these are mutable. Only `tracing/` writes to them.
 """
 
 from __future__ import annotations

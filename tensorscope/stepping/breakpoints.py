@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tensorscope.capture.ambient import Randomness
-from tensorscope.capture.nesting import main_tensors
-from tensorscope.capture.statistics import statistics
-from tensorscope.capture.targets import Target
-from tensorscope.capture.tracer import Tracer
 from tensorscope.checks.numerics.masks import has_infinite_constant
-from tensorscope.checks.numerics.witness import Witness
+from tensorscope.checks.numerics.nonfinite_tracker import Witness
 from tensorscope.errors import HookError
+from tensorscope.hooks.targets import Target
 from tensorscope.record.steps import Record
 from tensorscope.stepping.events import Event
+from tensorscope.torch_compat.global_state import Randomness
+from tensorscope.torch_compat.nesting import main_tensors
+from tensorscope.tracing.statistics import statistics
+from tensorscope.tracing.tracer import Tracer
 
 Condition = Callable[[torch.Tensor], object]
 NONFINITE = "nonfinite"

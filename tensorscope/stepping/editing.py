@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from tensorscope.capture.edits import WriteWatch
-from tensorscope.capture.nesting import main_tensors, with_main_tensor
 from tensorscope.errors import UsageError
+from tensorscope.hooks.edits import WriteWatch
 from tensorscope.record.notation import counted, shape_text
+from tensorscope.torch_compat.nesting import main_tensors, with_main_tensor
 
 
 class Draft:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from tensorscope.capture.observer import Arguments
 from tensorscope.record.steps import ModuleCall, Step
+from tensorscope.tracing.observer import Arguments
 
 Kind = Literal["op", "entry", "return", "tap", "node"]
 

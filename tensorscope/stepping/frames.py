@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from types import FrameType
 
-from tensorscope.capture.composites import is_opened
-from tensorscope.capture.sites import is_machinery, is_users
+from tensorscope.torch_compat.composites import is_opened
+from tensorscope.tracing.sites import is_machinery, is_users
 
 
 def model_frames(frame: FrameType | None, boundary: FrameType | None) -> list[FrameType]:

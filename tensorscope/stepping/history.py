@@ -3,10 +3,10 @@
 import bisect
 from dataclasses import dataclass, field
 
-from tensorscope.capture.edits import Edit
-from tensorscope.capture.fidelity import difference, statistics_difference
-from tensorscope.capture.ops import identify
+from tensorscope.hooks.edits import Edit
 from tensorscope.record.steps import Step
+from tensorscope.replay.verifier import difference, statistics_difference
+from tensorscope.tracing.ops import identify
 
 
 @dataclass

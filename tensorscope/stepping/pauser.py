@@ -8,22 +8,22 @@ from typing import Any, Protocol
 
 import torch
 
-from tensorscope.capture.edits import Edits
-from tensorscope.capture.fidelity import live_operands
-from tensorscope.capture.hooks import HookRunner
-from tensorscope.capture.internals import version
-from tensorscope.capture.nesting import main_tensors
-from tensorscope.capture.observer import Arguments, Observer, written_result
-from tensorscope.capture.statistics import statistics
-from tensorscope.capture.tracer import Tracer
 from tensorscope.checks.diagnosis import Diagnosis
 from tensorscope.errors import HookError, ReplayError, TensorscopeError
+from tensorscope.hooks.edits import Edits
+from tensorscope.hooks.runner import HookRunner
 from tensorscope.record.steps import ModuleCall, Step
+from tensorscope.replay.verifier import live_operands
 from tensorscope.stepping import events
 from tensorscope.stepping.breakpoints import Trap
 from tensorscope.stepping.events import Event, Goal
 from tensorscope.stepping.frames import frame_to_show, model_frames, will_be_caught
 from tensorscope.stepping.history import History
+from tensorscope.torch_compat.internals import version
+from tensorscope.torch_compat.nesting import main_tensors
+from tensorscope.tracing.observer import Arguments, Observer, written_result
+from tensorscope.tracing.statistics import statistics
+from tensorscope.tracing.tracer import Tracer
 
 
 class Pass(Protocol):

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from tensorscope.capture.edits import Edit
-from tensorscope.capture.observer import PointObserver
-from tensorscope.capture.tracer import Tracer
+from tensorscope.hooks.edits import Edit
 from tensorscope.stepping.history import History
 from tensorscope.stepping.pauser import Pauser
+from tensorscope.tracing.observer import PointObserver
+from tensorscope.tracing.tracer import Tracer
 
 
 class HookRepeater(PointObserver):

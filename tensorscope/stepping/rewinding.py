@@ -12,14 +12,14 @@ from typing import Any
 
 from torch import nn
 
-from tensorscope.capture.attributes import Container, changes, containers_of, identical
-from tensorscope.capture.fidelity import Undoer
-from tensorscope.capture.internals import no_torch_function, unobserved, version
-from tensorscope.capture.naming import root_module
-from tensorscope.capture.nesting import containers_in
-from tensorscope.capture.observer import Arguments
-from tensorscope.capture.tracer import Tracer
 from tensorscope.record.steps import ModuleCall
+from tensorscope.replay.attributes import Container, changes, containers_of, identical
+from tensorscope.replay.verifier import Undoer
+from tensorscope.torch_compat.internals import no_torch_function, unobserved, version
+from tensorscope.torch_compat.nesting import containers_in
+from tensorscope.tracing.module_names import root_module
+from tensorscope.tracing.observer import Arguments
+from tensorscope.tracing.tracer import Tracer
 
 
 class Rewinder(Undoer):

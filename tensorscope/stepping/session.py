@@ -5,12 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
-from tensorscope.capture.ambient import Modes, Randomness
-from tensorscope.capture.composites import is_composite
-from tensorscope.capture.distributed import has_peers
-from tensorscope.capture.failure import Failure
-from tensorscope.capture.observer import Arguments, Observer, Stopped, writes_in_place
-from tensorscope.checks.crashes import explain
+from tensorscope.checks.crashes.explain import explain
 from tensorscope.errors import ReplayError, UsageError
 from tensorscope.record.steps import ModuleCall
 from tensorscope.stepping import events
@@ -22,6 +17,11 @@ from tensorscope.stepping.repeating import HookRepeater
 from tensorscope.stepping.rewinding import Rewinder
 from tensorscope.stepping.surroundings import Surroundings
 from tensorscope.stepping.worker import Worker
+from tensorscope.torch_compat.composites import is_composite
+from tensorscope.torch_compat.global_state import Modes, Randomness
+from tensorscope.torch_compat.process_groups import has_peers
+from tensorscope.tracing.failure import Failure
+from tensorscope.tracing.observer import Arguments, Observer, Stopped, writes_in_place
 
 PassT = TypeVar("PassT", bound=Pass)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from tensorscope.capture import cuda, internals
-from tensorscope.capture.ambient import Modes
-from tensorscope.capture.tracer import Tracer
+from tensorscope.torch_compat import cuda, internals
+from tensorscope.torch_compat.global_state import Modes
+from tensorscope.tracing.tracer import Tracer
 
 
 class Surroundings:

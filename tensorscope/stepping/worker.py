@@ -8,10 +8,10 @@ import ctypes
 import threading
 from collections.abc import Callable
 
-from tensorscope.capture import cuda
-from tensorscope.capture.ambient import Randomness
-from tensorscope.capture.observer import Stopped
 from tensorscope.stepping.surroundings import Surroundings, output_routes
+from tensorscope.torch_compat import cuda
+from tensorscope.torch_compat.global_state import Randomness
+from tensorscope.tracing.observer import Stopped
 
 _GRACE = 1  # seconds for a stopped pass to come to an op, before it is stopped where it is
 _PATIENCE = 5  # seconds more, for one that is stuck outside Python

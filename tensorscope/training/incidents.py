@@ -9,7 +9,7 @@ from tensorscope.checks.numerics.wording import NONFINITE
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import listed, number_text
 from tensorscope.record.steps import Site
-from tensorscope.training.journal import Entry
+from tensorscope.training.replay_log import Entry
 
 
 @dataclass(frozen=True)

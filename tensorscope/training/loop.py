@@ -21,10 +21,10 @@ from torch.optim.optimizer import (
 )
 from torch.overrides import TorchFunctionMode
 
-from tensorscope.capture.internals import function_modes, set_function_modes
-from tensorscope.capture.observer import Arguments
-from tensorscope.capture.ops import Op, identify
-from tensorscope.capture.patches import MODULE_CALLS, Patch, running
+from tensorscope.torch_compat.internals import function_modes, set_function_modes
+from tensorscope.torch_compat.patches import MODULE_CALLS, Patch, running
+from tensorscope.tracing.observer import Arguments
+from tensorscope.tracing.ops import Op, identify
 
 Run = Callable[..., Any]
 

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from tensorscope.capture.internals import local_part, norms
-from tensorscope.capture.statistics import Part, Summary, combine, statistics
 from tensorscope.record.steps import Statistics
+from tensorscope.torch_compat.internals import local_part, norms
+from tensorscope.tracing.statistics import Part, Summary, combine, statistics
 
 Reading = float | torch.Tensor
 

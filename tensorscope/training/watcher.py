@@ -11,20 +11,20 @@ from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from tensorscope.capture.hooks import Hook
-from tensorscope.capture.internals import no_torch_function, unobserved
-from tensorscope.capture.observer import Arguments
-from tensorscope.capture.ops import Op
-from tensorscope.capture.sites import Sites
-from tensorscope.training.books import Books
-from tensorscope.training.hooking import LoopHooks
+from tensorscope.hooks.runner import Hook
+from tensorscope.torch_compat.internals import no_torch_function, unobserved
+from tensorscope.tracing.observer import Arguments
+from tensorscope.tracing.ops import Op
+from tensorscope.tracing.sites import Sites
+from tensorscope.training.distributed.job import Job
+from tensorscope.training.distributed.outline import Outline
 from tensorscope.training.incidents import Incident
-from tensorscope.training.job import Job
-from tensorscope.training.journal import Entry, Journal, is_differentiated
 from tensorscope.training.loop import Run
-from tensorscope.training.outline import Outline
+from tensorscope.training.loop_hooks import LoopHooks
+from tensorscope.training.metrics import Books
+from tensorscope.training.module_registry import Roster
 from tensorscope.training.readings import loss_of, own_part
-from tensorscope.training.roster import Roster
+from tensorscope.training.replay_log import Entry, Journal, is_differentiated
 
 
 class Watcher:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from tensorscope.capture.source import line_text, place
 from tensorscope.comparison.rows import Result, Row, Unpaired
 from tensorscope.record.notation import counted
+from tensorscope.tracing.source import line_text, place
 from tensorscope.views.comparison_text import error_text, extent, size, summary, verdict
 from tensorscope.views.markup import Html, grid, heading, page, prose, tag
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable
 
-from tensorscope.capture.source import line_text, place
 from tensorscope.comparison.rows import Result, Row
 from tensorscope.record.notation import counted, listed
+from tensorscope.tracing.source import line_text, place
 
 _MOST_NAMED = 4
 _WORTH_SAYING = ("no counterpart", "unreadable")

@@ -6,16 +6,16 @@ from collections.abc import Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-from tensorscope.capture.dataflow import describe
-from tensorscope.capture.nesting import main_tensors
-from tensorscope.capture.sites import site_at
-from tensorscope.capture.source import place
-from tensorscope.capture.statistics import statistics
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted, dtype_text, shape_text, statistics_text
 from tensorscope.record.steps import Value
 from tensorscope.stepping.breakpoints import Trap
 from tensorscope.stepping.session import Session
+from tensorscope.torch_compat.nesting import main_tensors
+from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.sites import site_at
+from tensorscope.tracing.source import place
+from tensorscope.tracing.statistics import statistics
 from tensorscope.views.findings_html import findings_html
 from tensorscope.views.markup import Html, grid, heading, page, tag
 from tensorscope.views.report import Report, findings_text

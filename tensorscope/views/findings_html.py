@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from tensorscope.capture.source import line_text, place
 from tensorscope.record.findings import Finding, Sketch
+from tensorscope.tracing.source import line_text, place
 from tensorscope.views.markup import Html, grid, prose, tag, unstyled
 
 _MOST_ROWS = 50

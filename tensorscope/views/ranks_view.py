@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from tensorscope.comparison.ranks import Difference, Ranks, first_error, role
 from tensorscope.record.notation import counted, number_text
+from tensorscope.training.distributed.ranks import Difference, Ranks, first_error, role
 from tensorscope.views.markup import Html, grid, heading, page, tag
-from tensorscope.views.tables import table
+from tensorscope.views.tables.trace_tables import table
 
 _RANKS = {"fault": "str", "stage": "str", "iteration": "Int64", "loss": float}
 _RANKS |= {"check": "str", "op": "str", "module": "str"}

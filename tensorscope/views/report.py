@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from tensorscope.capture.source import line_text, place
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted, seconds_text
 from tensorscope.record.steps import Record
+from tensorscope.tracing.source import line_text, place
 
 
 class Report(str):

@@ -7,12 +7,12 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from tensorscope.capture.hooks import Hook
-from tensorscope.capture.naming import joined
+from tensorscope.hooks.runner import Hook
 from tensorscope.loading.placement import state_of
 from tensorscope.loading.sources import Loaded
 from tensorscope.record.graph import Structure
 from tensorscope.record.notation import bytes_text, counted, dtype_text, listed, shape_text
+from tensorscope.tracing.module_names import joined
 from tensorscope.views.markup import Html, grid, heading, page, tag
 
 _MOST_ROWS = 300

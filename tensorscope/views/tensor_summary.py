@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from tensorscope.capture.statistics import first_position
 from tensorscope.record.steps import Statistics
+from tensorscope.tracing.statistics import first_position
 
 _BINS = 48
 _MOST_SAMPLES = 1 << 20

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from tensorscope.capture.source import line_text, place
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import (
     counted,
@@ -13,6 +12,7 @@ from tensorscope.record.notation import (
     shape_text,
 )
 from tensorscope.record.steps import ModuleCall, Record, Statistics, Step, Value
+from tensorscope.tracing.source import line_text, place
 from tensorscope.views.findings_html import findings_html
 from tensorscope.views.markup import Html, grid, heading, page, tag
 from tensorscope.views.report import severity_counts

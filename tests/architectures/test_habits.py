@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 import tensorscope as ts
 from tests.architectures.trials import TRIALS, Case, assert_healthy
-from tests.capture.zoo import Lambda, marks, same
+from tests.zoo import Lambda, marks, same
 
 
 def installs_a_hook(module, x):

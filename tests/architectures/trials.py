@@ -11,7 +11,7 @@ import pandas as pd
 import torch
 
 import tensorscope as ts
-from tensorscope.capture.nesting import main_tensors, mapped, tensors_in
+from tensorscope.torch_compat.nesting import main_tensors, mapped, tensors_in
 from tests.saved.sameness import assert_same_views, reopened
 
 

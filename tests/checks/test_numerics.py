@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorscope as ts
-from tensorscope.capture import statistics
+from tensorscope.tracing import statistics
 from tests.checks.sketches import Net, noise, spoilt, verdicts
 
 X = noise(4, 4)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorscope as ts
-from tensorscope.api.workspace import workspace
+from tensorscope.session.workspace import workspace
 from tests.comparison.models import RMSNorm, blamed, changed, convnet, transposed
 
 FAULTS = {

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import tensorscope as ts
-from tensorscope.capture.distributed import alone
+from tensorscope.torch_compat.process_groups import alone
 
 
 @pytest.fixture

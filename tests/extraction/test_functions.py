@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorscope as ts
-from tests.capture.zoo import Lambda, Net, marks, noisy, same, tiny_gpt
 from tests.checks.sketches import noise
+from tests.zoo import Lambda, Net, marks, noisy, same, tiny_gpt
 
 X = noise(3, 4)
 MODES = pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode])

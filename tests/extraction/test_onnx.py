@@ -9,8 +9,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import tensorscope as ts
-from tests.capture.zoo import Lambda, Net, same, tiny_gpt
 from tests.checks.sketches import noise
+from tests.zoo import Lambda, Net, same, tiny_gpt
 
 X = noise(3, 4)
 IDS = torch.tensor([[5, 6, 7, 8], [9, 3, 0, 0]])

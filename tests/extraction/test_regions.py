@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tensorscope as ts
-from tensorscope.capture.nesting import first_tensor
-from tests.capture.zoo import Net, same
+from tensorscope.torch_compat.nesting import first_tensor
 from tests.checks.sketches import noise
+from tests.zoo import Net, same
 
 X, Y = noise(4, 4), noise(4, 4).cos() - 0.5
 TABLE = noise(4)

@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorscope as ts
-from tests.capture.zoo import Block, marks
 from tests.checks import test_gradients as gradients
 from tests.checks import test_numerics as numerics
 from tests.checks.causes.test_bugs import BUGS
 from tests.checks.sketches import Net, noise
 from tests.extraction.failures import rehearsed
+from tests.zoo import Block, marks
 
 X = noise(4, 4)
 NONFINITE = numerics.BORN | numerics.FROM_OUTSIDE | numerics.ABSORBED

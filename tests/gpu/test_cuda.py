@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import tensorscope as ts
-from tests.capture.test_statistics import AWKWARD
-from tests.capture.zoo import Lambda, Net, check_statistics, noisy, same, witnessed
+from tests.tracing.test_statistics import AWKWARD
+from tests.zoo import Lambda, Net, check_statistics, noisy, same, witnessed
 
 ROOT = Path(__file__).parents[2]
 

@@ -15,7 +15,7 @@ from torch import nn
 import tensorscope as ts
 from tensorscope.checks import device_asserts
 from tensorscope.checks.device_asserts import OutOfRangeError
-from tests.capture.zoo import Lambda, same
+from tests.zoo import Lambda, same
 
 aten = torch.ops.aten
 

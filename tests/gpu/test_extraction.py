@@ -4,8 +4,8 @@ import torch
 from torch import nn
 
 import tensorscope as ts
-from tests.capture.zoo import Lambda, noisy
 from tests.extraction.failures import rehearsed
+from tests.zoo import Lambda, noisy
 
 
 def test_a_function_moves_and_the_model_stays(device):

@@ -11,10 +11,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import tensorscope as ts
-from tensorscope.capture import cuda
-from tensorscope.capture.nesting import main_tensors
-from tests.capture.zoo import Lambda, noted
+from tensorscope.torch_compat import cuda
+from tensorscope.torch_compat.nesting import main_tensors
 from tests.saved.sameness import assert_same_views, reopened
+from tests.zoo import Lambda, noted
 
 KIB = 1024
 TOO_MANY = 1 << 46  # float32 elements: more than any address space

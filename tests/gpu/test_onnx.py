@@ -13,7 +13,7 @@ pytest.importorskip("onnx")
 pytest.importorskip("onnx_ir")
 pytest.importorskip("onnxruntime")
 
-from tests.onnx_import import conformance, oracle
+from tests.onnx import conformance, oracle
 
 A = np.array([[2**40 + 1, -3, 5], [7, 2**20, -1]])
 B = np.array([[2**20 + 1, 2], [-4, 6], [1, 9]])

@@ -6,9 +6,9 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 
 import tensorscope as ts
-from tensorscope.capture.dataflow import describe
 from tensorscope.checks.registry import apply, op_call, rules_for
-from tests.capture.zoo import Lambda
+from tensorscope.tracing.dataflow import describe
+from tests.zoo import Lambda
 
 
 @pytest.fixture(params=["fake", "cuda"])

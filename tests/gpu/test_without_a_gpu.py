@@ -8,10 +8,11 @@ import torch
 from torch import nn
 
 import tensorscope as ts
-from tensorscope.capture import cuda, statistics, tracer
-from tensorscope.capture.ambient import Randomness
-from tests.capture.zoo import Lambda, noted, same
+from tensorscope.torch_compat import cuda
+from tensorscope.torch_compat.global_state import Randomness
+from tensorscope.tracing import statistics, tracer
 from tests.saved.sameness import assert_same_views, reopened
+from tests.zoo import Lambda, noted, same
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
 import tensorscope as ts
-from tests.onnx_import.files import graph, node, value, write
+from tests.onnx.files import graph, node, value, write
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 

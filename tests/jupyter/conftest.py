@@ -5,7 +5,7 @@ from tests.kernel import Kernel
 _MODEL = """\
 import sys, torch, tensorscope as ts
 from torch import nn
-from tensorscope.api.workspace import workspace
+from tensorscope.session.workspace import workspace
 class Block(nn.Module):
     def __init__(self):
         super().__init__()
@@ -17,7 +17,7 @@ x, bad = torch.ones(2, 4), torch.ones(2, 3)
 """
 
 _FORGET = """\
-from tensorscope.api.workspace import workspace
+from tensorscope.session.workspace import workspace
 from tensorscope.jupyter.recent import recent
 recent.__init__()
 workspace.held.clear()

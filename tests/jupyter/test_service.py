@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 import tensorscope as ts
-from tensorscope.api.workspace import workspace
 from tensorscope.jupyter.interrupting import interrupt
 from tensorscope.jupyter.service import Service
 from tensorscope.jupyter.subject import Subject
+from tensorscope.session.workspace import workspace
 
 
 class FrontEnd:

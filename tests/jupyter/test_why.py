@@ -3,7 +3,7 @@ import torch
 import transformers
 from torch import nn
 
-from tensorscope.api.postmortem import rerun_crashed_call
+from tensorscope.session.postmortem import rerun_crashed_call
 
 RERUN = "This is a rerun"
 

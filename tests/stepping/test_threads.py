@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import tensorscope as ts
-from tensorscope.api.workspace import workspace
+from tensorscope.session.workspace import workspace
 from tests.stepping.models import same
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.optim import optimizer
 
-from tensorscope.capture.patches import running
+from tensorscope.torch_compat.patches import running
 
 
 def _state():

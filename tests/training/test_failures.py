@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorscope as ts
-from tensorscope.training import books
+from tensorscope.training import metrics
 from tests.saved.sameness import assert_same_views
 from tests.training import loops
 from tests.training.loops import BAD_GRADIENT, BAD_LOSS, Net, batches
@@ -205,7 +205,7 @@ def test_a_fault_that_no_replay_shows_is_still_reported():
 
 
 def test_past_the_limit_on_batches_the_fault_is_reported_without_a_replay(monkeypatch):
-    monkeypatch.setattr(books, "MOST_HELD", 200)
+    monkeypatch.setattr(metrics, "MOST_HELD", 200)
     model = Net()
     watch, _ = failure(model, lambda: loops.accumulating(model, batches(2, {0: BAD_LOSS})))
     assert first(watch).details == "The loss is NaN."

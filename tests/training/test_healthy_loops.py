@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import tensorscope as ts
-from tensorscope.training import books, history
+from tensorscope.training import history, metrics
 from tensorscope.training.history import History
 from tests.training import loops
 from tests.training.loops import Net, batches
@@ -131,7 +131,7 @@ def test_a_long_history_is_bounded_and_keeps_its_spikes():
 
 
 def test_nothing_piles_up_in_a_loop_that_keeps_its_graphs_or_never_steps(monkeypatch):
-    monkeypatch.setattr(books, "MOST_PASSES", 4)
+    monkeypatch.setattr(metrics, "MOST_PASSES", 4)
     model, ((x, y),), total = Net(), batches(1), 0
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with ts.load(model).watch() as watch:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tensorscope as ts
-from tensorscope.views import graph_figure, trace_figure
+from tensorscope.views.figures import graph_figure, trace_figure
 from tests.graph import models
 
 

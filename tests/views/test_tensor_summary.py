@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tensorscope as ts
-from tensorscope.capture.statistics import statistics
+from tensorscope.tracing.statistics import statistics
 from tensorscope.views.tensor_summary import heat_map, histogram, whole_plane
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from tensorscope.capture.ops import REARRANGING
 from tensorscope.checks.lineage.axes import RESHAPES
 from tensorscope.checks.lineage.clues import Clue, Move
 from tensorscope.checks.operands import element_text
 from tensorscope.record.steps import Step, Value
+from tensorscope.tracing.ops import REARRANGING
 
 # Only the first operand of these gives the output its elements. The rest select or model.
 SELECTS = {"getitem", "gather", "index_select", "take", "take_along_dim", "masked_select", "index"}

@@ -2,10 +2,10 @@
 
 import ast
 
-from tensorscope.capture.source import expression, place
 from tensorscope.record.findings import Link
 from tensorscope.record.notation import counted, dtype_text, shortened
 from tensorscope.record.steps import NOWHERE, Step, Value
+from tensorscope.tracing.source import expression, place
 
 
 def step_phrase(step: Step, seen_from: int | None = None) -> str:

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import torch
 
-from tensorscope.capture.nesting import mapped
-from tensorscope.capture.observer import Arguments
-from tensorscope.capture.ops import REARRANGING
-from tensorscope.checks.numerics.scene import Scene
+from tensorscope.checks.numerics.op_context import Scene
 from tensorscope.checks.numerics.trails import Trail
 from tensorscope.record.steps import Value
+from tensorscope.torch_compat.nesting import mapped
+from tensorscope.tracing.observer import Arguments
+from tensorscope.tracing.ops import REARRANGING
 
 _PICKING = REARRANGING | {"getitem", "cat", "stack", "masked_select", "index_select", "gather"}
 

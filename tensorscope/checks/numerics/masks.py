@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from tensorscope.checks.numerics.scene import Scene
+from tensorscope.checks.numerics.op_context import Scene
 from tensorscope.record.steps import Step, Value
 
 _HUGE = -1e4  # the mildest constant that is in use as a mask

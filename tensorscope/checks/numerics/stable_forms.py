@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from tensorscope.capture.ops import args_as_written
 from tensorscope.record.steps import Step, Value
+from tensorscope.tracing.ops import args_as_written
 
 # By the ops before the log, the latest first.
 _FORMS = {

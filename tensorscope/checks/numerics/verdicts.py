@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from tensorscope.capture.replay import Replayer
-from tensorscope.capture.tape import Segment
 from tensorscope.checks.lineage.wording import outside_phrase, step_phrase
-from tensorscope.checks.numerics.audit import uses_loss_scaling
+from tensorscope.checks.numerics.grad_audit import uses_loss_scaling
 from tensorscope.checks.numerics.masks import has_infinite_constant
+from tensorscope.checks.numerics.nonfinite_tracker import KINDS, Witness
 from tensorscope.checks.numerics.trails import Birth
-from tensorscope.checks.numerics.witness import KINDS, Witness
 from tensorscope.checks.numerics.wording import Narrator, unexplained
 from tensorscope.errors import ReplayError
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.steps import Record, Step, Value
+from tensorscope.replay.replayer import Replayer
+from tensorscope.replay.tape import Segment
 
 _GUARD_STEPS = 12  # how many ops a check in Python, such as a distribution's, takes to raise
 

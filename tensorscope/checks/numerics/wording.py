@@ -8,8 +8,8 @@ from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
 from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.numerics.stable_forms import stable_form
 from tensorscope.checks.numerics.trails import Birth, Kind, Trail
+from tensorscope.checks.operand_names import operand_names
 from tensorscope.checks.operands import element_text
-from tensorscope.checks.spelling import operand_names
 from tensorscope.record.findings import Cause, Finding, Link
 from tensorscope.record.notation import listed, nonfinite_text, number_text, shape_text
 from tensorscope.record.steps import Record, Step, Value

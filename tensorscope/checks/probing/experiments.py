@@ -5,8 +5,6 @@ from dataclasses import dataclass
 
 import torch
 
-from tensorscope.capture.observer import Arguments
-from tensorscope.capture.ops import REARRANGING
 from tensorscope.checks.catalog import Violation, define
 from tensorscope.checks.lineage.axes import RECURRENT, RESHAPES
 from tensorscope.checks.lineage.clues import shape_of
@@ -19,6 +17,8 @@ from tensorscope.checks.probing.trials import Trial, first_spoilt
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import number_text, shape_text
 from tensorscope.record.steps import Record, Step, Value
+from tensorscope.tracing.observer import Arguments
+from tensorscope.tracing.ops import REARRANGING
 
 NOT_REPEATABLE = define(
     "not-repeatable", "Two runs on the same input gave different outputs.", "warning"

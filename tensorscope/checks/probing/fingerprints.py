@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from tensorscope.capture.internals import no_torch_function, unobserved
-from tensorscope.capture.nesting import main_tensors
-from tensorscope.capture.observer import Arguments, Observer
-from tensorscope.capture.ops import UNINITIALISED, identify
-from tensorscope.capture.tracer import Tracer
 from tensorscope.record.steps import Step
+from tensorscope.torch_compat.internals import no_torch_function, unobserved
+from tensorscope.torch_compat.nesting import main_tensors
+from tensorscope.tracing.observer import Arguments, Observer
+from tensorscope.tracing.ops import UNINITIALISED, identify
+from tensorscope.tracing.tracer import Tracer
 
 Profile = list[torch.Tensor]  # a vector for each axis
 Layout = tuple[int, int]  # an axis, and how many neighbours on it share each sample or position

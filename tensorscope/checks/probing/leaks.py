@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from tensorscope.capture.observer import Arguments
 from tensorscope.checks.probing.fingerprints import Layout, Profile, confining_layouts, profile
 from tensorscope.checks.probing.perturbing import data_inputs, inputs_along, perturbed, resized
 from tensorscope.checks.probing.trials import Trial
+from tensorscope.tracing.observer import Arguments
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from tensorscope.capture.nesting import main_tensors, mapped
-from tensorscope.capture.observer import Arguments
 from tensorscope.checks.probing.fingerprints import is_plain
+from tensorscope.torch_compat.nesting import main_tensors, mapped
+from tensorscope.tracing.observer import Arguments
 
 
 def inputs_along(arguments: Arguments, axis: int) -> list[torch.Tensor]:

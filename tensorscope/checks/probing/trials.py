@@ -8,10 +8,6 @@ from typing import Any
 
 import torch
 
-from tensorscope.capture.naming import Names
-from tensorscope.capture.nesting import main_tensors
-from tensorscope.capture.observer import Arguments, Observer
-from tensorscope.capture.tracer import Tracer
 from tensorscope.checks.probing.fingerprints import (
     Fingerprints,
     Profile,
@@ -19,6 +15,10 @@ from tensorscope.checks.probing.fingerprints import (
     is_plain,
 )
 from tensorscope.record.steps import Record, Value
+from tensorscope.torch_compat.nesting import main_tensors
+from tensorscope.tracing.module_names import Names
+from tensorscope.tracing.observer import Arguments, Observer
+from tensorscope.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)

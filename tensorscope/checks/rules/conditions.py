@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from tensorscope.capture.statistics import first_position
 from tensorscope.checks.catalog import define
 from tensorscope.checks.operands import Dtype, Operand, Rank, Size, Suspect, Values, element_text
 from tensorscope.checks.registry import Violations
 from tensorscope.record.notation import counted, dtype_text, listed, shape_text
+from tensorscope.tracing.statistics import first_position
 
 AXIS_RANGE = define("axis-range", "An axis must exist in the tensor that it refers to.")
 AXIS_REPEATED = define("axis-repeated", "An axis may be named only once.")

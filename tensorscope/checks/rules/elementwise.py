@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from tensorscope.checks.impostors import not_a_tensor
+from tensorscope.checks.crashes.non_tensor_args import not_a_tensor
 from tensorscope.checks.operands import Dtype, Operand
 from tensorscope.checks.registry import Violations
 from tensorscope.checks.rules.conditions import DTYPE_UNSUPPORTED, broadcast_together, same_dtype

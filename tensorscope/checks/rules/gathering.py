@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from tensorscope.checks.catalog import Violation, define
-from tensorscope.checks.impostors import not_a_tensor
+from tensorscope.checks.crashes.non_tensor_args import not_a_tensor
 from tensorscope.checks.operands import Count, Operand, Rank, Size
 from tensorscope.checks.registry import Violations, rule
 from tensorscope.checks.rules.conditions import (

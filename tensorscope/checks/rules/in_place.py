@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
-from tensorscope.capture.internals import view_base
 from tensorscope.checks.catalog import define
 from tensorscope.checks.operands import Dtype, Operand, Rank, Size, Strides
 from tensorscope.checks.registry import EVERY_OP, Violations, rule
 from tensorscope.record.notation import dtype_text, shape_text
+from tensorscope.torch_compat.internals import view_base
 
 GROWTH = define("in-place-shape", "An in-place op cannot grow its target by broadcasting.")
 CAST = define("in-place-dtype", "The result must be castable to the dtype of its target.")

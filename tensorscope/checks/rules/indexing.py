@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorscope.checks.impostors import not_a_tensor
+from tensorscope.checks.crashes.non_tensor_args import not_a_tensor
 from tensorscope.checks.operands import Operand
 from tensorscope.checks.registry import Violations, rule
 from tensorscope.checks.rules.conditions import same_dtype

@@ -6,13 +6,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from tensorscope.capture.dataflow import describe
 from tensorscope.checks.catalog import Violation, define
 from tensorscope.checks.operands import Dtype, Operand
 from tensorscope.checks.registry import Violations
 from tensorscope.checks.rules.conditions import INDEX_RANGE, indices_within
 from tensorscope.checks.rules.sizes import integer
 from tensorscope.record.notation import dtype_text, listed, shortened
+from tensorscope.tracing.dataflow import describe
 
 INDEX_TYPE = define("index-type", "An index must be of a type that the op can index with.")
 SLICE_STEP = define("slice-step", "The step of a slice must be positive.")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorscope.checks.catalog import Check, define
-from tensorscope.checks.impostors import not_a_tensor
+from tensorscope.checks.crashes.non_tensor_args import not_a_tensor
 from tensorscope.checks.operands import Operand, Rank, Size
 from tensorscope.checks.registry import Violations, rule
 from tensorscope.checks.rules.conditions import RANK, axes_exist

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from tensorscope.checks.catalog import Violation, define
-from tensorscope.checks.impostors import not_a_tensor
+from tensorscope.checks.crashes.non_tensor_args import not_a_tensor
 from tensorscope.checks.operands import Device, Dtype, Operand, Rank, Size, Suspect, Values
 from tensorscope.checks.registry import Violations, rule
 from tensorscope.checks.rules.conditions import (

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from tensorscope.capture.naming import Names
 from tensorscope.checks.catalog import define
 from tensorscope.checks.lineage.search import find_cause
 from tensorscope.checks.lineage.wording import link, step_phrase
@@ -16,6 +15,7 @@ from tensorscope.checks.silent.reading import named_operands, unrearranged
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import number_text
 from tensorscope.record.steps import Record, Step
+from tensorscope.tracing.module_names import Names
 
 DOUBLE_ACTIVATION = define(
     "probabilities-as-logits", "An op that takes logits was given probabilities.", "warning"

@@ -2,10 +2,10 @@
 
 import torch
 
-from tensorscope.capture.ops import REARRANGING
+from tensorscope.checks.operand_names import operand_names
 from tensorscope.checks.operands import Operand
-from tensorscope.checks.spelling import operand_names
 from tensorscope.record.steps import Record, Step, Value
+from tensorscope.tracing.ops import REARRANGING
 
 _PASSING = REARRANGING | {"getitem", "float", "to", "dropout"}
 

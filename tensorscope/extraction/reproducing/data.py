@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from tensorscope.capture.statistics import without_repeats
 from tensorscope.errors import ReplayError
 from tensorscope.graph.naming import Unique
 from tensorscope.record.notation import shape_text
+from tensorscope.tracing.statistics import without_repeats
 
 _SPARSE = {torch.sparse_coo: "", torch.sparse_csr: "_csr", torch.sparse_csc: "_csc"}
 

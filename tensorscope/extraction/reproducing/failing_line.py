@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
-from tensorscope.capture.source import expression, place
 from tensorscope.errors import ReplayError
 from tensorscope.extraction.reproducing.stand_ins import is_importable
 from tensorscope.extraction.spelling import Speller, torch_path
 from tensorscope.record.steps import Site
+from tensorscope.tracing.source import expression, place
 
 _DATA = (torch.Tensor, tuple, list, dict, int, float, str, type(None), torch.dtype, torch.device)
 

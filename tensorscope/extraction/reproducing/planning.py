@@ -6,10 +6,6 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tensorscope.capture.nesting import mapped
-from tensorscope.capture.observer import writes_in_place
-from tensorscope.capture.ops import UNINITIALISED
-from tensorscope.capture.replay import Replayer
 from tensorscope.checks.device_asserts import OutOfRangeError
 from tensorscope.checks.expectations import EXPECTED_FINITE
 from tensorscope.checks.gradients import BACKWARD_ERROR, NONFINITE_GRADIENT, overwriter
@@ -20,6 +16,10 @@ from tensorscope.extraction.reproducing.script import Script, write_script
 from tensorscope.extraction.statements import outside
 from tensorscope.record.findings import Finding
 from tensorscope.record.steps import Record, Step
+from tensorscope.replay.replayer import Replayer
+from tensorscope.torch_compat.nesting import mapped
+from tensorscope.tracing.observer import writes_in_place
+from tensorscope.tracing.ops import UNINITIALISED
 
 MOST_LINES = 39
 _STEP_COUNTS = (12, 6, 2, 0)  # how many steps before the failing one to try for

@@ -9,23 +9,23 @@ from typing import Any
 
 import torch
 
-from tensorscope.capture.ambient import Modes
-from tensorscope.capture.backward import BackwardPass, run_backward, seeds_for, step_finder
-from tensorscope.capture.calls import CallStack
-from tensorscope.capture.dataflow import describe
-from tensorscope.capture.failure import read_failure
-from tensorscope.capture.nesting import mapped
-from tensorscope.capture.observer import Arguments, Stopped
-from tensorscope.capture.ops import Op
-from tensorscope.capture.replay import Replayer
-from tensorscope.capture.sites import is_users
-from tensorscope.capture.statistics import statistics
-from tensorscope.capture.tracer import Tracer
 from tensorscope.errors import ReplayError
 from tensorscope.extraction.reproducing.failing_line import FailingLine, failing_line
 from tensorscope.extraction.statements import Held, Statement, Variable, copied
 from tensorscope.extraction.transcriber import Transcriber
 from tensorscope.record.steps import NOWHERE, ModuleCall, Site, Statistics, Step, Value
+from tensorscope.replay.replayer import Replayer
+from tensorscope.torch_compat.global_state import Modes
+from tensorscope.torch_compat.nesting import mapped
+from tensorscope.tracing.backward import BackwardPass, run_backward, seeds_for, step_finder
+from tensorscope.tracing.calls import CallStack
+from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.failure import read_failure
+from tensorscope.tracing.observer import Arguments, Stopped
+from tensorscope.tracing.ops import Op
+from tensorscope.tracing.sites import is_users
+from tensorscope.tracing.statistics import statistics
+from tensorscope.tracing.tracer import Tracer
 
 
 @dataclass

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from tensorscope.capture.source import place
 from tensorscope.extraction.lines import (
     IMPORTS,
     Line,
@@ -28,6 +27,7 @@ from tensorscope.extraction.reproducing.stand_ins import is_importable, layer_co
 from tensorscope.extraction.spelling import Speller
 from tensorscope.extraction.statements import Variable
 from tensorscope.record.findings import Finding
+from tensorscope.tracing.source import place
 
 DATA_FILE = "repro.safetensors"
 _MOST_NAMED = 10  # further tensors from the file are loaded where they are used

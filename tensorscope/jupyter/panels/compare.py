@@ -3,12 +3,12 @@
 import math
 
 from tensorscope.api.comparison import Comparison, compare
-from tensorscope.api.workspace import workspace
-from tensorscope.capture.source import line_text
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.panels.model import loaded_as, scope_of
 from tensorscope.jupyter.panels.wire import Json, place_json
 from tensorscope.jupyter.subject import Subject, serial
+from tensorscope.session.workspace import workspace
+from tensorscope.tracing.source import line_text
 from tensorscope.views.comparison_text import error_text, size, summary, verdict
 
 _MOST_ROWS = 100

@@ -1,12 +1,12 @@
 """The current scope's hooks, and what a glob would match."""
 
-from tensorscope.api.workspace import workspace
-from tensorscope.capture.patterns import near_names
 from tensorscope.errors import UsageError
+from tensorscope.hooks.patterns import near_names
 from tensorscope.jupyter.commands import current_scope
 from tensorscope.jupyter.options import unquoted
 from tensorscope.jupyter.panels.wire import Json
 from tensorscope.jupyter.subject import Subject, serial
+from tensorscope.session.workspace import workspace
 from tensorscope.views.scope_html import hook_summary
 
 _MOST_NAMES = 50

@@ -12,7 +12,6 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from tensorscope.api import scope as scopes
 from tensorscope.api.scope import Scope
-from tensorscope.api.workspace import workspace
 from tensorscope.errors import UsageError
 from tensorscope.jupyter import commands
 from tensorscope.jupyter.cell import typed
@@ -21,6 +20,7 @@ from tensorscope.jupyter.subject import Subject, serial
 from tensorscope.loading.files import MODEL_SUFFIXES
 from tensorscope.loading.input_files import INPUT_SUFFIXES
 from tensorscope.record.notation import dtype_text, listed, shape_text
+from tensorscope.session.workspace import workspace
 from tensorscope.views.scope_html import scope_facts
 
 _MOST_CHOICES = 50

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 
 from tensorscope.api.debugger import Debugger
-from tensorscope.api.workspace import workspace
-from tensorscope.capture.sites import site_at
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.options import unquoted
 from tensorscope.jupyter.panels.model import scope_of
 from tensorscope.jupyter.panels.wire import Json, place_json, value_json
 from tensorscope.jupyter.subject import Subject, serial
 from tensorscope.record.notation import dtype_text, shape_text, shortened
+from tensorscope.session.workspace import workspace
 from tensorscope.stepping.breakpoints import NONFINITE
+from tensorscope.tracing.sites import site_at
 from tensorscope.views import debugger_view
 
 _MOVES: dict[str, Callable[[Debugger], object]] = {

@@ -7,14 +7,14 @@ from dataclasses import asdict, replace
 import torch
 
 from tensorscope.api.saved import SavedTrace
-from tensorscope.capture.dataflow import describe
-from tensorscope.capture.nesting import main_tensors
-from tensorscope.capture.statistics import statistics
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.panels.wire import Json, value_json
 from tensorscope.jupyter.subject import Subject
 from tensorscope.record.notation import number_text
 from tensorscope.record.steps import Step
+from tensorscope.torch_compat.nesting import main_tensors
+from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.statistics import statistics
 from tensorscope.views.tensor_summary import can_draw, heat_map, histogram, whole_plane
 
 _MOST_CELLS = (96, 128)

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from tensorscope.capture.source import file_label, line_text, place
 from tensorscope.record.notation import dtype_text, number_text, shape_text, shortened
 from tensorscope.record.steps import Site, Value
+from tensorscope.tracing.source import file_label, line_text, place
 
 Json = dict[str, Any]
 

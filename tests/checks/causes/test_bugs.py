@@ -6,9 +6,9 @@ import torch
 from torch import nn, ones
 
 import tensorscope as ts
-from tensorscope.capture.dataflow import describe
-from tensorscope.checks.common_refusals import common_refusal
+from tensorscope.checks.crashes.common_errors import common_refusal
 from tensorscope.checks.operands import Operand
+from tensorscope.tracing.dataflow import describe
 from tests.checks.causes import layer_bugs, layout_bugs, shape_bugs, value_bugs
 from tests.checks.causes.bug import Bug, verdict
 

@@ -5,8 +5,8 @@ import warnings
 
 import torch
 
-from tensorscope.capture.dataflow import describe
 from tensorscope.checks.registry import Call, apply, rules_for
+from tensorscope.tracing.dataflow import describe
 
 
 def rarely(rng, usual, *others):

@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 from torch.testing._internal.common_methods_invocations import op_db
 
 import tensorscope as ts
-from tensorscope.capture.ops import identify
 from tensorscope.checks.prediction import predict
 from tensorscope.checks.registry import RULES
 from tensorscope.errors import UsageError
+from tensorscope.tracing.ops import identify
 
 
 class Judge(TorchFunctionMode):

@@ -1,1 +1,0 @@
-"""Watches a model run, writes the record, and can run it again."""

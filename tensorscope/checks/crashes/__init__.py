@@ -1,0 +1,1 @@
+"""Explains the exception that ended a run."""

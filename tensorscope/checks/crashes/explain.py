@@ -1,0 +1,162 @@
+"""Turns the error that ended a run into findings."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from tensorscope.checks import rules as rules
+from tensorscope.checks.catalog import UNEXPLAINED, Violation
+from tensorscope.checks.crashes import stray_arguments
+from tensorscope.checks.crashes.common_errors import common_refusal
+from tensorscope.checks.crashes.non_tensor_args import Impostor, cause_of
+from tensorscope.checks.crashes.out_of_memory import is_out_of_memory, out_of_memory
+from tensorscope.checks.crashes.shape_reads import misread_shape
+from tensorscope.checks.device_asserts import fatal_error
+from tensorscope.checks.lineage.search import find_cause
+from tensorscope.checks.located import at_step, finding
+from tensorscope.checks.operand_names import Spelling, spell_module_call, spell_step
+from tensorscope.checks.operands import Operand
+from tensorscope.checks.registry import Call, apply, apply_general, op_call, rules_for
+from tensorscope.record.findings import Finding
+from tensorscope.record.notation import dtype_text, listed, shortened
+from tensorscope.record.steps import ModuleCall, Record, Step, Value
+from tensorscope.tracing.dataflow import Dataflow, describe
+from tensorscope.tracing.failure import Failure
+
+
+def explain(failure: Failure, record: Record, flow: Dataflow) -> list[Finding]:
+    """At least one finding, whatever the error. A bug in a rule never hides it."""
+    try:
+        with failure.modes.entered():  # some rules read the grad mode or autocast
+            if failure.step is not None:
+                return _explain_step(failure, failure.step, record, flow)
+            return _explain_call(failure, record, flow)
+    except Exception as bug:
+        record.note(f"Tensorscope failed while explaining the error: {bug!r}")
+        bare = finding(_unexplained(failure.error, []))
+        if failure.step is not None:
+            return [at_step(bare, failure.step)]
+        return [replace(bare, module=failure.call.path if failure.call else "", site=failure.site)]
+
+
+def _explain_step(failure: Failure, step: Step, record: Record, flow: Dataflow) -> list[Finding]:
+    known = _known(failure, (step.args, step.kwargs), spell_step(step, record.steps))
+    call = op_call(step.func, failure.arguments, *known)
+    if trouble := _device_trouble(failure, call, record, flow):
+        findings = [at_step(trouble, step)]
+    else:
+        violations = _judge(call, record) or common_refusal(failure.error, call.all_operands())
+        findings = [at_step(x, step) for x in _findings(failure, call, violations, record, flow)]
+    findings.sort(key=lambda found: found.cause.step is None)  # one bug can break several rules
+    return findings if record.complete else [replace(found, step=None) for found in findings]
+
+
+def _explain_call(failure: Failure, record: Record, flow: Dataflow) -> list[Finding]:
+    """No op raised: it was a module's own check, torch's argument parser or plain Python."""
+    module_call = failure.call
+    builtin = module_call is not None and module_call.builtin and failure.raised_at != failure.site
+    op = "" if builtin else stray_arguments.attempted_op(failure)
+    op = op or _functional_name(module_call, failure.target)
+    templates = (module_call.args, module_call.kwargs) if module_call else ((), {})
+    spelling = spell_module_call(failure.site, module_call) if module_call and builtin else {}
+    call = Call(op, *failure.arguments, *_known(failure, templates, spelling))
+    module = module_call.path if module_call else ""
+    if trouble := _device_trouble(failure, call, record, flow):
+        return [replace(trouble, op=op, module=module, site=failure.site)]
+
+    if builtin:
+        stray = stray_arguments.in_module_call(failure, call.names)
+    elif misread := misread_shape(failure, flow):
+        op, stray = misread
+    else:
+        stray = stray_arguments.in_expression(failure)
+    violations = [stray] if stray else []
+    if not stray and isinstance(failure.target, torch.nn.Module):
+        call.module = failure.target
+        violations = _judge(call, record)
+    findings = _findings(failure, call, violations, record, flow)
+    return [replace(found, op=op, module=module, site=failure.site) for found in findings]
+
+
+def _device_trouble(failure: Failure, call: Call, record: Record, flow: Dataflow) -> Finding | None:
+    """The call itself may be sound, and a rule that read its operands would fail in turn."""
+    if is_out_of_memory(failure.error):
+        return out_of_memory(failure.error, failure.step, call.all_operands(), record, flow)
+    violation = fatal_error(failure.error)
+    return None if violation is None else finding(violation)
+
+
+def _findings(
+    failure: Failure, call: Call, violations: list[Violation], record: Record, flow: Dataflow
+) -> Iterator[Finding]:
+    operands = call.all_operands()
+    now = len(record.steps) if failure.step is None else failure.step.index
+    for violation in violations or [_unexplained(failure.error, operands)]:
+        if not record.complete:
+            yield finding(violation, operands)
+        elif isinstance(violation, Impostor):
+            yield finding(violation, cause=cause_of(violation, record, flow, now))
+        else:
+            cause = find_cause(violation.suspects, record, failure.step, now)
+            yield finding(violation, operands, cause)
+
+
+def _known(
+    failure: Failure, templates: Any, spelling: Spelling
+) -> tuple[Callable[[torch.Tensor], Value], Spelling]:
+    """The values and names that the record has for the live arguments."""
+    pairs = list(_paired(templates, failure.arguments))
+    values = {id(live): template for template, live in pairs if isinstance(template, Value)}
+    names = {id(live): spelling[id(x)] for x, live in pairs if id(x) in spelling}
+    if failure.step is None:  # the arguments may be the model's own inputs, which have names
+        names = {key: value.name for key, value in values.items() if value.name} | names
+    return lambda tensor: values.get(id(tensor)) or describe(tensor), names
+
+
+def _paired(template: Any, live: Any) -> Iterator[tuple[Any, Any]]:
+    yield template, live
+    if isinstance(template, list | tuple) and isinstance(live, list | tuple):
+        for pair in zip(template, live, strict=False):
+            yield from _paired(*pair)
+    elif isinstance(template, dict) and isinstance(live, dict):
+        for key in template.keys() & live.keys():
+            yield from _paired(template[key], live[key])
+
+
+def _judge(call: Call, record: Record) -> list[Violation]:
+    judges: list[Callable[[Call], list[Violation] | None]]
+    judges = [functools.partial(apply, function) for function in rules_for(call)]
+    violations: list[Violation] = []
+    for judge in judges if call.module is not None else [*judges, apply_general]:
+        try:
+            violations += judge(call) or []
+        except Exception as bug:
+            record.note(f"A rule for {call.op} failed: {bug!r}")
+    return violations
+
+
+def _unexplained(error: BaseException, operands: list[Operand]) -> Violation:
+    lines = str(error).strip().splitlines() or [""]
+    # TorchScript puts a whole traceback in the message, and the reason last.
+    message = lines[-1] if "TorchScript" in lines[0] else " ".join(lines)
+    details = shortened(f"{type(error).__name__}: {message}", 400).replace("`", "'").rstrip(": .")
+    described = [f"{operand.is_shape} {dtype_text(operand.dtype)}" for operand in operands]
+    return UNEXPLAINED(f"{details}. {listed(described)}." if described else f"{details}.")
+
+
+def _functional_name(call: ModuleCall | None, target: object) -> str:
+    """`lstm` for an LSTM, `batch_norm` for a BatchNorm2d, `my_block` for a MyBlock."""
+    if call is None or not call.kind:
+        return str(getattr(target, "__name__", ""))
+    if isinstance(target, torch.nn.MultiheadAttention):
+        return "multi_head_attention_forward"
+    functions = {name.replace("_", ""): name for name in dir(torch.nn.functional) if name.islower()}
+    plain = call.kind.lower().removeprefix("lazy")
+    for spelling in (plain, re.sub(r"\dd$|loss$", "", plain)):
+        if call.builtin and spelling in functions:
+            return functions[spelling]
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", call.kind).lower()

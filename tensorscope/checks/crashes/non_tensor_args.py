@@ -1,0 +1,104 @@
+"""What stands where a tensor belongs, and where it came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+
+from tensorscope.checks.catalog import NOT_A_TENSOR, Violation
+from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
+from tensorscope.checks.operands import Operand
+from tensorscope.record.findings import Cause, Link
+from tensorscope.record.notation import counted, listed
+from tensorscope.record.steps import NOWHERE, ModuleCall, Record, Value
+from tensorscope.torch_compat.nesting import first_tensor, mapped
+from tensorscope.tracing.dataflow import Dataflow
+
+
+@dataclass(frozen=True)
+class Impostor(Violation):
+    """A violation that keeps the object which is no tensor."""
+
+    argument: object = None
+
+
+@dataclass(frozen=True)
+class Returned:
+    """Stands for the result of a call, which was gone by the time the error was caught."""
+
+    kind: str
+
+
+def not_a_tensor(name: str, argument: object) -> Impostor:
+    kind, hint = _kind(argument), ""
+    found = f"of type {kind}"
+    if argument is None:
+        found = "None"
+    elif isinstance(argument, torch.nn.utils.rnn.PackedSequence):
+        hint = "Unpack it with `pad_packed_sequence`."
+    elif isinstance(argument, list | tuple):
+        found = f"a {kind} of {counted(len(argument), 'item')}"
+        if argument and isinstance(argument[0], torch.Tensor | Operand):
+            hint = f"Its first item is a tensor: unpack the {kind}, or pass `{name}[0]`."
+    elif isinstance(argument, Mapping):
+        keys = [repr(key) for key, item in argument.items() if isinstance(item, torch.Tensor)]
+        hint = f"Take the tensor out of it, by the key {listed(keys, 'or')}." if keys else ""
+    elif kind == "tuple":
+        found = "a tuple"
+        hint = f"Unpack it, or pass one item, as in `{name}[0]`."
+    elif kind.endswith("ndarray"):
+        hint = "Convert it with `torch.from_numpy`."
+    return Impostor(NOT_A_TENSOR, f"`{name}` is {found}; expected a tensor.", (), hint, argument)
+
+
+def cause_of(impostor: Impostor, record: Record, flow: Dataflow, now: int) -> Cause:
+    """A container goes by the first tensor in it."""
+    if impostor.argument is None:
+        return _missing_return(record, now)
+    if isinstance(impostor.argument, Returned):
+        value = _just_returned(record, now)
+    else:
+        tensor = first_tensor(mapped(impostor.argument, Operand, lambda x: x.tensor, objects=False))
+        value = None if tensor is None else flow.read(tensor)
+    if value is None:
+        return Cause()
+    kind = _kind(impostor.argument)
+    if value.step is None:
+        chain = (link(None, value, f"It came in a {kind}"),)
+        return Cause(f"The {kind} holds {outside_phrase(value)}.", None, value.origin, chain)
+    step = record.steps[value.step]
+    text = f"The {kind} holds the result of {step_phrase(step, now)}."
+    return Cause(text, step.index, "", (link(step, value, f"It was returned in a {kind}"),))
+
+
+def _last_call(record: Record, now: int) -> ModuleCall | None:
+    """The module that has returned since the last step, if one has."""
+    calls = [call for call in record.calls if call.stop == now and not call.failed]
+    return next((call for call in reversed(calls) if call.parent not in calls), None)
+
+
+def _just_returned(record: Record, now: int) -> Value | None:
+    if call := _last_call(record, now):
+        return call.output
+    outputs = record.steps[now - 1].outputs if now else ()
+    return outputs[0] if len(outputs) > 1 else None
+
+
+def _missing_return(record: Record, now: int) -> Cause:
+    """None has no identity to follow, so only a module that has just returned is named."""
+    call = _last_call(record, now)
+    if call is None or call.output is not None:
+        return Cause()
+    return Cause(
+        f"`{call.path}`, which ran just before, returned no tensor.",
+        chain=(Link(None, "", call.path, NOWHERE, None, "", None, "It returned no tensor"),),
+        hint=f"See whether `{call.kind}.forward` lacks a `return`.",
+    )
+
+
+def _kind(argument: object) -> str:
+    """The results of `max` and its like are tuples of a class named after the op."""
+    if isinstance(argument, Returned):
+        return argument.kind
+    kind = type(argument)
+    return "tuple" if kind.__module__ == "torch.return_types" else kind.__name__

@@ -1,0 +1,223 @@
+"""Follows every NaN and inf as the model runs, while the operands can still be looked at.
+
+A finite step costs one look at its statistics. For the others, each output gets a trail that
+leads back to a birth: the step that computed it from finite operands, a tensor from outside, or
+an infinite constant, which is a mask and no fault until some step turns it into NaN.
+"""
+
+import re
+from typing import Any
+
+import torch
+
+from tensorscope.checks.numerics import claims, masks, origins
+from tensorscope.checks.numerics.claims import Claim
+from tensorscope.checks.numerics.grad_audit import GradientAudit
+from tensorscope.checks.numerics.op_context import Scene, bad
+from tensorscope.checks.numerics.reasons import Reason
+from tensorscope.checks.numerics.trails import Birth, Kind, Trail
+from tensorscope.record.steps import ModuleCall, Record, Step, Value
+from tensorscope.torch_compat.internals import (
+    is_distributed,
+    no_torch_function,
+    storage_key,
+    unobserved,
+)
+from tensorscope.torch_compat.nesting import main_tensors, tensors_in
+from tensorscope.tracing.observer import Arguments, Observer
+from tensorscope.tracing.ops import UNINITIALISED, Op, identify
+from tensorscope.tracing.statistics import first_position, statistics
+from tensorscope.tracing.tracer import Tracer
+
+Live = dict[Value, torch.Tensor]
+
+KINDS = ("nan", "inf")
+
+# These drop elements without their size mattering, so an overflow there changes nothing.
+_DISCARDS = re.compile(
+    r"where|masked_|[gs]etitem|tri[ul]|split|chunk|narrow|select|gather|index_|unbind|diag"
+    r"|zero_|fill_|copy_|new_|.*_(like|as)$|to$"
+)
+_MOST_SHARED = 32  # each costs a flag per element, and nearly all are read again soon or never
+_OPERAND_KEYWORDS = ("input", "other", "exponent")
+
+
+class Witness(Observer):
+    def __init__(self, replaying: bool = False) -> None:
+        """Only in a replay may it make an accelerator wait."""
+        self._replaying = replaying
+        self.trails: dict[tuple[Value, str], Trail] = {}  # by value, and "nan" or "inf"
+        self.overflows: list[Birth] = []
+        self.audit = GradientAudit()
+        self._shared: dict[Value, list[Claim]] = {}  # values with NaNs from several births
+        self._stored: dict[tuple[int, str], Trail] = {}  # writes by storage, for its other views
+
+    def trail(self, value: Value) -> Trail | None:
+        """How this value came to be non-finite; None if it is finite or merely masked."""
+        found = (self.trails.get((value, kind)) for kind in KINDS)
+        return next((x for x in found if x and x.birth.kind is not Kind.MASK), None)
+
+    def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
+        """A tensor from outside that an op is about to overwrite has to be measured first."""
+        if op.in_place and step.call and step.operands and step.operands[0].step is None:
+            for tensor in op.written(*arguments)[:1]:
+                if tensor.is_cpu or self._replaying:
+                    step.operands[0].stats = step.operands[0].stats or statistics(tensor)
+
+    def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
+        for value in step.outputs:
+            stats = value.stats
+            if stats is not None and (stats.nan or stats.inf):
+                try:
+                    with no_torch_function(), unobserved(), torch.no_grad():
+                        self._follow(tracer.record, step, arguments, result)
+                except Exception:  # an exotic layout: say where it was born, if not why
+                    self._follow_blindly(step)
+                return result
+        if step.op == "backward":
+            self.audit.after_backward(step, tracer.names)
+        if self.overflows and step.outputs and _absorbs(step):
+            for trail in filter(None, map(self.trail, step.operands)):
+                trail.birth.absorbed_by = trail.birth.absorbed_by or step
+        return result
+
+    def after_outermost(self, tracer: Tracer, call: ModuleCall, output: Any) -> None:
+        """No op may have read a result since a hook replaced it or a view of it was written to."""
+        with no_torch_function(), unobserved(), torch.no_grad():
+            for tensor in main_tensors(output):
+                value = tracer.flow.read(tensor)
+                if value.before is None or value.step is None or value.stride is None:
+                    continue
+                value.stats = value.stats or statistics(tensor)
+                step = tracer.record.steps[value.step]
+                for kind in KINDS if value.stats else ():
+                    if trail := self._adopt(tracer.record, step, value, tensor, kind):
+                        self.trails[value, kind] = trail
+
+    def _follow(self, record: Record, step: Step, arguments: Arguments, result: Any) -> None:
+        op = identify(step.func)
+        written = op.written(*arguments)
+        lost = set(map(id, written))
+        operands = [tensor for _, tensor in tensors_in(arguments, objects=False)]
+        if any(is_distributed(type(x)) for x in (*operands, *main_tensors(result))):
+            self._follow_blindly(step)  # looking at a DTensor might start a collective
+            return
+        live = dict(zip(step.operands, operands, strict=False))
+        intact = {value: x for value, x in live.items() if id(x) not in lost}
+        given = [*arguments[0], *(arguments[1][x] for x in _OPERAND_KEYWORDS if x in arguments[1])]
+        args = [None if id(x) in lost else x for x in (given[::-1] if op.reflected else given)]
+        for value, output in zip(step.outputs, main_tensors(result) or written, strict=False):
+            for kind in KINDS:
+                if value.stats is None or not getattr(value.stats, kind):
+                    continue
+                scene = Scene(step, args, intact, bool(written), value, output, kind)
+                self.trails[value, kind] = self._trail_out(record, scene, arguments, live)
+                if written:
+                    self._stored[storage_key(output), kind] = self.trails[value, kind]
+
+    def _trail_out(self, record: Record, scene: Scene, arguments: Arguments, live: Live) -> Trail:
+        carried = self._carried(record, scene, live, scene.kind)
+        if scene.kind == "nan":
+            if carried and (trail := self._share_out(scene, arguments, carried)):
+                return trail
+            carried = carried or self._carried(record, scene, live, "inf")
+        earlier = min(carried.values(), key=lambda trail: trail.precedence, default=None)
+        if earlier is not None and earlier.birth.kind is not Kind.MASK:
+            return Trail(earlier.birth, scene.step, scene.value, earlier)
+        birth = origins.judge(scene, earlier.birth if earlier else None)
+        if birth.reason and birth.reason.overflow:
+            self.overflows.append(birth)
+        is_old_mask = earlier is not None and earlier.birth is birth
+        return Trail(birth, scene.step, scene.value, earlier if is_old_mask else None)
+
+    def _share_out(
+        self, scene: Scene, arguments: Arguments, carried: dict[Value, Trail]
+    ) -> Trail | None:
+        """The earliest of several births that has NaNs in the output. None if there is but one."""
+        if not claims.can_pass(scene):
+            return None
+        new = scene.new_nans()
+        identities = {trail.birth for trail in carried.values()}
+        if new is None and len(identities) == 1 and self._shared.keys().isdisjoint(carried):
+            return None
+        held = {
+            value: self._shared.get(value) or [Claim(trail, scene.intact[value].isnan())]
+            for value, trail in carried.items()
+        }
+        passed = claims.passed_on(scene, arguments, held)
+        if new is not None:
+            passed.append(Claim(Trail(origins.computed(scene, new), scene.step, scene.value), new))
+        if len(passed) > 1:
+            self._shared[scene.value] = passed
+            if len(self._shared) > _MOST_SHARED:
+                del self._shared[next(iter(self._shared))]
+        return passed[0].trail if passed else None
+
+    def _follow_blindly(self, step: Step) -> None:
+        operands = [value for operand in step.operands for value in operand.history()]
+        earlier = next(filter(None, map(self.trail, operands)), None)
+        is_masked = masks.has_infinite_constant(step) or any(
+            (operand, "inf") in self.trails for operand in operands
+        )
+        for value in step.outputs:
+            for kind in KINDS:
+                if value.stats and getattr(value.stats, kind):
+                    nature = Kind.MASK if is_masked and kind == "inf" else Kind.FAULT
+                    birth = Birth(nature, step, value, reason=Reason(""))
+                    self.trails[value, kind] = Trail(
+                        earlier.birth if earlier else birth, step, value, earlier
+                    )
+
+    def _carried(self, record: Record, scene: Scene, live: Live, kind: str) -> dict[Value, Trail]:
+        """The trails that the output may take over from its operands."""
+        trails = {x: self.trails[x, kind] for x in live if (x, kind) in self.trails}
+        # Once a fault is on its way, measuring every weight that it meets would be waste.
+        if claims.can_pass(scene) or all(x.birth.kind is not Kind.FAULT for x in trails.values()):
+            for value in [x for x in live if x not in trails and _is_unmeasured(x, record)]:
+                if value.stats is None and value in scene.intact:
+                    value.stats = statistics(live[value])
+                if trail := self._adopt(record, scene.step, value, live[value], kind):
+                    trails[value] = trail
+        return {value: trail for value, trail in trails.items() if scene.takes(value, kind)}
+
+    def _adopt(
+        self, record: Record, reader: Step, value: Value, tensor: torch.Tensor, kind: str
+    ) -> Trail | None:
+        """Find or start a trail for a value that no measured step gave."""
+        if value.stats is not None and not getattr(value.stats, kind):
+            return None
+        history = list(value.history())
+        first = history[-1]
+        trails = [self.trails[x, kind] for x in history[1:] if (x, kind) in self.trails]
+        stored = self._stored.get((storage_key(tensor), kind))
+        # Torch reuses storage keys, so a write from before the tensor existed went elsewhere.
+        if stored and value.before and stored.step.index >= (first.step or 0):
+            trails.append(stored)
+        if first.step is not None and (maker := record.steps[first.step]).op in UNINITIALISED:
+            birth = Birth(Kind.UNINITIALISED, maker, first, reason=Reason("some was never written"))
+            trails.append(Trail(birth, maker, first))
+        if trails or value.stats is None:
+            return min(trails, key=lambda trail: trail.precedence, default=None)
+        if kind == "inf" and masks.is_mask_from_outside(value, tensor):
+            self.trails[value, kind] = Trail(Birth(Kind.MASK, reader, value), reader, value)
+            return self.trails[value, kind]
+        if first.step is None and value is not first and not any(x.replaced_at for x in history):
+            first.stats, value = value.stats, first  # the writes to its views brought none
+        # A fault is not remembered, so that each reader starts its own path.
+        birth = Birth(Kind.FAULT, reader, value, first_position(bad(tensor, kind)))
+        return Trail(birth, reader, value)
+
+
+def _is_unmeasured(value: Value, record: Record) -> bool:
+    if not (value.dtype.is_floating_point or value.dtype.is_complex):
+        return False
+    if value.position is None or value.step is None:
+        return True
+    return value.stats is None and record.steps[value.step].op in UNINITIALISED
+
+
+def _absorbs(step: Step) -> bool:
+    """Whether this step's finite result depends on how large its operands were."""
+    if step.outputs[0].dtype.is_floating_point:
+        return not _DISCARDS.match(step.op)
+    return step.op in ("argmax", "argmin", "argsort")

@@ -1,0 +1,1 @@
+"""Hooks by glob: what they match, what they keep and what they replace."""

@@ -1,0 +1,156 @@
+"""The tensors that hooks keep, within a budget."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple, Self
+
+import torch
+
+from tensorscope.errors import MissingKeyError, UsageError
+from tensorscope.record.file.contents import Contents, KeptTensor, StoredTensor
+from tensorscope.record.notation import bytes_text, suggestion
+from tensorscope.record.steps import Value
+from tensorscope.tracing.dataflow import describe
+
+DEFAULT_BUDGET = 2 << 30
+
+SIDES = ("output", "input", "grad")
+
+Held = torch.Tensor | StoredTensor | None  # None if it did not fit in the budget
+
+
+class Key(NamedTuple):
+    name: str
+    on: str
+    position: int = 0
+
+
+class Budget:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+        self.refused = 0
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """A copy that later writes cannot reach, or None if it does not fit."""
+        tensor = torch.func.debug_unwrap(tensor)  # under vmap, the whole batch
+        size = tensor.numel() * tensor.element_size()
+        if tensor.is_sparse:
+            size = tensor.coalesce().values().numel() * (tensor.element_size() + 8 * tensor.ndim)
+        if self.used + size > self.limit:
+            self.refused += 1
+            return None
+        self.used += size
+        return tensor.detach().clone()
+
+
+class Tensors(Mapping[str, torch.Tensor]):
+    """What hooks kept, by name: the last call, and `all(name)` for each call.
+
+    Where a name has several kinds, add `@input` or `@grad`. With `every=True`, the tensors after
+    the first are `name[1]`, `name[2]` and so on. A tap also answers to its bare name.
+
+    >>> trace.tensors["transformer.h.0.attn"].shape
+    """
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._kept: list[KeptTensor] = []
+        self._calls: dict[Key, list[Held]] = {}
+        self._tapped: dict[Key, list[Held]] = {}
+        self._labels: dict[str, Key] | None = None
+
+    def all(self, name: str) -> list[torch.Tensor]:
+        """The tensor from each call, in order. Gradients are in the order of backward."""
+        return [self._present(name, tensor) for tensor in self._find(name)]
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self._present(name, self._find(name)[-1])
+
+    def __contains__(self, name: object) -> bool:
+        try:
+            return self._find(str(name))[-1] is not None  # without reading it from a file
+        except MissingKeyError:
+            return False
+
+    def __iter__(self) -> Iterator[str]:
+        return (label for label, key in self._index().items() if self._calls[key][-1] is not None)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return f"Tensors({list(self)})"
+
+    @classmethod
+    def _restored(cls, contents: Contents) -> Self:
+        tensors = cls(Budget(contents.budget))
+        for kept in contents.kept:
+            tensors._add(kept)
+        return tensors
+
+    def _described(self) -> dict[str, Value]:
+        """The shape, dtype and device under each name. It reads no tensor from a file."""
+        last = {label: self._calls[key][-1] for label, key in self._index().items()}
+        return {
+            label: held.value if isinstance(held, StoredTensor) else describe(held)
+            for label, held in last.items()
+            if held is not None
+        }
+
+    def _keep(self, key: Key, tensor: torch.Tensor, tap: bool) -> None:
+        self._add(KeptTensor(*key, tap, self._budget.copy(tensor)))
+
+    def _add(self, kept: KeptTensor) -> None:
+        key = Key(kept.name, kept.on, kept.position)
+        self._kept.append(kept)
+        self._calls.setdefault(key, []).append(kept.tensor)
+        if kept.tap:
+            bare = key._replace(name=key.name.partition(":")[2])
+            self._tapped.setdefault(bare, []).append(kept.tensor)
+        self._labels = None
+
+    def _index(self) -> dict[str, Key]:
+        if self._labels is None:
+            self._labels = {_label(key, self._calls): key for key in self._calls}
+        return self._labels
+
+    def _find(self, name: str) -> list[Held]:
+        if name in self._index():
+            return self._calls[self._index()[name]]
+        for store in (self._calls, self._tapped):
+            for key, calls in store.items():
+                spellings = [f"{key.name}[{key.position}]", *([] if key.position else [key.name])]
+                plain = _label(key, store) in spellings
+                if any(name == f"{x}@{key.on}" or (plain and name == x) for x in spellings):
+                    return calls
+        advice = suggestion(str(name), self._index()) if self._calls else " No hook kept anything."
+        raise MissingKeyError(f"No tensor was kept as {name!r}.{advice}")
+
+    def _present(self, name: str, tensor: Held) -> torch.Tensor:
+        if tensor is None:
+            raise MissingKeyError(
+                f"{name!r} was not kept: it would have passed the budget of "
+                f"{bytes_text(self._budget.limit)}. Raise scope.budget, or use trace.value(step)."
+            )
+        return tensor.tensor if isinstance(tensor, StoredTensor) else tensor
+
+
+def _label(key: Key, store: Mapping[Key, object]) -> str:
+    first_side = next(on for on in SIDES if key._replace(on=on) in store)
+    return point_name(key.name, key.position) + ("" if key.on == first_side else f"@{key.on}")
+
+
+def point_name(name: str, position: int) -> str:
+    return f"{name}[{position}]" if position else name
+
+
+def parse_size(size: float | str) -> int:
+    """Bytes, from a number or from text such as "512MB" or "4 GiB"."""
+    match = re.fullmatch(
+        r"\s*(\d+(?:\.\d*)?(?:e\+?\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(size).lower()
+    )
+    if match is None:
+        raise UsageError(f"A budget is a number of bytes or a size such as '4GiB', not {size!r}.")
+    number, prefix, binary = match.groups()
+    return int(float(number) * (1024 if binary else 1000) ** (" kmgt".index(prefix or " ")))

@@ -1,0 +1,117 @@
+"""The modules of the converted model, and how one reaches another."""
+
+import keyword
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from tensorscope.onnx.convert.layers import Layer
+from tensorscope.onnx.convert.units import Path
+from tensorscope.onnx.lowering.identifiers import Namespace
+from tensorscope.onnx.lowering.program import Block, Statement
+from tensorscope.onnx.lowering.values import Value
+
+_RESERVED = frozenset([*dir(nn.Module()), *keyword.kwlist])
+_RESERVED_IN_LISTS = frozenset(dir(nn.Sequential))
+_INDEX = re.compile("0|[1-9][0-9]{0,5}")
+_SPARSEST = 8  # a list may have this many places for each of its modules
+
+
+@dataclass(frozen=True)
+class Method:
+    """What a module does in a call."""
+
+    parameters: Sequence[Value]
+    body: Sequence[Statement | Block]
+    results: Sequence[Value]
+    is_chain: bool = False
+    """It does what `nn.Sequential` does."""
+
+
+@dataclass(eq=False)
+class Module:
+    parent: "Module | None" = None
+    name: str = ""
+    """In the parent: an attribute or an index."""
+    kind: str = ""
+    """The original's class, if the file tells it."""
+    layer: Layer | None = None
+    children: dict[str, "Module"] = field(default_factory=dict)
+    """By their word in the original's path, which `name` is unless Python forbids it."""
+    tensors: dict[str, "Member"] = field(default_factory=dict)
+    methods: dict[str, Method] = field(default_factory=dict)
+    """By their text, so that calls which do the same share one."""
+    _names: Namespace | None = None
+
+    @property
+    def is_numbered(self) -> bool:
+        return self.name.isdecimal()
+
+    @property
+    def key(self) -> str:
+        """What the keys of its tensors start with in the state dict."""
+        return f"{self.parent.key}{self.name}." if self.parent else ""
+
+    def at(self, path: Path) -> "Module":
+        """The module at a path from here, made if it is missing."""
+        module = self
+        for word in path:
+            if word not in module.children:
+                module.children[word] = Module(module, word)
+            module = module.children[word]
+        return module
+
+    def numbered(self) -> list["Module"]:
+        return sorted(
+            (x for x in self.children.values() if x.is_numbered), key=lambda x: int(x.name)
+        )
+
+    def walk(self) -> Iterator["Module"]:
+        yield self
+        for child in self.children.values():
+            yield from child.walk()
+
+    def claim(self, word: str) -> str:
+        """`word` if an attribute can have that name, else a name like it."""
+        if self._names is None:
+            self._names = Namespace(_RESERVED, attributes=True)
+        is_list = word in _RESERVED_IN_LISTS and self.numbered()
+        return self._names.claim(f"{word}_1" if is_list or word.startswith("forward_") else word)
+
+    def name_children(self) -> None:
+        """Numbered children become a list, unless it would be mostly gaps."""
+        indices = {word: int(word) for word in self.children if _INDEX.fullmatch(word)}
+        if max(indices.values(), default=0) >= _SPARSEST * len(indices):
+            indices = {}
+        others = {word: child for word, child in self.children.items() if word not in indices}
+        for child in others.values():
+            child.name = ""
+        for word, child in others.items():
+            child.name = self.claim(f"layer_{word}" if word.isdecimal() else word)
+
+    def reach(self, target: "Module") -> str | None:
+        """The expression for `target` in this module's methods, if it lies inside."""
+        if target is self:
+            return "self"
+        outer = self.reach(target.parent) if target.parent else None
+        return outer and outer + (f"[{target.name}]" if target.is_numbered else f".{target.name}")
+
+
+@dataclass(eq=False, kw_only=True)
+class Member(Value):
+    """A module, or with a name one of its tensors, as expressions mention it."""
+
+    module: Module
+    name: str = ""
+    source: Value | None = None
+    """What it holds."""
+    transposed: bool = False
+    is_literal: bool = False
+    """Its content is written in the code, and is no part of the state dict."""
+    tied_to: "Member | None" = None
+
+    def seen_from(self, module: Module) -> str | None:
+        owner = module.reach(self.module)
+        return owner and (f"{owner}.{self.name}" if self.name else owner)

@@ -1,0 +1,143 @@
+"""Runs the passes, and writes the text of model.py."""
+
+import subprocess
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+import torch
+from ruff import find_ruff_bin  # type: ignore[import-untyped]
+
+from tensorscope.onnx.convert import devices, scope_moves
+from tensorscope.onnx.convert.classes import Class, classes_of
+from tensorscope.onnx.convert.inliner import inline, tidy
+from tensorscope.onnx.convert.methods import method_name, outline
+from tensorscope.onnx.convert.module_placement import house
+from tensorscope.onnx.convert.module_tree import Member, Module
+from tensorscope.onnx.convert.name_hints import meanings_of
+from tensorscope.onnx.convert.pattern_rewriter import rewrite
+from tensorscope.onnx.convert.stored import content
+from tensorscope.onnx.convert.units import Unit, units_of
+from tensorscope.onnx.convert.unused_removal import prune
+from tensorscope.onnx.convert.variable_names import Variables
+from tensorscope.onnx.lowering.function_source import IMPORTS, preamble
+from tensorscope.onnx.lowering.identifiers import Namespace
+from tensorscope.onnx.lowering.printer import INDENT, body_lines, compiled, free_names
+from tensorscope.onnx.lowering.program import Block, Program, SourceNode, Statement
+from tensorscope.onnx.lowering.values import arguments, literal, spell
+
+WEIGHTS = "weights.safetensors"
+
+_LOADING = {
+    "Path": "from pathlib import Path",
+    "load_model": "from safetensors.torch import load_model",
+}
+_RETURN = SourceNode("", (), "", "", 0, (), {})
+
+
+@dataclass(frozen=True)
+class Converted:
+    source: str
+    state: Mapping[str, torch.Tensor]
+    """By their keys. Of tied weights only the first is here."""
+
+
+def convert_model(model: ir.Model, title: str) -> Converted:
+    """The code and the weights for a model that `read_model` returned."""
+    program, anchor = rewrite(model)
+    program = prune(devices.spare_sizes(program, anchor))
+    free = free_names(program) | {*IMPORTS, *_LOADING, "Model"}
+    values, inputs = dict(program.values), list(program.inputs.values())
+    units = units_of(program)
+    meanings = meanings_of(units, program.inputs)
+    scope_moves.sink_quantizers(units)
+    scope_moves.hoist_shared(units)
+    scope_moves.sink_sizes(units)
+    scope_moves.settle_leaves(units, values)
+    units = scope_moves.defer_sources(units)
+    devices.spare_anchor(units, inputs, anchor)
+    units.append(_returning(program))
+    root = house(units, values)
+    outline(root, units, inputs, values)
+
+    above = preamble(free, program.functions)
+    free |= {*above.imports, *above.definitions}
+    classes = classes_of(root, Namespace(free))
+    members = [member for module in root.walk() for member in module.tensors.values()]
+    classes[-1].init += _finish(root, members)
+    variables = Variables(free, meanings, values, program.inputs)
+    texts = [_class_text(each, variables) for each in classes]
+    escaped = title.encode("unicode_escape").decode().replace('"', r"\"")
+    docstring = f'"""Converted from {escaped}."""'
+    imports = (IMPORTS | above.imports | _LOADING).values()
+    source = "\n".join([docstring, "", *imports, *above.definitions.values(), *texts, ""])
+    return Converted(_formatted(source), _state(members))
+
+
+def _returning(program: Program) -> Unit:
+    outputs = dict.fromkeys(program.outputs)
+    reads = [value for value in outputs if value.kind == "variable"]
+    attributes = [value for value in outputs if value.kind != "variable"]
+    return Unit(
+        [Statement((), literal(tuple(program.outputs)), _RETURN)], (), reads, [], attributes
+    )
+
+
+def _finish(root: Module, members: Sequence[Member]) -> Iterator[str]:
+    """The last lines of `Model.__init__`."""
+    for member in members:
+        if member.tied_to:
+            yield f"{member.seen_from(root)} = {member.tied_to.seen_from(root)}"
+    if any(map(_is_saved, members)):
+        # What a registered operator builds as a field has its own state.
+        has_fields = any(member.kind == "field" and member.source for member in members)
+        options = ", strict=False" * has_fields
+        yield f"load_model(self, Path(__file__).with_name({WEIGHTS!r}){options})"
+    yield "self.eval()"
+
+
+def _is_saved(member: Member) -> bool:
+    return member.kind != "field" and not member.is_literal and not member.tied_to
+
+
+def _state(members: Sequence[Member]) -> dict[str, torch.Tensor]:
+    return {
+        member.module.key + member.name: tensor.T.contiguous() if member.transposed else tensor
+        for member in filter(_is_saved, members)
+        if member.source and (tensor := content(member.source)) is not None
+    }
+
+
+def _class_text(each: Class, variables: Variables) -> str:
+    lines = [f"class {each.name}({each.base}):"]
+    if each.init != ["super().__init__()"]:
+        lines.append(f"{INDENT}def __init__({', '.join(['self', *each.parameters])}):")
+        lines += [INDENT * 2 + line for line in each.init]
+    for index, method in enumerate(each.example.methods.values()):
+        body = list(method.body)
+        if method.results:
+            body.append(Statement((), arguments(*method.results), _RETURN))
+        body = inline(body, variables.meanings, variables.values)
+        names = variables.names(method.parameters, body, is_root=each.example.parent is None)
+        parameters = ", ".join(["self", *(names[value.number] for value in method.parameters)])
+        lines.append(f"{INDENT}def {method_name(index)}({parameters}):")
+        lines += _statements(body, names)
+    return "\n".join(lines)
+
+
+def _statements(body: Sequence[Statement | Block], names: Mapping[int, str]) -> Iterator[str]:
+    for line, origin in body_lines(body, 2):
+        code = line.lstrip()
+        indent, code = line.removesuffix(code), spell(code, names)
+        target, _, value = code.partition(" = ")
+        if target != value:  # `x = x` starts a loop
+            yield indent + "return " * (origin is _RETURN) + tidy(code)
+
+
+def _formatted(source: str) -> str:
+    """Ruff also drops the imports that are not needed, and sorts the rest."""
+    compiled(source, "model.py")
+    for task in ["check", "--select=F401,I", "--fix-only"], ["format"]:
+        command = [find_ruff_bin(), *task, "--isolated", "--no-cache", "--quiet", "-"]
+        source = subprocess.check_output(command, input=source, encoding="utf-8")
+    return source

@@ -1,0 +1,1 @@
+"""The original model's modules, from what the exporter left in the file."""

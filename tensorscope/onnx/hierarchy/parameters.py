@@ -1,0 +1,104 @@
+"""What each stored tensor was in the original model: its path, its owner and its part there."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from tensorscope.onnx.graph_walk import graphs
+from tensorscope.onnx.hierarchy.scopes import Origin, shared
+from tensorscope.onnx.reader.names import Namer
+
+_LEAST_CONSTANT = 1024  # elements; some exporters keep their weights in Constant nodes
+_RENAMED = re.compile(r"(onnx::\w+?_\d+|val_\d+|_v_\d+|\d+)(_quantized|_scale|_zero_point)?")
+_PASSING = ("Identity", "Cast", "DequantizeLinear")
+_AFFINE = {1: "weight", 2: "bias"}
+_PARTS = {
+    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), _AFFINE),
+    **dict.fromkeys(("LayerNormalization", "InstanceNormalization", "GroupNormalization"), _AFFINE),
+    **{op: {1: "weight"} for op in ("MatMul", "MatMulInteger", "ConvInteger", "PRelu")},
+    "RMSNormalization": {1: "weight"},
+    "BatchNormalization": {**_AFFINE, 3: "running_mean", 4: "running_var"},
+    "Gather": {0: "weight"},
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    path: str  # unique in the model; as in the original's state dict, where that can be known
+    owner: str  # a module's path
+    category: str  # "parameter", "buffer" or "constant"
+    transposed: bool = False  # the exporter stored a Linear's weight as (in, out)
+
+
+def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
+    """The tensor of an initializer, or of a Constant that is large enough to be a weight."""
+    node = value.producer()
+    if node is None:
+        return value.const_value
+    attribute = node.attributes.get("value") if node.op_type == "Constant" else None
+    if attribute is None or attribute.is_ref() or attribute.type != ir.AttributeType.TENSOR:
+        return None
+    tensor = attribute.as_tensor()
+    return tensor if tensor.size >= _LEAST_CONSTANT and tensor.dtype.is_floating_point() else None
+
+
+def places(model: ir.Model, origins: Mapping[ir.Node, Origin]) -> dict[ir.Value, Place]:
+    """Every weight's place, in the file's order. `onnx::MatMul_34` becomes `fc.weight`."""
+    stored: dict[ir.Value, ir.TensorProtocol] = {}
+    for graph in graphs(model):
+        constants = (out for node in graph if node.op_type == "Constant" for out in node.outputs)
+        for value in (*graph.initializers.values(), *constants):
+            if (tensor := stored_tensor(value)) is not None:
+                stored[value] = tensor
+    uses = {value: _use(value, tensor) for value, tensor in stored.items()}
+    renamed = {value: _RENAMED.fullmatch(value.name or "") for value in stored}
+    # A quantized weight's scale and zero point follow the weight, whichever node reads them.
+    by_stem = {match[1]: use for v, match in renamed.items() if match and (use := uses[v])}
+    paths = Namer()
+    kept = {value: paths.claim(value.name or "") for value in stored}
+    found = {}
+    for value, tensor in stored.items():
+        path, match = kept[value], renamed[value]
+        use = by_stem.get(match[1]) if match else uses[value]
+        category = _category(tensor, use[1] if use else "", named=not match, path=path)
+        if match and use and (owner := origins[use[0]].module):
+            path = paths.claim(f"{owner}.{use[1]}{match[2] or ''}")
+            linear = use[0].op_type.startswith("MatMul") and len(tensor.shape) == 2
+            found[value] = Place(path, owner, category, transposed=linear)
+        elif "." in path and "/" not in path:
+            found[value] = Place(path, path.rpartition(".")[0], category)
+        else:
+            readers = shared(origins[reader].calls for reader in value.consumers())
+            found[value] = Place(path, Origin(readers).module, category)
+    return found
+
+
+def _use(value: ir.Value, tensor: ir.TensorProtocol) -> tuple[ir.Node, str] | None:
+    """The first node in which the tensor plays a known part, and that part."""
+    direct = list(value.uses())
+    passed = [n.outputs[0] for n, i in direct if n.op_type in _PASSING and i == 0 and n.outputs]
+    for node, index in (*direct, *(use for output in passed for use in output.uses())):
+        is_table = tensor.dtype.bitwidth < 64 if tensor.dtype.is_integer() else True
+        if node.op_type == "Gather" and not (is_table and len(tensor.shape) == 2):
+            continue
+        if node.op_type == "InstanceNormalization" and (value.name or "").startswith("val_"):
+            continue  # ones and zeros that the dynamo exporter made up, as for a GroupNorm
+        if part := _PARTS.get(node.op_type, {}).get(index):
+            return node, part
+    return None
+
+
+def _category(tensor: ir.TensorProtocol, part: str, named: bool, path: str) -> str:
+    if path.endswith(("running_mean", "running_var", "_scale", "_zero_point")) and (
+        "." in path or not named
+    ):
+        return "buffer"
+    if path.endswith((".weight", ".bias")):
+        return "parameter"
+    if part:
+        return "buffer" if part.startswith("running") or not tensor.shape.dims else "parameter"
+    if tensor.dtype.is_floating_point() and tensor.size > 1:
+        return "parameter" if named or len(tensor.shape) > 1 else "constant"
+    return "buffer" if named and "." in path and "/" not in path else "constant"

@@ -1,0 +1,1 @@
+"""From ONNX nodes to a program of PyTorch statements."""

@@ -1,0 +1,115 @@
+"""The form between operators and text. A pass takes a `Program` and returns another."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from tensorscope.onnx.hierarchy.scopes import Calls
+from tensorscope.onnx.lowering.values import Value, mentioned, spell
+
+
+@dataclass(frozen=True, eq=False)
+class SourceNode:
+    """The node that statements were written for. All of its statements share this object."""
+
+    name: str
+    scope: Calls
+    """The calls of the original's modules round the node, outermost first."""
+    domain: str
+    op_type: str
+    opset: int
+    inputs: tuple[Value | None, ...]
+    attributes: Mapping[str, Any]
+
+    @property
+    def axes(self) -> list[int] | None:
+        """Those of a reduction or a squeeze, which later opsets take as the second input."""
+        axes: Any = self.attributes.get("axes")
+        if len(self.inputs) > 1 and self.inputs[1]:
+            axes = self.inputs[1].const
+        return None if axes is None else list(np.ravel(axes).tolist())
+
+
+@dataclass(frozen=True)
+class Statement:
+    """`targets = expression`, or the bare expression if there are none."""
+
+    targets: tuple[Value, ...]
+    expression: str
+    origin: SourceNode
+    unpacks: bool = False
+    """The expression gives a sequence, even for a single target."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """`if`, `else` or `for`. A value that a body assigns may be assigned elsewhere too."""
+
+    expression: str
+    """The header without its colon."""
+    body: Sequence["Statement | Block"]
+    origin: SourceNode
+
+
+@dataclass(frozen=True)
+class Program:
+    """A whole model. Only the weights and fields that it mentions are declared."""
+
+    inputs: Mapping[str, Value]
+    """By their names in the file."""
+    body: Sequence[Statement | Block]
+    outputs: Sequence[Value]
+    values: Mapping[int, Value]
+    """Every value by its number."""
+    functions: Sequence[Callable[..., Any]] = field(default=())
+    """Their source is copied into the file if they are still called."""
+
+    def reads(self, statement: Statement | Block) -> list[Value]:
+        """The values in a statement's expression, or in a block's header."""
+        return [self.values[number] for number in mentioned(statement.expression)]
+
+    def attributes(self) -> list[Value]:
+        """The weights and fields that are in use, in the order of first use."""
+        used = [value for statement in walk(self.body) for value in self.reads(statement)]
+        return [v for v in dict.fromkeys([*used, *self.outputs]) if v.kind != "variable"]
+
+
+def walk(body: Sequence[Statement | Block]) -> Iterator[Statement | Block]:
+    """Every statement and block, in the order of the text."""
+    for statement in body:
+        yield statement
+        if isinstance(statement, Block):
+            yield from walk(statement.body)
+
+
+def assigned(body: Sequence[Statement | Block]) -> list[Value]:
+    """The targets of the statements, each once."""
+    lines = (line for line in walk(body) if isinstance(line, Statement))
+    return list(dict.fromkeys(target for line in lines for target in line.targets))
+
+
+def rewritten(
+    body: Sequence[Statement | Block], change: Callable[[str], str]
+) -> list[Statement | Block]:
+    """The same statements and blocks, with every expression changed."""
+    return [
+        replace(line, expression=change(line.expression), body=rewritten(line.body, change))
+        if isinstance(line, Block)
+        else replace(line, expression=change(line.expression))
+        for line in body
+    ]
+
+
+def respell(expression: str, texts: Mapping[int, str]) -> str:
+    """The expression with `texts` in place of some of its values, given by their numbers."""
+    return spell(expression, {n: texts.get(n, f"\0{n}\0") for n in mentioned(expression)})
+
+
+def substituted(
+    body: Sequence[Statement | Block], values: Mapping[Value, Value]
+) -> list[Statement | Block]:
+    """The same statements and blocks, reading other values."""
+    texts = {old.number: str(new) for old, new in values.items()}
+    return rewritten(body, lambda expression: respell(expression, texts))

@@ -1,0 +1,65 @@
+"""A program while it is being written."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from tensorscope.onnx.lowering.program import Block, SourceNode, Statement
+from tensorscope.onnx.lowering.values import Value
+
+TRAINABLE = {ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
+
+
+class Draft:
+    """The statements, values and copied functions so far."""
+
+    def __init__(self) -> None:
+        self.body: list[Statement | Block] = []
+        self.values: dict[int, Value] = {}
+        self.functions: dict[Callable[..., Any], None] = {}
+        self.makers: dict[Value, SourceNode] = {}
+
+    def add(self, value: Value) -> Value:
+        self.values[value.number] = value
+        return value
+
+    def note_maker(self, outputs: list[Value], origin: SourceNode) -> None:
+        """A value that a node only passes on keeps the maker that it has."""
+        for output in outputs:
+            self.makers.setdefault(output, origin)
+
+    def weight(self, name: str, tensor: ir.TensorProtocol, *, trainable: bool) -> Value:
+        shape = ir.Shape(tensor.shape.numpy())
+        value = Value(name, "buffer", ir.TensorType(tensor.dtype), shape, tensor)
+        if trainable and tensor.dtype in TRAINABLE:
+            value.kind = "parameter"
+        return self.add(value)
+
+    @functools.cached_property
+    def anchor(self) -> Value:
+        """An empty buffer that follows the model, to tell its device where no tensor does."""
+        return self.weight("anchor", ir.tensor(np.empty(0, np.float32)), trainable=False)
+
+    def assign(
+        self,
+        targets: tuple[Value, ...],
+        expression: str,
+        origin: SourceNode,
+        *,
+        unpacks: bool = False,
+    ) -> None:
+        self.body.append(Statement(targets, str(expression), origin, unpacks))
+
+    @contextlib.contextmanager
+    def block(self, header: str, origin: SourceNode) -> Iterator[None]:
+        """What is written meanwhile goes under `header`."""
+        outer, self.body = self.body, []
+        try:
+            yield
+        finally:
+            outer.append(Block(header, self.body, origin))
+            self.body = outer

@@ -1,0 +1,148 @@
+"""The preprocessing and linear models of ai.onnx.ml, on numbers."""
+
+import math
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.registry import operator
+from tensorscope.onnx.lowering.values import Code, Value, literal
+from tensorscope.onnx.reader.weights import to_numpy
+
+ML = "ai.onnx.ml"
+TRANSFORMS = {"NONE": "", "SOFTMAX": ".softmax(-1)", "LOGISTIC": ".sigmoid()"}
+"""What follows an expression for scores, for each `post_transform`."""
+
+
+def _floats(node: Node, attribute: str) -> Value:
+    return node.weight(np.array(node[attribute], np.float32), attribute)
+
+
+@operator("ArrayFeatureExtractor", domain=ML)
+def array_feature_extractor(node: Node, x: Value, indices: Value) -> str:
+    return f"torch.atleast_2d({x})[..., {indices}.flatten()]"
+
+
+@operator("Binarizer", domain=ML)
+def binarizer(node: Node, x: Value) -> str:
+    return f"({x} > {literal(node['threshold'])}).to({x}.dtype)"
+
+
+@operator("Scaler", domain=ML)
+def scaler(node: Node, x: Value) -> str:
+    return f"(({x} - {_floats(node, 'offset')}) * {_floats(node, 'scale')}).float()"
+
+
+@operator("Normalizer", domain=ML)
+def normalizer(node: Node, x: Value) -> str:
+    rows = node.let(f"{x}.float()", "rows")
+    norms = {"MAX": "amax(-1, True)", "L1": "norm(1, -1, True)", "L2": "norm(2, -1, True)"}
+    norm = node.let(f"{rows}.{node.choose('norm', norms)}", "norm")
+    return f"{rows} / torch.where({norm} == 0, 1, {norm})"
+
+
+@operator("Imputer", domain=ML)
+def imputer(node: Node, x: Value) -> str:
+    kind, dtype = ("float", np.float32) if node.get("imputed_value_floats") else ("int64", np.int64)
+    missing = node[f"replaced_value_{kind}"]
+    values = node.weight(np.array(node[f"imputed_value_{kind}s"], dtype), "imputed")
+    is_missing = f"{x}.isnan()" if math.isnan(missing) else f"{x} == {literal(missing)}"
+    return f"torch.where({is_missing}, {values}.to({x}.dtype), {x})"
+
+
+@operator("OneHotEncoder", domain=ML)
+def one_hot_encoder(node: Node, x: Value) -> str:
+    if not node["zeros"]:
+        node.refuse("with zeros 0")
+    categories = node.weight(np.array(node["cats_int64s"], np.int64), "categories")
+    return f"({x}.long()[..., None] == {categories}).float()"
+
+
+@operator("LabelEncoder", domain=ML, since=2)
+def label_encoder(node: Node, x: Value) -> str:
+    keys, values = _column(node, "keys"), _column(node, "values")
+    if (tensor := node.get("default_tensor")) is not None:
+        default = to_numpy(tensor).ravel()
+    else:
+        default = np.array([node["default_float" if values.dtype.kind == "f" else "default_int64"]])
+    table = node.weight(np.concatenate([default.astype(values.dtype), values]), "labels")
+    return f"{table}[{node.call(place_among, x, node.weight(keys, 'keys'))}]"
+
+
+def _column(node: Node, name: str) -> np.ndarray:
+    tensor = node.get(f"{name}_tensor")
+    if tensor is not None and tensor.dtype != ir.DataType.STRING:
+        return to_numpy(tensor).ravel()
+    for kind, dtype in ("floats", np.float32), ("int64s", np.int64):
+        if numbers := node.get(f"{name}_{kind}"):
+            return np.array(numbers, dtype)
+    return node.refuse("with strings")
+
+
+def place_among(x: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+    """For each element, the number from 1 of the last key that equals it, or else 0."""
+    equal = (x[..., None] == keys) | (x[..., None].isnan() & keys.isnan())
+    return (equal * torch.arange(1, len(keys) + 1, device=x.device)).amax(-1)
+
+
+@operator("LinearRegressor", domain=ML)
+def linear_regressor(node: Node, x: Value) -> str:
+    return _scores(node, x, node["targets"]) + node.choose("post_transform", {"NONE": ""})
+
+
+@operator("LinearClassifier", domain=ML)
+def linear_classifier(node: Node, x: Value) -> tuple[str, str]:
+    labels = node.get("classlabels_ints") or node.refuse("with strings")
+    if len(labels) < 2 or len(node["intercepts"]) != len(labels):
+        node.refuse("without a score for each class")
+    scores = node.let(_scores(node, x, len(labels)), "scores")
+    classes = node.weight(np.array(labels, np.int64), "classes")
+    return f"{classes}[{scores}.argmax(-1)]", f"{scores}{node.choose('post_transform', TRANSFORMS)}"
+
+
+def _scores(node: Node, x: Value, count: int) -> str:
+    coefficients = np.array(node["coefficients"], np.float32)
+    if count < 1 or coefficients.size % count:
+        node.refuse("with coefficients that do not fill its rows")
+    weight = node.weight(coefficients.reshape(count, -1), "coefficients")
+    bias = [_floats(node, "intercepts")] if node.get("intercepts") else []
+    return node.call("F.linear", Code(f"torch.atleast_2d({x}).float()"), weight, *bias)
+
+
+@operator("TfIdfVectorizer")
+def tf_idf_vectorizer(node: Node, x: Value) -> str:
+    pool, places = (
+        np.array(node["pool_int64s"], np.int64),
+        np.array(node["ngram_indexes"], np.int64),
+    )
+    width, done, terms = int(places.max(initial=-1)) + 1, 0, []
+    for length, run in enumerate(np.split(pool, node["ngram_counts"][1:]), 1):
+        grams = run[: len(run) // length * length].reshape(-1, length)
+        columns, done = places[done : done + len(grams)], done + len(grams)
+        if len(grams) and node["min_gram_length"] <= length <= node["max_gram_length"]:
+            tables = node.weight(grams, "grams"), node.weight(columns, "columns")
+            terms.append(node.call(count_grams, x, *tables, width, node["max_skip_count"]))
+    counts = " + ".join(terms) or node.refuse("with no n-gram of the lengths that it counts")
+    limit = node.choose("mode", {"TF": "", "IDF": ".clamp(max=1)", "TFIDF": ""})
+    if node["mode"] == "TF" or not node.get("weights"):
+        return f"({counts}){limit}" if limit else counts
+    if len(node["weights"]) != width or (places != np.arange(len(places))).any():
+        node.refuse("with weights for n-grams that are out of order")  # runtimes disagree on these
+    return f"({counts}){limit} * {_floats(node, 'weights')}"
+
+
+def count_grams(
+    tokens: torch.Tensor, grams: torch.Tensor, columns: torch.Tensor, width: int, skips: int
+) -> torch.Tensor:
+    """How often each row of `grams` occurs in each row of `tokens`, put into its column."""
+    counts = torch.zeros(*tokens.shape[:-1], width, device=tokens.device)
+    length = grams.shape[1]
+    for stride in range(1, skips + 2 if length > 1 else 2):
+        reach = (length - 1) * stride + 1
+        if reach > tokens.shape[-1]:
+            break
+        windows = tokens.unfold(-1, reach, 1)[..., None, ::stride]
+        counts = counts.index_add(-1, columns, (windows == grams).all(-1).sum(-2).to(counts.dtype))
+    return counts

@@ -1,0 +1,20 @@
+"""Losses."""
+
+from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.registry import operator
+from tensorscope.onnx.lowering.values import Code, Value
+from tensorscope.onnx.ops.activations import log_softmax
+from tensorscope.onnx.ops.normalization import fixed
+from tensorscope.onnx.ops.sliding import unusual
+
+
+@operator("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", since=12)
+def loss(node: Node, x: Value, target: Value, weight: Value | None = None) -> tuple[str, Value]:
+    if node.op_type == "SoftmaxCrossEntropyLoss":  # F.cross_entropy rounds a tiny loss to 0
+        x = node.let(node.call(log_softmax, x, dim=1), "log_prob")
+    options = unusual(
+        weight=(weight and fixed(node, weight), None),
+        ignore_index=(node.get("ignore_index"), None),
+        reduction=(node["reduction"], "mean"),
+    )
+    return node.call("F.nll_loss", x, Code(f"{target}.long()"), **options), x

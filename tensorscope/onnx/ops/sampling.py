@@ -1,0 +1,39 @@
+"""Random numbers. They come from torch's generator, so `torch.manual_seed` replaces `seed`."""
+
+from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.registry import operator
+from tensorscope.onnx.lowering.values import Value, literal
+
+
+@operator("RandomNormal", "RandomNormalLike")
+def normal(node: Node, like: Value | None = None) -> str:
+    return _spread(_draw(node, "torch.randn", like), node["scale"], node["mean"])
+
+
+@operator("RandomUniform", "RandomUniformLike")
+def uniform(node: Node, like: Value | None = None) -> str:
+    return _spread(_draw(node, "torch.rand", like), node["high"] - node["low"], node["low"])
+
+
+def _draw(node: Node, function: str, like: Value | None) -> str:
+    options = {"dtype": node.dtype(node["dtype"])} if node.get("dtype") else {}
+    if like:
+        return node.call(f"{function}_like", like, **options)
+    return node.call(function, node["shape"], **options, device=node.device)
+
+
+def _spread(noise: str, scale: float, shift: float) -> str:
+    scaled = noise if scale == 1 else f"{noise} * {literal(scale)}"
+    return f"{scaled} + {literal(shift)}" if shift else scaled
+
+
+@operator("Bernoulli")
+def bernoulli(node: Node, chances: Value) -> str:
+    cast = f".to({node.dtype(node['dtype'])})" if node.get("dtype") else ""
+    return f"torch.bernoulli({chances}){cast}"
+
+
+@operator("Multinomial")
+def multinomial(node: Node, logits: Value) -> str:
+    drawn = node.call(f"{logits}.softmax(-1).multinomial", node["sample_size"], replacement=True)
+    return f"{drawn}.to({node.dtype(node['dtype'])})"

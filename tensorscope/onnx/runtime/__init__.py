@@ -1,0 +1,1 @@
+"""The generated program as a module that can be called and traced."""

@@ -1,0 +1,140 @@
+"""What a file takes as inputs, and a call's arguments checked and converted to fit."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+
+from tensorscope.errors import UsageError
+from tensorscope.onnx.hierarchy.structure import shape_of, type_text
+from tensorscope.onnx.reader.weights import to_torch, torch_dtype
+from tensorscope.record.graph import Shape
+from tensorscope.record.notation import counted, dtype_text, listed, shape_text, suggestion
+
+_MOST_LISTED = 12
+
+
+@dataclass(frozen=True)
+class Input:
+    name: str
+    type: ir.TypeProtocol | None
+    shape: Shape  # of a sequence, that of its members
+    has_default: bool = False  # an initializer has its name
+
+    @property
+    def is_required(self) -> bool:
+        return not (self.has_default or isinstance(self.type, ir.OptionalType))
+
+    def __str__(self) -> str:
+        return f"{self.name!r}: {type_text(self.type) or 'any type'} {sizes_text(self.shape)}"
+
+
+def inputs_of(graph: ir.Graph) -> dict[str, Input]:
+    return {
+        name: Input(name, value.type, shape_of(value.shape), name in graph.initializers)
+        for value in graph.inputs
+        if (name := value.name)
+    }
+
+
+def sizes_text(shape: Shape) -> str:
+    return "of any shape" if shape is None else shape_text(["?" if x is None else x for x in shape])
+
+
+def bind(
+    inputs: Mapping[str, Input], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The arguments by their names in the file. Inputs with a default go only by name."""
+    positional = [x for x in inputs.values() if not x.has_default]
+    takes = f"The model takes {listed(map(str, positional), most=_MOST_LISTED) or 'no inputs'}."
+    if len(args) > len(positional):
+        raise UsageError(f"Got {counted(len(args), 'input')} by position. {takes}")
+    if any(isinstance(x, Mapping) for x in args):
+        raise UsageError("Got a dict as an input. Unpack it, as in scope.run(**inputs).")
+    given = {x.name: argument for x, argument in zip(positional, args, strict=False)}
+    for name, argument in kwargs.items():
+        if name not in inputs:
+            raise UsageError(f"There is no input {name!r}.{suggestion(name, inputs)} {takes}")
+        if name in given:
+            raise UsageError(f"The input {name!r} is given twice, by position and by name.")
+        given[name] = argument
+    if missing := [repr(x.name) for x in positional if x.is_required and x.name not in given]:
+        names = listed(missing, most=_MOST_LISTED)
+        raise UsageError(f"No value is given for {names}. {takes} See scope.example_inputs().")
+    return given
+
+
+def fitted(declared: Input, argument: Any, floats: torch.dtype | None) -> Any:
+    """The argument as torch takes it. With `floats`, any floating dtype passes, to be cast."""
+    return _fitted(repr(declared.name), declared.type, declared.shape, argument, floats)
+
+
+def _fitted(
+    name: str, kind: ir.TypeProtocol | None, shape: Shape, given: Any, floats: torch.dtype | None
+) -> Any:
+    if isinstance(kind, ir.OptionalType):
+        return None if given is None else _fitted(name, kind.elem_type, shape, given, floats)
+    if isinstance(kind, ir.SequenceType):
+        if not isinstance(given, list | tuple):
+            raise UsageError(
+                f"The input {name} is a {type_text(kind)}: pass a list, not a "
+                f"{type(given).__name__}."
+            )
+        # Files often declare the shape of one member for a sequence whose members differ.
+        members = enumerate(given)
+        return [_fitted(f"{name}[{i}]", kind.elem_type, None, x, floats) for i, x in members]
+    dtype = torch_dtype(kind.dtype) if kind is not None and kind.dtype else None
+    tensor = _as_tensor(name, given, dtype)
+    will_be_cast = floats and dtype and dtype.is_floating_point and tensor.is_floating_point()
+    if dtype not in (None, tensor.dtype) and not will_be_cast:
+        assert dtype is not None
+        cast = f".to({dtype})" if tensor is given else f".astype({dtype_text(dtype)!r})"
+        raise UsageError(
+            f"The input {name} must have the dtype {dtype_text(dtype)}, but has "
+            f"{dtype_text(tensor.dtype)}. Convert it with {cast}."
+        )
+    if shape == () and tensor.shape == (1,):  # onnxruntime takes this too
+        return tensor.reshape(())
+    if shape is not None and (problem := _misfit(shape, tensor.shape)):
+        raise UsageError(
+            f"The input {name} must have the shape {sizes_text(shape)}, but has "
+            f"{tuple(tensor.shape)}: {problem}"
+        )
+    return tensor
+
+
+def _as_tensor(name: str, given: Any, dtype: torch.dtype | None) -> torch.Tensor:
+    """Python's numbers and lists have no width of their own, so they take the declared one."""
+    if isinstance(given, torch.Tensor):
+        return given
+    try:
+        array = np.asarray(given)
+        if array.dtype.kind in "OSU":
+            raise TypeError
+        tensor = to_torch(ir.Tensor(array.astype(array.dtype.newbyteorder("="), copy=False)))
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(
+            f"The input {name} must be a tensor or an array of numbers, but this "
+            f"{type(given).__name__} is neither."
+        ) from None
+    if dtype is None or isinstance(given, np.ndarray | np.generic):
+        return tensor
+    cast = tensor.to(dtype)
+    return cast if dtype.is_floating_point or cast.tolist() == tensor.tolist() else tensor
+
+
+def _misfit(expected: Sequence[int | str | None], actual: Sequence[int]) -> str:
+    """Named sizes are not compared: exporters give one name to sizes that may differ."""
+    if len(expected) != len(actual):
+        advice = " Add a batch axis with x[None]." if len(expected) == len(actual) + 1 else ""
+        return f"its rank is {len(actual)}, not {len(expected)}.{advice}"
+    for axis, (size, found) in enumerate(zip(expected, actual, strict=True)):
+        if isinstance(size, int) and size != found:
+            return (
+                f"axis {axis} is {found}, and the file fixes it at {size}. To let it vary, export "
+                "the model with that axis dynamic."
+            )
+    return ""

@@ -1,0 +1,1 @@
+"""Runs a call again from its snapshot, in isolation, and verifies the result."""

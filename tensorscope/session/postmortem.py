@@ -1,0 +1,75 @@
+"""Explains an error that happened with no tracer running."""
+
+import traceback
+from types import FrameType
+
+import torch
+from torch import nn
+
+from tensorscope.api.trace import Trace
+from tensorscope.errors import HookError, UsageError
+from tensorscope.loading.sources import Loaded
+from tensorscope.replay.isolation import rehearsal, understudies
+from tensorscope.session.recording import Recording, Setup
+from tensorscope.session.workspace import workspace
+from tensorscope.torch_compat.internals import MODULE_CALL
+from tensorscope.torch_compat.nesting import tensors_in
+from tensorscope.tracing.observer import Arguments
+from tensorscope.tracing.sites import invoker, is_users
+
+_ADVICE = "Put %%tensorscope at the top of the cell and run that again."
+
+
+def rerun_crashed_call(error: BaseException) -> Trace:
+    """Trace the outermost module call in the error's traceback once more."""
+    if isinstance(error, HookError):
+        raise UsageError(f"The last error came from a callback, not from the model. {error}")
+    error, caller, call = _crashed_call(error)
+    if "self" not in call.f_locals:  # a trace drops the variables of the error that it keeps
+        raise UsageError("The last error came from an earlier trace. Its findings explain it.")
+    module, arguments = call.f_locals["self"], (call.f_locals["args"], call.f_locals["kwargs"])
+    # The grad mode is gone. Without gradients takes less memory, but some errors need them.
+    inference = any(tensor.is_inference() for _, tensor in tensors_in(arguments))
+    with torch.inference_mode() if inference else torch.no_grad():
+        trace = _rerun(module, arguments, caller)
+    if repr(trace.error) == repr(error):
+        return trace
+    with torch.enable_grad():
+        with_gradients = _rerun(module, arguments, caller)
+    if repr(with_gradients.error) == repr(error):
+        return with_gradients
+    workspace.trace = trace
+    trace._record.note(
+        f"The rerun did not raise the same error ({type(error).__name__}). It may depend on "
+        f"randomness, on state, or on a context such as autocast. {_ADVICE}"
+    )
+    return trace
+
+
+def _crashed_call(error: BaseException) -> tuple[BaseException, FrameType, FrameType]:
+    """The error that left a module, the user's frame above the module's call, and that call's."""
+    links = [error]
+    for link in links:
+        frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
+        for depth, frame in enumerate(frames):
+            if frame.f_code is MODULE_CALL:
+                users = (x for x in reversed(frames[:depth]) if is_users(x.f_code.co_filename))
+                return link, next(users, frame), frame
+        if (earlier := link.__cause__ or link.__context__) and earlier not in links:
+            links.append(earlier)
+    raise UsageError(
+        f"The last error ({type(error).__name__}) did not come from inside a module call. {_ADVICE}"
+    )
+
+
+def _rerun(module: nn.Module, arguments: Arguments, caller: FrameType) -> Trace:
+    name = getattr(module, "original_name", type(module).__name__)
+    # A model made only of torch's modules has no line of the user's but the one that called it.
+    from_callers_line = invoker(caller)
+    with rehearsal(module) as undoer:
+        recording = Recording(Setup(Loaded(module, name)), [undoer])
+        from_callers_line(recording.run, (module, *understudies(arguments)), {})
+    recording.tracer.record.note(
+        f"This is a rerun of the {name} call that crashed, on the arguments that it had."
+    )
+    return recording.trace

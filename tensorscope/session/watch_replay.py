@@ -1,0 +1,173 @@
+"""Makes the trace of a watch's bad iteration."""
+
+import bisect
+import time
+import warnings
+from contextlib import ExitStack
+from dataclasses import replace
+
+import torch
+from tqdm.auto import tqdm
+
+from tensorscope.api.saved import SavedTrace
+from tensorscope.api.trace import Trace
+from tensorscope.checks.crashes.explain import explain
+from tensorscope.checks.gradients import gradients_of
+from tensorscope.errors import ReplayError
+from tensorscope.record.file.contents import Contents, Provenance
+from tensorscope.record.findings import Cause, Finding
+from tensorscope.record.gradients import Gradients
+from tensorscope.record.notation import number_text, shortened
+from tensorscope.record.steps import NOWHERE, Record
+from tensorscope.replay.verifier import Undoer
+from tensorscope.session.recording import Recording, Setup
+from tensorscope.torch_compat.nesting import mapped
+from tensorscope.tracing.backward import run_backward, step_finder
+from tensorscope.tracing.failure import read_failure
+from tensorscope.tracing.tracer import Tracer
+from tensorscope.training.distributed.first_fault import Onset, onset_of
+from tensorscope.training.history import History
+from tensorscope.training.incidents import Incident
+from tensorscope.training.log_replay import Reenactment
+from tensorscope.training.replay_log import Entry
+from tensorscope.training.watcher import Watcher
+
+_LEAD_UP = 5  # iterations
+_RECEIVED = Cause(
+    "This rank's own forward and backward passes were sound. Most likely it came from another."
+)
+_ASK_THE_OTHERS = "Open the directory that the ranks saved in, which names the one at fault."
+_NOT_REPEATED = (
+    "The replay did not show the fault. It may come from the loop's own code between the calls, "
+    "from state that the replay does not have, or from kernels that do not repeat."
+)
+
+
+def retrace(setup: Setup, watcher: Watcher, incident: Incident) -> Trace:
+    """The first suspect whose replay shows the fault. Failing that, whatever was seen."""
+    # Callbacks have seen this batch. Only those that change values are needed again.
+    hooks = [x for x in setup.hooks if x.callback is None or x in watcher.hooks.replacing]
+    setup = replace(setup, hooks=hooks, stats=True)
+    outline, job = watcher.outline.record(), watcher.job
+    onset = onset_of(watcher.outline, incident)
+    if onset.stage == "received" and job.world_size == 1:
+        onset = Onset()
+    lost_a_peer = onset.stage == "received" and incident.error is not None
+    trace, obstacle, goals = None, "", () if lost_a_peer else incident.goals
+    # It has no total, since a bar that stops short of one stays in a notebook as a failure.
+    bar = tqdm(desc="Replaying", unit=" passes", delay=2, leave=False)
+    for number, goal in enumerate(goals):
+        bar.update()
+        try:
+            trace = None  # one at a time in memory
+            trace = _replayed(setup, watcher, incident, goal)
+        except Exception as error:  # it must not stand in for the loop's own trouble
+            plain = isinstance(error, ReplayError)
+            obstacle = obstacle or shortened(str(error) if plain else repr(error), 300)
+            continue
+        part = f"{incident.labels[number]} in " if incident.labels else ""
+        trace._record.notes.insert(0, f"This is a replay of {part}iteration {incident.iteration}.")
+        if _shows(trace, incident):
+            if onset.stage == "received":  # a reentrant checkpoint hid it from the outline
+                onset = Onset("backward", watcher.outline.moment)
+            break
+    else:
+        trace = trace or _unreplayed(outline, watcher.outline.gradients())
+        _add_what_was_seen(trace, watcher, incident, obstacle, onset)
+    bar.close()
+    _add_lead_up(trace._record, watcher.books.history, incident.iteration)
+    trace._name = f"{setup.loaded.name}, iteration {incident.iteration}"
+    place = job.rank, job.world_size, incident.iteration, job.name, time.time()
+    loss = _loss_text(watcher.books.history, incident.iteration)
+    trace._provenance = Provenance(*place, loss, onset.stage, onset.moment)
+    if incident.error is not None:
+        trace._finish(None, incident.error, returned=False)
+    return trace
+
+
+def _replayed(setup: Setup, watcher: Watcher, incident: Incident, goal: Entry | None) -> Trace:
+    if goal is None:
+        raise ReplayError("Its inputs were not kept.")
+    with ExitStack() as undo, warnings.catch_warnings(action="ignore"):
+        reenactment, seeds = Reenactment(goal, undo), []
+        observers = [reenactment, Undoer(undo)]
+        recording = Recording(setup, observers, True, expects_model=False, announces=False)
+        trace, replayer = recording.trace, recording.diagnosis.replayer
+        watcher.roster.extended(replayer.names)
+        try:
+            with recording:
+                recording._caller = goal.site
+                seeds = reenactment.run(recording.tracer)
+        except Exception as error:
+            if not any(type(error) is type(x) for x in _with_causes(incident.error)):
+                raise
+        if seeds and incident.kind != "loss" and goal.recipe is not None:
+            with goal.recipe.modes.entered():
+                result = run_backward(
+                    [(x, torch.ones_like(x) if y is None else y) for x, y in seeds]
+                )
+            gradients = gradients_of(result, step_finder(replayer.record), replayer)
+            recording.diagnosis.gradients = gradients
+    trace._output = mapped(trace._output, torch.Tensor, torch.detach)  # frees the activations
+    trace._findings()  # finding them may take a replay, and the weights are about to change
+    return trace
+
+
+def _shows(trace: Trace, incident: Incident) -> bool:
+    checks = [found.check for found in trace._findings() if found.severity == "error"]
+    if incident.kind == "error":
+        return trace.error is not None or "backward-error" in checks
+    family = "expected-" if incident.kind == "expectation" else "nonfinite"
+    return any(check.startswith(family) for check in checks)
+
+
+def _unreplayed(outline: Record, gradients: Gradients | None) -> Trace:
+    contents = Contents("", outline, [], gradients, (), (), 0, None, Provenance())
+    return SavedTrace(contents, "This iteration could not be replayed")
+
+
+def _add_what_was_seen(
+    trace: Trace, watcher: Watcher, incident: Incident, obstacle: str, onset: Onset
+) -> None:
+    record, observed = trace._record, trace._diagnosis.observed
+    if obstacle:
+        kept = " Its module calls are in trace.modules." * bool(record.calls and not record.steps)
+        record.note(f"Iteration {incident.iteration} was not replayed in full. {obstacle}{kept}")
+    elif incident.goals and incident.error is None and onset.stage != "received":
+        record.note(_NOT_REPEATED)
+    if onset.finding is not None:
+        observed.append(onset.finding)
+    if incident.error is not None:
+        module = watcher.outline.innermost_failure()
+        observed[:0] = [replace(x, module=module) for x in _explained(incident.error, watcher)]
+    elif incident.finding is not None and not _shows(trace, incident):
+        observed.append(incident.finding)
+    if onset.stage == "received":
+        observed[:] = [replace(x, cause=_RECEIVED, hint=_ASK_THE_OTHERS) for x in observed]
+
+
+def _loss_text(history: History, iteration: int) -> str:
+    iterations, cells = history.table()
+    return str(cells[-1, 0]) if iterations[-1:] == [iteration] else ""
+
+
+def _add_lead_up(record: Record, history: History, iteration: int) -> None:
+    """A file has no history, and this tells a slow divergence from a sudden fault."""
+    iterations, cells = history.table()
+    if len(before := cells[: bisect.bisect_left(iterations, iteration)][-_LEAD_UP:]):
+        losses, norms = (", ".join(map(number_text, before[:, column])) for column in (0, 1))
+        record.note(f"Leading up to it, the loss was {losses}; the gradient's norm was {norms}.")
+
+
+def _explained(error: Exception, watcher: Watcher) -> list[Finding]:
+    """From the traceback alone."""
+    idle = Tracer(watcher.roster.names, None)
+    return explain(read_failure(error, idle, NOWHERE), Record(), idle.flow)
+
+
+def _with_causes(error: BaseException | None) -> list[BaseException]:
+    links = [error] if error is not None else []
+    for link in links:
+        if link.__cause__ is not None and link.__cause__ not in links:
+            links.append(link.__cause__)
+    return links

@@ -1,0 +1,84 @@
+"""The state outside a model that decides what a call computes: modes and random generators."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from tensorscope.torch_compat.internals import no_torch_function
+
+
+@dataclass(frozen=True, slots=True)
+class Modes:
+    grad: bool
+    inference: bool
+    autocast: tuple[tuple[str, bool, torch.dtype], ...]
+
+    @classmethod
+    def now(cls) -> Self:
+        autocast = tuple(
+            (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
+            for kind in ("cpu", "cuda")
+        )
+        return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.inference))
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            for kind, enabled, dtype in self.autocast:
+                if enabled or torch.is_autocast_enabled(kind):
+                    stack.enter_context(torch.autocast(kind, dtype, enabled))
+            yield
+
+
+@dataclass(frozen=True, slots=True)
+class Randomness:
+    """The global generators of torch, Python and NumPy."""
+
+    cpu: torch.Tensor
+    cuda: list[torch.Tensor]
+    python: tuple[Any, ...]
+    numpy: Any
+
+    @classmethod
+    def now(cls, previous: Self | None = None) -> Self:
+        """Python's state is 20 kB, so it is shared with `previous` if it has not moved."""
+        python = random.getstate()
+        if previous is not None and previous.python == python:
+            python = previous.python
+        with no_torch_function():
+            cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+            return cls(torch.get_rng_state(), cuda, python, np.random.get_state(legacy=False))
+
+    def same_as(self, other: Self) -> bool:
+        with no_torch_function():
+            pairs = zip([self.cpu, *self.cuda], [other.cpu, *other.cuda], strict=False)
+            same_in_torch = all(ours.equal(theirs) for ours, theirs in pairs)
+        return same_in_torch and self.python == other.python and _equal(self.numpy, other.numpy)
+
+    def restore(self, current: Self | None = None) -> None:
+        """Given the `current` state, it skips NumPy's generator if that is right: it is slow."""
+        with no_torch_function():
+            torch.set_rng_state(self.cpu)
+            torch.cuda.set_rng_state_all(self.cuda)
+        if not self.cuda and torch.cuda.is_initialized():  # it started later, from its seeds
+            for generator in torch.cuda.default_generators:
+                generator.manual_seed(generator.initial_seed())
+        random.setstate(self.python)
+        if current is None or not _equal(self.numpy, current.numpy):
+            np.random.set_state(self.numpy)
+
+
+def _equal(ours: Any, theirs: Any) -> bool:
+    """For NumPy's states, which are dicts of numbers and arrays."""
+    if isinstance(ours, dict):
+        return ours.keys() == theirs.keys() and all(_equal(ours[x], theirs[x]) for x in ours)
+    return bool(
+        ours.tobytes() == theirs.tobytes() if isinstance(ours, np.ndarray) else ours == theirs
+    )

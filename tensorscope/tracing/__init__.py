@@ -1,0 +1,1 @@
+"""The tracer, and what it records: dataflow, statistics and backward events."""

@@ -1,0 +1,190 @@
+"""Runs a backward pass that touches no `.grad`, and watches each autograd node as it goes."""
+
+import bisect
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from tensorscope.errors import HookError, UsageError
+from tensorscope.record.steps import Record, Statistics, Step
+from tensorscope.replay.verifier import autograd_graph
+from tensorscope.torch_compat.internals import autograd_number
+from tensorscope.torch_compat.nesting import main_tensors
+from tensorscope.torch_compat.patches import Patch
+from tensorscope.tracing.statistics import first_position, statistics
+
+Node = Any  # torch.autograd.graph.Node, whose stub lacks most of its members
+Seeds = list[tuple[torch.Tensor, torch.Tensor]]  # outputs, each with its cotangent
+Gradient = torch.Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class Taint:
+    """A non-finite gradient, and the way that it has come since it was born."""
+
+    node: Node
+    shape: tuple[int, ...]
+    stats: Statistics
+    position: tuple[int, ...] = ()  # of the first bad element, at birth
+    earlier: "Taint | None" = None
+
+    def path(self) -> list["Taint"]:
+        """From its birth to here."""
+        path = [self]
+        while path[-1].earlier is not None:
+            path.append(path[-1].earlier)
+        return path[::-1]
+
+
+@dataclass
+class BackwardPass:
+    arrivals: list[tuple[Node, tuple[int, ...], Statistics]] = field(default_factory=list)
+    leaves: dict[torch.Tensor, Statistics | None] = field(default_factory=dict)
+    tainted: dict[torch.Tensor, Taint] = field(default_factory=dict)  # leaves again
+    error: Exception | None = None
+    running: Node = None  # if there is an error, the node that raised it
+
+
+def seeds_for(output: Any, loss: Callable[[Any], torch.Tensor] | None) -> Seeds:
+    """What to differentiate; empty if none of it requires a gradient."""
+    named = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", None)
+    if loss is not None:
+        named = loss(output)
+        if not isinstance(named, torch.Tensor) or named.numel() != 1:
+            got = tuple(named.shape) if isinstance(named, torch.Tensor) else type(named).__name__
+            raise UsageError(f"loss(output) must return a tensor with one element; got {got}.")
+    tensors = [named] if isinstance(named, torch.Tensor) else main_tensors(output)
+    tensors = [tensor for tensor in tensors if tensor.requires_grad]
+    if scalars := [tensor for tensor in tensors if tensor.ndim == 0]:
+        tensors = scalars[:1]
+    generator = torch.Generator().manual_seed(0)
+    return [(tensor, _cotangent(tensor, generator)) for tensor in tensors]
+
+
+def is_reentrant(seeds: Seeds) -> bool:
+    """Reentrant checkpointing runs a backward pass of its own, which writes to `.grad`."""
+    nodes = autograd_graph([output for output, _ in seeds])
+    return any(node.name() == "CheckpointFunctionBackward" for node in nodes)
+
+
+@contextmanager
+def without_reentrant_checkpoints() -> Iterator[None]:
+    """Checkpointed code runs as plain code, which has the same gradients and shows its nodes."""
+    user = object()
+    _CHECKPOINTS.acquire(user)
+    try:
+        yield
+    finally:
+        _CHECKPOINTS.release(user)
+
+
+def run_backward(seeds: Seeds, parameters: Iterable[torch.Tensor] = ()) -> BackwardPass:
+    """A reversible layer runs a backward pass inside its own, which gives `parameters` a `.grad`
+    that the graph does not show. That is read and taken back."""
+    outputs, cotangents = zip(*seeds, strict=True)
+    nodes = autograd_graph(outputs)
+    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+    result = BackwardPass()
+    taints: dict[Node, Taint] = {}  # by the node that it flows into
+    is_custom = any(isinstance(x, torch.autograd.function.FunctionCtx) for x in nodes)
+    exposed = [x for x in parameters if x.requires_grad and x.is_leaf] if is_custom else []
+    with ExitStack() as hooks:
+        for parameter in exposed:
+            hooks.callback(setattr, parameter, "grad", parameter.grad)
+            parameter.grad = None
+        for node in nodes:
+            if not hasattr(node, "variable"):
+                watch = functools.partial(_watch, result, taints, node)
+                hooks.callback(node.register_hook(watch).remove)
+                note = functools.partial(_note_running, result, node)
+                hooks.callback(node.register_prehook(note).remove)
+        try:
+            gradients = torch.autograd.grad(
+                outputs, leaves, cotangents, retain_graph=True, allow_unused=True
+            )
+        except HookError:
+            raise
+        except Exception as error:
+            result.error = error
+            return result
+        found = {x: y for x, y in zip(leaves, gradients, strict=True) if y is not None}
+        for parameter in exposed:
+            if (inner := parameter.grad) is not None:
+                found[parameter] = found[parameter] + inner if parameter in found else inner
+    by_leaf = {node.variable: taint for node, taint in taints.items() if hasattr(node, "variable")}
+    for leaf, gradient in found.items():
+        stats = result.leaves[leaf] = statistics(gradient)
+        if stats and not stats.finite and leaf in by_leaf:
+            result.tainted[leaf] = by_leaf[leaf]
+    return result
+
+
+def step_finder(record: Record) -> Callable[[Node], Step | None]:
+    """Finds the step that made an autograd node, or None for one made outside the run."""
+    steps = [step for step in record.steps if not step.failed]
+
+    def step_of(node: Node) -> Step | None:
+        number = autograd_number(node)
+        # A custom Function's node is made just before the first op of its forward.
+        index = bisect.bisect_right(steps, number, key=lambda step: step.stop_node)
+        if index == len(steps) or number < steps[index].first_node - 1:
+            return None
+        is_custom = isinstance(node, torch.autograd.function.FunctionCtx)
+        return steps[index] if number >= steps[index].first_node or is_custom else None
+
+    return step_of
+
+
+def _run_plainly(function: Callable[..., Any], preserve_rng: bool, *args: Any) -> Any:
+    # As under a real checkpoint, nothing inside gets a gradient unless an argument needs one.
+    is_needed = any(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
+    with torch.set_grad_enabled(is_needed and torch.is_grad_enabled()):
+        return function(*args)
+
+
+_CHECKPOINTS = Patch(
+    torch.utils.checkpoint,
+    "CheckpointFunction",
+    lambda original: type(original.__name__, (original,), {"apply": staticmethod(_run_plainly)}),
+)
+
+
+def _cotangent(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """Random, because a plain sum vanishes through a norm or a softmax. Masked places get none."""
+    if tensor.numel() == 1 or tensor.is_nested:
+        return torch.ones_like(tensor)
+    # Scaled like a mean, so that float16 gradients overflow only if they would in training.
+    noise = torch.randn(tensor.shape, generator=generator, device="cpu")
+    noise = noise.div(tensor.numel() ** 0.5).to(tensor.device, tensor.dtype)
+    return noise.where(tensor.isfinite(), 0) if tensor.layout is torch.strided else noise
+
+
+def _note_running(result: BackwardPass, node: Node, incoming: Sequence[Gradient]) -> None:
+    result.running = node
+
+
+def _watch(
+    result: BackwardPass,
+    taints: dict[Node, Taint],
+    node: Node,
+    outgoing: Sequence[Gradient],
+    incoming: Sequence[Gradient],
+) -> None:
+    arrived = next((gradient for gradient in incoming if gradient is not None), None)
+    if arrived is not None and not arrived.is_nested and (stats := statistics(arrived)):
+        result.arrivals.append((node, tuple(arrived.shape), stats))
+    for gradient, (following, _) in zip(outgoing, node.next_functions, strict=False):
+        if gradient is None or following is None or following in taints:
+            continue
+        if (stats := statistics(gradient)) and not stats.finite:
+            position: tuple[int, ...] = ()
+            if node not in taints and gradient.layout is torch.strided:
+                position = first_position(~gradient.isfinite())
+            taints[following] = Taint(
+                node, tuple(gradient.shape), stats, position, taints.get(node)
+            )

@@ -1,0 +1,134 @@
+"""Knows which step made each live tensor, without keeping any of them alive."""
+
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+
+from tensorscope.record.steps import Opaque, Value
+from tensorscope.torch_compat.internals import (
+    is_distributed,
+    local_part,
+    no_torch_function,
+    storage_key,
+)
+
+_PLAIN = {int, float, bool, complex, str, type(None), type(...), type, range}
+_PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
+_LONGEST_LITERAL = 4096  # a longer list of numbers is data, and the record keeps no data
+
+
+def describe(tensor: torch.Tensor, step: int | None = None, position: int | None = None) -> Value:
+    if tensor.is_nested:
+        return Value(None, tensor.dtype, tensor.device, None, step, position)
+    stride = tensor.stride() if tensor.layout is torch.strided else None
+    return Value(tensor.size(), tensor.dtype, tensor.device, stride, step, position)
+
+
+class Dataflow:
+    """Maps live tensors to values.
+
+    Python reuses the id of a dead tensor, so each entry carries a weak reference as proof. Torch
+    reuses storage keys too, but a write that came after a live tensor was last seen can only have
+    gone to that tensor's storage, so the order of steps is proof enough for those.
+    """
+
+    def __init__(self, steps: Sized, locate: Callable[[torch.Tensor], tuple[str, str]]) -> None:
+        self._steps = steps
+        self._locate = locate  # the origin and name of a tensor from outside
+        self._known: dict[int, tuple[weakref.ref[torch.Tensor], Value, int]] = {}
+        self._last_write: dict[int, int] = {}
+
+    def read(self, tensor: torch.Tensor, input_name: str = "") -> Value:
+        """The value that this tensor holds now. `input_name` names it if it is new."""
+        entry = self._known.get(id(tensor))
+        if entry is None or entry[0]() is not tensor:
+            if is_distributed(type(tensor)) and (wrapper := self._wrapped(tensor)):
+                return wrapper
+            with no_torch_function():
+                value = describe(tensor)
+            value.origin, value.name = ("input", input_name) if input_name else self._locate(tensor)
+            return self.assign(tensor, value, len(self._steps) - 1)
+        _, value, seen = entry
+        if self._last_write and (step := self._last_write.get(storage_key(tensor), -1)) > seen:
+            with no_torch_function():
+                before, value = value, describe(tensor, step)
+            value.before, value.unwritten = before, before.unwritten
+            self.assign(tensor, value, step)
+        return value
+
+    def assign(self, tensor: torch.Tensor, value: Value, step: int) -> Value:
+        self._known[id(tensor)] = (weakref.ref(tensor), value, step)
+        return value
+
+    def unwrap(self, tensor: torch.Tensor, value: Value) -> None:
+        """No op is seen to take the local part out of a DTensor, nor to put one in."""
+        if is_distributed(type(tensor)):
+            self._carry(value, local_part(tensor))
+
+    def wrote(self, tensor: torch.Tensor, step: int) -> None:
+        self._last_write[storage_key(tensor)] = step
+
+    def replace(self, old: torch.Tensor, new: torch.Tensor, point: str) -> Value:
+        """Note that the user put `new` in place of `old`, or edited it in place."""
+        before = self.read(old)
+        value = describe(new, before.step)
+        value.before, value.replaced_at = before, point
+        return self.assign(new, value, len(self._steps) - 1)
+
+    def templates(self, arguments: Iterable[Any], operands: list[Value]) -> tuple[Any, ...]:
+        """The arguments with a value for each tensor, which is also added to `operands`."""
+        result = []
+        for argument in arguments:
+            if type(argument) in _PLAIN:
+                result.append(argument)
+            elif isinstance(argument, torch.Tensor):
+                value = self.read(argument)
+                operands.append(value)
+                result.append(value)
+            else:
+                result.append(self._nested_template(argument, operands))
+        return tuple(result)
+
+    def keyword_templates(self, kwargs: Mapping[str, Any], operands: list[Value]) -> dict[str, Any]:
+        return dict(zip(kwargs, self.templates(kwargs.values(), operands), strict=True))
+
+    def live(self) -> list[tuple[torch.Tensor, Value]]:
+        """The tensors that the run has seen and that something still holds, the oldest first."""
+        known = sorted(self._known.values(), key=lambda entry: (entry[2], entry[1].step is None))
+        entries = [(reference(), value) for reference, value, _ in known]
+        return [(tensor, value) for tensor, value in entries if tensor is not None]
+
+    def forget(self) -> None:
+        """Drop the weak references, which would make `swap_tensors` refuse a parameter."""
+        self._known.clear()
+
+    def _wrapped(self, tensor: torch.Tensor) -> Value | None:
+        with no_torch_function():
+            entry = self._known.get(id(part := local_part(tensor)))
+            is_made = entry is not None and entry[0]() is part and entry[1].step is not None
+            return self._carry(self.read(part), tensor) if is_made else None
+
+    def _carry(self, source: Value, tensor: torch.Tensor) -> Value:
+        value = describe(tensor, source.step)
+        value.before, value.stats = source, source.stats
+        return self.assign(tensor, value, len(self._steps) - 1)
+
+    def _nested_template(self, argument: Any, operands: list[Value]) -> Any:
+        if isinstance(argument, tuple | list):
+            if len(argument) <= _LONGEST_LITERAL or isinstance(argument[0], torch.Tensor):
+                items = self.templates(argument, operands)
+                return list(items) if isinstance(argument, list) else items
+        elif type(argument) is slice:
+            return slice(*self.templates((argument.start, argument.stop, argument.step), operands))
+        elif type(argument) is dict:
+            return self.keyword_templates(argument, operands)
+        elif isinstance(argument, np.generic):
+            return argument.item()
+        return _opaque(type(argument).__name__)
+
+
+_opaque = functools.lru_cache(maxsize=256)(Opaque)

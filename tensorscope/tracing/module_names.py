@@ -1,0 +1,173 @@
+"""Gives modules, parameters and buffers their paths."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import nn
+
+from tensorscope.torch_compat.internals import (
+    is_compiled,
+    own_buffers,
+    own_children,
+    own_parameters,
+)
+from tensorscope.tracing.sites import is_users
+
+_LONGEST_LIST = 1024  # of those searched for modules
+
+
+def root_module(model: Callable[..., Any] | None) -> nn.Module | None:
+    """The module itself, or the one that a method such as `generate` is bound to."""
+    root = model if isinstance(model, nn.Module) else getattr(model, "__self__", None)
+    return root if isinstance(root, nn.Module) else None
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def argument_names(target: Callable[..., Any], count: int) -> list[str]:
+    """What a model calls its first `count` positional arguments."""
+    try:
+        signature = inspect.signature(target.forward if isinstance(target, nn.Module) else target)
+        names = [p.name for p in signature.parameters.values() if p.kind < p.VAR_POSITIONAL]
+    except (TypeError, ValueError):  # builtins and TorchScript have no signature
+        names = []
+    return [*names[:count], *(f"args[{index}]" for index in range(len(names), count))]
+
+
+class Named(NamedTuple):
+    """What is worked out once about a module, or about a traced function."""
+
+    target: Any  # held, so that its id is not used again
+    path: str = ""
+    kind: str = ""
+    builtin: bool = False
+    fusable: bool = False
+    compiled: bool = False
+
+    @classmethod
+    def function(cls, function: Callable[..., Any]) -> Self:
+        return cls(function, compiled=is_compiled(function))
+
+
+class Names:
+    """The paths in use in one run."""
+
+    def __init__(self, root: nn.Module | None) -> None:
+        self._modules: dict[int, Named] = {}
+        self._state: dict[int, tuple[str, str, torch.Tensor]] = {}
+        self._roots: set[str] = set()
+        if root is not None:
+            self.add(root, "")
+            self._roots.update(own_children(root).keys())
+        self._root_size = len(self._modules)
+
+    def of(self, module: nn.Module, frames: Callable[[], Iterable[FrameType]] = tuple) -> Named:
+        """A module outside the root is named by its variable in `frames`, else by its class."""
+        if id(module) not in self._modules:
+            name, owner = _variable_holding(module, frames(), self._modules) or (
+                type(module).__name__,
+                module,
+            )
+            # Two layers under one name would be confusing; a fresh nn.ReLU() per call is not.
+            distinct = any(True for _ in owner.parameters())
+            unique, number = name, 1
+            while distinct and unique in self._roots:
+                number += 1
+                unique = f"{name}#{number}"
+            self._roots.add(unique)
+            self.add(owner, unique)
+        return self._modules[id(module)]
+
+    def knows(self, module: nn.Module) -> bool:
+        return id(module) in self._modules
+
+    def is_in_root(self, paths: Collection[str]) -> bool:
+        """Whether any of these paths leads to the root or to a module inside it."""
+        inside = itertools.islice(self._modules.values(), self._root_size)
+        return any(named.path in paths for named in inside)
+
+    def locate(self, tensor: torch.Tensor, running: Sequence[Named]) -> tuple[str, str]:
+        """The origin and name of a tensor that no step made. An attribute counts as a buffer."""
+        if entry := self._state.get(id(tensor)):
+            return entry[0], entry[1]
+        for named in reversed(running):
+            if named.kind:
+                for key, member in (
+                    *vars(named.target).items(),
+                    *own_buffers(named.target).items(),
+                ):
+                    if member is tensor:
+                        return "buffer", joined(named.path, key)
+        return "parameter" if isinstance(tensor, nn.Parameter) else "", ""
+
+    def parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Those of every module that has a name, each once."""
+        return ((name, x) for origin, name, x in self._state.values() if origin == "parameter")
+
+    def add(self, module: nn.Module, path: str) -> None:
+        """Name a module, and those inside it that have no name yet."""
+        kind, builtin, fusable = _class_facts(type(module))  # type: ignore[arg-type]
+        kind = vars(module).get("original_name", kind)  # the class that it was exported from
+        self._modules[id(module)] = Named(module, path, kind, builtin, fusable, is_compiled(module))
+        prefix, state = path and f"{path}.", self._state
+        for key, parameter in own_parameters(module).items():
+            if parameter is not None:
+                state.setdefault(id(parameter), ("parameter", prefix + key, parameter))
+        for key, buffer in own_buffers(module).items():
+            if buffer is not None:
+                state.setdefault(id(buffer), ("buffer", prefix + key, buffer))
+        for key, child in own_children(module).items():
+            if child is not None and id(child) not in self._modules:
+                self.add(child, prefix + key)
+
+
+@functools.lru_cache(maxsize=1024)
+def _class_facts(kind: type[nn.Module]) -> tuple[str, bool, bool]:
+    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
+    fusable = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
+    return kind.__name__, owner.__module__.startswith("torch."), issubclass(kind, fusable)
+
+
+def _variable_holding(
+    module: nn.Module, frames: Iterable[FrameType], named: Container[int]
+) -> tuple[str, nn.Module] | None:
+    """The variable with the largest model that contains this module; the outermost on a tie."""
+    best, best_size = None, 0
+    sizes: dict[int, int] = {}
+    for frame in frames:
+        if not is_users(frame.f_code.co_filename):
+            continue
+        for name, candidate in _module_variables(frame):
+            if id(candidate) in named:
+                continue
+            if id(candidate) not in sizes:
+                members = list(candidate.modules())
+                sizes[id(candidate)] = len(members) * any(m is module for m in members)
+            if sizes[id(candidate)] > best_size:
+                best, best_size = (name, candidate), sizes[id(candidate)]
+    if best is not None and best[0] == "self":
+        return type(best[1]).__name__, best[1]
+    return best
+
+
+def _module_variables(frame: FrameType) -> Iterator[tuple[str, nn.Module]]:
+    """Members of lists come first, or a loop variable would name them all alike."""
+    scopes = (frame.f_locals, frame.f_globals)
+    variables = [(k, v) for scope in scopes for k, v in scope.items() if not k.startswith("_")]
+    for name, value in variables:
+        if type(value) in (list, tuple, dict) and len(value) <= _LONGEST_LIST and name != "Out":
+            items = value.items() if type(value) is dict else enumerate(value)
+            yield from ((f"{name}.{key}", x) for key, x in items if _is_module(x))
+    yield from ((name, value) for name, value in variables if _is_module(value))
+
+
+def _is_module(value: object) -> bool:
+    # Not isinstance, which would wake a lazy proxy by reading its `__class__`.
+    return issubclass(type(value), nn.Module)

@@ -1,0 +1,153 @@
+"""What a torch function is called, and which of its arguments it writes to."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from tensorscope.record.steps import Step
+from tensorscope.torch_compat.internals import written_arguments
+
+_RENAMED = {
+    "and": "bitwise_and",
+    "floordiv": "floor_divide",
+    "invert": "bitwise_not",
+    "log_sigmoid": "logsigmoid",
+    "lshift": "bitwise_left_shift",
+    "mod": "remainder",
+    "or": "bitwise_or",
+    "pos": "positive",
+    "rshift": "bitwise_right_shift",
+    "truediv": "div",
+    "xor": "bitwise_xor",
+    "_threshold": "threshold",
+}
+_OPERATORS = {"add", "and", "div", "floordiv", "lshift", "matmul", "mod", "mul", "or", "pow"}
+_OPERATORS |= {"rshift", "sub", "truediv", "xor"}
+_NAMESPACES = ("linalg_", "special_", "fft_")
+
+# Most calls in a model are these. They return no tensor and change none, so they are not steps.
+_QUERIES = {"size", "dim", "ndimension", "numel", "nelement", "stride", "len", "element_size"}
+_QUERIES |= {"shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn", "data_ptr"}
+_QUERIES |= {"storage_offset", "_version", "_set_grad_enabled", "hash", "repr", "format"}
+_QUERIES |= {"item", "tolist", "bool", "int", "float", "equal", "allclose", "contains"}
+
+# These keep every element exactly once, so their statistics are their input's.
+REARRANGING = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel"}
+REARRANGING |= {"transpose", "t", "T", "mT", "permute", "movedim", "moveaxis", "swapaxes"}
+REARRANGING |= {"squeeze", "unsqueeze", "contiguous", "clone", "detach", "data", "flip", "roll"}
+REARRANGING |= {"_unsafe_view", "swapdims", "alias", "pixel_shuffle", "pixel_unshuffle"}
+
+# Torch runs a whole attention layer as one of these, in eval mode without gradients.
+FUSED = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
+
+# Their elements are whatever was in memory.
+UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "new"}
+UNINITIALISED |= {"empty_permuted", "resize_", "resize_as_"}
+
+# These hand on some elements of their first operand as they were.
+PRESERVING = REARRANGING | {"getitem", "narrow", "select", "split", "chunk", "unbind", "expand"}
+PRESERVING |= {"to", "float", "type_as", "diagonal", "as_strided", "requires_grad_", "setitem"}
+PRESERVING |= {
+    name + suffix
+    for name in (
+        "index_put",
+        "index_copy",
+        "index_fill",
+        "scatter",
+        "masked_fill",
+        "masked_scatter",
+    )
+    for suffix in ("", "_")
+}
+
+# On CUDA their kernels check indices, labels or probabilities with a device-side assert.
+_ASSERTING = {"embedding", "embedding_bag", "getitem", "setitem", "index", "index_put", "one_hot"}
+_ASSERTING |= {"gather", "scatter", "scatter_add", "scatter_reduce", "take", "take_along_dim"}
+_ASSERTING |= {"index_select", "index_add", "index_copy", "index_fill", "masked_scatter"}
+_ASSERTING |= {"nll_loss", "nll_loss_nd", "nll_loss_forward", "cross_entropy", "cross_entropy_loss"}
+_ASSERTING |= {"linear_cross_entropy", "multi_margin_loss", "multilabel_margin_loss"}
+_ASSERTING |= {"binary_cross_entropy", "multinomial", "index_reduce", "put"}
+
+# The flag that makes each of these update its running mean and variance.
+_RUNNING_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
+
+
+@dataclass(frozen=True, slots=True)
+class Op:
+    name: str
+    query: bool = False
+    reflected: bool = False  # `1 - x` arrives as (x, 1)
+    in_place: bool = False  # writes to its first argument
+    declared: tuple[tuple[int, str], ...] = ()  # other arguments that its schema says it writes
+    cast: bool = False  # `x.float()`, which has the same name as `float(x)`
+    may_write: bool = field(init=False)  # even when it is given no keywords
+    may_assert: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        writes = self.in_place or bool(self.declared) or self.name.endswith("batch_norm")
+        object.__setattr__(self, "may_write", writes)
+        object.__setattr__(self, "may_assert", self.name.removesuffix("_") in _ASSERTING)
+
+    def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+        """The tensors that this call writes to.
+
+        Judged by name, because version counters miss inference tensors and running statistics,
+        and because a replay has to know before the op runs.
+        """
+        if self.in_place or kwargs.get("inplace"):
+            targets = args[0] if args else next(iter(kwargs.values()), None)
+        elif self.declared:
+            given = (args[i] if i < len(args) else kwargs.get(name) for i, name in self.declared)
+            targets = [x for item in given for x in (item if isinstance(item, list) else [item])]
+        elif self.name in ("batch_norm", "native_batch_norm") and len(args) > 5 and args[5] is True:
+            targets = list(args[3:5])  # aten's order
+        elif self.name in _RUNNING_STATISTICS and kwargs.get(_RUNNING_STATISTICS[self.name]):
+            targets = [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
+        elif self.name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
+            targets = args[1]
+        else:
+            targets = kwargs.get("out")
+        if not isinstance(targets, list | tuple):
+            targets = [targets]
+        return [target for target in targets if isinstance(target, torch.Tensor)]
+
+
+def args_as_written(step: Step) -> tuple[Any, ...]:
+    """`(1, x)` for `1 - x`, which torch is handed the other way round."""
+    return step.args[::-1] if identify(step.func).reflected else step.args
+
+
+@functools.lru_cache(maxsize=4096)
+def identify(func: Callable[..., Any]) -> Op:
+    """Name a function as its user would: `__rsub__` is `sub`, `aten.add_.Tensor` is `add_`."""
+    name = str(getattr(func, "__name__", type(func).__name__)).partition(".")[0]
+    if name in ("__get__", "__set__", "__delete__"):
+        descriptor = func.__self__  # type: ignore[attr-defined]
+        attribute = getattr(descriptor, "fget", descriptor).__name__
+        if name == "__get__":
+            return Op(attribute, query=attribute in _QUERIES or attribute.startswith("is_"))
+        writes = attribute in ("data", "real", "imag")
+        return Op(f"set_{attribute}", query=not writes, in_place=writes)
+
+    if name in ("float", "int", "bool") and not isinstance(func, type):
+        return Op(name, cast=True)
+    if name.startswith("__") and name.endswith("__"):
+        name = name[2:-2]
+    elif name in ("and_", "or_"):  # from the operator module
+        name = name[:-1]
+    elif name == "rsub":
+        return Op(name)
+    if name[:1] == "r" and name[1:] in _OPERATORS:
+        return Op(_RENAMED.get(name[1:], name[1:]), reflected=True)
+    if name[:1] == "i" and name[1:] in _OPERATORS:
+        return Op(_RENAMED.get(name[1:], name[1:]) + "_", in_place=True)
+
+    for namespace in _NAMESPACES:
+        name = name.removeprefix(namespace)
+    name = _RENAMED.get(name, name).removesuffix("_with_indices")
+    in_place = name == "setitem" or (name.endswith("_") and name != "requires_grad_")
+    query = name in _QUERIES or name.startswith("is_")
+    return Op(name, query, in_place=in_place, declared=written_arguments(func))

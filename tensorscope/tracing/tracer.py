@@ -1,0 +1,270 @@
+"""Turns the ops of one run into steps. This is the hot path: it appends raw facts only."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tensorscope.record.steps import NO_KEYWORDS, ModuleCall, Record, Step, Value
+from tensorscope.torch_compat import composites, internals, patches
+from tensorscope.torch_compat.global_state import Modes
+from tensorscope.torch_compat.internals import next_autograd_number, no_torch_function
+from tensorscope.torch_compat.nesting import tensors_in
+from tensorscope.tracing.calls import CallStack
+from tensorscope.tracing.dataflow import Dataflow, describe
+from tensorscope.tracing.module_names import Names
+from tensorscope.tracing.observer import Arguments, Observer, handlers
+from tensorscope.tracing.ops import FUSED, PRESERVING, REARRANGING, UNINITIALISED, Op, identify
+from tensorscope.tracing.sites import Sites
+from tensorscope.tracing.statistics import Meter
+
+MAX_STEPS = 2_000_000
+
+# Asked in every run and replay before an op that `may_assert`. What they raise is the op's error.
+guards: list[Callable[[Step, Arguments], None]] = []
+
+
+class Tracer(TorchFunctionMode):
+    """Records what its thread does between `start` and `stop`."""
+
+    def __init__(
+        self, names: Names, meter: Meter | None, observers: Sequence[Observer] = ()
+    ) -> None:
+        self.record = Record()
+        self.names = names
+        self.meter = meter
+        self.observers = observers
+        self.calls = CallStack(names, observers)
+        self.flow = Dataflow(self.record.steps, self.calls.locate)
+        self.paused = True  # also while an op or an observer runs
+        self.modes_at_failure = Modes.now()
+        self.idle = 0.0  # seconds spent suspended
+        self._sites = Sites()
+        self._exposed = False  # NumPy has some tensor's memory, and can write to it unseen
+        self._outer: tuple[Tracer, bool] | None = None
+        self._before_op = handlers(observers, "before_op")
+        self._op_starts = handlers(observers, "op_starts")
+        self._after_op = handlers(observers, "after_op")
+        self._at_node = handlers(observers, "at_node")
+
+    @property
+    def current(self) -> ModuleCall | None:
+        """The innermost running call."""
+        return self.calls.current
+
+    @property
+    def path(self) -> str:
+        return self.calls.current.path if self.calls.current else ""
+
+    def start(self, boundary: FrameType | None) -> None:
+        """Begin. Frames above `boundary` are not searched for the names of modules."""
+        self.calls.boundary = boundary
+        if outer := patches.running.tracer:
+            outer.record.note("Another trace ran inside this one and has the ops of that part.")
+            self._outer, outer.paused = (outer, outer.paused), True
+        patches.running.tracer = self
+        patches.acquire(self)
+        internals.set_function_modes([*internals.function_modes(), self])
+        self.paused = False
+        self.record.seconds -= perf_counter()
+
+    def stop(self) -> None:
+        """Undo `start`, however far it got."""
+        self.record.seconds += perf_counter()
+        self.paused = True
+        internals.set_function_modes([m for m in internals.function_modes() if m is not self])
+        patches.release(self)
+        patches.running.tracer = self._outer[0] if self._outer else None
+        if self._outer:
+            self._outer[0].paused = self._outer[1]
+        self.calls.boundary = self._outer = None
+        if self.meter:
+            self.meter.fetch()
+            if self.meter.saw_shards:
+                self.record.note("The statistics of a DTensor cover only this rank's part of it.")
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For an observer that is about to wait. The time does not count."""
+        began, self.record.suspended = perf_counter(), True
+        self.record.seconds += began
+        try:
+            with patches.lifted(self):
+                yield
+        finally:
+            self.record.suspended, ended = False, perf_counter()
+            self.record.seconds -= ended
+            self.idle += ended - began
+
+    def run(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call a module or a function, as an outermost call."""
+        if isinstance(model, torch.nn.Module):
+            return model(*args, **kwargs)
+        return self.calls.run(self, model, args, kwargs, None)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or NO_KEYWORDS
+        if self.paused:
+            return func(*args, **kwargs)
+        op = identify(func)
+        if op.query:
+            try:
+                return func(*args, **kwargs)
+            except Exception:
+                pass  # it changed nothing, so it can fail once more as a step
+        elif op.name == "cond" and internals.is_cond(func):
+            # Uncompiled, the op cannot differentiate its branches. The chosen one is plain code.
+            with self:
+                return (args[1] if args[0] else args[2])(*args[3])
+        elif self.record.opened and self._opens(op, func):
+            with self:
+                return composites.opened(func)(*args, **kwargs)
+        self.paused = True
+        try:
+            return self.run_op(op, func, (args, kwargs), sys._getframe(1))
+        finally:
+            self.paused = False
+
+    def run_op(
+        self, op: Op, func: Callable[..., Any], arguments: Arguments, caller: FrameType
+    ) -> Any:
+        for handler in self._before_op:
+            arguments = handler(self, op, arguments)
+        args, kwargs = arguments
+        operands: list[Value] = []
+        steps, flow = self.record.steps, self.flow
+        site, invoke = self._sites.locate(caller)
+        step = Step(
+            len(steps),
+            op.name,
+            func,
+            flow.templates(args, operands),
+            flow.keyword_templates(kwargs, operands) if kwargs else NO_KEYWORDS,
+            operands,
+            self.calls.current,
+            site,
+        )
+        for handler in self._op_starts:
+            handler(self, step, op, arguments)
+
+        step.first_node = next_autograd_number()
+        try:
+            if op.may_assert:
+                for guard in guards:
+                    guard(step, arguments)
+            began = perf_counter()
+            result = invoke(func, args, kwargs)
+        except Exception as error:
+            step.failed, self.modes_at_failure = True, Modes.now()
+            self._append(step)
+            for observer in self.observers:
+                observer.op_failed(self, step, arguments, error)
+            raise
+        step.seconds, step.stop_node = perf_counter() - began, next_autograd_number()
+
+        written = op.written(args, kwargs) if op.may_write or kwargs else ()
+        tensors = (result,) if isinstance(result, torch.Tensor) else _tensors_of(result) or written
+        if not tensors and op.name != "backward":
+            self._exposed |= op.name in ("numpy", "array", "dlpack")
+            return result
+        if self._append(step):
+            self._track(step, args, tensors, written)
+        for handler in self._after_op:
+            result = handler(self, step, arguments, result)
+        return result
+
+    def tap(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
+        self.paused = True
+        try:
+            for observer in self.observers:
+                tensor = observer.at_tap(self, name, tensor)
+            return tensor
+        finally:
+            self.paused = False
+
+    def at_node(self, name: str, side: str, payload: Any) -> Any:
+        self.paused = True
+        try:
+            for handler in self._at_node:
+                payload = handler(self, name, side, payload)
+            return payload
+        finally:
+            self.paused = False
+
+    def replace(self, old: torch.Tensor, new: torch.Tensor, point: str) -> None:
+        """Keep the dataflow whole when an observer swaps a tensor."""
+        with no_torch_function():
+            value = self.flow.replace(old, new, point)
+            if self.meter:
+                self.meter.measure(value, new)
+
+    def _opens(self, op: Op, func: Callable[..., Any]) -> bool:
+        place = (len(self.record.steps), op.name)
+        return place in self.record.opened and composites.is_composite(func)
+
+    def _append(self, step: Step) -> bool:
+        record = self.record
+        if step.index < MAX_STEPS:
+            record.steps.append(step)
+        elif record.complete:
+            record.complete = False
+            record.note(f"Recording stopped at the limit of {MAX_STEPS:,} steps. The model ran on.")
+        return record.complete
+
+    def _track(
+        self,
+        step: Step,
+        args: tuple[Any, ...],
+        tensors: Sequence[torch.Tensor],
+        written: Sequence[torch.Tensor],
+    ) -> None:
+        index, flow, meter = step.index, self.flow, self.meter
+        for tensor in written:
+            flow.wrote(tensor, index)
+        outputs = []
+        unwritten = step.op in UNINITIALISED or (
+            bool(step.operands) and step.operands[0].unwritten and step.op in PRESERVING
+        )
+        with no_torch_function():
+            for position, tensor in enumerate(tensors):
+                value = flow.assign(tensor, describe(tensor, index, position), index)
+                value.unwritten = unwritten
+                outputs.append(value)
+                if meter is not None and step.op not in UNINITIALISED:
+                    unchanged = bool(args) and tensor is args[0] and not written
+                    self._measure(meter, step, value, tensor, unchanged)
+                    if meter.saw_shards:
+                        flow.unwrap(tensor, value)
+        step.outputs = tuple(outputs)
+        if step.op in FUSED:
+            self.record.note(
+                "Torch ran some attention layers as one fused step, as it does untraced in eval "
+                "mode without gradients. Run with gradients enabled to see inside them."
+            )
+
+    def _measure(
+        self, meter: Meter, step: Step, value: Value, tensor: torch.Tensor, unchanged: bool
+    ) -> None:
+        if (unchanged or step.op in REARRANGING) and step.operands and not self._exposed:
+            source = step.operands[0]
+            # A step's output that has no statistics is uninitialised memory, and so is its view.
+            if source.dtype is value.dtype and (
+                meter.share(value, source) or source.position is not None
+            ):
+                return
+        if not meter.measure(value, tensor):
+            self.record.note(
+                "Some steps have no statistics: the elements of meta, vmapped and wrapper "
+                "tensors, and of bit-packed dtypes, cannot be read."
+            )
+
+
+def _tensors_of(result: Any) -> Sequence[torch.Tensor]:
+    if not isinstance(result, tuple | list | dict):
+        return ()
+    return [tensor for _, tensor in tensors_in(result, objects=False)]

@@ -1,0 +1,1 @@
+"""A watch on several ranks, and the comparison of what they saved."""

@@ -1,0 +1,121 @@
+"""Reads from an outline when a rank first met a fault, and whether that was its own."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from tensorscope.checks.gradients import NONFINITE_GRADIENT
+from tensorscope.checks.located import finding
+from tensorscope.checks.numerics.wording import NONFINITE, NONFINITE_SOURCE
+from tensorscope.record.findings import Cause, Finding
+from tensorscope.record.notation import nonfinite_text, shape_text
+from tensorscope.record.steps import ModuleCall
+from tensorscope.torch_compat.internals import local_part, own_parameters
+from tensorscope.tracing.module_names import joined
+from tensorscope.tracing.statistics import statistics
+from tensorscope.training.distributed.outline import Outline, Sight
+from tensorscope.training.incidents import Incident
+
+_GLOO = re.compile(r"gloo/transport/|Connection (closed|reset) by peer")  # a plain RuntimeError
+_TO_SEE_THE_OP = "Run that batch through the model in one process, with scope.run, to see the op."
+
+
+@dataclass(frozen=True)
+class Onset:
+    stage: str = ""  # as in a `Provenance`
+    moment: int = 0
+    finding: Finding | None = None  # for when there is no replay
+
+
+def onset_of(outline: Outline, incident: Incident) -> Onset:
+    """After `outline.record`."""
+    if incident.kind in ("expectation", "peer") or not (outline.modules or incident.error):
+        return Onset()
+    if incident.error is not None and _lost_a_peer(incident.error):
+        return Onset("received")
+    bad = [sight for sight in outline.sights if sight.is_bad]
+    # A NaN that reached neither the loss nor a gradient was masked.
+    if incident.error is None and all(sight.total is None for sight in bad):
+        return Onset("received")
+    if not bad:
+        return Onset("exception", outline.moment)
+    first = bad[0]
+    stage, found = _described(outline, first)
+    found = found and replace(found, site=first.site)
+    return Onset(stage, first.moment, found)
+
+
+def _lost_a_peer(error: BaseException) -> bool:
+    """Or waited for one in vain."""
+    if type(error) is RuntimeError and _GLOO.search(str(error)):
+        return True
+    kinds = ("DistBackendError", "DistNetworkError", "DistStoreError")
+    return type(error).__name__ in kinds and type(error).__module__.startswith("torch")
+
+
+def _described(outline: Outline, sight: Sight) -> tuple[str, Finding | None]:
+    call, value = sight.call, sight.value
+    if sight.kind == "gradient":
+        return "backward", _in_backward(sight)
+    earlier = _earlier_inf(outline.sights, sight)
+    if call is None or value is None:
+        details = f"The loss is {sight.total:g}, though no module returned a NaN."
+        hint = "Look at the code between the model's output and `backward`."
+        return "loss", replace(finding(NONFINITE(details, hint=hint), cause=earlier), op="backward")
+    held = f"{nonfinite_text(value.stats)} in {shape_text(value.shape)}"
+    details = f"`{_label(call)}` is the first module to return a NaN: {held}."
+    if sight.kind == "input":
+        cause = Cause(f"It came from the input `{value.name}`.", origin="input")
+        stage, found = "input", finding(NONFINITE_SOURCE(f"`{value.name}` has {held}."), (), cause)
+    elif weight := _bad_weight(call, outline.modules[call]):
+        cause = Cause(f"It came from this rank's part of `{weight}`.", origin="parameter")
+        stage, found = "parameter", finding(NONFINITE_SOURCE(details), cause=cause)
+    else:
+        stage, found = "forward", finding(NONFINITE(details, hint=_TO_SEE_THE_OP), cause=earlier)
+    return stage, replace(found, module=call.path)
+
+
+def _in_backward(sight: Sight) -> Finding:
+    """Every gradient before this one was finite, so it was born in whatever read this tensor."""
+    edge = sight.edge
+    if edge.parameter:
+        whose, module = f"`{edge.parameter}`", edge.parameter.rpartition(".")[0]
+    elif edge.given_to is not None:
+        whose, module = f"the input of `{_label(edge.given_to)}`", edge.given_to.path
+    elif edge.returned_by is not None:
+        caller = edge.returned_by.parent
+        whose, module = f"the output of `{_label(edge.returned_by)}`", caller.path if caller else ""
+    else:
+        whose, module = "an input", ""
+    details = f"The first gradient to hold NaN or inf is that of {whose}."
+    hint = "Trace that batch in one process, and call trace.backward() to see the op."
+    cause = Cause("It was born in this rank's backward pass, before the gradients were reduced.")
+    found = finding(NONFINITE_GRADIENT(details, hint=hint), cause=cause)
+    return replace(found, op="backward", module=module)
+
+
+def _bad_weight(call: ModuleCall, module: torch.nn.Module) -> str:
+    for key, parameter in own_parameters(module).items():
+        part = None if parameter is None else local_part(parameter)
+        # Sharded training frees a weight's storage, and reading it then would end the process.
+        if part is not None and part.layout is torch.strided and part.untyped_storage().nbytes():
+            stats = statistics(part)
+            if stats and not stats.finite:
+                return joined(call.path, key)
+    return ""
+
+
+def _earlier_inf(sights: Sequence[Sight], until: Sight) -> Cause:
+    for sight in sights:
+        if sight is until:
+            break
+        if sight.call and sight.value and sight.value.stats and sight.value.stats.inf:
+            source = sight.value.name or _label(sight.call)
+            return Cause(f"Before that, `{source}` had {nonfinite_text(sight.value.stats)}.")
+    return Cause()
+
+
+def _label(call: ModuleCall) -> str:
+    return call.path or call.kind

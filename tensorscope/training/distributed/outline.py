@@ -1,0 +1,171 @@
+"""What one rank of a job sees of an iteration as it runs: its modules' outputs, its losses, and
+its own gradients before they are reduced.
+
+It is the record where there can be no replay. And as every rank sees these in the same order, the
+rank that meets a NaN first is the one where it was born.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from tensorscope.record.gradients import Gradients, ParameterGradient
+from tensorscope.record.steps import NOWHERE, ModuleCall, Record, Site, Value
+from tensorscope.replay.verifier import autograd_graph
+from tensorscope.torch_compat.internals import local_part, no_torch_function, own_parameters
+from tensorscope.torch_compat.nesting import first_tensor, tensors_in
+from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.module_names import joined
+from tensorscope.tracing.observer import Arguments, Observer
+from tensorscope.tracing.statistics import Meter
+from tensorscope.tracing.tracer import Tracer
+from tensorscope.training.readings import own_part
+
+_MOST_SIGHTS = 100_000  # since the last step; then it starts afresh
+_KEY = "tensorscope outline"
+
+
+@dataclass
+class Edge:
+    """A tensor that passed between modules, or a parameter."""
+
+    returned_by: ModuleCall | None = None  # the outermost
+    given_to: ModuleCall | None = None  # the latest, and so the innermost
+    parameter: str = ""
+    shape: tuple[int, ...] = ()  # of that
+
+
+@dataclass
+class Sight:
+    kind: str  # "input", "output", "loss" or "gradient"
+    moment: int
+    site: Site
+    call: ModuleCall | None = None
+    value: Value | None = None
+    total: torch.Tensor | None = None  # of a loss or a gradient, which get no other statistics
+    edge: Edge = field(default_factory=Edge)
+
+    @property
+    def is_bad(self) -> bool:
+        """An inf in the forward pass may be a mask, so only a NaN counts there."""
+        if self.total is not None:
+            return not math.isfinite(self.total)
+        return bool(self.value and self.value.stats and self.value.stats.nan)
+
+
+class Outline(Observer):
+    """Its numbers stay on their device unless the iteration fails."""
+
+    def __init__(self) -> None:
+        self.site = NOWHERE  # of the outermost call that is running
+        self._parameters: dict[int, str] = {}
+        self.clear()
+
+    def clear(self) -> None:
+        self._meter = Meter()
+        self.modules: dict[ModuleCall, Any] = {}
+        self.sights: list[Sight] = []
+        self.moment = 0
+
+    def before_outermost(
+        self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
+    ) -> None:
+        if len(self.sights) > _MOST_SIGHTS:
+            self.clear()
+        for _, tensor in tensors_in(arguments, objects=False):
+            if tensor.is_floating_point():
+                self._measure("input", call, tensor).name = tracer.flow.read(tensor).name
+
+    def before_call(
+        self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
+    ) -> Arguments:
+        self.modules[call] = target
+        for tensor in (*arguments[0], *arguments[1].values()):
+            if isinstance(tensor, torch.Tensor):
+                self._edge(tensor).given_to = call
+        return arguments
+
+    def after_call(self, tracer: Tracer, call: ModuleCall, output: Any) -> Any:
+        if (tensor := first_tensor(output)) is not None:
+            call.output = self._measure("output", call, tensor)
+            edge = self._edge(tensor)
+            edge.returned_by, edge.given_to = call, None
+        return output
+
+    @contextmanager
+    def backward(self, losses: Sequence[torch.Tensor], loss: torch.Tensor) -> Iterator[None]:
+        """Round a backward pass from `losses`, for which `loss` is the one number."""
+        self._see(Sight("loss", self.moment, self.site, total=loss))
+        with ExitStack() as hooks:
+            with no_torch_function():
+                leaves = [x for x in autograd_graph(losses) if hasattr(x, "variable")]
+            for node in leaves:
+                see = functools.partial(self._see_leaf, node.variable)
+                hooks.callback(node.register_prehook(see).remove)
+            yield
+
+    def record(self) -> Record:
+        self._meter.fetch()
+        for call in self.modules:
+            call.start = call.stop = 0
+        seconds = sum(call.seconds for call in self.modules if call.parent is None)
+        return Record(calls=list(self.modules), seconds=seconds)
+
+    def gradients(self) -> Gradients | None:
+        """Whether each parameter's was finite before it was reduced."""
+        rows: dict[str, ParameterGradient] = {}
+        for sight in self.sights:
+            if (name := sight.edge.parameter) and (name not in rows or sight.is_bad):
+                status = "nonfinite" if sight.is_bad else "ok"
+                rows[name] = ParameterGradient(name, sight.edge.shape, status)
+        return Gradients(parameters=list(rows.values())) if rows else None
+
+    def innermost_failure(self) -> str:
+        return next((call.path for call in reversed(self.modules) if call.failed), "")
+
+    def _see(self, sight: Sight) -> None:
+        self.sights.append(sight)
+        # One rank may evaluate while the others do not. Gradients are off in a backward pass too.
+        self.moment += sight.total is not None or torch.is_grad_enabled()
+
+    def _measure(self, kind: str, call: ModuleCall, tensor: torch.Tensor) -> Value:
+        with no_torch_function():
+            value = describe(part := local_part(tensor))
+            self._meter.measure(value, part)
+        self._see(Sight(kind, self.moment, self.site, call, value))
+        return value
+
+    def _edge(self, tensor: torch.Tensor) -> Edge:
+        # Asking for `grad_fn` raises for a view that autograd has given up on.
+        with no_torch_function(), suppress(RuntimeError):
+            node: Any = tensor.grad_fn
+            if node is not None:
+                edges: dict[int, Edge] = node.metadata.setdefault(_KEY, {})
+                if (position := tensor.output_nr) not in edges:
+                    edge = edges[position] = Edge()
+                    node.register_prehook(lambda x: self._see_gradient(edge, x[position]))
+                return edges[position]
+        return Edge()
+
+    def _see_leaf(self, leaf: torch.Tensor, gradients: Sequence[torch.Tensor | None]) -> None:
+        """FSDP differentiates stand-ins, which are in their modules only while those run."""
+        if isinstance(leaf, nn.Parameter) and id(leaf) not in self._parameters:
+            self._parameters[id(leaf)] = ""
+            for call, module in self.modules.items():
+                for key, parameter in own_parameters(module).items():
+                    self._parameters[id(parameter)] = joined(call.path, key)
+        name = self._parameters.get(id(leaf), "")
+        self._see_gradient(Edge(parameter=name, shape=tuple(leaf.shape)), gradients[0])
+
+    def _see_gradient(self, edge: Edge, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            with no_torch_function(), suppress(RuntimeError):  # a dtype that has no sum
+                part = own_part(gradient)
+                total = part.sum(dtype=torch.promote_types(part.dtype, torch.float32))
+                self._see(Sight("gradient", self.moment, self.site, total=total, edge=edge))

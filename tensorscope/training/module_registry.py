@@ -1,0 +1,66 @@
+"""Names the modules of a loop, whether or not it was told the model."""
+
+import re
+import traceback
+import weakref
+from types import FrameType
+
+from torch import nn
+
+from tensorscope.torch_compat.internals import is_compiled
+from tensorscope.tracing.module_names import Names
+
+_CALLS_PER_NAMING = 256  # `Names` holds every module that it meets, such as a fresh nn.ReLU()
+
+
+class Roster:
+    """It holds no module but the root for longer than an iteration."""
+
+    def __init__(self, root: nn.Module | None) -> None:
+        self._root = root
+        self._inside = set(map(id, root.modules())) if root is not None else set()
+        self._outsiders: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        self._names: Names | None = None
+        self.calls = 0
+        self.root_ran = self.compiled_ran = False
+
+    @property
+    def names(self) -> Names:
+        if self._names is None:
+            self._names = self.extended(Names(self._root))
+        return self._names
+
+    def meet(self, module: nn.Module, frame: FrameType) -> None:
+        """Name an outermost module by its variable, while the frames that have it are alive."""
+        self.calls += 1
+        if self.calls % _CALLS_PER_NAMING == 0:
+            self.let_go()
+        self.compiled_ran |= is_compiled(module)
+        if id(module) in self._inside:
+            self.root_ran = True
+            return
+        known = self._outsiders.get(id(module))
+        if (known is None or known[0]() is not module) and any(True for _ in module.parameters()):
+            frames = [outer for outer, _ in traceback.walk_stack(frame)][::-1]
+            path = self.names.of(module, lambda: frames).path
+            self._outsiders = {key: x for key, x in self._outsiders.items() if x[0]() is not None}
+            self._outsiders[id(module)] = weakref.ref(module), path
+        # A wrapper, such as `torch.compile` makes, runs the root out of sight.
+        if known is None and self._root is not None:
+            self.root_ran |= any(inner is self._root for inner in module.modules())
+
+    def extended(self, names: Names) -> Names:
+        """Give `names`, which knows only the root, the other modules that have been met."""
+        for held, path in self._outsiders.values():
+            if (module := held()) is not None and not names.knows(module):
+                names.add(module, path)
+        return names
+
+    def let_go(self) -> None:
+        self._names = None
+
+
+def layer_of(parameter: str) -> str:
+    """`h.3` for `h.3.attn.c_proj.weight`, and `head` for `head.weight`."""
+    block = re.match(r"(?:[^.]+\.)*?\d+(?=\.)", parameter)
+    return block[0] if block else parameter.rpartition(".")[0] or parameter

@@ -1,0 +1,1 @@
+"""The DataFrames that users hold. Their columns are public."""

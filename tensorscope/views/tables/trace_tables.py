@@ -1,0 +1,185 @@
+"""The DataFrames that users hold. Their columns are public."""
+
+import math
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from tensorscope.record.findings import Finding, Link
+from tensorscope.record.gradients import Gradients
+from tensorscope.record.memory import memory_of
+from tensorscope.record.notation import dtype_text
+from tensorscope.record.steps import Record, Statistics, Step, Value
+from tensorscope.views.findings_html import findings_html
+from tensorscope.views.markup import page
+from tensorscope.views.report import findings_text
+
+if TYPE_CHECKING:
+    from tensorscope.onnx.reader.weights import Weight
+
+Columns = dict[str, Any]  # each column's dtype
+
+_MOST_IN_FULL = 50  # findings in plain text
+_TEXT = "str"
+STATISTICS: Columns = dict.fromkeys(("min", "max", "mean", "std"), float)
+STATISTICS |= {"nan": "Int64", "inf": "Int64"}
+_VALUE: Columns = {"shape": object, "dtype": _TEXT, "device": _TEXT, **STATISTICS}
+_PLACE: Columns = {"file": _TEXT, "line": "Int64"}
+_STEPS = {"op": _TEXT, "module": _TEXT, **_VALUE, **_PLACE, "seconds": float, "inputs": object}
+_STEPS |= {"memory": "int64"}
+_MODULES = {"module": _TEXT, "type": _TEXT, "depth": int, "start": int, "stop": "Int64", **_VALUE}
+_MODULES |= {"seconds": float}
+_FINDINGS = {"severity": _TEXT, "check": _TEXT, "step": "Int64", "op": _TEXT, "module": _TEXT}
+_FINDINGS |= {**_PLACE, "description": _TEXT, "details": _TEXT, "cause": _TEXT}
+_FINDINGS |= {"cause_step": "Int64", "origin": _TEXT, "hint": _TEXT, "node": _TEXT}
+
+
+class FindingsTable(pd.DataFrame):
+    """A DataFrame that shows its rows in full, with their diagrams, while it has its columns."""
+
+    _metadata = ["_findings"]  # noqa: RUF012  pandas carries these over to filtered tables
+    _findings: Sequence[Finding] = ()
+
+    @property
+    def _constructor(self) -> type["FindingsTable"]:
+        return FindingsTable
+
+    def __repr__(self) -> str:
+        findings = self._shown()
+        if findings is None or len(findings) > _MOST_IN_FULL:
+            return super().__repr__()
+        return "\n\n".join(findings_text(findings, self.index)) or "No findings."
+
+    def _repr_html_(self) -> str | None:
+        if (findings := self._shown()) is not None:
+            return page(findings_html(findings, self.index))
+        plain: str | None = pd.DataFrame(self)._repr_html_()  # type: ignore[operator]
+        return plain
+
+    def _shown(self) -> list[Finding] | None:
+        """The finding in each row; None if the table has become something else."""
+        if list(self.columns) != list(_FINDINGS):
+            return None
+        by_row = {(f.check, f.module, f.details, f.step): f for f in self._findings}
+        steps = (None if pd.isna(step) else step for step in self["step"])
+        rows = list(zip(self["check"], self["module"], self["details"], steps, strict=True))
+        return [by_row[row] for row in rows] if all(row in by_row for row in rows) else None
+
+
+def table(rows: Iterable[Sequence[Any]], columns: Columns, index: str | None) -> pd.DataFrame:
+    cells = list(zip(*rows, strict=True)) or [()] * len(columns)
+    series = {
+        name: pd.Series(list(column), dtype=dtype)
+        for (name, dtype), column in zip(columns.items(), cells, strict=True)
+    }
+    return pd.DataFrame(series).rename_axis(index)
+
+
+def steps_table(record: Record) -> pd.DataFrame:
+    rows = (
+        (
+            step.op,
+            step.module,
+            *_value_cells(step.outputs[0] if step.outputs else None),
+            step.site.file,
+            step.site.line or None,
+            step.seconds,
+            step.sources,
+            memory_of(step),
+        )
+        for step in record.steps
+    )
+    frame = table(rows, _STEPS, "step")
+    if any(allocated := [step.allocated for step in record.steps]):  # only on a GPU
+        frame["allocated"] = pd.array(allocated, dtype="Int64")
+    return _with_nodes(frame, record.steps)
+
+
+def modules_table(record: Record) -> pd.DataFrame:
+    rows = (
+        (
+            call.path,
+            call.kind,
+            sum(1 for outer in call.stack()[:-1] if outer.kind),
+            call.start,
+            call.stop,
+            *_value_cells(call.output),
+            call.seconds,
+        )
+        for call in record.calls
+    )
+    return table(rows, _MODULES, "call")
+
+
+def findings_table(findings: Sequence[Finding]) -> pd.DataFrame:
+    rows = (
+        (
+            *(f.severity, f.check, f.step, f.op, f.module, f.site.file, f.site.line or None),
+            *(f.description, f.details, f.cause.text, f.cause.step, f.cause.origin, f.hint),
+            f.site.node,
+        )
+        for f in findings
+    )
+    frame = FindingsTable(table(rows, _FINDINGS, "finding"))
+    frame._findings = findings
+    return frame
+
+
+def with_gradients(steps: pd.DataFrame, gradients: Gradients) -> pd.DataFrame:
+    rows = (statistics_cells(gradients.steps.get(index)) for index in range(len(steps)))
+    return steps.join(table(rows, STATISTICS, "step").add_prefix("grad_"))
+
+
+def gradients_table(gradients: Gradients) -> pd.DataFrame:
+    columns = {"parameter": _TEXT, "shape": object, "status": _TEXT, "norm": float, **STATISTICS}
+    rows = (
+        (x.name, x.shape, x.status, x.norm, *statistics_cells(x.stats))
+        for x in gradients.parameters
+    )
+    return table(rows, columns, None)
+
+
+def weights_table(weights: Iterable["Weight"]) -> pd.DataFrame:
+    columns: Columns = dict.fromkeys(("path", "owner", "kind", "dtype"), _TEXT)
+    columns |= {"shape": object, "bytes": "int64", "name": _TEXT}
+    return table(map(attrgetter(*columns), weights), columns, None)
+
+
+def lineage_table(chain: Sequence[Link]) -> pd.DataFrame:
+    columns = {"step": "Int64", "op": _TEXT, "module": _TEXT, "shape": object, "dtype": _TEXT}
+    columns |= {"axis": "Int64", "effect": _TEXT, **_PLACE}
+    rows = (
+        (
+            x.step,
+            x.op,
+            x.module,
+            x.shape,
+            x.dtype,
+            x.axis,
+            x.effect,
+            x.site.file,
+            x.site.line or None,
+        )
+        for x in chain
+    )
+    return _with_nodes(table(rows, columns, None), chain)
+
+
+def _with_nodes(frame: pd.DataFrame, rows: Iterable[Step | Link]) -> pd.DataFrame:
+    """Only the steps of an ONNX file have the `node` column."""
+    if any(nodes := [row.site.node for row in rows]):
+        frame.insert(list(frame).index("module") + 1, "node", pd.Series(nodes, dtype=_TEXT))
+    return frame
+
+
+def statistics_cells(stats: Statistics | None) -> Sequence[float | None]:
+    return stats or (math.nan, math.nan, math.nan, math.nan, None, None)
+
+
+def _value_cells(value: Value | None) -> tuple[Any, ...]:
+    if value is None:
+        return None, "", "", *statistics_cells(None)
+    shape = None if value.shape is None else tuple(value.shape)
+    return shape, dtype_text(value.dtype), str(value.device), *statistics_cells(value.stats)
