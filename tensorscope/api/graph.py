@@ -24,7 +24,7 @@ from tensorscope.views.tables import graph_tables
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_MOST_SUGGESTED_FROM = 5000  # names
+_MAX_SUGGESTED_FROM = 5000  # names
 
 
 class Graph(Live):
@@ -151,7 +151,7 @@ class Graph(Live):
         if isinstance(name, str):
             if (found := lookup.named_exactly(self._structure, name)) is not None:
                 return found
-            known = [*self.clusters["name"][:_MOST_SUGGESTED_FROM], *names[:_MOST_SUGGESTED_FROM]]
+            known = [*self.clusters["name"][:_MAX_SUGGESTED_FROM], *names[:_MAX_SUGGESTED_FROM]]
             advice = suggestion(name, known) or " graph.find() takes a glob."
             raise MissingKeyError(f"No node or cluster is called {name!r}.{advice}")
         try:

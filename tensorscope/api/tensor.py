@@ -10,13 +10,13 @@ from tensorscope.loading.placement import placed_inputs
 from tensorscope.record.notation import dtype_text, shape_text, statistics_text
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.statistics import statistics
-from tensorscope.views.tensor_html import MOST_CELLS, tensor_html
+from tensorscope.views.tensor_html import MAX_CELLS, tensor_html
 from tensorscope.views.tensor_summary import can_draw, heat_map, histogram, whole_plane
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_PIXELS = (192, 256)
+_MAX_PIXELS = (192, 256)
 
 
 class TensorView:
@@ -28,7 +28,7 @@ class TensorView:
         self._bars = self._heat = small = None
         if stats is not None and can_draw(tensor, stats):
             plane, self._bars = whole_plane(tensor, stats), histogram(tensor, stats)
-            small, self._heat = (heat_map(tensor, plane, x) for x in (MOST_CELLS, _MOST_PIXELS))
+            small, self._heat = (heat_map(tensor, plane, x) for x in (MAX_CELLS, _MAX_PIXELS))
         self._html = tensor_html(name, value, self._bars, small)
         self._text = f"{name} {shape_text(value.shape)} {dtype_text(value.dtype)} on {value.device}"
         if stats is not None:

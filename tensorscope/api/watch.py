@@ -55,7 +55,7 @@ class Watch:
     @property
     def history(self) -> pd.DataFrame:
         """A row per iteration: the loss, the gradient's norm, and `layer/statistic` columns."""
-        history = self._watcher.books.history
+        history = self._watcher.metrics.history
         return history_table(list(history.columns), *history.table())
 
     @property
@@ -126,9 +126,15 @@ class Watch:
             require_writable(self._directory)
 
     def _summary(self) -> Summary:
-        books, trace = self._watcher.books, self._trace
+        metrics, trace = self._watcher.metrics, self._trace
         return Summary(
-            *(self._setup.loaded.name, self.history, books.iteration, books.skipped, self._events),
+            *(
+                self._setup.loaded.name,
+                self.history,
+                metrics.iteration,
+                metrics.skipped,
+                self._events,
+            ),
             trace._provenance.iteration if trace and self._failed else None,
             trace._findings() if trace else [],
             trace.notes if trace else [],
@@ -163,7 +169,7 @@ class Watch:
         what = incident.text or f"It raised {type(incident.error).__name__}."
         with job.saving():
             message = f"Iteration {incident.iteration} failed{where}. {what}{self._keep(incident)}"
-        self._watcher.journalling = False
+        self._watcher.is_logging = False
         self._events.append(message)
         found = findings_text(self._trace._findings()[:1]) if self._trace else []
         self._story = "\n\n".join([message, *found])
@@ -188,16 +194,16 @@ class Watch:
     def _tell_what_did_not_run(self) -> None:
         loaded, watcher = self._setup.loaded, self._watcher
         hidden = " What a function does under torch.compile cannot be seen."
-        if loaded.root is not None and not watcher.roster.root_ran:
+        if loaded.root is not None and not watcher.modules.root_ran:
             advice = " It is a copy of your model: train scope.model." if loaded.is_copy else ""
             self._tell(f"scope.model was never called in this watch.{advice or hidden}")
             return
-        if not watcher.books.steps:
+        if not watcher.metrics.steps:
             self._tell(f"No optimizer stepped in this watch, so no gradient was checked.{hidden}")
         for hook in self._setup.hooks:
             if hook not in watcher.hooks.fired:
                 reason = hook.target.why_silent(Record(), watcher.hooks.taps)
-                if watcher.roster.compiled_ran:
+                if watcher.modules.compiled_ran:
                     reason = "did not fire. A watch does not reach inside compiled code."
                 self._tell(f"The hook {str(hook.target.selector)!r} {reason}")
 

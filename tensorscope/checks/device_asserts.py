@@ -33,7 +33,7 @@ _ASSERTING_DEVICE = "cuda"
 _ASSERTED = {INDEX_RANGE, CLASS_RANGE, VALUE_RANGE, WEIGHTS, SOURCE_COUNT}
 # Another library's op may share a name with one of torch's, and not its conditions.
 _TORCHS_OWN = {"torch", "torch._tensor", "torch.nn.functional", "torch._C._nn", "torch._ops.aten"}
-_MOST_COPIED = 1 << 28  # bytes, for a second opinion from the CPU
+_MAX_COPIED = 1 << 28  # bytes, for a second opinion from the CPU
 _FATAL = ("device-side assert triggered", "illegal memory access")
 
 
@@ -94,7 +94,7 @@ def _violation(func: Callable[..., Any], arguments: Arguments) -> Violation | No
     call = _as_the_kernel_reads(op_call(func, arguments, describe, {}))  # unnamed again
     found = (x for function in rules_for(call) for x in apply(function, call) or ())
     violation = next((x for x in found if x.check in _ASSERTED), None)
-    if violation is None or sum(x.numel * x.dtype.itemsize for x in operands) > _MOST_COPIED:
+    if violation is None or sum(x.numel * x.dtype.itemsize for x in operands) > _MAX_COPIED:
         return violation
     return None if _passes_on_the_cpu(func, arguments) else violation
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from tensorscope.checks.catalog import CHECKS
 from tensorscope.checks.lineage.wording import step_phrase
-from tensorscope.checks.numerics.nonfinite_tracker import Witness
+from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.checks.numerics.verdicts import numerical_findings
 from tensorscope.checks.numerics.wording import NONFINITE, NONFINITE_SOURCE
 from tensorscope.checks.rules.placement import META_TENSOR
@@ -51,7 +51,7 @@ class Exemption:
 @dataclass
 class Diagnosis:
     replayer: Replayer
-    witness: Witness
+    tracker: NonfiniteTracker
     exemptions: Sequence[Exemption]  # the scope's own list, so later ones apply too
     inspect: Callable[[Record], list[Finding]]  # by the rules of the model's format
     crash: list[Finding] = field(default_factory=list)
@@ -66,7 +66,7 @@ class Diagnosis:
         nonfinite = [x for x in rest if x.check in (NONFINITE.code, NONFINITE_SOURCE.code)]
         if all(x.op == "grad" for x in nonfinite):  # those only saw a bad gradient being read
             named = self.gradients.findings if self.gradients else []
-            if closer := named or self.witness.audit.findings(self.replayer.record):
+            if closer := named or self.tracker.audit.findings(self.replayer.record):
                 rest = [x for x in rest if x not in nonfinite] + closer
         crash = [self._with_nonfinite_cause(found, nonfinite) for found in self.crash]
         shown = [x for x in (*crash, *rest) if not any(rule.covers(x) for rule in self.exemptions)]
@@ -99,7 +99,7 @@ class Diagnosis:
             findings += silent_findings(record, self.replayer.names)
             # What a meta weight leaves is old memory, and any NaN in that is chance.
             if not any(found.check == META_TENSOR.code for found in findings):
-                findings += numerical_findings(self.witness, self.replayer, suspicious)
+                findings += numerical_findings(self.tracker, self.replayer, suspicious)
             findings += self.inspect(record)
         except Exception as bug:  # it must not stand between the user and the rest
             record.note(f"Tensorscope failed while checking the run: {bug!r}")

@@ -10,7 +10,7 @@ import torch
 from tensorscope.checks.catalog import Violation, define
 from tensorscope.checks.lineage.search import find_cause
 from tensorscope.checks.located import finding
-from tensorscope.checks.numerics.nonfinite_tracker import Witness
+from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.checks.numerics.verdicts import nonfinite_cause
 from tensorscope.checks.operands import Dtype, Operand, Rank, Size, Values
 from tensorscope.checks.rules.conditions import first_outside
@@ -76,8 +76,8 @@ def _parse_range(limits: Sequence[float | None]) -> tuple[float, float]:
 class Inspector:
     """Checks expectations during one run. A named size holds for one outermost call."""
 
-    def __init__(self, witness: Witness) -> None:
-        self._witness = witness
+    def __init__(self, tracker: NonfiniteTracker) -> None:
+        self._tracker = tracker
         self._sizes: dict[str, tuple[int, str]] = {}
         self._outermost: ModuleCall | None = None
         self._found: dict[object, Finding] = {}
@@ -102,7 +102,7 @@ class Inspector:
                 step = None if operand.value.step is None else record.steps[operand.value.step]
                 cause = find_cause(violation.suspects, record, None, len(record.steps) - 1)
                 if violation.check is EXPECTED_FINITE:
-                    cause = nonfinite_cause(self._witness, operand.value)
+                    cause = nonfinite_cause(self._tracker, operand.value)
                 self._found[key] = replace(
                     finding(violation, [operand], cause),
                     step=operand.value.step,

@@ -18,7 +18,7 @@ from tensorscope.record.notation import listed, nonfinite_text, shape_text, shor
 from tensorscope.record.steps import Record, Statistics, Step
 from tensorscope.replay.replayer import Replay, Replayer
 from tensorscope.torch_compat.internals import autograd_number
-from tensorscope.torch_compat.process_groups import alone
+from tensorscope.torch_compat.process_groups import no_collectives
 from tensorscope.tracing.backward import (
     BackwardPass,
     Node,
@@ -67,7 +67,7 @@ def differentiate(
         return None
     replayer.tape.loss = loss
     with ExitStack() as stack:
-        stack.enter_context(alone(last.state.members()))
+        stack.enter_context(no_collectives(last.state.members()))
         stack.enter_context(replace(last.modes, grad=True, inference=False, autocast=()).entered())
         stack.enter_context(last.state.borrowed())  # checkpointing runs modules again
         seeds = seeds_for(output, loss) if last.modes.grad else []

@@ -9,7 +9,7 @@ from tensorscope.record.findings import Cause, Finding, Sketch
 from tensorscope.record.notation import dtype_text
 from tensorscope.record.steps import Step
 
-_MOST_SKETCHES = 6
+_MAX_SKETCHES = 6
 _NO_CAUSE = Cause()
 
 
@@ -28,7 +28,7 @@ def finding(
         check.description,
         violation.details,
         hint=cause.hint or violation.hint,
-        operands=tuple(_sketch(operand, suspects) for operand in list(shown)[:_MOST_SKETCHES]),
+        operands=tuple(_sketch(operand, suspects) for operand in list(shown)[:_MAX_SKETCHES]),
         cause=cause,
     )
 

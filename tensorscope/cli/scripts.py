@@ -84,7 +84,7 @@ class _ScriptWatch(Watch):
 
     def _report(self, incident: Incident) -> None:
         # An error from before any model ran, such as a typing mistake, is none of our business.
-        if incident.goals or self._watcher.roster.calls or self._watcher.job.world_size > 1:
+        if incident.goals or self._watcher.modules.calls or self._watcher.job.world_size > 1:
             super()._report(incident)
 
     def _whereabouts(self) -> str:
@@ -100,9 +100,9 @@ class _ScriptWatch(Watch):
         watcher = self._watcher
         if self._failed or watcher.job.rank:
             return
-        if watcher.books.steps:
-            say(f"No failure in {counted(watcher.books.iteration, 'iteration')}.")
-        elif watcher.roster.calls:
+        if watcher.metrics.steps:
+            say(f"No failure in {counted(watcher.metrics.iteration, 'iteration')}.")
+        elif watcher.modules.calls:
             say("No exception. No optimizer stepped, so no gradient was checked.")
         else:
             say("No module was called in the main thread of this process, so nothing was checked.")

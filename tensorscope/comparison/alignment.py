@@ -10,7 +10,7 @@ from tensorscope.comparison.measuring import Tolerance, estimate
 from tensorscope.comparison.run import Operation, Point, Weight
 from tensorscope.comparison.tolerances import DEFAULT_RTOL, Tolerances
 
-_MOST_PRODUCT = 3000**2  # of the two lengths; aligning takes time in proportion to it
+_MAX_PRODUCT = 3000**2  # of the two lengths; aligning takes time in proportion to it
 _PLACEMENT = ("dtype", "device")
 
 
@@ -45,7 +45,7 @@ def _searched(
     """First by names in a file, by weights and by values, which hold in any order. Those pairs
     then anchor an alignment of the rest by op and size."""
     ours, theirs = ([x for x in side if _counts(x)] for side in (ours, theirs))
-    if len(ours) * len(theirs) > _MOST_PRODUCT:
+    if len(ours) * len(theirs) > _MAX_PRODUCT:
         return
     anchors = _by_name(ours, theirs)
     _add_by_weights(ours, theirs, anchors)

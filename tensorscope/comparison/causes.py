@@ -11,8 +11,8 @@ from tensorscope.comparison.weights import Differences
 from tensorscope.record.graph import Attribute
 from tensorscope.record.notation import dtype_text, listed, number_text, shape_text
 
-_MOST_OPS = 200  # looked at behind one row
-_MOST_LISTED = 8
+_MAX_OPS = 200  # looked at behind one row
+_MAX_LISTED = 8
 _EMPTY_ROW = (
     "If the mask hides every key from some query, as left padding does, PyTorch gives zeros there "
     "and an export may not."
@@ -65,7 +65,7 @@ class Causes:
     def _behind(self, point: Point) -> list[Operation]:
         found: dict[Operation, None] = {}
         pending = [point]
-        while pending and len(found) < _MOST_OPS:
+        while pending and len(found) < _MAX_OPS:
             if (maker := pending.pop(0).maker) is not None and maker not in found:
                 found[maker] = None
                 pending += [x for x in maker.inputs if x not in self._cuts]
@@ -117,7 +117,7 @@ class Causes:
         if list(map(family, mine)) == list(map(family, others)):
             return ""
         attention = [x for x in (*ours, *theirs) if x.name == "scaled_dot_product_attention"]
-        if not self._spell_alike and (attention or len(mine) + len(others) > _MOST_LISTED):
+        if not self._spell_alike and (attention or len(mine) + len(others) > _MAX_LISTED):
             # An exporter writes the same arithmetic with other ops, so a list would mislead.
             return _EMPTY_ROW if any(len(x.inputs) > 3 for x in attention) else ""
         said = [listed(f"`{x}`" for x in names) or "nothing" for names in (mine, others)]

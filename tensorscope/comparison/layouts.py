@@ -9,7 +9,7 @@ from tensorscope.comparison.measuring import MASK, Tolerance, measure, plain
 
 Adapter = Callable[[torch.Tensor], torch.Tensor]
 
-_MOST_AXES = 5
+_MAX_AXES = 5
 
 
 def best_layout(
@@ -23,7 +23,7 @@ def best_layout(
     if reference.numel() != candidate.numel() or (fits and not any_shape):
         return None
     ours, theirs = reference.squeeze().shape, candidate.squeeze().shape
-    orders = itertools.permutations(range(len(theirs))) if len(theirs) <= _MOST_AXES else ()
+    orders = itertools.permutations(range(len(theirs))) if len(theirs) <= _MAX_AXES else ()
     layouts: list[Adapter] = [lambda x: x.reshape(shape)]
     layouts += [_permuting(x, shape) for x in orders if tuple(theirs[i] for i in x) == ours]
     if len(layouts) == 1:

@@ -16,9 +16,9 @@ from tensorscope.errors import UsageError
 from tensorscope.graph.from_record import run_graph
 from tensorscope.record.graph import Structure
 from tensorscope.record.steps import NOWHERE, ModuleCall, Record, Statistics, Step, Value
-from tensorscope.replay.isolation import rehearsal, understudies
+from tensorscope.replay.isolation import copy_args, rehearsal
 from tensorscope.replay.verifier import Undoer, live_operands
-from tensorscope.torch_compat.global_state import Randomness
+from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.internals import no_torch_function, storage_key, unobserved
 from tensorscope.torch_compat.nesting import mapped, tensors_in
 from tensorscope.tracing.failure import hide_tracer_frames, read_failure, release_frames
@@ -29,7 +29,7 @@ from tensorscope.tracing.sites import users_site
 from tensorscope.tracing.statistics import Meter, statistics
 from tensorscope.tracing.tracer import Tracer
 
-MOST_STEPS = 200_000
+MAX_STEPS = 200_000
 
 # Where a run shows a tensor: an op's name or "input" or "output", the number of that step or
 # call, and the tensor's position there.
@@ -81,7 +81,7 @@ class TorchSide:
     def _trace(self, observer: "_Events", meter: Meter | None) -> tuple[Record, Crash | None]:
         root, crash = root_module(self._model), None
         with ExitStack() as undo:
-            undo.callback(Randomness.now().restore)
+            undo.callback(RngState.now().restore)
             undo.enter_context(torch.inference_mode(False))
             undo.enter_context(torch.set_grad_enabled(self._needs_grad))
             # The fused kernels hide their layers, and zero padded positions as no export does.
@@ -89,7 +89,7 @@ class TorchSide:
             mha.set_fastpath_enabled(False)
             if meter is None:
                 undo.enter_context(warnings.catch_warnings(action="ignore"))  # seen once already
-            args, kwargs = understudies(self._arguments, clone=True)
+            args, kwargs = copy_args(self._arguments, clone=True)
             tracer = Tracer(Names(root), meter, [_Keeper(undo), Undoer(undo), observer])
             try:
                 tracer.start(sys._getframe())
@@ -195,9 +195,9 @@ class _Surveyor(_Events):
         self._borrowed: set[int] = set()  # the storages that were there before the run
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
-        if step.index >= MOST_STEPS:
+        if step.index >= MAX_STEPS:
             self.is_busy = True
-            raise UsageError(f"A comparison takes runs of up to {MOST_STEPS:,} steps.")
+            raise UsageError(f"A comparison takes runs of up to {MAX_STEPS:,} steps.")
         for value, tensor in live_operands(step, arguments):
             if value.step is None:
                 self._borrowed.add(storage_key(tensor))

@@ -188,7 +188,7 @@ def _difference(parts: Parts, cutter: Cutter) -> str:
                 if isinstance(member, torch.Generator):
                     undo.callback(member.set_state, member.get_state())
             if entry:
-                entry.randomness.restore()
+                entry.rng.restore()
             results = main_tensors(parts.body(*parts.examples))
     except Exception as error:
         return f"they raise {type(error).__name__}: {shortened(str(error), 200)}"

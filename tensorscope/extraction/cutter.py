@@ -18,7 +18,7 @@ from tensorscope.extraction.transcriber import Transcriber
 from tensorscope.record.steps import ModuleCall, Record, Site, Value
 from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.verifier import check_repeats
-from tensorscope.torch_compat.global_state import Modes, Randomness
+from tensorscope.torch_compat.global_state import Modes, RngState
 from tensorscope.torch_compat.internals import no_torch_function
 from tensorscope.torch_compat.nesting import main_tensors, mapped, tensors_in
 from tensorscope.torch_compat.patches import running
@@ -44,7 +44,7 @@ class Entry:
     variables: list[Variable]
     settings: dict[str, Any]  # the arguments by name
     modes: Modes
-    randomness: Randomness
+    rng: RngState
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class Cutter(Transcriber):
                 vars(module) if module is not None else {}
             ) | _plain_settings(named)
             self.entry = Entry(
-                call, module, templates, variables, settings, Modes.now(), Randomness.now()
+                call, module, templates, variables, settings, Modes.now(), RngState.now()
             )
         return arguments
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tensorscope.graph.repeats import Repeat, repeats_in
 from tensorscope.record.graph import Cluster, Node, Structure
 
-MOST_CHILDREN = 150  # more than this take too long to lay out, and are cut into parts
+MAX_CHILDREN = 150  # more than this take too long to lay out, and are cut into parts
 _PART = 50
 _FEWEST_FOLDED = 12  # nodes; fewer are easier to read in full
 _DEEPEST = 100  # clusters below this depth join the one round them
@@ -155,7 +155,7 @@ def _folded(boxes: Sequence[Box]) -> list[Box]:
 
 def _in_parts(boxes: Sequence[Box], kind: str = "part") -> Sequence[Box]:
     total, each = len(boxes), 1
-    while len(boxes) > MOST_CHILDREN:
+    while len(boxes) > MAX_CHILDREN:
         each *= _PART
         boxes = [
             _group(kind, piece, min(each, total - number * each), number * each)

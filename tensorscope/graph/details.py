@@ -19,8 +19,8 @@ from tensorscope.record.notation import (
     statistics_text,
 )
 
-_MOST_ROWS = 30
-_MOST_ITEMS = 16  # of a list among the attributes
+_MAX_ROWS = 30
+_MAX_ITEMS = 16  # of a list among the attributes
 Row = tuple[str, ...]  # a name and a text; then maybe a note; then maybe the box that it leads to
 
 
@@ -35,7 +35,7 @@ def details(drawing: Drawing, box: Box) -> dict[str, Any]:
         "Outputs": (_port_row(port, None) for port in drawing.results(box)),
         "Stored tensors": map(_tensor_row, drawing.stored(box)),
     }
-    marks = drawing.marks.get(box, [])[:_MOST_ROWS]
+    marks = drawing.marks.get(box, [])[:_MAX_ROWS]
     return {
         "name": shortened(name_of(box), 500),
         "target": _target(drawing, box),
@@ -97,7 +97,7 @@ def _section(title: str, rows: Iterable[Row]) -> dict[str, Any]:
     remaining = iter(rows)
     shown = [
         [*(shortened(text, 240) for text in row[:3]), *row[3:]]
-        for row in itertools.islice(remaining, _MOST_ROWS)
+        for row in itertools.islice(remaining, _MAX_ROWS)
     ]
     return {"title": title, "rows": shown, "more": sum(1 for _ in remaining)}
 
@@ -117,6 +117,6 @@ def _spelled(value: Attribute) -> str:
     if isinstance(value, Attachment):
         return f"{shape_label(value.shape)} {value.dtype}"
     if isinstance(value, tuple):
-        more = [f"… {len(value) - _MOST_ITEMS:,} more"] * (len(value) > _MOST_ITEMS)
-        return f"[{', '.join([*map(_spelled, value[:_MOST_ITEMS]), *more])}]"
+        more = [f"… {len(value) - _MAX_ITEMS:,} more"] * (len(value) > _MAX_ITEMS)
+        return f"[{', '.join([*map(_spelled, value[:_MAX_ITEMS]), *more])}]"
     return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -20,11 +20,11 @@ from tensorscope.record.collector import collector_paused
 from tensorscope.record.graph import Mark, Structure
 from tensorscope.record.notation import shortened
 
-_MOST_MATCHES = 50
-_MOST_FINDINGS = 50
+_MAX_MATCHES = 50
+_MAX_FINDINGS = 50
 _FULL = 400_000  # characters; one level more still leaves a message under 1 MB
 _CROWDED = 30  # boxes
-_MOST_OF = 0.75
+_MAX_OF = 0.75
 
 
 class Explorer:
@@ -79,7 +79,7 @@ class Explorer:
                 break
             opened.append(box)
             box = max(box.children, key=lambda x: x.size)
-            if box.size < _MOST_OF * len(drawing.flat.nodes):
+            if box.size < _MAX_OF * len(drawing.flat.nodes):
                 break
         return opened[1:]
 
@@ -95,7 +95,7 @@ class Explorer:
             "open": [identity(box) for box in self.opening()],
             "findings": [
                 {"effect": self._stop(x), "cause": self._stop(causes.get(x.finding))}
-                for x in findings[:_MOST_FINDINGS]
+                for x in findings[:_MAX_FINDINGS]
             ],
         }
 
@@ -154,7 +154,7 @@ class Explorer:
         found.sort(key=lambda box: text not in _terms(box))
         matches = [
             {**heading(self.drawing, box), "name": shortened(name_of(box), 500)}
-            for box in found[:_MOST_MATCHES]
+            for box in found[:_MAX_MATCHES]
         ]
         return {"matches": matches, "total": len(found)}
 

@@ -9,7 +9,7 @@ from tensorscope.graph.captions import caption, identity, shape_label
 from tensorscope.graph.drawing import Drawing, Read
 from tensorscope.record.notation import shortened
 
-MOST_READS = 4000  # in one level, which keeps its message small
+MAX_READS = 4000  # in one level, which keeps its message small
 
 
 def level(drawing: Drawing, box: Box) -> list[dict[str, Any]]:
@@ -47,12 +47,12 @@ def heading(drawing: Drawing, box: Box) -> dict[str, Any]:
 
 def _fair_share(counts: Sequence[int]) -> int:
     """The most that each may have, if those that need less leave the rest to the others."""
-    left = MOST_READS
+    left = MAX_READS
     for done, count in enumerate(sorted(counts)):
         if count > (share := left // (len(counts) - done)):
             return share
         left -= count
-    return MOST_READS
+    return MAX_READS
 
 
 def _thinned(reads: list[Read], most: int, starts: Sequence[int]) -> list[Read]:

@@ -14,7 +14,7 @@ from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.statistics import statistics
 
-MOST_SUMMARISED = 2**25  # elements in all, so that a graph never waits for a large model's weights
+MAX_SUMMARISED = 2**25  # elements in all, so that a graph never waits for a large model's weights
 _LEAST_COUNTED = 2**13  # a small tensor takes as long as one of so many elements
 
 
@@ -34,7 +34,7 @@ def parameters_of(names: Names, known: Iterable[Attachment] = ()) -> tuple[Attac
             if name not in found and not torch.nn.parameter.is_lazy(tensor):
                 found[name] = attachment_of(describe(tensor), name, "parameter")
                 tensors[name] = tensor
-        left = MOST_SUMMARISED
+        left = MAX_SUMMARISED
         for name in sorted(tensors, key=lambda name: found[name].elements):
             left -= max(found[name].elements, _LEAST_COUNTED)
             if left >= 0:

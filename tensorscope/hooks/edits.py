@@ -10,7 +10,7 @@ import torch
 from tensorscope.errors import ReplayError
 from tensorscope.hooks.kept import Budget
 from tensorscope.record.notation import bytes_text
-from tensorscope.torch_compat.global_state import Randomness
+from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.internals import version
 from tensorscope.torch_compat.nesting import main_tensors, with_main_tensor
 from tensorscope.tracing.tracer import Tracer
@@ -22,7 +22,7 @@ class Edit:
     tensor: torch.Tensor | None  # None if it did not fit in the budget
     in_place: bool
     requires_grad: bool
-    randomness: Randomness  # a callback may have drawn noise
+    rng: RngState  # a callback may have drawn noise
 
 
 class Edits:
@@ -37,9 +37,7 @@ class Edits:
     ) -> tuple[Any, Edit]:
         """The payload with `new` in it. `new` may be the old tensor, edited in place."""
         old = main_tensors(payload)[position]
-        edit = Edit(
-            position, self._budget.copy(new), new is old, new.requires_grad, Randomness.now()
-        )
+        edit = Edit(position, self._budget.copy(new), new is old, new.requires_grad, RngState.now())
         self._note(tracer, name, side, edit)
         tracer.replace(old, new, name)
         return with_main_tensor(payload, position, new), edit
@@ -78,7 +76,7 @@ class Edits:
             new = old.copy_(edit.tensor)
         else:
             new = edit.tensor.clone().requires_grad_(edit.requires_grad).clone()  # not a leaf
-        edit.randomness.restore()
+        edit.rng.restore()
         tracer.replace(old, new, name)
         return with_main_tensor(payload, edit.position, new)
 

@@ -8,7 +8,7 @@ import comm
 from tensorscope.jupyter.service import Service
 from tensorscope.jupyter.subject import Subject
 
-_MOST_PAGES = 8  # a page that is reloaded or closed cannot say goodbye
+_MAX_PAGES = 8  # a page that is reloaded or closed cannot say goodbye
 
 _pages: deque[tuple[Any, Service]] = deque()
 
@@ -22,7 +22,7 @@ def _opened(channel: Any, message: object) -> None:
     channel.on_msg(lambda request: service.handle(request["content"]["data"]))
     channel.on_close(lambda _: service.close())
     _pages.append((channel, service))
-    if len(_pages) > _MOST_PAGES:
+    if len(_pages) > _MAX_PAGES:
         oldest, its_service = _pages.popleft()
         its_service.close()
         oldest.close()

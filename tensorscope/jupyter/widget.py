@@ -15,7 +15,7 @@ from tensorscope.views.assets import asset
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _LIVE = "application/vnd.tensorscope.live+json"  # the extension falls back to the static HTML
-_MOST_WIDGETS = 50  # each is told of every change
+_MAX_WIDGETS = 50  # each is told of every change
 
 _widgets: deque[tuple[weakref.ref[object], Any, Service]] = deque()
 
@@ -42,7 +42,7 @@ def _make(shown: object) -> Any:
     service = Service(Subject(shown), widget.send)
     widget.on_msg(lambda _, request, buffers: service.handle(request))
     _widgets.append((weakref.ref(shown), widget, service))
-    if len(_widgets) > _MOST_WIDGETS:
+    if len(_widgets) > _MAX_WIDGETS:
         _, oldest, its_service = _widgets.popleft()
         its_service.close()
         oldest.close()

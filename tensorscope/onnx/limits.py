@@ -5,8 +5,8 @@ import onnx
 from tensorscope.errors import LoadError
 from tensorscope.onnx.graph_walk import Body, proto_subgraphs
 
-MOST_NODES = 1_000_000
-MOST_NESTED = 64
+MAX_NODES = 1_000_000
+MAX_NESTED = 64
 
 _SMALLER = "Export a part of the model, or cut one out with onnx.utils.extract_model."
 
@@ -15,7 +15,7 @@ _Key = tuple[str, str, str]
 
 def too_deep() -> LoadError:
     return LoadError(
-        f"its subgraphs and function calls are nested deeper than the limit of {MOST_NESTED}. "
+        f"its subgraphs and function calls are nested deeper than the limit of {MAX_NESTED}. "
         + _SMALLER
     )
 
@@ -43,7 +43,7 @@ def check_limits(model: onnx.ModelProto) -> None:
 
     def measure(body: Body, level: int) -> tuple[int, int]:
         """The nodes in a body, and the levels below it."""
-        if level > MOST_NESTED:
+        if level > MAX_NESTED:
             raise too_deep()
         count, below = _within_limit(len(body.node)), 0
         for node in body.node:
@@ -52,7 +52,7 @@ def check_limits(model: onnx.ModelProto) -> None:
                 inner.append(call(key, level + 1))
             for nodes, levels in inner:
                 count, below = _within_limit(count + nodes), max(below, levels + 1)
-        if level + below > MOST_NESTED:
+        if level + below > MAX_NESTED:
             raise too_deep()
         return count, below
 
@@ -64,9 +64,9 @@ def check_limits(model: onnx.ModelProto) -> None:
 
 
 def _within_limit(count: int) -> int:
-    if count > MOST_NODES:
+    if count > MAX_NODES:
         raise LoadError(
-            f"it has more than the limit of {MOST_NODES:,} nodes, counting a function's at each "
+            f"it has more than the limit of {MAX_NODES:,} nodes, counting a function's at each "
             f"call. {_SMALLER}"
         )
     return count

@@ -8,9 +8,9 @@ import torch
 
 from tensorscope.replay.snapshot import ModuleState, Safe
 from tensorscope.replay.verifier import Undoer
-from tensorscope.torch_compat.global_state import Randomness
+from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.nesting import mapped
-from tensorscope.torch_compat.process_groups import alone
+from tensorscope.torch_compat.process_groups import no_collectives
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.observer import Arguments
 
@@ -22,13 +22,13 @@ def rehearsal(root: torch.nn.Module | None) -> Iterator[Undoer]:
     if root is not None:
         state.include(root, lambda buffer: safe.save(describe(buffer), buffer))
     with ExitStack() as undo:
-        undo.enter_context(alone(state.members()))
-        undo.callback(Randomness.now().restore)
+        undo.enter_context(no_collectives(state.members()))
+        undo.callback(RngState.now().restore)
         undo.enter_context(state.borrowed())
         yield Undoer(undo)
 
 
-def understudies(arguments: Arguments, clone: bool = False) -> Arguments:
+def copy_args(arguments: Arguments, clone: bool = False) -> Arguments:
     """The same tensors in fresh containers, so that a KV cache of the user's does not grow.
 
     With `clone`, for several runs in one rehearsal, the tensors are fresh too.

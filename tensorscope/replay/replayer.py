@@ -17,9 +17,9 @@ from tensorscope.replay.follower import Follower
 from tensorscope.replay.tape import Segment, Slot, Tape
 from tensorscope.replay.verifier import Diverged, Undoer, check_repeats
 from tensorscope.torch_compat import cuda
-from tensorscope.torch_compat.global_state import Randomness
+from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.nesting import main_tensors, mapped
-from tensorscope.torch_compat.process_groups import alone
+from tensorscope.torch_compat.process_groups import no_collectives
 from tensorscope.tracing.module_names import Names, joined
 from tensorscope.tracing.observer import Arguments, Observer, Stopped
 from tensorscope.tracing.ops import identify
@@ -72,8 +72,10 @@ class Replayer:
         segments = self._with_needs(wanted)
         follower = Follower(self.record, self.tape.edits, segments, goal, unfused=grad)
         with ExitStack() as undo:
-            undo.enter_context(alone(y for x in segments if x.state for y in x.state.members()))
-            undo.callback(Randomness.now().restore)
+            undo.enter_context(
+                no_collectives(y for x in segments if x.state for y in x.state.members())
+            )
+            undo.callback(RngState.now().restore)
             meter = Meter(defer=False) if stats else None
             tracer = Tracer(self.names, meter, [Undoer(undo), *observers, follower])
             tracer.record.opened = self.record.opened
@@ -103,8 +105,8 @@ class Replayer:
         borrowed = segment.state.borrowed() if segment.state else nullcontext()
         with modes.entered(), undone(segment.changes), borrowed:
             args, kwargs = self._arguments(segment, follower.begin(segment), grad)
-            if segment.randomness:
-                segment.randomness.restore()
+            if segment.rng:
+                segment.rng.restore()
             try:
                 if segment.call is None:
                     tracer.run_op(

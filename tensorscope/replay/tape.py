@@ -19,7 +19,7 @@ from tensorscope.record.steps import ModuleCall, Step, Value
 from tensorscope.replay.attributes import Attributes, Change
 from tensorscope.replay.snapshot import ModuleState, Safe, Saved
 from tensorscope.torch_compat.cuda import current_stream
-from tensorscope.torch_compat.global_state import Modes, Randomness
+from tensorscope.torch_compat.global_state import Modes, RngState
 from tensorscope.torch_compat.internals import no_torch_function
 from tensorscope.torch_compat.nesting import main_tensors, mapped, tensors_in
 from tensorscope.tracing.module_names import root_module
@@ -49,7 +49,7 @@ class Segment:
     arguments: Any = None  # with a `Slot` for each tensor; None if they could not be copied
     needs: list[Value] = field(default_factory=list)  # outputs of earlier steps
     saved: dict[Value, Saved] = field(default_factory=dict)  # tensors from outside
-    randomness: Randomness | None = None
+    rng: RngState | None = None
     state: ModuleState | None = None
     changes: list[Change] = field(default_factory=list)  # by a model's first call, to its modules
     results: list[Value] = field(default_factory=list)  # with statistics, even if steps have none
@@ -70,7 +70,7 @@ class Tape(Observer):
         self.meter = Meter()
         self.loss: Callable[[Any], torch.Tensor] | None = None  # of the latest `backward`
         self._safe = Safe()
-        self._randomness: Randomness | None = None
+        self._rng: RngState | None = None
         self._state = ModuleState()  # of the latest outermost call
         self._lone: Segment | None = None
         self._met: set[int] = set()
@@ -87,7 +87,7 @@ class Tape(Observer):
             for _, tensor in tensors_in(arguments, objects=False):
                 self._slot(tracer, segment, tensor)
         if RANDOM_OPS.search(step.op):
-            segment.randomness = self._randomness = Randomness.now(self._randomness)
+            segment.rng = self._rng = RngState.now(self._rng)
         self._lone = segment
 
     def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
@@ -130,9 +130,9 @@ class Tape(Observer):
         if not tracer.record.complete:
             return
         self._state = ModuleState()
-        self._randomness = Randomness.now(self._randomness)
+        self._rng = RngState.now(self._rng)
         segment = Segment(call.start, target, Modes.now(), call)
-        segment.randomness, segment.state = self._randomness, self._state
+        segment.rng, segment.state = self._rng, self._state
         self.segments.append(segment)
         # An object that refuses to be copied costs the replay, never the run.
         with no_torch_function(), contextlib.suppress(Exception):

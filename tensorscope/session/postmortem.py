@@ -9,7 +9,7 @@ from torch import nn
 from tensorscope.api.trace import Trace
 from tensorscope.errors import HookError, UsageError
 from tensorscope.loading.sources import Loaded
-from tensorscope.replay.isolation import rehearsal, understudies
+from tensorscope.replay.isolation import copy_args, rehearsal
 from tensorscope.session.recording import Recording, Setup
 from tensorscope.session.workspace import workspace
 from tensorscope.torch_compat.internals import MODULE_CALL
@@ -68,7 +68,7 @@ def _rerun(module: nn.Module, arguments: Arguments, caller: FrameType) -> Trace:
     from_callers_line = invoker(caller)
     with rehearsal(module) as undoer:
         recording = Recording(Setup(Loaded(module, name)), [undoer])
-        from_callers_line(recording.run, (module, *understudies(arguments)), {})
+        from_callers_line(recording.run, (module, *copy_args(arguments)), {})
     recording.tracer.record.note(
         f"This is a rerun of the {name} call that crashed, on the arguments that it had."
     )

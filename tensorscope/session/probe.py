@@ -6,7 +6,7 @@ from tensorscope.api.trace import Trace
 from tensorscope.checks.probing.experiments import Bench
 from tensorscope.checks.probing.fingerprints import Fingerprints
 from tensorscope.checks.probing.trials import Trial, run_trial
-from tensorscope.replay.isolation import rehearsal, understudies
+from tensorscope.replay.isolation import copy_args, rehearsal
 from tensorscope.session.recording import Recording, Setup
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.observer import Arguments
@@ -19,16 +19,16 @@ def probe(
 
     def rerun(changed: Arguments) -> Trial:
         with rehearsal(root) as undoer:
-            return run_trial(model, Names(root), understudies(changed), undoer)
+            return run_trial(model, Names(root), copy_args(changed), undoer)
 
     with rehearsal(root) as undoer:
         prints = Fingerprints()
         recording = Recording(replace(setup, hooks=[]), [undoer, prints])
-        trace = recording.run(model, *understudies(arguments, clone=True))
+        trace = recording.run(model, *copy_args(arguments, clone=True))
         if trace.error is not None:
             return trace
         bench = Bench(recording.tracer.record, Trial.of(prints, trace.output), arguments, rerun)
-        second = run_trial(model, Names(root), understudies(arguments, clone=True), undoer)
+        second = run_trial(model, Names(root), copy_args(arguments, clone=True), undoer)
 
     findings = [bench.repeatability(second)]
     # A model with a generator of its own differs everywhere, whatever is changed.

@@ -10,7 +10,7 @@ from tensorscope.api.trace import Trace
 from tensorscope.checks.crashes.explain import explain
 from tensorscope.checks.diagnosis import Diagnosis, Exemption
 from tensorscope.checks.expectations import Inspector
-from tensorscope.checks.numerics.nonfinite_tracker import Witness
+from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.errors import UsageError, warn
 from tensorscope.hooks.edits import Edits
 from tensorscope.hooks.kept import DEFAULT_BUDGET, Budget, Tensors
@@ -22,7 +22,7 @@ from tensorscope.record.steps import NOWHERE
 from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.tape import Tape
 from tensorscope.session.workspace import workspace
-from tensorscope.tracing.cuda_memory import Gauge
+from tensorscope.tracing.cuda_memory import CudaMemoryObserver
 from tensorscope.tracing.failure import hide_tracer_frames, read_failure, release_frames
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.observer import Arguments, Observer, OutputCatcher, Stopped
@@ -70,16 +70,23 @@ class Recording:
         self._caller = NOWHERE
         self._budget = Budget(setup.budget)
         edits, tensors, names = Edits(self._budget), Tensors(self._budget), Names(setup.loaded.root)
-        self.edits, witness = edits, Witness()
-        self._inspector = Inspector(witness)
+        self.edits, tracker = edits, NonfiniteTracker()
+        self._inspector = Inspector(tracker)
         self.hooks = HookRunner(setup.hooks, tensors, edits, self._inspector.inspect, has_body)
         self._tape = Tape(edits, has_body)
         self._outputs = OutputCatcher()
-        watching = [witness] if setup.stats else []
-        everyone = [self._tape, Gauge(), *watching, self.hooks, *observers, self._outputs]
+        watching = [tracker] if setup.stats else []
+        everyone = [
+            self._tape,
+            CudaMemoryObserver(),
+            *watching,
+            self.hooks,
+            *observers,
+            self._outputs,
+        ]
         self.tracer = Tracer(names, Meter() if setup.stats else None, everyone)
         replayer = Replayer(self.tracer.record, self._tape, names)
-        self.diagnosis = Diagnosis(replayer, witness, setup.exemptions, setup.loaded.inspected)
+        self.diagnosis = Diagnosis(replayer, tracker, setup.exemptions, setup.loaded.inspected)
         self.trace = Trace(setup.loaded.name, self.diagnosis, self.hooks)
 
     def run(

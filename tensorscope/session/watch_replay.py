@@ -25,10 +25,10 @@ from tensorscope.torch_compat.nesting import mapped
 from tensorscope.tracing.backward import run_backward, step_finder
 from tensorscope.tracing.failure import read_failure
 from tensorscope.tracing.tracer import Tracer
-from tensorscope.training.distributed.first_fault import Onset, onset_of
+from tensorscope.training.distributed.first_fault import FirstFault, first_fault_of
 from tensorscope.training.history import History
 from tensorscope.training.incidents import Incident
-from tensorscope.training.log_replay import Reenactment
+from tensorscope.training.log_replay import LogReplay
 from tensorscope.training.replay_log import Entry
 from tensorscope.training.watcher import Watcher
 
@@ -49,10 +49,10 @@ def retrace(setup: Setup, watcher: Watcher, incident: Incident) -> Trace:
     hooks = [x for x in setup.hooks if x.callback is None or x in watcher.hooks.replacing]
     setup = replace(setup, hooks=hooks, stats=True)
     outline, job = watcher.outline.record(), watcher.job
-    onset = onset_of(watcher.outline, incident)
-    if onset.stage == "received" and job.world_size == 1:
-        onset = Onset()
-    lost_a_peer = onset.stage == "received" and incident.error is not None
+    first_fault = first_fault_of(watcher.outline, incident)
+    if first_fault.stage == "received" and job.world_size == 1:
+        first_fault = FirstFault()
+    lost_a_peer = first_fault.stage == "received" and incident.error is not None
     trace, obstacle, goals = None, "", () if lost_a_peer else incident.goals
     # It has no total, since a bar that stops short of one stays in a notebook as a failure.
     bar = tqdm(desc="Replaying", unit=" passes", delay=2, leave=False)
@@ -68,18 +68,18 @@ def retrace(setup: Setup, watcher: Watcher, incident: Incident) -> Trace:
         part = f"{incident.labels[number]} in " if incident.labels else ""
         trace._record.notes.insert(0, f"This is a replay of {part}iteration {incident.iteration}.")
         if _shows(trace, incident):
-            if onset.stage == "received":  # a reentrant checkpoint hid it from the outline
-                onset = Onset("backward", watcher.outline.moment)
+            if first_fault.stage == "received":  # a reentrant checkpoint hid it from the outline
+                first_fault = FirstFault("backward", watcher.outline.moment)
             break
     else:
         trace = trace or _unreplayed(outline, watcher.outline.gradients())
-        _add_what_was_seen(trace, watcher, incident, obstacle, onset)
+        _add_what_was_seen(trace, watcher, incident, obstacle, first_fault)
     bar.close()
-    _add_lead_up(trace._record, watcher.books.history, incident.iteration)
+    _add_lead_up(trace._record, watcher.metrics.history, incident.iteration)
     trace._name = f"{setup.loaded.name}, iteration {incident.iteration}"
     place = job.rank, job.world_size, incident.iteration, job.name, time.time()
-    loss = _loss_text(watcher.books.history, incident.iteration)
-    trace._provenance = Provenance(*place, loss, onset.stage, onset.moment)
+    loss = _loss_text(watcher.metrics.history, incident.iteration)
+    trace._provenance = Provenance(*place, loss, first_fault.stage, first_fault.moment)
     if incident.error is not None:
         trace._finish(None, incident.error, returned=False)
     return trace
@@ -89,15 +89,15 @@ def _replayed(setup: Setup, watcher: Watcher, incident: Incident, goal: Entry | 
     if goal is None:
         raise ReplayError("Its inputs were not kept.")
     with ExitStack() as undo, warnings.catch_warnings(action="ignore"):
-        reenactment, seeds = Reenactment(goal, undo), []
-        observers = [reenactment, Undoer(undo)]
+        log_replay, seeds = LogReplay(goal, undo), []
+        observers = [log_replay, Undoer(undo)]
         recording = Recording(setup, observers, True, expects_model=False, announces=False)
         trace, replayer = recording.trace, recording.diagnosis.replayer
-        watcher.roster.extended(replayer.names)
+        watcher.modules.extended(replayer.names)
         try:
             with recording:
                 recording._caller = goal.site
-                seeds = reenactment.run(recording.tracer)
+                seeds = log_replay.run(recording.tracer)
         except Exception as error:
             if not any(type(error) is type(x) for x in _with_causes(incident.error)):
                 raise
@@ -127,22 +127,22 @@ def _unreplayed(outline: Record, gradients: Gradients | None) -> Trace:
 
 
 def _add_what_was_seen(
-    trace: Trace, watcher: Watcher, incident: Incident, obstacle: str, onset: Onset
+    trace: Trace, watcher: Watcher, incident: Incident, obstacle: str, first_fault: FirstFault
 ) -> None:
     record, observed = trace._record, trace._diagnosis.observed
     if obstacle:
         kept = " Its module calls are in trace.modules." * bool(record.calls and not record.steps)
         record.note(f"Iteration {incident.iteration} was not replayed in full. {obstacle}{kept}")
-    elif incident.goals and incident.error is None and onset.stage != "received":
+    elif incident.goals and incident.error is None and first_fault.stage != "received":
         record.note(_NOT_REPEATED)
-    if onset.finding is not None:
-        observed.append(onset.finding)
+    if first_fault.finding is not None:
+        observed.append(first_fault.finding)
     if incident.error is not None:
         module = watcher.outline.innermost_failure()
         observed[:0] = [replace(x, module=module) for x in _explained(incident.error, watcher)]
     elif incident.finding is not None and not _shows(trace, incident):
         observed.append(incident.finding)
-    if onset.stage == "received":
+    if first_fault.stage == "received":
         observed[:] = [replace(x, cause=_RECEIVED, hint=_ASK_THE_OTHERS) for x in observed]
 
 
@@ -161,7 +161,7 @@ def _add_lead_up(record: Record, history: History, iteration: int) -> None:
 
 def _explained(error: Exception, watcher: Watcher) -> list[Finding]:
     """From the traceback alone."""
-    idle = Tracer(watcher.roster.names, None)
+    idle = Tracer(watcher.modules.names, None)
     return explain(read_failure(error, idle, NOWHERE), Record(), idle.flow)
 
 

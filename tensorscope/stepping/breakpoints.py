@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import torch
 
 from tensorscope.checks.numerics.masks import has_infinite_constant
-from tensorscope.checks.numerics.nonfinite_tracker import Witness
+from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.errors import HookError
 from tensorscope.hooks.targets import Target
 from tensorscope.record.steps import Record
 from tensorscope.stepping.events import Event
-from tensorscope.torch_compat.global_state import Randomness
+from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.statistics import statistics
 from tensorscope.tracing.tracer import Tracer
@@ -34,7 +34,7 @@ class Trap:
     verdicts: dict[int, bool] = field(default_factory=dict)  # by moment
     _hits: list[int] = field(default_factory=list)  # the moments at which it held, in order
 
-    def springs(self, event: Event, tracer: Tracer, witness: Witness) -> bool:
+    def springs(self, event: Event, tracer: Tracer, tracker: NonfiniteTracker) -> bool:
         if not self.enabled or (event.kind == "entry") != self.on_entry or event.error:
             return False
         kind = event.kind if event.kind in ("op", "tap", "node") else "module"
@@ -43,7 +43,7 @@ class Trap:
             return False
         if event.moment not in self.verdicts:
             self.verdicts[event.moment] = False  # it stays so if the condition raises
-            if self._holds(event, tracer, witness):
+            if self._holds(event, tracer, tracker):
                 self.verdicts[event.moment] = True
                 bisect.insort(self._hits, event.moment)
         return self.stops_at(event.moment)
@@ -67,13 +67,13 @@ class Trap:
             self.target.name_for(*point) is None for point in points
         )
 
-    def _holds(self, event: Event, tracer: Tracer, witness: Witness) -> bool:
+    def _holds(self, event: Event, tracer: Tracer, tracker: NonfiniteTracker) -> bool:
         if self.when is None:
             return True
         tensors = main_tensors(event.arguments if self.on_entry else event.output)
         if isinstance(self.when, str):
-            return any(_is_faulty(tensor, event, tracer, witness) for tensor in tensors)
-        randomness = Randomness.now()  # a condition that draws numbers must not change dropout
+            return any(_is_faulty(tensor, event, tracer, tracker) for tensor in tensors)
+        rng = RngState.now()  # a condition that draws numbers must not change dropout
         try:
             with torch.no_grad():
                 verdict = self.when(tensors[0]) if tensors else False
@@ -84,17 +84,19 @@ class Trap:
                 f"{type(error).__name__}: {error}"
             ) from error
         finally:
-            randomness.restore()
+            rng.restore()
 
 
-def _is_faulty(tensor: torch.Tensor, event: Event, tracer: Tracer, witness: Witness) -> bool:
+def _is_faulty(
+    tensor: torch.Tensor, event: Event, tracer: Tracer, tracker: NonfiniteTracker
+) -> bool:
     """Whether it has a NaN, or an inf that is no mask."""
     value = tracer.flow.read(tensor)
     stats = value.stats or statistics(tensor)
     if stats is None or stats.finite or stats.nan:
         return bool(stats and stats.nan)
-    if (value, "inf") in witness.trails:
-        return witness.trail(value) is not None
+    if (value, "inf") in tracker.trails:
+        return tracker.trail(value) is not None
     # Nothing has followed this one from its birth: statistics are off, or still on a device.
     if event.step is not None:
         if has_infinite_constant(event.step):

@@ -138,8 +138,8 @@ class Pauser(Observer):
         order, traps = self.order, []
         if order.notes_traps and self._traps:
             try:
-                tracer, witness = self.run.tracer, self.run.diagnosis.witness
-                traps = [trap for trap in self._traps if trap.springs(event, tracer, witness)]
+                tracer, tracker = self.run.tracer, self.run.diagnosis.tracker
+                traps = [trap for trap in self._traps if trap.springs(event, tracer, tracker)]
             except HookError as error:
                 complaint = error
         reached = order.goal(event) or (traps and order.obeys_traps) or self._is_urgent()

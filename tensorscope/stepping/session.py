@@ -18,7 +18,7 @@ from tensorscope.stepping.rewinding import Rewinder
 from tensorscope.stepping.surroundings import Surroundings
 from tensorscope.stepping.worker import Worker
 from tensorscope.torch_compat.composites import is_composite
-from tensorscope.torch_compat.global_state import Modes, Randomness
+from tensorscope.torch_compat.global_state import Modes, RngState
 from tensorscope.torch_compat.process_groups import has_peers
 from tensorscope.tracing.failure import Failure
 from tensorscope.tracing.observer import Arguments, Observer, Stopped, writes_in_place
@@ -46,7 +46,7 @@ class Session(Generic[PassT]):
         self.draft = Draft(None)
         self.stopped = False
         self._arguments, self._set_up, self._perform = arguments, set_up, perform
-        self._surroundings, self._seed = Surroundings(), Randomness.now()
+        self._surroundings, self._seed = Surroundings(), RngState.now()
         self._history = History()
         self._lock = threading.RLock()
         self._launch()

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from tensorscope.stepping.surroundings import Surroundings, output_routes
 from tensorscope.torch_compat import cuda
-from tensorscope.torch_compat.global_state import Randomness
+from tensorscope.torch_compat.global_state import RngState
 from tensorscope.tracing.observer import Stopped
 
 _GRACE = 1  # seconds for a stopped pass to come to an op, before it is stopped where it is
@@ -19,7 +19,7 @@ _PATIENCE = 5  # seconds more, for one that is stuck outside Python
 
 class Worker:
     def __init__(
-        self, work: Callable[[], None], surroundings: Surroundings, seed: Randomness
+        self, work: Callable[[], None], surroundings: Surroundings, seed: RngState
     ) -> None:
         """The work draws from `seed` onwards, whatever is drawn elsewhere while it is paused."""
         self.finished = False
@@ -84,7 +84,7 @@ class Worker:
     def pause(self) -> None:
         """For the work to call: give the turn away, and return once it is back."""
         cuda.wait()  # each side may be on a stream of its own, and reads what the other wrote
-        self._own = Randomness.now()
+        self._own = RngState.now()
         self._callers.restore(self._own)
         with self._turn:
             self._running = self._stopping
@@ -105,7 +105,7 @@ class Worker:
         for route, value in self._routes.items():
             route.set(value)
         cuda.wait()
-        self._callers = Randomness.now()
+        self._callers = RngState.now()
         self._own.restore(self._callers)
         if self._unwinding:
             raise Stopped

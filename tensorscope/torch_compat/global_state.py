@@ -38,7 +38,7 @@ class Modes:
 
 
 @dataclass(frozen=True, slots=True)
-class Randomness:
+class RngState:
     """The global generators of torch, Python and NumPy."""
 
     cpu: torch.Tensor

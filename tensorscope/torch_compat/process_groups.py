@@ -39,7 +39,7 @@ def has_peers() -> bool:
 
 
 @contextmanager
-def alone(modules: Iterable[nn.Module]) -> Iterator[None]:
+def no_collectives(modules: Iterable[nn.Module]) -> Iterator[None]:
     """For a block that runs these modules again, or differentiates what they gave. It raises
     `ReplayError` rather than talk to another rank. `modules` has those inside each, too."""
     with ExitStack() as undo:

@@ -10,7 +10,7 @@ from tensorscope.tracing.observer import Arguments, Observer
 from tensorscope.tracing.tracer import Tracer
 
 
-class Gauge(Observer):
+class CudaMemoryObserver(Observer):
     def listens(self, event: str) -> bool:
         return super().listens(event) and torch.cuda.is_initialized()
 

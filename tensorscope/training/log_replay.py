@@ -9,14 +9,14 @@ from torch import nn
 
 from tensorscope.errors import ReplayError
 from tensorscope.record.steps import NOWHERE, Step
-from tensorscope.torch_compat.global_state import Randomness
+from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.internals import (
     autograd_number,
     next_autograd_number,
     no_torch_function,
 )
 from tensorscope.torch_compat.nesting import main_tensors, mapped
-from tensorscope.torch_compat.process_groups import alone
+from tensorscope.torch_compat.process_groups import no_collectives
 from tensorscope.tracing.backward import Seeds, without_reentrant_checkpoints
 from tensorscope.tracing.observer import Arguments, Observer
 from tensorscope.tracing.ops import Op, identify
@@ -25,7 +25,7 @@ from tensorscope.tracing.tracer import Tracer
 from tensorscope.training.replay_log import Entry, Inner, Output, Recipe, Slot, outputs_of
 
 
-class Reenactment(Observer):
+class LogReplay(Observer):
     """The modules stay as they were at their calls until `undo` closes: checkpointing runs them
     again in a backward pass."""
 
@@ -33,7 +33,7 @@ class Reenactment(Observer):
         self._undo = undo
         entries = goal.ancestry()
         states = [x.recipe.state for x in entries if x.recipe and x.recipe.state]
-        undo.enter_context(alone(module for state in states for module in state.members()))
+        undo.enter_context(no_collectives(module for state in states for module in state.members()))
         self._recipes = {entry: _usable(entry) for entry in entries}
         self._tensors: dict[Output | Inner, torch.Tensor] = {}
         self._wanted: set[Output | Inner | None] = set()
@@ -44,7 +44,7 @@ class Reenactment(Observer):
     def run(self, tracer: Tracer) -> Seeds:
         """If the goal is a backward pass, return what it was given. That pass is not run."""
         self._here = users_site(sys._getframe())
-        self._undo.callback(Randomness.now().restore)
+        self._undo.callback(RngState.now().restore)
         self._undo.enter_context(without_reentrant_checkpoints())
         for entry, recipe in self._recipes.items():
             self._entry, tracer.paused = entry, True
@@ -88,8 +88,8 @@ class Reenactment(Observer):
             return filled[slot]
 
         arguments: Arguments = mapped(recipe.arguments, Slot, fill, copy_all=True)
-        if recipe.randomness is not None:
-            recipe.randomness.restore()
+        if recipe.rng is not None:
+            recipe.rng.restore()
         return arguments
 
     def _filled(self, tracer: Tracer, slot: Slot) -> torch.Tensor:

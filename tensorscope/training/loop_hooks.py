@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tensorscope.checks.expectations import Expectation, Inspector
-from tensorscope.checks.numerics.nonfinite_tracker import Witness
+from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.hooks.edits import Edits
 from tensorscope.hooks.kept import Budget, Key, Tensors, point_name
 from tensorscope.hooks.runner import Hook, HookRunner
@@ -26,7 +26,7 @@ from tensorscope.tracing.statistics import Summary, summarise
 from tensorscope.tracing.tracer import Tracer
 from tensorscope.training.readings import Transfer
 
-_MOST_CALLS = 1024  # of one point in one iteration; the statistics cover the latest
+_MAX_CALLS = 1024  # of one point in one iteration; the statistics cover the latest
 
 
 class LoopHooks(HookRunner):
@@ -38,7 +38,7 @@ class LoopHooks(HookRunner):
         self._summaries: dict[str, deque[Summary]] = {}
         self._expected: dict[tuple[Expectation, str], deque[Summary]] = {}
         self._broken: dict[tuple[Expectation, str], str] = {}
-        self._inspector = Inspector(Witness())  # it reports each breach once
+        self._inspector = Inspector(NonfiniteTracker())  # it reports each breach once
         self._last: tuple[Key, weakref.ref[torch.Tensor]] | None = None
 
     @property
@@ -109,7 +109,7 @@ class LoopHooks(HookRunner):
 def _measure(store: dict[Any, deque[Summary]], key: object, tensor: torch.Tensor) -> None:
     with no_torch_function():
         if (summary := summarise(local_part(tensor))) is not None:
-            store.setdefault(key, deque(maxlen=_MOST_CALLS)).append(summary)
+            store.setdefault(key, deque(maxlen=_MAX_CALLS)).append(summary)
 
 
 def _how_broken(expected: Expectation, stats: Statistics) -> str:

@@ -13,12 +13,12 @@ from tensorscope.record.steps import NOWHERE, Site, Statistics
 from tensorscope.training.history import History
 from tensorscope.training.incidents import Incident, bad_gradients, bad_loss
 from tensorscope.training.loop_hooks import LoopHooks
-from tensorscope.training.module_registry import Roster, layer_of
+from tensorscope.training.module_registry import ModuleRegistry, layer_of
 from tensorscope.training.readings import Transfer, exact_norm, gradient_norms, total
 from tensorscope.training.replay_log import Entry, held_by
 
-MOST_HELD = 1 << 30  # bytes of batches in one iteration; past it the earliest cannot be replayed
-MOST_PASSES = 1024  # with no step after them; then they are judged as they are
+MAX_HELD = 1 << 30  # bytes of batches in one iteration; past it the earliest cannot be replayed
+MAX_PASSES = 1024  # with no step after them; then they are judged as they are
 # A GradScaler cures an overflow by skipping and scaling down. These show that it cannot.
 PATIENCE = 3  # iterations in a row with a non-finite loss
 LEAST_SCALE = 2.0**-10
@@ -35,12 +35,12 @@ class Pass:
     is_scaled: bool
 
 
-class Books:
-    def __init__(self, roster: Roster, hooks: LoopHooks) -> None:
+class Metrics:
+    def __init__(self, modules: ModuleRegistry, hooks: LoopHooks) -> None:
         self.history = History()
         self.iteration = 0  # the one that is running
         self.steps = self.skipped = 0
-        self._roster, self._hooks = roster, hooks
+        self._modules, self._hooks = modules, hooks
         self._passes: list[Pass] = []
         self._reached: dict[torch.Tensor, None] = {}  # the parameters of the modules behind them
         self._bad_losses = 0  # in a row
@@ -57,7 +57,7 @@ class Books:
 
     @property
     def is_full(self) -> bool:
-        return len(self._passes) >= MOST_PASSES
+        return len(self._passes) >= MAX_PASSES
 
     def backward(
         self, loss: torch.Tensor, entry: Entry | None, site: Site, is_scaled: bool
@@ -66,7 +66,7 @@ class Books:
         for recipe in filter(None, (x.recipe for x in ancestry)):
             self._reached |= dict.fromkeys(x for x in recipe.parameters if x.is_leaf)
         self._passes.append(Pass(loss, entry, site, held_by(ancestry), is_scaled))
-        excess = sum(x.size for x in self._passes) - MOST_HELD
+        excess = sum(x.size for x in self._passes) - MAX_HELD
         for earlier in self._passes[:-1] if excess > 0 else ():
             if excess > 0:
                 excess, earlier.entry, earlier.size = excess - earlier.size, None, 0
@@ -158,7 +158,7 @@ class Books:
             text, found = bad_loss(losses[first], self._passes[first].site, point)
             kind, (goals, labels) = "loss", self._suspects([first])
         elif bad:
-            names = {id(x): name for name, x in self._roster.names.parameters()}
+            names = {id(x): name for name, x in self._modules.names.parameters()}
             known = [names.get(id(x), f"a tensor of shape {tuple(x.shape)}") for x in bad]
             text, found = bad_gradients(known, self._passes[-1].site if self._passes else NOWHERE)
             kind, (goals, labels) = "gradient", self._suspects(range(len(losses)))
@@ -194,7 +194,7 @@ class Books:
         """Find the parameters of each block of the model, and of each hooked module."""
         self._grouped.update(self._applied, points)
         self._layers = {}
-        for name, parameter in self._roster.names.parameters():
+        for name, parameter in self._modules.names.parameters():
             owners = (name[:end] for end, letter in enumerate(name) if letter == ".")
             for layer in dict.fromkeys(
                 [layer_of(name), *(x for x in owners if x in self._grouped)]

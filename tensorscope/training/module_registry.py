@@ -13,7 +13,7 @@ from tensorscope.tracing.module_names import Names
 _CALLS_PER_NAMING = 256  # `Names` holds every module that it meets, such as a fresh nn.ReLU()
 
 
-class Roster:
+class ModuleRegistry:
     """It holds no module but the root for longer than an iteration."""
 
     def __init__(self, root: nn.Module | None) -> None:

@@ -16,7 +16,7 @@ from torch import nn
 from tensorscope.record.steps import Site
 from tensorscope.replay.snapshot import ModuleState, Saved
 from tensorscope.replay.tape import RANDOM_OPS
-from tensorscope.torch_compat.global_state import Modes, Randomness
+from tensorscope.torch_compat.global_state import Modes, RngState
 from tensorscope.torch_compat.internals import (
     autograd_number,
     next_autograd_number,
@@ -44,7 +44,7 @@ class Recipe:
     modes: Modes
     arguments: Any = None  # with a `Slot` for each tensor
     needs: list["Entry"] = field(default_factory=list)
-    randomness: Randomness | None = None
+    rng: RngState | None = None
     state: ModuleState | None = None
     attributes: list[tuple[nn.Module, dict[str, Any]]] = field(default_factory=list)
     parameters: list[nn.Parameter] = field(default_factory=list)
@@ -101,12 +101,12 @@ class Slot:
         self.unseen = unseen  # the autograd node that made it, if no entry has it as an output
 
 
-class Journal:
+class ReplayLog:
     def __init__(self) -> None:
         self._entries: weakref.WeakSet[Entry] = weakref.WeakSet()
         self._calls: weakref.WeakSet[Entry] = weakref.WeakSet()
         self._count = self._steps = 0
-        self._randomness: Randomness | None = None
+        self._rng: RngState | None = None
 
     def begin(self, target: Callable[..., Any], arguments: Arguments, site: Site) -> Entry:
         """Before the call. If it cannot be noted, that costs the replay and never the loop."""
@@ -164,7 +164,7 @@ class Journal:
 
         recipe.arguments = mapped(arguments, torch.Tensor, slot, objects=is_module, copy_all=True)
         if is_module or RANDOM_OPS.search(identify(target).name):
-            recipe.randomness = self._randomness = Randomness.now(self._randomness)
+            recipe.rng = self._rng = RngState.now(self._rng)
         if isinstance(target, nn.Module):
             recipe.state = ModuleState()
             recipe.state.include(target, lambda buffer: _saved(recipe, buffer))

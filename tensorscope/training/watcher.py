@@ -21,10 +21,10 @@ from tensorscope.training.distributed.outline import Outline
 from tensorscope.training.incidents import Incident
 from tensorscope.training.loop import Run
 from tensorscope.training.loop_hooks import LoopHooks
-from tensorscope.training.metrics import Books
-from tensorscope.training.module_registry import Roster
+from tensorscope.training.metrics import Metrics
+from tensorscope.training.module_registry import ModuleRegistry
 from tensorscope.training.readings import loss_of, own_part
-from tensorscope.training.replay_log import Entry, Journal, is_differentiated
+from tensorscope.training.replay_log import Entry, ReplayLog, is_differentiated
 
 
 class Watcher:
@@ -38,15 +38,15 @@ class Watcher:
         report: Callable[[Incident], None],
     ) -> None:
         self.job = job
-        self.roster, self.hooks, self.outline = Roster(root), LoopHooks(hooks), Outline()
-        self.books = Books(self.roster, self.hooks)
-        self.journalling = True  # until there is nothing more to explain
+        self.modules, self.hooks, self.outline = ModuleRegistry(root), LoopHooks(hooks), Outline()
+        self.metrics = Metrics(self.modules, self.hooks)
+        self.is_logging = True  # until there is nothing more to explain
         self._report = report
-        self._journal, self._sites = Journal(), Sites()
+        self._log, self._sites = ReplayLog(), Sites()
         self._scaled: tuple[Any, Any] = (None, None)  # a loss, and what a GradScaler made of it
 
     def call(self, module: nn.Module, arguments: Arguments, original: Run, frame: FrameType) -> Any:
-        self.roster.meet(module, frame)
+        self.modules.meet(module, frame)
         trains = is_differentiated(arguments, module.parameters())
         observers = [self.outline] if self._is_outlining() else []
 
@@ -54,7 +54,7 @@ class Watcher:
             if not (observers or self.hooks.wanted):
                 return original(module, *arguments[0], **arguments[1])
             self.outline.site = self._sites.users(frame)
-            with self.hooks.tracer(self.roster.names, observers) as tracer:
+            with self.hooks.tracer(self.modules.names, observers) as tracer:
                 return tracer.calls.run(tracer, module, *arguments, original)
 
         return self._noted(module, arguments, frame, trains, run)
@@ -68,21 +68,21 @@ class Watcher:
         def run() -> Any:
             if not self.hooks.reach_ops:
                 return invoke(func, *arguments)
-            with self.hooks.tracer(self.roster.names) as tracer:
+            with self.hooks.tracer(self.modules.names) as tracer:
                 tracer.paused = True
                 return tracer.run_op(op, func, arguments, frame)
 
         return self._noted(func, arguments, frame, trains, run)
 
     def tap(self, name: str, tensor: Any) -> Any:
-        with self.hooks.tracer(self.roster.names) as tracer:
+        with self.hooks.tracer(self.modules.names) as tracer:
             return tracer.tap(name, tensor)
 
     def scaled(self, loss: Any, result: Any) -> None:
         self._scaled = loss, result
 
     def step(self, optimizer: Optimizer, scaler: GradScaler | None, again: bool = False) -> None:
-        self._settle(lambda: self.books.step(optimizer, scaler, again))
+        self._settle(lambda: self.metrics.step(optimizer, scaler, again))
         if self.job.last_iteration is not None:  # it has failed, and goes on only for the others
             with no_torch_function():
                 for group in optimizer.param_groups:
@@ -91,7 +91,7 @@ class Watcher:
 
     def finish(self) -> None:
         """Judge what has happened since the last step."""
-        self._settle(self.books.rest)
+        self._settle(self.metrics.rest)
 
     def crash(self, error: Exception) -> Incident:
         """The traceback has the entry, so an error that the loop catches is never held."""
@@ -103,20 +103,20 @@ class Watcher:
                 if frame.f_code in _RUNNING and frame.f_locals.get("self") is self:
                     entry = frame.f_locals.get("entry")
             link = link.__cause__  # type: ignore[assignment]
-        entry = entry or self._journal.latest()
-        return Incident(self.books.iteration, "error", [entry] if entry else [], error=error)
+        entry = entry or self._log.latest()
+        return Incident(self.metrics.iteration, "error", [entry] if entry else [], error=error)
 
     def close(self) -> None:
-        self._journal.lapse()
-        self.books.close()
+        self._log.lapse()
+        self.metrics.close()
         self.hooks.close()
         self.outline.clear()
-        self.roster.let_go()
+        self.modules.let_go()
         self._scaled = (None, None)
 
     def _is_outlining(self) -> bool:
         self.job.notice()
-        return self.job.has_joined and self.journalling
+        return self.job.has_joined and self.is_logging
 
     def _noted(
         self, target: Run, arguments: Arguments, frame: FrameType, trains: bool, run: Run
@@ -128,13 +128,13 @@ class Watcher:
             entry = entry or self._begin(target, arguments, frame)  # for `crash` to find
             raise
         if entry is not None:
-            self._journal.end(entry, arguments, result)
+            self._log.end(entry, arguments, result)
         return result
 
     def _begin(self, target: Run, arguments: Arguments, frame: FrameType) -> Entry | None:
-        if not self.journalling:
+        if not self.is_logging:
             return None
-        return self._journal.begin(target, arguments, self._sites.users(frame))
+        return self._log.begin(target, arguments, self._sites.users(frame))
 
     def _seeds(self, func: Run, arguments: Arguments) -> list[tuple[Any, Any]]:
         """Each loss with its cotangent or None; empty if torch is about to refuse the call."""
@@ -162,8 +162,8 @@ class Watcher:
             result = run()
         self.hooks.close()
         with no_torch_function(), unobserved():
-            self.books.backward(loss, entry, site, is_scaled)
-        if self.books.is_full:
+            self.metrics.backward(loss, entry, site, is_scaled)
+        if self.metrics.is_full:
             self.finish()
         return result
 
@@ -173,13 +173,13 @@ class Watcher:
                 incidents = judge()
             if all(x.kind == "expectation" for x in incidents) and self.job.is_stopping():
                 text = "Another rank met a NaN or inf, so this one stops with it."
-                incidents.append(Incident(max(self.books.iteration - 1, 0), "peer", [], text))
+                incidents.append(Incident(max(self.metrics.iteration - 1, 0), "peer", [], text))
             for incident in incidents:
                 self._report(incident)
         finally:
-            self._journal.stepped()
+            self._log.stepped()
             self.outline.clear()
-            self.roster.let_go()
+            self.modules.let_go()
 
 
 _RUNNING = (Watcher._noted.__code__, Watcher._backward.__code__)

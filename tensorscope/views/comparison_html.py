@@ -9,7 +9,7 @@ from tensorscope.tracing.source import line_text, place
 from tensorscope.views.comparison_text import error_text, extent, size, summary, verdict
 from tensorscope.views.markup import Html, grid, heading, page, prose, tag
 
-_MOST_ROWS = 600  # keeps a saved notebook small
+_MAX_ROWS = 600  # keeps a saved notebook small
 _LEAD = 3  # rows shown before the first that adds error
 _STYLES = {"ok": "muted", "new": "error", "raised": "error", "inherited": "warning"}
 _HEADINGS = ["#.num", "module", "op", "status", "rel error.num", "new.num", "abs error.num"]
@@ -52,7 +52,7 @@ def _story(row: Row) -> Html:
 def _rows(rows: Sequence[Row], first: Row | None) -> Html:
     """They start just before `first`, as a static table cannot be scrolled there."""
     start = max(next((i for i, row in enumerate(rows) if row is first), 0) - _LEAD, 0)
-    stop = min(start + _MOST_ROWS, len(rows))
+    stop = min(start + _MAX_ROWS, len(rows))
     shown = [_row(i, rows[i], rows[i] is first) for i in range(start, stop)]
     if start:
         shown.insert(0, _gap(counted(start, "earlier row")))
@@ -86,7 +86,7 @@ def _row(number: int, row: Row, is_first: bool) -> Html:
 def _unpaired(unpaired: Sequence[Unpaired]) -> Html:
     rows = (
         tag("tr", tag("td.muted", x.side), tag("td", x.name), tag("td.muted", x.reason))
-        for x in unpaired[:_MOST_ROWS]
+        for x in unpaired[:_MAX_ROWS]
     )
     table = tag("div.scroll.tall.snug", grid("rows", ["side", "module", "reason"], rows))
     return tag("details", tag("summary", f"Not paired ({len(unpaired):,})"), table)

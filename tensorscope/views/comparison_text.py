@@ -7,7 +7,7 @@ from tensorscope.comparison.rows import Result, Row
 from tensorscope.record.notation import counted, listed
 from tensorscope.tracing.source import line_text, place
 
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 _WORTH_SAYING = ("no counterpart", "unreadable")
 
 
@@ -90,7 +90,7 @@ def _name(row: Row) -> str:
 
 
 def _named(names: Iterable[str]) -> str:
-    return listed((f"`{name}`" for name in dict.fromkeys(names)), most=_MOST_NAMED)
+    return listed((f"`{name}`" for name in dict.fromkeys(names)), most=_MAX_NAMED)
 
 
 def _up(number: float) -> str:

@@ -22,7 +22,7 @@ from tensorscope.views.report import Report, findings_text
 from tensorscope.views.trace_html import STATISTICS_HEADINGS, statistics_cells
 
 _CONTEXT = 2  # lines on each side
-_MOST_TENSORS = 4  # inputs, and outputs
+_MAX_TENSORS = 4  # inputs, and outputs
 
 
 def debugger_text(
@@ -117,7 +117,7 @@ def tensors_of(session: Session[Any]) -> Iterator[tuple[str, Value]]:
     inputs = [] if event.kind == "tap" else main_tensors(event.arguments)
     keywords = {id(x): name for name, x in event.arguments[1].items()} if inputs else {}
     for side, tensors in (("in", inputs), ("out", main_tensors(session.draft.output))):
-        for index, tensor in enumerate(tensors[:_MOST_TENSORS]):
+        for index, tensor in enumerate(tensors[:_MAX_TENSORS]):
             value = describe(tensor)
             value.stats = statistics(tensor)
             which = keywords.get(id(tensor), index) if side == "in" else index

@@ -6,16 +6,16 @@ from tensorscope.record.findings import Finding, Sketch
 from tensorscope.tracing.source import line_text, place
 from tensorscope.views.markup import Html, grid, prose, tag, unstyled
 
-_MOST_ROWS = 50
+_MAX_ROWS = 50
 
 
 def findings_html(findings: Sequence[Finding], labels: Iterable[object] | None = None) -> Html:
     if not findings:
         return tag("div", tag("span.badge.good", "No findings"))
     numbered = zip(range(len(findings)) if labels is None else labels, findings, strict=True)
-    rows = [_row(label, found) for label, found in list(numbered)[:_MOST_ROWS]]
-    if len(findings) > _MOST_ROWS:
-        rest = f"{len(findings) - _MOST_ROWS:,} more are in trace.findings."
+    rows = [_row(label, found) for label, found in list(numbered)[:_MAX_ROWS]]
+    if len(findings) > _MAX_ROWS:
+        rest = f"{len(findings) - _MAX_ROWS:,} more are in trace.findings."
         rows.append(tag("tr", tag("td.muted", rest, colspan=3)))
     return tag("div.scroll.fluid", grid("findings", ["Check", "Where", "What went wrong"], rows))
 

@@ -6,7 +6,7 @@ from tensorscope.extraction.signature import Signature
 from tensorscope.record.notation import dtype_text, shape_text
 from tensorscope.views.markup import grid, heading, page, tag
 
-_MOST_LINES = 400
+_MAX_LINES = 400
 
 
 def function_html(
@@ -23,8 +23,8 @@ def function_html(
     )
     settings = (tag("tr", tag("td", key), tag("td", repr(x))) for key, x in attributes.items())
     lines = source.splitlines()
-    if len(lines) > _MOST_LINES:
-        lines[_MOST_LINES:] = ["# The rest is in .source."]
+    if len(lines) > _MAX_LINES:
+        lines[_MAX_LINES:] = ["# The rest is in .source."]
     return page(
         heading(signature.name, *facts),
         tag("div.scroll.tall.snug", grid("rows", ["", "name", "shape", "dtype"], rows)),

@@ -10,7 +10,7 @@ from tensorscope.graph.explorer import Explorer
 from tensorscope.record.notation import counted, shortened
 from tensorscope.views.markup import Html, grid, heading, page, tag
 
-_MOST_ROWS = 60
+_MAX_ROWS = 60
 _ROW_STYLES = {"error": "flagged", "cause": "blamed", "warning": "blamed"}
 
 
@@ -64,9 +64,9 @@ def _facts(drawing: Drawing) -> list[str]:
 def _rows(explorer: Explorer) -> tuple[list[_Row], str]:
     drawing = explorer.drawing
     shown = list(_visible(drawing, drawing.root, set(explorer.opening())))
-    more = len(shown) - _MOST_ROWS
+    more = len(shown) - _MAX_ROWS
     note = f"{counted(more, 'more row')}: see graph.nodes" if more > 0 else ""
-    return [_row(drawing, box) for box in shown[:_MOST_ROWS]], note
+    return [_row(drawing, box) for box in shown[:_MAX_ROWS]], note
 
 
 def _visible(drawing: Drawing, box: Box, opened: Collection[Box]) -> Iterator[Box]:

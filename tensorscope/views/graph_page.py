@@ -14,7 +14,7 @@ from tensorscope.views.assets import asset
 from tensorscope.views.graph_outline import outline_html
 from tensorscope.views.markup import tag
 
-MOST_NODES = 200_000  # a browser has to parse them as one string
+MAX_NODES = 200_000  # a browser has to parse them as one string
 _POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     "worker-src blob:; img-src data: blob:"
@@ -27,9 +27,9 @@ It also includes Preact (MIT licence) and parts of D3 (ISC licence)."""
 
 
 def graph_page(name: str, nodes: int, explorer: Explorer) -> str:
-    if nodes > MOST_NODES:
+    if nodes > MAX_NODES:
         raise UsageError(
-            f"An HTML file holds up to {MOST_NODES:,} nodes, and this graph has {nodes:,}. "
+            f"An HTML file holds up to {MAX_NODES:,} nodes, and this graph has {nodes:,}. "
             "Display it in a notebook, or trace a part of the model."
         )
     return document(

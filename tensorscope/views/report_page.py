@@ -2,7 +2,7 @@
 
 from tensorscope.graph.explorer import Explorer
 from tensorscope.record.steps import Record
-from tensorscope.views.graph_page import MOST_NODES, document, explorer_markup
+from tensorscope.views.graph_page import MAX_NODES, document, explorer_markup
 from tensorscope.views.markup import page, tag
 
 _STYLE = """
@@ -18,7 +18,7 @@ def report_page(name: str, summary: str, record: Record, graph: Explorer | None)
     """`summary` is the trace's own HTML."""
     if graph is None:
         return document(name, _STYLE, summary)
-    if len(record.steps) > MOST_NODES:
-        note = f"The graph is left out: a page holds up to {MOST_NODES:,} nodes."
+    if len(record.steps) > MAX_NODES:
+        note = f"The graph is left out: a page holds up to {MAX_NODES:,} nodes."
         return document(name, _STYLE, summary + page(tag("div.note", note)))
     return document(name, _STYLE, summary + page(tag("b", "Graph")) + explorer_markup(graph))

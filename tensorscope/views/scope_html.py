@@ -15,7 +15,7 @@ from tensorscope.record.notation import bytes_text, counted, dtype_text, listed,
 from tensorscope.tracing.module_names import joined
 from tensorscope.views.markup import Html, grid, heading, page, tag
 
-_MOST_ROWS = 300
+_MAX_ROWS = 300
 
 
 def scope_facts(loaded: Loaded) -> list[str]:
@@ -43,8 +43,8 @@ def scope_html(loaded: Loaded, hooks: Sequence[Hook]) -> str:
         root = nn.Module() if loaded.root is None else loaded.root
         columns = ["module", "type", "parameters.num"]
         every_row = _outline(root, "", _count(root.parameters()))
-    rows = list(itertools.islice(every_row, _MOST_ROWS + 1))
-    if len(rows) > _MOST_ROWS:
+    rows = list(itertools.islice(every_row, _MAX_ROWS + 1))
+    if len(rows) > _MAX_ROWS:
         rest = f"The rest are in scope.{'graph' if loaded.onnx else 'model'}."
         rows[-1] = tag("tr", tag("td.muted", rest, colspan=len(columns)))
     return page(

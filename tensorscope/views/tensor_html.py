@@ -8,7 +8,7 @@ from tensorscope.views.markup import Html, grid, heading, page, tag, unstyled
 from tensorscope.views.tensor_summary import HeatMap, Histogram
 from tensorscope.views.trace_html import STATISTICS_HEADINGS, statistics_cells
 
-MOST_CELLS = (24, 48)  # each is an element of the page
+MAX_CELLS = (24, 48)  # each is an element of the page
 
 
 def tensor_html(name: str, value: Value, bars: Histogram | None, heat: HeatMap | None) -> str:

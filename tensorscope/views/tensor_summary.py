@@ -11,7 +11,7 @@ from tensorscope.record.steps import Statistics
 from tensorscope.tracing.statistics import first_position
 
 _BINS = 48
-_MOST_SAMPLES = 1 << 20
+_MAX_SAMPLES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,10 @@ def histogram(tensor: torch.Tensor, stats: Statistics) -> Histogram | None:
     """Of the finite elements; None if those are all alike."""
     if not stats.min < stats.max:
         return None
-    sampled = tensor.numel() > _MOST_SAMPLES
+    sampled = tensor.numel() > _MAX_SAMPLES
     if sampled:
         generator = torch.Generator().manual_seed(0)
-        picks = torch.randint(tensor.numel(), (_MOST_SAMPLES,), generator=generator)
+        picks = torch.randint(tensor.numel(), (_MAX_SAMPLES,), generator=generator)
         tensor = tensor.detach()[torch.unravel_index(picks, tensor.shape)]
     numbers = _real(tensor).cpu().double().flatten()
     # Halved, so that the span of a float64 tensor cannot overflow.

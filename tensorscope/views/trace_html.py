@@ -17,7 +17,7 @@ from tensorscope.views.findings_html import findings_html
 from tensorscope.views.markup import Html, grid, heading, page, tag
 from tensorscope.views.report import severity_counts
 
-_MOST_ROWS = 1000  # keeps a saved notebook small
+_MAX_ROWS = 1000  # keeps a saved notebook small
 STATISTICS_HEADINGS = ["min.num", "max.num", "mean.num", "std.num", "NaN.num", "inf.num"]
 
 
@@ -49,11 +49,11 @@ def steps_html(steps: Sequence[Step], findings: Sequence[Finding] = ()) -> Html:
     marks = {found.cause.step: "blamed" for found in findings}
     marks |= {found.step: "flagged" for found in findings}
     headings = ["#.num", "op", "module", "shape", "dtype", *STATISTICS_HEADINGS, "time.num", "line"]
-    half = _MOST_ROWS // 2
-    shown = steps if len(steps) <= _MOST_ROWS else [*steps[:half], *steps[-half:]]
+    half = _MAX_ROWS // 2
+    shown = steps if len(steps) <= _MAX_ROWS else [*steps[:half], *steps[-half:]]
     rows = [_step_row(step, marks.get(step.index, "")) for step in shown]
-    if len(steps) > _MOST_ROWS:
-        gap = f"{counted(len(steps) - _MOST_ROWS, 'more step')}: see trace.steps"
+    if len(steps) > _MAX_ROWS:
+        gap = f"{counted(len(steps) - _MAX_ROWS, 'more step')}: see trace.steps"
         rows.insert(half, tag("tr", tag("td.muted", gap, colspan=len(headings))))
     return tag("div.scroll.tall", grid("rows", headings, rows), tabindex=0)
 
@@ -100,7 +100,7 @@ def _modules(calls: Sequence[ModuleCall]) -> Html:
             tag("td", shape_text(call.output.shape) if call.output else "raised" * call.failed),
             statistics_cells(call.output.stats if call.output else None),
         )
-        for call in calls[:_MOST_ROWS]
+        for call in calls[:_MAX_ROWS]
     )
     headings = ["module", "class", "shape", *STATISTICS_HEADINGS]
     return tag("div.scroll.tall", grid("rows", headings, rows), tabindex=0)
@@ -115,6 +115,6 @@ def _kept(kept: Mapping[str, Value]) -> Html:
             tag("td.muted", dtype_text(value.dtype)),
             tag("td.muted", value.device),
         )
-        for name, value in list(kept.items())[:_MOST_ROWS]
+        for name, value in list(kept.items())[:_MAX_ROWS]
     )
     return tag("div.scroll.tall.snug", grid("rows", ["name", "shape", "dtype", "device"], rows))

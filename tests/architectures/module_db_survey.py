@@ -19,7 +19,7 @@ from torch.testing._internal.common_modules import module_db
 import tensorscope as ts
 from tests.architectures.trials import TRIALS, Case
 
-MOST_SAMPLES = 16  # of one module; a few have thousands
+MAX_SAMPLES = 16  # of one module; a few have thousands
 
 
 def cases(entry):
@@ -51,7 +51,7 @@ def main():
             continue
         counts["modules"] += 1
         samples = list(cases(entry))
-        spread = samples[:: math.ceil(len(samples) / MOST_SAMPLES)]
+        spread = samples[:: math.ceil(len(samples) / MAX_SAMPLES)]
         for label, case in spread if options.whole else samples[-1:]:
             counts["samples"] += 1
             for trial in TRIALS:

@@ -79,7 +79,7 @@ def refuses(trace):
 
 @pytest.mark.parametrize("name", INDEXED)
 def test_an_index_is_refused_exactly_if_the_cpu_refuses_it(name, device, monkeypatch):
-    monkeypatch.setattr(device_asserts, "_MOST_COPIED", 0)  # the rules alone have to be right
+    monkeypatch.setattr(device_asserts, "_MAX_COPIED", 0)  # the rules alone have to be right
     op, rng, table = INDEXED[name], random.Random(0), torch.randn(4, 4)
     outcomes = set()
     for odd in (3, 4, 5, 1000, -1, -4, -5, -100):
@@ -149,7 +149,7 @@ def test_the_cpu_overrules_a_rule(device, monkeypatch):
     monkeypatch.setattr(device_asserts, "apply", lambda rule, call: [mistaken])
     x, index = torch.ones(2, device=device), torch.tensor([1], device=device)
     assert ts.trace(lambda: x.index_add_(0, index, x.new_ones(1))).output.tolist() == [1, 2]
-    monkeypatch.setattr(device_asserts, "_MOST_COPIED", 0)
+    monkeypatch.setattr(device_asserts, "_MAX_COPIED", 0)
     assert refuses(ts.trace(lambda: x[index]))
 
 
@@ -159,7 +159,7 @@ def test_what_the_rules_cannot_read_is_left_to_torch(device):
 
 
 def test_another_librarys_op_of_the_same_name_is_left_alone(device, monkeypatch):
-    monkeypatch.setattr(device_asserts, "_MOST_COPIED", 0)
+    monkeypatch.setattr(device_asserts, "_MAX_COPIED", 0)
     library = torch.library.Library(f"wrapping_{device.type}", "DEF")
     library.define("take(Tensor x, Tensor index) -> Tensor")
     library.impl("take", lambda x, index: x[index % len(x)], "CompositeExplicitAutograd")

@@ -9,7 +9,7 @@ from torch import nn
 
 import tensorscope as ts
 from tensorscope.torch_compat import cuda
-from tensorscope.torch_compat.global_state import Randomness
+from tensorscope.torch_compat.global_state import RngState
 from tensorscope.tracing import statistics, tracer
 from tests.saved.sameness import assert_same_views, reopened
 from tests.zoo import Lambda, noted, same
@@ -64,7 +64,7 @@ def test_without_a_replay_a_mask_is_still_no_fault(deferred):
 def test_a_generator_that_started_after_a_snapshot_goes_back_to_its_seed(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda, "is_initialized", lambda: False)
-        before = Randomness.now()
+        before = RngState.now()
     generator = torch.Generator().manual_seed(7)
     first = torch.rand(3, generator=generator)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)

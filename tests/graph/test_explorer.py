@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import tensorscope as ts
-from tensorscope.graph.boxes import MOST_CHILDREN
+from tensorscope.graph.boxes import MAX_CHILDREN
 from tensorscope.graph.captions import TIMES
 from tensorscope.graph.repeats import repeats_in
 from tensorscope.record.graph import Cluster, Node, Port, Structure
@@ -76,7 +76,7 @@ def test_the_boxes_of_each_level_share_out_its_leaves(tmp_path):
             ends = [boxes[key]["start"] if key else 0, *(box["stop"] for box in level)]
             assert [box["start"] for box in level] == ends[:-1]
             assert not key or ends[-1] == boxes[key]["stop"]
-            assert len(level) <= MOST_CHILDREN
+            assert len(level) <= MAX_CHILDREN
 
 
 def test_a_finding_is_marked_from_its_cause_to_where_it_showed():

@@ -91,7 +91,7 @@ def test_a_page_that_cannot_be_written_harms_nothing(tmp_path, monkeypatch):
     for path in (tmp_path, old / "inner.html", None, ""):
         with pytest.raises(SaveError, match="Give the path of a file"):
             graph.to_html(path)
-    monkeypatch.setattr(graph_page, "MOST_NODES", 10)
+    monkeypatch.setattr(graph_page, "MAX_NODES", 10)
     with pytest.raises(ts.UsageError, match="up to 10 nodes, and this graph has 36"):
         graph.to_html(old)
     assert ([*tmp_path.iterdir()], old.read_text()) == ([old], "kept")

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from tensorscope.onnx.hierarchy.structure import MOST_COPIED, structure_of
+from tensorscope.onnx.hierarchy.structure import MAX_COPIED, structure_of
 from tensorscope.onnx.reader.model_reader import read_model
 from tensorscope.record.graph import Attachment, Cluster, Port
 from tests.onnx import files
@@ -103,7 +103,7 @@ def test_each_call_of_a_function_shows_its_own_attributes(tmp_path):
 def test_a_function_called_very_often_is_not_copied_without_end(tmp_path):
     path = write(tmp_path, graph([node("f15", domain="local")]), functions=files.doubling(15))
     nodes = {n.name: n for part in checked(path).with_subgraphs() for n in part.nodes}
-    assert len(nodes) < MOST_COPIED + 100
+    assert len(nodes) < MAX_COPIED + 100
     pointers = [n for n in nodes.values() if n.op != "Relu" and not n.subgraphs]
     assert pointers
     assert all(nodes[n.metadata["function shown at"]].subgraphs for n in pointers)

@@ -183,7 +183,7 @@ def test_a_cell_that_makes_no_sense_is_damage(path, table, column, cell):
 
 
 def test_oversized_tables_are_refused_unread(path, monkeypatch):
-    monkeypatch.setattr(container, "MOST_JSON", 500)
+    monkeypatch.setattr(container, "MAX_JSON", 500)
     with pytest.raises(ts.LoadError, match="more than any trace needs"):
         ts.open(path)
 

@@ -205,7 +205,7 @@ def test_a_fault_that_no_replay_shows_is_still_reported():
 
 
 def test_past_the_limit_on_batches_the_fault_is_reported_without_a_replay(monkeypatch):
-    monkeypatch.setattr(metrics, "MOST_HELD", 200)
+    monkeypatch.setattr(metrics, "MAX_HELD", 200)
     model = Net()
     watch, _ = failure(model, lambda: loops.accumulating(model, batches(2, {0: BAD_LOSS})))
     assert first(watch).details == "The loss is NaN."

@@ -131,7 +131,7 @@ def test_a_long_history_is_bounded_and_keeps_its_spikes():
 
 
 def test_nothing_piles_up_in_a_loop_that_keeps_its_graphs_or_never_steps(monkeypatch):
-    monkeypatch.setattr(metrics, "MOST_PASSES", 4)
+    monkeypatch.setattr(metrics, "MAX_PASSES", 4)
     model, ((x, y),), total = Net(), batches(1), 0
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with ts.load(model).watch() as watch:

@@ -27,7 +27,7 @@ def test_the_icicle_has_each_cluster_under_its_parent():
 
 
 def test_a_large_icicle_is_cut_but_keeps_its_total_and_its_finding(monkeypatch):
-    monkeypatch.setattr(graph_figure, "MOST_TILES", 18)
+    monkeypatch.setattr(graph_figure, "MAX_TILES", 18)
     trace = models.failing()
     (icicle,) = trace.graph.plot().data
     assert len(icicle.ids) <= 18
@@ -74,7 +74,7 @@ def test_a_long_run_stays_small_and_keeps_its_spike(monkeypatch):
         for step in range(2000):
             _ = x * (1e6 if step == 1234 else 1)
 
-    monkeypatch.setattr(trace_figure, "MOST_POINTS", 50)
+    monkeypatch.setattr(trace_figure, "MAX_POINTS", 50)
     figure = ts.trace(spiky, torch.ones(1)).plot()
     line = by_name(figure)["largest magnitude"]
     assert max(len(trace.x) for trace in figure.data) == 50

@@ -38,11 +38,11 @@ _DISCARDS = re.compile(
     r"where|masked_|[gs]etitem|tri[ul]|split|chunk|narrow|select|gather|index_|unbind|diag"
     r"|zero_|fill_|copy_|new_|.*_(like|as)$|to$"
 )
-_MOST_SHARED = 32  # each costs a flag per element, and nearly all are read again soon or never
+_MAX_SHARED = 32  # each costs a flag per element, and nearly all are read again soon or never
 _OPERAND_KEYWORDS = ("input", "other", "exponent")
 
 
-class Witness(Observer):
+class NonfiniteTracker(Observer):
     def __init__(self, replaying: bool = False) -> None:
         """Only in a replay may it make an accelerator wait."""
         self._replaying = replaying
@@ -149,7 +149,7 @@ class Witness(Observer):
             passed.append(Claim(Trail(origins.computed(scene, new), scene.step, scene.value), new))
         if len(passed) > 1:
             self._shared[scene.value] = passed
-            if len(self._shared) > _MOST_SHARED:
+            if len(self._shared) > _MAX_SHARED:
                 del self._shared[next(iter(self._shared))]
         return passed[0].trail if passed else None
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tensorscope.checks.lineage.wording import outside_phrase, step_phrase
 from tensorscope.checks.numerics.grad_audit import uses_loss_scaling
 from tensorscope.checks.numerics.masks import has_infinite_constant
-from tensorscope.checks.numerics.nonfinite_tracker import KINDS, Witness
+from tensorscope.checks.numerics.nonfinite_tracker import KINDS, NonfiniteTracker
 from tensorscope.checks.numerics.trails import Birth
 from tensorscope.checks.numerics.wording import Narrator, unexplained
 from tensorscope.errors import ReplayError
@@ -17,18 +17,20 @@ from tensorscope.replay.tape import Segment
 _GUARD_STEPS = 12  # how many ops a check in Python, such as a distribution's, takes to raise
 
 
-def numerical_findings(witness: Witness, replayer: Replayer, crashed: bool) -> list[Finding]:
+def numerical_findings(
+    tracker: NonfiniteTracker, replayer: Replayer, crashed: bool
+) -> list[Finding]:
     """If `crashed`, what was read last counts as an output: a NaN may be why the run ended."""
     record = replayer.record
-    if not _missed_something(witness, replayer):
-        return _verdicts(witness, Narrator(record), crashed)
+    if not _missed_something(tracker, replayer):
+        return _verdicts(tracker, Narrator(record), crashed)
     # The statistics were off, or still on the GPU while the operands were alive.
-    witness = Witness(replaying=True)
+    tracker = NonfiniteTracker(replaying=True)
     segments = [x for x in replayer.tape.segments if _is_worth_replaying(x, record)]
     try:
-        with replayer.replaying(segments, observers=[witness], stats=True) as replay:
+        with replayer.replaying(segments, observers=[tracker], stats=True) as replay:
             narrator = Narrator(replay.record, replay.follower.original)
-            return _verdicts(witness, narrator, crashed)
+            return _verdicts(tracker, narrator, crashed)
     except ReplayError as error:
         record.note(f"NaN and inf could not be followed to their source. {error}")
         births = _births_by_statistics(record)
@@ -37,9 +39,9 @@ def numerical_findings(witness: Witness, replayer: Replayer, crashed: bool) -> l
         return [unexplained(x, record) for x in found[:1]]
 
 
-def nonfinite_cause(witness: Witness, value: Value) -> Cause:
+def nonfinite_cause(tracker: NonfiniteTracker, value: Value) -> Cause:
     """For a value that was expected to be finite, in which even a mask is a fault."""
-    trail = witness.trails.get((value, "nan")) or witness.trails.get((value, "inf"))
+    trail = tracker.trails.get((value, "nan")) or tracker.trails.get((value, "inf"))
     if trail is None:
         return Cause()
     birth, chain = trail.birth, Narrator(Record()).chain(trail)
@@ -50,17 +52,17 @@ def nonfinite_cause(witness: Witness, value: Value) -> Cause:
     return Cause(f"It was born at {step_phrase(birth.step)}{why}.", birth.step.index, "", chain)
 
 
-def _verdicts(witness: Witness, narrator: Narrator, crashed: bool) -> list[Finding]:
-    if not witness.trails:
+def _verdicts(tracker: NonfiniteTracker, narrator: Narrator, crashed: bool) -> list[Finding]:
+    if not tracker.trails:
         return []
     record = narrator.record
     goals = [(value, "the output") for value in _ends(record)]
     if crashed:
-        goals += [(value, "the error") for value in _read_last(witness, record)]
-    overflows = [x for x in witness.overflows if x.absorbed_by and not _is_gelu(x)]
+        goals += [(value, "the error") for value in _read_last(tracker, record)]
+    overflows = [x for x in tracker.overflows if x.absorbed_by and not _is_gelu(x)]
     reaching: dict[object, Finding] = {}
     for value, goal in goals:
-        if (trail := witness.trail(value)) and _identity(trail.birth) not in reaching:
+        if (trail := tracker.trail(value)) and _identity(trail.birth) not in reaching:
             overflow = _overflow_before(trail.birth, overflows, record)
             reaching[_identity(trail.birth)] = narrator.reaching(trail, goal, overflow)
     found = [x for x in reaching.values() if x.op != "grad"]
@@ -96,11 +98,11 @@ def _ends(record: Record) -> Iterator[Value]:
             yield from step.operands[:1] if step.op == "backward" else ()
 
 
-def _read_last(witness: Witness, record: Record) -> list[Value]:
+def _read_last(tracker: NonfiniteTracker, record: Record) -> list[Value]:
     steps = record.steps[-_GUARD_STEPS:]
     if steps and steps[-1].failed:
         return steps[-1].operands
-    return [value for step in steps for value in step.operands if witness.trail(value)][-1:]
+    return [value for step in steps for value in step.operands if tracker.trail(value)][-1:]
 
 
 def _identity(birth: Birth) -> object:
@@ -116,7 +118,7 @@ def _is_gelu(birth: Birth) -> bool:
     return is_cube and birth.absorbed_by is not None and birth.absorbed_by.op == "tanh"
 
 
-def _missed_something(witness: Witness, replayer: Replayer) -> bool:
+def _missed_something(tracker: NonfiniteTracker, replayer: Replayer) -> bool:
     """Whether there is a sign of anything but masks that the witness did not see."""
     if any(map(_is_nonfinite, _unrecorded_results(replayer))):
         return True
@@ -124,7 +126,7 @@ def _missed_something(witness: Witness, replayer: Replayer) -> bool:
         step
         for step in replayer.record.steps
         for value in step.outputs
-        if _is_nonfinite(value) and not any((value, kind) in witness.trails for kind in KINDS)
+        if _is_nonfinite(value) and not any((value, kind) in tracker.trails for kind in KINDS)
     ]
     return bool(missed) and (
         any(map(_is_nonfinite, replayer.record.results)) or any(map(_may_be_fault, missed))

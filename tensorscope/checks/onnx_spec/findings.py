@@ -19,7 +19,7 @@ from tensorscope.record.steps import Record, Site, Step
 
 ONNX_TYPE = define("onnx-type", "The dtypes in the file must meet the operator's constraints.")
 
-MOST_SHOWN = 20
+MAX_SHOWN = 20
 
 
 def standard_findings(
@@ -41,8 +41,8 @@ def standard_findings(
             broken.append((_type_violation(fault, own[0]), own[0]))
         elif found := next(_misshapen(own, generated), None):
             broken.append(found)
-    shown = [_located(violation, step, record) for violation, step in broken[:MOST_SHOWN]]
-    shown = shown or [_unrun(fault, generated) for fault in list(faults.values())[:MOST_SHOWN]]
+    shown = [_located(violation, step, record) for violation, step in broken[:MAX_SHOWN]]
+    shown = shown or [_unrun(fault, generated) for fault in list(faults.values())[:MAX_SHOWN]]
     if (count := len(broken) + len(faults)) > len(shown):
         record.note(f"{count:,} nodes break the ONNX standard. The findings show {len(shown)}.")
     return shown

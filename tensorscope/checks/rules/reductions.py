@@ -36,7 +36,7 @@ _PICKS = by_op({
     REAL: "argmax argmin median nanmedian",
 })
 # fmt: on
-_MOST_AXES = 64  # the axes to reduce are kept in a bit set
+_MAX_AXES = 64  # the axes to reduce are kept in a bit set
 
 
 @rule(*_TOTALS)
@@ -76,8 +76,8 @@ def pick(
         yield from has_kind(input, _PICKS[op])
     if op in ("amax", "amin", "aminmax"):
         yield from same_dtype(input, *_tensors(out))
-        if input.ndim > _MOST_AXES and dim is not None:
-            yield RANK(f"{input} has {input.ndim} axes; expected at most {_MOST_AXES}.")
+        if input.ndim > _MAX_AXES and dim is not None:
+            yield RANK(f"{input} has {input.ndim} axes; expected at most {_MAX_AXES}.")
 
 
 @rule("sort", "argsort")

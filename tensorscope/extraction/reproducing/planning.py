@@ -21,7 +21,7 @@ from tensorscope.torch_compat.nesting import mapped
 from tensorscope.tracing.observer import writes_in_place
 from tensorscope.tracing.ops import UNINITIALISED
 
-MOST_LINES = 39
+MAX_LINES = 39
 _STEP_COUNTS = (12, 6, 2, 0)  # how many steps before the failing one to try for
 _NONFINITE = {check.code for check in (NONFINITE, NONFINITE_SOURCE, ABSORBED, EXPECTED_FINITE)}
 _BACKWARD = {NONFINITE_GRADIENT.code, BACKWARD_ERROR.code}
@@ -43,7 +43,7 @@ def plan(replayer: Replayer, found: Finding, error: BaseException | None) -> Rep
     """With as many of the steps from the cause on as fit."""
     for most in _STEP_COUNTS:
         reproducer = _attempt(replayer, found, error, most)
-        if reproducer.script.text.count("\n") <= MOST_LINES:
+        if reproducer.script.text.count("\n") <= MAX_LINES:
             break
     return reproducer
 

@@ -30,7 +30,7 @@ from tensorscope.record.findings import Finding
 from tensorscope.tracing.source import place
 
 DATA_FILE = "repro.safetensors"
-_MOST_NAMED = 10  # further tensors from the file are loaded where they are used
+_MAX_NAMED = 10  # further tensors from the file are loaded where they are used
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class _Writer:
                 if not is_written:
                     return self._names.setdefault(variable, code)
             code += ".clone()" if is_written and (self._leaves or not held.is_leaf) else ""
-        if is_written or len(self.definitions) < _MOST_NAMED:
+        if is_written or len(self.definitions) < _MAX_NAMED:
             code = self._define(variable.hint, code, kind_text(variable.value))
         return self._names.setdefault(variable, code)
 

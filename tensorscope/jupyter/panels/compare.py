@@ -11,8 +11,8 @@ from tensorscope.session.workspace import workspace
 from tensorscope.tracing.source import line_text
 from tensorscope.views.comparison_text import error_text, size, summary, verdict
 
-_MOST_ROWS = 100
-_MOST_POINTS = 150
+_MAX_ROWS = 100
+_MAX_POINTS = 150
 _LEAD = 2  # rows before the first that adds error
 
 
@@ -39,7 +39,7 @@ def story(subject: Subject) -> Json:
     result = latest_comparison()._result
     first, rows = result.first, result.rows
     at = next((number for number, row in enumerate(rows) if row is first), None)
-    shown = [*enumerate(rows)][max((at or 0) - _LEAD, 0) :][:_MOST_ROWS]
+    shown = [*enumerate(rows)][max((at or 0) - _LEAD, 0) :][:_MAX_ROWS]
     return {
         "title": f"{result.reference} against {result.candidate}",
         "first": first
@@ -72,7 +72,7 @@ def latest_comparison() -> Comparison:
 def _curve(errors: list[float]) -> list[float]:
     """The largest error in each stretch of rows. One that is not finite counts as 1."""
     errors = [x if math.isfinite(x) else 1.0 for x in errors]
-    width = math.ceil(len(errors) / _MOST_POINTS) or 1
+    width = math.ceil(len(errors) / _MAX_POINTS) or 1
     return [max(errors[start : start + width]) for start in range(0, len(errors), width)]
 
 

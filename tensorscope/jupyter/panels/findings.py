@@ -8,8 +8,8 @@ from tensorscope.jupyter.subject import Subject
 from tensorscope.record.findings import Finding, Link, Sketch
 from tensorscope.record.notation import shape_text
 
-_MOST_ROWS = 200
-_MOST_LINKS = 60
+_MAX_ROWS = 200
+_MAX_LINKS = 60
 _ORDERS: dict[str, Callable[[Finding], Any]] = {
     "severity": lambda found: found.severity,
     "check": lambda found: found.check,
@@ -21,13 +21,13 @@ def page(subject: Subject, text: str, order: str, descending: bool) -> Json:
     numbered = enumerate(subject.required_trace()._findings())
     rows = [(number, found) for number, found in numbered if _mentions(found, text)]
     rows.sort(key=lambda row: _ORDERS[order](row[1]), reverse=descending)
-    return {"total": len(rows), "rows": [_row(*row) for row in rows[:_MOST_ROWS]]}
+    return {"total": len(rows), "rows": [_row(*row) for row in rows[:_MAX_ROWS]]}
 
 
 def story(subject: Subject, number: int) -> Json:
     found = subject.required_trace()._findings()[number]
-    chain, skipped = list(found.cause.chain), max(len(found.cause.chain) - _MOST_LINKS, 0)
-    del chain[_MOST_LINKS // 2 : _MOST_LINKS // 2 + skipped]
+    chain, skipped = list(found.cause.chain), max(len(found.cause.chain) - _MAX_LINKS, 0)
+    del chain[_MAX_LINKS // 2 : _MAX_LINKS // 2 + skipped]
     return {
         "details": found.details,
         "cause": found.cause.text,

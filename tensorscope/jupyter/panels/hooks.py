@@ -9,7 +9,7 @@ from tensorscope.jupyter.subject import Subject, serial
 from tensorscope.session.workspace import workspace
 from tensorscope.views.scope_html import hook_summary
 
-_MOST_NAMES = 50
+_MAX_NAMES = 50
 
 
 def state() -> list[Json]:
@@ -36,7 +36,7 @@ def match(subject: Subject, pattern: str) -> Json:
             target.name_for("op", name)
     names = [name or "the model" for name in target.names]
     remark = "" if names else f"Nothing that has run so far matches.{near_names(first, ops)}"
-    return {"total": len(names), "names": names[:_MOST_NAMES], "remark": remark, "usable": True}
+    return {"total": len(names), "names": names[:_MAX_NAMES], "remark": remark, "usable": True}
 
 
 def add(subject: Subject, pattern: str, on: str = "output") -> None:

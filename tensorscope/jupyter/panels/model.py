@@ -23,7 +23,7 @@ from tensorscope.record.notation import dtype_text, listed, shape_text
 from tensorscope.session.workspace import workspace
 from tensorscope.views.scope_html import scope_facts
 
-_MOST_CHOICES = 50
+_MAX_CHOICES = 50
 _picks = weakref.WeakKeyDictionary[Scope, tuple[str, int | None]]()  # a source, and what it named
 _originals = weakref.WeakKeyDictionary[Scope, Scope]()  # a cast copy cannot be cast back exactly
 
@@ -45,10 +45,10 @@ def choices(subject: Subject) -> Json:
     models = [{"name": name, "kind": type(x).__name__} for name, x in _variables() if _is_model(x)]
     models.sort(key=lambda model: model["kind"] == "function")
     return {
-        "models": models[:_MOST_CHOICES],
+        "models": models[:_MAX_CHOICES],
         "files": _files(MODEL_SUFFIXES),
         "devices": ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))],
-        "inputs": list(_inputs())[:_MOST_CHOICES],
+        "inputs": list(_inputs())[:_MAX_CHOICES],
         "parameters": _parameters(),
     }
 
@@ -129,7 +129,7 @@ def _placement(scope: Scope) -> dict[str, str]:
 
 
 def _files(suffixes: Collection[str]) -> list[str]:
-    return sorted(x.name for x in Path().iterdir() if x.suffix.lower() in suffixes)[:_MOST_CHOICES]
+    return sorted(x.name for x in Path().iterdir() if x.suffix.lower() in suffixes)[:_MAX_CHOICES]
 
 
 def _inputs() -> Iterator[Json]:

@@ -29,7 +29,7 @@ _MOVES: dict[str, Callable[[Debugger], object]] = {
     "reverse": lambda debugger: debugger.resume(backwards=True),
     "stop": Debugger.stop,
 }
-_MOST_LOCALS = 50
+_MAX_LOCALS = 50
 
 
 def state(subject: Subject) -> Json | None:
@@ -111,7 +111,7 @@ def _condition(trap: Any) -> str:
 
 def _locals(frame: FrameType | None) -> list[tuple[str, str]]:
     variables = list(frame.f_locals.items()) if frame else []
-    return [(name, shortened(_brief(value), 120)) for name, value in variables[:_MOST_LOCALS]]
+    return [(name, shortened(_brief(value), 120)) for name, value in variables[:_MAX_LOCALS]]
 
 
 def _brief(value: object) -> str:

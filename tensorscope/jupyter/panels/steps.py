@@ -14,7 +14,7 @@ from tensorscope.jupyter.subject import Subject
 from tensorscope.record.notation import seconds_text
 from tensorscope.record.steps import Step
 
-_MOST_ROWS = 300
+_MAX_ROWS = 300
 
 
 def state(subject: Subject) -> Json | None:
@@ -30,7 +30,7 @@ def state(subject: Subject) -> Json | None:
         "notes": trace.notes,
         "canBackward": trace._returned and trace._diagnosis.gradients is None,
         "canReplay": not isinstance(trace, SavedTrace),
-        "reproducible": list(itertools.islice(_reproducible(trace), _MOST_ROWS)),
+        "reproducible": list(itertools.islice(_reproducible(trace), _MAX_ROWS)),
     }
 
 
@@ -38,7 +38,7 @@ def page(subject: Subject, text: str, nonfinite: bool, start: int, count: int) -
     rows, findings = _matching(subject, text, nonfinite), subject.required_trace()._findings()
     marks = {found.cause.step: "cause" for found in findings}
     marks |= {found.step: found.severity for found in reversed(findings)}
-    shown = rows[start : start + min(count, _MOST_ROWS)]
+    shown = rows[start : start + min(count, _MAX_ROWS)]
     return {
         "total": len(rows),
         "start": start,

@@ -17,13 +17,13 @@ from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.statistics import statistics
 from tensorscope.views.tensor_summary import can_draw, heat_map, histogram, whole_plane
 
-_MOST_CELLS = (96, 128)
-_MOST_NAMES = 1000
+_MAX_CELLS = (96, 128)
+_MAX_NAMES = 1000
 _UNDRAWN: Json = {"sizes": [], "histogram": None, "heat": None}
 
 
 def kept(subject: Subject) -> list[str]:
-    return list(subject.required_trace().tensors)[:_MOST_NAMES]
+    return list(subject.required_trace().tensors)[:_MAX_NAMES]
 
 
 def view(
@@ -49,7 +49,7 @@ def view(
         plane = replace(plane, index=tuple(index))
     if spans is not None:
         plane = replace(plane, spans=((spans[0][0], spans[0][1]), (spans[1][0], spans[1][1])))
-    bars, heat = histogram(tensor, stats), heat_map(tensor, plane, _MOST_CELLS)
+    bars, heat = histogram(tensor, stats), heat_map(tensor, plane, _MAX_CELLS)
     return answer | {
         "sizes": list(tensor.shape),
         "histogram": bars and asdict(bars) | {"edges": [number_text(x) for x in bars.edges]},

@@ -18,7 +18,7 @@ from tensorscope.onnx.convert.pattern_context import Site, either_way
 from tensorscope.onnx.convert.stored import Weight, content, is_constant, is_key
 from tensorscope.onnx.lowering.values import Value
 
-_MOST_SOURCES = 64
+_MAX_SOURCES = 64
 
 
 def linear(site: Site, x: Value, matrix: Value, bias: Value | None = None) -> Value | None:
@@ -97,7 +97,7 @@ def _is_whole_module(site: Site, table: Value, indices: Value) -> bool:
 def _may_be_negative(site: Site, indices: Value) -> bool:
     """Whether the integers come from a difference, as relative positions do."""
     waiting, seen = [indices], {indices}
-    while waiting and len(seen) < _MOST_SOURCES:
+    while waiting and len(seen) < _MAX_SOURCES:
         maker = site.draft.makers.get(waiting.pop())
         if not maker or maker.op_type in ("Shape", "Abs"):
             continue

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from tensorscope.onnx.graph_walk import graphs, subgraphs
 from tensorscope.onnx.hierarchy.slash_names import SlashNames
-from tensorscope.onnx.limits import MOST_NESTED
+from tensorscope.onnx.limits import MAX_NESTED
 from tensorscope.onnx.reader.names import Namer, text
 from tensorscope.record.graph import Cluster
 
@@ -121,7 +121,7 @@ def _dynamo_modules(node: ir.Node) -> list[tuple[str, str]] | None:
     if len(classes) != len(paths):
         classes = [""] * len(paths)
     modules = zip(paths[:-1], classes[:-1], strict=True)  # the last entry is the op itself
-    return [(path, kind.rpartition(".")[2]) for path, kind in modules if path][:MOST_NESTED]
+    return [(path, kind.rpartition(".")[2]) for path, kind in modules if path][:MAX_NESTED]
 
 
 def _strings(node: ir.Node, key: str) -> list[str]:

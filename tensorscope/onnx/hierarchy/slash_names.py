@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from tensorscope.onnx.limits import MOST_NESTED
+from tensorscope.onnx.limits import MAX_NESTED
 
 Parts = tuple[str, ...]
 
@@ -61,7 +61,7 @@ class SlashNames:
 
     def _learn(self, parts: Parts, words: list[str]) -> None:
         """Takes `words` for the path of this scope, if its parts are the tails along that path."""
-        if parts in self._proven or len(words) > 2 * MOST_NESTED:
+        if parts in self._proven or len(words) > 2 * MAX_NESTED:
             return
         paths = iter([".".join(words[: end + 1]) for end in range(len(words))])
         found = [next((path for path in paths if _tail(path) == part), "") for part in parts]
@@ -72,7 +72,7 @@ class SlashNames:
 
 def _parts(name: str) -> Parts:
     """In a pattern, a colon ends a module's path."""
-    return tuple(filter(None, name.replace(":", "_").split("/")[:-1]))[:MOST_NESTED]
+    return tuple(filter(None, name.replace(":", "_").split("/")[:-1]))[:MAX_NESTED]
 
 
 def _tail(path: str) -> str:

@@ -15,7 +15,7 @@ from tensorscope.record.graph import Attachment, Attribute, Cluster, Node, Port,
 
 # Each call of a function has its own copy of the body, until the copies hold this many nodes.
 # Later calls name the first, so a small file cannot ask for a huge graph.
-MOST_COPIED = 20_000
+MAX_COPIED = 20_000
 
 _UNKNOWN_SIZE = re.compile(r"unk__\d+")  # what shape inference calls a size that it cannot tell
 _SHOWN_ELSEWHERE = "pkg.torch.onnx."
@@ -109,7 +109,7 @@ class _Builder:
         }
         if (function := self._functions.get(node.op_identifier())) is not None:
             first = self._first_calls.setdefault(node.op_identifier(), name)
-            if first == name or self._copied < MOST_COPIED:
+            if first == name or self._copied < MAX_COPIED:
                 self._copied += 0 if first == name else 1 + sum(1 for _ in function.all_nodes())
                 inner["function"] = self._call(function, node, attributes)
             else:

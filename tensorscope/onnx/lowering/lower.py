@@ -9,7 +9,7 @@ from onnx.defs import OpSchema
 
 from tensorscope.errors import LoadError, UnsupportedError
 from tensorscope.onnx.hierarchy.scopes import Calls, Origin, origins
-from tensorscope.onnx.limits import MOST_NESTED, MOST_NODES
+from tensorscope.onnx.limits import MAX_NESTED, MAX_NODES
 from tensorscope.onnx.lowering import schemas
 from tensorscope.onnx.lowering.node import Node, RefusalError, refusing_malformed
 from tensorscope.onnx.lowering.program import Program, SourceNode
@@ -72,8 +72,8 @@ class Lowering:
 
     def inline(self, graph: ir.Graph, inputs: Inputs, frame: Frame) -> list[Value | None]:
         """Write a graph's nodes here, and return its outputs."""
-        if frame.depth > MOST_NESTED:
-            raise LoadError(f"Subgraphs and functions are nested more than {MOST_NESTED} deep.")
+        if frame.depth > MAX_NESTED:
+            raise LoadError(f"Subgraphs and functions are nested more than {MAX_NESTED} deep.")
         formals = [value for value in graph.inputs if value.name not in graph.initializers]
         if len(inputs) > len(formals):
             raise RefusalError(f"with {len(inputs)} inputs for a body that takes {len(formals)}")
@@ -94,8 +94,8 @@ class Lowering:
 
     def _node(self, node: ir.Node, frame: Frame) -> None:
         self._count += 1
-        if self._count > MOST_NODES:
-            raise LoadError(f"With its functions expanded the model has over {MOST_NODES:,} nodes.")
+        if self._count > MAX_NODES:
+            raise LoadError(f"With its functions expanded the model has over {MAX_NODES:,} nodes.")
         origin, attributes = _describe(node, self._scopes.get(node, ()), frame)
         schema = find_schema(origin.domain, origin.op_type, origin.opset)
         types = [ir.TypeAndShape(*_type(value)) for value in node.outputs]

@@ -7,11 +7,11 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from tensorscope.errors import LoadError, MissingFileError
-from tensorscope.onnx.limits import MOST_NESTED, too_deep
+from tensorscope.onnx.limits import MAX_NESTED, too_deep
 from tensorscope.record.notation import bytes_text
 
-_MOST_BYTES = 2**31 - 1  # protobuf's own limit
-_MOST_MESSAGES = 3 * MOST_NESTED + 16  # a node, an attribute and a graph per level; then a type
+_MAX_BYTES = 2**31 - 1  # protobuf's own limit
+_MAX_MESSAGES = 3 * MAX_NESTED + 16  # a node, an attribute and a graph per level; then a type
 _AGAIN = "Download or export it again."
 
 
@@ -38,7 +38,7 @@ def _read(path: Path) -> bytes:
         with path.open("rb") as file:
             if problem := _other_format(file.read(256)):
                 raise LoadError(problem)
-            if (size := path.stat().st_size) > _MOST_BYTES:
+            if (size := path.stat().st_size) > _MAX_BYTES:
                 raise LoadError(
                     f"it has {bytes_text(size)}, and an ONNX file holds at most 2 GiB. If it is a "
                     "model's external data, open the .onnx file beside it."
@@ -72,7 +72,7 @@ def _merge(message: Message, contents: memoryview, depth: int) -> None:
 
     So whatever it refuses is taken apart here and given to it a field at a time.
     """
-    if depth > _MOST_MESSAGES:
+    if depth > _MAX_MESSAGES:
         raise too_deep()
     try:
         message.MergeFromString(contents)  # type: ignore[arg-type]

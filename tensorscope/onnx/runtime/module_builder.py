@@ -15,7 +15,7 @@ from torch import nn
 from tensorscope.hooks.nodes import MadeOfNodes, at_node
 from tensorscope.onnx.hierarchy.parameters import Place, places, stored_tensor
 from tensorscope.onnx.hierarchy.scopes import origins, root_class
-from tensorscope.onnx.limits import MOST_NESTED
+from tensorscope.onnx.limits import MAX_NESTED
 from tensorscope.onnx.lowering.values import Value
 from tensorscope.onnx.runtime.generated_model import Generated
 from tensorscope.onnx.runtime.module_functions import AT_NODE, CALL, outline
@@ -144,7 +144,7 @@ def _adopt(
 
 
 def _path(module: str) -> _Path:
-    return tuple(filter(None, module.split(".", 2 * MOST_NESTED))) or ("_",)
+    return tuple(filter(None, module.split(".", 2 * MAX_NESTED))) or ("_",)
 
 
 def _made(root: nn.Module, path: _Path) -> nn.Module:

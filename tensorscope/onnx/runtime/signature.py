@@ -14,7 +14,7 @@ from tensorscope.onnx.reader.weights import to_torch, torch_dtype
 from tensorscope.record.graph import Shape
 from tensorscope.record.notation import counted, dtype_text, listed, shape_text, suggestion
 
-_MOST_LISTED = 12
+_MAX_LISTED = 12
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ def bind(
 ) -> dict[str, Any]:
     """The arguments by their names in the file. Inputs with a default go only by name."""
     positional = [x for x in inputs.values() if not x.has_default]
-    takes = f"The model takes {listed(map(str, positional), most=_MOST_LISTED) or 'no inputs'}."
+    takes = f"The model takes {listed(map(str, positional), most=_MAX_LISTED) or 'no inputs'}."
     if len(args) > len(positional):
         raise UsageError(f"Got {counted(len(args), 'input')} by position. {takes}")
     if any(isinstance(x, Mapping) for x in args):
@@ -62,7 +62,7 @@ def bind(
             raise UsageError(f"The input {name!r} is given twice, by position and by name.")
         given[name] = argument
     if missing := [repr(x.name) for x in positional if x.is_required and x.name not in given]:
-        names = listed(missing, most=_MOST_LISTED)
+        names = listed(missing, most=_MAX_LISTED)
         raise UsageError(f"No value is given for {names}. {takes} See scope.example_inputs().")
     return given
 

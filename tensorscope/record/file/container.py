@@ -17,7 +17,7 @@ from tensorscope.record.paths import given_path
 
 FORMAT, VERSION, SUFFIX = "tensorscope-trace", 1, ".tscope"
 HEADER = "tensorscope.json"
-MOST_JSON = 2 << 30  # bytes; several times what the most steps of a trace take
+MAX_JSON = 2 << 30  # bytes; several times what the most steps of a trace take
 _FIRST_NAME = slice(30, 30 + len(HEADER))  # where ZIP puts the name of the first member
 
 
@@ -93,7 +93,7 @@ class Container:
             )
 
     def json(self, member: str) -> Any:
-        if (size := self.archive.getinfo(member).file_size) > MOST_JSON:
+        if (size := self.archive.getinfo(member).file_size) > MAX_JSON:
             raise ValueError(f"{member} claims {bytes_text(size)}, more than any trace needs")
         return json.loads(self.archive.read(member))
 

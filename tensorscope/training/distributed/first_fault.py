@@ -23,28 +23,28 @@ _TO_SEE_THE_OP = "Run that batch through the model in one process, with scope.ru
 
 
 @dataclass(frozen=True)
-class Onset:
+class FirstFault:
     stage: str = ""  # as in a `Provenance`
     moment: int = 0
     finding: Finding | None = None  # for when there is no replay
 
 
-def onset_of(outline: Outline, incident: Incident) -> Onset:
+def first_fault_of(outline: Outline, incident: Incident) -> FirstFault:
     """After `outline.record`."""
     if incident.kind in ("expectation", "peer") or not (outline.modules or incident.error):
-        return Onset()
+        return FirstFault()
     if incident.error is not None and _lost_a_peer(incident.error):
-        return Onset("received")
+        return FirstFault("received")
     bad = [sight for sight in outline.sights if sight.is_bad]
     # A NaN that reached neither the loss nor a gradient was masked.
     if incident.error is None and all(sight.total is None for sight in bad):
-        return Onset("received")
+        return FirstFault("received")
     if not bad:
-        return Onset("exception", outline.moment)
+        return FirstFault("exception", outline.moment)
     first = bad[0]
     stage, found = _described(outline, first)
     found = found and replace(found, site=first.site)
-    return Onset(stage, first.moment, found)
+    return FirstFault(stage, first.moment, found)
 
 
 def _lost_a_peer(error: BaseException) -> bool:

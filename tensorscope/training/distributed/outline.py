@@ -27,7 +27,7 @@ from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
 from tensorscope.training.readings import own_part
 
-_MOST_SIGHTS = 100_000  # since the last step; then it starts afresh
+_MAX_SIGHTS = 100_000  # since the last step; then it starts afresh
 _KEY = "tensorscope outline"
 
 
@@ -76,7 +76,7 @@ class Outline(Observer):
     def before_outermost(
         self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
     ) -> None:
-        if len(self.sights) > _MOST_SIGHTS:
+        if len(self.sights) > _MAX_SIGHTS:
             self.clear()
         for _, tensor in tensors_in(arguments, objects=False):
             if tensor.is_floating_point():

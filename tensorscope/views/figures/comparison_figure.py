@@ -9,7 +9,7 @@ from tensorscope.comparison.rows import Result, Row
 from tensorscope.views.comparison_text import error_text
 from tensorscope.views.figures.style import INK, ROLE_COLOURS, RULE, label, layout, paragraph
 
-_MOST_POINTS = 2000  # past this, each stretch of rows is drawn as its worst
+_MAX_POINTS = 2000  # past this, each stretch of rows is drawn as its worst
 _BLUE, _TEAL = "#2f7fe8", "#0d9f93"
 _HOVER = "%{hovertext}<extra></extra>"
 
@@ -29,7 +29,7 @@ def comparison_figure(result: Result) -> go.Figure:
     def series(
         name: str, at: _Numbered, read: Callable[[Row], float], **look: object
     ) -> go.Scatter:
-        width = math.ceil(len(at) / _MOST_POINTS) or 1
+        width = math.ceil(len(at) / _MAX_POINTS) or 1
         at = [max(at[i : i + width], key=lambda x: read(x[1])) for i in range(0, len(at), width)]
         return go.Scatter(
             name=name, x=[x for x, _ in at], y=[height(read(x)) for _, x in at], cliponaxis=False,

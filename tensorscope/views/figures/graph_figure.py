@@ -13,7 +13,7 @@ from tensorscope.graph.drawing import Drawing
 from tensorscope.record.notation import bytes_text, counted, seconds_text
 from tensorscope.views.figures.style import INK, ROLE_COLOURS, RULE, label, layout, paragraph
 
-MOST_TILES = 3000
+MAX_TILES = 3000
 _COLUMNS = 5
 # No red or orange, which are for findings.
 _TINTS = ("#4479bd", "#23897f", "#7766bd", "#4a8a52", "#2a86a6", "#9160a8", "#5a69b5")
@@ -64,7 +64,7 @@ def _tiles(drawing: Drawing) -> list[Box]:
     while waiting:
         *_, box = heapq.heappop(waiting)
         children = [x for x in box.children if x.kind not in ("input", "output")]
-        if len(tiles) + len(children) <= MOST_TILES:
+        if len(tiles) + len(children) <= MAX_TILES:
             tiles += children
             for child in children:
                 is_plain = drawing.role(child) not in ROLE_COLOURS

@@ -22,8 +22,8 @@ from tensorscope.record.notation import (
 from tensorscope.record.steps import Record, Statistics, Step, Value
 from tensorscope.views.figures.style import INK, ROLE_COLOURS, RULE, label, layout, paragraph
 
-MOST_POINTS = 1000
-_MOST_FINDINGS = 50
+MAX_POINTS = 1000
+_MAX_FINDINGS = 50
 _NEAR = 1e6  # a limit further than this factor above the values would flatten them
 _BLUE, _TEAL, _MAGENTA = "#2f7fe8", "#0d9f93", "#d411d4"
 _WASH = "rgba(13,159,147,0.22)"
@@ -45,14 +45,14 @@ def trace_figure(name: str, record: Record, findings: Sequence[Finding]) -> go.F
     measured = [_Point(step, x, x.stats) for step in record.steps for x in step.outputs if x.stats]
     # Token ids and positions would tower over the activations.
     points = [x for x in measured if x.value.dtype.is_floating_point] or measured
-    width = math.ceil(len(record.steps) / MOST_POINTS)
+    width = math.ceil(len(record.steps) / MAX_POINTS)
     stretches = _stretches((x for x in points if not math.isnan(x.stats.max)), width)
     peaks = [max(stretch, key=lambda x: x.magnitude) for stretch in stretches]
     limits = {dtype: _limit(dtype) for dtype in {x.value.dtype for x in points}}
     # So would a mask that is filled with the dtype's least value.
     sizes = [x.magnitude for x in peaks if 0 < x.magnitude < limits[x.value.dtype]] or [1.0]
     top = max([*sizes, *(x for x in limits.values() if x < max(sizes) * _NEAR)])
-    stops = list(_stops(findings[:_MOST_FINDINGS]))
+    stops = list(_stops(findings[:_MAX_FINDINGS]))
 
     traces = [
         _line("largest magnitude", peaks, [x.magnitude or None for x in peaks], _BLUE, "y"),

@@ -13,8 +13,8 @@ from tensorscope.views.watch_summary import Summary
 
 Cells = np.ndarray[Any, Any]
 
-_MOST_CELLS = 100_000  # keeps a saved notebook small
-_CURVES, _ROW, _MOST_HEIGHT = 150, 18, 720  # pixels
+_MAX_CELLS = 100_000  # keeps a saved notebook small
+_CURVES, _ROW, _MAX_HEIGHT = 150, 18, 720  # pixels
 _MAGNITUDES = ("grad_norm", "std")  # they span decades
 
 
@@ -28,7 +28,7 @@ def watch_figure(watch: Summary, statistic: str | None) -> go.Figure:
         advice = "" if "std" in offered else " Hook modules to get statistics of their outputs."
         raise UsageError(f"The history has no {statistic!r} by layer. {choice}{advice}")
     layers = _by_layer(history, statistic)
-    body = min(max(_ROW * layers.shape[1], 90), _MOST_HEIGHT)
+    body = min(max(_ROW * layers.shape[1], 90), _MAX_HEIGHT)
     split = body / (body + _CURVES)
     figure = go.Figure([*_curves(history), *_heat(history, layers, statistic, split)])
     axis = {"gridcolor": RULE, "zeroline": False, "automargin": True}
@@ -89,7 +89,7 @@ def _heat(
     else:
         bad = (_by_layer(history, "nan") + _by_layer(history, "inf") > 0).to_numpy()
     values = layers.where(np.isfinite(layers)).to_numpy()
-    starts = np.arange(0, len(layers), -(-layers.size // _MOST_CELLS))
+    starts = np.arange(0, len(layers), -(-layers.size // _MAX_CELLS))
     extreme = np.fmin if statistic == "min" else np.fmax
     values, bad = extreme.reduceat(values, starts).T, np.logical_or.reduceat(bad, starts).T
     # Edges, not centres, because older iterations are thinned and so lie further apart.

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 Columns = dict[str, Any]  # each column's dtype
 
-_MOST_IN_FULL = 50  # findings in plain text
+_MAX_IN_FULL = 50  # findings in plain text
 _TEXT = "str"
 STATISTICS: Columns = dict.fromkeys(("min", "max", "mean", "std"), float)
 STATISTICS |= {"nan": "Int64", "inf": "Int64"}
@@ -48,7 +48,7 @@ class FindingsTable(pd.DataFrame):
 
     def __repr__(self) -> str:
         findings = self._shown()
-        if findings is None or len(findings) > _MOST_IN_FULL:
+        if findings is None or len(findings) > _MAX_IN_FULL:
             return super().__repr__()
         return "\n\n".join(findings_text(findings, self.index)) or "No findings."
 

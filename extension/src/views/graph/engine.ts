@@ -3,7 +3,7 @@ import ELK, { ElkNode } from "elkjs/lib/elk-api.js";
 
 export type Engine = (graph: ElkNode) => Promise<ElkNode>;
 
-const MOST_REMEMBERED = 500;
+const MAX_REMEMBERED = 500;
 
 // Each widget has its own copy of this module, so the worker that they share is on the page.
 const page = globalThis as { tensorscopeLayoutEngine?: Promise<Engine> };
@@ -28,7 +28,7 @@ function start(script: string): Engine {
   const remembered = new Map<string, Promise<ElkNode>>();
   return (graph) => {
     const key = JSON.stringify(graph);
-    if (remembered.size > MOST_REMEMBERED) remembered.clear();
+    if (remembered.size > MAX_REMEMBERED) remembered.clear();
     if (!remembered.has(key)) remembered.set(key, Promise.race([elk.layout(graph), refused]));
     return remembered.get(key)!;
   };

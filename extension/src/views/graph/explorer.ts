@@ -4,7 +4,7 @@ import { Picture, pictureOf } from "./picture";
 import { Box, Details, GraphProps, Overview, Questions, Wanted } from "./protocol";
 import { descendants, pathTo, ROOT, unfold } from "./scene";
 
-const MOST_DRAWN = 2000;
+const MAX_DRAWN = 2000;
 const TOO_MANY = "At most 2,000 boxes are drawn at once. Collapse some first.";
 
 /** Where the viewport should go. Each new one is acted on once. */
@@ -166,13 +166,13 @@ export class Explorer {
     await this.fetchLevels([ROOT.id, ...open]);
     let count = 0;
     const root = unfold(ROOT, (box) => {
-      const isOpen = box === ROOT || (box.opens && open.has(box.id) && count <= MOST_DRAWN);
+      const isOpen = box === ROOT || (box.opens && open.has(box.id) && count <= MAX_DRAWN);
       const all = isOpen ? this.levels.get(box.id)! : [];
       const shown = all.filter((child) => withArithmetic || !child.isArithmetic);
       count += shown.length;
       return shown;
     });
-    if (count > MOST_DRAWN) {
+    if (count > MAX_DRAWN) {
       this.notice = TOO_MANY;
       return false;
     }

@@ -9,9 +9,9 @@ import { closedSize, HEADER, headerWidth, labelWidth, STUB } from "./sizes";
 
 const PADDING = 16;
 const PORT_GAP = 14;
-const MOST_PASSED = 1500; // boxes that wires are routed past, which is what ELK's time grows with
+const MAX_PASSED = 1500; // boxes that wires are routed past, which is what ELK's time grows with
 const SHORT = 4; // past that many, only wires that pass no more than this are routed
-const MOST_POLISHED = 300; // boxes and passings; beyond it a quicker placement is used
+const MAX_POLISHED = 300; // boxes and passings; beyond it a quicker placement is used
 
 export interface Rect {
   x: number;
@@ -87,7 +87,7 @@ export async function layOut(item: Item, engine: Engine): Promise<Level> {
 }
 
 function options(item: Item, passed: number): Record<string, string> {
-  const isQuick = passed + item.children.length > MOST_POLISHED;
+  const isQuick = passed + item.children.length > MAX_POLISHED;
   return {
     "elk.algorithm": "layered",
     "elk.direction": "DOWN",
@@ -114,7 +114,7 @@ function span({ children }: Item, { from, to }: Wire): number {
 function withinBudget(item: Item): { routed: Wire[]; passed: number } {
   const costs = item.wires.map((wire) => (wire.isBlamed ? 0 : span(item, wire)));
   const passed = costs.reduce((sum, cost) => sum + cost, 0);
-  const routed = item.wires.filter((_, index) => passed <= MOST_PASSED || costs[index]! <= SHORT);
+  const routed = item.wires.filter((_, index) => passed <= MAX_PASSED || costs[index]! <= SHORT);
   return { routed, passed };
 }
 

@@ -1,7 +1,7 @@
 /** Answers the explorer's questions from `Explorer.everything()`, as the kernel would. */
 import { Box, Details, GraphProps, Matches, Overview } from "./protocol";
 
-const MOST_MATCHES = 50;
+const MAX_MATCHES = 50;
 
 type Asked = { id: string; ids: string[]; text: string };
 
@@ -31,7 +31,7 @@ export function answersFrom({
     const found = Object.entries(terms).filter(([, own]) => text && own.some(fits));
     found.sort((a, b) => +b[1].includes(text) - +a[1].includes(text));
     const matches = found
-      .slice(0, MOST_MATCHES)
+      .slice(0, MAX_MATCHES)
       .map(([id]) => ({ ...homes.get(id)!.box, name: details[id]!.name }));
     return { matches, total: found.length };
   };

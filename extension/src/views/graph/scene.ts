@@ -1,8 +1,8 @@
 /** The boxes in view and the wires between them, before any has a place. */
 import { Box } from "./protocol";
 
-const MOST_SHAPES = 3; // under one box
-const MOST_ARROWS = 8; // into one box; more than these travel as one bundle
+const MAX_SHAPES = 3; // under one box
+const MAX_ARROWS = 8; // into one box; more than these travel as one bundle
 
 export interface Item {
   box: Box;
@@ -63,7 +63,7 @@ export function connect(root: Item, withArithmetic: boolean): void {
       const source = isArithmetic && !withArithmetic ? undefined : holder(root, leaf);
       return source ? { source, signal: signalOf(source, shape), isBlamed } : [];
     });
-    const bundle = new Set(reads.map((x) => x.signal)).size > MOST_ARROWS ? { label: "" } : null;
+    const bundle = new Set(reads.map((x) => x.signal)).size > MAX_ARROWS ? { label: "" } : null;
     for (const { source, signal, isBlamed } of reads) {
       const arrives = bundle ?? signal;
       for (const [home, from, to] of legs(source, reader)) {
@@ -94,7 +94,7 @@ function signalOf(source: Item, label: string): Signal {
   const signals = [...source.outputs];
   const same = signals.find((signal) => signal.label === label);
   if (same) return same;
-  if (signals.length === MOST_SHAPES) return Object.assign(signals.at(-1)!, { label: "others" });
+  if (signals.length === MAX_SHAPES) return Object.assign(signals.at(-1)!, { label: "others" });
   const signal = { label };
   source.outputs.add(signal);
   return signal;
