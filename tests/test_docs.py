@@ -18,12 +18,13 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # Each page must load the extension itself, and finds no scope, trace, debugger or crash.
 _FORGET = """\
 import os, torch
+from tensorscope.jupyter.current import current
 from tensorscope.session.workspace import workspace
 from tensorscope.jupyter.recent import recent
-if workspace.debugger is not None:
-    workspace.debugger.stop()
+if current.debugger is not None:
+    current.debugger.stop()
 recent.__init__()
-workspace.held.clear()
+workspace.clear()
 for magics in get_ipython().magics_manager.magics.values():
     magics.pop("tensorscope", None)
 get_ipython().extension_manager.loaded.discard("tensorscope")

@@ -11,8 +11,8 @@ import pandas as pd
 
 from tensorscope.api import saved
 from tensorscope.api.graph import Graph
-from tensorscope.api.scope import Scope
-from tensorscope.api.trace import Trace
+from tensorscope.api.scope import Scope, setup_of
+from tensorscope.api.trace import Trace, run_of
 from tensorscope.comparison.colouring import coloured
 from tensorscope.comparison.experiment import Side, compare_sides
 from tensorscope.comparison.mapping import Link, NameMap, parse_mapping
@@ -123,8 +123,12 @@ def compare(
         ours, theirs = _loaded(reference), _loaded(candidate)
         sides = _side(ours, theirs, arguments), _side(theirs, ours, arguments)
         result = compare_sides(*sides, links, rtol, atol, _budget(budgets))
-    diff = workspace.comparison = Comparison(result)
-    return diff
+    return workspace.announce(Comparison(result))
+
+
+def result_of(diff: Comparison) -> Result:
+    """The engine's side of a comparison."""
+    return diff._result
 
 
 def _opened(side: Scope | Trace | Source) -> Scope | Trace | Source:
@@ -146,7 +150,9 @@ def _budget(budgets: list[int]) -> int:
 
 
 def _loaded(side: Scope | Source) -> Loaded:
-    return side._setup.loaded if isinstance(side, Scope) else load_source(side, None, None, False)
+    return (
+        setup_of(side).loaded if isinstance(side, Scope) else load_source(side, None, None, False)
+    )
 
 
 def _side(loaded: Loaded, other: Loaded, arguments: Arguments) -> Side:
@@ -161,7 +167,7 @@ def _side(loaded: Loaded, other: Loaded, arguments: Arguments) -> Side:
         )
     args, kwargs = placed_inputs(arguments, None, None)
     names = [""] * len(args) if other.onnx else argument_names(other.model, len(args))
-    return OnnxSide(file.path, file._contents, [*zip(names, args, strict=True), *kwargs.items()])
+    return OnnxSide(file.path, file.contents, [*zip(names, args, strict=True), *kwargs.items()])
 
 
 def _title(loaded: Loaded) -> str:
@@ -184,9 +190,8 @@ def _compare_traces(
         )
     if any(arguments):
         raise UsageError("Two traces are compared as they were recorded, so they take no inputs.")
-    if not (reference._finished and candidate._finished):
+    runs = run_of(reference), run_of(candidate)
+    if not all(run.finished for run in runs):
         raise UsageError("A trace can be compared once its run has ended.")
-    ours, theirs = (
-        Recorded(x._name, x._record, x._tensors._kept, x.error) for x in (reference, candidate)
-    )
+    ours, theirs = (Recorded(x.name, x.record, x.tensors.entries, x.error) for x in runs)
     return compare_records((ours, theirs), links, rtol, atol)

@@ -13,10 +13,12 @@ import torch
 
 from tensorscope.api.breakpoint import Breakpoint
 from tensorscope.api.live import Live
-from tensorscope.api.trace import Trace
+from tensorscope.api.trace import Trace, run_of
 from tensorscope.errors import UsageError
 from tensorscope.record.notation import counted
-from tensorscope.session.recording import Recording, Setup
+from tensorscope.session.recording import Recording
+from tensorscope.session.run import Run
+from tensorscope.session.setup import Setup
 from tensorscope.session.workspace import workspace
 from tensorscope.stepping.breakpoints import NONFINITE, Condition, Trap
 from tensorscope.stepping.frames import frame_to_show
@@ -43,12 +45,13 @@ class Debugger(Live):
         from_here = invoker(next(x for x in frames if is_users(x.f_code.co_filename)))
 
         def set_up(observers: Sequence[Observer]) -> Recording:
-            return Recording(setup, observers, has_body=True, announces=False)
+            return Recording(setup, observers, has_body=True)
 
         def perform(recording: Recording) -> None:
             from_here(recording.attempt, (setup.loaded.model, *arguments), {})
 
         self._live = Session(arguments, set_up, perform)
+        self._trace = Trace(self._live.run.run)
         weakref.finalize(self, self._live.stop)  # the thread holds the session, but never this
         with self._moving() as session:
             session.start()
@@ -209,7 +212,7 @@ class Debugger(Live):
     @property
     def trace(self) -> Trace:
         """The trace so far. Going back starts a new one."""
-        return self._session.run.trace
+        return self._trace_of(self._session.run.run)
 
     def __enter__(self) -> Self:
         return self
@@ -219,11 +222,11 @@ class Debugger(Live):
 
     def __repr__(self) -> str:
         with self._live.held():
-            return debugger_text(self._live, self._frame(), self.trace._findings())
+            return debugger_text(self._live, self._frame(), self._live.run.run.findings())
 
     def _repr_html_(self) -> str:
         with self._live.held():
-            return debugger_html(self._live, self._frame(), self.trace._findings())
+            return debugger_html(self._live, self._frame(), self._live.run.run.findings())
 
     @property
     def _session(self) -> Session[Recording]:
@@ -243,13 +246,32 @@ class Debugger(Live):
     def _announce(self) -> None:
         """In the caller's thread and with no lock held, since a listener may take its own."""
         if not (self._live.is_running or self._live.is_inside):
-            workspace.trace = self._live.run.trace
-            workspace.debugger = self
+            workspace.announce(self._trace_of(self._live.run.run))
+            workspace.announce(self)
+
+    def _trace_of(self, run: Run) -> Trace:
+        if run_of(self._trace) is not run:
+            self._trace = Trace(run)
+        return self._trace
 
     def _frame(self) -> FrameType | None:
         if (pause := self._session.pause) is not None:
             return pause.frame
-        entries = traceback.walk_tb(self.trace._traceback)
+        entries = traceback.walk_tb(self._live.run.run.traceback)
         return frame_to_show(
             [frame for frame, _ in entries if not is_machinery(frame.f_code)][::-1]
         )
+
+
+def session_of(debugger: Debugger) -> Session[Recording]:
+    """The engine's side of a debugger. It does not wait for a pass that is running."""
+    return debugger._live
+
+
+def trace_now(debugger: Debugger) -> Trace:
+    """`debugger.trace`, without waiting for a pass that is running."""
+    return debugger._trace_of(debugger._live.run.run)
+
+
+def debugger_setup(debugger: Debugger) -> Setup:
+    return debugger._setup

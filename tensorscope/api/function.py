@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import nn
 
-from tensorscope.api.trace import Trace
 from tensorscope.errors import SaveError, UsageError
 from tensorscope.extraction.assembly import Parts, assemble, flattened
 from tensorscope.extraction.bodies import Twin
@@ -28,6 +27,7 @@ from tensorscope.onnx.lowering.identifiers import Namespace
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted
 from tensorscope.record.paths import file_to_write
+from tensorscope.session.run import Run
 from tensorscope.views.function_view import function_html
 from tensorscope.views.report import Report, findings_text
 from tensorscope.views.tables.trace_tables import findings_table
@@ -236,19 +236,19 @@ class Function(nn.Module):
 
 
 def extract(
-    trace: Trace,
+    run: Run,
     cluster: str | None,
     inputs: Sequence[int] | None,
     outputs: Sequence[int] | None,
     name: str | None,
 ) -> Function:
-    replayer, record = trace._diagnosis.replayer, trace._record
+    replayer, record = run.require_replayer(), run.record
     if not record.suspended:
-        trace._require_finished("extract")
+        run.require_finished("extract")
     if name is not None and not (isinstance(name, str) and name.isidentifier()):
         raise UsageError(f"`name` must be a name in Python, such as 'block_3'; got {name!r}.")
     if inputs is None and outputs is None:
-        region = cluster_region(record, "" if cluster is None else cluster, trace._name)
+        region = cluster_region(record, "" if cluster is None else cluster, run.name)
     elif cluster is None:
         region = region_between(record, inputs, outputs)
     else:

@@ -159,3 +159,8 @@ class Graph(Live):
         except (TypeError, IndexError):
             count = f"{len(names):,}"
             raise MissingKeyError(f"There is no node {name!r}: this graph has {count}.") from None
+
+
+def explorer_of(graph: Graph) -> Explorer:
+    """What answers the front end's questions about a graph."""
+    return graph._explorer

@@ -8,16 +8,16 @@ from pathlib import Path
 import pandas as pd
 from tqdm.auto import tqdm
 
-from tensorscope.api.saved import SavedTrace, why_no_replay
 from tensorscope.api.trace import Trace
 from tensorscope.errors import UsageError
 from tensorscope.record.file.directory import latest_job
 from tensorscope.record.file.reading import read
+from tensorscope.session.run import Run, opened_from
 from tensorscope.training.distributed import ranks as comparing
 from tensorscope.views import ranks_view
 
 
-class JobTrace(SavedTrace):
+class JobTrace(Trace):
     """What `ts.open` gives for a directory: the trace of the rank where the latest failure was
     born, which also knows the other ranks.
 
@@ -36,7 +36,7 @@ class JobTrace(SavedTrace):
         name = f"{contents.name}, rank {rank}" if self._size > 1 else contents.name
         record = replace(contents.record, notes=[*contents.record.notes, *listing.notes])
         shown = replace(contents, name=name, record=record)
-        super().__init__(shown, why_no_replay(self._files[rank]))
+        super().__init__(Run.saved(shown, opened_from(self._files[rank])))
 
     @property
     def rank(self) -> int | None:
@@ -66,7 +66,7 @@ class JobTrace(SavedTrace):
         if not hasattr(rank, "__index__") or (number := operator.index(rank)) not in self._ranks:
             saved = comparing.ranks_text(self._ranks)
             raise UsageError(f"There is no trace of rank {rank!r}, only of {saved}.")
-        return SavedTrace(self._ranks[number], why_no_replay(self._files[number]))
+        return Trace(Run.saved(self._ranks[number], opened_from(self._files[number])))
 
     def __repr__(self) -> str:
         if self._size == 1:

@@ -12,7 +12,7 @@ import torch
 from tensorscope.api.debugger import Debugger
 from tensorscope.api.graph import Graph
 from tensorscope.api.handle import Handle
-from tensorscope.api.trace import Trace
+from tensorscope.api.trace import Trace, TraceBlock
 from tensorscope.checks.diagnosis import Exemption
 from tensorscope.checks.expectations import Extent, parse_expectation
 from tensorscope.errors import NotApplicableError, UsageError
@@ -22,7 +22,8 @@ from tensorscope.hooks.runner import Callback, Hook
 from tensorscope.loading.sources import Source, load_source
 from tensorscope.record.notation import listed
 from tensorscope.session.probe import probe
-from tensorscope.session.recording import Recording, Setup
+from tensorscope.session.recording import Recording
+from tensorscope.session.setup import Setup
 from tensorscope.session.workspace import workspace
 from tensorscope.views.scope_html import scope_facts, scope_html
 from tensorscope.views.tables.trace_tables import weights_table
@@ -155,7 +156,7 @@ class Scope:
 
         >>> scope.run(ids, attention_mask=mask).findings
         """
-        workspace.scope = self
+        workspace.announce(self)
         return _run(self._setup, args, kwargs)
 
     def record(self) -> AbstractContextManager[Trace, None]:
@@ -164,15 +165,15 @@ class Scope:
         >>> with scope.record() as trace:
         ...     scope.model.generate(ids, max_new_tokens=5)
         """
-        workspace.scope = self
-        return Recording(self._setup, has_body=True)
+        workspace.announce(self)
+        return TraceBlock(Recording(self._setup, has_body=True))
 
     def debug(self, /, *args: Any, **kwargs: Any) -> Debugger:
         """Start a call and pause it after step 0. Other cells can run meanwhile.
 
         >>> dbg = scope.debug(ids)
         """
-        workspace.scope = self
+        workspace.announce(self)
         return Debugger(*self._setup.prepared(args, kwargs))
 
     def probe(
@@ -190,8 +191,9 @@ class Scope:
 
         >>> scope.probe(ids, causal_axis=1).findings
         """
-        workspace.scope = self
-        return probe(*self._setup.prepared(args, dict(kwargs or {})), batch_axis, causal_axis)
+        workspace.announce(self)
+        prepared = self._setup.prepared(args, dict(kwargs or {}))
+        return workspace.announce(Trace(probe(*prepared, batch_axis, causal_axis)))
 
     def watch(self, directory: str | os.PathLike[str] | None = None, stop: bool = True) -> "Watch":
         """Go round a training loop, and explain its first exception or non-finite value.
@@ -203,7 +205,7 @@ class Scope:
         """
         from tensorscope.api.watch import Watch
 
-        workspace.scope = self
+        workspace.announce(self)
         return Watch(self._setup, directory, stop)
 
     def __repr__(self) -> str:
@@ -222,7 +224,7 @@ class Scope:
 
     def _add(self, hook: Hook) -> Handle:
         self._setup.hooks.append(hook)
-        workspace.scope = self
+        workspace.announce(self)
         return Handle(hook, self._setup.hooks)
 
 
@@ -241,8 +243,7 @@ def load(
 
     >>> scope = ts.load("hf:distilbert/distilgpt2", device="auto")
     """
-    scope = workspace.scope = Scope(Setup(load_source(model, device, dtype, trust), stats))
-    return scope
+    return workspace.announce(Scope(Setup(load_source(model, device, dtype, trust), stats)))
 
 
 def trace(model: Source, /, *args: Any, **kwargs: Any) -> Trace:
@@ -253,9 +254,17 @@ def trace(model: Source, /, *args: Any, **kwargs: Any) -> Trace:
     return _run(Setup(load_source(model, None, None, trust=False)), args, kwargs)
 
 
+def setup_of(scope: Scope) -> Setup:
+    """The engine's side of a scope."""
+    return scope._setup
+
+
 def _run(setup: Setup, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
     setup, arguments = setup.prepared(args, kwargs)
-    return Recording(setup).run(setup.loaded.model, *arguments)
+    recording = Recording(setup)
+    trace = workspace.announce(Trace(recording.run))
+    recording.call(setup.loaded.model, *arguments)
+    return trace
 
 
 def _check_callback(callback: object) -> None:

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Self
 
 import pandas as pd
 
-from tensorscope.api.trace import Trace
+from tensorscope.api.trace import Trace, run_of
 from tensorscope.errors import HookError, NonFiniteError, SaveError, UsageError, warn
 from tensorscope.loading.sources import Loaded
 from tensorscope.record.file.container import require_writable, unused_path
 from tensorscope.record.paths import given_path
 from tensorscope.record.steps import Record
-from tensorscope.session.recording import Setup
+from tensorscope.session.setup import Setup
 from tensorscope.session.watch_replay import retrace
 from tensorscope.session.workspace import workspace
 from tensorscope.torch_compat.patches import running
@@ -135,8 +135,8 @@ class Watch:
                 metrics.skipped,
                 self._events,
             ),
-            trace._provenance.iteration if trace and self._failed else None,
-            trace._findings() if trace else [],
+            run_of(trace).provenance.iteration if trace and self._failed else None,
+            run_of(trace).findings() if trace else [],
             trace.notes if trace else [],
         )
 
@@ -171,16 +171,21 @@ class Watch:
             message = f"Iteration {incident.iteration} failed{where}. {what}{self._keep(incident)}"
         self._watcher.is_logging = False
         self._events.append(message)
-        found = findings_text(self._trace._findings()[:1]) if self._trace else []
+        found = findings_text(run_of(self._trace).findings()[:1]) if self._trace else []
         self._story = "\n\n".join([message, *found])
 
     def _keep(self, incident: Incident) -> str:
         """Make the trace and save it. Return a sentence that says where it is."""
         try:
-            trace = self._trace = workspace.trace = retrace(self._setup, self._watcher, incident)
+            trace = self._trace = workspace.announce(
+                Trace(retrace(self._setup, self._watcher, incident))
+            )
         except Exception as bug:  # it must not stand in for the loop's own trouble
             return f" Tensorscope failed while tracing it: {bug!r}"
-        self._path, stem = None, f"iteration-{incident.iteration}-rank-{trace._provenance.rank}"
+        self._path, stem = (
+            None,
+            f"iteration-{incident.iteration}-rank-{run_of(trace).provenance.rank}",
+        )
         try:
             if self._directory is not None:
                 self._path = trace.save(unused_path(self._directory, stem))

@@ -6,8 +6,9 @@ from argparse import Namespace
 from pathlib import Path
 
 from tensorscope.api import conversion, saved
-from tensorscope.api.scope import Scope, load
-from tensorscope.api.trace import Trace
+from tensorscope.api.graph import explorer_of
+from tensorscope.api.scope import Scope, load, setup_of
+from tensorscope.api.trace import Trace, run_of
 from tensorscope.cli.console import FAULTY, FINE, plain_warnings, say
 from tensorscope.errors import UsageError
 from tensorscope.loading.input_files import INPUT_SUFFIXES, is_input_file, with_files_read
@@ -39,8 +40,12 @@ def report(options: Namespace) -> int:
     page = file_path(options.html)
     if page.suffix.lower() == SUFFIX or page.resolve() == file_path(options.path).resolve():
         raise UsageError(f"{page} is the name of a trace. Give the page's, such as report.html.")
-    graph = trace.graph._explorer if trace._record.steps else None
-    print(write_page(page, report_page(trace._name, trace._repr_html_(), trace._record, graph)))
+    graph = explorer_of(trace.graph) if run_of(trace).record.steps else None
+    print(
+        write_page(
+            page, report_page(run_of(trace).name, trace._repr_html_(), run_of(trace).record, graph)
+        )
+    )
     return _status(trace)
 
 
@@ -68,7 +73,7 @@ def _inputs(words: list[str]) -> Arguments:
 
 
 def _examples(scope: Scope) -> dict[str, object]:
-    loaded = scope._setup.loaded
+    loaded = setup_of(scope).loaded
     if loaded.onnx is None:
         raise UsageError(
             f"{loaded.name} needs inputs, such as x.npy or mask=mask.npy. They can be made up only "
@@ -81,5 +86,5 @@ def _examples(scope: Scope) -> dict[str, object]:
 
 
 def _status(trace: Trace) -> int:
-    failed = trace.error is not None or any(x.severity == "error" for x in trace._findings())
+    failed = trace.error is not None or any(x.severity == "error" for x in run_of(trace).findings())
     return FAULTY if failed else FINE

@@ -15,7 +15,7 @@ from tensorscope.errors import MissingFileError, UsageError
 from tensorscope.loading.sources import Loaded
 from tensorscope.record.file.container import file_path, require_writable
 from tensorscope.record.notation import counted
-from tensorscope.session.recording import Setup
+from tensorscope.session.setup import Setup
 from tensorscope.tracing.sites import is_machinery
 from tensorscope.training.incidents import Incident
 

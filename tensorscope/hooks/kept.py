@@ -44,78 +44,40 @@ class Budget:
         return tensor.detach().clone()
 
 
-class Tensors(Mapping[str, torch.Tensor]):
-    """What hooks kept, by name: the last call, and `all(name)` for each call.
-
-    Where a name has several kinds, add `@input` or `@grad`. With `every=True`, the tensors after
-    the first are `name[1]`, `name[2]` and so on. A tap also answers to its bare name.
-
-    >>> trace.tensors["transformer.h.0.attn"].shape
-    """
+class KeptTensors:
+    """What the hooks of one run kept, in order and by name."""
 
     def __init__(self, budget: Budget) -> None:
-        self._budget = budget
-        self._kept: list[KeptTensor] = []
+        self.budget = budget
+        self.entries: list[KeptTensor] = []
         self._calls: dict[Key, list[Held]] = {}
         self._tapped: dict[Key, list[Held]] = {}
         self._labels: dict[str, Key] | None = None
 
-    def all(self, name: str) -> list[torch.Tensor]:
-        """The tensor from each call, in order. Gradients are in the order of backward."""
-        return [self._present(name, tensor) for tensor in self._find(name)]
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        return self._present(name, self._find(name)[-1])
-
-    def __contains__(self, name: object) -> bool:
-        try:
-            return self._find(str(name))[-1] is not None  # without reading it from a file
-        except MissingKeyError:
-            return False
-
-    def __iter__(self) -> Iterator[str]:
-        return (label for label, key in self._index().items() if self._calls[key][-1] is not None)
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __repr__(self) -> str:
-        return f"Tensors({list(self)})"
-
     @classmethod
-    def _restored(cls, contents: Contents) -> Self:
+    def restored(cls, contents: Contents) -> Self:
         tensors = cls(Budget(contents.budget))
         for kept in contents.kept:
             tensors._add(kept)
         return tensors
 
-    def _described(self) -> dict[str, Value]:
-        """The shape, dtype and device under each name. It reads no tensor from a file."""
+    def keep(self, key: Key, tensor: torch.Tensor, tap: bool) -> None:
+        self._add(KeptTensor(*key, tap, self.budget.copy(tensor)))
+
+    def latest(self) -> dict[str, torch.Tensor | StoredTensor]:
+        """The last call's tensor under each name, if it fitted in the budget."""
         last = {label: self._calls[key][-1] for label, key in self._index().items()}
+        return {label: held for label, held in last.items() if held is not None}
+
+    def described(self) -> dict[str, Value]:
+        """The shape, dtype and device under each name. It reads no tensor from a file."""
         return {
             label: held.value if isinstance(held, StoredTensor) else describe(held)
-            for label, held in last.items()
-            if held is not None
+            for label, held in self.latest().items()
         }
 
-    def _keep(self, key: Key, tensor: torch.Tensor, tap: bool) -> None:
-        self._add(KeptTensor(*key, tap, self._budget.copy(tensor)))
-
-    def _add(self, kept: KeptTensor) -> None:
-        key = Key(kept.name, kept.on, kept.position)
-        self._kept.append(kept)
-        self._calls.setdefault(key, []).append(kept.tensor)
-        if kept.tap:
-            bare = key._replace(name=key.name.partition(":")[2])
-            self._tapped.setdefault(bare, []).append(kept.tensor)
-        self._labels = None
-
-    def _index(self) -> dict[str, Key]:
-        if self._labels is None:
-            self._labels = {_label(key, self._calls): key for key in self._calls}
-        return self._labels
-
-    def _find(self, name: str) -> list[Held]:
+    def find(self, name: str) -> list[Held]:
+        """Each call's tensor, under any spelling of its name."""
         if name in self._index():
             return self._calls[self._index()[name]]
         for store in (self._calls, self._tapped):
@@ -127,11 +89,65 @@ class Tensors(Mapping[str, torch.Tensor]):
         advice = suggestion(str(name), self._index()) if self._calls else " No hook kept anything."
         raise MissingKeyError(f"No tensor was kept as {name!r}.{advice}")
 
+    def _add(self, kept: KeptTensor) -> None:
+        key = Key(kept.name, kept.on, kept.position)
+        self.entries.append(kept)
+        self._calls.setdefault(key, []).append(kept.tensor)
+        if kept.tap:
+            bare = key._replace(name=key.name.partition(":")[2])
+            self._tapped.setdefault(bare, []).append(kept.tensor)
+        self._labels = None
+
+    def _index(self) -> dict[str, Key]:
+        if self._labels is None:
+            self._labels = {_label(key, self._calls): key for key in self._calls}
+        return self._labels
+
+
+class Tensors(Mapping[str, torch.Tensor]):
+    """What hooks kept, by name: the last call, and `all(name)` for each call.
+
+    Where a name has several kinds, add `@input` or `@grad`. With `every=True`, the tensors after
+    the first are `name[1]`, `name[2]` and so on. A tap also answers to its bare name.
+
+    >>> trace.tensors["transformer.h.0.attn"].shape
+    """
+
+    def __init__(self, kept: KeptTensors) -> None:
+        self._kept = kept
+
+    def all(self, name: str) -> list[torch.Tensor]:
+        """The tensor from each call, in order. Gradients are in the order of backward.
+
+        Args:
+            name: A key of this mapping.
+        """
+        return [self._present(name, tensor) for tensor in self._kept.find(name)]
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self._present(name, self._kept.find(name)[-1])
+
+    def __contains__(self, name: object) -> bool:
+        try:
+            return self._kept.find(str(name))[-1] is not None  # without reading it from a file
+        except MissingKeyError:
+            return False
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kept.latest())
+
+    def __len__(self) -> int:
+        return len(self._kept.latest())
+
+    def __repr__(self) -> str:
+        return f"Tensors({list(self)})"
+
     def _present(self, name: str, tensor: Held) -> torch.Tensor:
         if tensor is None:
+            limit = bytes_text(self._kept.budget.limit)
             raise MissingKeyError(
-                f"{name!r} was not kept: it would have passed the budget of "
-                f"{bytes_text(self._budget.limit)}. Raise scope.budget, or use trace.value(step)."
+                f"{name!r} was not kept: it would have passed the budget of {limit}. Raise "
+                "scope.budget, or use trace.value(step)."
             )
         return tensor.tensor if isinstance(tensor, StoredTensor) else tensor
 

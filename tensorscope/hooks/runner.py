@@ -9,7 +9,7 @@ import torch
 
 from tensorscope.errors import HookError
 from tensorscope.hooks.edits import Edit, Edits, WriteWatch
-from tensorscope.hooks.kept import SIDES, Key, Tensors, point_name
+from tensorscope.hooks.kept import SIDES, KeptTensors, Key, point_name
 from tensorscope.hooks.patterns import layer_index
 from tensorscope.hooks.targets import Target
 from tensorscope.record.steps import Step
@@ -36,7 +36,12 @@ class HookRunner(PointObserver):
     """The hooks of a scope during one run. The list is the scope's own, and may change."""
 
     def __init__(
-        self, hooks: list[Hook], tensors: Tensors, edits: Edits, inspect: Inspect, has_body: bool
+        self,
+        hooks: list[Hook],
+        tensors: KeptTensors,
+        edits: Edits,
+        inspect: Inspect,
+        has_body: bool,
     ) -> None:
         self._inspect = inspect
         self._has_body = has_body
@@ -111,7 +116,7 @@ class HookRunner(PointObserver):
     def _fire(self, hook: Hook, key: Key, tensor: torch.Tensor, kind: str) -> torch.Tensor | None:
         """The replacement, if the callback returned one or edited the tensor in place."""
         if hook.callback is None:
-            self.tensors._keep(key, tensor, tap=kind in ("tap", "node"))
+            self.tensors.keep(key, tensor, tap=kind in ("tap", "node"))
             return None
         name, watch = point_name(key.name, key.position), WriteWatch(tensor)
         try:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from tensorscope.api import scope as scopes
-from tensorscope.api.scope import Scope
+from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import Trace
 from tensorscope.errors import UsageError
 from tensorscope.hooks.runner import Hook
 from tensorscope.jupyter.cell import Cell
+from tensorscope.jupyter.current import current
 from tensorscope.jupyter.options import Line, unquoted
 from tensorscope.jupyter.recent import recent
 from tensorscope.jupyter.registry import COMMANDS, command, find_command
@@ -49,15 +50,15 @@ def hook(line: Line, cell: Cell) -> object:
         every="every" in line.options,
     )
     # Running a cell again replaces its hook, or a callback would change its tensor twice.
-    *older, newest = scope._setup.hooks
-    scope._setup.hooks[:-1] = [x for x in older if _as_typed(x) != _as_typed(newest)]
+    *older, newest = setup_of(scope).hooks
+    setup_of(scope).hooks[:-1] = [x for x in older if _as_typed(x) != _as_typed(newest)]
     return handle
 
 
 @command("unhook [HOOKED...]")
 def unhook(line: Line, cell: Cell) -> Report:
     """Remove the hooks that have these patterns, or all of them."""
-    hooks, wanted = current_scope()._setup.hooks, set(cell.texts(line.words))
+    hooks, wanted = setup_of(current_scope()).hooks, set(cell.texts(line.words))
     present = {pattern for hook in hooks for pattern in patterns_of(hook)}
     if unknown := wanted - present:
         others = f" Hooked: {listed(map(repr, sorted(present)))}." if present else ""
@@ -76,15 +77,15 @@ def run(line: Line, cell: Cell) -> Trace:
 @command("checks")
 def checks(line: Line, cell: Cell) -> object:
     """Show the findings of the latest trace."""
-    if workspace.trace is None:
+    if current.trace is None:
         raise UsageError("There is no trace yet. Make one with %tensorscope run or %%tensorscope.")
-    return workspace.trace.findings
+    return current.trace.findings
 
 
 @command("graph")
 def graph(line: Line, cell: Cell) -> object:
     """Explore the graph of the latest trace, or of an ONNX file that has not run."""
-    if (source := workspace.unrun or workspace.trace) is None:
+    if (source := current.unrun or current.trace) is None:
         raise UsageError("There is no graph yet. Run a model, or load an ONNX file.")
     return source.graph
 
@@ -92,12 +93,12 @@ def graph(line: Line, cell: Cell) -> object:
 @command("why")
 def why(line: Line, cell: Cell) -> Trace:
     """Explain the last crash. If it was not traced, its module call is run again."""
-    latest = workspace.trace
+    latest = current.trace
     if latest is not None and latest.error is not None and not recent.crashed_since(latest):
         return latest
     if recent.crash is None:
         raise UsageError("No cell has crashed yet.")
-    return rerun_crashed_call(recent.crash)
+    return workspace.announce(Trace(rerun_crashed_call(recent.crash)))
 
 
 @command("help [COMMAND]")
@@ -110,9 +111,9 @@ def help_(line: Line, cell: Cell) -> Report:
 
 
 def current_scope() -> Scope:
-    if workspace.scope is None:
+    if current.scope is None:
         raise UsageError("No model is loaded. Start with: %tensorscope load MODEL")
-    return workspace.scope
+    return current.scope
 
 
 def patterns_of(hook: Hook) -> list[str]:

@@ -13,10 +13,11 @@ from IPython.core.completer import (
 )
 from IPython.core.interactiveshell import InteractiveShell
 
+from tensorscope.api.scope import setup_of
 from tensorscope.hooks.patterns import Pattern
 from tensorscope.jupyter.commands import patterns_of
+from tensorscope.jupyter.current import current
 from tensorscope.jupyter.registry import COMMANDS
-from tensorscope.session.workspace import workspace
 from tensorscope.tracing.module_names import joined
 
 
@@ -49,7 +50,7 @@ def _placeholder(before: list[str], word: str) -> str:
 
 
 def _choices(placeholder: str, word: str) -> Iterable[str]:
-    scope = workspace.scope
+    scope = current.scope
     match placeholder:
         case "COMMAND":
             return COMMANDS
@@ -64,8 +65,8 @@ def _choices(placeholder: str, word: str) -> Iterable[str]:
         case "ARGUMENTS" | "F":
             return _variables()
         case "HOOKED" if scope:
-            return (pattern for hook in scope._setup.hooks for pattern in patterns_of(hook))
-        case "PATTERN" if scope and (root := scope._setup.loaded.root) is not None:
+            return (pattern for hook in setup_of(scope).hooks for pattern in patterns_of(hook))
+        case "PATTERN" if scope and (root := setup_of(scope).loaded.root) is not None:
             return _next_names(word.rpartition(".")[0], (x for x, _ in root.named_modules() if x))
     return (choice for choice in placeholder.split("|") if choice.islower())
 

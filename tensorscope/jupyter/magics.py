@@ -10,16 +10,19 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
 from IPython.display import display
 
+from tensorscope.api.scope import setup_of
 from tensorscope.api.trace import Trace
 from tensorscope.errors import LoadError, ReplayError, UsageError
 from tensorscope.jupyter import commands, comparing_commands, sidebar, stepping_commands  # noqa: F401
 from tensorscope.jupyter.cell import Cell
 from tensorscope.jupyter.completion import complete
+from tensorscope.jupyter.current import current
 from tensorscope.jupyter.following import follow
 from tensorscope.jupyter.registry import COMMANDS, find_command
 from tensorscope.loading.sources import Loaded
 from tensorscope.record.notation import shortened
-from tensorscope.session.recording import Recording, Setup
+from tensorscope.session.recording import Recording
+from tensorscope.session.setup import Setup
 from tensorscope.session.workspace import workspace
 from tensorscope.tracing.sites import is_machinery
 
@@ -72,21 +75,22 @@ def _trace_body(line: str, body: str, cell: Cell) -> Trace:
     if name and not name.isidentifier():
         _refuse(f"%%tensorscope takes only a name for the trace, not {name!r}.")
     statements, last = cell.compile_body(body)
-    setup = workspace.scope._setup if workspace.scope else Setup(Loaded(lambda: None, ""))
+    setup = setup_of(current.scope) if current.scope else Setup(Loaded(lambda: None, ""))
     setup = replace(setup, loaded=replace(setup.loaded, name="Cell"))
     recording = Recording(setup, has_body=True, expects_model=False)
+    trace = workspace.announce(Trace(recording.run))
     if name:
-        cell.variables[name] = recording.trace
+        cell.variables[name] = trace
     try:
         with recording:
             exec(statements, cell.variables)
             value = eval(last, cell.variables)
     except (Exception, KeyboardInterrupt):
-        display(recording.trace)
+        display(trace)
         raise
     if value is not None and not body.rstrip().endswith(";"):
         display(value)
-    return recording.trace
+    return trace
 
 
 def _refuse(message: str) -> NoReturn:

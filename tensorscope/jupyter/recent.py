@@ -7,6 +7,7 @@ from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
 
 from tensorscope.api.trace import Trace
 from tensorscope.errors import LoadError, UsageError
+from tensorscope.jupyter.current import current
 from tensorscope.session.workspace import workspace
 
 # A slip or an interrupt on the way to `%tensorscope why` should not replace the crash.
@@ -24,9 +25,9 @@ class Recent:
         """Start from what there is: people often load the extension only after a crash."""
         if self._became_current in workspace.listeners:
             return
-        self._became_current(workspace.scope)
-        self._became_current(workspace.trace)
-        self._became_current(workspace.debugger)
+        self._became_current(current.scope)
+        self._became_current(current.trace)
+        self._became_current(current.debugger)
         self._failed(getattr(sys, "last_value", None))
         workspace.listeners.append(self._became_current)
         shell.events.register("post_run_cell", self._cell_ran)
@@ -35,9 +36,9 @@ class Recent:
         """Whether a cell crashed after the latest trace began, and with another error."""
         return not self._trace_is_newer and self.crash is not latest.error
 
-    def _became_current(self, current: object) -> None:
-        self._held[Trace if isinstance(current, Trace) else type(current)] = current
-        self._trace_is_newer |= isinstance(current, Trace)
+    def _became_current(self, latest: object) -> None:
+        self._held[Trace if isinstance(latest, Trace) else type(latest)] = latest
+        self._trace_is_newer |= isinstance(latest, Trace)
 
     def _cell_ran(self, result: ExecutionResult | None) -> None:
         self.compact = None

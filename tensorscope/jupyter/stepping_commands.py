@@ -5,10 +5,10 @@ from tensorscope.api.debugger import Debugger
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.cell import Cell
 from tensorscope.jupyter.commands import current_scope
+from tensorscope.jupyter.current import current
 from tensorscope.jupyter.options import Line, unquoted
 from tensorscope.jupyter.recent import recent
 from tensorscope.jupyter.registry import command
-from tensorscope.session.workspace import workspace
 from tensorscope.stepping.breakpoints import NONFINITE
 from tensorscope.views.report import Report
 
@@ -90,9 +90,9 @@ def _compact(debugger: Debugger) -> Debugger:
 
 
 def _debugger() -> Debugger:
-    if workspace.debugger is None:
+    if current.debugger is None:
         raise UsageError("Nothing is being debugged. Start with: %tensorscope debug ARGUMENTS")
-    return workspace.debugger
+    return current.debugger
 
 
 def _breakpoint(debugger: Debugger, word: str) -> Breakpoint:

@@ -5,10 +5,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tensorscope.api.debugger import Debugger
+from tensorscope.api.debugger import Debugger, session_of, trace_now
 from tensorscope.api.graph import Graph
-from tensorscope.api.trace import Trace
+from tensorscope.api.trace import Trace, run_of
 from tensorscope.errors import UsageError
+from tensorscope.jupyter.current import current
 from tensorscope.session.workspace import Selection, workspace
 
 T = TypeVar("T")
@@ -34,19 +35,19 @@ class Subject:
 
     @property
     def debugger(self) -> Debugger | None:
-        shown = self._shown() if self._shown else workspace.debugger
+        shown = self._shown() if self._shown else current.debugger
         return shown if isinstance(shown, Debugger) else None
 
     @property
     def trace(self) -> Trace | None:
-        shown = self._shown() if self._shown else workspace.unrun or workspace.trace
+        shown = self._shown() if self._shown else current.unrun or current.trace
         if isinstance(shown, Debugger):
-            return shown._live.run.trace
+            return trace_now(shown)
         return shown if isinstance(shown, Trace) else None
 
     @property
     def graph_source(self) -> Trace | Graph | None:
-        shown = self._shown() if self._shown else workspace.unrun and workspace.unrun.graph
+        shown = self._shown() if self._shown else current.unrun and current.unrun.graph
         return shown if isinstance(shown, Graph) else self.trace
 
     @property
@@ -55,17 +56,26 @@ class Subject:
         source = self.graph_source
         if not isinstance(source, Trace):
             return "" if source is None else str(serial(source))
-        gradients, paused = source._diagnosis.gradients, self.paused
-        progress = (len(source._record.steps), source._finished, len(source._findings()))
-        moment = paused and paused._live.pause and paused._live.pause.event.moment
+        gradients, paused = run_of(source).diagnosis.gradients, self.paused
+        progress = (
+            len(run_of(source).record.steps),
+            run_of(source).finished,
+            len(run_of(source).findings()),
+        )
+        pause = paused and session_of(paused).pause
+        moment = pause and pause.event.moment
         return f"{serial(source)} {progress} {moment} {gradients and serial(gradients)}"
 
     @property
     def paused(self) -> Debugger | None:
         """The debugger, if it is holding this trace."""
         debugger = self.debugger
-        live = debugger and debugger._live
-        return debugger if live and live.pause and live.run.trace is self.trace else None
+        live = debugger and session_of(debugger)
+        return (
+            debugger
+            if debugger and live and live.pause and trace_now(debugger) is self.trace
+            else None
+        )
 
     @property
     def selection(self) -> Selection:
@@ -73,14 +83,14 @@ class Subject:
         version, trace = self.version, self.trace
         if workspace.selection.version == version or trace is None:
             return workspace.selection if workspace.selection.version == version else Selection("")
-        if self.paused and trace._record.steps:
-            return Selection(version, len(trace._record.steps) - 1)
-        return Selection(version, next((found.step for found in trace._findings()), None))
+        if self.paused and run_of(trace).record.steps:
+            return Selection(version, len(run_of(trace).record.steps) - 1)
+        return Selection(version, next((found.step for found in run_of(trace).findings()), None))
 
     def select(self, step: int | None, node: str | None, kept: str | None) -> None:
         """The other views follow, so this also makes the subject the current one."""
-        if self.trace is not None and self.trace is not workspace.trace:
-            workspace.trace = self.trace
+        if self.trace is not None and self.trace is not current.trace:
+            workspace.announce(self.trace)
         workspace.selection = Selection(self.version, step, node, kept)
 
     def required_trace(self) -> Trace:

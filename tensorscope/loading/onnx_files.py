@@ -17,7 +17,8 @@ from tensorscope.onnx.hierarchy import parameters, scopes
 from tensorscope.onnx.hierarchy.structure import structure_of
 from tensorscope.onnx.reader import weights
 from tensorscope.onnx.reader.model_reader import check_external_data, read_model
-from tensorscope.onnx.runtime.example_inputs import example_inputs, signature
+from tensorscope.onnx.runtime import signature
+from tensorscope.onnx.runtime.example_inputs import example_inputs
 from tensorscope.onnx.runtime.frozen_sizes import with_frozen_sizes
 from tensorscope.onnx.runtime.generated_model import Generated, build
 from tensorscope.onnx.runtime.module_builder import assemble
@@ -39,30 +40,30 @@ class OnnxFile(Loaded):
         """`given` are the inputs whose default, an initializer, is set aside."""
         self.name, self.device, self.dtype = path.name, device, dtype
         self.path, self._given = path.absolute(), given
-        self._contents = read_model(path, given)
+        self.contents = read_model(path, given)
         self._variant: OnnxFile | None = None
-        self.inputs = signature.inputs_of(self._contents.graph)
+        self.inputs = signature.inputs_of(self.contents.graph)
 
     @functools.cached_property
     def structure(self) -> Structure:
-        return replace(structure_of(self._contents), name=self.name)
+        return replace(structure_of(self.contents), name=self.name)
 
     @functools.cached_property
     def weights(self) -> list[weights.Weight]:
-        model = self._contents
+        model = self.contents
         return weights.weight_rows(parameters.places(model, scopes.origins(model)))
 
     @functools.cached_property
     def generated(self) -> Generated:
-        return build(self._contents)
+        return build(self.contents)
 
     @functools.cached_property
     def model(self) -> Callable[..., Any]:  # type: ignore[override]
         generated = self.generated
-        check_external_data(self._contents)
+        check_external_data(self.contents)
         # The weights outlive this call, whatever mode and default device it was made under.
         with torch.inference_mode(False), torch.device("cpu"), no_torch_function():
-            module = assemble(self._contents, generated, self.dtype)
+            module = assemble(self.contents, generated, self.dtype)
             return placed(module, self.device, None, ours=True)
 
     @property
@@ -91,7 +92,7 @@ class OnnxFile(Loaded):
 
     def explained(self, crash: list[Finding], record: Record) -> list[Finding]:
         return [
-            with_frozen_sizes(found, record.steps[found.step], self._contents)
+            with_frozen_sizes(found, record.steps[found.step], self.contents)
             if found.check == COUNT.code and found.step is not None
             else found
             for found in crash
@@ -102,4 +103,4 @@ class OnnxFile(Loaded):
 
     @functools.cached_property
     def _mistyped(self) -> list[Mistyped]:
-        return mistyped_nodes(self._contents)
+        return mistyped_nodes(self.contents)

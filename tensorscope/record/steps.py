@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -160,6 +160,20 @@ class Step:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
 
+@dataclass(frozen=True, slots=True)
+class Gap:
+    """A part of a run that was not checked. It changes the verdict, where a note would not.
+
+    Attributes:
+        kind: How the run ended early ("interrupted", "stopped" or "truncated"), or what became of
+            a check ("crashed" or "skipped").
+        text: A sentence that says what was left out, and why.
+    """
+
+    kind: Literal["interrupted", "stopped", "truncated", "crashed", "skipped"]
+    text: str
+
+
 @dataclass(eq=False)
 class Record:
     """Everything that was seen in one run."""
@@ -172,10 +186,15 @@ class Record:
     complete: bool = True  # False once the step limit has stopped the recording
     suspended: bool = False  # while a debugger holds the run paused
     opened: set[tuple[int, str]] = field(default_factory=set)  # composites shown op by op
+    gaps: list[Gap] = field(default_factory=list)  # what was not checked
 
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def add_gap(self, gap: Gap) -> None:
+        if gap not in self.gaps:
+            self.gaps.append(gap)
 
 
 def _values_in(argument: object) -> list[Value]:

@@ -12,6 +12,7 @@ from tensorscope.record.notation import number_text, shape_text
 from tensorscope.record.steps import Statistics, Step, Value
 from tensorscope.torch_compat import internals
 from tensorscope.torch_compat.nesting import main_tensors
+from tensorscope.tracing.backward import autograd_graph
 from tensorscope.tracing.observer import Arguments, Observer
 from tensorscope.tracing.ops import Op
 from tensorscope.tracing.source import place
@@ -57,18 +58,6 @@ class Undoer(Observer):
             if (leaf := getattr(node, "variable", None)) is not None:
                 self._undo.callback(setattr, leaf, "grad", leaf.grad)
                 leaf.grad = None if leaf.grad is None else leaf.grad.clone()
-
-
-def autograd_graph(outputs: Sequence[torch.Tensor]) -> list[Any]:
-    """Every node that a backward pass from these tensors can reach."""
-    nodes = list(dict.fromkeys(torch.autograd.graph.get_gradient_edge(x).node for x in outputs))
-    seen = set(nodes)
-    for node in nodes:  # grows as it goes
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                nodes.append(following)
-    return nodes
 
 
 def difference(original: Step, step: Step) -> str:

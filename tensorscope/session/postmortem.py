@@ -6,12 +6,12 @@ from types import FrameType
 import torch
 from torch import nn
 
-from tensorscope.api.trace import Trace
 from tensorscope.errors import HookError, UsageError
 from tensorscope.loading.sources import Loaded
 from tensorscope.replay.isolation import copy_args, rehearsal
-from tensorscope.session.recording import Recording, Setup
-from tensorscope.session.workspace import workspace
+from tensorscope.session.recording import Recording
+from tensorscope.session.run import Run
+from tensorscope.session.setup import Setup
 from tensorscope.torch_compat.internals import MODULE_CALL
 from tensorscope.torch_compat.nesting import tensors_in
 from tensorscope.tracing.observer import Arguments
@@ -20,7 +20,7 @@ from tensorscope.tracing.sites import invoker, is_users
 _ADVICE = "Put %%tensorscope at the top of the cell and run that again."
 
 
-def rerun_crashed_call(error: BaseException) -> Trace:
+def rerun_crashed_call(error: BaseException) -> Run:
     """Trace the outermost module call in the error's traceback once more."""
     if isinstance(error, HookError):
         raise UsageError(f"The last error came from a callback, not from the model. {error}")
@@ -31,19 +31,18 @@ def rerun_crashed_call(error: BaseException) -> Trace:
     # The grad mode is gone. Without gradients takes less memory, but some errors need them.
     inference = any(tensor.is_inference() for _, tensor in tensors_in(arguments))
     with torch.inference_mode() if inference else torch.no_grad():
-        trace = _rerun(module, arguments, caller)
-    if repr(trace.error) == repr(error):
-        return trace
+        run = _rerun(module, arguments, caller)
+    if repr(run.error) == repr(error):
+        return run
     with torch.enable_grad():
         with_gradients = _rerun(module, arguments, caller)
     if repr(with_gradients.error) == repr(error):
         return with_gradients
-    workspace.trace = trace
-    trace._record.note(
+    run.record.note(
         f"The rerun did not raise the same error ({type(error).__name__}). It may depend on "
         f"randomness, on state, or on a context such as autocast. {_ADVICE}"
     )
-    return trace
+    return run
 
 
 def _crashed_call(error: BaseException) -> tuple[BaseException, FrameType, FrameType]:
@@ -62,14 +61,14 @@ def _crashed_call(error: BaseException) -> tuple[BaseException, FrameType, Frame
     )
 
 
-def _rerun(module: nn.Module, arguments: Arguments, caller: FrameType) -> Trace:
+def _rerun(module: nn.Module, arguments: Arguments, caller: FrameType) -> Run:
     name = getattr(module, "original_name", type(module).__name__)
     # A model made only of torch's modules has no line of the user's but the one that called it.
     from_callers_line = invoker(caller)
     with rehearsal(module) as undoer:
         recording = Recording(Setup(Loaded(module, name)), [undoer])
-        from_callers_line(recording.run, (module, *copy_args(arguments)), {})
+        from_callers_line(recording.call, (module, *copy_args(arguments)), {})
     recording.tracer.record.note(
         f"This is a rerun of the {name} call that crashed, on the arguments that it had."
     )
-    return recording.trace
+    return recording.run

@@ -2,19 +2,20 @@
 
 from dataclasses import replace
 
-from tensorscope.api.trace import Trace
 from tensorscope.checks.probing.experiments import Bench
 from tensorscope.checks.probing.fingerprints import Fingerprints
 from tensorscope.checks.probing.trials import Trial, run_trial
 from tensorscope.replay.isolation import copy_args, rehearsal
-from tensorscope.session.recording import Recording, Setup
+from tensorscope.session.recording import Recording
+from tensorscope.session.run import Run
+from tensorscope.session.setup import Setup
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.observer import Arguments
 
 
 def probe(
     setup: Setup, arguments: Arguments, batch_axis: int | None, causal_axis: int | None
-) -> Trace:
+) -> Run:
     model, root = setup.loaded.model, setup.loaded.root
 
     def rerun(changed: Arguments) -> Trial:
@@ -24,10 +25,10 @@ def probe(
     with rehearsal(root) as undoer:
         prints = Fingerprints()
         recording = Recording(replace(setup, hooks=[]), [undoer, prints])
-        trace = recording.run(model, *copy_args(arguments, clone=True))
-        if trace.error is not None:
-            return trace
-        bench = Bench(recording.tracer.record, Trial.of(prints, trace.output), arguments, rerun)
+        run = recording.call(model, *copy_args(arguments, clone=True))
+        if run.error is not None:
+            return run
+        bench = Bench(recording.tracer.record, Trial.of(prints, run.output), arguments, rerun)
         second = run_trial(model, Names(root), copy_args(arguments, clone=True), undoer)
 
     findings = [bench.repeatability(second)]
@@ -39,5 +40,5 @@ def probe(
     else:
         findings.append(None if batch_axis is None else bench.batch(batch_axis))
         findings.append(None if causal_axis is None else bench.causality(causal_axis))
-    trace._diagnosis.observed += filter(None, findings)
-    return trace
+    run.diagnosis.observed += filter(None, findings)
+    return run

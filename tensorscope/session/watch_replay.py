@@ -9,8 +9,6 @@ from dataclasses import replace
 import torch
 from tqdm.auto import tqdm
 
-from tensorscope.api.saved import SavedTrace
-from tensorscope.api.trace import Trace
 from tensorscope.checks.crashes.explain import explain
 from tensorscope.checks.gradients import gradients_of
 from tensorscope.errors import ReplayError
@@ -20,7 +18,9 @@ from tensorscope.record.gradients import Gradients
 from tensorscope.record.notation import number_text, shortened
 from tensorscope.record.steps import NOWHERE, Record
 from tensorscope.replay.verifier import Undoer
-from tensorscope.session.recording import Recording, Setup
+from tensorscope.session.recording import Recording
+from tensorscope.session.run import Run
+from tensorscope.session.setup import Setup
 from tensorscope.torch_compat.nesting import mapped
 from tensorscope.tracing.backward import run_backward, step_finder
 from tensorscope.tracing.failure import read_failure
@@ -43,7 +43,7 @@ _NOT_REPEATED = (
 )
 
 
-def retrace(setup: Setup, watcher: Watcher, incident: Incident) -> Trace:
+def retrace(setup: Setup, watcher: Watcher, incident: Incident) -> Run:
     """The first suspect whose replay shows the fault. Failing that, whatever was seen."""
     # Callbacks have seen this batch. Only those that change values are needed again.
     hooks = [x for x in setup.hooks if x.callback is None or x in watcher.hooks.replacing]
@@ -53,50 +53,50 @@ def retrace(setup: Setup, watcher: Watcher, incident: Incident) -> Trace:
     if first_fault.stage == "received" and job.world_size == 1:
         first_fault = FirstFault()
     lost_a_peer = first_fault.stage == "received" and incident.error is not None
-    trace, obstacle, goals = None, "", () if lost_a_peer else incident.goals
+    run, obstacle, goals = None, "", () if lost_a_peer else incident.goals
     # It has no total, since a bar that stops short of one stays in a notebook as a failure.
     bar = tqdm(desc="Replaying", unit=" passes", delay=2, leave=False)
     for number, goal in enumerate(goals):
         bar.update()
         try:
-            trace = None  # one at a time in memory
-            trace = _replayed(setup, watcher, incident, goal)
+            run = None  # one at a time in memory
+            run = _replayed(setup, watcher, incident, goal)
         except Exception as error:  # it must not stand in for the loop's own trouble
             plain = isinstance(error, ReplayError)
             obstacle = obstacle or shortened(str(error) if plain else repr(error), 300)
             continue
         part = f"{incident.labels[number]} in " if incident.labels else ""
-        trace._record.notes.insert(0, f"This is a replay of {part}iteration {incident.iteration}.")
-        if _shows(trace, incident):
+        run.record.notes.insert(0, f"This is a replay of {part}iteration {incident.iteration}.")
+        if _shows(run, incident):
             if first_fault.stage == "received":  # a reentrant checkpoint hid it from the outline
                 first_fault = FirstFault("backward", watcher.outline.moment)
             break
     else:
-        trace = trace or _unreplayed(outline, watcher.outline.gradients())
-        _add_what_was_seen(trace, watcher, incident, obstacle, first_fault)
+        run = run or _unreplayed(outline, watcher.outline.gradients())
+        _add_what_was_seen(run, watcher, incident, obstacle, first_fault)
     bar.close()
-    _add_lead_up(trace._record, watcher.metrics.history, incident.iteration)
-    trace._name = f"{setup.loaded.name}, iteration {incident.iteration}"
+    _add_lead_up(run.record, watcher.metrics.history, incident.iteration)
+    run.name = f"{setup.loaded.name}, iteration {incident.iteration}"
     place = job.rank, job.world_size, incident.iteration, job.name, time.time()
     loss = _loss_text(watcher.metrics.history, incident.iteration)
-    trace._provenance = Provenance(*place, loss, first_fault.stage, first_fault.moment)
+    run.provenance = Provenance(*place, loss, first_fault.stage, first_fault.moment)
     if incident.error is not None:
-        trace._finish(None, incident.error, returned=False)
-    return trace
+        run.finish(None, incident.error, returned=False)
+    return run
 
 
-def _replayed(setup: Setup, watcher: Watcher, incident: Incident, goal: Entry | None) -> Trace:
+def _replayed(setup: Setup, watcher: Watcher, incident: Incident, goal: Entry | None) -> Run:
     if goal is None:
         raise ReplayError("Its inputs were not kept.")
     with ExitStack() as undo, warnings.catch_warnings(action="ignore"):
         log_replay, seeds = LogReplay(goal, undo), []
         observers = [log_replay, Undoer(undo)]
-        recording = Recording(setup, observers, True, expects_model=False, announces=False)
-        trace, replayer = recording.trace, recording.diagnosis.replayer
+        recording = Recording(setup, observers, True, expects_model=False)
+        run, replayer = recording.run, recording.diagnosis.replayer
         watcher.modules.extended(replayer.names)
         try:
             with recording:
-                recording._caller = goal.site
+                recording.caller = goal.site
                 seeds = log_replay.run(recording.tracer)
         except Exception as error:
             if not any(type(error) is type(x) for x in _with_causes(incident.error)):
@@ -108,28 +108,28 @@ def _replayed(setup: Setup, watcher: Watcher, incident: Incident, goal: Entry | 
                 )
             gradients = gradients_of(result, step_finder(replayer.record), replayer)
             recording.diagnosis.gradients = gradients
-    trace._output = mapped(trace._output, torch.Tensor, torch.detach)  # frees the activations
-    trace._findings()  # finding them may take a replay, and the weights are about to change
-    return trace
+    run.output = mapped(run.output, torch.Tensor, torch.detach)  # frees the activations
+    run.findings()  # finding them may take a replay, and the weights are about to change
+    return run
 
 
-def _shows(trace: Trace, incident: Incident) -> bool:
-    checks = [found.check for found in trace._findings() if found.severity == "error"]
+def _shows(run: Run, incident: Incident) -> bool:
+    checks = [found.check for found in run.findings() if found.severity == "error"]
     if incident.kind == "error":
-        return trace.error is not None or "backward-error" in checks
+        return run.error is not None or "backward-error" in checks
     family = "expected-" if incident.kind == "expectation" else "nonfinite"
     return any(check.startswith(family) for check in checks)
 
 
-def _unreplayed(outline: Record, gradients: Gradients | None) -> Trace:
+def _unreplayed(outline: Record, gradients: Gradients | None) -> Run:
     contents = Contents("", outline, [], gradients, (), (), 0, None, Provenance())
-    return SavedTrace(contents, "This iteration could not be replayed")
+    return Run.saved(contents, "This iteration could not be replayed")
 
 
 def _add_what_was_seen(
-    trace: Trace, watcher: Watcher, incident: Incident, obstacle: str, first_fault: FirstFault
+    run: Run, watcher: Watcher, incident: Incident, obstacle: str, first_fault: FirstFault
 ) -> None:
-    record, observed = trace._record, trace._diagnosis.observed
+    record, observed = run.record, run.diagnosis.observed
     if obstacle:
         kept = " Its module calls are in trace.modules." * bool(record.calls and not record.steps)
         record.note(f"Iteration {incident.iteration} was not replayed in full. {obstacle}{kept}")
@@ -140,7 +140,7 @@ def _add_what_was_seen(
     if incident.error is not None:
         module = watcher.outline.innermost_failure()
         observed[:0] = [replace(x, module=module) for x in _explained(incident.error, watcher)]
-    elif incident.finding is not None and not _shows(trace, incident):
+    elif incident.finding is not None and not _shows(run, incident):
         observed.append(incident.finding)
     if first_fault.stage == "received":
         observed[:] = [replace(x, cause=_RECEIVED, hint=_ASK_THE_OTHERS) for x in observed]

@@ -1,17 +1,9 @@
 """What the user touched last, whether from Python, a magic, a widget or the sidebar."""
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
-
-if TYPE_CHECKING:
-    from tensorscope.api.comparison import Comparison
-    from tensorscope.api.debugger import Debugger
-    from tensorscope.api.scope import Scope
-    from tensorscope.api.trace import Trace
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -26,45 +18,35 @@ class Selection:
     kept: str | None = None  # a name in `trace.tensors`
 
 
-class _Current(Generic[T]):
-    """A weak attribute of the workspace, whose listeners hear of each assignment."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, workspace: Workspace, owner: type) -> T | None:
-        held = workspace.held.get(self._name)
-        return held() if held else None
-
-    def __set__(self, workspace: Workspace, current: T) -> None:
-        workspace.held.pop(self._name, None)
-        workspace.held[self._name] = weakref.ref(current)
-        for listener in workspace.listeners:
-            listener(current)
-
-
 class Workspace:
-    """It holds nothing alive, so that deleting a trace frees its memory. A listener can."""
+    """The latest scope, trace, debugger and comparison.
 
-    scope: _Current[Scope] = _Current()
-    trace: _Current[Trace] = _Current()
-    debugger: _Current[Debugger] = _Current()
-    comparison: _Current[Comparison] = _Current()
+    It holds nothing alive, so that deleting a trace frees its memory. A listener can.
+    """
 
     def __init__(self) -> None:
         self.listeners: list[Callable[[object], None]] = []  # each is told what becomes current
         self.selection = Selection("")
-        self.held: dict[str, weakref.ref[Any]] = {}  # the latest last
+        self._held: dict[type, weakref.ref[object]] = {}  # the latest last
 
-    @property
-    def unrun(self) -> Scope | None:
-        """An ONNX file that was loaded after the latest trace. It has a graph already."""
-        scope, order = self.scope, [*self.held]
-        if scope is None or scope._setup.loaded.onnx is None or scope._setup.seen:
-            return None
-        if self.debugger is not None and self.debugger._setup is scope._setup:
-            return None
-        return scope if self.trace is None or order.index("scope") > order.index("trace") else None
+    def announce(self, current: T) -> T:
+        """Make this the latest of its kind."""
+        self._held.pop(type(current), None)
+        self._held[type(current)] = weakref.ref(current)
+        for listener in self.listeners:
+            listener(current)
+        return current
+
+    def clear(self) -> None:
+        self._held.clear()
+
+    def latest(self, *kinds: type[T]) -> T | None:
+        """The latest object of any of these kinds, if it is still alive."""
+        for kind, reference in reversed(list(self._held.items())):
+            if issubclass(kind, kinds):
+                found = reference()
+                return found if isinstance(found, kinds) else None
+        return None
 
 
 workspace = Workspace()

@@ -12,7 +12,6 @@ import torch.utils.checkpoint
 
 from tensorscope.errors import HookError, UsageError
 from tensorscope.record.steps import Record, Statistics, Step
-from tensorscope.replay.verifier import autograd_graph
 from tensorscope.torch_compat.internals import autograd_number
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.torch_compat.patches import Patch
@@ -48,6 +47,18 @@ class BackwardPass:
     tainted: dict[torch.Tensor, Taint] = field(default_factory=dict)  # leaves again
     error: Exception | None = None
     running: Node = None  # if there is an error, the node that raised it
+
+
+def autograd_graph(outputs: Sequence[torch.Tensor]) -> list[Any]:
+    """Every node that a backward pass from these tensors can reach."""
+    nodes = list(dict.fromkeys(torch.autograd.graph.get_gradient_edge(x).node for x in outputs))
+    seen = set(nodes)
+    for node in nodes:  # grows as it goes
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
 
 
 def seeds_for(output: Any, loss: Callable[[Any], torch.Tensor] | None) -> Seeds:

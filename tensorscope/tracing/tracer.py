@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tensorscope.record.steps import NO_KEYWORDS, ModuleCall, Record, Step, Value
+from tensorscope.record.steps import NO_KEYWORDS, Gap, ModuleCall, Record, Step, Value
 from tensorscope.torch_compat import composites, internals, patches
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import next_autograd_number, no_torch_function
@@ -213,7 +213,8 @@ class Tracer(TorchFunctionMode):
             record.steps.append(step)
         elif record.complete:
             record.complete = False
-            record.note(f"Recording stopped at the limit of {MAX_STEPS:,} steps. The model ran on.")
+            text = f"Recording stopped at the limit of {MAX_STEPS:,} steps. The model ran on."
+            record.add_gap(Gap("truncated", text))
         return record.complete
 
     def _track(

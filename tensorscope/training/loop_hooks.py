@@ -14,7 +14,7 @@ import torch
 from tensorscope.checks.expectations import Expectation, Inspector
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.hooks.edits import Edits
-from tensorscope.hooks.kept import Budget, Key, Tensors, point_name
+from tensorscope.hooks.kept import Budget, KeptTensors, Key, point_name
 from tensorscope.hooks.runner import Hook, HookRunner
 from tensorscope.record.notation import nonfinite_text, number_text
 from tensorscope.record.steps import Statistics
@@ -32,7 +32,7 @@ _MAX_CALLS = 1024  # of one point in one iteration; the statistics cover the lat
 class LoopHooks(HookRunner):
     def __init__(self, hooks: list[Hook]) -> None:
         nothing = Budget(0)
-        super().__init__(hooks, Tensors(nothing), Edits(nothing), self._expect, has_body=False)
+        super().__init__(hooks, KeptTensors(nothing), Edits(nothing), self._expect, has_body=False)
         self.replacing: set[Hook] = set()  # callbacks that a replay cannot do without
         self._measuring = True  # not during an evaluation, whose batches are not the iteration's
         self._summaries: dict[str, deque[Summary]] = {}

@@ -11,6 +11,8 @@ import pandas as pd
 import torch
 
 import tensorscope as ts
+from tensorscope.api.graph import explorer_of
+from tensorscope.api.trace import run_of
 from tensorscope.torch_compat.nesting import main_tensors, mapped, tensors_in
 from tests.saved.sameness import assert_same_views, reopened
 
@@ -124,7 +126,7 @@ def backward(case):
 def values(case):
     plain, drawn = case.plain()[0], generators()
     model, trace = case.traced()
-    written = [not any(x.unwritten for x in step.outputs) for step in trace._record.steps]
+    written = [not any(x.unwritten for x in step.outputs) for step in run_of(trace).record.steps]
     steps = trace.steps.loc[written].dropna(subset="max")
     for number, step in steps.iloc[[0, len(steps) // 2, -1] if len(steps) else []].iterrows():
         value = main_tensors(trace.value(number))[0]
@@ -145,7 +147,7 @@ def graph(case):
     graph = trace.graph
     assert list(graph.nodes["op"]) == list(trace.steps["op"])
     assert ts.Graph.from_json(graph.to_json()) == graph
-    page = graph._explorer.everything()
+    page = explorer_of(graph).everything()
     assert page["overview"]["nodes"] == len(graph.nodes) <= len(page["details"])
 
 

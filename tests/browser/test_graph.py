@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from playwright.sync_api import expect
 
+from tensorscope.api.graph import explorer_of
 from tensorscope.graph.captions import TIMES
 from tests.graph import models
 from tests.graph.models import HOSTILE
@@ -187,7 +188,7 @@ def test_search_finds_what_the_kernel_would(show):
     view = show(graph)
     for text in ("Linear", "blocks.?", "*.mlp.*:t*", "s.2", "(", "*l*" * 20):
         view.root.get_by_role("combobox", name="Search the graph").fill(text)
-        names = [x["name"] for x in graph._explorer.answer("search", {"text": text})["matches"]]
+        names = [x["name"] for x in explorer_of(graph).answer("search", {"text": text})["matches"]]
         expect(view.root.locator(".tsg-matches bdi")).to_have_text(names)
 
 

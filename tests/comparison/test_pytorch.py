@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorscope as ts
-from tensorscope.session.workspace import workspace
+from tensorscope.jupyter.current import current
 from tests.comparison.models import RMSNorm, blamed, changed, convnet, transposed
 
 FAULTS = {
@@ -86,7 +86,7 @@ def test_an_equal_pair_has_a_row_for_each_module_and_no_error(net, x):
     assert set(diff.table.module) == {name for name, _ in net.named_modules()} - {"blocks"}
     assert diff.table.abs_error.max() == 0
     assert diff.table.step.is_monotonic_increasing
-    assert workspace.comparison is diff
+    assert current.comparison is diff
 
 
 def test_the_numbers_are_those_of_the_tensors(net, x):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.api.graph import explorer_of
 from tests.comparison.models import changed, exported, transposed
 from tests.kernel import Kernel
 
@@ -65,7 +66,7 @@ def test_the_graph_has_the_errors_and_marks_the_first(net, x, diff, tmp_path):
         assert errors[node] == shown.first.rel_error
         assert [mark["name"] for mark in document["marks"]] == [node]
         assert ts.Graph.from_json(shown.graph.to_json()) == shown.graph
-        assert "error" in shown.graph._explorer.answer("overview")["measures"]
+        assert "error" in explorer_of(shown.graph).answer("overview")["measures"]
 
 
 def test_a_comparison_keeps_no_model_alive(x):

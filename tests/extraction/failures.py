@@ -6,14 +6,17 @@ import traceback
 import pytest
 import torch
 
-from tensorscope.api.reproducer import _finding
+from tensorscope.api.trace import run_of
 from tensorscope.extraction.reproducing import folder
 from tensorscope.extraction.reproducing.planning import plan
+from tensorscope.session.reproducer import reproducible_finding
 
 
 def rehearsed(trace, directory, row=None):
     """The script's text and its error, having checked that it would be confirmed."""
-    reproducer = plan(trace._diagnosis.replayer, _finding(trace, row), trace.error)
+    run = run_of(trace)
+    found = reproducible_finding(run, None if row is None else run.findings()[row])
+    reproducer = plan(run.require_replayer(), found, trace.error)
     folder.write(reproducer.script, directory)
     text = reproducer.script.text
     with torch.random.fork_rng(), pytest.raises(Exception) as raised:  # noqa: PT011

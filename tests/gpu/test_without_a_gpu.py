@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.api.trace import run_of
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.global_state import RngState
 from tensorscope.tracing import statistics, tracer
@@ -104,7 +105,7 @@ def test_replay_and_stepping_run_inside_the_stream_of_the_call(monkeypatch):
         return x * 2
 
     trace = ts.trace(model, torch.ones(2))
-    trace._diagnosis.replayer.tape.segments[0].stream = "of the run"
+    run_of(trace).require_replayer().tape.segments[0].stream = "of the run"
     monkeypatch.setattr(cuda, "on_stream", on_stream)
     monkeypatch.setattr(cuda, "current_stream", lambda: "of the cell")
     ts.load(model).debug(torch.ones(2)).resume()

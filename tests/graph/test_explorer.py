@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.api.graph import explorer_of
 from tensorscope.graph.boxes import MAX_CHILDREN
 from tensorscope.graph.captions import TIMES
 from tensorscope.graph.repeats import repeats_in
@@ -16,7 +17,7 @@ from tests.graph import models
 
 
 def children(graph, key=""):
-    return graph._explorer.answer("levels", {"ids": [key]})["levels"][key]
+    return explorer_of(graph).answer("levels", {"ids": [key]})["levels"][key]
 
 
 def titles(graph, key=""):
@@ -69,7 +70,7 @@ def test_every_repeat_found_is_real_and_none_overlap():
 
 def test_the_boxes_of_each_level_share_out_its_leaves(tmp_path):
     for graph in (models.failing().graph, models.chain(700).graph, models.control_flow(tmp_path)):
-        levels = graph._explorer.everything()["levels"]
+        levels = explorer_of(graph).everything()["levels"]
         boxes = {box["id"]: box for level in levels.values() for box in level}
         assert len(boxes) == sum(map(len, levels.values()))
         for key, level in levels.items():
@@ -81,7 +82,7 @@ def test_the_boxes_of_each_level_share_out_its_leaves(tmp_path):
 
 def test_a_finding_is_marked_from_its_cause_to_where_it_showed():
     graph = models.failing().graph
-    (finding,) = graph._explorer.answer("overview")["findings"]
+    (finding,) = explorer_of(graph).answer("overview")["findings"]
     assert finding["effect"]["id"] == "cluster:blocks.4.mlp.2"
     assert finding["cause"]["id"] == "node:blocks.4.mlp.1:transpose"
     swap = children(graph, "cluster:blocks.4.mlp.1")
@@ -121,12 +122,12 @@ def test_integers_have_no_magnitude():
 def test_details_name_the_source_line_and_a_pattern_that_hooks_the_node():
     scope = ts.load(models.Net())
     graph = scope.run(models.ids()).graph
-    found = graph._explorer.answer("details", {"id": "node:blocks.1:add"})
+    found = explorer_of(graph).answer("details", {"id": "node:blocks.1:add"})
     rows = {row[0]: row[1] for section in found["sections"] for row in section["rows"]}
     assert rows["code"] == "return x + self.mlp(self.norm(x))"
     assert rows["blocks.0:add"] == "(2, 5, 4) float32"
     for key in ("node:blocks.1:add", "node::softmax", "cluster:blocks.2.mlp", "cluster:head"):
-        target = graph._explorer.answer("details", {"id": key})["target"]
+        target = explorer_of(graph).answer("details", {"id": key})["target"]
         scope.clear_hooks()
         scope.hook(target["pattern"])
         trace = scope.run(models.ids())
@@ -156,7 +157,7 @@ def test_no_answer_grows_with_the_graph():
     assert last["undrawn"] > 0
     questions = [("overview", {}), ("search", {"text": "long"}), ("details", {"id": last["id"]})]
     questions += [("levels", {"ids": [key]}) for key in ("", last["id"])]
-    assert max(len(json.dumps(graph._explorer.answer(*x))) for x in questions) < 500_000
+    assert max(len(json.dumps(explorer_of(graph).answer(*x))) for x in questions) < 500_000
 
 
 def test_clusters_nested_beyond_reason_still_draw():
@@ -164,15 +165,15 @@ def test_clusters_nested_beyond_reason_still_draw():
     graph = ts.Graph(
         Structure("deep", (Node("a", "A", "c3000"), Node("b", "B", "c3000")), clusters)
     )
-    path = graph._explorer.answer("locate", {"node": "b"})["path"]
+    path = explorer_of(graph).answer("locate", {"node": "b"})["path"]
     assert titles(graph, path[-2]) == ["A", "B"]
 
 
 def test_levels_come_together_until_a_message_is_full():
     blocks = (torch.nn.Sequential(*(torch.nn.Tanh() for _ in range(30))) for _ in range(80))
     graph = ts.trace(torch.nn.Sequential(*blocks), torch.ones(2)).graph
-    whole = graph._explorer.everything()["levels"]
-    answer = graph._explorer.answer("levels", {"ids": [*whole]})["levels"]
+    whole = explorer_of(graph).everything()["levels"]
+    answer = explorer_of(graph).answer("levels", {"ids": [*whole]})["levels"]
     assert 1 < len(answer) < len(whole)
     assert answer.items() <= whole.items()
     assert len(json.dumps(answer)) < 500_000

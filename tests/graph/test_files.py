@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tensorscope as ts
+from tensorscope.api.graph import explorer_of
 from tensorscope.errors import SaveError
 from tensorscope.record.graph import Attachment, Node, Structure
 from tensorscope.views import graph_page
@@ -74,7 +75,7 @@ def test_damaged_json_is_refused_or_gives_a_graph_that_works(tmp_path):
         assert repr(graph).startswith("Graph of")
         assert ts.Graph.from_json(graph.to_json()) == graph
         assert all(x.columns.size for x in (graph.nodes, graph.edges, graph.parameters))
-        json.dumps(graph._explorer.everything(), allow_nan=False)
+        json.dumps(explorer_of(graph).everything(), allow_nan=False)
     assert outcomes == {"read", "refused"}
 
 

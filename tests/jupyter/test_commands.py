@@ -56,7 +56,7 @@ def test_run_points_at_its_own_line_and_names_its_argument(kernel):
 
 def test_a_semicolon_hides_the_result(kernel):
     assert not kernel.run("%tensorscope load model;\n%tensorscope run x;").texts
-    assert kernel.value("len(workspace.trace.steps)") == 6
+    assert kernel.value("len(current.trace.steps)") == 6
 
 
 def test_magics_see_local_variables(kernel):
@@ -169,10 +169,10 @@ def test_run_takes_files_of_inputs(kernel, typed):
 
 def test_the_sidebar_runs_what_its_variable_holds_now(kernel):
     kernel.run("from tensorscope.jupyter.panels import model as panel")
-    kernel.run("panel.load(None, 'model', '', 'float64'); workspace.scope.hook('0');")
+    kernel.run("panel.load(None, 'model', '', 'float64'); current.scope.hook('0');")
     kernel.run("def shifted(x): return x + 1\nmodel = nn.Sequential(nn.Tanh())")
     kernel.run("panel.start(None, 'x', debug=False)")
-    assert kernel.value("torch.equal(workspace.trace.tensors['0'], x.double().tanh())")
+    assert kernel.value("torch.equal(current.trace.tensors['0'], x.double().tanh())")
     assert kernel.value("panel.state()['source']") == "model"
     assert {"name": "shifted", "kind": "function"} in kernel.value("panel.choices(None)['models']")
 
@@ -180,4 +180,4 @@ def test_the_sidebar_runs_what_its_variable_holds_now(kernel):
 def test_the_sidebar_goes_back_to_the_model_as_it_was(kernel):
     kernel.run("from tensorscope.jupyter.panels import model as panel\nts.load(model[0]);")
     kernel.run("for dtype in ('float16', 'float64', ''): panel.load(None, None, '', dtype)")
-    assert kernel.value("workspace.scope.model is model[0]")
+    assert kernel.value("current.scope.model is model[0]")

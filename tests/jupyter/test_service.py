@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.jupyter.current import current
 from tensorscope.jupyter.interrupting import interrupt
 from tensorscope.jupyter.service import Service
 from tensorscope.jupyter.subject import Subject
@@ -84,7 +85,7 @@ def test_breaking_at_an_op_goes_to_that_very_step(connect, held, step):
     view = connect()
     for _ in range(2):
         view.ask("stepper.run_to", pattern=":sin", step=step)
-    with workspace.debugger as debugger:
+    with current.debugger as debugger:
         assert (debugger.position, len(debugger.breakpoints)) == (step, 1)
 
 

@@ -3,6 +3,7 @@ import torch
 import transformers
 from torch import nn
 
+from tensorscope import Trace
 from tensorscope.session.postmortem import rerun_crashed_call
 
 RERUN = "This is a rerun"
@@ -83,7 +84,7 @@ def test_the_rerun_leaves_the_model_the_input_and_the_generator_alone():
         return [t.clone() for t in (x, torch.get_rng_state(), *model.state_dict().values())]
 
     before = state()
-    assert rerun_crashed_call(error).findings.module.tolist() == ["2"]
+    assert Trace(rerun_crashed_call(error)).findings.module.tolist() == ["2"]
     assert all(map(torch.equal, before, state()))
 
 
@@ -104,7 +105,7 @@ def test_the_rerun_finds_the_grad_mode_of_the_crash(mode, message):
     model = Converting(2, 2)
     with mode():
         error = crash(lambda: model(torch.ones(2)))
-    trace = rerun_crashed_call(error)
+    trace = Trace(rerun_crashed_call(error))
     assert message in str(trace.error)
     assert len(trace.notes) == 1
 
@@ -113,7 +114,7 @@ def test_a_crash_that_does_not_repeat_says_so():
     model = nn.Linear(4, 1)
     error = crash(lambda: model(torch.ones(3)))
     model.weight = nn.Parameter(torch.ones(1, 3))
-    trace = rerun_crashed_call(error)
+    trace = Trace(rerun_crashed_call(error))
     assert trace.error is None
     assert "did not raise the same error (RuntimeError)" in trace.notes[-1]
 
@@ -121,7 +122,7 @@ def test_a_crash_that_does_not_repeat_says_so():
 def test_an_error_that_wraps_the_models_is_followed():
     wrapper = ValueError("The epoch failed")
     wrapper.__cause__ = crash(lambda: nn.Linear(4, 1)(torch.ones(3)))
-    assert rerun_crashed_call(wrapper).findings.check.tolist() == ["matmul-inner-size"]
+    assert Trace(rerun_crashed_call(wrapper)).findings.check.tolist() == ["matmul-inner-size"]
 
 
 def test_a_crash_in_generate_is_rerun_at_its_own_token():
@@ -130,7 +131,7 @@ def test_a_crash_in_generate_is_rerun_at_its_own_token():
     model = transformers.GPT2LMHeadModel(config).eval()
     error = crash(lambda: model.generate(torch.tensor([[1, 2]]), max_new_tokens=9))
     for _ in range(2):
-        trace = rerun_crashed_call(error)
+        trace = Trace(rerun_crashed_call(error))
         assert trace.findings[["module", "check"]].values.tolist() == [
             ["transformer.wpe", "index-range"]
         ]

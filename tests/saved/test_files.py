@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.api.trace import run_of
 from tensorscope.record.file import container, writing
 from tensorscope.record.file.schema import SCHEMA
 from tests.saved.sameness import assert_same_views
@@ -159,7 +160,7 @@ def test_a_trace_from_another_device_and_rank_opens(path):
 
     opened = ts.open(ts.open(rewritten(path, move)).save(path))
     assert (opened.steps.device[0], opened.tensors["0"].device.type) == ("npu:3", "cpu")
-    assert (opened._provenance.rank, opened._provenance.world_size) == (3, 8)
+    assert (run_of(opened).provenance.rank, run_of(opened).provenance.world_size) == (3, 8)
 
 
 @pytest.mark.parametrize(

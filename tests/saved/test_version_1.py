@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import tensorscope as ts
+from tensorscope.api.trace import run_of
 from tests.saved.sameness import assert_same_views, reopened
 
 FILES = Path(__file__).parent / "version_1"
@@ -26,7 +27,7 @@ def test_a_crash():
     assert list(trace.graph.parameters.name)[:2] == ["embed.weight", "embed.bias"]
     assert type(trace.error) is RuntimeError
     assert str(trace.error) == "mat1 and mat2 shapes cannot be multiplied (4x3 and 4x1)"
-    assert (trace._provenance.rank, trace._provenance.iteration) == (3, 40_000)
+    assert (run_of(trace).provenance.rank, run_of(trace).provenance.iteration) == (3, 40_000)
 
 
 def test_kept_tensors():

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import tensorscope as ts
+from tensorscope.api.debugger import session_of
+from tensorscope.jupyter.current import current
 from tensorscope.session.workspace import workspace
 from tests.stepping.models import same
 
@@ -57,7 +59,7 @@ def test_a_second_interrupt_gives_the_prompt_back_while_the_model_is_stuck():
     def model(x):
         x = x + 1
         _thread.interrupt_main()
-        while not dbg._live._worker.interrupted:
+        while not session_of(dbg)._worker.interrupted:
             time.sleep(0.001)
         _thread.interrupt_main()
         released.wait()
@@ -93,8 +95,8 @@ def test_listeners_hear_of_each_command_in_its_own_thread_once_it_is_over(net, x
     first, second = ts.load(net).debug(x), ts.load(counting).debug(x)
     first.goto(4).back()
     assert heard == [0, 0, 4, 3]
-    assert (workspace.debugger, workspace.trace) == (first, first.trace)
-    assert workspace.debugger is not second
+    assert (current.debugger, current.trace) == (first, first.trace)
+    assert current.debugger is not second
 
 
 def test_debugging_inside_a_recording_adds_nothing_to_it(net, x):

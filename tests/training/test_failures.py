@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.api.trace import run_of
 from tensorscope.training import metrics
 from tests.saved.sameness import assert_same_views
 from tests.training import loops
@@ -314,7 +315,7 @@ def test_each_failure_gets_a_file_of_its_own(tmp_path):
     assert {path.name for path in folder.iterdir()} == names
     assert str(watch.path) in str(error)
     assert_same_views(ts.open(watch.path), watch.trace)
-    assert ts.open(watch.path)._provenance.iteration == 2
+    assert run_of(ts.open(watch.path)).provenance.iteration == 2
 
 
 def test_a_failure_that_cannot_be_saved_is_still_raised(tmp_path):

@@ -135,7 +135,7 @@ def test_nothing_piles_up_in_a_loop_that_keeps_its_graphs_or_never_steps(monkeyp
     model, ((x, y),), total = Net(), batches(1), 0
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with ts.load(model).watch() as watch:
-        entries = watch._watcher._journal._entries
+        entries = watch._watcher._log._entries
         for _ in range(50):
             loss = F.cross_entropy(model(x), y)
             loss.backward()

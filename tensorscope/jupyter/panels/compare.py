@@ -2,8 +2,10 @@
 
 import math
 
-from tensorscope.api.comparison import Comparison, compare
+from tensorscope.api.comparison import Comparison, compare, result_of
+from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
+from tensorscope.jupyter.current import current
 from tensorscope.jupyter.panels.model import loaded_as, scope_of
 from tensorscope.jupyter.panels.wire import Json, place_json
 from tensorscope.jupyter.subject import Subject, serial
@@ -17,26 +19,26 @@ _LEAD = 2  # rows before the first that adds error
 
 
 def state() -> Json | None:
-    if (diff := workspace.comparison) is None:
+    if (diff := current.comparison) is None:
         return None
-    brief = verdict(diff._result).partition(" at ")[0]  # the place would not fit in a badge
+    brief = verdict(result_of(diff)).partition(" at ")[0]  # the place would not fit in a badge
     return {"id": serial(diff), "verdict": brief, "parts": diff.first is not None}
 
 
 def start(subject: Subject, source: str | None, device: str, dtype: str) -> None:
     """The reference is the model of the latest trace, with its inputs."""
-    model, (args, kwargs) = subject.required_trace()._diagnosis.replayer.first_call()
-    before = workspace.scope
+    model, (args, kwargs) = run_of(subject.required_trace()).require_replayer().first_call()
+    before = current.scope
     try:
         reference = scope_of(model)
         compare(reference, loaded_as(source or reference, device, dtype), *args, kwargs=kwargs)
     finally:
         if before is not None:
-            workspace.scope = before  # loading made the candidate current
+            workspace.announce(before)  # loading made the candidate current
 
 
 def story(subject: Subject) -> Json:
-    result = latest_comparison()._result
+    result = result_of(latest_comparison())
     first, rows = result.first, result.rows
     at = next((number for number, row in enumerate(rows) if row is first), None)
     shown = [*enumerate(rows)][max((at or 0) - _LEAD, 0) :][:_MAX_ROWS]
@@ -64,9 +66,9 @@ def story(subject: Subject) -> Json:
 
 
 def latest_comparison() -> Comparison:
-    if workspace.comparison is None:
+    if current.comparison is None:
         raise UsageError("That comparison is no longer in the kernel.")
-    return workspace.comparison
+    return current.comparison
 
 
 def _curve(errors: list[float]) -> list[float]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from tensorscope.api.trace import run_of
 from tensorscope.jupyter.panels.wire import Json, place_json
 from tensorscope.jupyter.subject import Subject
 from tensorscope.record.steps import Site
@@ -15,7 +16,7 @@ def extract(subject: Subject, cluster: str | None = None, step: int = 0) -> Json
     """A cluster, or all that leads to a step. For one that raised, all that leads to its inputs."""
     trace, variables = subject.required_trace(), InteractiveShell.instance().user_ns
     if cluster is None:
-        last = trace._record.steps[step]
+        last = run_of(trace).record.steps[step]
         function = trace.extract(outputs=last.sources if last.failed else [step])
     else:
         function = trace.extract(cluster)

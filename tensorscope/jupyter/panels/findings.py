@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from tensorscope.api.trace import run_of
 from tensorscope.jupyter.panels.wire import Json, place_json
 from tensorscope.jupyter.subject import Subject
 from tensorscope.record.findings import Finding, Link, Sketch
@@ -18,14 +19,14 @@ _ORDERS: dict[str, Callable[[Finding], Any]] = {
 
 
 def page(subject: Subject, text: str, order: str, descending: bool) -> Json:
-    numbered = enumerate(subject.required_trace()._findings())
+    numbered = enumerate(run_of(subject.required_trace()).findings())
     rows = [(number, found) for number, found in numbered if _mentions(found, text)]
     rows.sort(key=lambda row: _ORDERS[order](row[1]), reverse=descending)
     return {"total": len(rows), "rows": [_row(*row) for row in rows[:_MAX_ROWS]]}
 
 
 def story(subject: Subject, number: int) -> Json:
-    found = subject.required_trace()._findings()[number]
+    found = run_of(subject.required_trace()).findings()[number]
     chain, skipped = list(found.cause.chain), max(len(found.cause.chain) - _MAX_LINKS, 0)
     del chain[_MAX_LINKS // 2 : _MAX_LINKS // 2 + skipped]
     return {

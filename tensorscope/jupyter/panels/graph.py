@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from tensorscope.api.graph import explorer_of
 from tensorscope.api.trace import Trace
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.panels.compare import latest_comparison
@@ -15,7 +16,7 @@ def ask(subject: Subject, method: str, params: Mapping[str, Any]) -> Any:
     if source is None:
         raise UsageError("That graph is no longer in the kernel.")
     graph = source.graph if isinstance(source, Trace) else source
-    return graph._explorer.answer(method, dict(params))
+    return explorer_of(graph).answer(method, dict(params))
 
 
 def ask_comparison(subject: Subject, method: str, params: Mapping[str, Any]) -> Any:

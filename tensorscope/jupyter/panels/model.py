@@ -11,10 +11,11 @@ import torch
 from IPython.core.interactiveshell import InteractiveShell
 
 from tensorscope.api import scope as scopes
-from tensorscope.api.scope import Scope
+from tensorscope.api.scope import Scope, setup_of
 from tensorscope.errors import UsageError
 from tensorscope.jupyter import commands
 from tensorscope.jupyter.cell import typed
+from tensorscope.jupyter.current import current
 from tensorscope.jupyter.panels.wire import Json
 from tensorscope.jupyter.subject import Subject, serial
 from tensorscope.loading.files import MODEL_SUFFIXES
@@ -29,9 +30,9 @@ _originals = weakref.WeakKeyDictionary[Scope, Scope]()  # a cast copy cannot be 
 
 
 def state() -> Json | None:
-    if (scope := workspace.scope) is None:
+    if (scope := current.scope) is None:
         return None
-    loaded = scope._setup.loaded
+    loaded = setup_of(scope).loaded
     return {
         "id": serial(scope),
         "name": loaded.name,
@@ -55,16 +56,19 @@ def choices(subject: Subject) -> Json:
 
 def load(subject: Subject, source: str | None, device: str, dtype: str) -> None:
     """With no source it is the current model. Loading a model again keeps its hooks."""
-    before = workspace.scope
+    before = current.scope
     again = before is not None and source == _source_of(before)
-    chosen = source or _originals.get(current := commands.current_scope(), current)
-    after = workspace.scope = loaded_as(chosen, device, dtype)
+    chosen = source or _originals.get(scope := commands.current_scope(), scope)
+    after = workspace.announce(loaded_as(chosen, device, dtype))
     if isinstance(chosen, str):
         _picks[after] = chosen, _serial_of(chosen)
     elif chosen is not after:
         _originals[after] = chosen
     if again and before is not None and before is not after:
-        after._setup.hooks, after._setup.exemptions = before._setup.hooks, before._setup.exemptions
+        setup_of(after).hooks, setup_of(after).exemptions = (
+            setup_of(before).hooks,
+            setup_of(before).exemptions,
+        )
 
 
 def start(subject: Subject, inputs: str, debug: bool) -> None:
@@ -84,7 +88,7 @@ def loaded_as(source: str | Scope, device: str, dtype: str) -> Scope:
     cell = typed()
     chosen = source if isinstance(source, Scope) else cell.variables.get(source)
     if isinstance(chosen, Scope):
-        loaded = chosen._setup.loaded
+        loaded = setup_of(chosen).loaded
         if not (device or dtype or (chosen is source and (loaded.device or loaded.dtype))):
             return chosen
         model = loaded.onnx.path if loaded.onnx else chosen.model
@@ -95,8 +99,8 @@ def loaded_as(source: str | Scope, device: str, dtype: str) -> Scope:
 
 def scope_of(model: Callable[..., Any]) -> Scope:
     """The current scope, if it is this model's."""
-    scope = workspace.scope
-    return scope if scope and scope._setup.seen and scope.model is model else scopes.load(model)
+    scope = current.scope
+    return scope if scope and setup_of(scope).seen and scope.model is model else scopes.load(model)
 
 
 def _variables() -> Iterator[tuple[str, Any]]:
@@ -118,13 +122,13 @@ def _source_of(scope: Scope) -> str | None:
     """What was picked to get it, or else the variable that holds its model."""
     if scope in _picks:
         return _picks[scope][0]
-    if scope._setup.loaded.onnx:
+    if setup_of(scope).loaded.onnx:
         return None
     return next((name for name, value in _variables() if value is scope.model), None)
 
 
 def _placement(scope: Scope) -> dict[str, str]:
-    device, dtype = scope._setup.loaded.device, scope._setup.loaded.dtype
+    device, dtype = setup_of(scope).loaded.device, setup_of(scope).loaded.dtype
     return {"device": str(device or ""), "dtype": dtype_text(dtype) if dtype else ""}
 
 
@@ -135,7 +139,7 @@ def _files(suffixes: Collection[str]) -> list[str]:
 def _inputs() -> Iterator[Json]:
     """The notebook's tensors and batches, and files of them, each as written in a call."""
     keywords = _parameters()[1:]
-    if workspace.scope and workspace.scope._setup.loaded.onnx:
+    if current.scope and setup_of(current.scope).loaded.onnx:
         yield {"name": "example inputs", "code": "**example_inputs()", "detail": ""}
     for name, value in _variables():
         if isinstance(value, torch.Tensor | np.ndarray):
@@ -149,9 +153,9 @@ def _inputs() -> Iterator[Json]:
 
 
 def _parameters(required: bool = False) -> list[str]:
-    if workspace.scope and (file := workspace.scope._setup.loaded.onnx):
+    if current.scope and (file := setup_of(current.scope).loaded.onnx):
         return [name for name, x in file.inputs.items() if not (required and x.has_default)]
-    model = workspace.scope.model if workspace.scope else lambda: None
+    model = current.scope.model if current.scope else lambda: None
     try:
         parameters = inspect.signature(getattr(model, "forward", model)).parameters.values()
     except ValueError:  # a builtin or a script method

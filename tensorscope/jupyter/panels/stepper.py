@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from tensorscope.api.debugger import Debugger
+from tensorscope.api.debugger import Debugger, session_of
+from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.options import unquoted
 from tensorscope.jupyter.panels.model import scope_of
@@ -35,7 +36,7 @@ _MAX_LOCALS = 50
 def state(subject: Subject) -> Json | None:
     if (debugger := subject.debugger) is None:
         return None
-    session = debugger._live
+    session = session_of(debugger)
     frame = session.pause.frame if session.pause else None
     title, where = debugger_view.position_of(session)
     calls = session.pause.event.call.stack() if session.pause and session.pause.event.call else []
@@ -59,7 +60,8 @@ def state(subject: Subject) -> Json | None:
 
 def move(subject: Subject, how: str) -> None:
     debugger = _debugger(subject)
-    workspace.debugger, workspace.trace = debugger, debugger.trace
+    workspace.announce(debugger)
+    workspace.announce(debugger.trace)
     _MOVES[how](debugger)
 
 
@@ -76,10 +78,10 @@ def run_to(subject: Subject, pattern: str, step: int | None = None) -> None:
     An op gives its `step`, since its pattern may fit an earlier op of its module too.
     """
     if paused := subject.paused:
-        if pattern not in map(_condition, paused._live.traps):
+        if pattern not in map(_condition, session_of(paused).traps):
             paused.break_at(pattern)
         return
-    model, (args, kwargs) = subject.required_trace()._diagnosis.replayer.first_call()
+    model, (args, kwargs) = run_of(subject.required_trace()).require_replayer().first_call()
     debugger = scope_of(model).debug(*args, **kwargs)
     if step is not None:
         debugger.goto(step)

@@ -6,8 +6,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 
-from tensorscope.api.saved import SavedTrace
-from tensorscope.api.trace import Trace
+from tensorscope.api.trace import Trace, run_of
 from tensorscope.extraction.reproducing.planning import can_be_reproduced
 from tensorscope.jupyter.panels.wire import Json, place_json, value_json
 from tensorscope.jupyter.subject import Subject
@@ -20,22 +19,25 @@ _MAX_ROWS = 300
 def state(subject: Subject) -> Json | None:
     if (trace := subject.trace) is None:
         return None
-    severities = [found.severity for found in trace._findings()]
+    severities = [found.severity for found in run_of(trace).findings()]
     return {
-        "name": trace._name,
-        "steps": len(trace._record.steps),
-        "time": seconds_text(trace._record.seconds) if trace._finished else "",
+        "name": run_of(trace).name,
+        "steps": len(run_of(trace).record.steps),
+        "time": seconds_text(run_of(trace).record.seconds) if run_of(trace).finished else "",
         "errors": severities.count("error"),
         "warnings": severities.count("warning"),
         "notes": trace.notes,
-        "canBackward": trace._returned and trace._diagnosis.gradients is None,
-        "canReplay": not isinstance(trace, SavedTrace),
+        "canBackward": run_of(trace).returned and run_of(trace).diagnosis.gradients is None,
+        "canReplay": run_of(trace).replayer is not None,
         "reproducible": list(itertools.islice(_reproducible(trace), _MAX_ROWS)),
     }
 
 
 def page(subject: Subject, text: str, nonfinite: bool, start: int, count: int) -> Json:
-    rows, findings = _matching(subject, text, nonfinite), subject.required_trace()._findings()
+    rows, findings = (
+        _matching(subject, text, nonfinite),
+        run_of(subject.required_trace()).findings(),
+    )
     marks = {found.cause.step: "cause" for found in findings}
     marks |= {found.step: found.severity for found in reversed(findings)}
     shown = rows[start : start + min(count, _MAX_ROWS)]
@@ -60,15 +62,15 @@ def select(
 
 
 def _reproducible(trace: Trace) -> Iterator[tuple[int, int | None]]:
-    if trace._finished and not isinstance(trace, SavedTrace):
-        for number, found in enumerate(trace._findings()):
-            if can_be_reproduced(found, trace._diagnosis.crash):
+    if run_of(trace).finished and run_of(trace).replayer is not None:
+        for number, found in enumerate(run_of(trace).findings()):
+            if can_be_reproduced(found, run_of(trace).diagnosis.crash):
                 yield number, found.step
 
 
 def _matching(subject: Subject, text: str, nonfinite: bool) -> Sequence[Step]:
     """Each word is a glob over any part of `module:op`."""
-    steps, words = subject.required_trace()._record.steps, text.lower().split()
+    steps, words = run_of(subject.required_trace()).record.steps, text.lower().split()
     if not (words or nonfinite):
         return steps
 

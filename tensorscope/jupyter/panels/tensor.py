@@ -6,7 +6,8 @@ from dataclasses import asdict, replace
 
 import torch
 
-from tensorscope.api.saved import SavedTrace
+from tensorscope.api.debugger import session_of
+from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.panels.wire import Json, value_json
 from tensorscope.jupyter.subject import Subject
@@ -35,8 +36,9 @@ def view(
 ) -> Json:
     """What is left out is chosen so that the first NaN or inf is in view."""
     selection = subject.selection
-    if isinstance(trace := subject.trace, SavedTrace) and selection.step is not None:
-        return _recorded(trace._record.steps[selection.step], output)
+    trace = subject.trace
+    if trace is not None and run_of(trace).replayer is None and selection.step is not None:
+        return _recorded(run_of(trace).record.steps[selection.step], output)
     title, tensors = subject.remembered("tensors", selection, lambda: _selected(subject))
     tensor = tensors[output]
     value = describe(tensor)
@@ -81,11 +83,11 @@ def _selected(subject: Subject) -> tuple[str, list[torch.Tensor]]:
         return selection.kept, [trace.tensors[selection.kept]]
     if selection.step is None:
         raise UsageError("Select a step, a node or a kept tensor.")
-    step = trace._record.steps[selection.step]
+    step = run_of(trace).record.steps[selection.step]
     title = _title(step)
     if step.failed:
         return title, _inputs_of_failure(subject, step.index)
-    pause = paused and paused._live.pause
+    pause = paused and session_of(paused).pause
     if paused and pause and pause.event.step is step and (at_hand := main_tensors(paused.output)):
         return title, at_hand
     return title, main_tensors(trace.value(step.index))
@@ -95,7 +97,7 @@ def _inputs_of_failure(subject: Subject, index: int) -> list[torch.Tensor]:
     paused, trace = subject.paused, subject.required_trace()
     if paused and paused.position == index and (at_hand := main_tensors(paused.inputs)):
         return at_hand
-    made = (x for x in trace._record.steps[index].operands if x.position is not None)
+    made = (x for x in run_of(trace).record.steps[index].operands if x.position is not None)
     tensors = [main_tensors(trace.value(x.step or 0))[x.position or 0] for x in made]
     if not tensors:
         raise UsageError(f"Step {index} raised an error, so it has no value.")

@@ -17,9 +17,9 @@ from torch import nn
 
 from tensorscope.record.gradients import Gradients, ParameterGradient
 from tensorscope.record.steps import NOWHERE, ModuleCall, Record, Site, Value
-from tensorscope.replay.verifier import autograd_graph
 from tensorscope.torch_compat.internals import local_part, no_torch_function, own_parameters
 from tensorscope.torch_compat.nesting import first_tensor, tensors_in
+from tensorscope.tracing.backward import autograd_graph
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.module_names import joined
 from tensorscope.tracing.observer import Arguments, Observer

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import tensorscope as ts
+from tensorscope.api.trace import run_of
 from tensorscope.checks.lineage.search import setters
 from tensorscope.checks.lineage.wording import step_phrase
 from tensorscope.record.steps import Value
@@ -71,7 +72,7 @@ def scramble(x):
 def test_an_axis_is_followed_back_to_the_input_exactly_if_it_came_from_there(seed):
     random.seed(seed)
     for _ in range(100):
-        record = ts.load(scramble, stats=False).run(torch.ones(SIZES))._record
+        record = run_of(ts.load(scramble, stats=False).run(torch.ones(SIZES))).record
         (output,) = record.results
         for axis, size in enumerate(output.shape):
             found = setters(output, axis, record)

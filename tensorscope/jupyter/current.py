@@ -1,0 +1,38 @@
+"""The objects that the magics and the sidebar act on."""
+
+from tensorscope.api.comparison import Comparison
+from tensorscope.api.debugger import Debugger, debugger_setup
+from tensorscope.api.scope import Scope, setup_of
+from tensorscope.api.trace import Trace
+from tensorscope.session.workspace import workspace
+
+
+class Current:
+    @property
+    def scope(self) -> Scope | None:
+        return workspace.latest(Scope)
+
+    @property
+    def trace(self) -> Trace | None:
+        return workspace.latest(Trace)
+
+    @property
+    def debugger(self) -> Debugger | None:
+        return workspace.latest(Debugger)
+
+    @property
+    def comparison(self) -> Comparison | None:
+        return workspace.latest(Comparison)
+
+    @property
+    def unrun(self) -> Scope | None:
+        """An ONNX file that was loaded after the latest trace. It has a graph already."""
+        scope, debugger = self.scope, self.debugger
+        if scope is None or (setup := setup_of(scope)).loaded.onnx is None or setup.seen:
+            return None
+        if debugger is not None and debugger_setup(debugger) is setup:
+            return None
+        return scope if self.trace is None or workspace.latest(Scope, Trace) is scope else None
+
+
+current = Current()

@@ -1,0 +1,47 @@
+"""What a trace does by running its model again: a step's value, and a backward pass."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tensorscope.checks.gradients import differentiate
+from tensorscope.errors import UsageError, warn
+from tensorscope.record.gradients import Gradients
+from tensorscope.record.notation import counted
+from tensorscope.session.run import Run
+
+
+def step_value(run: Run, step: int) -> Any:
+    if not run.record.suspended:
+        run.require_finished("value")
+    steps = run.record.steps
+    try:
+        found = steps[operator.index(step)]
+    except (TypeError, IndexError):
+        raise UsageError(
+            f"There is no step {step!r}: this trace has {counted(len(steps), 'step')}, from 0."
+        ) from None
+    if not found.outputs:
+        reason = "raised an error" if found.failed else "returns no tensor"
+        raise UsageError(f"Step {found.index} ({found.op}) {reason}, so it has no value.")
+    return run.require_replayer().value(found.index)
+
+
+def add_gradients(run: Run, loss: Callable[[Any], torch.Tensor] | None) -> None:
+    replayer, hooks = run.require_replayer(), run.hooks
+    assert hooks is not None
+    run.require_finished("backward")
+    if not run.returned:
+        raise UsageError("The forward pass did not finish, so there is nothing to differentiate.")
+    if not (loss is None or callable(loss)):
+        raise UsageError("`loss` is a function of the output, as in lambda out: out.sum().")
+    hooks.sides = ["grad"]
+    try:
+        gradients = differentiate(replayer, run.output, loss, [hooks])
+    finally:
+        hooks.close()
+    if gradients is None:
+        warn("No output of the model can be differentiated, so there are no gradients.")
+    run.diagnosis.gradients = gradients or Gradients()

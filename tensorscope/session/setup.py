@@ -1,0 +1,33 @@
+"""A scope's model, hooks and options."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tensorscope.checks.diagnosis import Exemption
+from tensorscope.hooks.kept import DEFAULT_BUDGET
+from tensorscope.hooks.runner import Hook
+from tensorscope.hooks.targets import Target
+from tensorscope.loading.sources import Loaded
+from tensorscope.tracing.observer import Arguments
+
+
+@dataclass
+class Setup:
+    """What a scope brings to each run."""
+
+    loaded: Loaded
+    stats: bool = True
+    budget: int = DEFAULT_BUDGET
+    hooks: list[Hook] = field(default_factory=list)
+    exemptions: list[Exemption] = field(default_factory=list)
+    seen: set[str] = field(default_factory=set)  # modules and taps that earlier runs met
+
+    def target(self, pattern: str | Sequence[str], exclude: str | Sequence[str] | None) -> Target:
+        return Target(pattern, exclude, self.loaded.root, self.seen)
+
+    def prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["Setup", Arguments]:
+        """The setup for one call, and its arguments as the model takes them."""
+        loaded = self.loaded.taking(kwargs)
+        setup = self if loaded is self.loaded else replace(self, loaded=loaded)
+        return setup, loaded.prepare((args, kwargs))
