@@ -15,12 +15,14 @@ from tensorscope.torch_compat.internals import (
     no_torch_function,
     unobserved,
 )
+from tensorscope.torch_compat.wrappers import inner_tensors
 
 # On the CPU a chunk stays in cache for its three passes, and float32 sums over it stay accurate.
 _CPU_CHUNK = 1 << 20
 _DEVICE_CHUNK = 1 << 24  # bounds the temporaries on an accelerator
 _SMALL = 1 << 15  # up to this, copying a strided tensor beats working out its memory order
 _TINY = 128  # below this, Python's builtins beat three calls into torch
+_PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}  # their shapes count elements that share a byte
 
 
 class Part(NamedTuple):
@@ -104,11 +106,59 @@ def statistics(tensor: torch.Tensor) -> Statistics | None:
         return None if summary is None else combine(summary)
 
 
+def is_readable(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's elements exist, so that it is safe to copy or compute with.
+
+    Offloaders and FSDP free a tensor's storage and leave its shape, and torch segfaults on reading
+    such a tensor. This reads no element, makes no device wait and never raises.
+
+    Args:
+        tensor: Of any layout or subclass.
+
+    Returns:
+        False if the storage is freed or too small for the shape, for a meta, fake or
+        uninitialised lazy tensor, and for a sparse, nested or wrapper tensor that holds one.
+    """
+    try:
+        with no_torch_function(), unobserved():
+            return _has_elements(tensor)
+    except Exception:  # a subclass may do anything
+        return False
+
+
+def _has_elements(tensor: torch.Tensor) -> bool:
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        return False
+    if (inner := inner_tensors(tensor.detach() if _is_compound(tensor) else tensor)) is not None:
+        return all(map(_has_elements, inner))
+    return tensor.untyped_storage().device.type != "meta" and _fits_its_storage(tensor)
+
+
+def _is_compound(tensor: torch.Tensor) -> bool:
+    """Asking one of these for its values would add an autograd node."""
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and (
+        tensor.is_nested or tensor.layout is not torch.strided
+    )
+
+
+def _fits_its_storage(tensor: torch.Tensor) -> bool:
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    room = tensor.untyped_storage().nbytes() * _PER_BYTE.get(tensor.dtype, 1)
+    return not span or (tensor.storage_offset() + span) * tensor.itemsize <= room
+
+
 def summarise(tensor: torch.Tensor) -> Summary | None:
+    if not is_readable(tensor):
+        return None
     try:
         if tensor.is_nested:
             tensor = tensor.values()  # type: ignore[operator, unused-ignore]
-        if tensor.is_meta or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
             return None  # a wrapper such as DTensor might start a collective
         if tensor.is_cuda and cuda.is_capturing():
             return None
@@ -148,6 +198,8 @@ def _is_ordinary(value: Value, tensor: torch.Tensor) -> bool:
 
 def _measure_ordinary(tensor: torch.Tensor) -> Statistics | None:
     try:
+        if not _fits_its_storage(tensor):
+            return None
         with unobserved():
             count, low, high, mean, spread, nan, inf = _cpu_part(
                 (tensor.detach() if tensor.requires_grad else tensor).ravel()

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.torch_compat.internals import next_autograd_number
 from tensorscope.tracing import statistics
 from tensorscope.tracing.dataflow import describe
 from tests.tracing.test_dataflow import WRITES
@@ -139,6 +140,75 @@ def test_unreadable_tensors_keep_their_shape_and_the_trace_says_so(model, x):
     assert row["shape"] == (2, 3)
     assert row[STATISTICS].isna().all()
     assert noted(trace, "no statistics")
+
+
+def shrunk(tensor, nbytes=0):
+    tensor.untyped_storage().resize_(nbytes)
+    return tensor
+
+
+def with_freed_values(convert):
+    def make():
+        tensor = convert(torch.ones(400, 400))
+        shrunk(tensor.values())
+        return tensor
+
+    return make
+
+
+def fake():
+    with torch._subclasses.FakeTensorMode():
+        return torch.ones(3)
+
+
+UNREADABLE = {
+    "freed": lambda: shrunk(torch.ones(100_000)),
+    "freed parameter": lambda: shrunk(nn.Parameter(torch.ones(100_000))),
+    "freed scalar": lambda: shrunk(torch.tensor(1)),
+    "one byte short": lambda: shrunk(torch.ones(100), 399),
+    "offset beyond": lambda: shrunk(torch.ones(100)[50:], 200),
+    "stride beyond": lambda: shrunk(torch.ones(10, 10)[:, 0], 360),
+    "meta": lambda: torch.ones(3, device="meta"),
+    "fake": fake,
+    "lazy": nn.UninitializedParameter,
+    "coo": with_freed_values(torch.Tensor.to_sparse),
+    "csr": with_freed_values(torch.Tensor.to_sparse_csr),
+    "jagged": with_freed_values(lambda x: torch.nested.nested_tensor([x], layout=torch.jagged)),
+}
+
+
+@pytest.mark.parametrize("make", UNREADABLE.values(), ids=UNREADABLE)
+def test_a_tensor_without_its_elements_is_never_read(make):
+    tensor = make()
+    # Kept out of the assertion, whose report would print the tensor.
+    found = statistics.is_readable(tensor), statistics.statistics(tensor)
+    assert found == (False, None)
+
+
+def test_the_meter_does_not_read_a_freed_tensor():
+    freed = shrunk(torch.ones(100_000))
+    value = describe(freed)
+    measured = statistics.Meter().measure(value, freed)
+    assert (measured, value.stats) == (False, None)
+
+
+def test_readable_tensors():
+    x = torch.ones(4, 6, requires_grad=True)
+    tensors = [make(20) for make in AWKWARD.values()]
+    tensors += [x.to_sparse(), x.to_sparse_csr(), shrunk(torch.ones(10, 10)[:, 0], 364)]
+    tensors += [shrunk(torch.ones(5)[:0]), shrunk(torch.ones(9)[:1].expand(9), 4)]
+    tensors += [torch.nested.as_nested_tensor([x], layout=y) for y in (torch.strided, torch.jagged)]
+    tensors += [torch.quantize_per_tensor(torch.ones(50), 0.1, 3, torch.quint4x2)]
+    nodes = next_autograd_number()
+    assert all(map(statistics.is_readable, tensors))
+    assert next_autograd_number() == nodes
+
+
+def test_a_vmapped_tensor_is_as_readable_as_the_one_it_wraps():
+    found = []
+    for x in (torch.ones(3, 2), shrunk(torch.ones(3, 2))):
+        torch.vmap(lambda row: found.append(statistics.is_readable(row)) or torch.ones(()))(x)
+    assert found == [True, False]
 
 
 def test_uninitialised_memory_has_no_statistics():
