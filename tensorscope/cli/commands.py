@@ -9,7 +9,7 @@ from tensorscope.api import conversion, saved
 from tensorscope.api.graph import explorer_of
 from tensorscope.api.scope import Scope, load, setup_of
 from tensorscope.api.trace import Trace, run_of
-from tensorscope.cli.console import FAULTY, FINE, plain_warnings, say
+from tensorscope.cli.console import FAULTY, FINE, INCOMPLETE, plain_warnings, say
 from tensorscope.errors import UsageError
 from tensorscope.loading.input_files import INPUT_SUFFIXES, is_input_file, with_files_read
 from tensorscope.record.file.container import SUFFIX, file_path, unused_path
@@ -17,6 +17,7 @@ from tensorscope.record.notation import listed, shape_text
 from tensorscope.tracing.observer import Arguments
 from tensorscope.views.graph_page import write_page
 from tensorscope.views.report_page import report_page
+from tensorscope.views.verdict import run_verdict
 
 
 @plain_warnings()
@@ -86,5 +87,7 @@ def _examples(scope: Scope) -> dict[str, object]:
 
 
 def _status(trace: Trace) -> int:
-    failed = trace.error is not None or any(x.severity == "error" for x in run_of(trace).findings())
-    return FAULTY if failed else FINE
+    verdict = run_verdict(run_of(trace))
+    if verdict.level == "error":
+        return FAULTY
+    return FINE if verdict.is_complete else INCOMPLETE

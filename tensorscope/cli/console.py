@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-FINE, FAULTY, UNUSABLE = 0, 1, 2
+FINE, FAULTY, UNUSABLE, INCOMPLETE = 0, 1, 2, 3
 
 
 def say(message: str) -> None:

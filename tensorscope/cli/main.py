@@ -1,13 +1,14 @@
 """Reads the command line. Nothing here imports torch, so help and usage errors are instant."""
 
 import argparse
+import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, cast
 
 from tensorscope.cli.console import UNUSABLE, say
 from tensorscope.errors import TensorscopeError, UsageError
@@ -16,9 +17,10 @@ FAILURES = "tensorscope-failures"
 
 _STATUSES = """\
 exit status:
-  0  no finding is an error
-  1  a finding is an error
+  0  the run was fully checked, and no finding is an error
+  1  a finding is an error, or the model raised
   2  the command could not do its job
+  3  no error was found, but the run was not fully checked
 A script keeps its own status, which is 1 if a NaN or inf stops it."""
 _RUN_USAGE = """\
 %(prog)s [--out DIR] [--keep-going] (SCRIPT | -m MODULE) [ARG ...]
@@ -47,6 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             from tensorscope.cli import commands
 
+            # A report quotes the user's names, which the terminal may be unable to encode.
+            cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="backslashreplace")
             status: int = getattr(commands, options.command)(options)
             sys.stdout.flush()
             return status

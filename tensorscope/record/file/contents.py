@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 import torch
 
+from tensorscope.record.exceptions import message_of
 from tensorscope.record.findings import Finding
 from tensorscope.record.gradients import Gradients
 from tensorscope.record.graph import Attachment
@@ -27,7 +28,7 @@ class Provenance:
     time: float = 0.0  # of the Unix clock
     loss: str = ""  # as text, since JSON has no NaN
     # Where a watched rank first met the fault: "input", "parameter", "forward", "loss", "backward"
-    # or "exception". It is "received" if its own passes were sound.
+    # or "exception". It is "received" if its own passes were finite.
     stage: str = ""
     moment: int = 0  # of that, on a clock that runs alike on all ranks
 
@@ -54,7 +55,13 @@ class Raised:
         kind = type(error)
         base = next(x for x in kind.__mro__ if getattr(builtins, x.__name__, None) is x)
         text = "".join(traceback.format_tb(error.__traceback__))
-        return cls(kind.__name__, kind.__module__, base.__name__, str(error), text)
+        return cls(kind.__name__, kind.__module__, base.__name__, message_of(error), text)
+
+    @property
+    def is_interrupt(self) -> bool:
+        """Whether it is no `Exception`, as a `KeyboardInterrupt` or a `SystemExit` is not."""
+        base = getattr(builtins, self.base, None)
+        return isinstance(base, type) and not issubclass(base, Exception)
 
     def stand_in(self) -> Exception:
         """An exception with that name and message. Nothing that the file names is imported."""

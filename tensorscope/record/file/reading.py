@@ -13,11 +13,12 @@ from tensorscope.record.collector import collector_paused
 from tensorscope.record.file.arrays import dtype_named, put_together, read_array
 from tensorscope.record.file.container import Container
 from tensorscope.record.file.contents import Contents, KeptTensor, Provenance, Raised, StoredTensor
+from tensorscope.record.file.inferred_gaps import inferred_gaps
 from tensorscope.record.file.schema import Row, Tables, decoded
 from tensorscope.record.findings import Cause, Finding, Link, Sketch
 from tensorscope.record.gradients import Gradients, ParameterGradient
 from tensorscope.record.graph import Attachment
-from tensorscope.record.steps import Excerpt, ModuleCall, Record, Statistics, Step, Value
+from tensorscope.record.steps import Excerpt, Gap, ModuleCall, Record, Statistics, Step, Value
 
 T = TypeVar("T")
 
@@ -26,7 +27,8 @@ def read(path: Path) -> Contents:
     """Everything but the elements of kept tensors, which are read when they are asked for."""
     file = Container(path)
     with file.reading(), collector_paused():
-        return _Reader(file, decoded(file.json("tables.json"))).contents()
+        document = file.json("tables.json")
+        return _Reader(file, decoded(document)).contents(has_gaps="gaps" in document)
 
 
 def read_provenance(path: Path) -> Provenance:
@@ -54,7 +56,7 @@ class _Reader:
         self._calls: list[ModuleCall] = []
         self._calls += map(self._call, tables["calls"])
 
-    def contents(self) -> Contents:
+    def contents(self, has_gaps: bool) -> Contents:
         tables, stats = self._tables, self._statistics
         ((name, seconds, complete, notes, results, differentiated, budget),) = tables["run"]
         calls = [call for call, row in zip(self._calls, tables["calls"], strict=True) if row[3]]
@@ -63,15 +65,21 @@ class _Reader:
             Attachment(name, "parameter", shape, dtype, size, device, _at(stats, summary))
             for name, shape, dtype, size, device, summary in tables["parameters"]
         ]
+        raised = next((Raised(*row) for row in tables["error"]), None)
+        record = Record(self._steps(), calls, results, list(notes), seconds, complete)
+        stored = [Gap(*row) for row in tables["gaps"]]
+        record.gaps = stored if has_gaps else inferred_gaps(record, self._calls, raised)
+        repeated = {gap.text for gap in record.gaps}
+        record.notes = [note for note in notes if note not in repeated]
         return Contents(
             name,
-            Record(self._steps(), calls, results, list(notes), seconds, complete),
+            record,
             list(map(self._finding, tables["findings"])),
             self._gradients() if differentiated else None,
             parameters,
             list(map(self._kept, tables["tensors"])),
             budget,
-            next((Raised(*row) for row in tables["error"]), None),
+            raised,
             _provenance(self._file.header),
         )
 

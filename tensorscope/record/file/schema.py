@@ -57,6 +57,7 @@ SCHEMA: dict[str, dict[str, Column]] = {
         "differentiated": FLAG,
         "budget": COUNT,
     },
+    "gaps": _texts("kind", "text"),
     "error": _texts("type", "module", "base", "message", "traceback"),
     "sites": {"file": TEXT, "line": COUNT, "node": TEXT, "label": TEXT, "text": TEXT},
     "statistics": dict.fromkeys(("min", "max", "mean", "std"), NUMBER)

@@ -68,8 +68,12 @@ class _Tables:
             self._add("gradients", (y.name, y.shape, y.status, self._statistics(y.stats), y.norm))
         if contents.raised:
             self._add("error", astuple(contents.raised))
+        for gap in record.gaps:
+            self._add("gaps", astuple(gap))
+        # A reader that passes over the `gaps` table still shows them, as notes.
+        notes = [*(gap.text for gap in record.gaps), *record.notes, *notes]
         results = [self._value(x) for x in record.results]
-        facts = (contents.name, record.seconds, record.complete, [*record.notes, *notes], results)
+        facts = (contents.name, record.seconds, record.complete, notes, results)
         self._add("run", (*facts, gradients is not None, contents.budget))
 
     def kept(self, kept: KeptTensor, archive: zipfile.ZipFile) -> bool:
