@@ -76,7 +76,7 @@ def is_standard(domain: str, op_type: str, opset: int) -> bool:
 
 
 def _is_ours(write: Callable[..., Any]) -> bool:
-    return write.__module__.startswith(f"{__package__}.ops.")
+    return write.__module__.startswith("tensorscope.onnx.ops.")
 
 
 def canonical(domain: str) -> str:
