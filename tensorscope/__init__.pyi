@@ -1,63 +1,33 @@
-from typing import Any
+# `lazy_loader` reads this file too. It takes only relative imports.
 
-from tensorscope.api.breakpoint import Breakpoint
-from tensorscope.api.checking import check, rule
-from tensorscope.api.comparison import Comparison, compare
-from tensorscope.api.conversion import convert
-from tensorscope.api.debugger import Debugger
-from tensorscope.api.function import Function
-from tensorscope.api.graph import Graph
-from tensorscope.api.handle import Handle
-from tensorscope.api.job_trace import JobTrace
-from tensorscope.api.operators import operator
-from tensorscope.api.saved import open
-from tensorscope.api.scope import Scope, load, trace
-from tensorscope.api.tensor import show
-from tensorscope.api.trace import Trace
-from tensorscope.api.watch import Watch
-from tensorscope.errors import (
-    HookError,
-    LoadError,
-    NonFiniteError,
-    ReplayError,
-    SaveError,
-    TensorscopeError,
-    TensorscopeWarning,
-    UnsupportedError,
-    UsageError,
-)
-from tensorscope.hooks.taps import tap
+from .api.breakpoint import Breakpoint as Breakpoint
+from .api.checking import check as check
+from .api.checking import rule as rule
+from .api.comparison import Comparison as Comparison
+from .api.comparison import compare as compare
+from .api.conversion import convert as convert
+from .api.debugger import Debugger as Debugger
+from .api.function import Function as Function
+from .api.graph import Graph as Graph
+from .api.handle import Handle as Handle
+from .api.job_trace import JobTrace as JobTrace
+from .api.operators import operator as operator
+from .api.saved import open as open
+from .api.scope import Scope as Scope
+from .api.scope import load as load
+from .api.scope import trace as trace
+from .api.tensor import show as show
+from .api.trace import Trace as Trace
+from .api.watch import Watch as Watch
+from .errors import HookError as HookError
+from .errors import LoadError as LoadError
+from .errors import NonFiniteError as NonFiniteError
+from .errors import ReplayError as ReplayError
+from .errors import SaveError as SaveError
+from .errors import TensorscopeError as TensorscopeError
+from .errors import TensorscopeWarning as TensorscopeWarning
+from .errors import UnsupportedError as UnsupportedError
+from .errors import UsageError as UsageError
+from .hooks.taps import tap as tap
 
-__all__ = [
-    "Breakpoint",
-    "Comparison",
-    "Debugger",
-    "Function",
-    "Graph",
-    "Handle",
-    "HookError",
-    "JobTrace",
-    "LoadError",
-    "NonFiniteError",
-    "ReplayError",
-    "SaveError",
-    "Scope",
-    "TensorscopeError",
-    "TensorscopeWarning",
-    "Trace",
-    "UnsupportedError",
-    "UsageError",
-    "Watch",
-    "check",
-    "compare",
-    "convert",
-    "load",
-    "open",
-    "operator",
-    "rule",
-    "show",
-    "tap",
-    "trace",
-]
-
-def load_ipython_extension(shell: Any) -> None: ...
+def load_ipython_extension(shell: object) -> None: ...

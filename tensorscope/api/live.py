@@ -1,10 +1,15 @@
 """Gives an object an interactive view in notebooks, beside its static HTML and its text."""
 
+from collections.abc import Callable
 from typing import Any
+
+# Each gives an object's MIME bundle. Widgets are a layer above this one, so the package's
+# `__init__` adds theirs.
+renderers: list[Callable[[object], dict[str, Any]]] = []
 
 
 class Live:
-    def _repr_mimebundle_(self, **options: object) -> dict[str, Any]:
-        from tensorscope.jupyter.widget import mime_bundle
+    """The base of the objects that a notebook shows as a widget."""
 
-        return mime_bundle(self)
+    def _repr_mimebundle_(self, **options: object) -> dict[str, Any]:
+        return {kind: data for render in renderers for kind, data in render(self).items()}
