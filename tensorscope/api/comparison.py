@@ -13,12 +13,12 @@ from tensorscope.api import saved
 from tensorscope.api.graph import Graph
 from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import Trace, run_of
-from tensorscope.comparison.colouring import coloured
-from tensorscope.comparison.experiment import Side, compare_sides
-from tensorscope.comparison.mapping import Link, NameMap, parse_mapping
-from tensorscope.comparison.recorded import Recorded, compare_records
-from tensorscope.comparison.rows import Result, Row
-from tensorscope.comparison.torch_side import TorchSide
+from tensorscope.comparison.backends.pytorch import TorchSide
+from tensorscope.comparison.error_graph import coloured
+from tensorscope.comparison.matching.name_mapping import Link, NameMap, parse_mapping
+from tensorscope.comparison.of_models import Side, compare_sides
+from tensorscope.comparison.of_traces import Recorded, compare_records
+from tensorscope.comparison.result import Result, Row
 from tensorscope.errors import UsageError
 from tensorscope.hooks.kept import DEFAULT_BUDGET
 from tensorscope.loading.placement import placed_inputs
@@ -158,7 +158,7 @@ def _loaded(side: Scope | Source) -> Loaded:
 def _side(loaded: Loaded, other: Loaded, arguments: Arguments) -> Side:
     if (file := loaded.onnx) is None:
         return TorchSide(_title(loaded), loaded.model, loaded.prepare(arguments))
-    from tensorscope.comparison.onnx_side import OnnxSide
+    from tensorscope.comparison.backends.onnx_file import OnnxSide
 
     if file.dtype is not None or (file.device is not None and file.device.type != "cpu"):
         raise UsageError(

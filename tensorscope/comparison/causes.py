@@ -3,11 +3,11 @@
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from tensorscope.comparison.kinds import computes, family, is_training
-from tensorscope.comparison.pair import Pair
-from tensorscope.comparison.pairing import Pairing
-from tensorscope.comparison.run import Call, Operation, Point, Weight
-from tensorscope.comparison.weights import Differences
+from tensorscope.comparison.matching.pair import Pair
+from tensorscope.comparison.matching.pairing import Pairing
+from tensorscope.comparison.op_kinds import computes, family, is_training
+from tensorscope.comparison.outline import Call, Operation, Point, Weight
+from tensorscope.comparison.weight_differences import Differences
 from tensorscope.record.graph import Attribute
 from tensorscope.record.notation import dtype_text, listed, number_text, shape_text
 

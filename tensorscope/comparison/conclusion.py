@@ -3,15 +3,15 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from tensorscope.comparison import tabulating
+from tensorscope.comparison import row_builder
 from tensorscope.comparison.causes import Causes
-from tensorscope.comparison.kinds import is_training
-from tensorscope.comparison.pair import Pair
-from tensorscope.comparison.pairing import Pairing
-from tensorscope.comparison.rows import Result, Row
-from tensorscope.comparison.run import Weight
-from tensorscope.comparison.verdicts import NEW, Gaps, Judge
-from tensorscope.comparison.weights import TRANSPOSED, Differences
+from tensorscope.comparison.matching.pair import Pair
+from tensorscope.comparison.matching.pairing import Pairing
+from tensorscope.comparison.op_kinds import is_training
+from tensorscope.comparison.outline import Weight
+from tensorscope.comparison.result import Result, Row
+from tensorscope.comparison.statuses import NEW, Gaps, Judge
+from tensorscope.comparison.weight_differences import TRANSPOSED, Differences
 from tensorscope.errors import UsageError
 from tensorscope.record.graph import Structure
 from tensorscope.record.notation import counted, listed
@@ -53,12 +53,12 @@ def conclude(pairing: Pairing, judge: Judge, evidence: Evidence, structure: Stru
     causes = Causes(pairing, evidence.cuts, evidence.weights)
     if amplifier is not None:
         statuses[amplifier] = NEW
-    by_pair = tabulating.pair_rows(pairing, statuses, evidence.free, evidence.local, causes)
+    by_pair = row_builder.pair_rows(pairing, statuses, evidence.free, evidence.local, causes)
     if amplifier is not None and amplifier in evidence.local:
         by_pair[amplifier] = replace(by_pair[amplifier], cause=_AMPLIFIED)
-    rows, outputs = tabulating.in_order(pairing, by_pair)
+    rows, outputs = row_builder.in_order(pairing, by_pair)
     crashes = list(pairing.crashes.items())
-    endings = [tabulating.crash_row(side, crash, pairing) for side, crash in crashes]
+    endings = [row_builder.crash_row(side, crash, pairing) for side, crash in crashes]
     # Where it adds no error, a transposed weight is only stored the other way round.
     differing = evidence.weights.items()
     weights = {
@@ -71,7 +71,7 @@ def conclude(pairing: Pairing, judge: Judge, evidence: Evidence, structure: Stru
         candidate.name,
         (*rows, *outputs, *endings, *evidence.last_rows),
         tuple(outputs),
-        tuple(tabulating.unpaired(pairing, by_pair)),
+        tuple(row_builder.unpaired(pairing, by_pair)),
         tuple(dict.fromkeys([*_notes(pairing, weights), *evidence.notes])),
         structure,
         nodes,

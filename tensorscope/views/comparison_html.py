@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tensorscope.comparison.rows import Result, Row, Unpaired
+from tensorscope.comparison.result import Result, Row, Unpaired
 from tensorscope.record.notation import counted
 from tensorscope.tracing.source import line_text, place
 from tensorscope.views.comparison_text import error_text, extent, size, summary, verdict

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from tensorscope.comparison.rows import Result, Row
+from tensorscope.comparison.result import Result, Row
 from tensorscope.record.notation import counted, listed
 from tensorscope.tracing.source import line_text, place
 

@@ -9,7 +9,7 @@ from onnxruntime.quantization import quantize_dynamic
 from torch import nn
 
 import tensorscope as ts
-from tensorscope.comparison import onnx_nodes
+from tensorscope.comparison.backends import onnx_node_runner
 from tests.comparison.models import Net, blamed, changed, convnet, exported, transposed
 
 
@@ -198,7 +198,7 @@ def test_a_fault_that_only_the_optimised_run_has(export, monkeypatch, tmp_path):
         input_names=[*ts.load(path).example_inputs()],
         output_names=[onnx.load(path).graph.output[0].name],
     )
-    real = onnx_nodes.session
+    real = onnx_node_runner.session
     monkeypatch.setattr(
         onnx_nodes,
         "session",

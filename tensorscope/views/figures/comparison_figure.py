@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import plotly.graph_objects as go
 
-from tensorscope.comparison.rows import Result, Row
+from tensorscope.comparison.result import Result, Row
 from tensorscope.views.comparison_text import error_text
 from tensorscope.views.figures.style import INK, ROLE_COLOURS, RULE, label, layout, paragraph
 

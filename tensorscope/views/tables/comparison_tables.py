@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from tensorscope.comparison.rows import COLUMNS, Row, Unpaired
+from tensorscope.comparison.result import COLUMNS, Row, Unpaired
 
 
 def rows_table(rows: Sequence[Row]) -> pd.DataFrame:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from tensorscope.comparison.kinds import computes, is_batch_norm, norm_after
-from tensorscope.comparison.mapping import Link
-from tensorscope.comparison.run import Call, Run
+from tensorscope.comparison.matching.name_mapping import Link
+from tensorscope.comparison.op_kinds import computes, is_batch_norm, norm_after
+from tensorscope.comparison.outline import Call, Run
 
 _DEEPEST_WRAPPER = 2
 

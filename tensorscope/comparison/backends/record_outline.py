@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from tensorscope.comparison.kinds import family, only_moves
-from tensorscope.comparison.run import Call, Operation, Point, Run, Weight
+from tensorscope.comparison.op_kinds import family, only_moves
+from tensorscope.comparison.outline import Call, Operation, Point, Run, Weight
 from tensorscope.graph.attributes import attributes_of
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
 from tensorscope.tracing.ops import UNINITIALISED

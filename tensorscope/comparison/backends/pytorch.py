@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch.backends import mha
 
-from tensorscope.comparison.from_record import Outline
-from tensorscope.comparison.run import Crash, Point, Run, Visit
+from tensorscope.comparison.backends.record_outline import Outline
+from tensorscope.comparison.outline import Crash, Point, Run, Visit
 from tensorscope.errors import UsageError
 from tensorscope.graph.from_record import run_graph
 from tensorscope.record.graph import Structure

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from tensorscope.comparison.measuring import Gap
-from tensorscope.comparison.pair import Pair
-from tensorscope.comparison.pairing import Pairing
-from tensorscope.comparison.run import Point
+from tensorscope.comparison.matching.pair import Pair
+from tensorscope.comparison.matching.pairing import Pairing
+from tensorscope.comparison.metrics.distance import Gap
+from tensorscope.comparison.outline import Point
 
 OK, NEW, INHERITED, ABSORBED, RAISED = "ok", "new", "inherited", "absorbed", "raised"
 

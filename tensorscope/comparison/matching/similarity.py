@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable
 
-from tensorscope.comparison.measuring import estimate
-from tensorscope.comparison.run import Point
-from tensorscope.comparison.tolerances import Tolerances
+from tensorscope.comparison.metrics.distance import estimate
+from tensorscope.comparison.metrics.tolerances import Tolerances
+from tensorscope.comparison.outline import Point
 
 
 def distance(ours: Point, theirs: Point, tolerances: Tolerances) -> float:

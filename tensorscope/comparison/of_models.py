@@ -17,18 +17,18 @@ import torch
 from tqdm.auto import tqdm
 
 from tensorscope.comparison.conclusion import Evidence, conclude, require_pairs
-from tensorscope.comparison.layouts import steer
-from tensorscope.comparison.mapping import Link
-from tensorscope.comparison.measuring import Gap, plain
-from tensorscope.comparison.optimised import optimised_rows
-from tensorscope.comparison.pair import Pair
-from tensorscope.comparison.pairing import Pairing
-from tensorscope.comparison.rows import Result
-from tensorscope.comparison.run import Crash, Point, Run, Visit
-from tensorscope.comparison.store import Store
-from tensorscope.comparison.tolerances import Tolerances
-from tensorscope.comparison.verdicts import Judge
-from tensorscope.comparison.weights import differing_weights
+from tensorscope.comparison.matching.layouts import steer
+from tensorscope.comparison.matching.name_mapping import Link
+from tensorscope.comparison.matching.pair import Pair
+from tensorscope.comparison.matching.pairing import Pairing
+from tensorscope.comparison.metrics.distance import Gap, plain
+from tensorscope.comparison.metrics.tolerances import Tolerances
+from tensorscope.comparison.outline import Crash, Point, Run, Visit
+from tensorscope.comparison.result import Result
+from tensorscope.comparison.statuses import Judge
+from tensorscope.comparison.untraced_outputs import optimised_rows
+from tensorscope.comparison.value_store import Store
+from tensorscope.comparison.weight_differences import differing_weights
 from tensorscope.errors import ReplayError
 from tensorscope.record.graph import Structure
 

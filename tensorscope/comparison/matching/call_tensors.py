@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping
 
-from tensorscope.comparison.likeness import could_pair, nearest, same_sort
-from tensorscope.comparison.run import Point
-from tensorscope.comparison.tolerances import Tolerances
+from tensorscope.comparison.matching.similarity import could_pair, nearest, same_sort
+from tensorscope.comparison.metrics.tolerances import Tolerances
+from tensorscope.comparison.outline import Point
 
 Ports = Mapping[str, Point]
 

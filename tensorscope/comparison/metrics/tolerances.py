@@ -2,9 +2,9 @@
 
 import torch
 
-from tensorscope.comparison.kinds import family, only_moves
-from tensorscope.comparison.measuring import OLD_MASK, Gap, Tolerance, magnitude
-from tensorscope.comparison.run import Point, Run
+from tensorscope.comparison.metrics.distance import OLD_MASK, Gap, Tolerance, magnitude
+from tensorscope.comparison.op_kinds import family, only_moves
+from tensorscope.comparison.outline import Point, Run
 
 DEFAULT_RTOL = {
     torch.float64: 1e-9,

@@ -3,7 +3,7 @@
 import functools
 import re
 
-from tensorscope.comparison.run import Operation
+from tensorscope.comparison.outline import Operation
 from tensorscope.tracing.ops import REARRANGING
 
 _SYNONYMS = {

@@ -9,10 +9,16 @@ import onnx_ir as ir
 import torch
 from tqdm.auto import tqdm
 
-from tensorscope.comparison import onnx_nodes
-from tensorscope.comparison.onnx_inputs import feeds
-from tensorscope.comparison.onnx_nodes import NodeRunner, as_tensor, as_value, constant, reads
-from tensorscope.comparison.run import Call, Crash, Operation, Point, Run, Visit, Weight
+from tensorscope.comparison.backends import onnx_node_runner
+from tensorscope.comparison.backends.onnx_inputs import feeds
+from tensorscope.comparison.backends.onnx_node_runner import (
+    NodeRunner,
+    as_tensor,
+    as_value,
+    constant,
+    reads,
+)
+from tensorscope.comparison.outline import Call, Crash, Operation, Point, Run, Visit, Weight
 from tensorscope.errors import TensorscopeError
 from tensorscope.onnx.hierarchy.parameters import Place, places, stored_tensor
 from tensorscope.onnx.hierarchy.scopes import Calls, origins
@@ -72,7 +78,7 @@ class OnnxSide:
     def optimised_outputs(self) -> dict[str, torch.Tensor] | Crash:
         """From one session with onnxruntime's own settings, which is what gets deployed."""
         try:
-            session = onnx_nodes.session(self._path, self._path.parent, optimised=True)
+            session = onnx_node_runner.session(self._path, self._path.parent, optimised=True)
             given = {name: as_value(x) for name, x in self._feeds.items()}
             results = map(as_tensor, session.run_with_ort_values(None, given))
         except Exception as error:

@@ -3,15 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from tensorscope.comparison.alignment import aligned, same_code, same_ops
-from tensorscope.comparison.kinds import computes, is_batch_norm, norm_after
-from tensorscope.comparison.layouts import Adapter
-from tensorscope.comparison.mapping import Link, expanded, named_points
-from tensorscope.comparison.pair import Pair
-from tensorscope.comparison.paths import Paths
-from tensorscope.comparison.ports import paired_ports
-from tensorscope.comparison.run import Call, Operation, Point, Run
-from tensorscope.comparison.tolerances import Tolerances
+from tensorscope.comparison.matching.call_tensors import paired_ports
+from tensorscope.comparison.matching.layouts import Adapter
+from tensorscope.comparison.matching.module_paths import Paths
+from tensorscope.comparison.matching.name_mapping import Link, expanded, named_points
+from tensorscope.comparison.matching.op_alignment import aligned, same_code, same_ops
+from tensorscope.comparison.matching.pair import Pair
+from tensorscope.comparison.metrics.tolerances import Tolerances
+from tensorscope.comparison.op_kinds import computes, is_batch_norm, norm_after
+from tensorscope.comparison.outline import Call, Operation, Point, Run
 
 
 class Pairing:

@@ -7,8 +7,8 @@ from typing import IO
 
 import torch
 
-from tensorscope.comparison.measuring import plain
-from tensorscope.comparison.run import Point
+from tensorscope.comparison.metrics.distance import plain
+from tensorscope.comparison.outline import Point
 from tensorscope.errors import UsageError
 from tensorscope.record.notation import bytes_text
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 
 import torch
 
-from tensorscope.comparison.measuring import Tolerance, measure, plain
-from tensorscope.comparison.pairing import Pairing
-from tensorscope.comparison.run import Operation, Weight
+from tensorscope.comparison.matching.pairing import Pairing
+from tensorscope.comparison.metrics.distance import Tolerance, measure, plain
+from tensorscope.comparison.outline import Operation, Weight
 from tensorscope.record.notation import number_text, shape_text
 
 TRANSPOSED = "is transposed in the candidate"

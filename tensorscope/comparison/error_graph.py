@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tensorscope.comparison.rows import Result
+from tensorscope.comparison.result import Result
 from tensorscope.record.graph import Mark, Structure
 from tensorscope.record.notation import number_text
 

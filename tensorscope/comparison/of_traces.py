@@ -6,16 +6,16 @@ from dataclasses import dataclass
 
 import torch
 
+from tensorscope.comparison.backends.record_outline import Outline
 from tensorscope.comparison.conclusion import Evidence, conclude, require_pairs
-from tensorscope.comparison.from_record import Outline
-from tensorscope.comparison.mapping import Link
-from tensorscope.comparison.measuring import Gap, estimate, incomparable, plain
-from tensorscope.comparison.pair import Pair
-from tensorscope.comparison.pairing import Pairing
-from tensorscope.comparison.rows import Result
-from tensorscope.comparison.run import Crash, Point, Run
-from tensorscope.comparison.tolerances import Tolerances
-from tensorscope.comparison.verdicts import Judge
+from tensorscope.comparison.matching.name_mapping import Link
+from tensorscope.comparison.matching.pair import Pair
+from tensorscope.comparison.matching.pairing import Pairing
+from tensorscope.comparison.metrics.distance import Gap, estimate, incomparable, plain
+from tensorscope.comparison.metrics.tolerances import Tolerances
+from tensorscope.comparison.outline import Crash, Point, Run
+from tensorscope.comparison.result import Result
+from tensorscope.comparison.statuses import Judge
 from tensorscope.errors import UsageError
 from tensorscope.graph.from_record import run_graph
 from tensorscope.record.file.contents import KeptTensor, StoredTensor

@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tensorscope.comparison.causes import Causes
-from tensorscope.comparison.kinds import computes
-from tensorscope.comparison.measuring import Gap
-from tensorscope.comparison.pair import Pair
-from tensorscope.comparison.pairing import Pairing
-from tensorscope.comparison.rows import Row, Unpaired
-from tensorscope.comparison.run import Call, Crash, Operation, Point, Run
-from tensorscope.comparison.verdicts import INHERITED, NEW, RAISED, Gaps
+from tensorscope.comparison.matching.pair import Pair
+from tensorscope.comparison.matching.pairing import Pairing
+from tensorscope.comparison.metrics.distance import Gap
+from tensorscope.comparison.op_kinds import computes
+from tensorscope.comparison.outline import Call, Crash, Operation, Point, Run
+from tensorscope.comparison.result import Row, Unpaired
+from tensorscope.comparison.statuses import INHERITED, NEW, RAISED, Gaps
 from tensorscope.record.notation import shortened
 from tensorscope.record.steps import NOWHERE, Site
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from tensorscope.comparison.measuring import Tolerance, measure
+from tensorscope.comparison.metrics.distance import Tolerance, measure
 
 
 @pytest.mark.parametrize("shape", [(), (7,), (3, 5), (2, 300_000), (600, 3, 200)])

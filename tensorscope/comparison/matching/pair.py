@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import torch
 
-from tensorscope.comparison.kinds import family
-from tensorscope.comparison.layouts import Adapter, best_layout
-from tensorscope.comparison.measuring import Gap, Tolerance, measure
-from tensorscope.comparison.run import Call, Point
+from tensorscope.comparison.matching.layouts import Adapter, best_layout
+from tensorscope.comparison.metrics.distance import Gap, Tolerance, measure
+from tensorscope.comparison.op_kinds import family
+from tensorscope.comparison.outline import Call, Point
 
 
 @dataclass(eq=False)

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from tensorscope.comparison.measuring import measure
-from tensorscope.comparison.pairing import Pairing
-from tensorscope.comparison.rows import Row
-from tensorscope.comparison.run import Crash, Point
-from tensorscope.comparison.tabulating import crash_row, measured
-from tensorscope.comparison.verdicts import INHERITED, NEW, OK
+from tensorscope.comparison.matching.pairing import Pairing
+from tensorscope.comparison.metrics.distance import measure
+from tensorscope.comparison.outline import Crash, Point
+from tensorscope.comparison.result import Row
+from tensorscope.comparison.row_builder import crash_row, measured
+from tensorscope.comparison.statuses import INHERITED, NEW, OK
 
 Outputs = Mapping[str, torch.Tensor] | Crash | None  # None for a side that is no ONNX file
 

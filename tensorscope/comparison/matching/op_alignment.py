@@ -4,11 +4,11 @@ import difflib
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
-from tensorscope.comparison.kinds import computes, family, is_batch_norm, only_moves
-from tensorscope.comparison.likeness import could_pair, distance
-from tensorscope.comparison.measuring import Tolerance, estimate
-from tensorscope.comparison.run import Operation, Point, Weight
-from tensorscope.comparison.tolerances import DEFAULT_RTOL, Tolerances
+from tensorscope.comparison.matching.similarity import could_pair, distance
+from tensorscope.comparison.metrics.distance import Tolerance, estimate
+from tensorscope.comparison.metrics.tolerances import DEFAULT_RTOL, Tolerances
+from tensorscope.comparison.op_kinds import computes, family, is_batch_norm, only_moves
+from tensorscope.comparison.outline import Operation, Point, Weight
 
 _MAX_PRODUCT = 3000**2  # of the two lengths; aligning takes time in proportion to it
 _PLACEMENT = ("dtype", "device")

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from tensorscope.comparison.layouts import Adapter
-from tensorscope.comparison.run import Point, Run
+from tensorscope.comparison.matching.layouts import Adapter
+from tensorscope.comparison.outline import Point, Run
 from tensorscope.errors import HookError, UsageError
 from tensorscope.record.notation import suggestion
 

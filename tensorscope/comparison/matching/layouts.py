@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from tensorscope.comparison.measuring import MASK, Tolerance, measure, plain
+from tensorscope.comparison.metrics.distance import MASK, Tolerance, measure, plain
 
 Adapter = Callable[[torch.Tensor], torch.Tensor]
 

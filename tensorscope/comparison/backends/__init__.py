@@ -1,0 +1,1 @@
+"""What runs each side of a comparison: PyTorch under the tracer, or onnxruntime."""
