@@ -9,7 +9,7 @@ from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.op_kinds import is_training
 from tensorscope.comparison.outline import Weight
-from tensorscope.comparison.result import Result, Row
+from tensorscope.comparison.result import Caveat, Result, Row
 from tensorscope.comparison.statuses import NEW, Gaps, Judge
 from tensorscope.comparison.weight_differences import TRANSPOSED, Differences
 from tensorscope.errors import UsageError
@@ -66,16 +66,20 @@ def conclude(pairing: Pairing, judge: Judge, evidence: Evidence, structure: Stru
     }
     reference, candidate = pairing.reference, pairing.candidate
     nodes = {x.index: x.node or structure.nodes[x.index].name for x in reference.operations}
+    unpaired = tuple(row_builder.unpaired(pairing, by_pair))
+    is_whole = outputs and not any(x.is_output for x in unpaired)
+    missing = Caveat("not every output was compared", "Some outputs could not be paired.")
     return Result(
         reference.name,
         candidate.name,
         (*rows, *outputs, *endings, *evidence.last_rows),
         tuple(outputs),
-        tuple(row_builder.unpaired(pairing, by_pair)),
+        unpaired,
         tuple(dict.fromkeys([*_notes(pairing, weights), *evidence.notes])),
         structure,
         nodes,
         crashes[0][1].error if crashes else None,
+        () if is_whole or crashes else (missing,),
     )
 
 

@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 from tensorscope.record.graph import Structure
+from tensorscope.record.notation import listed
 from tensorscope.record.steps import NOWHERE, Site
 
 
@@ -35,12 +36,19 @@ class Row:
         """As for a row of the table."""
         return vars(self)[column]
 
+    @property
+    def name(self) -> str:
+        """What a sentence calls it."""
+        return self.module or self.op
+
 
 COLUMNS = [x.name for x in fields(Row) if x.repr]
 
 
 @dataclass(frozen=True)
 class Unpaired:
+    """A module or an output that was not compared."""
+
     side: str  # "reference" or "candidate"
     name: str  # a module's path, or an output's
     reason: str
@@ -48,7 +56,41 @@ class Unpaired:
 
 
 @dataclass(frozen=True)
+class Caveat:
+    """Something that a comparison did not check. It changes the headline, where a note would not.
+
+    Attributes:
+        clause: What the headline says of it, such as "only statistics were compared".
+        text: Whole sentences that say why, and what to do. Backticks mark names.
+        outputs_checked: Whether the outputs were compared element by element all the same.
+        qualifies_divergence: Whether the headline needs it also when a difference was found.
+    """
+
+    clause: str
+    text: str
+    outputs_checked: bool = False
+    qualifies_divergence: bool = False
+
+
+@dataclass(frozen=True)
+class ComparisonVerdict:
+    """What every view of a comparison leads with.
+
+    Attributes:
+        headline: A clause in lower case with no full stop. It may hold the user's names.
+        badge: Two or three words, for where the headline does not fit.
+        level: "good" only if all outputs were compared and agree.
+    """
+
+    headline: str
+    badge: str
+    level: Literal["good", "warning", "error"]
+
+
+@dataclass(frozen=True)
 class Result:
+    """A finished comparison. It holds no tensor and neither model."""
+
     reference: str
     candidate: str
     rows: tuple[Row, ...]
@@ -58,7 +100,31 @@ class Result:
     structure: Structure  # the reference's
     nodes: dict[int, str]  # the name of each step's node in it
     error: BaseException | None = None  # of the side that crashed
+    caveats: tuple[Caveat, ...] = ()
 
     @property
     def first(self) -> Row | None:
         return next((row for row in self.rows if row.status in ("new", "raised")), None)
+
+    @property
+    def verdict(self) -> ComparisonVerdict:
+        if (first := self.first) is not None and first.status == "raised":
+            is_one = sum(row.status == "raised" for row in self.rows) == 1
+            crashed = "one side crashed" if is_one else "both sides crashed"
+            return ComparisonVerdict(crashed, crashed, "error")
+        if first is not None:
+            clauses = [x.clause for x in self.caveats if x.qualifies_divergence]
+            headline = "; ".join([f"they diverge at {first.name}", *clauses])
+            return ComparisonVerdict(headline, "they diverge", "error")
+        but = f", but {listed(x.clause for x in self.caveats)}" if self.caveats else ""
+        is_rounding = any(row.status != "ok" for row in self.outputs)
+        if not all(x.outputs_checked for x in self.caveats):
+            found = "nothing but rounding" if is_rounding else "no difference"
+            return ComparisonVerdict(f"{found} was found{but}", "partly checked", "warning")
+        if is_rounding:
+            return ComparisonVerdict(
+                f"only rounding differs{but}", "only rounding differs", "warning"
+            )
+        return ComparisonVerdict(
+            f"they agree{but}", "outputs agree" if but else "they agree", "good"
+        )

@@ -200,7 +200,7 @@ def test_a_fault_that_only_the_optimised_run_has(export, monkeypatch, tmp_path):
     )
     real = onnx_node_runner.session
     monkeypatch.setattr(
-        onnx_nodes,
+        onnx_node_runner,
         "session",
         lambda model, folder, optimised: real(
             miscompiled if optimised else model, folder, optimised
