@@ -7,9 +7,8 @@ from typing import Any
 import torch
 
 from tensorscope.checks.numerics.op_context import Scene
+from tensorscope.record.masks import is_mask, may_be_mask
 from tensorscope.record.steps import Step, Value
-
-_HUGE = -1e4  # the mildest constant that is in use as a mask
 
 
 def has_infinite_constant(step: Step) -> bool:
@@ -41,21 +40,22 @@ def overflows_as_mask(scene: Scene, where: torch.Tensor) -> bool:
     if output.is_complex() or bool((output[where] > 0).any()):
         return False
     if not scene.is_elementwise or scene.overwrote:
-        return any(x.stats and _is_lowest(x.stats.min, x.dtype) for x in scene.step.operands)
+        return any(x.stats and _is_finite_mask(x.stats.min, x.dtype) for x in scene.step.operands)
     for argument in scene.args:
-        if isinstance(argument, int | float) and argument <= _HUGE:
+        if isinstance(argument, int | float) and may_be_mask(argument):
             return True
         if isinstance(argument, torch.Tensor) and argument.ndim <= output.ndim:
             elements = argument.expand(output.shape)[where]
             highest = float(elements.max())
-            is_constant = highest == float(elements.min()) <= _HUGE and (
-                elements.numel() > 1 or math.log10(-highest).is_integer()
+            is_constant = (
+                highest == float(elements.min())
+                and may_be_mask(highest)
+                and (elements.numel() > 1 or math.log10(-highest).is_integer())
             )
-            if is_constant or _is_lowest(highest, argument.dtype):
+            if is_constant or _is_finite_mask(highest, argument.dtype):
                 return True
     return False
 
 
-def _is_lowest(number: float, dtype: torch.dtype) -> bool:
-    """With some slack, for the scores that were added to it."""
-    return dtype.is_floating_point and -math.inf < number <= 0.99 * torch.finfo(dtype).min
+def _is_finite_mask(number: float, dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and math.isfinite(number) and is_mask(number, dtype)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from tensorscope.checks.probing.fingerprints import is_plain
+from tensorscope.record.masks import may_be_mask
 from tensorscope.torch_compat.nesting import main_tensors, mapped
 from tensorscope.tracing.observer import Arguments
 
@@ -84,4 +85,4 @@ def _perturbed(
 
 def _is_mask(tensor: torch.Tensor) -> bool:
     zero = tensor == 0
-    return bool((zero | (tensor == 1)).all() or (zero | (tensor.float() <= -1e4)).all())
+    return bool((zero | (tensor == 1)).all() or (zero | may_be_mask(tensor.float())).all())
