@@ -13,11 +13,11 @@ from tensorscope.api import saved
 from tensorscope.api.graph import Graph
 from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import Trace, run_of
-from tensorscope.comparison.backends.pytorch import TorchSide
-from tensorscope.comparison.error_graph import coloured
-from tensorscope.comparison.matching.name_mapping import Link, NameMap, parse_mapping
-from tensorscope.comparison.of_models import Side, compare_sides
-from tensorscope.comparison.of_traces import Recorded, compare_records
+from tensorscope.comparison.backends.pytorch import TorchBackend
+from tensorscope.comparison.error_graph import error_graph
+from tensorscope.comparison.matching.name_mapping import NameLink, NameMap, parse_mapping
+from tensorscope.comparison.of_models import Backend, compare_models
+from tensorscope.comparison.of_traces import RecordedRun, compare_traces
 from tensorscope.comparison.result import Result, Row
 from tensorscope.errors import UsageError
 from tensorscope.hooks.kept import DEFAULT_BUDGET
@@ -76,7 +76,7 @@ class Comparison:
 
         >>> diff.graph
         """
-        return Graph(*coloured(self._result))
+        return Graph(*error_graph(self._result))
 
     def plot(self) -> "Figure":
         """A Plotly figure of the error along the rows, in all and new.
@@ -122,7 +122,7 @@ def compare(
         budgets = [x.budget for x in (reference, candidate) if isinstance(x, Scope)]
         ours, theirs = _loaded(reference), _loaded(candidate)
         sides = _side(ours, theirs, arguments), _side(theirs, ours, arguments)
-        result = compare_sides(*sides, links, rtol, atol, _budget(budgets))
+        result = compare_models(*sides, links, rtol, atol, _budget(budgets))
     return workspace.announce(Comparison(result))
 
 
@@ -155,10 +155,10 @@ def _loaded(side: Scope | Source) -> Loaded:
     )
 
 
-def _side(loaded: Loaded, other: Loaded, arguments: Arguments) -> Side:
+def _side(loaded: Loaded, other: Loaded, arguments: Arguments) -> Backend:
     if (file := loaded.onnx) is None:
-        return TorchSide(_title(loaded), loaded.model, loaded.prepare(arguments))
-    from tensorscope.comparison.backends.onnx_file import OnnxSide
+        return TorchBackend(_title(loaded), loaded.model, loaded.prepare(arguments))
+    from tensorscope.comparison.backends.onnx_file import OnnxBackend
 
     if file.dtype is not None or (file.device is not None and file.device.type != "cpu"):
         raise UsageError(
@@ -167,7 +167,7 @@ def _side(loaded: Loaded, other: Loaded, arguments: Arguments) -> Side:
         )
     args, kwargs = placed_inputs(arguments, None, None)
     names = [""] * len(args) if other.onnx else argument_names(other.model, len(args))
-    return OnnxSide(file.path, file.contents, [*zip(names, args, strict=True), *kwargs.items()])
+    return OnnxBackend(file.path, file.contents, [*zip(names, args, strict=True), *kwargs.items()])
 
 
 def _title(loaded: Loaded) -> str:
@@ -179,7 +179,7 @@ def _compare_traces(
     reference: object,
     candidate: object,
     arguments: Arguments,
-    links: list[Link],
+    links: list[NameLink],
     rtol: float | None,
     atol: float | None,
 ) -> Result:
@@ -193,5 +193,5 @@ def _compare_traces(
     runs = run_of(reference), run_of(candidate)
     if not all(run.finished for run in runs):
         raise UsageError("A trace can be compared once its run has ended.")
-    ours, theirs = (Recorded(x.name, x.record, x.tensors.entries, x.error) for x in runs)
-    return compare_records((ours, theirs), links, rtol, atol)
+    ours, theirs = (RecordedRun(x.name, x.record, x.tensors.entries, x.error) for x in runs)
+    return compare_traces((ours, theirs), links, rtol, atol)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.op_kinds import computes, family, is_training
-from tensorscope.comparison.outline import Call, Operation, Point, Weight
+from tensorscope.comparison.outline import Activation, Operation, OutlineCall, UsedWeight
 from tensorscope.comparison.weight_differences import Differences
 from tensorscope.record.graph import Attribute
 from tensorscope.record.notation import dtype_text, listed, number_text, shape_text
@@ -21,64 +21,72 @@ _HARMLESS = {"training", "device", "dtype", "inplace"}
 _ONNX_NAMES = {"epsilon": "eps", "alpha": "negative_slope"}
 _SHARED_NAMES = ("eps", "negative_slope", "approximate")  # they mean the same on both sides
 
-Cause = tuple[str, Call | None]  # and the reference's call that it lies in, if it has one
+Cause = tuple[str, OutlineCall | None]  # and the reference's call that it lies in, if it has one
 
 
 class Causes:
-    def __init__(self, pairing: Pairing, cuts: Collection[Pair], weights: Differences) -> None:
-        """What comes before the pairs in `cuts` has been ruled out."""
+    def __init__(self, pairing: Pairing, ruled_out: Collection[Pair], weights: Differences) -> None:
+        """What comes before the pairs in `ruled_out` has been ruled out."""
         self._pairing, self._weights = pairing, weights
-        self.named_weights: set[Weight] = set()
-        self._spell_alike = pairing.reference.is_onnx == pairing.candidate.is_onnx
-        self._cuts = {point for pair in cuts for point in (pair.reference, pair.candidate)}
-        self._counterpart = {x.reference.maker: x.candidate.maker for x in pairing.pairs}
+        self.named_weights: set[UsedWeight] = set()
+        self._same_format = pairing.reference.is_onnx == pairing.candidate.is_onnx
+        self._ruled_out = {
+            activation for pair in ruled_out for activation in (pair.reference, pair.candidate)
+        }
+        self._counterpart = {x.reference.producer: x.candidate.producer for x in pairing.pairs}
 
-    def of(self, pair: Pair, earlier: Collection[Point]) -> tuple[str, Call]:
+    def of(self, pair: Pair, earlier: Collection[Activation]) -> tuple[str, OutlineCall]:
         """A sentence or two, and the innermost call that surely holds the fault.
 
         A point that an `earlier` row had has nothing new behind it.
         """
-        points = pair.reference, pair.candidate
+        activations = pair.reference, pair.candidate
         if self._is_crossed(pair):
-            mine, other = map(_source, points)
+            mine, other = map(_source, activations)
             return f"The reference has {mine} here, and the candidate {other}.", pair.call
-        ours, theirs = ([] if x in earlier else self._behind(x) for x in points)
+        ours, theirs = ([] if x in earlier else self._upstream_ops(x) for x in activations)
         found = [*self._modes(ours, theirs), *self._stored(ours), *self._settings(ours, theirs)]
         texts = list(dict.fromkeys(text for text, _ in found))[:3] or [self._code(ours, theirs)]
         text = " ".join(filter(None, [_symptom(pair), *texts]))
         text = text or _precision(pair) or self._operands(pair)
-        return text, next((call for _, call in found if call), None) or self._round(pair, ours)
+        return text, next((call for _, call in found if call), None) or self._enclosing_call(
+            pair, ours
+        )
 
     def _is_crossed(self, pair: Pair) -> bool:
         """Each belongs with another tensor, so the two sides are wired differently."""
-        made = [x for x in (pair.reference, pair.candidate) if x.maker]
-        return self._spell_alike and bool(made) and set(made) <= set(self._pairing.strays(pair))
+        made = [x for x in (pair.reference, pair.candidate) if x.producer]
+        return (
+            self._same_format
+            and bool(made)
+            and set(made) <= set(self._pairing.paired_elsewhere(pair))
+        )
 
     def _operands(self, pair: Pair) -> str:
-        ours, theirs, has = pair.reference.maker, pair.candidate.maker, self._pairing.has
+        ours, theirs, has = pair.reference.producer, pair.candidate.producer, self._pairing.has
         if not (ours and theirs and len(ours.inputs) == len(theirs.inputs) == 2):
             return ""
         in_order = all(map(has, ours.inputs, theirs.inputs))
         is_swapped = not in_order and all(map(has, ours.inputs, reversed(theirs.inputs)))
         return f"The candidate swaps the operands of `{ours.name}`." if is_swapped else ""
 
-    def _behind(self, point: Point) -> list[Operation]:
+    def _upstream_ops(self, activation: Activation) -> list[Operation]:
         found: dict[Operation, None] = {}
-        pending = [point]
+        pending = [activation]
         while pending and len(found) < _MAX_OPS:
-            if (maker := pending.pop(0).maker) is not None and maker not in found:
-                found[maker] = None
-                pending += [x for x in maker.inputs if x not in self._cuts]
+            if (producer := pending.pop(0).producer) is not None and producer not in found:
+                found[producer] = None
+                pending += [x for x in producer.inputs if x not in self._ruled_out]
         return sorted(found, key=lambda x: x.index)
 
-    def _round(self, pair: Pair, ours: Sequence[Operation]) -> Call:
+    def _enclosing_call(self, pair: Pair, ours: Sequence[Operation]) -> OutlineCall:
         """With no pair inside them, the arithmetic of several modules is only their parent's."""
         # What ran before the last pair that feeds it, such as a shared mask, is a side branch.
-        since = max((y.time for x in ours for y in x.inputs if y in self._cuts), default=-1)
+        since = max((y.step for x in ours for y in x.inputs if y in self._ruled_out), default=-1)
         later = (x for x in ours if x.index > since and x not in self._pairing.folded)
         calls = {x.call for x in later if computes(x)}
-        rounds = [set(call.outwards()) for call in calls]
-        return next(x for x in pair.call.outwards() if all(x in each for each in rounds))
+        ancestries = [set(call.with_parents()) for call in calls]
+        return next(x for x in pair.call.with_parents() if all(x in each for each in ancestries))
 
     def _modes(self, ours: Sequence[Operation], theirs: Sequence[Operation]) -> Iterator[Cause]:
         mine, others = _in_training(ours), _in_training(theirs)
@@ -98,8 +106,8 @@ class Causes:
             y = self._counterpart.get(x)
             if y is None or y not in theirs or family(x.name) != family(y.name):
                 continue
-            mine, others = (_spelled(z.attributes, self._spell_alike) for z in (x, y))
-            keys = mine.keys() | others.keys() if self._spell_alike else mine.keys() & others.keys()
+            mine, others = (_comparable(z.attributes, self._same_format) for z in (x, y))
+            keys = mine.keys() | others.keys() if self._same_format else mine.keys() & others.keys()
             for key in sorted(keys - _HARMLESS):
                 if not _equal(mine.get(key), others.get(key)):
                     both = f"`{_setting(key, mine)}` in the reference and `{_setting(key, others)}`"
@@ -112,22 +120,24 @@ class Causes:
             )
             return f"The other side has one op for {both}, so the fault may be in either."
         mine, others = ([x.name for x in side if computes(x)] for side in (ours, theirs))
-        if self._spell_alike and list(map(family, mine)) == list(map(family, others)):
+        if self._same_format and list(map(family, mine)) == list(map(family, others)):
             mine, others = [x.name for x in ours], [x.name for x in theirs]
         if list(map(family, mine)) == list(map(family, others)):
             return ""
         attention = [x for x in (*ours, *theirs) if x.name == "scaled_dot_product_attention"]
-        if not self._spell_alike and (attention or len(mine) + len(others) > _MAX_LISTED):
+        if not self._same_format and (attention or len(mine) + len(others) > _MAX_LISTED):
             # An exporter writes the same arithmetic with other ops, so a list would mislead.
             return _EMPTY_ROW if any(len(x.inputs) > 3 for x in attention) else ""
         said = [listed(f"`{x}`" for x in names) or "nothing" for names in (mine, others)]
         return f"The reference runs {said[0]} here, and the candidate {said[1]}."
 
 
-def _source(point: Point) -> str:
-    if (maker := point.maker) is None:
+def _source(activation: Activation) -> str:
+    if (producer := activation.producer) is None:
         return "an input"
-    return f"the result of `{maker.name}`" + (f" in `{maker.call.path}`" if maker.call.path else "")
+    return f"the result of `{producer.name}`" + (
+        f" in `{producer.call.path}`" if producer.call.path else ""
+    )
 
 
 def _precision(pair: Pair) -> str:
@@ -146,18 +156,22 @@ def _symptom(pair: Pair) -> str:
             f"The shape is {shape_text(ours.shape)} in the reference and "
             f"{shape_text(theirs.shape)} in the candidate."
         )
-    if ours.stats and theirs.stats and not (ours.maker or theirs.maker or ours.shape):
+    if ours.stats and theirs.stats and not (ours.producer or theirs.producer or ours.shape):
         numbers = [number_text(x.max) for x in (ours.stats, theirs.stats)]
         return "It is {} in the reference and {} in the candidate.".format(*numbers)
-    for side, point, other in (("candidate", theirs, ours), ("reference", ours, theirs)):
-        if point.stats and other.stats and other.stats.finite and not point.stats.finite:
+    for side, activation, other in (("candidate", theirs, ours), ("reference", ours, theirs)):
+        if activation.stats and other.stats and other.stats.finite and not activation.stats.finite:
             largest = max(other.stats.max, -other.stats.min)
-            if point.stats.inf and point.dtype.is_floating_point and point.dtype != other.dtype:
+            if (
+                activation.stats.inf
+                and activation.dtype.is_floating_point
+                and activation.dtype != other.dtype
+            ):
                 return (
-                    f"The {side} overflows {dtype_text(point.dtype)}, where the other side "
+                    f"The {side} overflows {dtype_text(activation.dtype)}, where the other side "
                     f"reaches {number_text(largest)}."
                 )
-            return f"Only the {side} has {'NaN' if point.stats.nan else 'inf'} here."
+            return f"Only the {side} has {'NaN' if activation.stats.nan else 'inf'} here."
     return ""
 
 
@@ -165,8 +179,8 @@ def _in_training(operations: Sequence[Operation]) -> list[Operation]:
     return [x for x in operations if is_training(x)]
 
 
-def _spelled(attributes: Mapping[str, Attribute], same_spelling: bool) -> Mapping[str, Attribute]:
-    if same_spelling:
+def _comparable(attributes: Mapping[str, Attribute], same_format: bool) -> Mapping[str, Attribute]:
+    if same_format:
         return attributes
     renamed = {_ONNX_NAMES.get(key, key): x for key, x in attributes.items()}
     return {key: x for key, x in renamed.items() if key in _SHARED_NAMES}

@@ -8,9 +8,9 @@ from tensorscope.comparison.causes import Causes
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.op_kinds import is_training
-from tensorscope.comparison.outline import Weight
+from tensorscope.comparison.outline import UsedWeight
 from tensorscope.comparison.result import Caveat, Result, Row
-from tensorscope.comparison.statuses import NEW, Gaps, Judge
+from tensorscope.comparison.statuses import NEW, Attribution, Distances
 from tensorscope.comparison.weight_differences import TRANSPOSED, Differences
 from tensorscope.errors import UsageError
 from tensorscope.record.graph import Structure
@@ -21,10 +21,10 @@ _AMPLIFIED = "No step adds error by itself: smaller differences from before grow
 
 @dataclass(frozen=True)
 class Evidence:
-    free: Gaps
+    total: Distances
     statuses: Mapping[Pair, str]
-    cuts: Collection[Pair]  # where error from before was taken out
-    local: Gaps = field(default_factory=dict)
+    ruled_out: Collection[Pair]  # where error from before was taken out
+    isolated: Distances = field(default_factory=dict)
     weights: Differences = field(default_factory=dict)
     last_rows: Sequence[Row] = ()
     notes: Sequence[str] = ()
@@ -47,15 +47,17 @@ def require_pairs(pairing: Pairing) -> None:
         )
 
 
-def conclude(pairing: Pairing, judge: Judge, evidence: Evidence, structure: Structure) -> Result:
+def conclude(
+    pairing: Pairing, attribution: Attribution, evidence: Evidence, structure: Structure
+) -> Result:
     statuses = dict(evidence.statuses)
-    amplifier = None if NEW in statuses.values() else judge.amplifier(statuses)
-    causes = Causes(pairing, evidence.cuts, evidence.weights)
-    if amplifier is not None:
-        statuses[amplifier] = NEW
-    by_pair = row_builder.pair_rows(pairing, statuses, evidence.free, evidence.local, causes)
-    if amplifier is not None and amplifier in evidence.local:
-        by_pair[amplifier] = replace(by_pair[amplifier], cause=_AMPLIFIED)
+    amplified = None if NEW in statuses.values() else attribution.amplified(statuses)
+    causes = Causes(pairing, evidence.ruled_out, evidence.weights)
+    if amplified is not None:
+        statuses[amplified] = NEW
+    by_pair = row_builder.pair_rows(pairing, statuses, evidence.total, evidence.isolated, causes)
+    if amplified is not None and amplified in evidence.isolated:
+        by_pair[amplified] = replace(by_pair[amplified], cause=_AMPLIFIED)
     rows, outputs = row_builder.in_order(pairing, by_pair)
     crashes = list(pairing.crashes.items())
     endings = [row_builder.crash_row(side, crash, pairing) for side, crash in crashes]
@@ -83,7 +85,7 @@ def conclude(pairing: Pairing, judge: Judge, evidence: Evidence, structure: Stru
     )
 
 
-def _notes(pairing: Pairing, weights: Collection[Weight]) -> Iterator[str]:
+def _notes(pairing: Pairing, weights: Collection[UsedWeight]) -> Iterator[str]:
     sides = pairing.sides.items()
     modes = [{call.training for call in run.calls} for _, run in sides]
     for (side, run), own, other in zip(sides, modes, reversed(modes), strict=True):
@@ -99,8 +101,10 @@ def _notes(pairing: Pairing, weights: Collection[Weight]) -> Iterator[str]:
     for side, run in sides:
         yield from (f"In the {side}: {note}" for note in run.notes)
     results = [(x.reference, x.candidate) for x in pairing.pairs if x.is_output]
-    if any(all(x.stats and x.stats.nan for x in points) for points in results):
+    if any(all(x.stats and x.stats.nan for x in activations) for activations in results):
         yield "Both sides give NaN, which can hide a difference. `ts.trace` finds where it is born."
-    has_insides = all(any(x.readers for y in run.operations for x in y.outputs) for _, run in sides)
+    has_insides = all(
+        any(x.consumers for y in run.operations for x in y.outputs) for _, run in sides
+    )
     if has_insides and pairing.pairs and all(pair.is_output for pair in pairing.pairs):
         yield "Only the outputs could be paired. Say what else belongs together with `mapping`."

@@ -7,7 +7,7 @@ from tensorscope.record.graph import Mark, Structure
 from tensorscope.record.notation import number_text
 
 
-def coloured(result: Result) -> tuple[Structure, list[Mark]]:
+def error_graph(result: Result) -> tuple[Structure, list[Mark]]:
     errors: dict[str, float] = {}
     for row in result.rows:
         if row.step is not None and row.status not in ("raised", "absorbed"):

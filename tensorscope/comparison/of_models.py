@@ -17,36 +17,36 @@ import torch
 from tqdm.auto import tqdm
 
 from tensorscope.comparison.conclusion import Evidence, conclude, require_pairs
-from tensorscope.comparison.matching.layouts import steer
-from tensorscope.comparison.matching.name_mapping import Link
+from tensorscope.comparison.matching.layouts import overwrite
+from tensorscope.comparison.matching.name_mapping import NameLink
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
-from tensorscope.comparison.metrics.distance import Gap, plain
+from tensorscope.comparison.metrics.distance import Distance, on_cpu
 from tensorscope.comparison.metrics.tolerances import Tolerances
-from tensorscope.comparison.outline import Crash, Point, Run, Visit
+from tensorscope.comparison.outline import Activation, Crash, RunOutline, Visit
 from tensorscope.comparison.result import Result
-from tensorscope.comparison.statuses import Judge
+from tensorscope.comparison.statuses import Attribution
 from tensorscope.comparison.untraced_outputs import optimised_rows
-from tensorscope.comparison.value_store import Store
+from tensorscope.comparison.value_store import ValueStore
 from tensorscope.comparison.weight_differences import differing_weights
 from tensorscope.errors import ReplayError
 from tensorscope.record.graph import Structure
 
 
-class Side(Protocol):
-    def survey(self) -> Run: ...
+class Backend(Protocol):
+    def survey(self) -> RunOutline: ...
 
-    def visit(self, points: Collection[Point], visit: Visit) -> None: ...
+    def visit(self, activations: Collection[Activation], visit: Visit) -> None: ...
 
     def optimised_outputs(self) -> dict[str, torch.Tensor] | Crash | None: ...
 
     def structure(self) -> Structure: ...
 
 
-def compare_sides(
-    reference: Side,
-    candidate: Side,
-    links: list[Link],
+def compare_models(
+    reference: Backend,
+    candidate: Backend,
+    links: list[NameLink],
     rtol: float | None,
     atol: float | None,
     budget: int,
@@ -55,14 +55,14 @@ def compare_sides(
         runs = reference.survey(), candidate.survey()
         pairing = Pairing(*runs, links, Tolerances(runs, rtol, atol))
         require_pairs(pairing)
-        points = {pair.reference for pair in pairing.pairs}
-        with closing(Store(points, budget)) as store:
-            _visit(reference, points, store.put, "Running the reference")
+        activations = {pair.reference for pair in pairing.pairs}
+        with closing(ValueStore(activations, budget)) as store:
+            _visit(reference, activations, store.put, "Running the reference")
             unsteady = "reference"
-            if len(store) == len(points):
+            if len(store) == len(activations):
                 trial, unsteady = _Trial(candidate, pairing, store), "candidate"
-                if len(free := trial.run("Comparing")) == len(pairing.pairs):
-                    return trial.conclude(reference, free)
+                if len(total := trial.run("Comparing")) == len(pairing.pairs):
+                    return trial.conclude(reference, total)
     raise ReplayError(
         f"The {unsteady} does not run the same ops each time that it is called with these inputs, "
         "so it cannot be compared. Compare traces of the two instead."
@@ -70,42 +70,46 @@ def compare_sides(
 
 
 class _Trial:
-    def __init__(self, candidate: Side, pairing: Pairing, store: Store) -> None:
+    def __init__(self, candidate: Backend, pairing: Pairing, store: ValueStore) -> None:
         self._candidate, self._pairing = candidate, pairing
         self._store = store
         self._has_onnx = pairing.reference.is_onnx or pairing.candidate.is_onnx
-        self._at: dict[Point, list[Pair]] = {}
+        self._at: dict[Activation, list[Pair]] = {}
         for pair in pairing.pairs:
             self._at.setdefault(pair.candidate, []).append(pair)
-        self._steered: set[Pair] = set()
-        self._outputs: dict[Point, torch.Tensor] = {}
+        self._overwritten: set[Pair] = set()
+        self._outputs: dict[Activation, torch.Tensor] = {}
 
-    def run(self, title: str, steerable: Collection[Pair] | None = None) -> dict[Pair, Gap]:
-        gaps: dict[Pair, Gap] = {}
+    def run(self, title: str, overwritable: Collection[Pair] | None = None) -> dict[Pair, Distance]:
+        distances: dict[Pair, Distance] = {}
 
-        def visit(point: Point, tensor: torch.Tensor) -> None:
-            for pair in self._at[point]:
-                ours, theirs = self._store.get(pair.reference), plain(tensor)
-                tolerance = self._pairing.tolerances.between(pair.reference, point)
-                if steerable is None:
+        def visit(activation: Activation, tensor: torch.Tensor) -> None:
+            for pair in self._at[activation]:
+                ours, theirs = self._store.get(pair.reference), on_cpu(tensor)
+                tolerance = self._pairing.tolerances.between(pair.reference, activation)
+                if overwritable is None:
                     pair.find_layout(ours, theirs, tolerance)
-                if steerable is None and pair.is_output and self._has_onnx:
-                    self._outputs |= {pair.reference: ours, point: theirs.clone()}
-                gap = gaps[pair] = pair.measure(ours, theirs, tolerance)
-                if pair in (steerable or ()) and (
-                    not gap.abs_error or (point.writable and steer(tensor, ours, pair.adapter))
+                if overwritable is None and pair.is_output and self._has_onnx:
+                    self._outputs |= {pair.reference: ours, activation: theirs.clone()}
+                distance = distances[pair] = pair.measure(ours, theirs, tolerance)
+                if pair in (overwritable or ()) and (
+                    not distance.abs_error
+                    or (activation.writable and overwrite(tensor, ours, pair.adapter))
                 ):
-                    self._steered.add(pair)
+                    self._overwritten.add(pair)
 
         _visit(self._candidate, self._at, visit, title)
-        return gaps
+        return distances
 
-    def conclude(self, reference: Side, free: dict[Pair, Gap]) -> Result:
-        pairing, judge = self._pairing, Judge(self._pairing, free)
-        local, notes = {x: gap for x, gap in free.items() if not gap.abs_error}, []
-        if any(gap.fails for x, gap in free.items() if x not in judge.absorbed):
-            local = self.run("Looking for new error", judge.steerable())
-            if len(local) < len(free):
+    def conclude(self, reference: Backend, total: dict[Pair, Distance]) -> Result:
+        pairing, attribution = self._pairing, Attribution(self._pairing, total)
+        isolated, notes = (
+            {x: distance for x, distance in total.items() if not distance.abs_error},
+            [],
+        )
+        if any(distance.fails for x, distance in total.items() if x not in attribution.absorbed):
+            isolated = self.run("Looking for new error", attribution.overwritable())
+            if len(isolated) < len(total):
                 notes.append(
                     "Given the reference's values the candidate took another path, so some rows "
                     "have no `new_error`."
@@ -113,18 +117,21 @@ class _Trial:
         sides = reference, self._candidate
         optimised = [None if pairing.crashes else side.optimised_outputs() for side in sides]
         last_rows = optimised_rows(pairing, optimised, self._outputs)
-        statuses, weights = judge.statuses(local, self._steered), differing_weights(pairing)
-        evidence = Evidence(free, statuses, self._steered, local, weights, last_rows, notes)
-        result = conclude(pairing, judge, evidence, reference.structure())
+        statuses, weights = (
+            attribution.statuses(isolated, self._overwritten),
+            differing_weights(pairing),
+        )
+        evidence = Evidence(total, statuses, self._overwritten, isolated, weights, last_rows, notes)
+        result = conclude(pairing, attribution, evidence, reference.structure())
         errors = (x.error for x in optimised if isinstance(x, Crash))
         return replace(result, error=next(errors, result.error))
 
 
-def _visit(side: Side, points: Collection[Point], visit: Visit, title: str) -> None:
-    with tqdm(desc=title, total=len(points), unit=" tensors", delay=2, leave=False) as bar:
+def _visit(side: Backend, activations: Collection[Activation], visit: Visit, title: str) -> None:
+    with tqdm(desc=title, total=len(activations), unit=" tensors", delay=2, leave=False) as bar:
 
-        def counted(point: Point, tensor: torch.Tensor) -> None:
-            visit(point, tensor)
+        def counted(activation: Activation, tensor: torch.Tensor) -> None:
+            visit(activation, tensor)
             bar.update()
 
-        side.visit(points, counted)
+        side.visit(activations, counted)

@@ -38,7 +38,7 @@ def only_moves(operation: Operation) -> bool:
 
 
 def computes(operation: Operation) -> bool:
-    floating = any(point.dtype.is_floating_point for point in operation.outputs)
+    floating = any(activation.dtype.is_floating_point for activation in operation.outputs)
     return floating and not only_moves(operation)
 
 
@@ -56,8 +56,8 @@ def norm_after(operation: Operation) -> Operation | None:
     """The batch norm that could be folded into this layer's weights."""
     if family(operation.name) not in ("conv", "convtranspose", "linear") or not operation.outputs:
         return None
-    readers = operation.outputs[0].readers
-    return readers[0] if len(readers) == 1 and is_batch_norm(readers[0]) else None
+    consumers = operation.outputs[0].consumers
+    return consumers[0] if len(consumers) == 1 and is_batch_norm(consumers[0]) else None
 
 
 def is_batch_norm(operation: Operation) -> bool:

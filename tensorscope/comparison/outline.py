@@ -14,28 +14,28 @@ from tensorscope.tracing.statistics import statistics
 
 
 @dataclass(eq=False)
-class Point:
+class Activation:
     """One tensor at one moment."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     stats: Statistics | None  # None if its elements cannot be read, or mean nothing
-    maker: Operation | None = None  # None for an input
+    producer: Operation | None = None  # None for an input
     name: str = ""  # in an ONNX file
     writable: bool = False  # its memory is the run's own, so it can be steered
-    readers: list[Operation] = field(default_factory=list)
+    consumers: list[Operation] = field(default_factory=list)
 
     @property
     def numel(self) -> int:
         return torch.Size(self.shape).numel()
 
     @property
-    def time(self) -> int:
-        return self.maker.index if self.maker else -1
+    def step(self) -> int:
+        return self.producer.index if self.producer else -1
 
 
 @dataclass(eq=False)
-class Weight:
+class UsedWeight:
     name: str  # as in a state dict; empty if it has none
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -47,19 +47,19 @@ class Weight:
 
 
 @dataclass(eq=False)
-class Call:
+class OutlineCall:
     """A module call, a scope of an ONNX file, or the whole run."""
 
     path: str
     kind: str = ""
-    parent: Call | None = None
+    parent: OutlineCall | None = None
     training: bool = False
-    inputs: dict[str, Point] = field(default_factory=dict)
-    outputs: dict[str, Point] = field(default_factory=dict)
+    inputs: dict[str, Activation] = field(default_factory=dict)
+    outputs: dict[str, Activation] = field(default_factory=dict)
     operations: list[Operation] = field(default_factory=list)  # those of its children too
 
-    def outwards(self) -> Iterator[Call]:
-        call: Call | None = self
+    def with_parents(self) -> Iterator[OutlineCall]:
+        call: OutlineCall | None = self
         while call is not None:
             yield call
             call = call.parent
@@ -71,12 +71,12 @@ class Operation:
 
     index: int
     name: str
-    call: Call
+    call: OutlineCall
     site: Site = NOWHERE
     attributes: Mapping[str, Attribute] = field(default_factory=dict)
-    inputs: list[Point] = field(default_factory=list)
-    weights: list[Weight] = field(default_factory=list)
-    outputs: list[Point] = field(default_factory=list)
+    inputs: list[Activation] = field(default_factory=list)
+    weights: list[UsedWeight] = field(default_factory=list)
+    outputs: list[Activation] = field(default_factory=list)
     node: str = ""  # its name in an ONNX file
     tensor_cores: bool = False  # a GPU may have rounded its float32 operands to TF32
 
@@ -91,11 +91,13 @@ class Crash:
 
 
 @dataclass(eq=False)
-class Run:
+class RunOutline:
     name: str
     is_onnx: bool = False
-    root: Call = field(default_factory=lambda: Call(""))
-    calls: list[Call] = field(default_factory=list)  # each after its parent; without the root
+    root: OutlineCall = field(default_factory=lambda: OutlineCall(""))
+    calls: list[OutlineCall] = field(
+        default_factory=list
+    )  # each after its parent; without the root
     crash: Crash | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -103,10 +105,10 @@ class Run:
     def operations(self) -> list[Operation]:
         return self.root.operations
 
-    def returning(self) -> list[Call]:
+    def in_return_order(self) -> list[OutlineCall]:
         """The calls in the order in which they return."""
-        done: list[Call] = []
-        running: list[Call] = []
+        done: list[OutlineCall] = []
+        running: list[OutlineCall] = []
         for call in self.calls:
             while running and running[-1] is not call.parent:
                 done.append(running.pop())
@@ -114,10 +116,10 @@ class Run:
         return [*done, *reversed(running)]
 
     def add(self, operation: Operation) -> None:
-        for call in operation.call.outwards():
+        for call in operation.call.with_parents():
             call.operations.append(operation)
-        for point in operation.inputs:
-            point.readers.append(operation)
+        for activation in operation.inputs:
+            activation.consumers.append(operation)
 
 
-Visit = Callable[[Point, torch.Tensor], None]
+Visit = Callable[[Activation, torch.Tensor], None]

@@ -7,35 +7,41 @@ from dataclasses import replace
 from tensorscope.comparison.causes import Causes
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
-from tensorscope.comparison.metrics.distance import Gap
+from tensorscope.comparison.metrics.distance import Distance
 from tensorscope.comparison.op_kinds import computes
-from tensorscope.comparison.outline import Call, Crash, Operation, Point, Run
+from tensorscope.comparison.outline import Activation, Crash, Operation, OutlineCall, RunOutline
 from tensorscope.comparison.result import Row, Unpaired
-from tensorscope.comparison.statuses import INHERITED, NEW, RAISED, Gaps
+from tensorscope.comparison.statuses import INHERITED, NEW, RAISED, Distances
 from tensorscope.record.notation import shortened
 from tensorscope.record.steps import NOWHERE, Site
 
 
 def pair_rows(
-    pairing: Pairing, statuses: Mapping[Pair, str], free: Gaps, local: Gaps, causes: Causes
+    pairing: Pairing,
+    statuses: Mapping[Pair, str],
+    total: Distances,
+    isolated: Distances,
+    causes: Causes,
 ) -> dict[Pair, Row]:
     rows: dict[Pair, Row] = {}
-    seen: set[Point] = set()
+    seen: set[Activation] = set()
     for pair, status in statuses.items():
         ours, theirs, is_first = pair.reference, pair.candidate, pair.reference not in seen
         cause, call = causes.of(pair, seen) if status == NEW else ("", pair.call)
         seen |= {ours, theirs}
-        makers = [x for x in (ours.maker if is_first else None, theirs.maker, ours.maker) if x]
-        site = next((x.site for x in makers if x.site.file), NOWHERE)
+        producers = [
+            x for x in (ours.producer if is_first else None, theirs.producer, ours.producer) if x
+        ]
+        site = next((x.site for x in producers if x.site.file), NOWHERE)
         end = "output" if pair.is_output else "input"  # no op makes a Python number either
-        row = Row(call.path, makers[0].name if makers else end, status, cause=cause)
+        row = Row(call.path, producers[0].name if producers else end, status, cause=cause)
         rows[pair] = replace(
-            located(measured(row, free[pair]), site),
-            new_error=local[pair].rel_error if pair in local else math.nan,
+            located(measured(row, total[pair]), site),
+            new_error=isolated[pair].rel_error if pair in isolated else math.nan,
             reference_nonfinite=_nonfinite(ours),
             candidate_nonfinite=_nonfinite(theirs),
-            candidate=_label(theirs.maker) if theirs.maker else end,
-            step=ours.maker.index if ours.maker else None,
+            candidate=_label(theirs.producer) if theirs.producer else end,
+            step=ours.producer.index if ours.producer else None,
             shape=ours.shape,
         )
     return rows
@@ -44,23 +50,23 @@ def pair_rows(
 def in_order(pairing: Pairing, rows: Mapping[Pair, Row]) -> tuple[list[Row], list[Row]]:
     """With a row for each module that hands on a tensor; and apart, those of the results."""
     at = {pair.reference: pair for pair in reversed(list(rows))}
-    timed = [((pair.reference.time, 0), row) for pair, row in rows.items()]
-    for number, call in enumerate(pairing.reference.returning(), 1):
+    timed = [((pair.reference.step, 0), row) for pair, row in rows.items()]
+    for number, call in enumerate(pairing.reference.in_return_order(), 1):
         own = (at[x] for x in call.outputs.values() if x in at)
         for pair in pairing.returns.get(call) or (() if pairing.reference.is_onnx else own):
             if call.path and pair in rows and rows[pair].module != call.path:
-                end = max([pair.reference.time, *(x.index for x in call.operations[-1:])])
-                timed.append(((end, number), _handed_on(rows[pair], call.path, "output")))
+                end = max([pair.reference.step, *(x.index for x in call.operations[-1:])])
+                timed.append(((end, number), _passed_through(rows[pair], call.path, "output")))
     root = pairing.reference.root
     labels = {x: label if len(root.outputs) > 1 else "" for label, x in root.outputs.items()}
     results = [pair for pair in pairing.returns.get(root, ()) if pair in rows]
     results.sort(key=lambda pair: list(labels).index(pair.reference))
-    outputs = [_handed_on(rows[x], "", f"output{labels[x.reference]}") for x in results]
+    outputs = [_passed_through(rows[x], "", f"output{labels[x.reference]}") for x in results]
     return [row for _, row in sorted(timed, key=lambda x: x[0])], outputs
 
 
-def measured(row: Row, gap: Gap) -> Row:
-    return replace(row, **vars(gap))
+def measured(row: Row, distance: Distance) -> Row:
+    return replace(row, **vars(distance))
 
 
 def located(row: Row, site: Site) -> Row:
@@ -78,7 +84,7 @@ def crash_row(side: str, crash: Crash, pairing: Pairing) -> Row:
 
 
 def unpaired(pairing: Pairing, rows: Mapping[Pair, Row]) -> Iterator[Unpaired]:
-    paired = {point for pair in rows for point in (pair.reference, pair.candidate)}
+    paired = {activation for pair in rows for activation in (pair.reference, pair.candidate)}
     sides = pairing.sides
     for (side, run), other in zip(sides.items(), reversed(sides.values()), strict=True):
         found = {
@@ -87,14 +93,14 @@ def unpaired(pairing: Pairing, rows: Mapping[Pair, Row]) -> Iterator[Unpaired]:
             if call.path and paired.isdisjoint(call.outputs.values())
         }
         yield from (Unpaired(side, name, reason) for name, reason in found.items())
-        for label, point in run.root.outputs.items():
-            if point not in paired:
+        for label, activation in run.root.outputs.items():
+            if activation not in paired:
                 lacking = "not reached" if other.crash else "no counterpart"
-                reason = lacking if point.stats else "unreadable"
+                reason = lacking if activation.stats else "unreadable"
                 yield Unpaired(side, f"output{label}", reason, is_output=True)
 
 
-def _why_unpaired(call: Call, other: Run, pairing: Pairing) -> str:
+def _why_unpaired(call: OutlineCall, other: RunOutline, pairing: Pairing) -> str:
     if any(x in pairing.folded for x in call.operations[-1:]):
         return "fused with its batch norm"
     if other.crash:
@@ -106,14 +112,14 @@ def _why_unpaired(call: Call, other: Run, pairing: Pairing) -> str:
     return "no counterpart" if any(map(computes, call.operations)) else "does no arithmetic"
 
 
-def _handed_on(row: Row, module: str, op: str) -> Row:
+def _passed_through(row: Row, module: str, op: str) -> Row:
     status = INHERITED if row.status == NEW else row.status
     return replace(row, module=module, op=op, status=status, new_error=math.nan, cause="")
 
 
-def _nonfinite(point: Point) -> int:
-    return point.stats.nan + point.stats.inf if point.stats else 0
+def _nonfinite(activation: Activation) -> int:
+    return activation.stats.nan + activation.stats.inf if activation.stats else 0
 
 
-def _label(maker: Operation) -> str:
-    return maker.node or f"{maker.call.path}:{maker.name}"
+def _label(producer: Operation) -> str:
+    return producer.node or f"{producer.call.path}:{producer.name}"

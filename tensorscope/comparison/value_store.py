@@ -7,18 +7,18 @@ from typing import IO
 
 import torch
 
-from tensorscope.comparison.metrics.distance import plain
-from tensorscope.comparison.outline import Point
+from tensorscope.comparison.metrics.distance import on_cpu
+from tensorscope.comparison.outline import Activation
 from tensorscope.errors import UsageError
 from tensorscope.record.notation import bytes_text
 
 
-class Store:
-    def __init__(self, points: Collection[Point], budget: int) -> None:
+class ValueStore:
+    def __init__(self, activations: Collection[Activation], budget: int) -> None:
         self._room = budget
-        self._kept: dict[Point, torch.Tensor | tuple[int, torch.dtype]] = {}
+        self._kept: dict[Activation, torch.Tensor | tuple[int, torch.dtype]] = {}
         self._file: IO[bytes] | None = None
-        needed = sum(x.numel * x.dtype.itemsize for x in points)
+        needed = sum(x.numel * x.dtype.itemsize for x in activations)
         if needed > budget:
             folder = tempfile.gettempdir()
             if needed - budget > (free := shutil.disk_usage(folder).free) * 0.9:
@@ -28,21 +28,21 @@ class Store:
                     "Use smaller inputs, raise scope.budget, or set TMPDIR."
                 )
 
-    def put(self, point: Point, tensor: torch.Tensor) -> None:
-        tensor = plain(tensor)
+    def put(self, activation: Activation, tensor: torch.Tensor) -> None:
+        tensor = on_cpu(tensor)
         if tensor.nbytes <= self._room:
             self._room -= tensor.nbytes
-            self._kept[point] = tensor.clone()
+            self._kept[activation] = tensor.clone()
             return
         self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115  `close` does
-        self._kept[point] = self._file.seek(0, 2), tensor.dtype
+        self._kept[activation] = self._file.seek(0, 2), tensor.dtype
         self._file.write(_bytes(tensor.contiguous()))
 
-    def get(self, point: Point) -> torch.Tensor:
-        if isinstance(kept := self._kept[point], torch.Tensor):
+    def get(self, activation: Activation) -> torch.Tensor:
+        if isinstance(kept := self._kept[activation], torch.Tensor):
             return kept
         assert self._file is not None
-        tensor = torch.empty(point.shape, dtype=kept[1], device="cpu")
+        tensor = torch.empty(activation.shape, dtype=kept[1], device="cpu")
         self._file.seek(kept[0])
         self._file.readinto(_bytes(tensor))  # type: ignore[attr-defined]
         return tensor

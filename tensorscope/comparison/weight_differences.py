@@ -8,13 +8,13 @@ from collections.abc import Mapping
 import torch
 
 from tensorscope.comparison.matching.pairing import Pairing
-from tensorscope.comparison.metrics.distance import Tolerance, measure, plain
-from tensorscope.comparison.outline import Operation, Weight
+from tensorscope.comparison.metrics.distance import Tolerance, measure, on_cpu
+from tensorscope.comparison.outline import Operation, UsedWeight
 from tensorscope.record.notation import number_text, shape_text
 
 TRANSPOSED = "is transposed in the candidate"
 
-Use = tuple[Operation, Weight]  # the other side may have two weights where this one ties them
+Use = tuple[Operation, UsedWeight]  # the other side may have two weights where this one ties them
 Differences = Mapping[Use, str]
 
 
@@ -26,19 +26,19 @@ def differing_weights(pairing: Pairing) -> Differences:
     return {use: how for use, how in found.items() if how}
 
 
-def _partners(pairing: Pairing) -> dict[Use, Weight]:
+def _partners(pairing: Pairing) -> dict[Use, UsedWeight]:
     """By name, or else by their place in a pair of ops. A tied weight's place comes first."""
     reference, candidate = pairing.reference, pairing.candidate
-    partners: dict[Use, Weight] = {}
+    partners: dict[Use, UsedWeight] = {}
     fused = {*pairing.folded, *pairing.folded.values()}
     skipped = {weight.name for x in fused for weight in x.weights}
     if reference.is_onnx == candidate.is_onnx:
         for pair in pairing.pairs:
-            ours, theirs = pair.reference.maker, pair.candidate.maker
+            ours, theirs = pair.reference.producer, pair.candidate.producer
             if not ours or not theirs or not fused.isdisjoint((ours, theirs)):
                 continue
             is_alike = pair.is_boundary and ours.name == theirs.name
-            is_one_op = pair.in_same_code or (is_alike and not pairing.strays(pair))
+            is_one_op = pair.in_same_code or (is_alike and not pairing.paired_elsewhere(pair))
             if is_one_op and len(ours.weights) == len(theirs.weights):
                 partners |= {
                     (ours, x): y for x, y in zip(ours.weights, theirs.weights, strict=True)
@@ -59,7 +59,7 @@ def _partners(pairing: Pairing) -> dict[Use, Weight]:
     return partners
 
 
-def _difference(ours: Weight, theirs: Weight, one_format: bool) -> str:
+def _difference(ours: UsedWeight, theirs: UsedWeight, one_format: bool) -> str:
     """An exporter or a port may store a weight in another shape, which is then not compared."""
     if ours.shape != theirs.shape:
         if not one_format or math.prod(ours.shape) == math.prod(theirs.shape):
@@ -68,15 +68,15 @@ def _difference(ours: Weight, theirs: Weight, one_format: bool) -> str:
         return f"is {shapes} in the candidate"
     if ours.stats is None or ours.dtype.is_floating_point != theirs.dtype.is_floating_point:
         return ""  # it cannot be read, or it has been quantized
-    mine, other = plain(ours.read()), plain(theirs.read())
+    mine, other = on_cpu(ours.read()), on_cpu(theirs.read())
     floating = [x.dtype for x in (mine, other) if x.is_floating_point()]
     tolerance = Tolerance(max((torch.finfo(x).eps for x in floating), default=0.0))
     if floating:  # most are then equal, which is quick to see
         coarser = min(floating, key=lambda x: x.itemsize)
         mine, other = mine.to(coarser), other.to(coarser)
-    gap = measure(mine, other, tolerance)
-    if not gap.fails:
+    distance = measure(mine, other, tolerance)
+    if not distance.fails:
         return ""
     if mine.ndim > 1 and not measure(mine, other.transpose(0, 1), tolerance).fails:
         return TRANSPOSED
-    return f"differs, by up to {number_text(gap.abs_error)}"
+    return f"differs, by up to {number_text(distance.abs_error)}"

@@ -10,11 +10,11 @@ from tensorscope.comparison.metrics.distance import Tolerance, measure
 def test_with_both_tolerances_it_agrees_with_allclose(shape):
     ours = torch.randn(shape, dtype=torch.float64)
     theirs = ours + 1e-3 * torch.randn_like(ours)
-    gap = measure(ours, theirs, Tolerance(0, atol=1e-5))
-    assert gap.abs_error == (ours - theirs).abs().max()
-    assert gap.rel_error == pytest.approx((ours - theirs).norm() / ours.norm())
-    assert torch.allclose(theirs, ours, gap.passing_rtol * 1.001, 1e-5)
-    assert not torch.allclose(theirs, ours, gap.passing_rtol * 0.999, 1e-5)
+    distance = measure(ours, theirs, Tolerance(0, atol=1e-5))
+    assert distance.abs_error == (ours - theirs).abs().max()
+    assert distance.rel_error == pytest.approx((ours - theirs).norm() / ours.norm())
+    assert torch.allclose(theirs, ours, distance.passing_rtol * 1.001, 1e-5)
+    assert not torch.allclose(theirs, ours, distance.passing_rtol * 0.999, 1e-5)
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
@@ -40,8 +40,8 @@ def test_an_overflow_downwards_is_no_mask():
 @pytest.mark.parametrize("start", [2**60, -(10**9), -(2**63)])
 def test_integers_must_be_equal_however_large(start):
     ours = torch.arange(3) + start
-    gap = measure(ours, ours + 1, Tolerance(0))
-    assert (gap.fails, gap.abs_error) == (True, 1)
+    distance = measure(ours, ours + 1, Tolerance(0))
+    assert (distance.fails, distance.abs_error) == (True, 1)
 
 
 def test_a_scale_that_overflows_hides_nothing():

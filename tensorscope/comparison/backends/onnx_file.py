@@ -18,7 +18,15 @@ from tensorscope.comparison.backends.onnx_node_runner import (
     constant,
     reads,
 )
-from tensorscope.comparison.outline import Call, Crash, Operation, Point, Run, Visit, Weight
+from tensorscope.comparison.outline import (
+    Activation,
+    Crash,
+    Operation,
+    OutlineCall,
+    RunOutline,
+    UsedWeight,
+    Visit,
+)
 from tensorscope.errors import TensorscopeError
 from tensorscope.onnx.hierarchy.parameters import Place, places, stored_tensor
 from tensorscope.onnx.hierarchy.scopes import Calls, origins
@@ -36,41 +44,45 @@ _PLAIN = (_Kind.INT, _Kind.FLOAT, _Kind.STRING, _Kind.INTS, _Kind.FLOATS)
 _See = Callable[[ir.Value, torch.Tensor], bool]  # true if it may have written to the tensor
 
 
-class OnnxSide:
+class OnnxBackend:
     def __init__(self, path: Path, model: ir.Model, arguments: Sequence[tuple[str, Any]]) -> None:
         check_external_data(model)
         self._path, self._model = path, model
         self._feeds, self._unused = feeds(model.graph, arguments)
         self._runner = NodeRunner(model, path.parent)
         self._nodes = [x for x in model.graph if not x.outputs or constant(x.outputs[0]) is None]
-        self._points: dict[ir.Value, Point] = {}
+        self._activations: dict[ir.Value, Activation] = {}
 
-    def survey(self) -> Run:
+    def survey(self) -> RunOutline:
         def see(value: ir.Value, tensor: torch.Tensor) -> bool:
             facts = tuple(tensor.shape), tensor.dtype, statistics(tensor)
-            self._points[value] = Point(*facts, name=value.name or "", writable=True)
+            self._activations[value] = Activation(*facts, name=value.name or "", writable=True)
             return False
 
-        self._points = {}
+        self._activations = {}
         done, error = self._execute(see, self._path.name)
-        run = _Outline(self._path.name, self._model, self._points).of(self._nodes[: done + 1])
+        run = _Outline(self._path.name, self._model, self._activations).of(self._nodes[: done + 1])
         if error is not None:
             failed = run.operations[done]
             run.crash = Crash(error, failed.call.path, failed.name, done, failed.site)
-            for call in failed.call.outwards():
+            for call in failed.call.with_parents():
                 call.outputs.clear()
         if self._unused:
             run.notes.append(f"The file has no input for {listed(f'`{x}`' for x in self._unused)}.")
         return run
 
-    def visit(self, points: Collection[Point], visit: Visit) -> None:
+    def visit(self, activations: Collection[Activation], visit: Visit) -> None:
         """Run again and show each point as it is made. What `visit` writes to it goes on."""
 
         def see(value: ir.Value, tensor: torch.Tensor) -> bool:
-            point = self._points.get(value)
-            if point is None or point not in points or point.shape != tensor.shape:
+            activation = self._activations.get(value)
+            if (
+                activation is None
+                or activation not in activations
+                or activation.shape != tensor.shape
+            ):
                 return False
-            visit(point, tensor)
+            visit(activation, tensor)
             return True
 
         self._execute(see)
@@ -118,27 +130,33 @@ class OnnxSide:
 
 
 class _Outline:
-    def __init__(self, name: str, model: ir.Model, points: dict[ir.Value, Point]) -> None:
-        self._run, self._graph, self._points = Run(name, is_onnx=True), model.graph, points
+    def __init__(self, name: str, model: ir.Model, activations: dict[ir.Value, Activation]) -> None:
+        self._run, self._graph, self._activations = (
+            RunOutline(name, is_onnx=True),
+            model.graph,
+            activations,
+        )
         self._origins = origins(model)
         stored = places(model, self._origins).items()
         self._weights = {value: x for value, place in stored if (x := _weight(value, place))}
-        self._calls: dict[Cluster, Call] = {}
+        self._calls: dict[Cluster, OutlineCall] = {}
 
-    def of(self, nodes: Sequence[ir.Node]) -> Run:
+    def of(self, nodes: Sequence[ir.Node]) -> RunOutline:
         run = self._run
         for node in nodes:
             run.add(self._operation(node))
-        outputs = ((x.name, self._points[x]) for x in self._graph.outputs if x in self._points)
-        run.root.outputs = {f"[{name!r}]": point for name, point in outputs}
+        outputs = (
+            (x.name, self._activations[x]) for x in self._graph.outputs if x in self._activations
+        )
+        run.root.outputs = {f"[{name!r}]": activation for name, activation in outputs}
         results = set(run.root.outputs.values())
         for call in run.calls:
             inside = set(call.operations)
             for operation in call.operations:
-                call.inputs |= {x.name: x for x in operation.inputs if x.maker not in inside}
-                for point in operation.outputs:
-                    if point in results or not inside.issuperset(point.readers):
-                        call.outputs[point.name] = point
+                call.inputs |= {x.name: x for x in operation.inputs if x.producer not in inside}
+                for activation in operation.outputs:
+                    if activation in results or not inside.issuperset(activation.consumers):
+                        call.outputs[activation.name] = activation
         return run
 
     def _operation(self, node: ir.Node) -> Operation:
@@ -151,31 +169,31 @@ class _Outline:
         place = self._call(origin.calls), Site(origin.file, origin.line or 0)
         operation = Operation(len(self._run.operations), node.op_type, *place, attributes)
         operation.node = node.name or ""
-        operation.inputs = [self._points[x] for x in reads(node) if x in self._points]
+        operation.inputs = [self._activations[x] for x in reads(node) if x in self._activations]
         operation.weights = [self._weights[x] for x in reads(node) if x in self._weights]
         for value in node.outputs:
-            point = self._points.setdefault(value, Point((), torch.bool, None))
-            point.maker = operation
-            operation.outputs.append(point)
+            activation = self._activations.setdefault(value, Activation((), torch.bool, None))
+            activation.producer = operation
+            operation.outputs.append(activation)
         return operation
 
-    def _call(self, clusters: Calls) -> Call:
+    def _call(self, clusters: Calls) -> OutlineCall:
         call = self._run.root
         for cluster in clusters:
             if cluster not in self._calls:
-                self._calls[cluster] = Call(cluster.module, cluster.kind, call)
+                self._calls[cluster] = OutlineCall(cluster.module, cluster.kind, call)
                 self._run.calls.append(self._calls[cluster])
             call = self._calls[cluster]
         return call
 
 
-def _weight(value: ir.Value, place: Place) -> Weight | None:
+def _weight(value: ir.Value, place: Place) -> UsedWeight | None:
     stored = stored_tensor(value)
     if stored is None or place.category == "constant" or stored.dtype == ir.DataType.STRING:
         return None
     shape = tuple(stored.shape.numpy())[:: -1 if place.transposed else 1]
     read = functools.partial(_read, stored, place.transposed)
-    return Weight(place.path, shape, torch_dtype(stored.dtype), read)
+    return UsedWeight(place.path, shape, torch_dtype(stored.dtype), read)
 
 
 def _read(stored: ir.TensorProtocol, transposed: bool) -> torch.Tensor:

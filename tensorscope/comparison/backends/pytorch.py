@@ -11,7 +11,7 @@ import torch
 from torch.backends import mha
 
 from tensorscope.comparison.backends.record_outline import Outline
-from tensorscope.comparison.outline import Crash, Point, Run, Visit
+from tensorscope.comparison.outline import Activation, Crash, RunOutline, Visit
 from tensorscope.errors import UsageError
 from tensorscope.graph.from_record import run_graph
 from tensorscope.record.graph import Structure
@@ -36,14 +36,14 @@ MAX_STEPS = 200_000
 Address = tuple[str, int, int]
 
 
-class TorchSide:
+class TorchBackend:
     def __init__(self, name: str, model: Callable[..., Any], arguments: Arguments) -> None:
         self._name, self._model, self._arguments = name, model, arguments
-        self._addresses: dict[Point, Address] = {}
+        self._addresses: dict[Activation, Address] = {}
         self._record = Record()
         self._needs_grad = False
 
-    def survey(self) -> Run:
+    def survey(self) -> RunOutline:
         surveyor = _Surveyor()
         record, crash = self._trace(surveyor, Meter())
         differentiates = crash and (crash.op in ("grad", "backward") or "grad" in str(crash.error))
@@ -51,14 +51,14 @@ class TorchSide:
             self._needs_grad = True
             return self.survey()
         self._record, outline = record, Outline(self._name, record, surveyor.stored)
-        for (call, side), values in surveyor.ports.items():
-            ports = getattr(outline.call(call), side)
-            ports.update((label, outline.point(value)) for label, value in values.items())
+        for (call, side), values in surveyor.labelled.items():
+            labelled = getattr(outline.call(call), side)
+            labelled.update((label, outline.activation(value)) for label, value in values.items())
         self._addresses = {}
         for value, (address, writable) in surveyor.sightings.items():
-            point = outline.point(value)
-            point.writable, self._addresses[point] = writable, address
-            point.stats = point.stats or surveyor.statistics.get(value)
+            activation = outline.activation(value)
+            activation.writable, self._addresses[activation] = writable, address
+            activation.stats = activation.stats or surveyor.statistics.get(value)
         caller = users_site(sys._getframe())
         for operation in outline.run.operations:
             if operation.site == caller:  # torch's own modules have no line but the comparison's
@@ -67,9 +67,9 @@ class TorchSide:
         outline.run.notes = list(record.notes)
         return outline.run
 
-    def visit(self, points: Collection[Point], visit: Visit) -> None:
+    def visit(self, activations: Collection[Activation], visit: Visit) -> None:
         """Run again and show each point as it is made. What `visit` writes to it goes on."""
-        wanted = {self._addresses[point]: point for point in points}
+        wanted = {self._addresses[activation]: activation for activation in activations}
         self._trace(_Visitor(wanted, visit), None)
 
     def optimised_outputs(self) -> None:
@@ -189,7 +189,7 @@ class _Surveyor(_Events):
     def __init__(self) -> None:
         super().__init__()
         self.sightings: dict[Value, tuple[Address, bool]] = {}  # and whether it can be written to
-        self.ports: dict[tuple[ModuleCall | None, str], dict[str, Value]] = {}
+        self.labelled: dict[tuple[ModuleCall | None, str], dict[str, Value]] = {}
         self.stored: dict[Value, Callable[[], torch.Tensor]] = {}
         self.statistics: dict[Value, Statistics | None] = {}  # of what no step returned
         self._borrowed: set[int] = set()  # the storages that were there before the run
@@ -208,7 +208,7 @@ class _Surveyor(_Events):
     def at_port(
         self, tracer: Tracer, call: ModuleCall | None, side: str, tensors: dict[str, torch.Tensor]
     ) -> None:
-        self.ports[call, side] = {label: tracer.flow.read(x) for label, x in tensors.items()}
+        self.labelled[call, side] = {label: tracer.flow.read(x) for label, x in tensors.items()}
         super().at_port(tracer, call, side, tensors)
 
     def see(self, tracer: Tracer, address: Address, tensor: torch.Tensor) -> None:
@@ -226,13 +226,13 @@ class _Surveyor(_Events):
 
 
 class _Visitor(_Events):
-    def __init__(self, wanted: dict[Address, Point], visit: Visit) -> None:
+    def __init__(self, wanted: dict[Address, Activation], visit: Visit) -> None:
         super().__init__()
         self._wanted, self._visit = wanted, visit
 
     def see(self, tracer: Tracer, address: Address, tensor: torch.Tensor) -> None:
-        if (point := self._wanted.pop(address, None)) is not None:
+        if (activation := self._wanted.pop(address, None)) is not None:
             with no_torch_function(), unobserved():
-                if tensor.shape != point.shape:
+                if tensor.shape != activation.shape:
                     raise Stopped  # the run has taken another path
-                self._visit(point, tensor.data)
+                self._visit(activation, tensor.data)

@@ -5,7 +5,13 @@ from collections.abc import Callable, Mapping
 import torch
 
 from tensorscope.comparison.op_kinds import family, only_moves
-from tensorscope.comparison.outline import Call, Operation, Point, Run, Weight
+from tensorscope.comparison.outline import (
+    Activation,
+    Operation,
+    OutlineCall,
+    RunOutline,
+    UsedWeight,
+)
 from tensorscope.graph.attributes import attributes_of
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
 from tensorscope.tracing.ops import UNINITIALISED
@@ -15,57 +21,59 @@ _CUDNN = ("conv", "convtranspose", "lstm", "gru", "rnntanh", "rnnrelu")
 
 
 class Outline:
-    """A `Run`, and which of its parts stands for each value and call of the record."""
+    """A `RunOutline`, and which of its parts stands for each value and call of the record."""
 
     def __init__(
         self, name: str, record: Record, stored: Mapping[Value, Callable[[], torch.Tensor]]
     ) -> None:
-        self.run = Run(name)
-        self.points: dict[Value, Point] = {}
-        self.calls: dict[ModuleCall | None, Call] = {None: self.run.root}
+        self.run = RunOutline(name)
+        self.activations: dict[Value, Activation] = {}
+        self.calls: dict[ModuleCall | None, OutlineCall] = {None: self.run.root}
         self._weights = {
-            value: Weight(value.name, tuple(value.shape or ()), value.dtype, read)
+            value: UsedWeight(value.name, tuple(value.shape or ()), value.dtype, read)
             for value, read in stored.items()
         }
-        self._blank: set[Point] = set()
+        self._uninitialised: set[Activation] = set()
         for call in record.calls:
             parent = self.call(call.parent)
-            self.calls[call] = Call(call.path, call.kind, parent, bool(call.training))
+            self.calls[call] = OutlineCall(call.path, call.kind, parent, bool(call.training))
             self.run.calls.append(self.calls[call])
         for step in record.steps:
             self._add(step)
 
-    def call(self, call: ModuleCall | None) -> Call:
+    def call(self, call: ModuleCall | None) -> OutlineCall:
         return self.calls.get(call, self.run.root)  # a traced function is the root
 
-    def point(self, value: Value) -> Point:
+    def activation(self, value: Value) -> Activation:
         while value.replaced_at and value.before is not None:
             value = value.before
-        if value not in self.points:
+        if value not in self.activations:
             stats = None if value.shape is None else value.stats
-            point = self.points[value] = Point(tuple(value.shape or ()), value.dtype, stats)
+            activation = self.activations[value] = Activation(
+                tuple(value.shape or ()), value.dtype, stats
+            )
             if value.step is not None and value.step < len(self.run.operations):
-                point.maker = self.run.operations[value.step]
-                point.maker.outputs.append(point)
-                if value.before in self.points:  # it was written to through another view
-                    point.maker.inputs.append(self.points[value.before])
-                    self.points[value.before].readers.append(point.maker)
-        return self.points[value]
+                activation.producer = self.run.operations[value.step]
+                activation.producer.outputs.append(activation)
+                if value.before in self.activations:  # it was written to through another view
+                    activation.producer.inputs.append(self.activations[value.before])
+                    self.activations[value.before].consumers.append(activation.producer)
+        return self.activations[value]
 
     def _add(self, step: Step) -> None:
         weights = [self._weights[x] for x in step.operands if x in self._weights]
-        inputs = [self.point(x) for x in step.operands if x not in self._weights]
+        inputs = [self.activation(x) for x in step.operands if x not in self._weights]
         place = self.call(step.call), step.site
         operation = Operation(step.index, step.op, *place, attributes_of(step), inputs, weights)
         operation.tensor_cores = _may_use_tf32(step)
         self.run.add(operation)
-        outputs = [self.point(value) for value in step.outputs]
+        outputs = [self.activation(value) for value in step.outputs]
         # Until an `empty` tensor is full, two runs differ in whatever their memory held.
         passes_on = only_moves(operation) or step.op == "setitem"
-        if step.op in UNINITIALISED or (passes_on and inputs and inputs[0] in self._blank):
-            self._blank.update(outputs)
-            for point in outputs:
-                point.stats = None
+        if step.op in UNINITIALISED or (passes_on and inputs and inputs[0] in self._uninitialised):
+            self._uninitialised.update(outputs)
+            for activation in outputs:
+                activation.stats = None
 
 
 def _may_use_tf32(step: Step) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from tensorscope.comparison.metrics.distance import MASK, Tolerance, measure, plain
+from tensorscope.comparison.metrics.distance import MASK, Tolerance, measure, on_cpu
 
 Adapter = Callable[[torch.Tensor], torch.Tensor]
 
@@ -34,10 +34,10 @@ def best_layout(
     return layouts[errors.index(min(errors))]
 
 
-def steer(tensor: torch.Tensor, values: torch.Tensor, adapter: Adapter | None) -> bool:
+def overwrite(tensor: torch.Tensor, values: torch.Tensor, adapter: Adapter | None) -> bool:
     """Write the reference's values into the candidate's tensor. False if they have no place."""
     if adapter is not None:
-        own = plain(tensor)
+        own = on_cpu(tensor)
         if (places := _places(own, adapter)) is None or places.shape != values.shape:
             return False
         flat = own.flatten().clone()

@@ -2,17 +2,19 @@
 
 from collections.abc import Sequence
 
-from tensorscope.comparison.matching.name_mapping import Link
+from tensorscope.comparison.matching.name_mapping import NameLink
 from tensorscope.comparison.op_kinds import computes, is_batch_norm, norm_after
-from tensorscope.comparison.outline import Call, Run
+from tensorscope.comparison.outline import OutlineCall, RunOutline
 
 _DEEPEST_WRAPPER = 2
 
 
-class Paths:
+class ModulePaths:
     """Translates the reference's paths, of modules and of weights, into the candidate's."""
 
-    def __init__(self, reference: Run, candidate: Run, links: Sequence[Link]) -> None:
+    def __init__(
+        self, reference: RunOutline, candidate: RunOutline, links: Sequence[NameLink]
+    ) -> None:
         self._runs = reference, candidate
         self._ours, self._theirs = _by_path(reference), _by_path(candidate)
         self._stated = {x.reference: x.candidate for x in links if x.reference or x.candidate}
@@ -40,9 +42,9 @@ class Paths:
                 return None
         return theirs
 
-    def calls(self) -> list[tuple[list[Call], list[Call]]]:
+    def calls(self) -> list[tuple[list[OutlineCall], list[OutlineCall]]]:
         """Each pair has one call a side, unless an exporter has scattered one over several."""
-        pairs: list[tuple[list[Call], list[Call]]] = []
+        pairs: list[tuple[list[OutlineCall], list[OutlineCall]]] = []
         for path, ours in self._ours.items():
             if (other := self.translated(path)) not in self._theirs:
                 continue
@@ -65,14 +67,14 @@ class Paths:
         return not any(computes(x) and not (is_batch_norm(x) or norm_after(x)) for x in operations)
 
 
-def _by_path(run: Run) -> dict[str, list[Call]]:
-    found: dict[str, list[Call]] = {}
+def _by_path(run: RunOutline) -> dict[str, list[OutlineCall]]:
+    found: dict[str, list[OutlineCall]] = {}
     for call in run.calls:
         found.setdefault(call.path, []).append(call)
     return found
 
 
-def _children(calls: dict[str, list[Call]]) -> dict[str, set[str]]:
+def _children(calls: dict[str, list[OutlineCall]]) -> dict[str, set[str]]:
     children: dict[str, set[str]] = {}
     for path in calls:
         while path:
@@ -81,7 +83,9 @@ def _children(calls: dict[str, list[Call]]) -> dict[str, set[str]]:
     return children
 
 
-def _wrappers(ours: dict[str, list[Call]], theirs: dict[str, list[Call]]) -> tuple[str, str]:
+def _wrappers(
+    ours: dict[str, list[OutlineCall]], theirs: dict[str, list[OutlineCall]]
+) -> tuple[str, str]:
     """The prefixes, such as `model` or `_orig_mod`, below which the most paths agree."""
     mine, others = _below(ours), _below(theirs)
     return max(
@@ -90,7 +94,7 @@ def _wrappers(ours: dict[str, list[Call]], theirs: dict[str, list[Call]]) -> tup
     )
 
 
-def _below(calls: dict[str, list[Call]]) -> dict[str, set[str]]:
+def _below(calls: dict[str, list[OutlineCall]]) -> dict[str, set[str]]:
     """The paths under each module that wraps most of the others."""
     found: dict[str, set[str]] = {"": set()}
     for path in filter(None, calls):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tensorscope.comparison.matching.layouts import Adapter
-from tensorscope.comparison.outline import Point, Run
+from tensorscope.comparison.outline import Activation, RunOutline
 from tensorscope.errors import HookError, UsageError
 from tensorscope.record.notation import suggestion
 
@@ -18,22 +18,22 @@ _FORM = "as in {'fc': 'dense'} or {'conv': ('c1', lambda x: x.permute(0, 3, 1, 2
 
 
 @dataclass(frozen=True)
-class Link:
+class NameLink:
     reference: str
     candidate: str
     adapter: Adapter | None = None
 
 
-def parse_mapping(mapping: NameMap | None) -> list[Link]:
+def parse_mapping(mapping: NameMap | None) -> list[NameLink]:
     if not isinstance(mapping, Mapping | None):
         raise UsageError(f"`mapping` is a dict of names, {_FORM}.")
     links = []
     for name, target in (mapping or {}).items():
         match name, target:
             case str(), str(other):
-                links.append(Link(name, other))
+                links.append(NameLink(name, other))
             case str(), (str(other), adapter) if callable(adapter):
-                links.append(Link(name, other, _guarded(name, adapter)))
+                links.append(NameLink(name, other, _guarded(name, adapter)))
             case _:
                 raise UsageError(f"`mapping` has {name!r}: {target!r}. Write it {_FORM}.")
         if name.count("*") != links[-1].candidate.count("*"):
@@ -41,13 +41,15 @@ def parse_mapping(mapping: NameMap | None) -> list[Link]:
     return links
 
 
-def expanded(links: list[Link], reference: Run, candidate: Run) -> list[Link]:
+def expanded(links: list[NameLink], reference: RunOutline, candidate: RunOutline) -> list[NameLink]:
     """A link for each name that a `*` stands for. A name that neither side has is an error."""
     ours, theirs, found = _names(reference), _names(candidate), []
     for link in links:
         pattern = re.compile("([^.]+)".join(map(re.escape, link.reference.split("*"))))
         matches = [match for name in ours if (match := pattern.fullmatch(name))]
-        filled = [Link(x[0], _filled(link.candidate, x.groups()), link.adapter) for x in matches]
+        filled = [
+            NameLink(x[0], _filled(link.candidate, x.groups()), link.adapter) for x in matches
+        ]
         if not matches and reference.crash is None:
             raise _unknown(link.reference, "reference", ours)
         if filled and candidate.crash is None and not any(x.candidate in theirs for x in filled):
@@ -56,17 +58,17 @@ def expanded(links: list[Link], reference: Run, candidate: Run) -> list[Link]:
     return found
 
 
-def named_points(run: Run) -> dict[str, Point]:
+def named_activations(run: RunOutline) -> dict[str, Activation]:
     """In an ONNX file, by the name of a value or of its node."""
     nodes = {x.node: x.outputs[0] for x in run.operations if x.node and x.outputs}
     return nodes | {y.name: y for x in run.operations for y in x.outputs if y.name}
 
 
-def _names(run: Run) -> dict[str, None]:
+def _names(run: RunOutline) -> dict[str, None]:
     """With the containers that are never called, such as a ModuleList."""
     words = [call.path.split(".") for call in run.calls]
     paths = (".".join(path[: end + 1]) for path in words for end in range(len(path)))
-    return dict.fromkeys(["", *paths, *named_points(run)])
+    return dict.fromkeys(["", *paths, *named_activations(run)])
 
 
 def _filled(pattern: str, words: tuple[str, ...]) -> str:

@@ -4,11 +4,11 @@ import difflib
 import math
 from collections.abc import Hashable, Iterator, Sequence
 
-from tensorscope.comparison.matching.similarity import could_pair, distance
+from tensorscope.comparison.matching.similarity import could_pair, statistics_distance
 from tensorscope.comparison.metrics.distance import Tolerance, estimate
 from tensorscope.comparison.metrics.tolerances import DEFAULT_RTOL, Tolerances
 from tensorscope.comparison.op_kinds import computes, family, is_batch_norm, only_moves
-from tensorscope.comparison.outline import Operation, Point, Weight
+from tensorscope.comparison.outline import Activation, Operation, UsedWeight
 
 _MAX_PRODUCT = 3000**2  # of the two lengths; aligning takes time in proportion to it
 _PLACEMENT = ("dtype", "device")
@@ -102,7 +102,7 @@ def _add_by_weights(
     anchors.update((mine[0], y) for y, mine in found.items() if len(mine) == 1)
 
 
-def _alike(ours: Weight, theirs: Weight) -> bool:
+def _alike(ours: UsedWeight, theirs: UsedWeight) -> bool:
     if math.prod(ours.shape) != math.prod(theirs.shape) or not (ours.stats and theirs.stats):
         return False
     rtol = max(DEFAULT_RTOL.get(x.dtype, 0.0) for x in (ours, theirs)) / 20  # stored, not computed
@@ -124,7 +124,7 @@ def _add_by_values(
         for x in ours
         if x not in anchors and _varies(x.outputs[0])
         for y in by_size.get(x.outputs[0].numel, ())
-        if (apart := distance(x.outputs[0], y.outputs[0], tolerances)) < math.inf
+        if (apart := statistics_distance(x.outputs[0], y.outputs[0], tolerances)) < math.inf
     ]
     for *_, x, y in sorted(near):
         if x not in anchors and y not in taken:
@@ -132,5 +132,5 @@ def _add_by_values(
             taken.add(y)
 
 
-def _varies(point: Point) -> bool:
-    return point.stats is not None and (point.numel == 1 or point.stats.std > 0)
+def _varies(activation: Activation) -> bool:
+    return activation.stats is not None and (activation.numel == 1 or activation.stats.std > 0)

@@ -3,32 +3,36 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from tensorscope.comparison.matching.call_tensors import paired_ports
+from tensorscope.comparison.matching.call_tensors import paired_call_tensors
 from tensorscope.comparison.matching.layouts import Adapter
-from tensorscope.comparison.matching.module_paths import Paths
-from tensorscope.comparison.matching.name_mapping import Link, expanded, named_points
+from tensorscope.comparison.matching.module_paths import ModulePaths
+from tensorscope.comparison.matching.name_mapping import NameLink, expanded, named_activations
 from tensorscope.comparison.matching.op_alignment import aligned, same_code, same_ops
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.metrics.tolerances import Tolerances
 from tensorscope.comparison.op_kinds import computes, is_batch_norm, norm_after
-from tensorscope.comparison.outline import Call, Operation, Point, Run
+from tensorscope.comparison.outline import Activation, Operation, OutlineCall, RunOutline
 
 
 class Pairing:
     """Modules by their paths, then the ops that are left between them by alignment."""
 
     def __init__(
-        self, reference: Run, candidate: Run, links: list[Link], tolerances: Tolerances
+        self,
+        reference: RunOutline,
+        candidate: RunOutline,
+        links: list[NameLink],
+        tolerances: Tolerances,
     ) -> None:
         self.reference, self.candidate, self.tolerances = reference, candidate, tolerances
         self.sides = {"reference": reference, "candidate": candidate}
         self.crashes = {side: run.crash for side, run in self.sides.items() if run.crash}
         links = expanded(links, reference, candidate)
-        self.paths = Paths(reference, candidate, links)
-        self.returns: dict[Call, list[Pair]] = {}  # by the reference's call
-        self._pairs: dict[tuple[Point, Point], Pair] = {}
-        self._partners: Counter[Point] = Counter()
-        self._is_twin = not (reference.is_onnx or candidate.is_onnx) and (
+        self.paths = ModulePaths(reference, candidate, links)
+        self.returns: dict[OutlineCall, list[Pair]] = {}  # by the reference's call
+        self._pairs: dict[tuple[Activation, Activation], Pair] = {}
+        self._partners: Counter[Activation] = Counter()
+        self._has_same_modules = not (reference.is_onnx or candidate.is_onnx) and (
             [x.kind for x in reference.calls] == [x.kind for x in candidate.calls]
         )
         calls = self.paths.calls()
@@ -40,28 +44,30 @@ class Pairing:
         adapters = {x.reference: x.adapter for x in links}
         self._pair_named_values(links)
         # Of the calls that return one pair of tensors, the first to do so answers for it.
-        turns = {call: number for number, call in enumerate(reference.returning())}
-        for ours, theirs in sorted(calls, key=lambda x: turns[x[0][-1]]):
+        return_order = {call: number for number, call in enumerate(reference.in_return_order())}
+        for ours, theirs in sorted(calls, key=lambda x: return_order[x[0][-1]]):
             self._pair_outputs(ours, theirs, adapters)
         self._pair_results(adapters.get(""))
         for ours, theirs in calls:
             self._pair_inputs(ours, theirs)
         self._pair_operations(calls)
-        self.pairs = sorted(self._pairs.values(), key=_times)
+        self.pairs = sorted(self._pairs.values(), key=_step_numbers)
         for pair in self.pairs:
-            pair.follows = self._pairs.get((_kept_from(pair.reference), _kept_from(pair.candidate)))
+            pair.layout_source = self._pairs.get(
+                (_shape_source(pair.reference), _shape_source(pair.candidate))
+            )
 
-    def has(self, ours: Point, theirs: Point) -> bool:
+    def has(self, ours: Activation, theirs: Activation) -> bool:
         return (ours, theirs) in self._pairs
 
-    def strays(self, pair: Pair) -> list[Point]:
+    def paired_elsewhere(self, pair: Pair) -> list[Activation]:
         """Its points that have another partner, unless the same module made both."""
-        ours, theirs = pair.reference.maker, pair.candidate.maker
+        ours, theirs = pair.reference.producer, pair.candidate.producer
         if ours and theirs and self.counterparts.get(ours.call) is theirs.call:
             return []
         return [x for x in (pair.reference, pair.candidate) if self._partners[x] > 1]
 
-    def _folded(self, run: Run, other: Run) -> dict[Operation, Operation]:
+    def _folded(self, run: RunOutline, other: RunOutline) -> dict[Operation, Operation]:
         """The layers of one side whose batch norm the other side has merged into them."""
         norms = {x: norm for x in run.operations if (norm := norm_after(x))}
         if sum(map(is_batch_norm, run.operations)) <= sum(map(is_batch_norm, other.operations)):
@@ -70,10 +76,12 @@ class Pairing:
             layer: norm
             for layer, norm in norms.items()
             if not other.crash or other.is_onnx
-            if not any(map(is_batch_norm, self.counterparts.get(norm.call, Call("")).operations))
+            if not any(
+                map(is_batch_norm, self.counterparts.get(norm.call, OutlineCall("")).operations)
+            )
         }
 
-    def _add(self, ours: Point, theirs: Point, call: Call) -> Pair | None:
+    def _add(self, ours: Activation, theirs: Activation, call: OutlineCall) -> Pair | None:
         if ours.stats is None or theirs.stats is None:
             return None
         if (ours, theirs) not in self._pairs:
@@ -81,66 +89,73 @@ class Pairing:
             self._partners.update((ours, theirs))
         return self._pairs[ours, theirs]
 
-    def _pair_named_values(self, links: list[Link]) -> None:
+    def _pair_named_values(self, links: list[NameLink]) -> None:
         """Links to a node or value of an ONNX file."""
-        named = [_returned(run) | named_points(run) for run in (self.reference, self.candidate)]
+        named = [
+            _returned(run) | named_activations(run) for run in (self.reference, self.candidate)
+        ]
         modules = {"", *(call.path for call in self.counterparts)}
         for link in links:
             ours, theirs = named[0].get(link.reference), named[1].get(link.candidate)
-            if {link.reference, link.candidate} <= modules or not (ours and ours.maker and theirs):
+            if {link.reference, link.candidate} <= modules or not (
+                ours and ours.producer and theirs
+            ):
                 continue
-            if pair := self._add(ours, theirs, ours.maker.call):
+            if pair := self._add(ours, theirs, ours.producer.call):
                 pair.is_guess, pair.is_boundary, pair.adapter = False, True, link.adapter
 
     def _pair_outputs(
-        self, ours: list[Call], theirs: list[Call], adapters: dict[str, Adapter | None]
+        self,
+        ours: list[OutlineCall],
+        theirs: list[OutlineCall],
+        adapters: dict[str, Adapter | None],
     ) -> None:
         call, inside = ours[0], {x for call in ours for x in call.operations}
-        found = self._matched(self._outputs(ours), self._outputs(theirs), insist=True)
+        found = self._matched(self._outputs(ours), self._outputs(theirs), force=True)
         for number, (x, y) in enumerate(found):
-            made_here = x.maker in inside or x.maker in self._folded_norms
+            made_here = x.producer in inside or x.producer in self._folded_norms
             # A child that has another partner for it has answered for its making.
             is_new = made_here and x not in self._partners
-            if pair := self._add(x, y, x.maker.call if x.maker and is_new else call):
+            if pair := self._add(x, y, x.producer.call if x.producer and is_new else call):
                 is_stated = number == 0 and call.path in adapters and call.path != ""
                 pair.is_boundary = True
-                pair.is_guess &= not (self._is_twin or is_stated)
+                pair.is_guess &= not (self._has_same_modules or is_stated)
                 pair.adapter = pair.adapter or (adapters[call.path] if is_stated else None)
                 self.returns.setdefault(call, []).append(pair)
 
     def _pair_results(self, adapter: Adapter | None) -> None:
         ours, theirs = self.reference.root, self.candidate.root
-        for x, y in paired_ports(ours.outputs, theirs.outputs, self.tolerances, True, True):
-            is_new = x.maker is not None and x not in self._partners
-            if pair := self._add(x, y, x.maker.call if x.maker and is_new else ours):
+        for x, y in paired_call_tensors(ours.outputs, theirs.outputs, self.tolerances, True, True):
+            is_new = x.producer is not None and x not in self._partners
+            if pair := self._add(x, y, x.producer.call if x.producer and is_new else ours):
                 pair.is_guess, pair.is_boundary, pair.is_output = False, True, True
                 if x is next(iter(ours.outputs.values())):
                     pair.adapter = adapter or pair.adapter
                 self.returns.setdefault(ours, []).append(pair)
 
-    def _pair_inputs(self, ours: list[Call], theirs: list[Call]) -> None:
+    def _pair_inputs(self, ours: list[OutlineCall], theirs: list[OutlineCall]) -> None:
         """What a module's own code does between its children is then not blamed on the next."""
         if not (ours[0].operations and theirs[0].operations):
             return
         mine, others = self._inputs(ours), self._inputs(theirs)
         main = next(iter((others if self.reference.is_onnx else mine).values()), None)
-        for x, y in self._matched(mine, others, insist=False):
-            if (x, y) in self._pairs or not (x.maker or y.maker):
+        for x, y in self._matched(mine, others, force=False):
+            if (x, y) in self._pairs or not (x.producer or y.producer):
                 continue
             if not self._partners.keys().isdisjoint((x, y)) and main not in (x, y):
                 continue
             is_new = x not in self._partners
-            call = x.maker.call if x.maker and is_new else ours[0].parent or ours[0]
+            call = x.producer.call if x.producer and is_new else ours[0].parent or ours[0]
             if pair := self._add(x, y, call):
                 pair.is_boundary = True
 
-    def _pair_operations(self, calls: list[tuple[list[Call], list[Call]]]) -> None:
-        groups: dict[Call, tuple[list[Operation], list[Operation]]] = {}
+    def _pair_operations(self, calls: list[tuple[list[OutlineCall], list[OutlineCall]]]) -> None:
+        groups: dict[OutlineCall, tuple[list[Operation], list[Operation]]] = {}
         keys = {call: ours[0] for ours, theirs in calls for call in (*ours, *theirs) if call.path}
         for side, run in enumerate((self.reference, self.candidate)):
             for operation in run.operations:
                 if operation not in self.folded:
-                    known = (keys[x] for x in operation.call.outwards() if x in keys)
+                    known = (keys[x] for x in operation.call.with_parents() if x in keys)
                     group = groups.setdefault(next(known, self.reference.root), ([], []))
                     group[side].append(operation)
         everyone = (*self.reference.calls, *self.candidate.calls)
@@ -153,52 +168,56 @@ class Pairing:
             is_same = same_code(ours, theirs)
             for x, y in aligned(ours, theirs, self.tolerances):
                 outputs = x.outputs if x.name == y.name else x.outputs[:1]
-                for points in zip(outputs, y.outputs, strict=False):
-                    is_free = points in self._pairs or self._partners.keys().isdisjoint(points)
-                    if is_free and (pair := self._add(*points, x.call)):
+                for activations in zip(outputs, y.outputs, strict=False):
+                    is_free = activations in self._pairs or self._partners.keys().isdisjoint(
+                        activations
+                    )
+                    if is_free and (pair := self._add(*activations, x.call)):
                         pair.in_same_code = is_same
-                        pair.is_guess &= not (self._is_twin and x.site == y.site and is_same)
-                        pair.is_boundary |= not returned.isdisjoint(points)
+                        pair.is_guess &= not (
+                            self._has_same_modules and x.site == y.site and is_same
+                        )
+                        pair.is_boundary |= not returned.isdisjoint(activations)
 
     def _matched(
-        self, ours: dict[str, Point], theirs: dict[str, Point], insist: bool
-    ) -> list[tuple[Point, Point]]:
+        self, ours: dict[str, Activation], theirs: dict[str, Activation], force: bool
+    ) -> list[tuple[Activation, Activation]]:
         """A scope of a file has no order of results, so the module's tensors do the choosing."""
         ordered = self.reference.is_onnx == self.candidate.is_onnx
         if ordered or self.candidate.is_onnx:
-            return paired_ports(ours, theirs, self.tolerances, ordered, insist)
-        return [(x, y) for y, x in paired_ports(theirs, ours, self.tolerances, False, insist)]
+            return paired_call_tensors(ours, theirs, self.tolerances, ordered, force)
+        return [(x, y) for y, x in paired_call_tensors(theirs, ours, self.tolerances, False, force)]
 
-    def _outputs(self, calls: Sequence[Call]) -> dict[str, Point]:
-        ports = [item for call in calls for item in call.outputs.items()]
-        if any(x.name for _, x in ports):
-            ports.reverse()  # of what leaves a scope, the last is most likely its result
+    def _outputs(self, calls: Sequence[OutlineCall]) -> dict[str, Activation]:
+        labelled = [item for call in calls for item in call.outputs.items()]
+        if any(x.name for _, x in labelled):
+            labelled.reverse()  # of what leaves a scope, the last is most likely its result
         return {
-            label: self.folded[x.maker].outputs[0] if x.maker in self.folded else x
-            for label, x in ports
+            label: self.folded[x.producer].outputs[0] if x.producer in self.folded else x
+            for label, x in labelled
             if x.stats is not None
         }
 
-    def _inputs(self, calls: Sequence[Call]) -> dict[str, Point]:
+    def _inputs(self, calls: Sequence[OutlineCall]) -> dict[str, Activation]:
         return {
-            label: x.maker.inputs[0] if x.maker in self.folded and x.maker.inputs else x
+            label: x.producer.inputs[0] if x.producer in self.folded and x.producer.inputs else x
             for call in calls
             for label, x in call.inputs.items()
             if x.stats is not None
         }
 
 
-def _kept_from(point: Point) -> Point:
+def _shape_source(activation: Activation) -> Activation:
     """The operand whose shape it has, if an op without weights computed it; else itself."""
-    maker = point.maker
-    if maker is None or maker.weights or not computes(maker):
-        return point
-    return next((x for x in maker.inputs if x.shape == point.shape), point)
+    producer = activation.producer
+    if producer is None or producer.weights or not computes(producer):
+        return activation
+    return next((x for x in producer.inputs if x.shape == activation.shape), activation)
 
 
-def _times(pair: Pair) -> tuple[int, int]:
-    return pair.reference.time, pair.candidate.time
+def _step_numbers(pair: Pair) -> tuple[int, int]:
+    return pair.reference.step, pair.candidate.step
 
 
-def _returned(run: Run) -> dict[str, Point]:
+def _returned(run: RunOutline) -> dict[str, Activation]:
     return {x.path: next(iter(x.outputs.values())) for x in reversed(run.calls) if x.outputs}

@@ -23,7 +23,7 @@ class Tolerance:
 
 
 @dataclass(frozen=True)
-class Gap:
+class Distance:
     abs_error: float  # the largest
     rel_error: float  # the norm of the difference over the reference's
     cosine: float
@@ -35,44 +35,46 @@ class Gap:
         return self.passing_rtol > self.rtol
 
 
-def incomparable(tolerance: Tolerance) -> Gap:
-    return Gap(math.inf, math.inf, math.nan, math.inf, tolerance.rtol)
+def incomparable(tolerance: Tolerance) -> Distance:
+    return Distance(math.inf, math.inf, math.nan, math.inf, tolerance.rtol)
 
 
-def plain(tensor: torch.Tensor) -> torch.Tensor:
+def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
     """The elements in an ordinary tensor on the CPU, which may share their memory."""
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     return tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
 
 
-def measure(reference: torch.Tensor, candidate: torch.Tensor, tolerance: Tolerance) -> Gap:
+def measure(reference: torch.Tensor, candidate: torch.Tensor, tolerance: Tolerance) -> Distance:
     if reference.shape != candidate.shape:
         return incomparable(tolerance)
     if reference.dtype == candidate.dtype and torch.equal(reference, candidate):
-        return Gap(0.0, 0.0, 1.0, 0.0, tolerance.rtol)
+        return Distance(0.0, 0.0, 1.0, 0.0, tolerance.rtol)
     scale = max(_scale(reference), tolerance.least_scale) if tolerance.atol is None else 0.0
     largest = passing = 0.0
     sums = torch.zeros(4, dtype=torch.float64, device="cpu")
     for mine, other in zip(_chunks(reference), _chunks(candidate), strict=True):
         ours, theirs, clash = _finite(mine, other)
-        distance = (ours - theirs).abs()
+        apart = (ours - theirs).abs()
         if _is_whole(mine) and _is_whole(other):  # float64 cannot tell large neighbours apart
-            distance = distance.maximum(mine.long() != other.long())
-        needed = (distance - (tolerance.atol or 0)).div_(ours.abs() + scale)
-        largest = max(largest, math.inf if clash else distance.max().item())
+            apart = apart.maximum(mine.long() != other.long())
+        needed = (apart - (tolerance.atol or 0)).div_(ours.abs() + scale)
+        largest = max(largest, math.inf if clash else apart.max().item())
         passing = max(passing, math.inf if clash else needed.nan_to_num_(0, math.inf).max().item())
-        pairs = ((distance, distance), (ours, ours), (theirs, theirs), (ours, theirs))
+        pairs = ((apart, apart), (ours, ours), (theirs, theirs), (ours, theirs))
         sums += torch.stack([torch.vdot(*pair).real for pair in pairs])
-    apart, ours_squared, theirs_squared, product = sums.tolist()
+    apart_squared, ours_squared, theirs_squared, product = sums.tolist()
     norm = max(math.sqrt(ours_squared), tolerance.least_scale * math.sqrt(reference.numel()))
-    relative = _ratio(math.sqrt(apart), norm) if largest + apart < math.inf else math.inf
+    relative = (
+        _ratio(math.sqrt(apart_squared), norm) if largest + apart_squared < math.inf else math.inf
+    )
     lengths = math.sqrt(ours_squared) * math.sqrt(theirs_squared)
-    cosine = max(-1.0, min(product / lengths, 1.0)) if lengths else float(not apart)
-    return Gap(largest, relative, cosine, passing, tolerance.rtol)
+    cosine = max(-1.0, min(product / lengths, 1.0)) if lengths else float(not apart_squared)
+    return Distance(largest, relative, cosine, passing, tolerance.rtol)
 
 
-def estimate(reference: Statistics, candidate: Statistics, tolerance: Tolerance) -> Gap:
+def estimate(reference: Statistics, candidate: Statistics, tolerance: Tolerance) -> Distance:
     """The least that two tensors with these statistics can be apart."""
     if (reference.nan, reference.inf) != (candidate.nan, candidate.inf):
         return incomparable(tolerance)
@@ -82,11 +84,11 @@ def estimate(reference: Statistics, candidate: Statistics, tolerance: Tolerance)
         )
     size = max(magnitude(reference), tolerance.least_scale)
     scale = size if tolerance.atol is None else 0.0
-    gaps = [(abs(x - y), abs(x)) for x, y in zip(reference[:4], candidate[:4], strict=True)]
-    gaps = [(0.0, x) if math.isnan(gap) else (gap, x) for gap, x in gaps]
-    passing = max(_ratio(max(gap - (tolerance.atol or 0), 0), x + scale) for gap, x in gaps)
-    relative = _ratio(math.hypot(gaps[2][0], gaps[3][0]), size)
-    return Gap(max(gap for gap, _ in gaps), relative, math.nan, passing, tolerance.rtol)
+    moments = [(abs(x - y), abs(x)) for x, y in zip(reference[:4], candidate[:4], strict=True)]
+    moments = [(0.0, x) if math.isnan(apart) else (apart, x) for apart, x in moments]
+    passing = max(_ratio(max(apart - (tolerance.atol or 0), 0), x + scale) for apart, x in moments)
+    relative = _ratio(math.hypot(moments[2][0], moments[3][0]), size)
+    return Distance(max(apart for apart, _ in moments), relative, math.nan, passing, tolerance.rtol)
 
 
 def magnitude(stats: Statistics | None) -> float:

@@ -2,9 +2,9 @@
 
 import torch
 
-from tensorscope.comparison.metrics.distance import OLD_MASK, Gap, Tolerance, magnitude
+from tensorscope.comparison.metrics.distance import OLD_MASK, Distance, Tolerance, magnitude
 from tensorscope.comparison.op_kinds import family, only_moves
-from tensorscope.comparison.outline import Point, Run
+from tensorscope.comparison.outline import Activation, RunOutline
 
 DEFAULT_RTOL = {
     torch.float64: 1e-9,
@@ -21,52 +21,56 @@ _CANCELLED = 0.01  # a sum this much smaller than its terms is judged at their s
 
 
 class Tolerances:
-    def __init__(self, runs: tuple[Run, Run], rtol: float | None, atol: float | None) -> None:
+    def __init__(
+        self, runs: tuple[RunOutline, RunOutline], rtol: float | None, atol: float | None
+    ) -> None:
         self._rtol, self._atol = rtol, atol
-        self._carried: dict[Point, float] = {}
-        self._least_scale: dict[Point, float] = {}
+        self._carried: dict[Activation, float] = {}
+        self._least_scale: dict[Activation, float] = {}
         for run in runs:
             self._follow(run)
 
-    def between(self, reference: Point, candidate: Point) -> Tolerance:
+    def between(self, reference: Activation, candidate: Activation) -> Tolerance:
         default = self.default(reference, candidate)
         rtol = default.rtol if self._rtol is None else self._rtol
         return Tolerance(rtol, self._atol, default.least_scale)
 
-    def default(self, *points: Point) -> Tolerance:
-        own = max(_default(x.dtype) for x in points)  # zero for integers, which must be equal
-        rtol = own and max(own, *(self._carried.get(x, 0.0) for x in points))
-        return Tolerance(rtol, None, self._least_scale.get(points[0], 0.0))
+    def default(self, *activations: Activation) -> Tolerance:
+        own = max(_default(x.dtype) for x in activations)  # zero for integers, which must be equal
+        rtol = own and max(own, *(self._carried.get(x, 0.0) for x in activations))
+        return Tolerance(rtol, None, self._least_scale.get(activations[0], 0.0))
 
-    def exceeds_drift(self, gap: Gap) -> bool:
+    def exceeds_drift(self, distance: Distance) -> bool:
         """Whether an output is further off than the rounding of a whole model can put it. A
         tolerance that the user gave holds as it stands."""
         is_default = self._rtol is None and self._atol is None
-        return gap.fails and (not is_default or gap.rel_error > min(_DRIFT * gap.rtol, 0.5))
+        return distance.fails and (
+            not is_default or distance.rel_error > min(_DRIFT * distance.rtol, 0.5)
+        )
 
-    def _follow(self, run: Run) -> None:
+    def _follow(self, run: RunOutline) -> None:
         """Arithmetic in a low precision loosens all that follows. A stray cast there and back
         does not, so it is found."""
         for operation in run.operations:
             inputs, moves = operation.inputs, only_moves(operation)
             dtypes = [x.dtype for x in operation.weights]
-            dtypes += [x.dtype for x in inputs if x.maker is None]
+            dtypes += [x.dtype for x in inputs if x.producer is None]
             dtypes += [] if moves else [x.dtype for x in operation.outputs]
             dtypes += [torch.float16] * operation.tensor_cores
             rtols = [*map(_default, dtypes), *(self._carried.get(x, 0.0) for x in inputs)]
             scales = [self._least_scale.get(x, 0.0) for x in inputs[:1] if moves]
             if family(operation.name) in _SUMS:
                 scales = [_CANCELLED * _size(x) for x in inputs]
-            for point in operation.outputs:
-                if point.dtype.is_floating_point or point.dtype.is_complex:
-                    self._carried[point] = max(rtols, default=0.0)
-                    self._least_scale[point] = max(scales, default=0.0)
+            for activation in operation.outputs:
+                if activation.dtype.is_floating_point or activation.dtype.is_complex:
+                    self._carried[activation] = max(rtols, default=0.0)
+                    self._least_scale[activation] = max(scales, default=0.0)
 
 
 def _default(dtype: torch.dtype) -> float:
     return DEFAULT_RTOL.get(dtype, _EIGHT_BITS if dtype.is_floating_point else 0.0)
 
 
-def _size(point: Point) -> float:
-    is_mask = point.stats is not None and point.stats.min < OLD_MASK
-    return 0.0 if is_mask else magnitude(point.stats)
+def _size(activation: Activation) -> float:
+    is_mask = activation.stats is not None and activation.stats.min < OLD_MASK
+    return 0.0 if is_mask else magnitude(activation.stats)
