@@ -1,13 +1,16 @@
 """`scope.probe` blames the first step that mixes samples, sees the future or does not repeat."""
 
 import copy
+import functools
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.api.trace import run_of
 from tests.checks.sketches import Net, noise, verdicts
 
 X = noise(3, 5, 4)
@@ -191,5 +194,65 @@ def test_the_model_inputs_and_generator_are_left_alone():
     assert not hasattr(net, "last")
 
 
-def test_one_sample_gets_a_note():
-    assert "two or more samples" in ts.load(nn.ReLU()).probe(X[:1]).notes[0]
+def skipped(body, *args, **options):
+    """The findings, and the texts of the gaps."""
+    trace = ts.load(model(body)).probe(*args, **options)
+    gaps = run_of(trace).record.gaps
+    assert {gap.kind for gap in gaps} <= {"skipped"}
+    return verdicts(trace), " ".join(gap.text for gap in gaps)
+
+
+def only_the_example(m, x):
+    assert torch.equal(x, X), "unknown input"
+    return x
+
+
+def only_once(m, x):
+    assert not hasattr(m, "used"), "used up"
+    m.used = True
+    return x
+
+
+def unseeded(x):
+    return x + torch.tensor(np.random.default_rng().random(x.shape), dtype=x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("body", "x", "reason"),
+    [
+        (lambda m, x: x.relu(), X[:1], "two or more samples on axis 0"),
+        (lambda m, x: x.isnan(), X * torch.nan, "no finite value to change"),
+        (lambda m, x: x.mean(), X, "no output has an axis of length 3"),
+        (lambda m, x: None, X, "returned no tensor"),
+        (lambda m, x: (x.relu(), x.to_sparse()), X, "cannot read output 1"),
+        (lambda m, x: x[..., : 1 + torch.equal(x, X)], X, "another shape for other values"),
+        (only_the_example, X, "with other values on axis 0, the model raised AssertionError"),
+        (only_once, X, "determinism was skipped: the model raised AssertionError: used up"),
+    ],
+)
+def test_an_experiment_that_could_not_be_made_is_a_gap(body, x, reason):
+    findings, gaps = skipped(body, x)
+    assert findings == []
+    assert reason in gaps
+
+
+def test_a_whole_probe_has_no_gap():
+    assert skipped(lambda m, x: (m.fc(x).mean(), m.fc(x)), X, causal_axis=1) == ([], "")
+
+
+def test_an_unseeded_output_does_not_keep_the_others_from_being_probed():
+    findings, gaps = skipped(lambda m, x: (unseeded(x), x.softmax(0)), X)
+    assert findings == ["not-repeatable tensor", "batch-leak softmax"]
+    assert "skipped output 0: it differs between runs even from one seed" in gaps
+
+
+def test_a_complex_output_is_probed():
+    assert probed(lambda m, x: torch.fft.fft(x), X) == []
+    assert probed(lambda m, x: torch.fft.fft(x.softmax(0)), X) == ["batch-leak softmax"]
+
+
+def test_a_table_that_only_the_first_run_computes_is_not_blamed():
+    table = functools.cache(lambda: torch.arange(4.0))
+    assert probed(lambda m, x: x.sum(0) * table() + x, X) == ["batch-leak sum"]
+    table.cache_clear()
+    assert probed(lambda m, x: table() * x.sum(0) + x, X) == ["batch-leak sum"]

@@ -1,74 +1,97 @@
 """Shows where two runs differ at every step, while keeping almost nothing of either.
 
 For each axis of a tensor, the bit patterns of its elements are summed over all the other axes.
-Comparing those sums tells which slices along each axis changed.
+Comparing those sums tells which slices along each axis changed, if only in their last bit.
 """
 
 from collections import Counter
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 
-from tensorscope.record.steps import Step
-from tensorscope.torch_compat.internals import no_torch_function, unobserved
+from tensorscope.checks.guard import guarded
+from tensorscope.record.steps import Step, Value
+from tensorscope.torch_compat.internals import is_distributed, no_torch_function, unobserved
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.observer import Arguments, Observer
 from tensorscope.tracing.ops import UNINITIALISED, identify
+from tensorscope.tracing.statistics import is_readable
 from tensorscope.tracing.tracer import Tracer
 
 Profile = list[torch.Tensor]  # a vector for each axis
 Layout = tuple[int, int]  # an axis, and how many neighbours on it share each sample or position
+OutputKey = tuple[Hashable, int]  # a step's key, and a position among its outputs
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class Fingerprints(Observer):
-    """Steps are known by their place and turn, since another run may take a step more or less."""
+class OutputObserver(Observer):
+    """Sees each output of each step, under a key that is the same in another run.
+
+    A step's key is its place and its turn there, since another run may take a step more or less.
+    """
 
     def __init__(self) -> None:
-        self._turns: Counter[object] = Counter()
-        self._keys: dict[int, object] = {}  # by step number
-        self._taken: dict[tuple[object, int], Profile] = {}  # by key, and position among outputs
+        self._turns: Counter[Hashable] = Counter()
+        self._keys: dict[int, Hashable] = {}  # by step number
+
+    def at_output(
+        self, step: Step, arguments: Arguments, key: OutputKey, tensor: torch.Tensor
+    ) -> None:
+        raise NotImplementedError
+
+    def key_of(self, value: Value) -> OutputKey:
+        """The key of a value of this observer's own run."""
+        return None if value.step is None else self._keys.get(value.step), value.position or 0
 
     def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
         place = step.module, step.site, step.op
         self._turns[place] += 1
         key = self._keys[step.index] = place, self._turns[place]
         if step.op not in UNINITIALISED:
-            tensors = main_tensors(result) or identify(step.func).written(*arguments)
-            with no_torch_function(), unobserved():
+            with guarded(tracer.record, "The probe"), no_torch_function(), unobserved():
+                tensors = main_tensors(result) or identify(step.func).written(*arguments)
                 for position, tensor in enumerate(tensors):
                     if is_plain(tensor):
-                        bits = tensor.detach().view(_BITS[tensor.element_size()])
-                        self._taken[key, position] = _sums(bits)
+                        self.at_output(step, arguments, (key, position), tensor.detach())
         return result
 
-    def changes(self, other: "Fingerprints", step: int, position: int) -> Profile | None:
+
+class Fingerprints(OutputObserver):
+    """The sums of bit patterns of every step's outputs, in one run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sums: dict[OutputKey, Profile] = {}
+
+    def at_output(
+        self, step: Step, arguments: Arguments, key: OutputKey, tensor: torch.Tensor
+    ) -> None:
+        self.sums[key] = _sums(tensor.resolve_neg().view(_BITS[tensor.element_size()]))
+
+    def changes(self, other: "Fingerprints", key: OutputKey) -> Profile | None:
         """Which slices differ, along each axis. None if the two cannot be compared."""
-        key = self._keys.get(step), position
-        ours, theirs = self._taken.get(key), other._taken.get(key)
+        ours, theirs = self.sums.get(key), other.sums.get(key)
         if ours is None or theirs is None or [x.shape for x in ours] != [x.shape for x in theirs]:
             return None
         return [a != b for a, b in zip(ours, theirs, strict=True)]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    special = tensor.is_nested or tensor.is_meta or tensor.is_quantized or tensor.is_complex()
-    return tensor.layout is torch.strided and not special
-
-
-def changed_elements(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
-    """Where two outputs differ by more than a kernel's rounding could explain."""
-    if not before.is_floating_point():
-        return before != after
-    tolerance = max(100 * torch.finfo(before.dtype).eps, 1e-9) if before.itemsize > 2 else 0.01
-    before, after = before.detach().double(), after.detach().double()
-    scale = before.nan_to_num(0, 0, 0).abs().median().item()
-    return ~torch.isclose(after, before, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+    """Whether it is a dense, real tensor whose elements can be read here and now."""
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_complex()
+    is_wrapped = is_distributed(type(tensor)) or torch.func.debug_unwrap(tensor) is not tensor
+    return tensor.layout is torch.strided and not (is_special or is_wrapped) and is_readable(tensor)
 
 
 def profile(changed: torch.Tensor) -> Profile:
+    """Which slices hold a true element, along each axis."""
     return [sums > 0 for sums in _sums(changed)]
+
+
+def has_changes(changes: Profile) -> bool:
+    return any(changed.any() for changed in changes)
 
 
 def confining_layouts(changes: Profile, touched: torch.Tensor) -> set[Layout]:

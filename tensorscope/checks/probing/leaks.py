@@ -1,98 +1,144 @@
 """Finds an output in which changing some samples or positions changed the others."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from tensorscope.checks.probing.fingerprints import Layout, Profile, confining_layouts, profile
 from tensorscope.checks.probing.perturbing import data_inputs, inputs_along, perturbed, resized
-from tensorscope.checks.probing.trials import Trial
-from tensorscope.tracing.observer import Arguments
+from tensorscope.checks.probing.rounding import RoundingRemover
+from tensorscope.checks.probing.trials import Trial, TrialError, TrialRunner
+
+Tensors = Sequence[torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Change:
-    """A trial in which some slices of the inputs had other values."""
+    """Two trials, between which the `touched` slices of the inputs got other values."""
 
     touched: torch.Tensor
-    trial: Trial
+    before: Trial
+    after: Trial
 
 
 @dataclass(frozen=True)
 class Leak:
+    """An output that changed in untouched places, even with rounding taken out."""
+
     output: int  # its number among the model's outputs
     changes: Sequence[Change]
+    rounding_from: int | None  # the step from which the budget left rounding in, if it did
 
 
-@dataclass(frozen=True)
 class AxisProbe:
-    base: Trial
-    arguments: Arguments
-    rerun: Callable[[Arguments], Trial]
-    axis: int
-    size: int
+    """One experiment along one axis: each selection of its slices is changed in turn.
 
-    def leak(self, selections: Sequence[torch.Tensor]) -> Leak | None:
-        """Change each selection in turn. Any axis may have `size` by chance, so before an output
-        is accused, a run with another length shows which axes go with the probed one.
+    Attributes:
+        compared: The outputs that kept their shape, so that they could be compared.
+    """
+
+    def __init__(self, runner: TrialRunner, axis: int, selections: Tensors) -> None:
+        self.compared: set[int] = set()
+        self._runner, self._axis, self._selections = runner, axis, selections
+        self._size = len(selections[0])
+        self._without_rounding: dict[int, list[tuple[list[Change], int | None]]] = {}
+
+    def leak(self, outputs: Collection[int]) -> Leak | None:
+        """The first of these outputs to leak.
+
+        Any axis may have the probed one's length by chance, so before an output is accused, a run
+        with another length shows which axes go with the probed one.
         """
-        inputs = data_inputs(self.arguments, self.axis)
-        changes = self._changes(inputs, selections)
-        for index, is_confined in self._suspects(changes):
-            if len(inputs) > 1 and self._follows(index, self._resized_shape(index, inputs[:1])):
-                alone = self._changes(inputs[:1], selections)  # the other inputs are tables
-                if index in dict(self._suspects(alone)):
-                    return Leak(index, alone)
+        arguments, base = self._runner.arguments, self._runner.base
+        inputs = data_inputs(arguments, self._axis)
+        for index in self._suspects(self._changes(inputs)):
+            if index not in outputs:
                 continue
-            alike = [x for x in inputs_along(self.arguments, self.axis) if self._has_size(x)]
-            shape = self._resized_shape(index, alike)
-            if shape is None or self._follows(index, shape):
-                return Leak(index, changes)
-            if shape != self.base.outputs[index].shape and not is_confined:
-                return Leak(index, changes)
+            if len(inputs) > 1 and self._follows(index, self._resized_shape(index, inputs[:1])):
+                leak = self._confirmed(index, inputs[:1])  # the other inputs are tables
+            else:
+                alike = [x for x in inputs_along(arguments, self._axis) if self._has_size(x.shape)]
+                shape = self._resized_shape(index, alike)
+                if shape == base.shape(index):
+                    continue
+                is_merged = shape is not None and not self._follows(index, shape)
+                leak = self._confirmed(index, inputs, is_merged)
+            if leak is not None:
+                return leak
         return None
 
-    def _changes(
-        self, inputs: Sequence[torch.Tensor], selections: Sequence[torch.Tensor]
-    ) -> list[Change]:
+    def _changes(self, inputs: Tensors) -> list[Change]:
+        runner = self._runner
         return [
-            Change(x, self.rerun(perturbed(self.arguments, inputs, self.axis, x)))
-            for x in selections
+            Change(x, runner.base, runner.once(perturbed(runner.arguments, inputs, self._axis, x)))
+            for x in self._selections
         ]
 
-    def _suspects(self, changes: Sequence[Change]) -> Iterator[tuple[int, bool]]:
-        """Outputs that changed in untouched places, and whether some other layout would do.
+    def _confirmed(self, index: int, inputs: Tensors, is_merged: bool = False) -> Leak | None:
+        """`is_merged` says that the samples lie in a longer axis of that output."""
+        if len(inputs) not in self._without_rounding:
+            self._without_rounding[len(inputs)] = list(self._changes_without_rounding(inputs))
+        for changes, rounding_from in self._without_rounding[len(inputs)]:
+            suspects = self._suspects(changes)
+            if index in suspects and not (is_merged and suspects[index]):
+                return Leak(index, changes, rounding_from)
+        return None
+
+    def _changes_without_rounding(
+        self, inputs: Tensors
+    ) -> Iterator[tuple[list[Change], int | None]]:
+        """First without anything as small as rounding, since a large leak matters more."""
+        runner, reference = self._runner, self._runner.new_reference()
+        before = runner.once(runner.arguments, reference)
+        for keeps_small_leaks in (False, True):
+            changes, hid_small_leak = [], False
+            for touched in self._selections:
+                remover = RoundingRemover(reference, touched, keeps_small_leaks)
+                arguments = perturbed(runner.arguments, inputs, self._axis, touched)
+                changes.append(Change(touched, before, runner.once(arguments, remover)))
+                hid_small_leak |= remover.hid_small_leak
+            yield changes, reference.stop
+            if not hid_small_leak:
+                return
+
+    def _suspects(self, changes: Sequence[Change]) -> dict[int, set[Layout]]:
+        """Outputs that changed in untouched places, each with the other layouts that would do.
 
         An output with no axis of that length, such as a loss, is meant to combine them.
         """
         profiles = [
-            {i: profile(_unpaired(x, c.touched)) for i, x in self.base.changed_outputs(c.trial)}
+            {i: profile(_unpaired(x, c.touched)) for i, x in c.before.changed_outputs(c.after)}
             for c in changes
         ]
-        for index, output in enumerate(self.base.outputs):
-            if self.size in output.shape and all(index in found for found in profiles):
+        suspects = {}
+        for index in sorted(set(profiles[0]).intersection(*profiles)):
+            self.compared.add(index)
+            if self._size in (shape := self._runner.base.shape(index)):
                 layouts = confining([found[index] for found in profiles], changes)
-                in_place = self._has_size(output)
-                if not any(output.shape[at] == self.size or not in_place for at, _ in layouts):
-                    yield index, bool(layouts)
+                in_place = self._has_size(shape)
+                if not any(shape[at] == self._size or not in_place for at, _ in layouts):
+                    suspects[index] = layouts
+        return suspects
 
-    def _resized_shape(self, index: int, inputs: Sequence[torch.Tensor]) -> torch.Size | None:
+    def _resized_shape(self, index: int, inputs: Tensors) -> tuple[int, ...] | None:
         """That output's shape when these inputs have another length; None if the model refuses."""
         try:
-            return self.rerun(resized(self.arguments, inputs, self.axis)).outputs[index].shape
-        except Exception:
+            trial = self._runner.once(resized(self._runner.arguments, inputs, self._axis))
+        except TrialError:
             return None
+        return trial.shape(index) if index < len(trial.outputs) else None
 
-    def _follows(self, index: int, shape: torch.Size | None) -> bool:
-        pairs = zip(self.base.outputs[index].shape, shape or (), strict=False)
-        return any(old == self.size != new for old, new in pairs)
+    def _follows(self, index: int, shape: tuple[int, ...] | None) -> bool:
+        pairs = zip(self._runner.base.shape(index), shape or (), strict=False)
+        return any(old == self._size != new for old, new in pairs)
 
-    def _has_size(self, tensor: torch.Tensor) -> bool:
-        return -tensor.ndim <= self.axis < tensor.ndim and tensor.shape[self.axis] == self.size
+    def _has_size(self, shape: Sequence[int]) -> bool:
+        return -len(shape) <= self._axis < len(shape) and shape[self._axis] == self._size
 
 
 def confining(profiles: Sequence[Profile], changes: Sequence[Change]) -> set[Layout]:
+    """The layouts under which every one of these changes stayed within its touched samples."""
     pairs = zip(profiles, changes, strict=True)
     return set.intersection(*(confining_layouts(found, change.touched) for found, change in pairs))
 

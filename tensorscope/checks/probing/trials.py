@@ -1,4 +1,4 @@
-"""One run of the model for a probe, and the search for the step to blame."""
+"""Runs the model for a probe, each time from the state that the user left it in."""
 
 import sys
 import warnings
@@ -8,67 +8,95 @@ from typing import Any
 
 import torch
 
-from tensorscope.checks.probing.fingerprints import (
-    Fingerprints,
-    Profile,
-    changed_elements,
-    is_plain,
-)
-from tensorscope.record.steps import Record, Value
+from tensorscope.checks.guard import is_check_crash
+from tensorscope.checks.probing.fingerprints import Fingerprints, is_plain
+from tensorscope.checks.probing.rounding import Reference, changed_elements
+from tensorscope.record.exceptions import message_of
+from tensorscope.record.notation import shortened
+from tensorscope.record.steps import Record
+from tensorscope.replay.isolation import copy_args, rehearsal
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.observer import Arguments, Observer
 from tensorscope.tracing.tracer import Tracer
 
 
+class TrialError(Exception):
+    """An experiment could not be made. The message is a clause that says why."""
+
+
 @dataclass(frozen=True)
 class Trial:
+    """What is kept of one run. An output is None if its elements cannot be compared."""
+
     prints: Fingerprints
-    outputs: list[torch.Tensor]
+    outputs: list[torch.Tensor | None]
 
     @classmethod
     def of(cls, prints: Fingerprints, output: Any) -> "Trial":
-        return cls(prints, [tensor.detach().clone() for tensor in main_tensors(output)])
+        tensors = (x.detach() for x in main_tensors(output))
+        reals = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in tensors)
+        return cls(prints, [x.clone() if is_plain(x) else None for x in reals])
 
-    def changed_outputs(self, other: "Trial") -> Iterator[tuple[int, torch.Tensor]]:
-        """For each output that can be compared, its number and where it differs."""
+    def shape(self, index: int) -> tuple[int, ...]:
+        """The shape of an output; () if there is no such output, or it cannot be compared."""
+        output = self.outputs[index] if index < len(self.outputs) else None
+        return () if output is None else tuple(output.shape)
+
+    def changed_outputs(
+        self, other: "Trial", kernels: int = 0
+    ) -> Iterator[tuple[int, torch.Tensor]]:
+        """For each output that can be compared, its number and its `changed_elements`."""
         for index, (ours, theirs) in enumerate(zip(self.outputs, other.outputs, strict=False)):
-            if is_plain(ours) and ours.numel() and ours.shape == theirs.shape:
-                yield index, changed_elements(ours, theirs)
-
-    def changes(self, other: "Trial", value: Value) -> Profile | None:
-        if value.step is None:
-            return None
-        return self.prints.changes(other.prints, value.step, value.position or 0)
+            if ours is not None and theirs is not None and ours.shape == theirs.shape:
+                yield index, changed_elements(ours, theirs, kernels)
 
 
-def run_trial(
-    model: Callable[..., Any], names: Names, arguments: Arguments, undoer: Observer
-) -> Trial:
-    prints = Fingerprints()
-    tracer = Tracer(names, None, [undoer, prints])
-    try:
-        with warnings.catch_warnings(action="ignore"):  # the first run has shown them
-            tracer.start(sys._getframe())
-            output = tracer.run(model, *arguments)
-    finally:
-        tracer.stop()
-        tracer.flow.forget()
-    return Trial.of(prints, output)
+@dataclass(frozen=True)
+class TrialRunner:
+    """Repeats the call that is being probed.
 
+    Attributes:
+        record: The record of the first run, which also gets the gaps.
+        base: That run as a trial.
+        budget: How many bytes a reference may keep.
+    """
 
-def first_spoilt(result: Value, record: Record, is_spoilt: Callable[[Value], bool]) -> list[Value]:
-    """Walk back from an output through spoilt values. The path from the earliest to the output."""
-    reached: dict[Value, Value | None] = {result: None}
-    pending = [result]
-    while pending:
-        value = pending.pop()
-        operands = [] if value.step is None else record.steps[value.step].operands
-        for earlier in (*operands, *filter(None, [value.before])):
-            if earlier.step is not None and earlier not in reached and is_spoilt(earlier):
-                reached[earlier] = value
-                pending.append(earlier)
-    path = [min(reached, key=lambda value: value.step or 0)]
-    while (later := reached[path[-1]]) is not None:
-        path.append(later)
-    return path
+    model: Callable[..., Any]
+    root: torch.nn.Module | None
+    arguments: Arguments
+    record: Record
+    base: Trial
+    budget: int
+
+    def once(self, arguments: Arguments, prints: Fingerprints | None = None) -> Trial:
+        """Run from the same state and random numbers as the first run."""
+        with rehearsal(self.root) as undoer:
+            return self._run(copy_args(arguments), prints or Fingerprints(), undoer)
+
+    def twice(self, first: Fingerprints, second: Fingerprints) -> tuple[Trial, Trial]:
+        """The second run follows straight after the first, as the user's own next call would."""
+        with rehearsal(self.root) as undoer:
+            before = self._run(copy_args(self.arguments, clone=True), first, undoer)
+            return before, self._run(copy_args(self.arguments, clone=True), second, undoer)
+
+    def new_reference(self) -> Reference:
+        return Reference(self.base.prints, self.budget)
+
+    def _run(self, arguments: Arguments, prints: Fingerprints, undoer: Observer) -> Trial:
+        tracer = Tracer(Names(self.root), None, [undoer, prints])
+        try:
+            with warnings.catch_warnings(action="ignore"):  # the first run has shown them
+                tracer.start(sys._getframe())
+                output = tracer.run(self.model, *arguments)
+        except Exception as error:
+            if is_check_crash(error):
+                raise
+            message = shortened(message_of(error), 200).rstrip(".")
+            raise TrialError(f"the model raised {type(error).__name__}: {message}") from None
+        finally:
+            tracer.stop()
+            tracer.flow.forget()
+            for gap in tracer.record.gaps:
+                self.record.add_gap(gap)
+        return Trial.of(prints, output)
