@@ -14,8 +14,21 @@ def inner_tensors(tensor: Any) -> list[torch.Tensor] | None:
     if hasattr(type(tensor), "__tensor_flatten__"):  # DTensor, jagged and quantized subclasses
         members = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return [x for x in members if isinstance(x, torch.Tensor)]
-    if tensor.layout is torch.strided:
-        return [tensor.values()] if tensor.is_nested else None
+    if tensor.is_nested:
+        return list(tensor.detach().unbind())
+    if torch._C._has_storage(tensor):
+        return None
     if tensor.is_sparse:  # the public accessors refuse an uncoalesced tensor
         return [tensor._indices(), tensor._values()]
-    return [] if tensor.is_mkldnn else [tensor.values()]
+    is_opaque = tensor.layout is torch.strided or tensor.is_mkldnn  # its backend has the data
+    return [] if is_opaque else [tensor.detach().values()]
+
+
+def jagged_parts(tensor: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """A jagged tensor's buffer with its ragged axis first, and each sample's start and stop on it.
+
+    The public `values()` adds an autograd node, and nothing public tells which axis is ragged.
+    """
+    offsets, lengths = tensor._offsets, tensor._lengths
+    stops = offsets[1:] if lengths is None else offsets[:-1] + lengths
+    return tensor._values.detach().movedim(tensor._ragged_idx - 1, 0), offsets[:-1], stops

@@ -1,7 +1,7 @@
 """Six numbers for any tensor, computed without changing it and without ever raising."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,33 +15,25 @@ from tensorscope.torch_compat.internals import (
     no_torch_function,
     unobserved,
 )
-from tensorscope.torch_compat.wrappers import inner_tensors
+from tensorscope.torch_compat.wrappers import inner_tensors, jagged_parts
+from tensorscope.tracing.chunks import chunks, row_counts, span
+from tensorscope.tracing.moments import Moments, cpu_moments, device_moments, merged
 
 # On the CPU a chunk stays in cache for its three passes, and float32 sums over it stay accurate.
 _CPU_CHUNK = 1 << 20
 _DEVICE_CHUNK = 1 << 24  # bounds the temporaries on an accelerator
 _SMALL = 1 << 15  # up to this, copying a strided tensor beats working out its memory order
-_TINY = 128  # below this, Python's builtins beat three calls into torch
 _PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}  # their shapes count elements that share a byte
 
 
-class Part(NamedTuple):
-    """The summary of some of a tensor's elements."""
+class PendingStatistics(NamedTuple):
+    """A tensor's statistics, by chunk. Parts that are still tensors have not left their device."""
 
-    finite: float
-    min: float
-    max: float
-    mean: float
-    spread: float  # the sum of squared distances from the mean
-    nan: float
-    inf: float
-
-
-class Summary(NamedTuple):
-    """Statistics in the making. Parts that are still tensors have not left their device."""
-
-    parts: list[Part | torch.Tensor]
+    parts: list[Moments | torch.Tensor]
     repeats: int = 1  # how often an expanded tensor shows each element
+
+
+Part, Summary = Moments, PendingStatistics
 
 
 class Meter:
@@ -49,23 +41,23 @@ class Meter:
 
     def __init__(self, defer: bool = True) -> None:
         self._defer = defer
-        self._waiting: dict[Value, Summary] = {}
+        self._waiting: dict[Value, PendingStatistics] = {}
         self.saw_shards = False
 
     def measure(self, value: Value, tensor: torch.Tensor) -> bool:
         """Return whether this kind of tensor can be measured."""
-        if _is_ordinary(value, tensor) and (stats := _measure_ordinary(tensor)):
+        if stats := _ordinary_statistics(value, tensor):
             value.stats = stats
             return True
         if is_distributed(type(tensor)):
             self.saw_shards, tensor = True, local_part(tensor)
-        summary = summarise(tensor)
-        if summary is None:
+        pending = summarise(tensor)
+        if pending is None:
             return False
         if self._defer and not tensor.is_cpu:
-            self._waiting[value] = summary
+            self._waiting[value] = pending
         else:
-            value.stats = combine(summary)
+            value.stats = combine(pending)
         return True
 
     def share(self, value: Value, source: Value) -> bool:
@@ -83,27 +75,26 @@ class Meter:
         if waiting:
             cuda.wait()  # the model may have used other streams than the one that reads
         with no_torch_function(), unobserved():
-            for summary in waiting.values():
-                for part in summary.parts:
+            for pending in waiting.values():
+                for part in pending.parts:
                     if isinstance(part, torch.Tensor):
                         rows.setdefault(part.device, {})[id(part)] = part
-            fetched: dict[int, Part] = {}
+            fetched: dict[int, list[float]] = {}
             for parts in rows.values():
                 try:
                     table = torch.stack(list(parts.values())).tolist()
                 except RuntimeError:  # a device-side assert has ended the use of this device
                     return
-                fetched.update(zip(parts, map(Part._make, table), strict=True))
-        for value, summary in waiting.items():
-            ready = [fetched.get(id(part), part) for part in summary.parts]
-            value.stats = combine(Summary(ready, summary.repeats))
+                fetched.update(zip(parts, table, strict=True))
+        for value, pending in waiting.items():
+            value.stats = combine(pending, read=lambda part: fetched[id(part)])
 
 
 def statistics(tensor: torch.Tensor) -> Statistics | None:
     """The statistics now, or None for a tensor whose elements cannot be read."""
     with no_torch_function():
-        summary = summarise(tensor)
-        return None if summary is None else combine(summary)
+        pending = summarise(tensor)
+        return None if pending is None else combine(pending)
 
 
 def is_readable(tensor: torch.Tensor) -> bool:
@@ -126,48 +117,35 @@ def is_readable(tensor: torch.Tensor) -> bool:
         return False
 
 
-def _has_elements(tensor: torch.Tensor) -> bool:
-    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-        return False
-    if (inner := inner_tensors(tensor.detach() if _is_compound(tensor) else tensor)) is not None:
-        return all(map(_has_elements, inner))
-    return tensor.untyped_storage().device.type != "meta" and _fits_its_storage(tensor)
-
-
-def _is_compound(tensor: torch.Tensor) -> bool:
-    """Asking one of these for its values would add an autograd node."""
-    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and (
-        tensor.is_nested or tensor.layout is not torch.strided
-    )
-
-
-def _fits_its_storage(tensor: torch.Tensor) -> bool:
-    if tensor.is_contiguous():
-        span = tensor.numel()
-    else:
-        span = 1 + sum(
-            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-        )
-    room = tensor.untyped_storage().nbytes() * _PER_BYTE.get(tensor.dtype, 1)
-    return not span or (tensor.storage_offset() + span) * tensor.itemsize <= room
-
-
-def summarise(tensor: torch.Tensor) -> Summary | None:
-    if not is_readable(tensor):
-        return None
+def summarise(tensor: torch.Tensor) -> PendingStatistics | None:
+    """Start on the statistics without making a device wait. None if the elements cannot be read."""
     try:
-        if tensor.is_nested:
-            tensor = tensor.values()  # type: ignore[operator, unused-ignore]
-        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-            return None  # a wrapper such as DTensor might start a collective
         if tensor.is_cuda and cuda.is_capturing():
             return None
         with unobserved():
-            if tensor.requires_grad:
-                tensor = tensor.detach()
-            return _summarise_any_layout(tensor)
+            return _summarise(tensor) if _has_elements(tensor) else None
     except Exception:  # under vmap, out of memory, a dtype that has no arithmetic
         return None
+
+
+def combine(
+    *pending: PendingStatistics, read: Callable[[torch.Tensor], list[float]] = torch.Tensor.tolist
+) -> Statistics:
+    """Finish the statistics of one tensor, or of several taken as one.
+
+    Args:
+        pending: What `summarise` returned for each.
+        read: Gives the numbers of a part that is on a device. The default waits for the device.
+    """
+    parts = []
+    for own, repeats in pending:
+        for part in own:
+            moments = part if isinstance(part, Moments) else Moments._make(read(part))
+            parts.append(moments if repeats == 1 else moments.repeated(repeats))
+    whole = parts[0] if len(parts) == 1 and parts[0].finite else merged(parts)
+    count, low, high, mean, spread, nan, inf, origin, unit = whole
+    std = math.sqrt(spread / (count - 1)) * unit if count > 1 else math.nan
+    return Statistics(low, high, origin + mean * unit, std, int(nan), int(inf))
 
 
 def first_position(mask: torch.Tensor) -> tuple[int, ...]:
@@ -184,122 +162,103 @@ def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _is_ordinary(value: Value, tensor: torch.Tensor) -> bool:
-    """Nearly every activation is, and for a small one the general path costs more than the sums."""
-    return (
+def _has_elements(tensor: torch.Tensor) -> bool:
+    if (inner := inner_tensors(tensor)) is not None:
+        return all(map(_has_elements, inner))
+    storage = tensor.untyped_storage()
+    if tensor.is_meta or (
+        type(tensor) is not torch.Tensor
+        and (storage.device.type == "meta" or torch.nn.parameter.is_lazy(tensor))
+    ):
+        return False
+    covered, room = span(tensor), storage.nbytes() * _PER_BYTE.get(tensor.dtype, 1)
+    return not covered or (tensor.storage_offset() + covered) * tensor.itemsize <= room
+
+
+def _ordinary_statistics(value: Value, tensor: torch.Tensor) -> Statistics | None:
+    """Nearly every activation is finite float32 on the CPU, and for a small one the general path
+    costs more than the sums. None for any other tensor."""
+    if not (
         value.dtype is torch.float32
         and value.stride is not None
         and type(tensor) is torch.Tensor
         and tensor.is_cpu
         and 1 < (count := tensor.numel()) <= _CPU_CHUNK
-        and (count <= _SMALL or tensor.is_contiguous())
-    )
-
-
-def _measure_ordinary(tensor: torch.Tensor) -> Statistics | None:
+        and ((dense := tensor.is_contiguous()) or count <= _SMALL)
+    ):
+        return None
     try:
-        if not _fits_its_storage(tensor):
+        end = tensor.storage_offset() + (count if dense else span(tensor))
+        if 4 * end > tensor.untyped_storage().nbytes():
             return None
         with unobserved():
-            count, low, high, mean, spread, nan, inf = _cpu_part(
+            finite, low, high, mean, spread, _, _, origin, unit = cpu_moments(
                 (tensor.detach() if tensor.requires_grad else tensor).ravel()
             )
-    except RuntimeError:  # under vmap
+    except RuntimeError:  # under vmap or grad
         return None
-    return None if nan or inf else Statistics(low, high, mean, (spread / (count - 1)) ** 0.5, 0, 0)
+    if finite != count:
+        return None
+    return Statistics(low, high, origin + mean * unit, (spread / (count - 1)) ** 0.5 * unit, 0, 0)
 
 
-def _summarise_any_layout(tensor: torch.Tensor) -> Summary:
-    count = tensor.numel()
-    if not count:
-        return Summary([])
+def _summarise(tensor: torch.Tensor) -> PendingStatistics | None:
+    if tensor.layout is torch.jagged:
+        return _summarise_jagged(*jagged_parts(tensor))
+    if _is_wrapper(tensor):
+        return None
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if tensor.is_nested:
+        buffer = tensor.values()
+        is_whole = tensor.is_contiguous() and buffer.numel() == tensor.numel()
+        return PendingStatistics(_parts([buffer] if is_whole else tensor.unbind()))
     if tensor.layout is not torch.strided:
         if tensor.is_mkldnn:
-            return _summarise_any_layout(tensor.to_dense())
+            return _summarise(tensor.to_dense())
         stored = (tensor.coalesce() if tensor.is_sparse else tensor).values()
-        zeros = Part(count - stored.numel(), 0, 0, 0, 0, 0, 0)
-        return Summary([*_summarise_any_layout(stored.contiguous()).parts, zeros])
-    if tensor.is_quantized:
-        tensor = tensor.dequantize()
-    if not tensor.is_contiguous():
-        tensor = without_repeats(tensor)
-        # Order does not matter, and in memory order a transposed tensor needs no copy.
-        tensor = tensor.permute(sorted(range(tensor.ndim), key=tensor.stride, reverse=True))
-    flat = tensor.reshape(-1)
-    stored_count = flat.numel()
-    part, size = (_cpu_part, _CPU_CHUNK) if flat.is_cpu else (_exact_part, _DEVICE_CHUNK)
-    chunks = (flat,) if stored_count <= size else flat.split(size)
-    return Summary([part(chunk) for chunk in chunks], count // stored_count)
+        zeros = Moments(tensor.numel() - stored.numel(), 0.0, 0.0, 0.0, 0.0, 0, 0)
+        return PendingStatistics([*_parts([stored]), zeros])
+    if tensor.is_quantized and (
+        tensor.qscheme() != torch.per_tensor_affine or tensor.dtype in _PER_BYTE
+    ):
+        tensor = tensor.dequantize()  # torch cannot slice these
+    if tensor.is_contiguous():
+        return PendingStatistics(_parts([tensor]))
+    distinct = without_repeats(tensor)
+    return PendingStatistics(_parts([distinct]), tensor.numel() // distinct.numel())
 
 
-def _cpu_part(flat: torch.Tensor) -> Part:
-    """Plain sums, if the result shows that they were good enough."""
-    dtype, count = flat.dtype, flat.numel()
-    if dtype is not torch.float32 and dtype is not torch.float64:
-        flat = flat.abs() if dtype.is_complex else flat
-        flat = flat.float() if dtype.itemsize <= 2 else flat.double()
-    if count <= _TINY:
-        numbers = flat.tolist()
-        low, high, total, length = min(numbers), max(numbers), sum(numbers), math.hypot(*numbers)
-        squares = length * length
-    else:
-        lowest, highest = flat.aminmax()
-        low, high = lowest.item(), highest.item()
-        total, squares = flat.sum().item(), flat.dot(flat).item()
-    if low == high and math.isfinite(total):
-        return Part(count, low, high, low, 0.0, 0, 0)
-    spread = squares - total * total / count
-    if not 1e-20 < squares < math.inf:  # NaN, overflow or underflow
-        return Part._make(_exact_part(flat).tolist())
-    if spread < 0.01 * squares:  # the subtraction has cancelled most digits
-        centre = flat.mean()
-        centred = flat - centre
-        rest = centred.sum().item()
-        total, spread = centre.item() * count + rest, centred.dot(centred).item() - rest**2 / count
-    return Part(count, low, high, total / count, max(spread, 0.0), 0, 0)
+def _summarise_jagged(
+    rows: torch.Tensor, starts: torch.Tensor, stops: torch.Tensor
+) -> PendingStatistics | None:
+    """The buffer may have rows that belong to no sample, and rows that several samples share."""
+    if _is_wrapper(rows):
+        return None
+    counts = row_counts(starts, stops, len(rows))
+    if rows.is_cpu and bool((counts == 1).all()):
+        return _summarise(rows)
+    weights = counts.to(rows.device).view(-1, *[1] * (rows.ndim - 1)).expand(rows.shape)
+    return PendingStatistics(_parts([rows], weights))
 
 
-def _exact_part(flat: torch.Tensor) -> torch.Tensor:
-    """A `Part` as a tensor. It never reads a result, so it does not make the device wait."""
-    flat = flat.abs() if flat.is_complex() else flat
-    flat = flat.to(torch.float32 if flat.is_mps else torch.float64)
-    finite = flat.isfinite()
-    count, nan = finite.sum(), flat.isnan().sum()
-    mean = flat.where(finite, 0).sum() / count
-    return torch.stack(
-        [
-            count,
-            flat.where(finite, math.inf).min(),
-            flat.where(finite, -math.inf).max(),
-            mean,
-            (flat - mean).where(finite, 0).square().sum(),
-            nan,
-            flat.numel() - count - nan,
-        ]
-    )
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    """Arithmetic on one runs its author's code, and on a DTensor might start a collective."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def combine(summary: Summary) -> Statistics:
-    parts: Sequence[Part] = [
-        part if isinstance(part, Part) else Part._make(part.tolist()) for part in summary.parts
-    ]
-    whole = parts[0] if len(parts) == 1 else _merge(parts)
-    repeats = summary.repeats
-    nan, inf, count = int(whole.nan) * repeats, int(whole.inf) * repeats, whole.finite * repeats
-    if not count:
-        return Statistics(math.nan, math.nan, math.nan, math.nan, nan, inf)
-    std = math.sqrt(whole.spread * repeats / (count - 1)) if count > 1 else math.nan
-    return Statistics(whole.min, whole.max, whole.mean, std, nan, inf)
-
-
-def _merge(parts: Iterable[Part]) -> Part:
-    count = mean = spread = nan = inf = 0.0
-    low, high = math.inf, -math.inf
-    for part in parts:
-        nan, inf = nan + part.nan, inf + part.inf
-        if part.finite:
-            gap, share = part.mean - mean, part.finite / (count + part.finite)
-            spread += part.spread + gap * count * share * gap
-            count, mean = count + part.finite, mean + gap * share
-            low, high = min(low, part.min), max(high, part.max)
-    return Part(count, low, high, mean, spread, nan, inf)
+def _parts(
+    tensors: Iterable[torch.Tensor], weights: torch.Tensor | None = None
+) -> list[Moments | torch.Tensor]:
+    parts: list[Moments | torch.Tensor] = []
+    for tensor in tensors:
+        on_cpu = tensor.is_cpu
+        for chunk, counts in chunks(tensor, _CPU_CHUNK if on_cpu else _DEVICE_CHUNK, weights):
+            flat = chunk.dequantize() if chunk.is_quantized else chunk
+            if not on_cpu:
+                parts.append(device_moments(flat, counts))
+            elif counts is None:
+                parts.append(cpu_moments(flat))
+            else:
+                parts.append(Moments._make(device_moments(flat, counts).tolist()))
+    return parts

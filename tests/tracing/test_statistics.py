@@ -211,6 +211,12 @@ def test_a_vmapped_tensor_is_as_readable_as_the_one_it_wraps():
     assert found == [True, False]
 
 
+def test_steps_inside_a_gradient_transform_are_measured():
+    x = torch.randn(5)
+    steps = ts.trace(torch.func.grad(lambda x: x.exp().sum()), x).steps
+    check_statistics(steps.query("op == 'exp'").iloc[0], x.exp())
+
+
 def test_uninitialised_memory_has_no_statistics():
     steps = ts.trace(lambda: torch.empty(1000).view(10, 100).fill_(2)).steps
     assert steps[STATISTICS][:2].isna().all(axis=None)
@@ -311,7 +317,8 @@ class Remote(torch.Tensor):
 @pytest.mark.parametrize("chunk", [1 << 24, 300])
 def test_statistics_that_wait_on_a_device_are_fetched_together(chunk, monkeypatch):
     monkeypatch.setattr(statistics, "_DEVICE_CHUNK", chunk)
-    monkeypatch.setattr(statistics, "_cpu_part", statistics._exact_part)
+    monkeypatch.setattr(statistics, "_CPU_CHUNK", chunk)
+    monkeypatch.setattr(statistics, "cpu_moments", statistics.device_moments)
     meter, tensors = statistics.Meter(), [make(1000) for make in AWKWARD.values()]
     values, twins = [describe(x) for x in tensors], [describe(x) for x in tensors]
     for tensor, value, twin in zip(tensors, values, twins, strict=True):
@@ -324,5 +331,12 @@ def test_statistics_that_wait_on_a_device_are_fetched_together(chunk, monkeypatc
         check_statistics(twin.stats, tensor)
 
 
-def test_the_path_for_devices_never_reads_a_value():
-    assert statistics._exact_part(torch.ones(9, device="meta")).shape == (7,)
+def test_the_path_for_devices_never_reads_a_value(monkeypatch):
+    """Reading a meta tensor raises."""
+    monkeypatch.setattr(statistics, "_DEVICE_CHUNK", 300)
+    for dtype in (torch.float16, torch.float64, torch.int64, torch.uint64):
+        x = torch.empty(1000, dtype=dtype, device="meta")
+        offsets = torch.empty(4, dtype=torch.int64, device="meta")
+        found = [statistics._summarise(v) for v in (x, x.view(-1, 10)[:, 1:], x.unfold(0, 99, 1))]
+        found.append(statistics._summarise_jagged(x.view(-1, 10), offsets[:-1], offsets[1:]))
+        assert all(len(x.parts) > 1 and all(part.is_meta for part in x.parts) for x in found)
