@@ -1,7 +1,7 @@
 """What `dbg.break_at` returns."""
 
 from tensorscope.stepping.breakpoints import Trap
-from tensorscope.views.debugger_view import trap_text
+from tensorscope.views.reports.debugger import breakpoint_text
 
 
 class Breakpoint:
@@ -17,12 +17,12 @@ class Breakpoint:
 
     @property
     def number(self) -> int:
-        """Counted from 1, for each debugger."""
+        """The breakpoint's number, counted from 1 for each debugger."""
         return self._trap.number
 
     @property
     def enabled(self) -> bool:
-        """Set it to False to pass the breakpoint by."""
+        """Whether the debugger pauses here. Set it to False to skip the breakpoint."""
         return self._trap.enabled
 
     @enabled.setter
@@ -30,7 +30,7 @@ class Breakpoint:
         self._trap.enabled = enabled
 
     def remove(self) -> None:
-        """Take it off its debugger."""
+        """Take the breakpoint off its debugger. Doing so twice is harmless."""
         if self._trap in self._among:
             self._among.remove(self._trap)
 
@@ -41,4 +41,4 @@ class Breakpoint:
         return hash(self._trap)
 
     def __repr__(self) -> str:
-        return trap_text(self._trap)
+        return breakpoint_text(self._trap)

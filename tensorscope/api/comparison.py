@@ -27,8 +27,7 @@ from tensorscope.record.file.container import SUFFIX
 from tensorscope.session.workspace import workspace
 from tensorscope.tracing.module_names import argument_names
 from tensorscope.tracing.observer import Arguments
-from tensorscope.views.comparison_html import comparison_html
-from tensorscope.views.comparison_text import comparison_text
+from tensorscope.views.reports.comparison import comparison_report
 from tensorscope.views.tables.comparison_tables import rows_table, unpaired_table
 
 if TYPE_CHECKING:
@@ -88,10 +87,10 @@ class Comparison:
         return comparison_figure(self._result)
 
     def __repr__(self) -> str:
-        return comparison_text(self._result)
+        return comparison_report(self._result).text()
 
     def _repr_html_(self) -> str:
-        return comparison_html(self._result)
+        return comparison_report(self._result).html()
 
 
 def compare(

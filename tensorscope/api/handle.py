@@ -3,8 +3,7 @@
 from typing import Self
 
 from tensorscope.hooks.runner import Hook
-from tensorscope.views.markup import page
-from tensorscope.views.scope_html import hook_line, hook_summary
+from tensorscope.views.reports.scope import hook_report
 
 
 class Handle:
@@ -24,7 +23,7 @@ class Handle:
         return list(self._hook.target.names)
 
     def remove(self) -> None:
-        """Take it off its scope."""
+        """Take the hook off its scope. Doing so twice is harmless."""
         if self._hook in self._among:
             self._among.remove(self._hook)
 
@@ -35,7 +34,7 @@ class Handle:
         self.remove()
 
     def __repr__(self) -> str:
-        return f"Hook {str(self._hook.target.selector)!r} {hook_summary(self._hook)}."
+        return hook_report(self._hook).text()
 
     def _repr_html_(self) -> str:
-        return page(hook_line(self._hook))
+        return hook_report(self._hook).html()

@@ -1,6 +1,5 @@
 """A loaded model, and the ways to run it."""
 
-import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -13,23 +12,23 @@ from tensorscope.api.debugger import Debugger
 from tensorscope.api.graph import Graph
 from tensorscope.api.handle import Handle
 from tensorscope.api.trace import Trace, TraceBlock
+from tensorscope.api.watch import Watch
 from tensorscope.checks.diagnosis import Exemption
 from tensorscope.checks.expectations import Extent, parse_expectation
-from tensorscope.errors import NotApplicableError, UsageError
-from tensorscope.hooks.kept import SIDES, parse_size
+from tensorscope.errors import NotApplicableError
+from tensorscope.hooks.kept import parse_size
 from tensorscope.hooks.patterns import Selector
 from tensorscope.hooks.runner import Callback, Hook
 from tensorscope.loading.sources import Source, load_source
-from tensorscope.record.notation import listed
+from tensorscope.session.adding_hooks import add_expectation, add_hook
 from tensorscope.session.probe import probe
 from tensorscope.session.recording import Recording
 from tensorscope.session.setup import Setup
 from tensorscope.session.workspace import workspace
-from tensorscope.views.scope_html import scope_facts, scope_html
+from tensorscope.views.reports.scope import scope_report
 from tensorscope.views.tables.trace_tables import weights_table
 
 if TYPE_CHECKING:
-    from tensorscope.api.watch import Watch
     from tensorscope.loading.onnx_files import OnnxFile
 
 
@@ -74,10 +73,18 @@ class Scope:
         return weights_table(self._onnx("weights", "See scope.model.state_dict().").weights)
 
     def example_inputs(self, /, **sizes: int | Sequence[int]) -> dict[str, Any]:
-        """Inputs that fit an ONNX file, by name. A keyword sets a size that the file names, or
-        the whole shape of an input.
+        """Make up inputs that fit an ONNX file.
 
         >>> scope.run(**scope.example_inputs(batch_size=2))
+
+        Args:
+            **sizes: A number for a size that the file names, or the whole shape of an input.
+
+        Returns:
+            The inputs, by name.
+
+        Raises:
+            UsageError: The model is not an ONNX file, or the file has no such size or input.
         """
         return self._onnx("example_inputs", "No other model declares its inputs.").examples(sizes)
 
@@ -104,18 +111,26 @@ class Scope:
         on: str = "output",
         every: bool = False,
     ) -> Handle:
-        """Keep what matches a glob in `trace.tensors`, or call `callback(name, tensor, layer)`.
-
-        A tensor that the callback returns replaces the value. `on` is "output", "input" or
-        "grad". With `every`, the hook fires on each tensor there, not only the first.
+        """Keep the tensors that match a pattern in `trace.tensors`, or pass them to a callback.
 
         >>> scope.hook("*.mlp", lambda name, x, layer: x * 0, exclude="*.0.*")
+
+        Args:
+            pattern: A glob or a list of them, over modules' paths ("*.attn"), ops
+                ("*.attn:softmax") and taps. "" is the model itself.
+            callback: Called as `callback(name, tensor, layer_index)` instead of keeping the
+                tensor. A tensor that it returns replaces the value.
+            exclude: Patterns to leave out.
+            on: "output", "input", or "grad" for the gradient of the output.
+            every: Whether to fire on each tensor there, and not only on the first.
+
+        Returns:
+            A handle that removes the hook, also as a context manager.
+
+        Raises:
+            UsageError: No module matches, or the callback does not take three arguments.
         """
-        if on not in SIDES:
-            raise UsageError(f"`on` is {listed(map(repr, SIDES), 'or')}, not {on!r}.")
-        if callback is not None:
-            _check_callback(callback)
-        return self._add(Hook(self._setup.target(pattern, exclude), callback, on, every))
+        return self._handle(add_hook(self._setup, pattern, exclude, on, callback, every))
 
     def expect(
         self,
@@ -130,20 +145,39 @@ class Scope:
     ) -> Handle:
         """Check whatever matches in each run. A value that fails is a finding, and the run goes on.
 
-        A named size must be the same wherever it appears in one call of the model. None is any
-        size, and `...` any number of axes.
-
         >>> scope.expect("*.attn", shape=("batch", "seq", 768), finite=True, range=(-50, 50))
+
+        Args:
+            pattern: A glob or a list of them, over modules' paths ("*.attn"), ops
+                ("*.attn:softmax") and taps. "" is the model itself.
+            shape: An entry per axis: a number, None for any size, `...` for any number of axes,
+                or a name, which must be the same size throughout one call of the model.
+            dtype: The dtype, or its name.
+            finite: Whether NaN and inf are faults.
+            range: The least and the greatest value allowed. Either may be None.
+            exclude: Patterns to leave out.
+            on: "output" or "input".
+
+        Returns:
+            A handle that removes the expectation, also as a context manager.
+
+        Raises:
+            UsageError: No module matches, or nothing is expected.
         """
-        if on not in ("output", "input"):
-            raise UsageError(f"`on` is 'output' or 'input', not {on!r}.")
         expectation = parse_expectation(shape, dtype, finite, range)
-        return self._add(Hook(self._setup.target(pattern, exclude), None, on, False, expectation))
+        return self._handle(add_expectation(self._setup, pattern, exclude, on, expectation))
 
     def ignore(self, check: str, pattern: str | Sequence[str] = "*") -> None:
-        """Switch off a warning, by its code, in the modules or ops that match.
+        """Switch off a warning in the modules or ops that match.
 
         >>> scope.ignore("dropout-in-eval", "*.head")
+
+        Args:
+            check: The warning's code, or a glob over codes.
+            pattern: Where to switch it off, written as for `hook`. By default, everywhere.
+
+        Raises:
+            UsageError: No warning has that code. Errors cannot be switched off.
         """
         self._setup.exemptions.append(Exemption(check, Selector(pattern)))
 
@@ -155,15 +189,28 @@ class Scope:
         """Trace one call. If the model raises, the trace keeps the error and explains it.
 
         >>> scope.run(ids, attention_mask=mask).findings
+
+        Args:
+            *args: The model's positional arguments. They are moved to its device.
+            **kwargs: Its keyword arguments, likewise.
+
+        Returns:
+            The trace. Its `output` is the model's result.
+
+        Raises:
+            HookError: A hook's callback failed.
         """
         workspace.announce(self)
         return _run(self._setup, args, kwargs)
 
     def record(self) -> AbstractContextManager[Trace, None]:
-        """Trace whatever the block runs. An error is explained, and then goes on as usual.
+        """Trace whatever a `with` block runs. An error is explained, and then raised as usual.
 
         >>> with scope.record() as trace:
         ...     scope.model.generate(ids, max_new_tokens=5)
+
+        Returns:
+            A context manager that yields the trace, and can be entered once.
         """
         workspace.announce(self)
         return TraceBlock(Recording(self._setup, has_body=True))
@@ -172,6 +219,13 @@ class Scope:
         """Start a call and pause it after step 0. Other cells can run meanwhile.
 
         >>> dbg = scope.debug(ids)
+
+        Args:
+            *args: The model's positional arguments. They are moved to its device.
+            **kwargs: Its keyword arguments, likewise.
+
+        Returns:
+            The debugger that holds the paused call.
         """
         workspace.announce(self)
         return Debugger(*self._setup.prepared(args, kwargs))
@@ -184,35 +238,50 @@ class Scope:
         batch_axis: int | None = 0,
         causal_axis: int | None = None,
     ) -> Trace:
-        """Run the model several times to find silent bugs: an output that does not repeat,
-        samples that affect each other and, given `causal_axis`, positions that see the future.
+        """Run the model several times to find silent bugs: an output that is not deterministic,
+        samples that affect each other, and positions that see the future.
 
         The model and the random generators are left as they were, and hooks do not fire.
 
         >>> scope.probe(ids, causal_axis=1).findings
+
+        Args:
+            *args: The model's positional arguments.
+            kwargs: Its keyword arguments, as a dict.
+            batch_axis: The inputs' axis of samples, which must not affect each other. None skips
+                that experiment.
+            causal_axis: The inputs' axis of positions, none of which may depend on a later one.
+                None skips that experiment.
+
+        Returns:
+            The trace of the first run, whose findings name the first step that goes wrong.
         """
         workspace.announce(self)
         prepared = self._setup.prepared(args, dict(kwargs or {}))
         return workspace.announce(Trace(probe(*prepared, batch_axis, causal_axis)))
 
-    def watch(self, directory: str | os.PathLike[str] | None = None, stop: bool = True) -> "Watch":
-        """Go round a training loop, and explain its first exception or non-finite value.
-
-        The trace of that iteration is saved in `directory`. With `stop=False` the loop goes on.
+    def watch(self, directory: str | os.PathLike[str] | None = None, stop: bool = True) -> Watch:
+        """Wrap a training loop, and explain its first exception or non-finite value.
 
         >>> with scope.watch("failures") as watch:
         ...     train(model)
-        """
-        from tensorscope.api.watch import Watch
 
+        Args:
+            directory: Where to save the trace of the iteration that fails. None saves nothing.
+            stop: Whether a NaN or inf in the loss or a gradient raises `NonFiniteError`, before
+                it reaches the weights. Otherwise it is a warning, and the loop goes on.
+
+        Returns:
+            The watch: a context manager that can be entered once.
+        """
         workspace.announce(self)
         return Watch(self._setup, directory, stop)
 
     def __repr__(self) -> str:
-        return f"Scope({', '.join([self._setup.loaded.name, *scope_facts(self._setup.loaded)])})"
+        return scope_report(self._setup).text()
 
     def _repr_html_(self) -> str:
-        return scope_html(self._setup.loaded, self._setup.hooks)
+        return scope_report(self._setup).html()
 
     def _onnx(self, member: str, advice: str) -> "OnnxFile":
         loaded = self._setup.loaded
@@ -222,8 +291,7 @@ class Scope:
             )
         return loaded.onnx
 
-    def _add(self, hook: Hook) -> Handle:
-        self._setup.hooks.append(hook)
+    def _handle(self, hook: Hook) -> Handle:
         workspace.announce(self)
         return Handle(hook, self._setup.hooks)
 
@@ -238,18 +306,42 @@ def load(
 ) -> Scope:
     """Load a module, a function, an ONNX, `.pt2` or TorchScript file, or "hf:NAME".
 
-    Your own module never moves: if `device` or `dtype` differs, a copy does. `stats=False` skips
-    the statistics of each step. `trust=True` allows pickles, which can run any code.
-
     >>> scope = ts.load("hf:distilbert/distilgpt2", device="auto")
+
+    Args:
+        model: A callable, an exported program, a file's path, or "hf:" and the name of a Hugging
+            Face model.
+        device: Where to run it, such as "cuda:1", "meta", or "auto" for the accelerator if there
+            is one. Your own module never moves: if `device` or `dtype` differs, a copy does.
+        dtype: The floating dtype to run it in, or its name. Floating inputs are cast to it.
+        stats: Whether to take the statistics of each step. False is faster.
+        trust: Whether to allow files that can run any code: pickles, TorchScript, and Hugging Face
+            models that bring their own.
+
+    Returns:
+        A scope, through which the model is hooked and run.
+
+    Raises:
+        LoadError: It cannot be loaded, or not onto that device or dtype, or it needs `trust`.
     """
     return workspace.announce(Scope(Setup(load_source(model, device, dtype, trust), stats)))
 
 
 def trace(model: Source, /, *args: Any, **kwargs: Any) -> Trace:
-    """Short for `ts.load(model).run(*args, **kwargs)`.
+    """Trace one call of a model. It is short for `ts.load(model).run(*args, **kwargs)`.
 
     >>> ts.trace(model, x).steps
+
+    Args:
+        model: Whatever `ts.load` takes without `trust`.
+        *args: The model's positional arguments. They are moved to its device.
+        **kwargs: Its keyword arguments, likewise.
+
+    Returns:
+        The trace. If the model raises, the trace keeps the error and explains it.
+
+    Raises:
+        LoadError: The model cannot be loaded.
     """
     return _run(Setup(load_source(model, None, None, trust=False)), args, kwargs)
 
@@ -265,15 +357,3 @@ def _run(setup: Setup, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
     trace = workspace.announce(Trace(recording.run))
     recording.call(setup.loaded.model, *arguments)
     return trace
-
-
-def _check_callback(callback: object) -> None:
-    usage = "A callback takes (name, tensor, layer_index)"
-    if not callable(callback):
-        raise UsageError(f"{usage}; got {callback!r}. For several patterns, pass one list.")
-    try:
-        inspect.signature(callback).bind("", None, 0)
-    except TypeError:
-        raise UsageError(f"{usage}, but this one takes {inspect.signature(callback)}.") from None
-    except ValueError:  # a builtin with no signature
-        return

@@ -1,6 +1,5 @@
 """The record of one run, as its user sees it."""
 
-import operator
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -13,27 +12,22 @@ import torch
 
 from tensorscope.api.graph import Graph
 from tensorscope.api.live import Live
-from tensorscope.errors import UsageError, warn
-from tensorscope.graph.attributes import attributes_of
-from tensorscope.graph.from_record import RunGraph, run_graph
+from tensorscope.errors import UsageError
+from tensorscope.graph.from_record import RunGraph
 from tensorscope.graph.marks import marks_of
 from tensorscope.hooks.kept import Tensors
-from tensorscope.record.file.container import SUFFIX
-from tensorscope.record.file.writing import Describers, write
-from tensorscope.record.findings import Finding
-from tensorscope.record.graph import Attachment
-from tensorscope.record.notation import counted
-from tensorscope.record.paths import file_to_write
 from tensorscope.record.steps import Record
+from tensorscope.session.graph_cache import GraphCache
 from tensorscope.session.recording import Recording
 from tensorscope.session.rerun import add_gradients, step_value
 from tensorscope.session.run import Run
+from tensorscope.session.saving import save_run
 from tensorscope.session.workspace import workspace
-from tensorscope.tracing.dataflow import describe
-from tensorscope.tracing.source import excerpt
-from tensorscope.views.report import Report, report_text
+from tensorscope.views.reports.parts import PlainText, Report
+from tensorscope.views.reports.trace import trace_report
 from tensorscope.views.tables import trace_tables
-from tensorscope.views.trace_html import trace_html
+from tensorscope.views.tables.findings_table import finding_at, findings_table
+from tensorscope.views.verdict import run_verdict
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -44,6 +38,8 @@ if TYPE_CHECKING:
 class Trace(Live):
     """Every op of one run with its shape and statistics, and what went wrong.
 
+    `ts.trace`, `scope.run` and `ts.open` make one.
+
     >>> trace = ts.trace(model, x)
     >>> trace.steps.query("nan > 0")
     """
@@ -51,7 +47,7 @@ class Trace(Live):
     def __init__(self, run: Run) -> None:
         self._run = run
         self._tables: dict[object, pd.DataFrame] = {}
-        self._drawn: tuple[object, RunGraph] | None = None  # with how far the run had come
+        self._graphs = GraphCache(run)
         self._graph: tuple[RunGraph, object, Graph] | None = None
 
     @property
@@ -88,8 +84,12 @@ class Trace(Live):
 
     @property
     def findings(self) -> pd.DataFrame:
-        """A row per failed check, errors first."""
-        return trace_tables.findings_table(self._run.findings())
+        """A row per failed check, errors first.
+
+        It covers only what was checked. If anything was not, as in an interrupted run, the table
+        says so when it is displayed, and `notes` has the reason.
+        """
+        return findings_table(self._run.findings(), run_verdict(self._run))
 
     @property
     def gradients(self) -> pd.DataFrame:
@@ -109,48 +109,67 @@ class Trace(Live):
 
         >>> trace.graph.find("*attn*")
         """
-        record = self._run.record
-        progress = (len(record.steps), len(record.calls), self._run.finished)
-        if self._drawn is None or self._drawn[0] != progress:
-            self._drawn = (
-                progress,
-                run_graph(self._run.name, record, self._run.parameters(self._drawn_parameters())),
-            )
-        run = self._drawn[1]
-        marks, last = marks_of(self._run.findings(), run), self._graph
-        if last is None or last[0] is not run or last[1] != marks:
-            last = self._graph = run, marks, Graph(run.structure, marks)
+        drawn = self._graphs.current()
+        marks, last = marks_of(self._run.findings(), drawn), self._graph
+        if last is None or last[0] is not drawn or last[1] != marks:
+            last = self._graph = drawn, marks, Graph(drawn.structure, marks)
         return last[2]
 
     @property
     def notes(self) -> list[str]:
-        """What could not be seen or kept in this run."""
+        """What could not be checked in this run, and then what could not be seen or kept."""
         self._run.findings()  # looking for them can add notes
         record = self._run.record
         return [*(gap.text for gap in record.gaps), *record.notes]
 
     def value(self, step: int) -> Any:
-        """A step's output, by running the model again. A tuple if the op gave several tensors.
+        """Compute a step's output, by running the model again.
 
         >>> trace.value(17).abs().max()
+
+        Args:
+            step: The step's number, as in the index of `steps`.
+
+        Returns:
+            The tensor, or a tuple if the op gave several.
+
+        Raises:
+            UsageError: There is no such step, or it gave no tensor.
+            ReplayError: The run cannot be repeated faithfully, or the trace is from a file.
         """
         return step_value(self._run, step)
 
     def lineage(self, row: int | pd.Series = 0) -> pd.DataFrame:
-        """The steps from a finding's cause to where it showed. `row` is a row of `findings`, or
-        its number.
+        """List the steps from a finding's cause to where it showed.
 
         >>> trace.lineage(0)
+
+        Args:
+            row: A row of `findings`, or its number.
+
+        Returns:
+            A row per step, with what it did to the offending size, dtype or value.
+
+        Raises:
+            UsageError: There is no such finding.
         """
-        return trace_tables.lineage_table(_finding(self._run.findings(), row).cause.chain)
+        return trace_tables.lineage_table(finding_at(self._run.findings(), row).cause.chain)
 
     def backward(self, loss: Callable[[Any], torch.Tensor] | None = None) -> Self:
-        """Add gradient statistics and findings. No `.grad` is touched.
-
-        It differentiates `loss(output)`, else `output.loss`, else a scalar output, else a fixed
-        random cotangent.
+        """Run a backward pass, and add its statistics and findings. No `.grad` is touched.
 
         >>> trace.backward(lambda logits: F.cross_entropy(logits, labels)).findings
+
+        Args:
+            loss: A function from the model's output to what is differentiated. Without one, that
+                is `output.loss`, else a scalar output, else the output times fixed random weights.
+
+        Returns:
+            This trace, which now has `gradients`, and the `grad_` columns in `steps`.
+
+        Raises:
+            UsageError: The forward pass did not finish.
+            ReplayError: The run cannot be repeated faithfully, or the trace is from a file.
         """
         add_gradients(self._run, loss)
         return self
@@ -163,10 +182,24 @@ class Trace(Live):
         outputs: Sequence[int] | None = None,
         name: str | None = None,
     ) -> "Function":
-        """A cluster, or the region between the outputs of some steps, as a function.
+        """Cut out a module call, or the region between some steps, as a function.
 
         >>> block = trace.extract("transformer.h.3")
         >>> block(*block.example_inputs)
+
+        Args:
+            cluster: The name of a cluster of `graph`, or a pattern that fits one. With neither
+                this nor steps, the whole run is extracted.
+            inputs: Instead of a cluster, the steps whose results the function takes.
+            outputs: The steps whose results it returns. By default, the model's outputs.
+            name: The function's name. By default it is made from the cluster's or the steps.
+
+        Returns:
+            A module with its own copy of every weight that it uses.
+
+        Raises:
+            UsageError: The cluster or the steps do not describe one region of this run.
+            ReplayError: The run cannot be repeated faithfully, or the trace is from a file.
         """
         from tensorscope.api.function import extract
 
@@ -175,55 +208,69 @@ class Trace(Live):
     def reproducer(
         self, folder: str | os.PathLike[str], row: int | pd.Series | None = None
     ) -> Path:
-        """Write a short script and its data that show the failure, and return the script's path.
-
-        `row` is a row of `findings`, or its number. The script is run once, to confirm it.
+        """Write a short script and its data that show a failure, and run it once to confirm it.
 
         >>> trace.reproducer("bug/")
+
+        Args:
+            folder: Where to write them.
+            row: The row of `findings` to reproduce, or its number. By default, the first that a
+                script can show.
+
+        Returns:
+            The script's path.
+
+        Raises:
+            UsageError: There is no such finding, or it is neither an error raised nor a NaN or inf.
+            ReplayError: The run cannot be repeated faithfully, or the trace is from a file.
         """
         from tensorscope.session.reproducer import reproducer
 
-        found = None if row is None else _finding(self._run.findings(), row)
+        found = None if row is None else finding_at(self._run.findings(), row)
         return reproducer(self._run, folder, found)
 
     def plot(self) -> "Figure":
-        """A Plotly figure of the range of values along the steps, with the findings marked.
+        """Draw the range of values along the steps as a Plotly figure, with the findings marked.
 
         >>> trace.plot()
         """
         from tensorscope.views.figures.trace_figure import trace_figure
 
-        return trace_figure(self._run.name, self._run.record, self._run.findings())
+        return trace_figure(self._run)
 
     def report(self) -> str:
-        """The findings as numbered plain text.
+        """Return the verdict, the numbered findings and the notes as plain text.
 
         >>> print(trace.report())
         """
-        return Report(repr(self))
+        return PlainText(repr(self))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write one file that `ts.open` reads without the model, and return its path.
+        """Write one file that `ts.open` reads without the model.
 
         >>> trace.save("failure.tscope")
+
+        Args:
+            path: The file's name, by convention ending in `.tscope`. Missing folders are made, and
+                an existing file is replaced once the new one is complete.
+
+        Returns:
+            The path that was written.
+
+        Raises:
+            UsageError: The run has not ended, or the path is a folder.
+            OSError: The file cannot be written. It is also a `TensorscopeError`.
         """
-        self._run.require_finished("save")
-        file = file_to_write(path, f"run{SUFFIX}")
-        contents = self._run.to_contents(self._drawn_parameters())
-        for note in write(file, contents, Describers(excerpt, attributes_of, describe)):
-            warn(note)
-        return file
+        return save_run(self._run, path, self._graphs.parameters)
 
     def __repr__(self) -> str:
-        return report_text(self._run.name, self._run.record, self._run.findings())
+        return self._report().text()
 
     def _repr_html_(self) -> str:
-        return trace_html(
-            self._run.name, self._run.record, self._run.findings(), self._run.tensors.described()
-        )
+        return self._report().html()
 
-    def _drawn_parameters(self) -> tuple[Attachment, ...]:
-        return self._drawn[1].structure.parameters if self._drawn else ()
+    def _report(self) -> Report:
+        return trace_report(self._run)
 
     def _table(self, build: Callable[[Record], pd.DataFrame]) -> pd.DataFrame:
         if not self._run.finished:
@@ -256,12 +303,3 @@ class TraceBlock:
         traceback: TracebackType | None,
     ) -> None:
         self._recording.__exit__(kind, error, traceback)
-
-
-def _finding(findings: Sequence[Finding], row: int | pd.Series) -> Finding:
-    number: Any = row.name if isinstance(row, pd.Series) else getattr(row, "Index", row)
-    try:
-        return findings[operator.index(number)]
-    except (TypeError, IndexError):
-        count = counted(len(findings), "finding")
-        raise UsageError(f"There is no finding {number!r}: this trace has {count}.") from None

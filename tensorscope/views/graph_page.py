@@ -11,8 +11,8 @@ from tensorscope.errors import SaveError, UsageError
 from tensorscope.graph.explorer import Explorer
 from tensorscope.record.notation import shortened
 from tensorscope.views.assets import asset
-from tensorscope.views.graph_outline import outline_html
-from tensorscope.views.markup import tag
+from tensorscope.views.reports.graph import graph_report
+from tensorscope.views.reports.markup import tag
 
 MAX_NODES = 200_000  # a browser has to parse them as one string
 _POLICY = (
@@ -44,7 +44,7 @@ def explorer_markup(explorer: Explorer) -> str:
     graph = _packed(json.dumps(explorer.everything(), allow_nan=False, separators=(",", ":")))
     return f"""<!-- {_NOTICE} -->
 <style>{asset("standalone.css")}</style>
-<noscript>{outline_html(explorer)}</noscript>
+<noscript>{graph_report(explorer).html()}</noscript>
 <main></main>
 <script type="text/plain" id="graph">{graph}</script>
 <script type="text/plain" id="layout-worker">{worker}</script>

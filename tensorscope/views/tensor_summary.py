@@ -7,11 +7,14 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from tensorscope.record.steps import Statistics
-from tensorscope.tracing.statistics import first_position
+from tensorscope.record.steps import Statistics, Value
+from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.statistics import first_position, statistics
 
 _BINS = 48
 _MAX_SAMPLES = 1 << 20
+_MAX_CELLS = (24, 48)  # each is an element of a page
+_MAX_PIXELS = (192, 256)
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,26 @@ class HeatMap:
     @property
     def scale(self) -> float:
         return max((abs(x) for row in self.cells for x in row if math.isfinite(x)), default=0) or 1
+
+
+@dataclass(frozen=True)
+class TensorSummary:
+    """All that `ts.show` keeps of a tensor. `coarse` is for HTML, and `fine` for a figure."""
+
+    value: Value
+    bars: Histogram | None = None
+    coarse: HeatMap | None = None
+    fine: HeatMap | None = None
+
+
+def summarize(tensor: torch.Tensor) -> TensorSummary:
+    value = describe(tensor)
+    stats = value.stats = statistics(tensor)
+    if stats is None or not can_draw(tensor, stats):
+        return TensorSummary(value)
+    plane = whole_plane(tensor, stats)
+    coarse, fine = (heat_map(tensor, plane, most) for most in (_MAX_CELLS, _MAX_PIXELS))
+    return TensorSummary(value, histogram(tensor, stats), coarse, fine)
 
 
 def can_draw(tensor: torch.Tensor, stats: Statistics | None) -> bool:

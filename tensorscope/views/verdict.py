@@ -19,6 +19,7 @@ _REASONS = {
     "uncalled": "the model was never called",
     "no-gradients": "no gradient was checked",
     "missing": "ranks are missing",
+    "unreadable": "a file is unreadable",
 }
 _SKIPPED = "a check was skipped"  # also for a kind from a later release's file
 
@@ -30,7 +31,7 @@ class Badge(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    """The outcome of a run, a watch or a comparison.
+    """The outcome of a run or a watch.
 
     Attributes:
         badges: Its claims, the gravest first. One is "good" only if it is the only one.

@@ -9,15 +9,19 @@ from tensorscope.record.file.container import SUFFIX
 from tensorscope.record.file.contents import Provenance
 from tensorscope.record.file.reading import read_provenance
 from tensorscope.record.notation import counted
+from tensorscope.record.steps import Gap
 
 
 @dataclass(frozen=True)
-class Listing:
+class JobFiles:
+    """The files of one job in a directory, and what else lay there."""
+
     files: dict[int, Path]  # by rank, in order
     notes: list[str]
+    gaps: list[Gap]
 
 
-def latest_job(directory: Path) -> Listing:
+def latest_job(directory: Path) -> JobFiles:
     """Times come from the files' headers, so copying the directory changes nothing."""
     found: dict[Path, Provenance] = {}
     unreadable: list[str] = []
@@ -35,10 +39,12 @@ def latest_job(directory: Path) -> Listing:
         for path in by_time
         if (found[path].job, found[path].world_size) == (latest.job, latest.world_size)
     }
-    notes = [f"A file was left out. {reason}" for reason in unreadable]
+    # A file that cannot be read may hold a later failure.
+    gaps = [Gap("unreadable", f"A file was left out. {reason}") for reason in unreadable]
+    notes = []
     if earlier := len(found) - len(files):
         notes.append(f"This is the latest failure. Left out: {counted(earlier, 'earlier trace')}.")
-    return Listing(dict(sorted(files.items())), notes)
+    return JobFiles(dict(sorted(files.items())), notes, gaps)
 
 
 def _traces_in(directory: Path) -> list[Path]:

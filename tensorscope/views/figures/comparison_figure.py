@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import plotly.graph_objects as go
 
 from tensorscope.comparison.result import Result, Row
-from tensorscope.views.comparison_text import error_text
 from tensorscope.views.figures.style import INK, ROLE_COLOURS, RULE, label, layout, paragraph
+from tensorscope.views.reports.comparison import error_text
 
 _MAX_POINTS = 2000  # past this, each stretch of rows is drawn as its worst
 _BLUE, _TEAL = "#2f7fe8", "#0d9f93"

@@ -9,19 +9,22 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from tensorscope.views.tensor_summary import HeatMap, Histogram
+from tensorscope.errors import UsageError
+from tensorscope.views.tensor_summary import HeatMap, Histogram, TensorSummary
 
 _MARKS = {"NaN": (np.isnan, "#d411d4"), "inf": (np.isinf, "#111111")}
 
 
-def tensor_figure(title: str, bars: Histogram | None, heat: HeatMap | None) -> Figure:
+def tensor_figure(title: str, summary: TensorSummary) -> Figure:
+    bars, heat = summary.bars, summary.fine
+    if heat is None:
+        raise UsageError(f"Only a dense tensor of several elements can be drawn: {title}.")
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     figure.suptitle(title, parse_math=False, fontsize="medium", wrap=True)
-    panes = iter(figure.subplots(1, 2 if bars and heat else 1, squeeze=False)[0])
+    panes = iter(figure.subplots(1, 2 if bars else 1, squeeze=False)[0])
     if bars:
         _histogram(next(panes), bars)
-    if heat:
-        _heat_map(figure, next(panes), heat)
+    _heat_map(figure, next(panes), heat)
     return figure
 
 

@@ -20,7 +20,9 @@ from tensorscope.record.notation import (
     statistics_text,
 )
 from tensorscope.record.steps import Record, Statistics, Step, Value
+from tensorscope.session.run import Run
 from tensorscope.views.figures.style import INK, ROLE_COLOURS, RULE, label, layout, paragraph
+from tensorscope.views.verdict import run_verdict
 
 MAX_POINTS = 1000
 _MAX_FINDINGS = 50
@@ -41,7 +43,8 @@ class _Point(NamedTuple):
         return max(self.stats.max, -self.stats.min)
 
 
-def trace_figure(name: str, record: Record, findings: Sequence[Finding]) -> go.Figure:
+def trace_figure(run: Run) -> go.Figure:
+    record, findings = run.record, run.findings()
     measured = [_Point(step, x, x.stats) for step in record.steps for x in step.outputs if x.stats]
     # Token ids and positions would tower over the activations.
     points = [x for x in measured if x.value.dtype.is_floating_point] or measured
@@ -61,7 +64,8 @@ def trace_figure(name: str, record: Record, findings: Sequence[Finding]) -> go.F
         *_nonfinite(_stretches((x for x in points if not x.stats.finite), width)),
         *_markers(stops),
     ]
-    figure = go.Figure(traces, layout(f"Values of {name}", 520) | _axes(sizes, top, record))
+    frame = layout(f"Values of {run.name}", 520, run_verdict(run))
+    figure = go.Figure(traces, frame | _axes(sizes, top, record))
     for step, role in {step: role for step, role, _ in reversed(stops)}.items():
         line = {"color": ROLE_COLOURS[role], "width": 1, "dash": "dot"}
         figure.add_shape(type="line", x0=step, x1=step, y0=0, y1=0.92, yref="paper", line=line)

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 from tensorscope.errors import UsageError
 from tensorscope.record.notation import listed
 from tensorscope.views.figures.style import INK, ROLE_COLOURS, RULE, label, layout
-from tensorscope.views.watch_summary import Summary
+from tensorscope.views.reports.watch import WatchSummary, watch_verdict
 
 Cells = np.ndarray[Any, Any]
 
@@ -18,7 +18,7 @@ _CURVES, _ROW, _MAX_HEIGHT = 150, 18, 720  # pixels
 _MAGNITUDES = ("grad_norm", "std")  # they span decades
 
 
-def watch_figure(watch: Summary, statistic: str | None) -> go.Figure:
+def watch_figure(watch: WatchSummary, statistic: str | None) -> go.Figure:
     history = watch.history
     offered = dict.fromkeys(name.rpartition("/")[2] for name in history.columns if "/" in name)
     if statistic is None:
@@ -34,7 +34,7 @@ def watch_figure(watch: Summary, statistic: str | None) -> go.Figure:
     axis = {"gridcolor": RULE, "zeroline": False, "automargin": True}
     upper = axis | {"domain": [split + 30 / (body + _CURVES), 1], "nticks": 6, "tickformat": "~g"}
     figure.update_layout(
-        layout(f"{watch.name}: {statistic} by layer", body + _CURVES + 110),
+        layout(f"{watch.name}: {statistic} by layer", body + _CURVES + 110, watch_verdict(watch)),
         margin={"l": 10, "r": 10, "t": 60, "b": 50},
         legend={"orientation": "h", "x": 1, "xanchor": "right", "y": 1, "yanchor": "bottom"},
         xaxis=axis | {"title": "iteration", "showgrid": False, "tickformat": ",d"},

@@ -1,4 +1,4 @@
-"""The DataFrames that users hold. Their columns are public."""
+"""The DataFrames of a trace. Their columns are public."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,21 +7,18 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from tensorscope.record.findings import Finding, Link
+from tensorscope.record.findings import Link
 from tensorscope.record.gradients import Gradients
 from tensorscope.record.memory import memory_of
 from tensorscope.record.notation import dtype_text
 from tensorscope.record.steps import Record, Statistics, Step, Value
-from tensorscope.views.findings_html import findings_html
-from tensorscope.views.markup import page
-from tensorscope.views.report import findings_text
+from tensorscope.views.tables.findings_table import findings_table as findings_table
+from tensorscope.views.tables.typed_frame import Columns, table
 
 if TYPE_CHECKING:
     from tensorscope.onnx.reader.weights import Weight
 
-Columns = dict[str, Any]  # each column's dtype
 
-_MAX_IN_FULL = 50  # findings in plain text
 _TEXT = "str"
 STATISTICS: Columns = dict.fromkeys(("min", "max", "mean", "std"), float)
 STATISTICS |= {"nan": "Int64", "inf": "Int64"}
@@ -31,50 +28,6 @@ _STEPS = {"op": _TEXT, "module": _TEXT, **_VALUE, **_PLACE, "seconds": float, "i
 _STEPS |= {"memory": "int64"}
 _MODULES = {"module": _TEXT, "type": _TEXT, "depth": int, "start": int, "stop": "Int64", **_VALUE}
 _MODULES |= {"seconds": float}
-_FINDINGS = {"severity": _TEXT, "check": _TEXT, "step": "Int64", "op": _TEXT, "module": _TEXT}
-_FINDINGS |= {**_PLACE, "description": _TEXT, "details": _TEXT, "cause": _TEXT}
-_FINDINGS |= {"cause_step": "Int64", "origin": _TEXT, "hint": _TEXT, "node": _TEXT}
-
-
-class FindingsTable(pd.DataFrame):
-    """A DataFrame that shows its rows in full, with their diagrams, while it has its columns."""
-
-    _metadata = ["_findings"]  # noqa: RUF012  pandas carries these over to filtered tables
-    _findings: Sequence[Finding] = ()
-
-    @property
-    def _constructor(self) -> type["FindingsTable"]:
-        return FindingsTable
-
-    def __repr__(self) -> str:
-        findings = self._shown()
-        if findings is None or len(findings) > _MAX_IN_FULL:
-            return super().__repr__()
-        return "\n\n".join(findings_text(findings, self.index)) or "No findings."
-
-    def _repr_html_(self) -> str | None:
-        if (findings := self._shown()) is not None:
-            return page(findings_html(findings, self.index))
-        plain: str | None = pd.DataFrame(self)._repr_html_()  # type: ignore[operator]
-        return plain
-
-    def _shown(self) -> list[Finding] | None:
-        """The finding in each row; None if the table has become something else."""
-        if list(self.columns) != list(_FINDINGS):
-            return None
-        by_row = {(f.check, f.module, f.details, f.step): f for f in self._findings}
-        steps = (None if pd.isna(step) else step for step in self["step"])
-        rows = list(zip(self["check"], self["module"], self["details"], steps, strict=True))
-        return [by_row[row] for row in rows] if all(row in by_row for row in rows) else None
-
-
-def table(rows: Iterable[Sequence[Any]], columns: Columns, index: str | None) -> pd.DataFrame:
-    cells = list(zip(*rows, strict=True)) or [()] * len(columns)
-    series = {
-        name: pd.Series(list(column), dtype=dtype)
-        for (name, dtype), column in zip(columns.items(), cells, strict=True)
-    }
-    return pd.DataFrame(series).rename_axis(index)
 
 
 def steps_table(record: Record) -> pd.DataFrame:
@@ -111,20 +64,6 @@ def modules_table(record: Record) -> pd.DataFrame:
         for call in record.calls
     )
     return table(rows, _MODULES, "call")
-
-
-def findings_table(findings: Sequence[Finding]) -> pd.DataFrame:
-    rows = (
-        (
-            *(f.severity, f.check, f.step, f.op, f.module, f.site.file, f.site.line or None),
-            *(f.description, f.details, f.cause.text, f.cause.step, f.cause.origin, f.hint),
-            f.site.node,
-        )
-        for f in findings
-    )
-    frame = FindingsTable(table(rows, _FINDINGS, "finding"))
-    frame._findings = findings
-    return frame
 
 
 def with_gradients(steps: pd.DataFrame, gradients: Gradients) -> pd.DataFrame:

@@ -1,26 +1,33 @@
-"""One tensor as static HTML: statistics, a histogram and a heat map."""
+"""The report of one tensor: statistics, a histogram and a heat map."""
 
 import math
+from collections.abc import Iterator
 
 from tensorscope.record.notation import dtype_text, number_text, shape_text
-from tensorscope.record.steps import Statistics, Value
-from tensorscope.views.markup import Html, grid, heading, page, tag, unstyled
-from tensorscope.views.tensor_summary import HeatMap, Histogram
-from tensorscope.views.trace_html import STATISTICS_HEADINGS, statistics_cells
+from tensorscope.record.steps import Statistics
+from tensorscope.views.reports.markup import Html, tag, unstyled
+from tensorscope.views.reports.parts import Heading, HtmlOnly, Paragraph, Report, ReportPart
+from tensorscope.views.reports.table import STATISTICS_HEADINGS, StatisticsCells, Table, TableRow
+from tensorscope.views.tensor_summary import HeatMap, Histogram, TensorSummary
 
-MAX_CELLS = (24, 48)  # each is an element of the page
 
+def tensor_report(name: str, summary: TensorSummary) -> Report:
+    value, bars, heat = summary.value, summary.bars, summary.coarse
+    facts = [shape_text(value.shape), dtype_text(value.dtype), f"on {value.device}"]
+    numbers = StatisticsCells(stats := value.stats)
 
-def tensor_html(name: str, value: Value, bars: Histogram | None, heat: HeatMap | None) -> str:
-    facts = shape_text(value.shape), dtype_text(value.dtype), str(value.device)
-    stats = value.stats
-    if stats is None:
-        return page(heading(name, *facts), tag("div.note", "Its elements cannot be read."))
-    numbers = grid("rows", STATISTICS_HEADINGS, [tag("tr", statistics_cells(stats))])
-    return page(
-        heading(name, *facts, "magnitudes" if value.dtype.is_complex else ""),
-        tag("div.scroll", numbers, style="max-width:max-content"),
-        tag("div.figures", bars and _histogram(bars), heat and _heat_map(heat, stats)),
+    def pictures() -> Iterator[ReportPart | Html]:
+        if stats is None:
+            yield Paragraph("Its elements cannot be read.", "note")
+        else:
+            yield tag("div.figures", bars and _histogram(bars), heat and _heat_map(heat, stats))
+
+    asides = ["magnitudes"] * (value.dtype.is_complex and stats is not None)
+    return Report(
+        Heading(name, facts, "{} {}", " ", asides),
+        Table(STATISTICS_HEADINGS, [TableRow(numbers)], "snug", indent="") if stats else None,
+        HtmlOnly(pictures),
+        separator=": ",
     )
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from importlib.resources import files
 
 _STYLE = " ".join(files(__package__).joinpath("style.css").read_text(encoding="utf-8").split())
+_CODE = re.compile(r"`([^`]*)`")
 _SHAPE = re.compile(r"(\(\d+(?:, \d+){1,5}\))")
 
 
@@ -28,13 +29,13 @@ def tag(name: str, *children: object, **attributes: object) -> Html:
         for key, value in attributes.items()
         if value is not None
     )
-    return Html(f"<{element}{pairs}>{_joined(children)}</{element}>")
+    return Html(f"<{element}{pairs}>{joined(children)}</{element}>")
 
 
 def prose(text: str) -> Html:
-    """A sentence in which backticks mark code."""
-    pieces = enumerate(text.split("`"))
-    return _joined(tag("code", x) if index % 2 else _unbroken_shapes(x) for index, x in pieces)
+    """A sentence in which pairs of backticks mark code."""
+    pieces = enumerate(_CODE.split(text))
+    return joined(tag("code", x) if index % 2 else _unbroken_shapes(x) for index, x in pieces)
 
 
 def unstyled(text: str) -> Html:
@@ -42,35 +43,24 @@ def unstyled(text: str) -> Html:
     return tag("span.unstyled", text)
 
 
-def grid(name: str, headings: Iterable[str], rows: Iterable[Html]) -> Html:
-    """A table. A heading may end in a class, as in "min.num"."""
-    cells = (tag(f"th.{x.partition('.')[2]}", x.partition(".")[0], scope="col") for x in headings)
-    return tag(f"table.{name}", tag("thead", tag("tr", cells)), tag("tbody", rows))
-
-
-def heading(title: str, *facts: object) -> Html:
-    shown = ((unstyled(" · "), tag("span.fact", fact)) for fact in facts if fact)
-    return tag("div.heading", tag("b.title", title), shown)
-
-
-def page(*children: object) -> str:
+def page(*children: object) -> Html:
     """The extra classes keep MathJax from reading a `$` in the user's text."""
     classes = "ts-page tex2jax_ignore mathjax_ignore"
-    return f'<div class="{classes}"><style>{_STYLE}</style>{_joined(children)}</div>'
+    return Html(f'<div class="{classes}"><style>{_STYLE}</style>{joined(children)}</div>')
+
+
+def joined(children: Iterable[object]) -> Html:
+    return Html("".join(_markup(child) for child in children if child is not None))
 
 
 def _unbroken_shapes(text: str) -> Html:
     pieces = enumerate(_SHAPE.split(text))
-    return _joined(tag("span.unbroken", x) if index % 2 else x for index, x in pieces)
-
-
-def _joined(children: Iterable[object]) -> Html:
-    return Html("".join(_markup(child) for child in children if child is not None))
+    return joined(tag("span.unbroken", x) if index % 2 else x for index, x in pieces)
 
 
 def _markup(child: object) -> str:
     if isinstance(child, Html):
         return child
     if isinstance(child, Iterable) and not isinstance(child, str):
-        return _joined(child)
+        return joined(child)
     return html.escape(str(child))

@@ -1,0 +1,1 @@
+"""What each object shows of itself: one tree of parts, rendered as text or as HTML."""

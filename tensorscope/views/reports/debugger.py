@@ -1,0 +1,137 @@
+"""The report of a debugger: where it is, and the tensors there."""
+
+import linecache
+import textwrap
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from tensorscope.record.notation import counted
+from tensorscope.record.steps import Value
+from tensorscope.stepping.breakpoints import Trap
+from tensorscope.stepping.session import Session
+from tensorscope.torch_compat.nesting import main_tensors
+from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.sites import site_at
+from tensorscope.tracing.source import place
+from tensorscope.tracing.statistics import statistics
+from tensorscope.views.reports.findings import FindingList
+from tensorscope.views.reports.parts import (
+    Heading,
+    PlainText,
+    Report,
+    SourceLines,
+    gap_parts,
+    note_parts,
+)
+from tensorscope.views.reports.table import VALUE_HEADINGS, Table, TableCell, TableRow, ValueCells
+from tensorscope.views.verdict import Badge, run_verdict
+
+_CONTEXT = 2  # lines on each side
+_MAX_TENSORS = 4  # inputs, and outputs
+
+
+def debugger_report(session: Session[Any], frame: FrameType | None) -> Report:
+    run = session.run.run
+    verdict = run_verdict(run)
+    badges = [Badge("warning", reason) for reason in reasons_of(session)]
+    if run.finished or verdict.gaps:  # "Step 3" already says that the rest is still to come
+        badges += [Badge(level, f"[{text}]") for level, text in verdict.badges]
+    title = " ".join(filter(None, position_of(session)))
+    tensors = [
+        TableRow(TableCell(label, "strong" * label.startswith("out")), ValueCells(value))
+        for label, value in tensors_of(session)
+    ]
+    return Report(
+        Heading(title, [*badges, _place(frame)], "{} {}", separator=" "),
+        _source(frame),
+        Table(["", *VALUE_HEADINGS], tensors, style="", separator=" "),
+        *gap_parts(verdict.gaps),
+        FindingList(run.findings(), separator="\n"),
+        *note_parts(run.record.notes),
+        separator="\n",
+    )
+
+
+def source_text(frame: FrameType | None) -> str:
+    lines = (
+        f"{'->' if here else '  '} {number:4} {text}" for number, text, here in excerpt_of(frame, 5)
+    )
+    return PlainText("\n".join(lines))
+
+
+def breakpoint_text(trap: Trap) -> str:
+    where = "on entering" if trap.on_entry else "at"
+    parts = [f"Breakpoint {trap.number} {where} {trap.target.selector}"]
+    if trap.when is not None:
+        parts.append(f"when {getattr(trap.when, '__name__', trap.when)}")
+    parts += [f"on hit {trap.hit}" if trap.hit else "", "" if trap.enabled else "disabled"]
+    return ", ".join(filter(None, parts))
+
+
+def position_of(session: Session[Any]) -> tuple[str, str]:
+    """What has just happened, and where."""
+    record, steps = session.run.run.record, counted(session.position + 1, "step")
+    if session.is_running:
+        return "Running", f"after {steps}"
+    if session.pause is None:
+        failed = session.run.run.error is not None or session.run.hooks.error is not None
+        return (
+            "Stopped" if session.stopped else "Failed" if failed else "Finished",
+            f"after {steps}",
+        )
+    event = session.pause.event
+    module = event.call.path if event.call else ""
+    inside, after = f"in {module}" if module else "", f"after step {session.position}"
+    if event.kind == "op":
+        return (
+            f"Step {session.position}: {record.steps[-1].op}{' raised' if event.error else ''}",
+            inside,
+        )
+    if event.kind in ("tap", "node"):
+        title = f"{event.kind.capitalize()} {event.name.partition(':')[2]}"
+        return title, f"{inside} {after}".strip()
+    return f"{'Entering' if event.kind == 'entry' else 'Leaving'} {module or 'the model'}", after
+
+
+def reasons_of(session: Session[Any]) -> list[str]:
+    traps = session.pause.traps if session.pause else []
+    return [f"[breakpoint {x.number}]" for x in traps] + (
+        ["[edited]"] if session.draft.changes() else []
+    )
+
+
+def tensors_of(session: Session[Any]) -> Iterator[tuple[str, Value]]:
+    if session.pause is None:
+        return
+    event = session.pause.event
+    inputs = [] if event.kind == "tap" else main_tensors(event.arguments)
+    keywords = {id(x): name for name, x in event.arguments[1].items()} if inputs else {}
+    for side, tensors in (("in", inputs), ("out", main_tensors(session.draft.output))):
+        for index, tensor in enumerate(tensors[:_MAX_TENSORS]):
+            value = describe(tensor)
+            value.stats = statistics(tensor)
+            which = keywords.get(id(tensor), index) if side == "in" else index
+            yield f"{side} {which}" if len(tensors) > 1 else side, value
+
+
+def _place(frame: FrameType | None) -> str:
+    return f"({place(site_at(frame, frame.f_lineno, frame.f_lasti))})" if frame else ""
+
+
+def excerpt_of(frame: FrameType | None, context: int = _CONTEXT) -> list[tuple[int, str, bool]]:
+    """Each line's number and text, and whether it is the current one. Within the function."""
+    if frame is None:
+        return []
+    code, here = frame.f_code, frame.f_lineno
+    last = max((line or 0 for _, line, _, _ in code.co_positions()), default=here)
+    numbers = range(max(code.co_firstlineno, here - context), min(last, here + context) + 1)
+    text = textwrap.dedent("".join(linecache.getline(code.co_filename, n) for n in numbers))
+    return [(n, line, n == here) for n, line in zip(numbers, text.splitlines(), strict=False)]
+
+
+def _source(frame: FrameType | None) -> SourceLines | None:
+    if not (excerpt := excerpt_of(frame)):
+        return None
+    current = next((at for at, (_, _, is_here) in enumerate(excerpt) if is_here), None)
+    return SourceLines([text for _, text, _ in excerpt], current, excerpt[0][0], indent="  ")

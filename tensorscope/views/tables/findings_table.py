@@ -1,0 +1,98 @@
+"""The DataFrame of findings. Its columns are public."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, Self
+
+import pandas as pd
+
+from tensorscope.errors import UsageError
+from tensorscope.record.findings import Finding
+from tensorscope.record.notation import counted
+from tensorscope.views.reports.findings import FindingList
+from tensorscope.views.reports.parts import Banner, Report, gap_parts
+from tensorscope.views.tables.typed_frame import Columns, table
+from tensorscope.views.verdict import Badge, Verdict
+
+_MAX_IN_FULL = 50  # findings in plain text
+_COLUMNS: Columns = {"severity": "str", "check": "str", "step": "Int64", "op": "str"}
+_COLUMNS |= {"module": "str", "file": "str", "line": "Int64", "description": "str"}
+_COLUMNS |= {"details": "str", "cause": "str", "cause_step": "Int64", "origin": "str"}
+_COLUMNS |= {"hint": "str", "node": "str"}
+
+
+class FindingsTable(pd.DataFrame):
+    """A DataFrame that shows its rows in full, with their diagrams, while it has its columns."""
+
+    _metadata = ["_findings", "_verdict"]  # noqa: RUF012  pandas gives these to filtered tables
+    _findings: Sequence[Finding] = ()
+    _verdict: Verdict | None = None
+
+    @classmethod
+    def of(cls, findings: Sequence[Finding], verdict: Verdict | None) -> Self:
+        rows = (
+            (
+                *(f.severity, f.check, f.step, f.op, f.module, f.site.file, f.site.line or None),
+                *(f.description, f.details, f.cause.text, f.cause.step, f.cause.origin, f.hint),
+                f.site.node,
+            )
+            for f in findings
+        )
+        frame = cls(table(rows, _COLUMNS, "finding"))
+        frame._findings, frame._verdict = findings, verdict
+        return frame
+
+    @property
+    def _constructor(self) -> type["FindingsTable"]:
+        return FindingsTable
+
+    def __repr__(self) -> str:
+        if (findings := self._shown()) is not None and len(findings) <= _MAX_IN_FULL:
+            return self._report(findings).text()
+        return "\n\n".join(filter(None, [self._report(None).text(), super().__repr__()]))
+
+    def _repr_html_(self) -> str | None:
+        if (findings := self._shown()) is not None:
+            return self._report(findings).html()
+        plain: str | None = pd.DataFrame(self)._repr_html_()  # type: ignore[operator]
+        caveats = self._report(None)
+        return plain and (caveats.html() + plain if caveats.parts else plain)
+
+    def _report(self, findings: Sequence[Finding] | None) -> Report:
+        """The rows, under whatever the run's verdict says that they do not."""
+        verdict = self._verdict or Verdict(())
+        badges = [x for x in verdict.badges if x.level == "incomplete"]
+        if not self._findings:
+            badges = [x for x in verdict.badges if x.level != "good"]
+        if findings is not None and not (findings or badges):
+            # A filter that leaves no row does not make the run a good one.
+            badges = [Badge("warning" if self._findings else "good", "no findings")]
+        return Report(
+            Banner(badges) if badges else None,
+            *gap_parts(verdict.gaps),
+            FindingList(findings, self.index) if findings else None,
+        )
+
+    def _shown(self) -> list[Finding] | None:
+        """The finding in each row; None if the table has become something else."""
+        if list(self.columns) != list(_COLUMNS):
+            return None
+        by_row = {(f.check, f.module, f.details, f.step): f for f in self._findings}
+        steps = (None if pd.isna(step) else step for step in self["step"])
+        rows = list(zip(self["check"], self["module"], self["details"], steps, strict=True))
+        return [by_row[row] for row in rows] if all(row in by_row for row in rows) else None
+
+
+def findings_table(findings: Sequence[Finding], verdict: Verdict | None = None) -> pd.DataFrame:
+    """`verdict` is that of the run that they are from, if there was one."""
+    return FindingsTable.of(findings, verdict)
+
+
+def finding_at(findings: Sequence[Finding], row: int | pd.Series) -> Finding:
+    """The finding that a row of the table, or a row's number, stands for."""
+    number: Any = row.name if isinstance(row, pd.Series) else getattr(row, "Index", row)
+    try:
+        return findings[operator.index(number)]
+    except (TypeError, IndexError):
+        count = counted(len(findings), "finding")
+        raise UsageError(f"There is no finding {number!r}: this trace has {count}.") from None
