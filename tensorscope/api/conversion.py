@@ -16,9 +16,9 @@ def convert(path: str | os.PathLike[str], folder: str | os.PathLike[str]) -> Pat
     >>> from encoder.model import Model
     >>> (hidden,) = Model()(input_ids=ids, attention_mask=mask)
     """
-    from tensorscope.onnx.convert.output_folder import check_free, write
+    from tensorscope.codegen.output_folder import check_free, write
     from tensorscope.onnx.convert.source import convert_model
-    from tensorscope.onnx.reader.model_reader import check_external_data, read_model
+    from tensorscope.onnx.model_file import check_external_data, read_model
 
     path, folder = _as_path(path, "an ONNX file"), _as_path(folder, "a folder")
     try:

@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import nn
 
+from tensorscope.codegen.names import Namespace
 from tensorscope.errors import SaveError, UsageError
 from tensorscope.extraction.assembly import Parts, assemble, flattened
 from tensorscope.extraction.bodies import Twin
-from tensorscope.extraction.gradient import Rule, call_with_gradient
+from tensorscope.extraction.custom_gradient import Rule, call_with_gradient
 from tensorscope.extraction.regions import cluster_region, region_between
 from tensorscope.extraction.signature import (
     Port,
@@ -23,7 +24,6 @@ from tensorscope.extraction.signature import (
     binding_findings,
     shape_of,
 )
-from tensorscope.onnx.lowering.identifiers import Namespace
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted
 from tensorscope.record.paths import file_to_write
@@ -109,7 +109,7 @@ class Function(nn.Module):
             raise ArgumentError(self.name, wrong)
         is_local = self in _LOCAL_NAMES.get({}) and torch.compiler.is_exporting()
         if is_local and not self._faults(inputs, any_size=False):
-            from tensorscope.extraction.exporting import call_of
+            from tensorscope.extraction.onnx_export import call_of
 
             return call_of(_LOCAL_NAMES.get()[self], self.signature, inputs)
         try:
@@ -126,14 +126,14 @@ class Function(nn.Module):
 
         >>> block.to_onnx("block.onnx")
         """
-        from tensorscope.extraction import exporting
+        from tensorscope.extraction import onnx_export
 
         target = file_to_write(path, f"{self.name}.onnx")
         if os.path.isdir(target):
             raise UsageError(f"{target} is a folder. Name a file, such as {self.name}.onnx.")
         program = self._export(None)
         try:
-            exporting.save(program, target.resolve())
+            onnx_export.save(program, target.resolve())
         except OSError as error:
             raise SaveError(f"{target} could not be written: {error.strerror}.") from error
         return target
@@ -151,7 +151,7 @@ class Function(nn.Module):
         """
         import onnx
 
-        from tensorscope.extraction import exporting
+        from tensorscope.extraction import onnx_export
 
         if not isinstance(model, onnx.ModelProto):
             raise UsageError(
@@ -160,12 +160,12 @@ class Function(nn.Module):
         wiring = [[x] if isinstance(x, str) else list(x or ()) for x in (inputs, outputs)]
         is_called = inputs is not None or outputs is not None
         if is_called:
-            exporting.check_wiring(model.graph, self.signature, *wiring)
+            onnx_export.check_wiring(model.graph, self.signature, *wiring)
         known = list(model.functions)
-        function = self._define(exporting.opset_of(model), known)
-        exporting.install(model, function, known)
+        function = self._define(onnx_export.opset_of(model), known)
+        onnx_export.install(model, function, known)
         if is_called:
-            exporting.add_call(model.graph, function.name, *wiring)
+            onnx_export.add_call(model.graph, function.name, *wiring)
         return function
 
     def close(self) -> None:
@@ -206,7 +206,7 @@ class Function(nn.Module):
         ]
 
     def _export(self, opset: int | None) -> Any:
-        from tensorscope.extraction.exporting import export
+        from tensorscope.extraction.onnx_export import export
 
         signature, examples = self.signature, self.example_inputs
         if isinstance(self.body, Twin):
@@ -217,7 +217,7 @@ class Function(nn.Module):
         return export(self.body, signature, examples, opset)
 
     def _define(self, opset: int | None, known: list["onnx.FunctionProto"]) -> "onnx.FunctionProto":
-        from tensorscope.extraction import exporting
+        from tensorscope.extraction import onnx_export
 
         inner = [x for x in self.body.modules() if isinstance(x, Function)]
         token = _LOCAL_NAMES.set({x: x._define(opset, known).name for x in inner})
@@ -226,13 +226,13 @@ class Function(nn.Module):
         finally:
             _LOCAL_NAMES.reset(token)
         exported = program.model_proto
-        if opset not in (None, written := exporting.opset_of(exported)):
+        if opset not in (None, written := onnx_export.opset_of(exported)):
             raise UsageError(
                 f"The model has opset {opset}, and torch can only write {self.name} in {written}. "
                 "Convert the model first, with onnx.version_converter."
             )
         known += [x for x in exported.functions if x not in known]
-        return exporting.as_function(exported, self.name, known)
+        return onnx_export.as_function(exported, self.name, known)
 
 
 def extract(

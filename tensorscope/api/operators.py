@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from tensorscope.errors import LoadError, UsageError
 from tensorscope.onnx.lowering import registry
 from tensorscope.onnx.lowering.node import Node, RefusalError
-from tensorscope.onnx.lowering.values import Value
+from tensorscope.onnx.lowering.symbols import Value
 
 _Writer = TypeVar("_Writer", bound=Callable[..., Any])
 

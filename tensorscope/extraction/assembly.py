@@ -11,8 +11,8 @@ from torch import nn
 
 from tensorscope.errors import ReplayError, UsageError, warn
 from tensorscope.extraction.bodies import Transcript, Twin
-from tensorscope.extraction.cutter import Cutter, Entry, Output, ran_fused
 from tensorscope.extraction.listing import Listing, write_listing
+from tensorscope.extraction.region_recorder import Cutter, Entry, Output, ran_fused
 from tensorscope.extraction.regions import Region, cluster_region
 from tensorscope.extraction.statements import Statement, Variable, copied, needed, outside
 from tensorscope.hooks.edits import Edits

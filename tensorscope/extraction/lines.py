@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tensorscope.extraction.spelling import Speller
+from tensorscope.codegen.names import Namespace
 from tensorscope.extraction.statements import Statement, Variable
-from tensorscope.onnx.lowering.identifiers import Namespace
+from tensorscope.extraction.torch_calls import Speller
 from tensorscope.record.notation import dtype_text, shape_text, shortened
 from tensorscope.record.steps import Step, Value
 from tensorscope.torch_compat.global_state import Modes

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tensorscope.codegen.names import Namespace
 from tensorscope.extraction.lines import (
     IMPORTS,
     INDENT,
@@ -18,9 +19,8 @@ from tensorscope.extraction.lines import (
     in_blocks,
     whereabouts,
 )
-from tensorscope.extraction.spelling import Code, Speller
 from tensorscope.extraction.statements import Statement, Variable, outside
-from tensorscope.onnx.lowering.identifiers import Namespace
+from tensorscope.extraction.torch_calls import Code, Speller
 from tensorscope.record.notation import shape_text
 from tensorscope.torch_compat.nesting import mapped
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tensorscope.errors import SaveError, UsageError
-from tensorscope.extraction.reproducing.folder import check_free, deliver
+from tensorscope.extraction.reproducing.confirmation import check_free, deliver
 from tensorscope.extraction.reproducing.planning import can_be_reproduced, plan
 from tensorscope.record.findings import Finding
 from tensorscope.record.paths import given_path

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tensorscope.api.trace import run_of
-from tensorscope.extraction.reproducing import folder
+from tensorscope.extraction.reproducing import confirmation
 from tensorscope.extraction.reproducing.planning import plan
 from tensorscope.session.reproducer import reproducible_finding
 
@@ -17,7 +17,7 @@ def rehearsed(trace, directory, row=None):
     run = run_of(trace)
     found = reproducible_finding(run, None if row is None else run.findings()[row])
     reproducer = plan(run.require_replayer(), found, trace.error)
-    folder.write(reproducer.script, directory)
+    confirmation.write(reproducer.script, directory)
     text = reproducer.script.text
     with torch.random.fork_rng(), pytest.raises(Exception) as raised:  # noqa: PT011
         runpy.run_path(str(directory / "repro.py"))

@@ -24,7 +24,7 @@ import torch
 
 import tensorscope as ts
 from tensorscope.errors import LoadError, UnsupportedError
-from tensorscope.onnx.reader.model_reader import read_model
+from tensorscope.onnx.model_file import read_model
 from tensorscope.onnx.reader.weights import to_torch
 from tensorscope.onnx.runtime.generated_model import build
 

@@ -14,11 +14,11 @@ import torch
 from onnx import helper
 
 import tensorscope as ts
+from tensorscope.codegen.function_source import preamble
 from tensorscope.errors import LoadError, UsageError
 from tensorscope.onnx.lowering import registry
-from tensorscope.onnx.lowering.function_source import preamble
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import literal
+from tensorscope.onnx.lowering.symbols import literal
 from tests.onnx.conformance import generate
 from tests.onnx.oracle import Const, check_model, check_node, floats, one_node
 

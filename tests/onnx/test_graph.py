@@ -7,7 +7,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from tensorscope.onnx.hierarchy.structure import MAX_COPIED, structure_of
-from tensorscope.onnx.reader.model_reader import read_model
+from tensorscope.onnx.model_file import read_model
 from tensorscope.record.graph import Attachment, Cluster, Port
 from tests.onnx import files
 from tests.onnx.files import external, function, graph, node, value, write

@@ -13,7 +13,7 @@ from tensorscope.errors import LoadError
 from tensorscope.onnx.hierarchy.parameters import places
 from tensorscope.onnx.hierarchy.scopes import origins
 from tensorscope.onnx.hierarchy.structure import structure_of
-from tensorscope.onnx.reader.model_reader import check_external_data, read_model
+from tensorscope.onnx.model_file import check_external_data, read_model
 from tensorscope.onnx.reader.weights import to_torch, weight_rows
 from tests.onnx import files
 from tests.onnx.files import external, function, graph, node, value, with_weights, write

@@ -10,7 +10,7 @@ from torch import nn
 
 from tensorscope.onnx.hierarchy.parameters import places
 from tensorscope.onnx.hierarchy.scopes import origins, root_class
-from tensorscope.onnx.reader.model_reader import read_model
+from tensorscope.onnx.model_file import read_model
 from tensorscope.onnx.reader.weights import to_torch
 from tests.onnx.files import graph, node, write
 

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from tensorscope.errors import LoadError
 from tensorscope.onnx.hierarchy.parameters import places
 from tensorscope.onnx.hierarchy.scopes import origins
-from tensorscope.onnx.reader.model_reader import read_model
+from tensorscope.onnx.model_file import read_model
 from tensorscope.onnx.reader.weights import Weight, to_torch, torch_dtype, weight_rows
 from tests.onnx.files import external, graph, node, with_weights, write
 

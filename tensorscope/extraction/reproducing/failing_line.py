@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from tensorscope.errors import ReplayError
-from tensorscope.extraction.reproducing.stand_ins import is_importable
-from tensorscope.extraction.spelling import Speller, torch_path
+from tensorscope.extraction.reproducing.stubs import is_importable
+from tensorscope.extraction.torch_calls import Speller, torch_path
 from tensorscope.record.steps import Site
 from tensorscope.tracing.source import expression, place
 

@@ -11,7 +11,7 @@ from tensorscope.checks.expectations import EXPECTED_FINITE
 from tensorscope.checks.gradients import BACKWARD_ERROR, NONFINITE_GRADIENT, overwriter
 from tensorscope.checks.numerics.wording import ABSORBED, NONFINITE, NONFINITE_SOURCE
 from tensorscope.extraction.regions import ancestors
-from tensorscope.extraction.reproducing import scenes
+from tensorscope.extraction.reproducing import failure_cases
 from tensorscope.extraction.reproducing.script import Script, write_script
 from tensorscope.extraction.statements import outside
 from tensorscope.record.findings import Finding
@@ -65,11 +65,11 @@ def _attempt(
     if step is not None:
         if writes_in_place(step) and step.operands and most:  # it may be refused for being a view
             before += sorted(ancestors(record, step.operands[:1], ()))[-2:]
-        scene = scenes.raising_op(replayer, before, step.index)
+        scene = failure_cases.raising_op(replayer, before, step.index)
     elif last is not None and last.failed and last.stop == len(record.steps):
-        scene = scenes.raising_code(replayer, before, last)
+        scene = failure_cases.raising_code(replayer, before, last)
     else:
-        scene = scenes.raising_body(error)
+        scene = failure_cases.raising_body(error)
     if isinstance(error, OutOfRangeError):
         failure = re.compile("(Index|Runtime)Error: ")
         return Reproducer(write_script(_on_the_cpu(scene), found), failure)
@@ -77,7 +77,7 @@ def _attempt(
     return Reproducer(write_script(scene, found), failure)
 
 
-def _on_the_cpu(scene: scenes.Scene) -> scenes.Scene:
+def _on_the_cpu(scene: failure_cases.Scene) -> failure_cases.Scene:
     """Untraced, a GPU would report this late and in no words, and the CPU says what is wrong."""
 
     def moved(item: torch.device | str) -> object:
@@ -103,7 +103,7 @@ def _nonfinite(
     masks = (
         [] if found.cause.origin else _nonfinite_ancestors(replayer.record, steps[first], most // 3)
     )
-    scene = scenes.nonfinite_op(replayer, {*masks, *onwards}, first)
+    scene = failure_cases.nonfinite_op(replayer, {*masks, *onwards}, first)
     assert scene.nonfinite is not None
     stats = scene.nonfinite[1]
     nan, inf = (r"[1-9]\d*" if count else "0" for count in (stats.nan, stats.inf))
@@ -116,12 +116,12 @@ def _backward(replayer: Replayer, found: Finding, step: Step) -> Reproducer:
     raised = found.details if found.check == BACKWARD_ERROR.code else ""
     if _is_backward(step):
         loss = step.operands[0]
-        step, error = scenes.faulty_in_backward(replayer, loss)
+        step, error = failure_cases.faulty_in_backward(replayer, loss)
         raised = f"{type(error).__name__}: {error}" if error else ""
     steps = {step.index}
     if raised and (writer := overwriter(step, record)):
         steps |= {writer.index, *ancestors(record, writer.operands[:1], range(step.index + 1))}
-    script = write_script(scenes.backward_of(replayer, steps, step.index, loss), found)
+    script = write_script(failure_cases.backward_of(replayer, steps, step.index, loss), found)
     # The rest of autograd's message counts writes and names nodes, and a part has fewer of those.
     failure = re.escape(raised[:80]).replace("'", ".") or "AssertionError: the backward of"
     return Reproducer(script, re.compile(failure))

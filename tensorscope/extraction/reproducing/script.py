@@ -21,11 +21,11 @@ from tensorscope.extraction.lines import (
     kind_text,
     whereabouts,
 )
-from tensorscope.extraction.reproducing.data import Data
-from tensorscope.extraction.reproducing.scenes import Scene
-from tensorscope.extraction.reproducing.stand_ins import is_importable, layer_code, stand_in
-from tensorscope.extraction.spelling import Speller
+from tensorscope.extraction.reproducing.data_file import Data
+from tensorscope.extraction.reproducing.failure_cases import Scene
+from tensorscope.extraction.reproducing.stubs import is_importable, layer_code, stand_in
 from tensorscope.extraction.statements import Variable
+from tensorscope.extraction.torch_calls import Speller
 from tensorscope.record.findings import Finding
 from tensorscope.tracing.source import place
 

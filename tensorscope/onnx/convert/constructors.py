@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from tensorscope.onnx.lowering.values import literal
+from tensorscope.onnx.lowering.symbols import literal
 
 REPEATED = "*"
 """The callee of a stretch of equal members. Its one argument is their number."""

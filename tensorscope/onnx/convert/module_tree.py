@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from tensorscope.onnx.convert.layers import Layer
-from tensorscope.onnx.convert.units import Path
-from tensorscope.onnx.lowering.identifiers import Namespace
+from tensorscope.codegen.names import Namespace
+from tensorscope.onnx.convert.node_code import Path
+from tensorscope.onnx.convert.patterns.layers import Layer
 from tensorscope.onnx.lowering.program import Block, Statement
-from tensorscope.onnx.lowering.values import Value
+from tensorscope.onnx.lowering.symbols import Value
 
 _RESERVED = frozenset([*dir(nn.Module()), *keyword.kwlist])
 _RESERVED_IN_LISTS = frozenset(dir(nn.Sequential))

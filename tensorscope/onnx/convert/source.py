@@ -8,23 +8,23 @@ import onnx_ir as ir
 import torch
 from ruff import find_ruff_bin  # type: ignore[import-untyped]
 
-from tensorscope.onnx.convert import devices, scope_moves
-from tensorscope.onnx.convert.classes import Class, classes_of
-from tensorscope.onnx.convert.inliner import inline, tidy
-from tensorscope.onnx.convert.methods import method_name, outline
-from tensorscope.onnx.convert.module_placement import house
+from tensorscope.codegen.function_source import IMPORTS, preamble
+from tensorscope.codegen.names import Namespace
 from tensorscope.onnx.convert.module_tree import Member, Module
-from tensorscope.onnx.convert.name_hints import meanings_of
-from tensorscope.onnx.convert.pattern_rewriter import rewrite
-from tensorscope.onnx.convert.stored import content
-from tensorscope.onnx.convert.units import Unit, units_of
-from tensorscope.onnx.convert.unused_removal import prune
-from tensorscope.onnx.convert.variable_names import Variables
-from tensorscope.onnx.lowering.function_source import IMPORTS, preamble
-from tensorscope.onnx.lowering.identifiers import Namespace
+from tensorscope.onnx.convert.node_code import Unit, units_of
+from tensorscope.onnx.convert.passes import devices, scope_moves
+from tensorscope.onnx.convert.passes.classes import Class, classes_of
+from tensorscope.onnx.convert.passes.inliner import inline, tidy
+from tensorscope.onnx.convert.passes.methods import method_name, outline
+from tensorscope.onnx.convert.passes.module_placement import house
+from tensorscope.onnx.convert.passes.name_hints import meanings_of
+from tensorscope.onnx.convert.passes.unused_removal import prune
+from tensorscope.onnx.convert.passes.variable_names import Variables
+from tensorscope.onnx.convert.patterns.rewriter import rewrite
+from tensorscope.onnx.convert.state_tensors import content
 from tensorscope.onnx.lowering.printer import INDENT, body_lines, compiled, free_names
 from tensorscope.onnx.lowering.program import Block, Program, SourceNode, Statement
-from tensorscope.onnx.lowering.values import arguments, literal, spell
+from tensorscope.onnx.lowering.symbols import arguments, literal, spell
 
 WEIGHTS = "weights.safetensors"
 

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from tensorscope.onnx.graph_walk import graphs
 from tensorscope.onnx.hierarchy.scopes import Origin, shared
-from tensorscope.onnx.reader.names import Namer
+from tensorscope.onnx.reader.text import Namer
 
 _LEAST_CONSTANT = 1024  # elements; some exporters keep their weights in Constant nodes
 _RENAMED = re.compile(r"(onnx::\w+?_\d+|val_\d+|_v_\d+|\d+)(_quantized|_scale|_zero_point)?")

@@ -10,8 +10,8 @@ import onnx_ir as ir
 
 from tensorscope.onnx.graph_walk import graphs, subgraphs
 from tensorscope.onnx.hierarchy.slash_names import SlashNames
-from tensorscope.onnx.limits import MAX_NESTED
-from tensorscope.onnx.reader.names import Namer, text
+from tensorscope.onnx.reader.limits import MAX_NESTED
+from tensorscope.onnx.reader.text import Namer, text
 from tensorscope.record.graph import Cluster
 
 Calls = tuple[Cluster, ...]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from tensorscope.onnx.limits import MAX_NESTED
+from tensorscope.onnx.reader.limits import MAX_NESTED
 
 Parts = tuple[str, ...]
 

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from tensorscope.onnx.graph_walk import subgraphs
 from tensorscope.onnx.hierarchy.parameters import places
 from tensorscope.onnx.hierarchy.scopes import Calls, origins, root_class, shared
-from tensorscope.onnx.reader.names import Namer, text
+from tensorscope.onnx.reader.text import Namer, text
 from tensorscope.onnx.reader.weights import byte_count, dtype_name
 from tensorscope.record.graph import Attachment, Attribute, Cluster, Node, Port, Shape, Structure
 

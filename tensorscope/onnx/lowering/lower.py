@@ -9,7 +9,6 @@ from onnx.defs import OpSchema
 
 from tensorscope.errors import LoadError, UnsupportedError
 from tensorscope.onnx.hierarchy.scopes import Calls, Origin, origins
-from tensorscope.onnx.limits import MAX_NESTED, MAX_NODES
 from tensorscope.onnx.lowering import schemas
 from tensorscope.onnx.lowering.node import Node, RefusalError, refusing_malformed
 from tensorscope.onnx.lowering.program import Program, SourceNode
@@ -24,7 +23,8 @@ from tensorscope.onnx.lowering.registry import (
     registered,
 )
 from tensorscope.onnx.lowering.schemas import Attributes, Inputs
-from tensorscope.onnx.lowering.values import Value
+from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.reader.limits import MAX_NESTED, MAX_NODES
 
 _Results = Sequence[str | Value | None]
 

@@ -11,7 +11,7 @@ import torch
 from tensorscope.errors import TensorscopeError
 from tensorscope.onnx.lowering.program import SourceNode
 from tensorscope.onnx.lowering.program_builder import Draft
-from tensorscope.onnx.lowering.values import SMALL, Code, Value, arguments, dtype_in_torch, literal
+from tensorscope.onnx.lowering.symbols import SMALL, Code, Value, arguments, dtype_in_torch, literal
 from tensorscope.record.notation import shortened
 
 _Choice = TypeVar("_Choice")

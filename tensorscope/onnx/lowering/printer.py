@@ -8,11 +8,11 @@ from types import CodeType
 
 from torch import nn
 
+from tensorscope.codegen.function_source import names_in, preamble
+from tensorscope.codegen.names import Namespace
 from tensorscope.errors import LoadError
-from tensorscope.onnx.lowering.function_source import names_in, preamble
-from tensorscope.onnx.lowering.identifiers import Namespace
 from tensorscope.onnx.lowering.program import Block, Program, SourceNode, Statement, walk
-from tensorscope.onnx.lowering.values import Value, arguments, literal, spell
+from tensorscope.onnx.lowering.symbols import Value, arguments, literal, spell
 from tensorscope.onnx.reader.weights import torch_dtype
 
 INDENT = "    "

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorscope.onnx.hierarchy.scopes import Calls
-from tensorscope.onnx.lowering.values import Value, mentioned, spell
+from tensorscope.onnx.lowering.symbols import Value, mentioned, spell
 
 
 @dataclass(frozen=True, eq=False)

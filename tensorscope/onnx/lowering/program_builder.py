@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from tensorscope.onnx.lowering.program import Block, SourceNode, Statement
-from tensorscope.onnx.lowering.values import Value
+from tensorscope.onnx.lowering.symbols import Value
 
 TRAINABLE = {ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
 

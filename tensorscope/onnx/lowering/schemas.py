@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from tensorscope.onnx.lowering.values import Value, to_python
+from tensorscope.onnx.lowering.symbols import Value, to_python
 
 Attributes = Mapping[str, ir.Attr]
 Inputs = Sequence[Value | None]

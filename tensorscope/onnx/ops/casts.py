@@ -5,7 +5,7 @@ import torch
 
 from tensorscope.onnx.lowering.node import Node
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import Value
+from tensorscope.onnx.lowering.symbols import Value
 
 _T = ir.DataType
 _SMALL_FLOATS = {  # the bits after the point, the least normal exponent and the largest value

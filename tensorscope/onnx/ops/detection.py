@@ -7,7 +7,7 @@ import torch
 
 from tensorscope.onnx.lowering.node import Node
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import Value
+from tensorscope.onnx.lowering.symbols import Value
 
 
 @operator("NonMaxSuppression", since=10)

@@ -4,7 +4,7 @@ import torch
 
 from tensorscope.onnx.lowering.node import Node
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import Value
+from tensorscope.onnx.lowering.symbols import Value
 from tensorscope.onnx.ops.unsigned import WIDE_UNSIGNED
 
 _METHODS = (

@@ -8,7 +8,7 @@ import torch
 
 from tensorscope.onnx.lowering.node import Node
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import Code, Value, literal
+from tensorscope.onnx.lowering.symbols import Code, Value, literal
 from tensorscope.onnx.reader.weights import to_numpy
 
 ML = "ai.onnx.ml"

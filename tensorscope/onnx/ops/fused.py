@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from tensorscope.onnx.lowering.node import Node
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import Code, Value, literal
+from tensorscope.onnx.lowering.symbols import Code, Value, literal
 from tensorscope.onnx.ops.convolutions import conv
 from tensorscope.onnx.ops.recurrent import ACTIVATIONS, named_activation
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from tensorscope.onnx.lowering.node import Node
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import Code, Value
+from tensorscope.onnx.lowering.symbols import Code, Value
 from tensorscope.onnx.ops.attention import (
     attend,
     attention_bias,

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from tensorscope.onnx.lowering.node import Node
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import Code, Value, literal
+from tensorscope.onnx.lowering.symbols import Code, Value, literal
 from tensorscope.onnx.ops.fused import MICROSOFT, like
 from tensorscope.onnx.ops.pooling import average_pool
 from tensorscope.onnx.ops.quantization import quantize_dynamically, round_to_integers

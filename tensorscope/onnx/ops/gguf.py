@@ -4,7 +4,7 @@ import torch
 
 from tensorscope.onnx.lowering.node import Node
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import Code, Value
+from tensorscope.onnx.lowering.symbols import Code, Value
 
 _BLOCK_BYTES = {"q4_0": 18, "q4_1": 20, "q5_0": 22, "q5_1": 24, "q8_0": 34, "q8_1": 36}
 _BLOCK_BYTES |= {"iq4_nl": 18, "mxfp4": 17}

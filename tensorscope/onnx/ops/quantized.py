@@ -4,7 +4,7 @@ import torch
 
 from tensorscope.onnx.lowering.node import Node
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import Code, Value
+from tensorscope.onnx.lowering.symbols import Code, Value
 from tensorscope.onnx.ops.convolutions import convolve
 from tensorscope.onnx.ops.quantization import round_to_integers
 from tensorscope.onnx.ops.sliding import read_window

@@ -7,7 +7,7 @@ import torch
 
 from tensorscope.onnx.lowering.node import Node
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import Code, Value
+from tensorscope.onnx.lowering.symbols import Code, Value
 from tensorscope.onnx.ops.unsigned import in_int64
 
 _STEPS = {  # what comes before the reduction, the method that reduces, and what comes after

@@ -2,7 +2,7 @@
 
 from tensorscope.onnx.lowering.node import Node
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import Value, literal
+from tensorscope.onnx.lowering.symbols import Value, literal
 
 
 @operator("RandomNormal", "RandomNormalLike")

@@ -2,7 +2,7 @@
 
 from tensorscope.onnx.lowering.node import Node
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import Code, Value
+from tensorscope.onnx.lowering.symbols import Code, Value
 from tensorscope.onnx.ops.sliding import unusual
 
 

@@ -7,7 +7,7 @@ import torch
 
 from tensorscope.onnx.lowering.node import Node
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import SMALL, Code, Value, literal
+from tensorscope.onnx.lowering.symbols import SMALL, Code, Value, literal
 from tensorscope.onnx.ops.shapes import span
 from tensorscope.onnx.ops.unsigned import in_int64
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tensorscope.onnx.lowering.node import Node
-from tensorscope.onnx.lowering.values import Code, Value, literal
+from tensorscope.onnx.lowering.symbols import Code, Value, literal
 
 
 @dataclass(frozen=True)

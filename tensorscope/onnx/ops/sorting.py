@@ -4,7 +4,7 @@ import torch
 
 from tensorscope.onnx.lowering.node import Node
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.values import Value, literal
+from tensorscope.onnx.lowering.symbols import Value, literal
 from tensorscope.onnx.ops.unsigned import in_int64
 
 

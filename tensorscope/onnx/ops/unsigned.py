@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 
 from tensorscope.onnx.lowering.node import Node
-from tensorscope.onnx.lowering.values import Value
+from tensorscope.onnx.lowering.symbols import Value
 
 WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 

@@ -7,7 +7,7 @@ import onnx
 from google.protobuf.message import DecodeError, Message
 
 from tensorscope.errors import LoadError, MissingFileError
-from tensorscope.onnx.limits import MAX_NESTED, too_deep
+from tensorscope.onnx.reader.limits import MAX_NESTED, too_deep
 from tensorscope.record.notation import bytes_text
 
 _MAX_BYTES = 2**31 - 1  # protobuf's own limit

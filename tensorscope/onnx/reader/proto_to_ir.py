@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from tensorscope.errors import LoadError
 from tensorscope.onnx.graph_walk import Body, graphs, proto_bodies, tensors
-from tensorscope.onnx.reader.names import text
 from tensorscope.onnx.reader.shape_inference import infer_shapes, stand_in
+from tensorscope.onnx.reader.text import text
 from tensorscope.onnx.reader.weights import to_numpy
 
 _Kind = onnx.AttributeProto

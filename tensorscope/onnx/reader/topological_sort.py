@@ -7,7 +7,7 @@ import onnx
 
 from tensorscope.errors import LoadError
 from tensorscope.onnx.graph_walk import Body, proto_bodies, proto_subgraphs
-from tensorscope.onnx.reader.names import Namer, text
+from tensorscope.onnx.reader.text import Namer, text
 from tensorscope.record.notation import listed
 
 _INVALID = "The file is invalid: export it again, or mend the tool that edited it."

@@ -15,8 +15,8 @@ from torch import nn
 from tensorscope.hooks.nodes import MadeOfNodes, at_node
 from tensorscope.onnx.hierarchy.parameters import Place, places, stored_tensor
 from tensorscope.onnx.hierarchy.scopes import origins, root_class
-from tensorscope.onnx.limits import MAX_NESTED
-from tensorscope.onnx.lowering.values import Value
+from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.reader.limits import MAX_NESTED
 from tensorscope.onnx.runtime.generated_model import Generated
 from tensorscope.onnx.runtime.module_functions import AT_NODE, CALL, outline
 from tensorscope.onnx.runtime.precision import recast_code, recast_weight

@@ -1,0 +1,200 @@
+"""Replays each kind of failure, and takes the statements and tensors that show it."""
+
+import functools
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+
+from tensorscope.errors import ReplayError
+from tensorscope.extraction.op_recorder import Transcriber
+from tensorscope.extraction.reproducing.failing_line import FailingLine, failing_line
+from tensorscope.extraction.statements import Held, Statement, Variable, copied
+from tensorscope.record.steps import NOWHERE, ModuleCall, Site, Statistics, Step, Value
+from tensorscope.replay.replayer import Replayer
+from tensorscope.torch_compat.global_state import Modes
+from tensorscope.torch_compat.nesting import mapped
+from tensorscope.tracing.backward import BackwardPass, run_backward, seeds_for, step_finder
+from tensorscope.tracing.calls import CallStack
+from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.failure import read_failure
+from tensorscope.tracing.observer import Arguments, Stopped
+from tensorscope.tracing.ops import Op
+from tensorscope.tracing.sites import is_users
+from tensorscope.tracing.statistics import statistics
+from tensorscope.tracing.tracer import Tracer
+
+
+@dataclass
+class Scene:
+    """The statements, and then at most one ending. With none, the last statement raises."""
+
+    statements: list[Statement]
+    line: FailingLine | None = None  # an error in Python,
+    call: tuple[Any, Arguments] | None = None  # or in the call of a module or function
+    modes: Modes | None = None  # of either
+    nonfinite: tuple[Variable, Statistics] | None = None
+    cotangents: dict[Variable, torch.Tensor] = field(default_factory=dict)  # for a backward pass
+
+
+def raising_op(replayer: Replayer, steps: Collection[int], failing: int) -> Scene:
+    taker = _BeforeOp(replayer, {*steps, failing})
+    with taker.replaying(taker.chosen, grad=False):
+        return taker.taken()
+
+
+def raising_code(replayer: Replayer, steps: Collection[int], outermost: ModuleCall) -> Scene:
+    taker = _AtError(replayer, steps)
+    with taker.replaying(steps, grad=False, calls=[outermost]):
+        return taker.taken()
+
+
+def raising_body(error: BaseException) -> Scene:
+    """A `with` body cannot be run again, but the error still has its frames."""
+    entry, found = error.__traceback__, None
+    while entry is not None:
+        code = entry.tb_frame.f_code
+        if is_users(code.co_filename):
+            found = entry.tb_frame, Site(code.co_filename, entry.tb_lineno, code, entry.tb_lasti)
+        entry = entry.tb_next
+    if found is None:
+        raise ReplayError("This error was raised outside the model and outside your code.")
+
+    def freeze(value: Any, text: str) -> Any:
+        def held(tensor: torch.Tensor) -> Variable:
+            return Variable(text, describe(tensor), held=Held.of(tensor, "input"))
+
+        return mapped(value, torch.Tensor, held, objects=False)
+
+    return Scene([], line=failing_line(*found, freeze))
+
+
+def nonfinite_op(replayer: Replayer, steps: Collection[int], first: int) -> Scene:
+    """It ends at the first of the steps from `first` on that gives a NaN or inf."""
+    taker = _AtNonfinite(replayer, steps)
+    taker.first = first
+    with taker.replaying(steps, grad=False):
+        return taker.taken()
+
+
+def backward_of(replayer: Replayer, steps: Collection[int], step: int, loss: Value | None) -> Scene:
+    """`loss` is what the user's own `backward` began from. Else it is as in `trace.backward`."""
+    taker = _InBackward(replayer, steps, step, loss)
+    taker.differentiate()
+    if not taker.outputs:
+        raise ReplayError(f"On replay, step {step} gave nothing that has a gradient.")
+    # No gradient arrives at a view that was written to, or after an error.
+    variable, tensor = next(iter(taker.outputs.items()))
+    return Scene(taker.statements, cotangents=taker.arrived or {variable: torch.ones_like(tensor)})
+
+
+def faulty_in_backward(replayer: Replayer, loss: Value) -> tuple[Step, Exception | None]:
+    """The step whose backward raised, with the error, or else gave the first NaN or inf."""
+    result, step = _InBackward(replayer, (), -1, loss).differentiate()
+    if step is None:
+        raise ReplayError("On replay, this backward pass shows no fault in any traced step.")
+    return step, result.error
+
+
+class _Taker(Transcriber):
+    opens_custom_functions = True
+    scene: Scene | None = None
+
+    def take(self, scene: Scene) -> None:
+        self.scene = scene
+        raise Stopped
+
+    def taken(self) -> Scene:
+        if self.scene is None:
+            raise ReplayError("The model does not repeat: on replay it did not fail.")
+        return self.scene
+
+
+class _BeforeOp(_Taker):
+    """The op is not run: on a GPU, its failure can end the process's use of the device."""
+
+    def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
+        super().op_starts(tracer, step, op, arguments)
+        if self.pending is not None and self.pending.step.index == max(self.chosen):
+            self.take(Scene([*self.statements, self.pending]))
+
+
+class _AtError(_Taker):
+    def outermost_failed(self, tracer: Tracer, call: ModuleCall, error: Exception) -> None:
+        def freeze(value: Any, text: str = "") -> Any:
+            return mapped(
+                value, torch.Tensor, lambda x: self.variable(tracer, x, hint=text), objects=False
+            )
+
+        failure = read_failure(error, tracer, NOWHERE)
+        scene = Scene(self.statements, modes=failure.modes)
+        if frame := _users_frame(failure.frame):
+            scene.line = failing_line(frame, failure.site, freeze)
+        else:
+            scene.call = failure.target, freeze(failure.arguments)
+        self.take(scene)
+
+
+class _AtNonfinite(_Taker):
+    first = 0
+
+    def written_down(self, tracer: Tracer, statement: Statement, made: list[torch.Tensor]) -> None:
+        if statement.step.index >= self.first:
+            for variable, stats in zip(statement.makes, map(statistics, made), strict=True):
+                if stats and not stats.finite:
+                    self.take(Scene(self.statements, nonfinite=(variable, stats)))
+
+
+class _InBackward(Transcriber):
+    def __init__(
+        self, replayer: Replayer, steps: Collection[int], step: int, loss: Value | None
+    ) -> None:
+        super().__init__(replayer, steps)
+        self.outputs: dict[Variable, torch.Tensor] = {}
+        self.arrived: dict[Variable, torch.Tensor] = {}
+        self._step, self._loss = step, loss
+        self._live_loss: torch.Tensor | None = None
+
+    def differentiate(self) -> tuple[BackwardPass, Step | None]:
+        tape, loss = self.replayer.tape, self._loss
+        wanted = [*self.chosen, *([loss.step] if loss and loss.step is not None else [])]
+        with self.replaying(wanted, grad=True) as replay, ExitStack() as stack:
+            stack.enter_context(Modes(True, False, ()).entered())
+            for state in [x.state for x in tape.segments if x.state][-1:]:
+                stack.enter_context(state.borrowed())  # checkpointing runs modules again
+            seeds = (
+                seeds_for(self._live_loss, None) if loss else seeds_for(replay.output, tape.loss)
+            )
+            result = run_backward(seeds) if seeds else BackwardPass()
+            births = (taint.path()[0].node for taint in result.tainted.values())
+            node = result.running if result.error else next(births, None)
+            step = node and step_finder(replay.record)(node)
+            return result, step and replay.follower.original(step)
+
+    def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
+        if self._loss is not None and self.position(tracer) == self._loss.step:
+            self._live_loss = result
+        return super().after_op(tracer, step, arguments, result)
+
+    def written_down(self, tracer: Tracer, statement: Statement, made: list[torch.Tensor]) -> None:
+        if statement.step.index == self._step:
+            for variable, tensor in zip(statement.makes, made, strict=True):
+                if tensor.requires_grad:
+                    self.outputs[variable] = tensor
+                    tensor.register_hook(functools.partial(self._keep, variable))
+
+    def _keep(self, variable: Variable, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            self.arrived[variable] = copied(gradient).contiguous()
+
+
+def _users_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame of the user's code, if that is inside the innermost call."""
+    while frame is not None and frame.f_code is not CallStack.run.__code__:
+        if is_users(frame.f_code.co_filename):
+            return frame
+        frame = frame.f_back
+    return None

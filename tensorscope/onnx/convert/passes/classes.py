@@ -1,0 +1,170 @@
+"""Gives modules that are alike one class, whose parameters are the sizes in which they differ."""
+
+import itertools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from tensorscope.codegen.names import Namespace
+from tensorscope.onnx.convert.constructors import (
+    REPEATED,
+    Argument,
+    Constructor,
+)
+from tensorscope.onnx.convert.module_tree import Member, Module
+from tensorscope.onnx.convert.state_tensors import content
+from tensorscope.onnx.lowering.symbols import arguments, literal
+
+_IDENTITY = Constructor("nn.Identity")
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of `__init__`: some text with a constructor inside."""
+
+    name: str
+    before: str
+    made_by: Constructor
+    after: str = ""
+
+
+@dataclass
+class Class:
+    name: str
+    example: Module
+    """The first of its modules, whose methods it has."""
+    base: str
+    parameters: list[str] = field(default_factory=list)
+    init: list[str] = field(default_factory=list)
+
+
+def classes_of(root: Module, names: Namespace) -> list[Class]:
+    """Every class after those that it uses. The last is `Model`."""
+    levels: dict[int, list[Module]] = {}
+    _sort_by_height(root, levels)
+    made: dict[Module, Constructor] = {}
+    found: dict[Module, Class] = {}
+    for height in sorted(levels):
+        alike: dict[object, dict[Module, list[Line]]] = {}
+        for module in levels[height]:
+            if module is not root and (ready := _from_torch(module, made)):
+                made[module] = ready
+                continue
+            lines = list(_init(module, made))
+            outline = ((line.before, line.made_by.outline(), line.after) for line in lines)
+            alike.setdefault((module.kind, *module.methods, *outline), {})[module] = lines
+        for inits in alike.values():
+            first = next(iter(inits))
+            name = "Model" if first is root else _class_name(first, names)
+            found[first] = _merge(name, inits, made)
+    order = {module: index for index, module in enumerate(_after_children(root))}
+    return sorted(found.values(), key=lambda each: order[each.example])
+
+
+def _sort_by_height(module: Module, levels: dict[int, list[Module]]) -> int:
+    height = 1 + max((_sort_by_height(x, levels) for x in module.children.values()), default=0)
+    levels.setdefault(height, []).append(module)
+    return height
+
+
+def _after_children(module: Module) -> Iterator[Module]:
+    for child in module.children.values():
+        yield from _after_children(child)
+    yield module
+
+
+def _from_torch(module: Module, made: dict[Module, Constructor]) -> Constructor | None:
+    if module.layer:
+        return module.layer.made_by
+    if module.tensors or len(module.numbered()) < len(module.children) or not module.children:
+        return None
+    if not module.methods:
+        return Constructor("nn.ModuleList", members=_listed(module, made))
+    if all(method.is_chain for method in module.methods.values()):
+        return Constructor("nn.Sequential", members=_listed(module, made))
+    return None
+
+
+def _listed(module: Module, made: dict[Module, Constructor]) -> tuple[Constructor, ...]:
+    """A gap is a module that left no node, such as Dropout."""
+    members = {int(child.name): made[child] for child in module.numbered()}
+    row = (members.get(index, _IDENTITY) for index in range(max(members, default=-1) + 1))
+    stretches = ((member, len(list(equal))) for member, equal in itertools.groupby(row))
+    return tuple(
+        Constructor(REPEATED, (Argument("count", str(count)),), (member,)) if count > 1 else member
+        for member, count in stretches
+    )
+
+
+def _init(module: Module, made: dict[Module, Constructor]) -> Iterator[Line]:
+    yield Line("", "", Constructor("super().__init__", members=_listed(module, made)))
+    for child in module.children.values():
+        if not child.is_numbered:
+            yield Line(child.name, f"self.{child.name} = ", made[child])
+    yield from map(_tensor, module.tensors.values())
+
+
+def _tensor(member: Member) -> Line:
+    value, name = member.source, member.name
+    assert value is not None
+    if value.tensor is None:
+        return Line(name, f"self.{name} = ", Constructor("", fixed=value.constructor))
+    shape = value.shape or ((),)
+    axes = ["rows", "columns"] if len(shape) == 2 else ["size"] * len(shape)
+    dtype = Argument("dtype", str(value.dtype), str(torch.float32))
+    empty = Constructor("torch.empty", (*map(Argument, axes, map(literal, shape)), dtype))
+    if value.kind == "parameter":
+        return Line(name, f"self.{name} = nn.Parameter(", empty, ")")
+    before = f"self.register_buffer({literal(name)}, "
+    if not member.is_literal:
+        return Line(name, before, empty, ")")
+    if value.tensor.size:
+        is_implied = value.dtype in (torch.float32, torch.int64, torch.bool)
+        data = arguments(content(value).numpy(), **{} if is_implied else {"dtype": value.dtype})
+        empty = Constructor("torch.tensor", fixed=data)
+    return Line(name, before, empty, ", persistent=False)")
+
+
+def _merge(name: str, inits: dict[Module, list[Line]], made: dict[Module, Constructor]) -> Class:
+    """Arguments that are equal in each of the modules share a parameter."""
+    example, lines = next(iter(inits.items()))
+    rows = [[x.text for line in init for x in line.made_by.slots()] for init in inits.values()]
+    slots = [(line, slot) for line in lines for slot in line.made_by.slots()]
+    names = Namespace(["nn", "torch"])
+    parameters: dict[tuple[str, ...], Argument] = {}
+    texts = []
+    for (line, slot), column in zip(slots, zip(*rows, strict=True), strict=True):
+        if len(set(column)) > 1 and column not in parameters:
+            word = slot.name if names.is_free(slot.name) else f"{line.name}_{slot.name}"
+            parameters[column] = replace(slot, name=names.claim(word))
+        texts.append(parameters[column].name if column in parameters else slot.text)
+    ordered = sorted(parameters.items(), key=lambda pair: pair[1].default is not None)
+    for index, module in enumerate(inits):
+        made[module] = Constructor(name, tuple(replace(x, text=row[index]) for row, x in ordered))
+    signature = [x.name if x.default is None else f"{x.name}={x.default}" for _, x in ordered]
+    filling = iter(texts)
+    init = [line.before + line.made_by.text(filling) + line.after for line in lines]
+    base = "nn.ModuleList" if example.numbered() else "nn.Module"
+    return Class(name, example, base, signature, init)
+
+
+def _class_name(module: Module, names: Namespace) -> str:
+    """The original's, or one made from the path: `layers.0` is a `Layer`."""
+    words = [_word(module)]
+    if module.kind:
+        words = [re.sub("[^A-Za-z0-9]", "", module.kind) or "Block"]
+    elif words == ["Model"]:
+        words = ["Backbone"]
+    elif module.parent and module.parent.parent and not module.is_numbered:
+        longer = _word(module.parent) + words[0]
+        words = [longer] if words[0] == "Self" or len(words[0]) < 3 else [*words, longer]
+    return names.claim(next(filter(names.is_free, words), words[0]), joint="")
+
+
+def _word(module: Module) -> str:
+    if module.is_numbered and module.parent:
+        single = re.sub("(?<!s)s$", "", _word(module.parent))
+        return single if len(single) > 2 else "Block"
+    return "".join(part[:1].upper() + part[1:] for part in module.name.split("_"))

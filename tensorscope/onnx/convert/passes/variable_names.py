@@ -1,0 +1,139 @@
+"""Names a method's variables as a person might: `x` flows through, and what waits has a name."""
+
+import collections
+import keyword
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorscope.codegen.names import Namespace
+from tensorscope.onnx.convert.module_tree import Member
+from tensorscope.onnx.convert.patterns.sizes import Size
+from tensorscope.onnx.lowering.program import Block, Statement, walk
+from tensorscope.onnx.lowering.symbols import Value, mentioned
+
+_FLOWING = ("x", "y", "z")
+_PLAIN = re.compile("_?[A-Za-z][A-Za-z0-9_]*")
+_CALLEE = re.compile(r"\bself[\w.\[\]]*?\.(\w+)(\[\d+\])*\(")
+_NOUNS = {
+    **dict.fromkeys(("Gather", "GatherND", "GatherElements"), "picked"),
+    **dict.fromkeys(("ScatterND", "ScatterElements"), "updated"),
+    **dict.fromkeys(("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Transpose", "Expand"), "view"),
+    **dict.fromkeys(("Split", "Slice"), "part"),
+    **dict.fromkeys(("Mul", "MatMul", "Gemm"), "product"),
+    "Add": "total",
+    "Sub": "difference",
+    "Div": "ratio",
+    "Concat": "joined",
+    "ConstantOfShape": "filled",
+    "NonZero": "indices",
+}
+_FORK = 3  # a value that this many modules read is not carried on by any one of them
+
+
+@dataclass(frozen=True)
+class Variables:
+    """What the methods of one file have in common."""
+
+    reserved: Collection[str]
+    meanings: Mapping[Value, str]
+    values: Mapping[int, Value]
+    inputs: Mapping[str, Value]
+
+    def names(
+        self, parameters: Sequence[Value], body: Sequence[Statement | Block], *, is_root: bool
+    ) -> dict[int, str]:
+        """A name for each variable of a method, by its number."""
+        method = _Method(self, body)
+        given = {value: name for name, value in self.inputs.items()} if is_root else {}
+        for value, name in given.items():
+            if _PLAIN.fullmatch(name) and name not in (*self.reserved, *keyword.kwlist, "self"):
+                method.keep(value, name)
+        for value in parameters:
+            hint = value.hint if isinstance(value, Member) else self.meanings.get(value)
+            if value.number not in method.of:
+                method.claim(value, given.get(value) or hint or method.flowing() or "other")
+        method.name(body, {value.number for value in parameters})
+        return method.of
+
+
+class _Method:
+    """A name is used again once its value has been read for the last time."""
+
+    def __init__(self, variables: Variables, body: Sequence[Statement | Block]) -> None:
+        self.of: dict[int, str] = {}
+        self._space = Namespace(variables.reserved)
+        self._meanings, self._values = variables.meanings, variables.values
+        self._mentions = collections.Counter(n for line in walk(body) for n in _mentions(line))
+        calls = (line.expression for line in walk(body) if _CALLEE.search(line.expression))
+        self._calls = collections.Counter(n for call in calls for n in mentioned(call))
+
+    def claim(self, value: Value, hint: str) -> None:
+        self.of[value.number] = self._space.claim(hint)
+
+    def keep(self, value: Value, name: str) -> None:
+        """An input may hide a builtin that the code does not use, such as `id`."""
+        self.of[value.number] = name
+        self._space.reserve(name)
+
+    def name(self, body: Sequence[Statement | Block], own: set[int]) -> None:
+        within = [[n for inner in walk([line]) for n in _mentions(inner)] for line in body]
+        counts = collections.Counter(n for numbers in within for n in numbers)
+        # A value from outside a loop is read again on its next round.
+        last = {
+            n: index
+            for index, numbers in enumerate(within)
+            for n in numbers
+            if counts[n] == self._mentions[n] and (n in own or n not in self.of)
+        }
+        for index, line in enumerate(body):
+            ending = [n for n in dict.fromkeys(within[index]) if last.get(n) == index]
+            if isinstance(line, Block):
+                self._name_block(line)
+                self._release(ending)
+                continue
+            freed = self._release([n for n in ending if n in self.of])
+            following = within[index + 1] if index + 1 < len(body) else []
+            for place, target in enumerate(line.targets):
+                if self._mentions[target.number] == 1:
+                    self.of[target.number] = "_"
+                elif target.number not in self.of:
+                    is_passing = target.number in following and last.get(target.number) == index + 1
+                    hint = self._hint(line, place, freed, is_passing=is_passing)
+                    self.claim(target, hint)
+
+    def _name_block(self, block: Block) -> None:
+        for number in mentioned(block.expression):
+            if number not in self.of:
+                self.claim(self._values[number], self._values[number].hint)
+        self.name(block.body, set())
+
+    def _release(self, numbers: list[int]) -> list[str]:
+        fresh = [n for n in numbers if self._mentions.pop(n, None)]
+        for number in fresh:
+            self._space.release(self.of[number])
+        return [self.of[number] for number in fresh]
+
+    def _hint(self, line: Statement, place: int, freed: list[str], *, is_passing: bool) -> str:
+        target = line.targets[place]
+        if meaning := self._meanings.get(target):
+            return meaning
+        read = (self._values[n] for n in dict.fromkeys(mentioned(line.expression)))
+        tensors = [x for x in read if not isinstance(x, Size)]
+        callee = _CALLEE.search(line.expression)
+        if callee and not is_passing and any(self._calls[x.number] >= _FORK for x in tensors):
+            return callee[1]
+        if len(tensors) == 1 == len(line.targets) and tensors[0] not in self._meanings:
+            name = self.of[tensors[0].number]
+            if name in freed and (name in _FLOWING or not self._space.is_free("x")):
+                return name
+        noun = _NOUNS.get(line.origin.op_type, line.origin.op_type.lower())
+        return self.flowing() or (callee[1] if callee else noun)
+
+    def flowing(self) -> str | None:
+        return next(filter(self._space.is_free, _FLOWING), None)
+
+
+def _mentions(line: Statement | Block) -> list[int]:
+    targets = line.targets if isinstance(line, Statement) else ()
+    return [*mentioned(line.expression), *(target.number for target in targets)]

@@ -1,0 +1,1 @@
+"""Recognises groups of ONNX nodes that torch writes as one layer or one call."""
