@@ -13,13 +13,13 @@ from torch import nn
 
 from tensorscope.codegen.names import Namespace
 from tensorscope.errors import SaveError, UsageError
-from tensorscope.extraction.assembly import Parts, assemble, flattened
-from tensorscope.extraction.bodies import Twin
-from tensorscope.extraction.custom_gradient import Rule, call_with_gradient
+from tensorscope.extraction.assembly import FunctionParts, assemble, flattened
+from tensorscope.extraction.bodies import ModuleCopyBody
+from tensorscope.extraction.custom_gradient import GradientRule, call_with_gradient
 from tensorscope.extraction.regions import cluster_region, region_between
 from tensorscope.extraction.signature import (
-    Port,
     Signature,
+    TensorSpec,
     argument_findings,
     binding_findings,
     shape_of,
@@ -59,10 +59,10 @@ class Function(nn.Module):
     >>> block(*block.example_inputs)
     """
 
-    gradient: Rule | None
+    gradient: GradientRule | None
     """If set, `gradient(inputs, outputs, output_gradients)` gives the gradients of the inputs."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: FunctionParts) -> None:
         super().__init__()
         self.name, self.attributes = parts.name, parts.attributes
         self.source: str = Report(parts.listing.source)
@@ -95,8 +95,8 @@ class Function(nn.Module):
         outputs = zip(self._output_shapes.items(), tensors[count:], strict=True)
         return Signature(
             self.name,
-            tuple(Port(name, shape_of(x), x.dtype) for name, x in inputs),
-            tuple(Port(name, shape, x.dtype) for (name, shape), x in outputs),
+            tuple(TensorSpec(name, shape_of(x), x.dtype) for name, x in inputs),
+            tuple(TensorSpec(name, shape, x.dtype) for (name, shape), x in outputs),
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -104,7 +104,7 @@ class Function(nn.Module):
         if wrong := list(binding_findings(self._input_names, args, kwargs)):
             raise ArgumentError(self.name, wrong)
         inputs = (*args, *(kwargs[name] for name in self._input_names[len(args) :]))
-        any_size = isinstance(self.body, Twin)
+        any_size = isinstance(self.body, ModuleCopyBody)
         if wrong := self._faults(inputs, any_size):
             raise ArgumentError(self.name, wrong)
         is_local = self in _LOCAL_NAMES.get({}) and torch.compiler.is_exporting()
@@ -188,7 +188,7 @@ class Function(nn.Module):
             counted(sum(x.numel() for x in self.parameters()), "parameter"),
             str(self._tensors()[0].device),
             "train mode" if self.training else "eval mode",
-            "runs a copy of the module" if isinstance(self.body, Twin) else "fixed sizes",
+            "runs a copy of the module" if isinstance(self.body, ModuleCopyBody) else "fixed sizes",
         ]
         return function_html(self.signature, facts, self.attributes, self.source)
 
@@ -209,7 +209,7 @@ class Function(nn.Module):
         from tensorscope.extraction.onnx_export import export
 
         signature, examples = self.signature, self.example_inputs
-        if isinstance(self.body, Twin):
+        if isinstance(self.body, ModuleCopyBody):
             # The exporter cannot follow a module that reads values, even if those are only sizes.
             with contextlib.suppress(UsageError):
                 return export(self.body, signature, examples, opset)

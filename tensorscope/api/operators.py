@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from tensorscope.errors import LoadError, UsageError
 from tensorscope.onnx.lowering import registry
-from tensorscope.onnx.lowering.node import Node, RefusalError
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.node import OpNode, RefusalError
+from tensorscope.onnx.lowering.symbols import Symbol
 
 _Writer = TypeVar("_Writer", bound=Callable[..., Any])
 
@@ -42,7 +42,7 @@ def operator(
 
 def _guarded(write: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(write)
-    def guarded(node: Node, *inputs: Value | None) -> Any:
+    def guarded(node: OpNode, *inputs: Symbol | None) -> Any:
         subject = f"The function for {node.op_type}"
         try:
             results = write(node, *inputs)
@@ -51,7 +51,7 @@ def _guarded(write: Callable[..., Any]) -> Callable[..., Any]:
         except Exception as error:
             raise LoadError(f"{subject} raised {error!r}. {_CONTRACT}") from error
         for result in results if isinstance(results, tuple | list) else [results]:
-            if not isinstance(result, str | Value | None):
+            if not isinstance(result, str | Symbol | None):
                 raise LoadError(f"{subject} returned a {type(result).__name__}. {_CONTRACT}")
         return results
 

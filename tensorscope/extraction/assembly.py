@@ -10,11 +10,16 @@ import torch
 from torch import nn
 
 from tensorscope.errors import ReplayError, UsageError, warn
-from tensorscope.extraction.bodies import Transcript, Twin
-from tensorscope.extraction.listing import Listing, write_listing
-from tensorscope.extraction.region_recorder import Cutter, Entry, Output, ran_fused
+from tensorscope.extraction.bodies import GeneratedBody, ModuleCopyBody
+from tensorscope.extraction.listing import FunctionListing, write_listing
+from tensorscope.extraction.region_recorder import (
+    RegionCall,
+    RegionOutput,
+    RegionRecorder,
+    ran_fused,
+)
 from tensorscope.extraction.regions import Region, cluster_region
-from tensorscope.extraction.statements import Statement, Variable, copied, needed, outside
+from tensorscope.extraction.statements import OpStatement, Variable, copied, needed, outside
 from tensorscope.hooks.edits import Edits
 from tensorscope.hooks.kept import Budget
 from tensorscope.record.notation import listed, shortened
@@ -33,29 +38,29 @@ from tensorscope.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
-class Parts:
+class FunctionParts:
     name: str
     body: nn.Module
-    listing: Listing
+    listing: FunctionListing
     examples: tuple[torch.Tensor, ...]
     outputs: tuple[Value, ...]
     attributes: dict[str, Any]
 
 
-def assemble(replayer: Replayer, region: Region, name: str) -> Parts:
-    cutter = _cut(replayer, region)
-    if not cutter.outputs:
+def assemble(replayer: Replayer, region: Region, name: str) -> FunctionParts:
+    recorder = _record_region(replayer, region)
+    if not recorder.outputs:
         raise UsageError(
             f"{region.title} gives no tensor. Choose some of its steps with outputs=[...]."
         )
-    statements, outputs = _with_copies(cutter.statements, cutter.outputs)
+    statements, outputs = _with_copies(recorder.statements, recorder.outputs)
     with torch.inference_mode(False):
-        if (entry := cutter.entry) and entry.module is not None:
-            parts = _as_twin(name, cutter, entry, statements, outputs)
-            if not _difference(parts, cutter):
+        if (entry := recorder.entry) and entry.module is not None:
+            parts = _with_module_copy(name, recorder, entry, statements, outputs)
+            if not _difference(parts, recorder):
                 return parts
-        parts = _as_transcript(name, cutter, needed(statements, outputs), outputs)
-        if how := _difference(parts, cutter):
+        parts = _with_generated_body(name, recorder, needed(statements, outputs), outputs)
+        if how := _difference(parts, recorder):
             raise ReplayError(
                 f"The ops of {region.title} alone do not repeat it: {how}. Something that is no "
                 "torch op takes part, such as a write through NumPy."
@@ -75,40 +80,42 @@ def flattened(body: nn.Module, examples: Sequence[torch.Tensor], name: str) -> n
             tracer.stop()
             tracer.flow.forget()
     region = cluster_region(tracer.record, "", name)
-    cutter = _cut(Replayer(tracer.record, tape, names), region)
-    assert cutter.entry is not None
-    inputs, outputs = cutter.entry.variables, [output.variable for output in cutter.outputs]
-    _warn_of_value_reads(name, cutter, inputs)
-    return Transcript(write_listing(name, "", needed(cutter.statements, outputs), inputs, outputs))
+    recorder = _record_region(Replayer(tracer.record, tape, names), region)
+    assert recorder.entry is not None
+    inputs, outputs = recorder.entry.variables, [output.variable for output in recorder.outputs]
+    _warn_of_value_reads(name, recorder, inputs)
+    return GeneratedBody(
+        write_listing(name, "", needed(recorder.statements, outputs), inputs, outputs)
+    )
 
 
-def _cut(replayer: Replayer, region: Region) -> Cutter:
+def _record_region(replayer: Replayer, region: Region) -> RegionRecorder:
     """Only with gradients on does it show where the model itself turns them off."""
     has_module = region.call is not None and region.call.kind
     had_gradients = all(segment.modes.grad for segment in replayer.tape.segments)
     if not (has_module or had_gradients or ran_fused(replayer.record)):
         with suppress(ReplayError):  # the model may take another path with them
-            (cutter := Cutter(replayer, region)).cut(grad=True)
-            return cutter
-    (cutter := Cutter(replayer, region)).cut(grad=False)
-    return cutter
+            (recorder := RegionRecorder(replayer, region)).record(grad=True)
+            return recorder
+    (recorder := RegionRecorder(replayer, region)).record(grad=False)
+    return recorder
 
 
 def _with_copies(
-    statements: list[Statement], outputs: list[Output]
-) -> tuple[list[Statement], list[Variable]]:
+    statements: list[OpStatement], outputs: list[RegionOutput]
+) -> tuple[list[OpStatement], list[Variable]]:
     """An output that a later statement overwrites is copied first."""
     last_write = {x: index for index, statement in enumerate(statements) for x in statement.writes}
     variables, copies = [], []
     for output in outputs:
         variable = output.variable
         if last_write.get(variable.root, -1) >= output.after:
-            maker, twin = statements[output.after - 1], Variable("copy", variable.value)
-            copy = Statement(
+            maker, clone = statements[output.after - 1], Variable("copy", variable.value)
+            copy = OpStatement(
                 maker.step, torch.Tensor.clone, ((variable,), {}), [variable], maker.modes
             )
-            copies.append((output.after, replace(copy, result=twin, makes=[twin])))
-            variable = twin
+            copies.append((output.after, replace(copy, result=clone, makes=[clone])))
+            variable = clone
         variables.append(variable)
     statements = list(statements)
     for index, copy in sorted(copies, key=lambda pair: -pair[0]):
@@ -116,44 +123,51 @@ def _with_copies(
     return statements, variables
 
 
-def _as_twin(
-    name: str, cutter: Cutter, entry: Entry, statements: list[Statement], outputs: list[Variable]
-) -> Parts:
+def _with_module_copy(
+    name: str,
+    recorder: RegionRecorder,
+    entry: RegionCall,
+    statements: list[OpStatement],
+    outputs: list[Variable],
+) -> FunctionParts:
     assert entry.module is not None
-    used = {*outside(statements, outputs), *(cutter.known.get(x) for x, _ in cutter.value_reads)}
+    used = {
+        *outside(statements, outputs),
+        *(recorder.known.get(x) for x, _ in recorder.value_reads),
+    }
     inputs = [variable for variable in dict.fromkeys(entry.variables) if variable in used]
     written = {variable for statement in statements for variable in statement.writes}
-    body = Twin(entry.module, entry.arguments, inputs, written, entry.modes)
+    body = ModuleCopyBody(entry.module, entry.arguments, inputs, written, entry.modes)
     return _parts(
         name,
-        cutter,
+        recorder,
         body,
-        write_listing(name, cutter.region.title, statements, inputs, outputs),
+        write_listing(name, recorder.region.title, statements, inputs, outputs),
         inputs,
     )
 
 
-def _as_transcript(
-    name: str, cutter: Cutter, statements: list[Statement], outputs: list[Variable]
-) -> Parts:
-    if (step := cutter.tangled) is not None:
+def _with_generated_body(
+    name: str, recorder: RegionRecorder, statements: list[OpStatement], outputs: list[Variable]
+) -> FunctionParts:
+    if (step := recorder.aliased_write) is not None:
         raise UsageError(
             f"Step {step.index} ({step.op}) writes to memory that two of this function's inputs "
             "would share. Start it before the view of that tensor is taken."
         )
     used = outside(statements, outputs)
-    first = [*cutter.entry.variables] if cutter.entry else []
-    first += [cutter.known[x] for x in cutter.region.inputs if x in cutter.known]
-    rest = [x for x in used if x.held and x.held.origin == "input"]
+    first = [*recorder.entry.variables] if recorder.entry else []
+    first += [recorder.known[x] for x in recorder.region.inputs if x in recorder.known]
+    rest = [x for x in used if x.captured and x.captured.origin == "input"]
     inputs = list(dict.fromkeys([*(x for x in first if x in used), *rest]))
 
-    _warn_of_value_reads(name, cutter, inputs)
-    listing = write_listing(name, cutter.region.title, statements, inputs, outputs)
-    return _parts(name, cutter, Transcript(listing), listing, inputs)
+    _warn_of_value_reads(name, recorder, inputs)
+    listing = write_listing(name, recorder.region.title, statements, inputs, outputs)
+    return _parts(name, recorder, GeneratedBody(listing), listing, inputs)
 
 
-def _warn_of_value_reads(name: str, cutter: Cutter, inputs: Sequence[Variable]) -> None:
-    if sites := dict.fromkeys(map(place, cutter.sites_that_read(inputs))):
+def _warn_of_value_reads(name: str, recorder: RegionRecorder, inputs: Sequence[Variable]) -> None:
+    if sites := dict.fromkeys(map(place, recorder.sites_that_read(inputs))):
         warn(
             f"Python read a tensor's value at {listed(sites, most=3)}. Whatever it decided or "
             f"computed from that is fixed in {name}, for any input."
@@ -161,25 +175,29 @@ def _warn_of_value_reads(name: str, cutter: Cutter, inputs: Sequence[Variable]) 
 
 
 def _parts(
-    name: str, cutter: Cutter, body: nn.Module, listing: Listing, inputs: Sequence[Variable]
-) -> Parts:
-    region, attributes = cutter.region, dict[str, Any]()
+    name: str,
+    recorder: RegionRecorder,
+    body: nn.Module,
+    listing: FunctionListing,
+    inputs: Sequence[Variable],
+) -> FunctionParts:
+    region, attributes = recorder.region, dict[str, Any]()
     if region.call is not None:
         attributes |= {"module": region.call.path, "kind": region.call.kind}
     if region.steps:
         attributes |= {"first_step": min(region.steps), "last_step": max(region.steps)}
-    calls = [region.call] if region.call else [x.step.call for x in cutter.statements]
+    calls = [region.call] if region.call else [x.step.call for x in recorder.statements]
     body.training = attributes["training"] = any(call.training for call in calls if call)
-    settings = cutter.entry.settings if cutter.entry else {}
+    settings = recorder.entry.settings if recorder.entry else {}
     attributes |= {key: x for key, x in settings.items() if key not in attributes}
-    examples = tuple(copied(x.held.tensor) for x in inputs if x.held)
-    outputs = tuple(output.value for output in cutter.outputs)
-    return Parts(name, body, listing, examples, outputs, attributes)
+    examples = tuple(copied(x.captured.tensor) for x in inputs if x.captured)
+    outputs = tuple(output.value for output in recorder.outputs)
+    return FunctionParts(name, body, listing, examples, outputs, attributes)
 
 
-def _difference(parts: Parts, cutter: Cutter) -> str:
+def _difference(parts: FunctionParts, recorder: RegionRecorder) -> str:
     """How the function's outputs for its examples differ from the run's, if they do."""
-    entry, statements = cutter.entry, cutter.statements
+    entry, statements = recorder.entry, recorder.statements
     grad = entry.modes.grad if entry else any(x.modes.grad for x in statements)
     plain = tuple((kind, False, dtype) for kind, _, dtype in Modes.now().autocast)
     try:
@@ -196,7 +214,7 @@ def _difference(parts: Parts, cutter: Cutter) -> str:
         x.shape for x in parts.outputs if x.shape is not None
     ]:
         return "the shapes differ"
-    # The steps round a region may have drawn numbers between its own.
+    # The steps around a region may have drawn numbers between its own.
     is_random = entry is None and any(x.drawn for x in statements)
     if is_random or any(x.step.op in UNINITIALISED for x in statements[-1:]):
         return ""

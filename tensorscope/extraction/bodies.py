@@ -11,25 +11,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from tensorscope.extraction.listing import Listing
+from tensorscope.extraction.listing import FunctionListing
 from tensorscope.extraction.statements import Variable, copied
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.nesting import main_tensors, mapped
 from tensorscope.tracing.observer import Arguments
 
 
-class Transcript(nn.Module):
+class GeneratedBody(nn.Module):
     """Runs a listing. It holds the text and not the class, so that it can be pickled."""
 
-    def __init__(self, listing: Listing) -> None:
+    def __init__(self, listing: FunctionListing) -> None:
         super().__init__()
         self._text = listing.source, listing.class_name
         vars(self).update(listing.objects)
         for key, variable in listing.state.items():
-            assert variable.held is not None
-            tensor = copied(variable.held.tensor)
-            if variable.held.origin == "parameter":
-                self.register_parameter(key, nn.Parameter(tensor, variable.held.requires_grad))
+            assert variable.captured is not None
+            tensor = copied(variable.captured.tensor)
+            if variable.captured.origin == "parameter":
+                self.register_parameter(key, nn.Parameter(tensor, variable.captured.requires_grad))
             else:
                 self.register_buffer(key, tensor)
 
@@ -37,7 +37,7 @@ class Transcript(nn.Module):
         return _compiled_forward(*self._text)(self, *inputs)
 
 
-class Twin(nn.Module):
+class ModuleCopyBody(nn.Module):
     """Calls a copy of the real module, with fresh copies of the call's other arguments."""
 
     def __init__(
@@ -53,14 +53,14 @@ class Twin(nn.Module):
         self.module, self.training = module, module.training
         self._autocast = [(kind, dtype) for kind, enabled, dtype in modes.autocast if enabled]
         self._written = [variable in written for variable in inputs]
-        places = {variable: _Place(index) for index, variable in enumerate(inputs)}
+        places = {variable: _TensorIndex(index) for index, variable in enumerate(inputs)}
 
-        def place(variable: Variable) -> _Place:
+        def place(variable: Variable) -> _TensorIndex:
             if variable not in places:
-                assert variable.held is not None
+                assert variable.captured is not None
                 key = f"unread_{len(places) - len(inputs)}"
-                self.register_buffer(key, variable.held.tensor.detach(), persistent=False)
-                places[variable] = _Place(len(places))
+                self.register_buffer(key, variable.captured.tensor.detach(), persistent=False)
+                places[variable] = _TensorIndex(len(places))
             return places[variable]
 
         self._arguments = mapped(arguments, Variable, place)
@@ -68,7 +68,7 @@ class Twin(nn.Module):
     def forward(self, *inputs: torch.Tensor) -> Any:
         tensors = [x.clone() if w else x for x, w in zip(inputs, self._written, strict=True)]
         tensors += self.buffers(recurse=False)
-        args, kwargs = mapped(self._arguments, _Place, tensors.__getitem__, copy_all=True)
+        args, kwargs = mapped(self._arguments, _TensorIndex, tensors.__getitem__, copy_all=True)
         with ExitStack() as casts:
             for kind, dtype in self._autocast:
                 casts.enter_context(torch.autocast(kind, dtype))
@@ -76,8 +76,8 @@ class Twin(nn.Module):
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
 
-class _Place(int):
-    """Stands for a tensor in a twin's arguments."""
+class _TensorIndex(int):
+    """Stands for a tensor in the arguments of a `ModuleCopyBody`."""
 
 
 def copy_of(module: nn.Module) -> nn.Module | None:

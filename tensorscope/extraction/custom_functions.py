@@ -1,4 +1,4 @@
-"""Sees each application of a custom autograd function, which no torch function mode does."""
+"""Sees each call of a custom autograd function, which no torch function mode does."""
 
 import functools
 import threading
@@ -20,7 +20,7 @@ _PATCHING = threading.RLock()
 
 
 @contextmanager
-def applications_through(handler: Handler) -> Iterator[None]:
+def intercept_custom_functions(handler: Handler) -> Iterator[None]:
     """`Function.apply` may have been bound long ago, as in `rounded = Round.apply`.
 
     Up to torch 2.13 it finds its base's at each call. From 2.14 it is written in C++, and only the
@@ -31,27 +31,27 @@ def applications_through(handler: Handler) -> Iterator[None]:
     original = next(vars(x)["apply"] for x in owner.__mro__ if "apply" in vars(x))
 
     def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
-        go_on = functools.partial(original.__get__(None, kind), *args, **kwargs)
-        return handler(kind, (args, kwargs), Modes.now(), go_on)
+        proceed = functools.partial(original.__get__(None, kind), *args, **kwargs)
+        return handler(kind, (args, kwargs), Modes.now(), proceed)
 
     with _PATCHING, ExitStack() as undo:
         _swap(undo, owner, "apply", classmethod(apply))
         for kind in set(_subclasses(Function)) if is_native else ():
             if isinstance(vars(kind).get("forward"), staticmethod):
-                _swap(undo, kind, "forward", staticmethod(_watched(kind, handler)))
+                _swap(undo, kind, "forward", staticmethod(_intercepted_forward(kind, handler)))
         yield
 
 
-def _watched(kind: Any, handler: Handler) -> Callable[..., Any]:
+def _intercepted_forward(kind: Any, handler: Handler) -> Callable[..., Any]:
     forward = kind.forward
 
     @functools.wraps(forward)
-    def watched(*args: Any, **kwargs: Any) -> Any:
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
         given = args[1:] if args and isinstance(args[0], FunctionCtx) else args
         modes = replace(Modes.now(), grad=True)  # the caller's is hidden by now
         return handler(kind, (given, kwargs), modes, lambda: forward(*args, **kwargs))
 
-    return watched
+    return intercepted
 
 
 def _swap(undo: ExitStack, owner: type, name: str, member: Any) -> None:

@@ -10,10 +10,12 @@ from tensorscope.record.notation import counted, shape_text
 from tensorscope.torch_compat.nesting import main_tensors
 
 Tensors = tuple[torch.Tensor, ...]
-Rule = Callable[[Tensors, Tensors, Tensors], Any]
+GradientRule = Callable[[Tensors, Tensors, Tensors], Any]
 
 
-def call_with_gradient(body: Callable[..., Any], inputs: Sequence[torch.Tensor], rule: Rule) -> Any:
+def call_with_gradient(
+    body: Callable[..., Any], inputs: Sequence[torch.Tensor], rule: GradientRule
+) -> Any:
     """The body sees detached inputs, so its parameters keep their true gradients."""
     outputs = main_tensors(body(*(x.detach() for x in inputs)))
     results = _Overridden.apply(rule, len(inputs), *inputs, *outputs)  # type: ignore[no-untyped-call]
@@ -22,7 +24,7 @@ def call_with_gradient(body: Callable[..., Any], inputs: Sequence[torch.Tensor],
 
 class _Overridden(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rule: Rule, count: int, *tensors: torch.Tensor) -> Tensors:
+    def forward(ctx: Any, rule: GradientRule, count: int, *tensors: torch.Tensor) -> Tensors:
         ctx.rule, ctx.count = rule, count
         ctx.save_for_backward(*tensors)
         return tuple(x.clone() for x in tensors[count:])

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from tensorscope.codegen.names import Namespace
-from tensorscope.extraction.statements import Statement, Variable
-from tensorscope.extraction.torch_calls import Speller
+from tensorscope.extraction.statements import OpStatement, Variable
+from tensorscope.extraction.torch_calls import TorchCallWriter
 from tensorscope.record.notation import dtype_text, shape_text, shortened
 from tensorscope.record.steps import Step, Value
 from tensorscope.torch_compat.global_state import Modes
@@ -20,12 +20,12 @@ IMPORTS = {
 }
 
 
-class Line(NamedTuple):
+class LineInContext(NamedTuple):
     text: str
     contexts: tuple[str, ...] = ()
 
 
-class Names(dict[Variable, str]):
+class VariableNames(dict[Variable, str]):
     """Gives each variable a name of its own when it is first asked for."""
 
     def __init__(self, *reserved: str) -> None:
@@ -36,12 +36,12 @@ class Names(dict[Variable, str]):
         return name
 
 
-def assignment(statement: Statement, speller: Speller) -> str:
+def assignment(statement: OpStatement, writer: TorchCallWriter) -> str:
     """`y = x.relu()`, or `x.relu_()` where the op gives nothing new."""
-    call = speller.call(statement.func, statement.arguments)
+    call = writer.call(statement.func, statement.arguments)
     if set(statement.makes) <= set(statement.reads):
         return call
-    return f"{_targets(statement.result, statement, speller)} = {call}"
+    return f"{_targets(statement.result, statement, writer)} = {call}"
 
 
 def contexts(modes: Modes, grad: bool) -> tuple[str, ...]:
@@ -50,7 +50,7 @@ def contexts(modes: Modes, grad: bool) -> tuple[str, ...]:
     return (*(["torch.no_grad()"] if grad and not modes.grad else []), *casts)
 
 
-def in_blocks(lines: Iterable[Line]) -> Iterator[str]:
+def in_blocks(lines: Iterable[LineInContext]) -> Iterator[str]:
     for opened, group in itertools.groupby(lines, key=lambda line: line.contexts):
         if opened:
             yield f"with {', '.join(opened)}:"
@@ -62,7 +62,7 @@ def comment(text: str, most: int = 200) -> str:
     return "# " + "".join(x if x.isprintable() else "?" for x in shortened(text, most))
 
 
-def whereabouts(step: Step) -> str:
+def location_text(step: Step) -> str:
     return " ".join(
         filter(
             None,
@@ -71,16 +71,18 @@ def whereabouts(step: Step) -> str:
     )
 
 
-def kind_text(value: Value) -> str:
+def type_text(value: Value) -> str:
     return f"{shape_text(value.shape)} {dtype_text(value.dtype)}"
 
 
-def _targets(result: object, statement: Statement, speller: Speller, top: bool = True) -> str:
+def _targets(
+    result: object, statement: OpStatement, writer: TorchCallWriter, top: bool = True
+) -> str:
     if isinstance(result, Variable) and result not in statement.reads:
-        return speller.name(result)
+        return writer.name(result)
     if not isinstance(result, tuple | list):
         return "_"
-    items = ", ".join(_targets(x, statement, speller, top=False) for x in result)
+    items = ", ".join(_targets(x, statement, writer, top=False) for x in result)
     if top and len(result) > 1:
         return items
     return f"({items}{',' if len(result) == 1 else ''})"

@@ -11,16 +11,16 @@ from tensorscope.codegen.names import Namespace
 from tensorscope.extraction.lines import (
     IMPORTS,
     INDENT,
-    Line,
-    Names,
+    LineInContext,
+    VariableNames,
     assignment,
     comment,
     contexts,
     in_blocks,
-    whereabouts,
+    location_text,
 )
-from tensorscope.extraction.statements import Statement, Variable, outside
-from tensorscope.extraction.torch_calls import Code, Speller
+from tensorscope.extraction.statements import OpStatement, Variable, outside
+from tensorscope.extraction.torch_calls import Code, TorchCallWriter
 from tensorscope.record.notation import shape_text
 from tensorscope.torch_compat.nesting import mapped
 
@@ -29,7 +29,7 @@ _FACTORIES |= {"randint", "randn", "randperm", "scalar_tensor", "tensor", "as_te
 
 
 @dataclass(frozen=True)
-class Listing:
+class FunctionListing:
     source: str
     class_name: str
     inputs: tuple[str, ...]
@@ -41,14 +41,14 @@ class Listing:
 def write_listing(
     name: str,
     path: str,
-    statements: Sequence[Statement],
+    statements: Sequence[OpStatement],
     inputs: Sequence[Variable],
     outputs: Sequence[Variable],
-) -> Listing:
+) -> FunctionListing:
     """`path` is that of the cluster, which the names of its weights need not repeat."""
-    names, members = Names("device"), Namespace([*dir(torch.nn.Module()), "forward"])
-    held = [x for x in outside(statements, outputs) if x not in inputs]
-    state = {members.claim(x.hint.removeprefix(f"{path}.")): x for x in held}
+    names, members = VariableNames("device"), Namespace([*dir(torch.nn.Module()), "forward"])
+    captured = [x for x in outside(statements, outputs) if x not in inputs]
+    state = {members.claim(x.hint.removeprefix(f"{path}.")): x for x in captured}
     names.update({variable: f"self.{key}" for key, variable in state.items()})
     parameters = tuple(names[variable] for variable in inputs)
     results = [names.claim(f"output_{n}" if outputs[1:] else "output") for n in range(len(outputs))]
@@ -62,9 +62,9 @@ def write_listing(
         objects[key] = item
         return f"self.{key}"
 
-    speller = Speller(names.__getitem__, attribute)
-    anchor = next(iter([*inputs, *held]), None)
-    body = list(_forward(statements, inputs, anchor, speller))
+    writer = TorchCallWriter(names.__getitem__, attribute)
+    anchor = next(iter([*inputs, *captured]), None)
+    body = list(_forward(statements, inputs, anchor, writer))
     body.append(f"return {', '.join(names[variable] for variable in outputs)}")
     setup = [f"self.{key} = {_declaration(variable)}" for key, variable in state.items()]
     setup += [f"self.{key} = None  {comment(repr(x), 60)}" for key, x in objects.items()]
@@ -78,32 +78,34 @@ def write_listing(
     )
     text = f"class {class_name}(nn.Module):\n{members_text}"
     imports = "\n".join(line for key, line in IMPORTS.items() if re.search(rf"\b{key}\.", text))
-    return Listing(f"{imports}\n\n\n{text}", class_name, parameters, (*results,), state, objects)
+    return FunctionListing(
+        f"{imports}\n\n\n{text}", class_name, parameters, (*results,), state, objects
+    )
 
 
 def _forward(
-    statements: Sequence[Statement],
+    statements: Sequence[OpStatement],
     inputs: Sequence[Variable],
     anchor: Variable | None,
-    speller: Speller,
+    writer: TorchCallWriter,
 ) -> Iterator[str]:
     """What the ops made on the anchor's device follows the anchor."""
     written = {variable for statement in statements for variable in statement.writes}
-    for name in (speller.name(variable) for variable in inputs if variable in written):
+    for name in (writer.name(variable) for variable in inputs if variable in written):
         yield f"{name} = {name}.clone()  # it is written to"
     placed = [_placed(x, anchor.value.device) for x in statements] if anchor else statements
     if anchor and any(new is not old for new, old in zip(placed, statements, strict=True)):
-        yield f"device = {speller.name(anchor)}.device"
+        yield f"device = {writer.name(anchor)}.device"
     grad, lines, last = any(x.modes.grad for x in statements), [], ""
     for statement in placed:
         opened = contexts(statement.modes, grad)
-        if last != (last := statement.step.module or whereabouts(statement.step)) and last:
-            lines.append(Line(comment(whereabouts(statement.step)), opened))
-        lines.append(Line(assignment(statement, speller), opened))
+        if last != (last := statement.step.module or location_text(statement.step)) and last:
+            lines.append(LineInContext(comment(location_text(statement.step)), opened))
+        lines.append(LineInContext(assignment(statement, writer), opened))
     yield from in_blocks(lines)
 
 
-def _placed(statement: Statement, home: torch.device) -> Statement:
+def _placed(statement: OpStatement, home: torch.device) -> OpStatement:
     def follow(item: torch.device | str) -> object:
         return Code("device") if str(item) in (str(home), home.type) else item
 
@@ -122,7 +124,7 @@ def _declaration(variable: Variable) -> str:
     value = variable.value
     dtype = "" if value.dtype is torch.float32 else f", dtype={value.dtype}"
     empty = f"torch.empty({shape_text(value.shape or ())}{dtype})"
-    if variable.held and variable.held.origin == "parameter":
-        frozen = "" if variable.held.requires_grad else ", requires_grad=False"
+    if variable.captured and variable.captured.origin == "parameter":
+        frozen = "" if variable.captured.requires_grad else ", requires_grad=False"
         return f"nn.Parameter({empty}{frozen})"
     return f"nn.Buffer({empty})"

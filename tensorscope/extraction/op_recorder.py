@@ -1,6 +1,6 @@
-"""Writes chosen steps of a replay down as statements.
+"""Records chosen steps of a replay as statements.
 
-The record has too little for that: no tensors, no modes, and no large or lively arguments. Any
+The record has too little for that: no tensors, no modes, and no large or stateful arguments. Any
 tensor that no chosen step made is copied when it is first read, so every choice of steps gives
 code that runs.
 """
@@ -16,8 +16,8 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from tensorscope.errors import ReplayError
-from tensorscope.extraction.custom_functions import applications_through
-from tensorscope.extraction.statements import Held, Statement, Variable
+from tensorscope.extraction.custom_functions import intercept_custom_functions
+from tensorscope.extraction.statements import CapturedTensor, OpStatement, Variable
 from tensorscope.extraction.torch_calls import torch_path
 from tensorscope.record.steps import ModuleCall, Step, Value
 from tensorscope.replay.follower import Follower
@@ -35,31 +35,33 @@ from tensorscope.tracing.tracer import Tracer
 
 
 @dataclass
-class _Application:
+class _CustomFunctionCall:
     """A custom autograd function that is running. Its ops alone would lose its gradient."""
 
     kind: type
     arguments: Arguments
     modes: Modes
-    statement: Statement | None = None
+    statement: OpStatement | None = None
 
 
-class Transcriber(Observer):
-    """A subclass takes what it wants in `written_down`, and ends the replay when it has all."""
+class OpRecorder(Observer):
+    """Records chosen steps as statements. A subclass ends the replay once it has what it needs."""
 
     opens_custom_functions = False
 
     def __init__(self, replayer: Replayer, chosen: Collection[int]) -> None:
         self.replayer, self.chosen = replayer, chosen
-        self.statements: list[Statement] = []
-        self.tangled: Step | None = None  # it wrote to memory that two variables share unseen
+        self.statements: list[OpStatement] = []
+        self.aliased_write: Step | None = None  # it wrote to memory that two variables share unseen
         self.known: dict[Value, Variable] = {}  # by the replay's values and by the trace's
-        self.pending: Statement | None = None  # of the op that is running
-        self._ran: dict[int, Statement] = {}  # by the replay's step numbers
-        self._application: _Application | None = None
-        self._by_place: dict[object, tuple[weakref.ref[torch.Tensor], Variable]] = {}
+        self.pending: OpStatement | None = None  # of the op that is running
+        self._ran: dict[int, OpStatement] = {}  # by the replay's step numbers
+        self._custom_call: _CustomFunctionCall | None = None
+        self._by_memory: dict[object, tuple[weakref.ref[torch.Tensor], Variable]] = {}
 
-    def written_down(self, tracer: Tracer, statement: Statement, made: list[torch.Tensor]) -> None:
+    def statement_recorded(
+        self, tracer: Tracer, statement: OpStatement, made: list[torch.Tensor]
+    ) -> None:
         """`made` has the tensor of each variable in `statement.makes`."""
 
     @contextmanager
@@ -79,10 +81,10 @@ class Transcriber(Observer):
             or not wanted.isdisjoint(range(segment.start, min(segment.steps.stop, stop)))
         ]
         with ExitStack() as stack:
-            stack.callback(self._by_place.clear)  # `swap_tensors` refuses a weak reference
+            stack.callback(self._by_memory.clear)  # `swap_tensors` refuses a weak reference
             stack.enter_context(without_reentrant_checkpoints())
             if not self.opens_custom_functions:
-                stack.enter_context(applications_through(self._apply))
+                stack.enter_context(intercept_custom_functions(self._apply))
             yield stack.enter_context(replayer.replaying(segments, observers=[self], grad=grad))
 
     def position(self, tracer: Tracer) -> int:
@@ -96,19 +98,19 @@ class Transcriber(Observer):
         value = tracer.flow.read(tensor)
         if value not in self.known:
             # Each call in a `with` body gets its own copy of a tensor that they shared.
-            twin = self.known.get(original) if original else None
+            same = self.known.get(original) if original else None
             self.known[value] = (
-                twin
+                same
                 or self._written_through_view(value)
                 or self._same_elements(value, tensor)
                 or self._from_outside(tracer, tensor, original or value, hint)
             )
-            self._note(tensor, self.known[value])
+            self._remember(tensor, self.known[value])
         if original:
             self.known[original] = self.known[value]
         return self.known[value]
 
-    def statement(self, tracer: Tracer, step: Step, func: Any, arguments: Arguments) -> Statement:
+    def statement(self, tracer: Tracer, step: Step, func: Any, arguments: Arguments) -> OpStatement:
         reads: list[Variable] = []
 
         def frozen(item: torch.Tensor | torch.Generator) -> object:
@@ -119,14 +121,14 @@ class Transcriber(Observer):
 
         kinds = (torch.Tensor, torch.Generator)
         templates = mapped(arguments, kinds, frozen, objects=False, copy_all=True)
-        return Statement(step, func, templates, reads, Modes.now())
+        return OpStatement(step, func, templates, reads, Modes.now())
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         self.pending = None
         if (position := self.position(tracer)) not in self.chosen:
             return
         original = self.replayer.record.steps[position]
-        if (outer := self._application) is not None:
+        if (outer := self._custom_call) is not None:
             if outer.statement is None:
                 outer.statement = self.statement(tracer, original, outer.kind, outer.arguments)
                 outer.statement.modes = outer.modes
@@ -156,11 +158,11 @@ class Transcriber(Observer):
                 made = identify(step.func).written(*arguments)
                 statement.makes = [self.variable(tracer, x) for x in made]
             self.known.update(zip(statement.step.outputs, statement.makes, strict=False))
-            self.written_down(tracer, statement, made)
+            self.statement_recorded(tracer, statement, made)
         return result
 
     def _assign(
-        self, tracer: Tracer, statement: Statement, arguments: Arguments, result: Any
+        self, tracer: Tracer, statement: OpStatement, arguments: Arguments, result: Any
     ) -> list[torch.Tensor]:
         operands = [tensor for _, tensor in tensors_in(arguments, objects=False)]
         pairs = list(zip(operands, statement.reads, strict=False))
@@ -175,7 +177,7 @@ class Transcriber(Observer):
                 same[id(tensor)] if is_written else Variable(_hint(statement.step), value, base)
             )
             self.known[value] = variable
-            self._note(tensor, variable)
+            self._remember(tensor, variable)
             statement.makes.append(variable)
             made.append(tensor)
             return variable
@@ -191,18 +193,18 @@ class Transcriber(Observer):
         self, kind: type, arguments: Arguments, modes: Modes, apply: Callable[[], Any]
     ) -> Any:
         tracer = running.tracer
-        if tracer is None or tracer.paused or self not in tracer.observers or self._application:
+        if tracer is None or tracer.paused or self not in tracer.observers or self._custom_call:
             return apply()
-        application = self._application = _Application(kind, arguments, modes)
+        custom_call = self._custom_call = _CustomFunctionCall(kind, arguments, modes)
         try:
             result = apply()
         finally:
-            self._application = None
-        if (statement := application.statement) is not None:
+            self._custom_call = None
+        if (statement := custom_call.statement) is not None:
             tracer.paused = True
             try:
                 with no_torch_function():
-                    self.written_down(
+                    self.statement_recorded(
                         tracer, statement, self._assign(tracer, statement, arguments, result)
                     )
             finally:
@@ -217,17 +219,17 @@ class Transcriber(Observer):
         variable = next((self.known[x] for x in value.history() if x in self.known), None)
         if variable is not None and variable.root in writer.writes:
             return variable
-        self.tangled = writer.step
+        self.aliased_write = writer.step
         return None
 
-    def _note(self, tensor: torch.Tensor, variable: Variable) -> None:
-        self._by_place[_place(tensor)] = weakref.ref(tensor), variable
+    def _remember(self, tensor: torch.Tensor, variable: Variable) -> None:
+        self._by_memory[_memory_key(tensor)] = weakref.ref(tensor), variable
 
     def _same_elements(self, value: Value, tensor: torch.Tensor) -> Variable | None:
-        """Once TorchScript is warm, its ops get detached twins of the tensors that it was given."""
-        twin, variable = self._by_place.get(_place(tensor), (lambda: None, None))
+        """Once TorchScript is warm, its ops get detached aliases of the tensors that it was given."""
+        same, variable = self._by_memory.get(_memory_key(tensor), (lambda: None, None))
         is_unknown = value.step is None and not value.origin and not value.replaced_at
-        return variable if is_unknown and twin() is not None else None
+        return variable if is_unknown and same() is not None else None
 
     @functools.cached_property
     def _has_aten_ops(self) -> bool:
@@ -237,7 +239,7 @@ class Transcriber(Observer):
     @functools.cached_property
     def _parameters(self) -> dict[object, tuple[str, torch.Tensor]]:
         named = self.replayer.names.parameters()
-        return {_place(x): (name, x) for name, x in named if not is_lazy(x)}
+        return {_memory_key(x): (name, x) for name, x in named if not is_lazy(x)}
 
     def _from_outside(
         self, tracer: Tracer, tensor: torch.Tensor, value: Value, hint: str
@@ -246,18 +248,18 @@ class Transcriber(Observer):
         first = next((x for x in value.history() if x.replaced_at), [*value.history()][-1])
         if origin not in ("parameter", "buffer"):
             origin, name = first.origin if first.step is None else "input", first.name
-        if self._has_aten_ops:  # it may be TorchScript's twin of a parameter, or of a result
-            if entry := self._parameters.get(_place(tensor)):
+        if self._has_aten_ops:  # it may be TorchScript's alias of a parameter, or of a result
+            if entry := self._parameters.get(_memory_key(tensor)):
                 origin, (name, tensor) = "parameter", entry
             origin = origin or "input"
         if first.step is not None and origin == "input":
-            name = "replaced" if first.replaced_at else _hint(self._maker(tracer, first))
+            name = "replaced" if first.replaced_at else _hint(self._producer(tracer, first))
         if value.position is not None:
             check_repeats(f"step {value.step}", value.repeatable, statistics(tensor))
-        held = Held.of(tensor, origin)
-        return Variable(hint or name or origin or "constant", value, held=held)
+        captured = CapturedTensor.of(tensor, origin)
+        return Variable(hint or name or origin or "constant", value, captured=captured)
 
-    def _maker(self, tracer: Tracer, value: Value) -> Step:
+    def _producer(self, tracer: Tracer, value: Value) -> Step:
         """The value may be the replay's own, whose steps have other numbers."""
         index, replayed = value.step or 0, tracer.record.steps
         if index < len(replayed) and value in replayed[index].outputs:
@@ -270,7 +272,7 @@ def _generator_states() -> dict[str, torch.Tensor]:
     return {"cpu": torch.get_rng_state(), **{f"cuda:{at}": x for at, x in enumerate(cuda)}}
 
 
-def _place(tensor: torch.Tensor) -> object:
+def _memory_key(tensor: torch.Tensor) -> object:
     if tensor.layout is not torch.strided or tensor.is_nested:
         return id(tensor)
     return storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 
 from tensorscope.errors import ReplayError
 from tensorscope.extraction.bodies import copy_of
-from tensorscope.extraction.op_recorder import Transcriber
+from tensorscope.extraction.op_recorder import OpRecorder
 from tensorscope.extraction.regions import Region, descendants
-from tensorscope.extraction.statements import Statement, Variable
+from tensorscope.extraction.statements import OpStatement, Variable
 from tensorscope.record.steps import ModuleCall, Record, Site, Value
 from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.verifier import check_repeats
@@ -35,7 +35,7 @@ _VALUE_READS |= {"equal", "allclose", "contains", "is_nonzero"}
 
 
 @dataclass(frozen=True)
-class Entry:
+class RegionCall:
     """How a cluster was called."""
 
     call: ModuleCall  # the replay's
@@ -48,25 +48,25 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Output:
+class RegionOutput:
     variable: Variable
     value: Value  # with its statistics
     after: int  # how many statements had run
 
 
-class Cutter(Transcriber):
+class RegionRecorder(OpRecorder):
     def __init__(self, replayer: Replayer, region: Region) -> None:
         super().__init__(replayer, region.steps)
         self.region = region
-        self.entry: Entry | None = None
-        self.outputs: list[Output] = []
+        self.entry: RegionCall | None = None
+        self.outputs: list[RegionOutput] = []
         self.value_reads: list[tuple[Value, Site]] = []  # by Python, where no statement sees
         self.replayed = Record()
         self._wanted = {value: place for place, value in enumerate(region.outputs)}
-        self._taken: dict[Value, Output] = {}
+        self._outputs_by_value: dict[Value, RegionOutput] = {}
         self._ends = max(region.steps, default=-1) + 1
 
-    def cut(self, grad: bool) -> None:
+    def record(self, grad: bool) -> None:
         call = self.region.call
         # Under one more mode, torch would leave its fused path.
         with (
@@ -108,7 +108,7 @@ class Cutter(Transcriber):
             settings = _plain_settings(
                 vars(module) if module is not None else {}
             ) | _plain_settings(named)
-            self.entry = Entry(
+            self.entry = RegionCall(
                 call, module, templates, variables, settings, Modes.now(), RngState.now()
             )
         return arguments
@@ -126,7 +126,9 @@ class Cutter(Transcriber):
             raise Stopped
         return output
 
-    def written_down(self, tracer: Tracer, statement: Statement, made: list[torch.Tensor]) -> None:
+    def statement_recorded(
+        self, tracer: Tracer, statement: OpStatement, made: list[torch.Tensor]
+    ) -> None:
         if self.entry is not None:
             return
         steps, ran = self.replayer.record.steps, self.position(tracer)
@@ -137,17 +139,19 @@ class Cutter(Transcriber):
             values, ran = statement.step.outputs, ran + 1
         for value, variable, tensor in zip(values, statement.makes, made, strict=False):
             if value in self._wanted:
-                self._taken[value] = self._output(variable, tensor)
+                self._outputs_by_value[value] = self._output(variable, tensor)
                 check_repeats(
-                    f"step {value.step}", value.repeatable, self._taken[value].value.stats
+                    f"step {value.step}",
+                    value.repeatable,
+                    self._outputs_by_value[value].value.stats,
                 )
         if ran >= self._ends:
-            for value in self._wanted.keys() - self._taken.keys():
-                self._taken[value] = self._rewritten(value)
-            self.outputs = [self._taken[value] for value in self.region.outputs]
+            for value in self._wanted.keys() - self._outputs_by_value.keys():
+                self._outputs_by_value[value] = self._rewritten(value)
+            self.outputs = [self._outputs_by_value[value] for value in self.region.outputs]
             raise Stopped
 
-    def _rewritten(self, value: Value) -> Output:
+    def _rewritten(self, value: Value) -> RegionOutput:
         """A result of the model that was last written to through a view."""
         variable = next((self.known[x] for x in value.history() if x in self.known), None)
         if variable is None:
@@ -155,12 +159,12 @@ class Cutter(Transcriber):
                 f"Step {value.step} is inside a custom autograd function, which cannot be cut "
                 "open. Choose its last step."
             )
-        return Output(variable, value, len(self.statements))
+        return RegionOutput(variable, value, len(self.statements))
 
-    def _output(self, variable: Variable, tensor: torch.Tensor) -> Output:
+    def _output(self, variable: Variable, tensor: torch.Tensor) -> RegionOutput:
         value = describe(tensor)
         value.stats, value.unwritten = statistics(tensor), variable.value.unwritten
-        return Output(variable, value, len(self.statements))
+        return RegionOutput(variable, value, len(self.statements))
 
 
 class _ValueReads(TorchFunctionMode):

@@ -60,7 +60,7 @@ def _matched(text: str, clusters: Collection[str]) -> str:
 
 def region_between(record: Record, inputs: Any, outputs: Any) -> Region:
     """All that the outputs need, back to the inputs. Where a path from the model's own inputs
-    goes round those, the tensor at which it joins is a further input."""
+    goes around those, the tensor at which it joins is a further input."""
     starts = [] if inputs is None else _steps(record, inputs, "inputs")
     given = [value for step in starts for value in step.outputs]
     if outputs is None:
@@ -76,22 +76,26 @@ def region_between(record: Record, inputs: Any, outputs: Any) -> Region:
         downstream = descendants(record, steps, given)
         bypassing = _fed_by_model_inputs(record, steps) - downstream
         steps = ancestors(record, wanted, stops | bypassing)
-    used = {x for index in steps for value in record.steps[index].operands for x in _makers(value)}
-    if idle := sorted(stops - used):
-        raise UsageError(f"No output is computed from step {listed(idle)}, so it is no input.")
-    if apart := sorted({x.step for x in wanted if x.step not in steps and x.step is not None}):
-        raise UsageError(f"Step {listed(apart)} is not computed from any of the inputs.")
+    used = {
+        x for index in steps for value in record.steps[index].operands for x in _producers(value)
+    }
+    if unused := sorted(stops - used):
+        raise UsageError(f"No output is computed from step {listed(unused)}, so it is no input.")
+    if unconnected := sorted(
+        {x.step for x in wanted if x.step not in steps and x.step is not None}
+    ):
+        raise UsageError(f"Step {listed(unconnected)} is not computed from any of the inputs.")
     title = f"steps_{min(steps)}_to_{max(steps)}" if len(steps) > 1 else f"step_{min(steps)}"
     return Region(title, steps, wanted, given)
 
 
 def ancestors(record: Record, values: Iterable[Value], stops: Collection[int]) -> set[int]:
     found: set[int] = set()
-    pending = [index for value in values for index in _makers(value)]
+    pending = [index for value in values for index in _producers(value)]
     while pending:
         if (index := pending.pop()) not in found and index not in stops:
             found.add(index)
-            pending += [x for value in record.steps[index].operands for x in _makers(value)]
+            pending += [x for value in record.steps[index].operands for x in _producers(value)]
     return found
 
 
@@ -111,7 +115,7 @@ def _fed_by_model_inputs(record: Record, among: Collection[int]) -> set[int]:
     return descendants(record, among, inputs)
 
 
-def _makers(value: Value) -> Iterator[int]:
+def _producers(value: Value) -> Iterator[int]:
     """The step that made it, and any that wrote to it through a view. A replacement has none."""
     for version in value.history():
         if version.replaced_at:

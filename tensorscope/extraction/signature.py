@@ -20,7 +20,7 @@ DEVICE = Check("argument-device", "An argument must be on the device of its exam
 
 
 @dataclass(frozen=True)
-class Port:
+class TensorSpec:
     """One input or output."""
 
     name: str
@@ -34,8 +34,8 @@ class Port:
 @dataclass(frozen=True)
 class Signature:
     name: str
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(repr, x)) for x in (self.inputs, self.outputs))

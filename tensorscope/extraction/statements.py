@@ -18,15 +18,19 @@ from tensorscope.tracing.observer import Arguments
 class Variable:
     """One tensor object, whatever is written to it. It is no dataclass, so `mapped` stays out."""
 
-    __slots__ = ("base", "held", "hint", "value")
+    __slots__ = ("base", "captured", "hint", "value")
 
     def __init__(
-        self, hint: str, value: Value, base: Variable | None = None, held: Held | None = None
+        self,
+        hint: str,
+        value: Value,
+        base: Variable | None = None,
+        captured: CapturedTensor | None = None,
     ) -> None:
         self.hint = hint  # what to call it
         self.value = value  # as it first was
         self.base = base  # what it is a view of
-        self.held = held  # if no statement makes it
+        self.captured = captured  # if no statement makes it
 
     @property
     def root(self) -> Variable:
@@ -34,7 +38,7 @@ class Variable:
 
 
 @dataclass(frozen=True)
-class Held:
+class CapturedTensor:
     """A tensor from outside the statements, as they found it."""
 
     tensor: torch.Tensor  # a copy, but for a parameter
@@ -44,13 +48,13 @@ class Held:
     is_inference: bool
 
     @classmethod
-    def of(cls, tensor: torch.Tensor, origin: str) -> Held:
+    def of(cls, tensor: torch.Tensor, origin: str) -> CapturedTensor:
         kept = tensor if isinstance(tensor, torch.nn.Parameter) else copied(tensor)
         return cls(kept, origin, tensor.requires_grad, tensor.is_leaf, tensor.is_inference())
 
 
 @dataclass(eq=False)
-class Statement:
+class OpStatement:
     step: Step  # in the user's trace
     func: Callable[..., Any]  # or the class of a custom autograd function
     arguments: Arguments  # with a variable for each tensor
@@ -63,12 +67,14 @@ class Statement:
     drawn: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
-def needed(statements: Sequence[Statement], wanted: Iterable[Variable]) -> list[Statement]:
+def needed(statements: Sequence[OpStatement], wanted: Iterable[Variable]) -> list[OpStatement]:
     """Those that bear on the wanted variables, or that write to the model's state."""
     live = {x for variable in wanted for x in (variable, variable.root)}
     kept = []
     for statement in reversed(statements):
-        updates = any(x.held and x.held.origin in ("parameter", "buffer") for x in statement.writes)
+        updates = any(
+            x.captured and x.captured.origin in ("parameter", "buffer") for x in statement.writes
+        )
         # Without a draw that nothing reads, the later ones would get other numbers.
         if updates or statement.drawn or not live.isdisjoint((*statement.makes, *statement.writes)):
             kept.append(statement)
@@ -76,10 +82,10 @@ def needed(statements: Sequence[Statement], wanted: Iterable[Variable]) -> list[
     return kept[::-1]
 
 
-def outside(statements: Iterable[Statement], results: Iterable[Variable] = ()) -> list[Variable]:
+def outside(statements: Iterable[OpStatement], results: Iterable[Variable] = ()) -> list[Variable]:
     """The variables that no statement makes, in order of first use."""
     used = [*(x for statement in statements for x in statement.reads), *results]
-    return [variable for variable in dict.fromkeys(used) if variable.held]
+    return [variable for variable in dict.fromkeys(used) if variable.captured]
 
 
 def copied(tensor: torch.Tensor) -> torch.Tensor:

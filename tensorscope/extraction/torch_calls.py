@@ -29,7 +29,7 @@ class Code(str):
 
 
 @dataclass(frozen=True)
-class Speller:
+class TorchCallWriter:
     name: Callable[[Variable], str]
     other: Callable[[Any], str]  # for whatever has no literal
 
@@ -43,8 +43,8 @@ class Speller:
                 attribute = getattr(func.__self__, "fget", func.__self__).__name__
                 return " = ".join([f"{subject}.{attribute}", *map(self.literal, args[1:])])
             if method := _method_name(func):
-                sugared = None if kwargs else self._sugared(method, subject, args[1:])
-                return sugared or f"{subject}.{method}({self.arguments(args[1:], kwargs)})"
+                as_operator = None if kwargs else self._as_operator(method, subject, args[1:])
+                return as_operator or f"{subject}.{method}({self.arguments(args[1:], kwargs)})"
         is_custom = isinstance(func, type) and issubclass(func, torch.autograd.Function)
         callee = f"{self.other(func)}.apply" if is_custom else self.literal(func)
         return f"{callee}({self.arguments(args, kwargs)})"
@@ -89,7 +89,7 @@ class Speller:
             return f"{path}({self.arguments(item, {})})"
         return (callable(item) and torch_path(item)) or self.other(item)
 
-    def _sugared(self, method: str, subject: str, args: tuple[Any, ...]) -> str | None:
+    def _as_operator(self, method: str, subject: str, args: tuple[Any, ...]) -> str | None:
         stem = method.strip("_") if method.startswith("__") else method
         if method in ("__getitem__", "__setitem__"):
             return " = ".join([f"{subject}[{self._index(args[0])}]", *map(self.literal, args[1:])])

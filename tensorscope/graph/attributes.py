@@ -25,7 +25,7 @@ _NO_SCHEMA |= dict.fromkeys(("tensor", "as_tensor"), ("data",))
 _NAMED_BY_TYPE = {torch.dtype: "dtype", torch.device: "device"}
 
 
-class _Naming(NamedTuple):
+class _ArgumentNames(NamedTuple):
     names: tuple[str, ...]
     gathers: bool = False  # the last name takes all that is left, as in `view(2, 3)`
 
@@ -35,7 +35,7 @@ def attributes_of(step: Step) -> dict[str, Attribute]:
     pairs: list[tuple[str, Any]] = []
     if any(type(x) is not Value for x in step.args):
         args = args_as_written(step)
-        names, gathers = _naming(step.func, step.op, tuple(map(type, args)))
+        names, gathers = _argument_names(step.func, step.op, tuple(map(type, args)))
         if gathers:
             args = (*args[: len(names) - 1], args[len(names) - 1 :])
         pairs += zip(names, args, strict=True)
@@ -68,15 +68,17 @@ def _typed(argument: object) -> Attribute:
 
 
 @functools.lru_cache(maxsize=4096)
-def _naming(func: Callable[..., Any], op: str, types: tuple[type, ...]) -> _Naming:
+def _argument_names(func: Callable[..., Any], op: str, types: tuple[type, ...]) -> _ArgumentNames:
     if op in _NO_SCHEMA and len(types) == len(_NO_SCHEMA[op]):
-        return _Naming(_NO_SCHEMA[op])
+        return _ArgumentNames(_NO_SCHEMA[op])
     if op == "to" and types[1:2] == (str,):
         types = (types[0], torch.device, *types[2:])
     for signature in _signatures(func, op):
         if naming := _fit(signature, types, typed=not _has_own_names(func)):
             return naming
-    return _Naming(tuple(_NAMED_BY_TYPE.get(x, f"arg{index}") for index, x in enumerate(types)))
+    return _ArgumentNames(
+        tuple(_NAMED_BY_TYPE.get(x, f"arg{index}") for index, x in enumerate(types))
+    )
 
 
 def _has_own_names(func: Callable[..., Any]) -> bool:
@@ -101,7 +103,9 @@ def _signatures(func: Callable[..., Any], op: str) -> Sequence[inspect.Signature
     return []
 
 
-def _fit(signature: inspect.Signature, types: tuple[type, ...], typed: bool) -> _Naming | None:
+def _fit(
+    signature: inspect.Signature, types: tuple[type, ...], typed: bool
+) -> _ArgumentNames | None:
     """The names, if this overload takes such positional arguments."""
     parameters = [x for x in signature.parameters.values() if x.kind <= x.VAR_POSITIONAL]
     names: list[str] = []
@@ -111,10 +115,10 @@ def _fit(signature: inspect.Signature, types: tuple[type, ...], typed: bool) -> 
         is_last = index == len(parameters) - 1
         if parameter.kind is parameter.VAR_POSITIONAL or (is_last and typed and list in wanted):
             if given not in _LISTS:
-                return _Naming(tuple(names), gathers=True)
+                return _ArgumentNames(tuple(names), gathers=True)
         elif given not in wanted and object not in wanted:
             return None
-    return _Naming(tuple(names)) if len(names) == len(types) else None
+    return _ArgumentNames(tuple(names)) if len(names) == len(types) else None
 
 
 def _accepted(annotation: Any) -> tuple[type, ...]:

@@ -14,9 +14,9 @@ from tensorscope.graph.repeats import Repeat, repeats_in
 from tensorscope.record.graph import Cluster, Node, Structure
 
 MAX_CHILDREN = 150  # more than this take too long to lay out, and are cut into parts
-_PART = 50
-_FEWEST_FOLDED = 12  # nodes; fewer are easier to read in full
-_DEEPEST = 100  # clusters below this depth join the one round them
+_PART_SIZE = 50
+_MIN_FOLDED = 12  # nodes; fewer are easier to read in full
+_MAX_DEPTH = 100  # clusters below this depth join the one around them
 
 
 @dataclass(slots=True, eq=False)
@@ -87,11 +87,11 @@ def box_tree(flat: Structure, marked: Collection[str] = ()) -> tuple[Box, list[B
 def _nested(flat: Structure, marked: Collection[str]) -> tuple[Box, list[Box], list[Box]]:
     """The root, the clusters' boxes each after its parent, and a leaf for each node."""
     root = Box("cluster")
-    homes = {"": root}
+    boxes = {"": root}
     for cluster in flat.clusters:
-        outer = homes.get(cluster.parent, root)
+        outer = boxes.get(cluster.parent, root)
         inner = Box("cluster", None, cluster, parent=outer, depth=outer.depth + 1)
-        homes[cluster.name] = inner if inner.depth <= _DEEPEST else outer
+        boxes[cluster.name] = inner if inner.depth <= _MAX_DEPTH else outer
     used = {node.cluster for node in flat.nodes} | {x.parent for x in flat.clusters}
     refused = [x for x in flat.clusters if x.name in marked and x.name not in used]
     leaves = [
@@ -103,7 +103,7 @@ def _nested(flat: Structure, marked: Collection[str]) -> tuple[Box, list[Box], l
     members: dict[Box, list[Box]] = {root: []}
     for leaf in leaves:
         assert leaf.node is not None
-        leaf.parent = homes.get(leaf.node.cluster, root)
+        leaf.parent = boxes.get(leaf.node.cluster, root)
         leaf.depth, box = leaf.parent.depth + 1, leaf
         while box.parent is not None and box.parent not in members:
             members[box.parent], box = [box], box.parent
@@ -115,11 +115,11 @@ def _nested(flat: Structure, marked: Collection[str]) -> tuple[Box, list[Box], l
 
 def _wires(leaves: Sequence[Box]) -> dict[Box, list[tuple[Box, Box]]]:
     """For each cluster, which of its children feed which."""
-    makers = {port.name: leaf for leaf in leaves if leaf.node for port in leaf.node.outputs}
+    producers = {port.name: leaf for leaf in leaves if leaf.node for port in leaf.node.outputs}
     wires: dict[Box, list[tuple[Box, Box]]] = {}
     for leaf in leaves:
         for name in leaf.node.inputs if leaf.node else ():
-            source, target = makers.get(name, leaf), leaf
+            source, target = producers.get(name, leaf), leaf
             while source.parent and target.parent and source.parent is not target.parent:
                 if source.depth > target.depth:
                     source = source.parent
@@ -132,13 +132,13 @@ def _wires(leaves: Sequence[Box]) -> dict[Box, list[tuple[Box, Box]]]:
 
 def _folded(boxes: Sequence[Box]) -> list[Box]:
     sizes = [0, *itertools.accumulate(x.size for x in boxes)]
-    if sizes[-1] < _FEWEST_FOLDED:
+    if sizes[-1] < _MIN_FOLDED:
         return list(boxes)
 
     def is_worthwhile(found: Repeat) -> bool:
         is_block = found.period == 1 and boxes[found.start].kind == "cluster"
         nodes = sizes[found.stop] - sizes[found.start]
-        return nodes >= _FEWEST_FOLDED and found.times >= (2 if is_block else 3)
+        return nodes >= _MIN_FOLDED and found.times >= (2 if is_block else 3)
 
     result: list[Box] = []
     done = 0
@@ -156,10 +156,10 @@ def _folded(boxes: Sequence[Box]) -> list[Box]:
 def _in_parts(boxes: Sequence[Box], kind: str = "part") -> Sequence[Box]:
     total, each = len(boxes), 1
     while len(boxes) > MAX_CHILDREN:
-        each *= _PART
+        each *= _PART_SIZE
         boxes = [
             _group(kind, piece, min(each, total - number * each), number * each)
-            for number, piece in enumerate(_pieces(boxes, _PART))
+            for number, piece in enumerate(_pieces(boxes, _PART_SIZE))
         ]
     return boxes
 

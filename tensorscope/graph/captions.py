@@ -9,7 +9,7 @@ from tensorscope.record.notation import counted, shape_text, shortened
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 _DASH = "\N{EN DASH}"
-_LONGEST_ID = 200
+_MAX_ID_LENGTH = 200
 
 
 def name_of(box: Box) -> str:
@@ -22,7 +22,7 @@ def identity(box: Box) -> str:
     if box.parent is None:
         return ""
     text = f"{box.kind}:{name_of(box) if box.cluster or box.node else identity(box.children[0])}"
-    if len(text) <= _LONGEST_ID:
+    if len(text) <= _MAX_ID_LENGTH:
         return text
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()
 
@@ -45,7 +45,7 @@ def caption(box: Box) -> tuple[str, str]:
 
 
 def local_name(box: Box) -> str:
-    """A cluster's path from the cluster round it: `attn` in `h.0`, and `h.0` in `transformer`."""
+    """A cluster's path from the cluster around it: `attn` in `h.0`, and `h.0` in `transformer`."""
     assert box.cluster is not None
     outer = box.parent
     while outer is not None and outer.cluster is None:

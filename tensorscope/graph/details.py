@@ -21,7 +21,9 @@ from tensorscope.record.notation import (
 
 _MAX_ROWS = 30
 _MAX_ITEMS = 16  # of a list among the attributes
-Row = tuple[str, ...]  # a name and a text; then maybe a note; then maybe the box that it leads to
+_DetailRow = tuple[
+    str, ...
+]  # a name and a text; then maybe a note; then maybe the box that it leads to
 
 
 def details(drawing: Drawing, box: Box) -> dict[str, Any]:
@@ -30,7 +32,9 @@ def details(drawing: Drawing, box: Box) -> dict[str, Any]:
     sections = {
         "": _facts(drawing, box),
         "Origin": node.metadata.items() if node else (),
-        "Attributes": ((key, _spelled(x)) for key, x in node.attributes.items()) if node else (),
+        "Attributes": ((key, _attribute_text(x)) for key, x in node.attributes.items())
+        if node
+        else (),
         "Inputs": inputs,
         "Outputs": (_port_row(port, None) for port in drawing.results(box)),
         "Stored tensors": map(_tensor_row, drawing.stored(box)),
@@ -56,12 +60,12 @@ def _target(drawing: Drawing, box: Box) -> dict[str, Any] | None:
         return None
     point = node.name
     if node.step is not None:
-        home = next((x.cluster for x in reversed(box.ancestors()) if x.cluster), None)
-        point = f"{home.module if home else ''}:{node.op}"
+        parent = next((x.cluster for x in reversed(box.ancestors()) if x.cluster), None)
+        point = f"{parent.module if parent else ''}:{node.op}"
     return {"node": node.name, "step": node.step, "pattern": glob.escape(point), "isCluster": False}
 
 
-def _facts(drawing: Drawing, box: Box) -> Iterator[Row]:
+def _facts(drawing: Drawing, box: Box) -> Iterator[_DetailRow]:
     node, measures = box.node, drawing.measures(box)
     if node is None:
         yield "nodes", f"{box.size:,}"
@@ -93,7 +97,7 @@ def _facts(drawing: Drawing, box: Box) -> Iterator[Row]:
         yield "parameters", f"{measures['parameters']:,}"
 
 
-def _section(title: str, rows: Iterable[Row]) -> dict[str, Any]:
+def _section(title: str, rows: Iterable[_DetailRow]) -> dict[str, Any]:
     remaining = iter(rows)
     shown = [
         [*(shortened(text, 240) for text in row[:3]), *row[3:]]
@@ -102,21 +106,21 @@ def _section(title: str, rows: Iterable[Row]) -> dict[str, Any]:
     return {"title": title, "rows": shown, "more": sum(1 for _ in remaining)}
 
 
-def _port_row(port: Port, maker: Box | None) -> Row:
+def _port_row(port: Port, producer: Box | None) -> _DetailRow:
     row = (port.name, f"{shape_label(port.shape)} {port.dtype}")
-    return row if maker is None else (*row, "", identity(maker))
+    return row if producer is None else (*row, "", identity(producer))
 
 
-def _tensor_row(tensor: Attachment) -> Row:
+def _tensor_row(tensor: Attachment) -> _DetailRow:
     facts = [tensor.category, bytes_text(tensor.bytes), tensor.location]
     facts.append(statistics_text(tensor.summary) if tensor.summary else "")
-    return tensor.name, _spelled(tensor), " · ".join(filter(None, facts))
+    return tensor.name, _attribute_text(tensor), " · ".join(filter(None, facts))
 
 
-def _spelled(value: Attribute) -> str:
+def _attribute_text(value: Attribute) -> str:
     if isinstance(value, Attachment):
         return f"{shape_label(value.shape)} {value.dtype}"
     if isinstance(value, tuple):
         more = [f"… {len(value) - _MAX_ITEMS:,} more"] * (len(value) > _MAX_ITEMS)
-        return f"[{', '.join([*map(_spelled, value[:_MAX_ITEMS]), *more])}]"
+        return f"[{', '.join([*map(_attribute_text, value[:_MAX_ITEMS]), *more])}]"
     return f"{value:.6g}" if isinstance(value, float) else str(value)

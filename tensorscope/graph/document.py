@@ -17,7 +17,7 @@ from tensorscope.record.notation import shortened
 from tensorscope.record.steps import Statistics
 
 FORMAT, VERSION = "tensorscope-graph", 1
-Reader = Callable[[Any], Any]
+_FieldReader = Callable[[Any], Any]
 
 
 def to_document(structure: Structure, marks: Sequence[Mark]) -> dict[str, Any]:
@@ -84,7 +84,7 @@ def _require(holds: bool, wanted: str, found: object) -> None:
         raise ValueError(f"expected {wanted}, found {shortened(repr(found), 60)}")
 
 
-def _exactly(wanted: str, kind: type) -> Reader:
+def _exactly(wanted: str, kind: type) -> _FieldReader:
     def read(item: Any) -> Any:
         _require(type(item) is kind, wanted, item)
         return item
@@ -118,19 +118,19 @@ def _attribute(item: Any) -> Attribute:
     return tuple(map(_attribute, item)) if isinstance(item, list) else item
 
 
-def _optional(read: Reader) -> Reader:
+def _optional(read: _FieldReader) -> _FieldReader:
     return lambda item: None if item is None else read(item)
 
 
-def _each(read: Reader) -> Reader:
+def _each(read: _FieldReader) -> _FieldReader:
     return lambda item: tuple(map(read, _list(item)))
 
 
-def _by_name(read: Reader) -> Reader:
+def _by_name(read: _FieldReader) -> _FieldReader:
     return lambda item: {key: read(x) for key, x in _object(item).items()}
 
 
-def _of(kind: type) -> Reader:
+def _of(kind: type) -> _FieldReader:
     return lambda item: _record(kind, item)
 
 
@@ -167,7 +167,7 @@ def _check_names(structure: Structure) -> None:
 
 _shape = _optional(_each(_size))
 _names, _step, _stats = _each(_text), _optional(_integer), _optional(_of(Statistics))
-_FIELDS: dict[type, dict[str, Reader]] = {
+_FIELDS: dict[type, dict[str, _FieldReader]] = {
     Statistics: dict.fromkeys(("min", "max", "mean", "std"), _number)
     | {"nan": _integer, "inf": _integer},
     Port: {"name": _text, "shape": _shape, "dtype": _text},

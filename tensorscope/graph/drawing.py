@@ -19,13 +19,13 @@ _ITEM_SIZES = {
 }
 
 
-class Read(NamedTuple):
+class IncomingValue(NamedTuple):
     """A value that enters a box."""
 
     source: int  # a leaf
     port: Port
     is_arithmetic: bool  # it comes from shape arithmetic, or goes only there
-    is_blamed: bool  # it lies on the way from a cause to its finding
+    is_on_cause_path: bool  # it lies on the way from a cause to its finding
 
 
 class Drawing:
@@ -35,7 +35,7 @@ class Drawing:
         names = {mark.name for mark in marks}
         self.root, self.leaves = box_tree(self.flat, names)
         self.nodes: list[Node] = [leaf.node for leaf in self.leaves if leaf.node]
-        self.makers = {
+        self.producers = {
             port.name: (index, port) for index, x in enumerate(self.nodes) for port in x.outputs
         }
         hidden = shape_arithmetic(self.flat, names)
@@ -70,21 +70,21 @@ class Drawing:
     def is_all_arithmetic(self, box: Box) -> bool:
         return all(self.is_arithmetic[box.start : box.stop])
 
-    def reads(self, box: Box) -> list[Read]:
+    def reads(self, box: Box) -> list[IncomingValue]:
         """Each value from outside the box, once."""
-        found: dict[str, Read] = {}
+        found: dict[str, IncomingValue] = {}
         start, stop, hidden = box.start, box.stop, self.is_arithmetic
         for index in range(start, stop):
             for name in self.nodes[index].inputs:
-                maker = self.makers.get(name)
-                if maker is None or start <= maker[0] < stop:
+                producer = self.producers.get(name)
+                if producer is None or start <= producer[0] < stop:
                     continue
-                is_arithmetic = hidden[index] or hidden[maker[0]]
-                is_blamed = self._share_a_finding(maker[0], index)
+                is_arithmetic = hidden[index] or hidden[producer[0]]
+                is_on_cause_path = self._share_a_finding(producer[0], index)
                 if earlier := found.get(name):
                     is_arithmetic &= earlier.is_arithmetic
-                    is_blamed |= earlier.is_blamed
-                found[name] = Read(*maker, is_arithmetic, is_blamed)
+                    is_on_cause_path |= earlier.is_on_cause_path
+                found[name] = IncomingValue(*producer, is_arithmetic, is_on_cause_path)
         return list(found.values())
 
     def results(self, box: Box) -> Iterator[Port]:

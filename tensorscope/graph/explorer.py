@@ -22,9 +22,9 @@ from tensorscope.record.notation import shortened
 
 _MAX_MATCHES = 50
 _MAX_FINDINGS = 50
-_FULL = 400_000  # characters; one level more still leaves a message under 1 MB
-_CROWDED = 30  # boxes
-_MAX_OF = 0.75
+_MAX_MESSAGE = 400_000  # characters; one level more still leaves a message under 1 MB
+_MAX_OPEN_BOXES = 30  # boxes
+_MIN_WRAPPER_SHARE = 0.75
 
 
 class Explorer:
@@ -75,11 +75,11 @@ class Explorer:
         box, count = drawing.root, 0
         while box.kind == "cluster" and box.children:
             count += sum(not drawing.is_all_arithmetic(x) for x in box.children)
-            if count > _CROWDED:
+            if count > _MAX_OPEN_BOXES:
                 break
             opened.append(box)
             box = max(box.children, key=lambda x: x.size)
-            if box.size < _MAX_OF * len(drawing.flat.nodes):
+            if box.size < _MIN_WRAPPER_SHARE * len(drawing.flat.nodes):
                 break
         return opened[1:]
 
@@ -94,7 +94,7 @@ class Explorer:
             "measures": [*drawing.measures(drawing.root)],
             "open": [identity(box) for box in self.opening()],
             "findings": [
-                {"effect": self._stop(x), "cause": self._stop(causes.get(x.finding))}
+                {"effect": self._mark_reply(x), "cause": self._mark_reply(causes.get(x.finding))}
                 for x in findings[:_MAX_FINDINGS]
             ],
         }
@@ -107,11 +107,11 @@ class Explorer:
             box = self._box(key)
             levels[key] = level(self.drawing, box) if box else []
             self._served.update((identity(x), x) for x in (box.children if box else ()))
-            if (size := size + len(json.dumps(levels[key]))) > _FULL:
+            if (size := size + len(json.dumps(levels[key]))) > _MAX_MESSAGE:
                 break
         return levels
 
-    def _stop(self, mark: Mark | None) -> dict[str, Any] | None:
+    def _mark_reply(self, mark: Mark | None) -> dict[str, Any] | None:
         if mark is None:
             return None
         box = self.drawing.named.get(mark.name)
@@ -167,5 +167,5 @@ def _terms(box: Box) -> list[str]:
 
 
 def _path(box: Box | None) -> list[str]:
-    """The boxes round it, outermost first, and itself."""
+    """The boxes around it, outermost first, and itself."""
     return [identity(x) for x in (*box.ancestors(), box)] if box and box.parent else []

@@ -23,7 +23,7 @@ class RunGraph:
 @collector_paused()
 def run_graph(name: str, record: Record, parameters: Sequence[Attachment]) -> RunGraph:
     """Names depend only on what came earlier, so they hold while a debugger adds steps."""
-    builder = _Builder(record, parameters)
+    builder = _RunGraphBuilder(record, parameters)
     for step in record.steps:
         builder.add(step)
     clusters = tuple(map(builder.cluster, builder.calls))
@@ -34,7 +34,7 @@ def run_graph(name: str, record: Record, parameters: Sequence[Attachment]) -> Ru
     return RunGraph(structure, {x.path: name for x, name in builder.calls.items() if x.failed})
 
 
-class _Builder:
+class _RunGraphBuilder:
     def __init__(self, record: Record, parameters: Sequence[Attachment]) -> None:
         self.nodes: list[Node] = []
         self.inputs: dict[Value, Port] = {}
@@ -84,7 +84,7 @@ class _Builder:
     def reads(self, values: Iterable[Value]) -> tuple[tuple[str, ...], tuple[Attachment, ...]]:
         """The ports and stored tensors behind some operands.
 
-        After a write through another view, a tensor depends on its maker and the last writer.
+        After a write through another view, a tensor depends on its producer and the last writer.
         """
         ports: list[str] = []
         stored: list[Attachment] = []

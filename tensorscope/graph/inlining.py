@@ -35,23 +35,23 @@ class _Inliner:
 
     def add_nodes(self, level: Structure, renamed: Mapping[str, str], top: str) -> None:
         for node in level.nodes:
-            home = renamed.get(node.cluster, top)
+            parent = renamed.get(node.cluster, top)
             if not node.subgraphs:
-                self.nodes.append(node if home == node.cluster else replace(node, cluster=home))
+                self.nodes.append(node if parent == node.cluster else replace(node, cluster=parent))
                 continue
-            home = self._add_cluster(Cluster(node.name, "", node.op, home))
+            parent = self._add_cluster(Cluster(node.name, "", node.op, parent))
             for role, subgraph in node.subgraphs.items():
-                self._add_subgraph(node, role, subgraph, home)
+                self._add_subgraph(node, role, subgraph, parent)
             results = (name for x in node.subgraphs.values() for name in x.outputs)
             inputs = (*node.inputs, *results)
-            self.nodes.append(replace(node, cluster=home, inputs=inputs, subgraphs={}))
+            self.nodes.append(replace(node, cluster=parent, inputs=inputs, subgraphs={}))
 
-    def _add_subgraph(self, owner: Node, role: str, subgraph: Structure, home: str) -> None:
-        top = self._add_cluster(Cluster(f"{owner.name}/{role}", "", SUBGRAPH, home))
+    def _add_subgraph(self, owner: Node, role: str, subgraph: Structure, parent: str) -> None:
+        top = self._add_cluster(Cluster(f"{owner.name}/{role}", "", SUBGRAPH, parent))
         around = set()
-        while home:
-            around.add(self.clusters[home].module)
-            home = self.clusters[home].parent
+        while parent:
+            around.add(self.clusters[parent].module)
+            parent = self.clusters[parent].parent
         renamed: dict[str, str] = {}
         for cluster in subgraph.clusters:
             # A subgraph's scopes often spell out those that its node is already in.

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorscope.graph.boxes import Box
 from tensorscope.graph.captions import caption, identity, shape_label
-from tensorscope.graph.drawing import Drawing, Read
+from tensorscope.graph.drawing import Drawing, IncomingValue
 from tensorscope.record.notation import shortened
 
 MAX_READS = 4000  # in one level, which keeps its message small
@@ -14,7 +14,7 @@ MAX_READS = 4000  # in one level, which keeps its message small
 
 def level(drawing: Drawing, box: Box) -> list[dict[str, Any]]:
     reads = [drawing.reads(child) for child in box.children]
-    share = _fair_share([len(x) for x in reads])
+    share = _max_reads_per_child([len(x) for x in reads])
     starts = [child.start for child in box.children]
     return [
         {
@@ -25,8 +25,13 @@ def level(drawing: Drawing, box: Box) -> list[dict[str, Any]]:
             "isArithmetic": drawing.is_all_arithmetic(child),
             "measures": drawing.measures(child),
             "reads": [
-                [x.source, shortened(shape_label(x.port.shape), 40), x.is_arithmetic, x.is_blamed]
-                for x in _thinned(own, share, starts)
+                [
+                    x.source,
+                    shortened(shape_label(x.port.shape), 40),
+                    x.is_arithmetic,
+                    x.is_on_cause_path,
+                ]
+                for x in _sampled(own, share, starts)
             ],
             "undrawn": max(len(own) - share, 0),
         }
@@ -45,7 +50,7 @@ def heading(drawing: Drawing, box: Box) -> dict[str, Any]:
     }
 
 
-def _fair_share(counts: Sequence[int]) -> int:
+def _max_reads_per_child(counts: Sequence[int]) -> int:
     """The most that each may have, if those that need less leave the rest to the others."""
     left = MAX_READS
     for done, count in enumerate(sorted(counts)):
@@ -55,11 +60,11 @@ def _fair_share(counts: Sequence[int]) -> int:
     return MAX_READS
 
 
-def _thinned(reads: list[Read], most: int, starts: Sequence[int]) -> list[Read]:
+def _sampled(reads: list[IncomingValue], most: int, starts: Sequence[int]) -> list[IncomingValue]:
     """The blamed ones, one from each sibling, and the rest evenly spread."""
     if len(reads) <= most:
         return reads
     by_sibling = {bisect.bisect(starts, read.source): read for read in reads}
     spread = (reads[place * len(reads) // most] for place in range(most))
-    chosen = [*(x for x in reads if x.is_blamed), *by_sibling.values(), *spread]
+    chosen = [*(x for x in reads if x.is_on_cause_path), *by_sibling.values(), *spread]
     return list({x.port.name: x for x in chosen}.values())[:most]

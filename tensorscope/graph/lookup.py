@@ -7,17 +7,19 @@ from tensorscope.hooks.patterns import Pattern
 from tensorscope.record.graph import Cluster, Node, Structure
 
 
-class Placed(NamedTuple):
+class LocatedNode(NamedTuple):
     node: Node
     module: str
     subgraph: str  # `node/role`; empty at the top
 
 
-def placed_nodes(structure: Structure, subgraph: str = "", module: str = "") -> Iterator[Placed]:
+def placed_nodes(
+    structure: Structure, subgraph: str = "", module: str = ""
+) -> Iterator[LocatedNode]:
     """Every node, each followed by those of its subgraphs."""
     modules = {cluster.name: cluster.module for cluster in structure.clusters}
     for node in structure.nodes:
-        placed = Placed(node, modules.get(node.cluster, module), subgraph)
+        placed = LocatedNode(node, modules.get(node.cluster, module), subgraph)
         yield placed
         for role, inner in node.subgraphs.items():
             yield from placed_nodes(inner, f"{node.name}/{role}", placed.module)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-_LONGEST_PERIOD = 1024
+_MAX_PERIOD = 1024
 _PERIODS_TRIED = 8  # at each place, which keeps the search linear
 
 
@@ -25,13 +25,13 @@ def repeats_in(items: list[int], is_worthwhile: Callable[[Repeat], bool]) -> Ite
         following[index], seen[items[index]] = seen.get(items[index], size), index
     start = 0
     while start < size:
-        best, twin = Repeat(start, 1, 1), start
+        best, again = Repeat(start, 1, 1), start
         for _ in range(_PERIODS_TRIED):
-            twin = following[twin]
-            period = twin - start
-            if period > _LONGEST_PERIOD or twin + period > size:
+            again = following[again]
+            period = again - start
+            if period > _MAX_PERIOD or again + period > size:
                 break
-            if best.times > 1 and period % best.period == 0 and twin < best.stop:
+            if best.times > 1 and period % best.period == 0 and again < best.stop:
                 continue  # the same repeat, in larger pieces
             found = Repeat(start, period, _times(items, start, period))
             if found.times > 1 and found.stop > best.stop and is_worthwhile(found):

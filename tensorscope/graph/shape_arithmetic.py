@@ -9,7 +9,7 @@ _SHAPE_READERS = {"Shape", "Size", "sym_size", "_shape_as_tensor"}
 
 def shape_arithmetic(flat: Structure, kept: Collection[str]) -> set[str]:
     """Those that read a shape, and those that make integers or a scalar from shapes and constants
-    alone. The makers of the graph's outputs and the nodes in `kept` are never among them."""
+    alone. The producers of the graph's outputs and the nodes in `kept` are never among them."""
     results = set(flat.outputs)
     ports: set[str] = set()
     nodes: set[str] = set()
@@ -17,7 +17,7 @@ def shape_arithmetic(flat: Structure, kept: Collection[str]) -> set[str]:
         if node.op not in _SHAPE_READERS and not (
             ports.issuperset(node.inputs)
             and node.outputs
-            and all(map(_is_bookkeeping, node.outputs))
+            and all(map(_is_index_or_scalar, node.outputs))
             and all(x.category == "constant" for x in node.tensors)
             and (node.inputs or node.outputs[0].dtype or node.op == "Constant")
         ):
@@ -29,5 +29,5 @@ def shape_arithmetic(flat: Structure, kept: Collection[str]) -> set[str]:
     return nodes
 
 
-def _is_bookkeeping(port: Port) -> bool:
+def _is_index_or_scalar(port: Port) -> bool:
     return port.dtype in ("int64", "int32", "bool", "") or port.shape in ((), (1,))

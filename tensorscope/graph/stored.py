@@ -15,7 +15,7 @@ from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.statistics import statistics
 
 MAX_SUMMARISED = 2**25  # elements in all, so that a graph never waits for a large model's weights
-_LEAST_COUNTED = 2**13  # a small tensor takes as long as one of so many elements
+_MIN_COUNTED = 2**13  # a small tensor takes as long as one of so many elements
 
 
 def attachment_of(value: Value, name: str, category: str) -> Attachment:
@@ -36,7 +36,7 @@ def parameters_of(names: Names, known: Iterable[Attachment] = ()) -> tuple[Attac
                 tensors[name] = tensor
         left = MAX_SUMMARISED
         for name in sorted(tensors, key=lambda name: found[name].elements):
-            left -= max(found[name].elements, _LEAST_COUNTED)
+            left -= max(found[name].elements, _MIN_COUNTED)
             if left >= 0:
                 found[name] = replace(found[name], summary=_summary(tensors[name]))
     return tuple(found.values())

@@ -17,18 +17,18 @@ class Edge(NamedTuple):
 def edges_of(structure: Structure) -> list[Edge]:
     """One per port and reader, at every level."""
     levels = list(_with_owners(structure, ""))
-    makers: dict[str, tuple[str, Port]] = {}
+    producers: dict[str, tuple[str, Port]] = {}
     for level, owner in levels:
-        makers.update((port.name, (owner, port)) for port in level.inputs)
-        makers.update(
+        producers.update((port.name, (owner, port)) for port in level.inputs)
+        producers.update(
             (port.name, (node.name, port)) for node in level.nodes for port in node.outputs
         )
     return [
-        Edge(makers[name][0], reader, makers[name][1])
+        Edge(producers[name][0], reader, producers[name][1])
         for level, owner in levels
         for reader, names in (*((x.name, x.inputs) for x in level.nodes), (owner, level.outputs))
         for name in dict.fromkeys(names)
-        if name in makers
+        if name in producers
     ]
 
 

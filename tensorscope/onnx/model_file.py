@@ -8,11 +8,11 @@ import onnx_ir as ir
 
 from tensorscope.errors import LoadError
 from tensorscope.onnx.hierarchy.cluster_order import gather_clusters
-from tensorscope.onnx.reader.external_data import anchor, check_present
+from tensorscope.onnx.reader.external_data import check_present, resolve_locations
 from tensorscope.onnx.reader.limits import check_limits
 from tensorscope.onnx.reader.proto_parser import parse
 from tensorscope.onnx.reader.proto_to_ir import stored_parts, to_ir
-from tensorscope.onnx.reader.topological_sort import put_in_order
+from tensorscope.onnx.reader.topological_sort import sort_topologically
 from tensorscope.record.notation import shortened
 
 
@@ -30,10 +30,10 @@ def read_model(path: str | os.PathLike[str], given: Collection[str] = ()) -> ir.
         for index in reversed(range(len(proto.graph.initializer))):
             if proto.graph.initializer[index].name in given:
                 del proto.graph.initializer[index]
-        put_in_order(proto)
+        sort_topologically(proto)
         model = to_ir(proto)
         gather_clusters(model)
-        anchor(stored_parts(model), path)
+        resolve_locations(stored_parts(model), path)
     except LoadError as error:
         raise type(error)(f"Cannot open {path}: {error}") from error.__cause__
     except (ir.serde.SerdeError, ValueError, TypeError) as error:

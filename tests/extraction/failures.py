@@ -12,7 +12,7 @@ from tensorscope.extraction.reproducing.planning import plan
 from tensorscope.session.reproducer import reproducible_finding
 
 
-def rehearsed(trace, directory, row=None):
+def run_in_process(trace, directory, row=None):
     """The script's text and its error, having checked that it would be confirmed."""
     run = run_of(trace)
     found = reproducible_finding(run, None if row is None else run.findings()[row])

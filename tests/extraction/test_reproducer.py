@@ -17,7 +17,7 @@ from tests.checks import test_gradients as gradients
 from tests.checks import test_numerics as numerics
 from tests.checks.causes.test_bugs import BUGS
 from tests.checks.sketches import Net, noise
-from tests.extraction.failures import rehearsed
+from tests.extraction.failures import run_in_process
 from tests.zoo import Block, marks
 
 X = noise(4, 4)
@@ -95,7 +95,7 @@ ERRORS = {
 
 
 def fails_alike(trace, tmp_path):
-    text, error = rehearsed(trace, tmp_path)
+    text, error = run_in_process(trace, tmp_path)
     assert type(error).__name__ == type(trace.error).__name__
     assert str(error) == str(trace.error)
     return text
@@ -118,7 +118,7 @@ def test_errors_of_every_kind(name, tmp_path):
 
 def test_an_error_that_the_model_wrapped_shows_the_ops(tmp_path):
     trace = ts.trace(Net(wrapped), X)
-    assert str(rehearsed(trace, tmp_path)[1]) == str(trace.error.__cause__)
+    assert str(run_in_process(trace, tmp_path)[1]) == str(trace.error.__cause__)
 
 
 def test_a_long_way_keeps_its_two_ends(tmp_path):
@@ -150,7 +150,7 @@ def test_each_nan_and_inf(name, tmp_path):
     case = NONFINITE[name]
     model, args = (case[0] if isinstance(case, tuple) else case)()
     trace = ts.trace(model, *args)
-    error = rehearsed(trace, tmp_path)[1]
+    error = run_in_process(trace, tmp_path)[1]
     step = trace.steps.loc[trace.findings.step[0]]
     assert isinstance(error, AssertionError)
     if name != "never written":
@@ -164,13 +164,13 @@ def test_each_nan_born_in_backward(name, tmp_path):
     model = gradients.after_linear(function)
     with torch.no_grad():
         trace = ts.trace(model, X).backward()
-    assert str(rehearsed(trace, tmp_path)[1]).startswith(f"the backward of {op} gave")
+    assert str(run_in_process(trace, tmp_path)[1]).startswith(f"the backward of {op} gave")
     assert model.fc.weight.grad is None
 
 
 def test_the_gradient_that_arrived_from_the_users_loss(tmp_path):
     trace = ts.trace(lambda x: x * 300, X.half()).backward(lambda y: (y.float() * 300).sum())
-    assert "0 NaN and 16 inf" in str(rehearsed(trace, tmp_path)[1])
+    assert "0 NaN and 16 inf" in str(run_in_process(trace, tmp_path)[1])
 
 
 @pytest.mark.parametrize("own", [False, True])
@@ -186,12 +186,12 @@ def test_a_backward_pass_of_either_kind(function, words, own, tmp_path):
             own and loss.backward()
     except RuntimeError:
         pass
-    assert words in str(rehearsed(trace if own else trace.backward(), tmp_path)[1])
+    assert words in str(run_in_process(trace if own else trace.backward(), tmp_path)[1])
 
 
 def test_a_row_chooses_among_findings(tmp_path):
     trace = ts.trace(lambda x: (x.sqrt(), (x * 0).log()), X)
-    assert str(rehearsed(trace, tmp_path, trace.findings.iloc[1])[1]).startswith("log gave")
+    assert str(run_in_process(trace, tmp_path, trace.findings.iloc[1])[1]).startswith("log gave")
     with pytest.raises(ts.UsageError, match="no finding 2"):
         trace.reproducer(tmp_path, 2)
 

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from tensorscope.errors import ReplayError, UsageError
 from tensorscope.extraction.reproducing.planning import Reproducer
-from tensorscope.extraction.reproducing.script import DATA_FILE, Script
+from tensorscope.extraction.reproducing.script import DATA_FILE, ReproducerScript
 from tensorscope.record.notation import shortened
 
 SCRIPT_FILE = "repro.py"
@@ -43,7 +43,7 @@ def deliver(reproducer: Reproducer, folder: Path) -> Path:
     return folder / SCRIPT_FILE
 
 
-def write(script: Script, folder: Path) -> None:
+def write(script: ReproducerScript, folder: Path) -> None:
     text = script.text.encode()
     (folder / SCRIPT_FILE).write_bytes(text)
     save_file(script.tensors, folder / DATA_FILE, {_SIGNED: hashlib.sha256(text).hexdigest()})

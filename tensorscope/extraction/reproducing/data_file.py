@@ -11,7 +11,7 @@ from tensorscope.tracing.statistics import without_repeats
 _SPARSE = {torch.sparse_coo: "", torch.sparse_csr: "_csr", torch.sparse_csc: "_csc"}
 
 
-class Data:
+class DataFile:
     """Safetensors holds dense, contiguous, real tensors that share no memory."""
 
     def __init__(self) -> None:

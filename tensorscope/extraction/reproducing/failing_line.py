@@ -13,7 +13,7 @@ import torch
 
 from tensorscope.errors import ReplayError
 from tensorscope.extraction.reproducing.stubs import is_importable
-from tensorscope.extraction.torch_calls import Speller, torch_path
+from tensorscope.extraction.torch_calls import TorchCallWriter, torch_path
 from tensorscope.record.steps import Site
 from tensorscope.tracing.source import expression, place
 
@@ -25,7 +25,7 @@ class FailingLine:
     tree: ast.AST
     values: dict[str, Any]  # by their placeholders in the tree
 
-    def lines(self, speller: Speller) -> list[str]:
+    def lines(self, writer: TorchCallWriter) -> list[str]:
         tree = copy.deepcopy(self.tree)
         for node in ast.walk(tree):
             if isinstance(node, ast.Name) and node.id in self.values:
@@ -33,7 +33,7 @@ class FailingLine:
                 node.id = (
                     f"torch.Size({list(value)})"
                     if type(value) is torch.Size
-                    else speller.literal(value)
+                    else writer.literal(value)
                 )
         return ast.unparse(tree).splitlines()
 
@@ -45,7 +45,7 @@ def failing_line(frame: FrameType, site: Site, freeze: Callable[[Any, str], Any]
         raise ReplayError(
             f"No op raised this error, and the source of {place(site)} is not at hand."
         )
-    tree = _comprehension_round(node, site, frame) or _runnable(node, site)
+    tree = _enclosing_comprehension(node, site, frame) or _runnable(node, site)
     substitution = _Substitution(frame.f_globals | frame.f_locals, freeze)
     tree = (
         substitution.visit(tree) if isinstance(tree, ast.Name) else substitution.generic_visit(tree)
@@ -53,14 +53,14 @@ def failing_line(frame: FrameType, site: Site, freeze: Callable[[Any, str], Any]
     return FailingLine(tree, substitution.values)
 
 
-def _comprehension_round(node: Any, site: Site, frame: FrameType) -> ast.AST | None:
+def _enclosing_comprehension(node: Any, site: Site, frame: FrameType) -> ast.AST | None:
     """From Python 3.12, a comprehension's variables are gone once an error has left it."""
     lost = _names(node) - set(frame.f_locals)
     for outer in ast.walk(ast.parse("".join(linecache.getlines(site.file)))):
         if isinstance(outer, ast.ListComp | ast.SetComp | ast.DictComp):
             start, end = (outer.lineno, outer.col_offset), (outer.end_lineno, outer.end_col_offset)
-            is_round = start <= (node.lineno, node.col_offset) < end
-            if is_round and any(lost & _names(x.target) for x in outer.generators):
+            encloses = start <= (node.lineno, node.col_offset) < end
+            if encloses and any(lost & _names(x.target) for x in outer.generators):
                 return outer
     return None
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from tensorscope.errors import ReplayError
-from tensorscope.extraction.op_recorder import Transcriber
+from tensorscope.extraction.op_recorder import OpRecorder
 from tensorscope.extraction.reproducing.failing_line import FailingLine, failing_line
-from tensorscope.extraction.statements import Held, Statement, Variable, copied
+from tensorscope.extraction.statements import CapturedTensor, OpStatement, Variable, copied
 from tensorscope.record.steps import NOWHERE, ModuleCall, Site, Statistics, Step, Value
 from tensorscope.replay.replayer import Replayer
 from tensorscope.torch_compat.global_state import Modes
@@ -29,10 +29,10 @@ from tensorscope.tracing.tracer import Tracer
 
 
 @dataclass
-class Scene:
+class FailureCase:
     """The statements, and then at most one ending. With none, the last statement raises."""
 
-    statements: list[Statement]
+    statements: list[OpStatement]
     line: FailingLine | None = None  # an error in Python,
     call: tuple[Any, Arguments] | None = None  # or in the call of a module or function
     modes: Modes | None = None  # of either
@@ -40,19 +40,19 @@ class Scene:
     cotangents: dict[Variable, torch.Tensor] = field(default_factory=dict)  # for a backward pass
 
 
-def raising_op(replayer: Replayer, steps: Collection[int], failing: int) -> Scene:
-    taker = _BeforeOp(replayer, {*steps, failing})
-    with taker.replaying(taker.chosen, grad=False):
-        return taker.taken()
+def raising_op(replayer: Replayer, steps: Collection[int], failing: int) -> FailureCase:
+    recorder = _FailingOpRecorder(replayer, {*steps, failing})
+    with recorder.replaying(recorder.chosen, grad=False):
+        return recorder.taken()
 
 
-def raising_code(replayer: Replayer, steps: Collection[int], outermost: ModuleCall) -> Scene:
-    taker = _AtError(replayer, steps)
-    with taker.replaying(steps, grad=False, calls=[outermost]):
-        return taker.taken()
+def raising_code(replayer: Replayer, steps: Collection[int], outermost: ModuleCall) -> FailureCase:
+    recorder = _FailingCodeRecorder(replayer, steps)
+    with recorder.replaying(steps, grad=False, calls=[outermost]):
+        return recorder.taken()
 
 
-def raising_body(error: BaseException) -> Scene:
+def raising_body(error: BaseException) -> FailureCase:
     """A `with` body cannot be run again, but the error still has its frames."""
     entry, found = error.__traceback__, None
     while entry is not None:
@@ -64,65 +64,69 @@ def raising_body(error: BaseException) -> Scene:
         raise ReplayError("This error was raised outside the model and outside your code.")
 
     def freeze(value: Any, text: str) -> Any:
-        def held(tensor: torch.Tensor) -> Variable:
-            return Variable(text, describe(tensor), held=Held.of(tensor, "input"))
+        def captured(tensor: torch.Tensor) -> Variable:
+            return Variable(text, describe(tensor), captured=CapturedTensor.of(tensor, "input"))
 
-        return mapped(value, torch.Tensor, held, objects=False)
+        return mapped(value, torch.Tensor, captured, objects=False)
 
-    return Scene([], line=failing_line(*found, freeze))
+    return FailureCase([], line=failing_line(*found, freeze))
 
 
-def nonfinite_op(replayer: Replayer, steps: Collection[int], first: int) -> Scene:
+def nonfinite_op(replayer: Replayer, steps: Collection[int], first: int) -> FailureCase:
     """It ends at the first of the steps from `first` on that gives a NaN or inf."""
-    taker = _AtNonfinite(replayer, steps)
-    taker.first = first
-    with taker.replaying(steps, grad=False):
-        return taker.taken()
+    recorder = _NonfiniteRecorder(replayer, steps)
+    recorder.first = first
+    with recorder.replaying(steps, grad=False):
+        return recorder.taken()
 
 
-def backward_of(replayer: Replayer, steps: Collection[int], step: int, loss: Value | None) -> Scene:
+def backward_of(
+    replayer: Replayer, steps: Collection[int], step: int, loss: Value | None
+) -> FailureCase:
     """`loss` is what the user's own `backward` began from. Else it is as in `trace.backward`."""
-    taker = _InBackward(replayer, steps, step, loss)
-    taker.differentiate()
-    if not taker.outputs:
+    recorder = _BackwardRecorder(replayer, steps, step, loss)
+    recorder.differentiate()
+    if not recorder.outputs:
         raise ReplayError(f"On replay, step {step} gave nothing that has a gradient.")
     # No gradient arrives at a view that was written to, or after an error.
-    variable, tensor = next(iter(taker.outputs.items()))
-    return Scene(taker.statements, cotangents=taker.arrived or {variable: torch.ones_like(tensor)})
+    variable, tensor = next(iter(recorder.outputs.items()))
+    return FailureCase(
+        recorder.statements, cotangents=recorder.arrived or {variable: torch.ones_like(tensor)}
+    )
 
 
-def faulty_in_backward(replayer: Replayer, loss: Value) -> tuple[Step, Exception | None]:
+def first_backward_fault(replayer: Replayer, loss: Value) -> tuple[Step, Exception | None]:
     """The step whose backward raised, with the error, or else gave the first NaN or inf."""
-    result, step = _InBackward(replayer, (), -1, loss).differentiate()
+    result, step = _BackwardRecorder(replayer, (), -1, loss).differentiate()
     if step is None:
         raise ReplayError("On replay, this backward pass shows no fault in any traced step.")
     return step, result.error
 
 
-class _Taker(Transcriber):
+class _FailureRecorder(OpRecorder):
     opens_custom_functions = True
-    scene: Scene | None = None
+    case: FailureCase | None = None
 
-    def take(self, scene: Scene) -> None:
-        self.scene = scene
+    def take(self, case: FailureCase) -> None:
+        self.case = case
         raise Stopped
 
-    def taken(self) -> Scene:
-        if self.scene is None:
+    def taken(self) -> FailureCase:
+        if self.case is None:
             raise ReplayError("The model does not repeat: on replay it did not fail.")
-        return self.scene
+        return self.case
 
 
-class _BeforeOp(_Taker):
+class _FailingOpRecorder(_FailureRecorder):
     """The op is not run: on a GPU, its failure can end the process's use of the device."""
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         super().op_starts(tracer, step, op, arguments)
         if self.pending is not None and self.pending.step.index == max(self.chosen):
-            self.take(Scene([*self.statements, self.pending]))
+            self.take(FailureCase([*self.statements, self.pending]))
 
 
-class _AtError(_Taker):
+class _FailingCodeRecorder(_FailureRecorder):
     def outermost_failed(self, tracer: Tracer, call: ModuleCall, error: Exception) -> None:
         def freeze(value: Any, text: str = "") -> Any:
             return mapped(
@@ -130,25 +134,27 @@ class _AtError(_Taker):
             )
 
         failure = read_failure(error, tracer, NOWHERE)
-        scene = Scene(self.statements, modes=failure.modes)
+        case = FailureCase(self.statements, modes=failure.modes)
         if frame := _users_frame(failure.frame):
-            scene.line = failing_line(frame, failure.site, freeze)
+            case.line = failing_line(frame, failure.site, freeze)
         else:
-            scene.call = failure.target, freeze(failure.arguments)
-        self.take(scene)
+            case.call = failure.target, freeze(failure.arguments)
+        self.take(case)
 
 
-class _AtNonfinite(_Taker):
+class _NonfiniteRecorder(_FailureRecorder):
     first = 0
 
-    def written_down(self, tracer: Tracer, statement: Statement, made: list[torch.Tensor]) -> None:
+    def statement_recorded(
+        self, tracer: Tracer, statement: OpStatement, made: list[torch.Tensor]
+    ) -> None:
         if statement.step.index >= self.first:
             for variable, stats in zip(statement.makes, map(statistics, made), strict=True):
                 if stats and not stats.finite:
-                    self.take(Scene(self.statements, nonfinite=(variable, stats)))
+                    self.take(FailureCase(self.statements, nonfinite=(variable, stats)))
 
 
-class _InBackward(Transcriber):
+class _BackwardRecorder(OpRecorder):
     def __init__(
         self, replayer: Replayer, steps: Collection[int], step: int, loss: Value | None
     ) -> None:
@@ -169,8 +175,8 @@ class _InBackward(Transcriber):
                 seeds_for(self._live_loss, None) if loss else seeds_for(replay.output, tape.loss)
             )
             result = run_backward(seeds) if seeds else BackwardPass()
-            births = (taint.path()[0].node for taint in result.tainted.values())
-            node = result.running if result.error else next(births, None)
+            first_nodes = (taint.path()[0].node for taint in result.tainted.values())
+            node = result.running if result.error else next(first_nodes, None)
             step = node and step_finder(replay.record)(node)
             return result, step and replay.follower.original(step)
 
@@ -179,7 +185,9 @@ class _InBackward(Transcriber):
             self._live_loss = result
         return super().after_op(tracer, step, arguments, result)
 
-    def written_down(self, tracer: Tracer, statement: Statement, made: list[torch.Tensor]) -> None:
+    def statement_recorded(
+        self, tracer: Tracer, statement: OpStatement, made: list[torch.Tensor]
+    ) -> None:
         if statement.step.index == self._step:
             for variable, tensor in zip(statement.makes, made, strict=True):
                 if tensor.requires_grad:

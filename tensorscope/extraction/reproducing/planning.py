@@ -12,7 +12,7 @@ from tensorscope.checks.gradients import BACKWARD_ERROR, NONFINITE_GRADIENT, ove
 from tensorscope.checks.numerics.wording import ABSORBED, NONFINITE, NONFINITE_SOURCE
 from tensorscope.extraction.regions import ancestors
 from tensorscope.extraction.reproducing import failure_cases
-from tensorscope.extraction.reproducing.script import Script, write_script
+from tensorscope.extraction.reproducing.script import ReproducerScript, write_script
 from tensorscope.extraction.statements import outside
 from tensorscope.record.findings import Finding
 from tensorscope.record.steps import Record, Step
@@ -29,7 +29,7 @@ _BACKWARD = {NONFINITE_GRADIENT.code, BACKWARD_ERROR.code}
 
 @dataclass(frozen=True)
 class Reproducer:
-    script: Script
+    script: ReproducerScript
     failure: re.Pattern[str]  # for what it writes to stderr
 
 
@@ -65,32 +65,32 @@ def _attempt(
     if step is not None:
         if writes_in_place(step) and step.operands and most:  # it may be refused for being a view
             before += sorted(ancestors(record, step.operands[:1], ()))[-2:]
-        scene = failure_cases.raising_op(replayer, before, step.index)
+        case = failure_cases.raising_op(replayer, before, step.index)
     elif last is not None and last.failed and last.stop == len(record.steps):
-        scene = failure_cases.raising_code(replayer, before, last)
+        case = failure_cases.raising_code(replayer, before, last)
     else:
-        scene = failure_cases.raising_body(error)
+        case = failure_cases.raising_body(error)
     if isinstance(error, OutOfRangeError):
         failure = re.compile("(Index|Runtime)Error: ")
-        return Reproducer(write_script(_on_the_cpu(scene), found), failure)
+        return Reproducer(write_script(_on_the_cpu(case), found), failure)
     failure = re.compile("|".join(map(_error_pattern, _causes(error))))
-    return Reproducer(write_script(scene, found), failure)
+    return Reproducer(write_script(case, found), failure)
 
 
-def _on_the_cpu(scene: failure_cases.Scene) -> failure_cases.Scene:
+def _on_the_cpu(case: failure_cases.FailureCase) -> failure_cases.FailureCase:
     """Untraced, a GPU would report this late and in no words, and the CPU says what is wrong."""
 
     def moved(item: torch.device | str) -> object:
         return "cpu" if str(item).startswith("cuda") else item
 
-    for variable in outside(scene.statements):
-        assert variable.held is not None
-        variable.held = replace(variable.held, tensor=variable.held.tensor.cpu())
-    for statement in scene.statements:
+    for variable in outside(case.statements):
+        assert variable.captured is not None
+        variable.captured = replace(variable.captured, tensor=variable.captured.tensor.cpu())
+    for statement in case.statements:
         statement.arguments = mapped(statement.arguments, (torch.device, str), moved, objects=False)
         if statement.step.op == "cuda":
             statement.func, statement.arguments = torch.Tensor.cpu, (statement.arguments[0][:1], {})
-    return scene
+    return case
 
 
 def _nonfinite(
@@ -103,12 +103,12 @@ def _nonfinite(
     masks = (
         [] if found.cause.origin else _nonfinite_ancestors(replayer.record, steps[first], most // 3)
     )
-    scene = failure_cases.nonfinite_op(replayer, {*masks, *onwards}, first)
-    assert scene.nonfinite is not None
-    stats = scene.nonfinite[1]
+    case = failure_cases.nonfinite_op(replayer, {*masks, *onwards}, first)
+    assert case.nonfinite is not None
+    stats = case.nonfinite[1]
     nan, inf = (r"[1-9]\d*" if count else "0" for count in (stats.nan, stats.inf))
     failure = re.compile(f"AssertionError: .* gave {nan} NaN and {inf} inf")
-    return Reproducer(write_script(scene, found), failure)
+    return Reproducer(write_script(case, found), failure)
 
 
 def _backward(replayer: Replayer, found: Finding, step: Step) -> Reproducer:
@@ -116,7 +116,7 @@ def _backward(replayer: Replayer, found: Finding, step: Step) -> Reproducer:
     raised = found.details if found.check == BACKWARD_ERROR.code else ""
     if _is_backward(step):
         loss = step.operands[0]
-        step, error = failure_cases.faulty_in_backward(replayer, loss)
+        step, error = failure_cases.first_backward_fault(replayer, loss)
         raised = f"{type(error).__name__}: {error}" if error else ""
     steps = {step.index}
     if raised and (writer := overwriter(step, record)):
@@ -153,7 +153,7 @@ def _nonfinite_ancestors(record: Record, step: Step, most: int) -> list[int]:
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The model, or TorchScript, may have put its own error round the op's."""
+    """The model, or TorchScript, may have put its own error around the op's."""
     while error is not None:
         yield error
         error = error.__cause__

@@ -13,7 +13,7 @@ from torch import nn
 
 from tensorscope.errors import ReplayError
 from tensorscope.extraction.lines import INDENT
-from tensorscope.extraction.torch_calls import Speller, torch_path
+from tensorscope.extraction.torch_calls import TorchCallWriter, torch_path
 
 # The arguments that torch's layers do not keep under their own names.
 _ARGUMENTS: dict[str, Callable[[Any], Any]] = {
@@ -31,13 +31,13 @@ def is_importable(module: ModuleType) -> bool:
     return module.__name__.partition(".")[0] in {"torch", "numpy", *sys.stdlib_module_names}
 
 
-def layer_code(layer: nn.Module, speller: Speller) -> str | None:
+def layer_code(layer: nn.Module, writer: TorchCallWriter) -> str | None:
     """One of torch's own layers, with fresh weights: no op has read them."""
     kind = type(layer)
     if (path := torch_path(kind)) is None:
         return None
     if isinstance(layer, nn.Sequential):
-        return f"{path}({speller.arguments(tuple(layer), {})})"
+        return f"{path}({writer.arguments(tuple(layer), {})})"
     settings = {}
     signature = inspect.signature(nn.RNNBase if isinstance(layer, nn.RNNBase) else kind)
     for key, parameter in signature.parameters.items():
@@ -50,14 +50,14 @@ def layer_code(layer: nn.Module, speller: Speller) -> str | None:
         )
         if is_plain and value != parameter.default and not (key == "mode" and is_required):
             settings[key] = value
-    code = f"{path}({speller.arguments((), settings)})"
+    code = f"{path}({writer.arguments((), settings)})"
     weight = next(layer.parameters(), torch.empty(0))
     if weight.dtype is not torch.float32 or not weight.is_cpu:
-        code += f".to({speller.arguments((str(weight.device), weight.dtype), {})})"
+        code += f".to({writer.arguments((str(weight.device), weight.dtype), {})})"
     return code if layer.training else f"{code}.eval()"
 
 
-def stand_in(item: Any, speller: Speller) -> tuple[list[str], str]:
+def stub(item: Any, writer: TorchCallWriter) -> tuple[list[str], str]:
     """The lines that define something of the same name and form, and the code for it."""
     if isinstance(item, type) and issubclass(item, torch.autograd.Function):
         try:
@@ -76,7 +76,7 @@ def stand_in(item: Any, speller: Speller) -> tuple[list[str], str]:
     base = next(x for x in kind.__mro__ if x.__module__ == "builtins")
     if kind is base:
         return [], name if item is kind else f"{name}()"
-    contents = speller.literal(base(item)) if isinstance(item, dict | list | tuple) else ""
+    contents = writer.literal(base(item)) if isinstance(item, dict | list | tuple) else ""
     lines = [f"class {name}({base.__name__}): ..."]
     return lines, name if item is kind else f"{name}({contents})"
 

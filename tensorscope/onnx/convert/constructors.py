@@ -10,7 +10,7 @@ REPEATED = "*"
 
 
 @dataclass(frozen=True)
-class Argument:
+class ConstructorArgument:
     name: str
     text: str
     default: str | None = None
@@ -20,17 +20,17 @@ class Argument:
 @dataclass(frozen=True)
 class Constructor:
     callee: str
-    arguments: tuple[Argument, ...] = ()
+    arguments: tuple[ConstructorArgument, ...] = ()
     members: tuple["Constructor", ...] = ()
     """What a container is given."""
     fixed: str = ""
     """Arguments that never become a class's parameters."""
 
-    def slots(self) -> Iterator[Argument]:
+    def all_arguments(self) -> Iterator[ConstructorArgument]:
         """Every argument, those of the members too."""
         yield from self.arguments
         for member in self.members:
-            yield from member.slots()
+            yield from member.all_arguments()
 
     def outline(self) -> object:
         """What is equal in two constructors that differ only in the values of arguments."""
@@ -38,7 +38,7 @@ class Constructor:
         return self.callee, self.fixed, names, tuple(member.outline() for member in self.members)
 
     def text(self, values: Iterator[str]) -> str:
-        """The call, with `values` in place of those in its slots."""
+        """The call, with `values` in place of those of `all_arguments`."""
         if not self.callee:
             return self.fixed
         parts = [
@@ -59,6 +59,6 @@ def constructor(
     callee: str, positional: Mapping[str, object], **optional: tuple[object, object]
 ) -> Constructor:
     """Each optional argument is given as (value, default)."""
-    first = (Argument(name, literal(value)) for name, value in positional.items())
-    rest = (Argument(name, *map(literal, pair)) for name, pair in optional.items())
+    first = (ConstructorArgument(name, literal(value)) for name, value in positional.items())
+    rest = (ConstructorArgument(name, *map(literal, pair)) for name, pair in optional.items())
     return Constructor(callee, (*first, *rest))

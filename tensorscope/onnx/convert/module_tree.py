@@ -10,37 +10,37 @@ from torch import nn
 from tensorscope.codegen.names import Namespace
 from tensorscope.onnx.convert.node_code import Path
 from tensorscope.onnx.convert.patterns.layers import Layer
-from tensorscope.onnx.lowering.program import Block, Statement
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.program import CodeBlock, Statement
+from tensorscope.onnx.lowering.symbols import Symbol
 
 _RESERVED = frozenset([*dir(nn.Module()), *keyword.kwlist])
 _RESERVED_IN_LISTS = frozenset(dir(nn.Sequential))
 _INDEX = re.compile("0|[1-9][0-9]{0,5}")
-_SPARSEST = 8  # a list may have this many places for each of its modules
+_MAX_PLACES_PER_MODULE = 8  # a list may have this many places for each of its modules
 
 
 @dataclass(frozen=True)
 class Method:
     """What a module does in a call."""
 
-    parameters: Sequence[Value]
-    body: Sequence[Statement | Block]
-    results: Sequence[Value]
+    parameters: Sequence[Symbol]
+    body: Sequence[Statement | CodeBlock]
+    results: Sequence[Symbol]
     is_chain: bool = False
     """It does what `nn.Sequential` does."""
 
 
 @dataclass(eq=False)
-class Module:
-    parent: "Module | None" = None
+class ConvertedModule:
+    parent: "ConvertedModule | None" = None
     name: str = ""
     """In the parent: an attribute or an index."""
     kind: str = ""
     """The original's class, if the file tells it."""
     layer: Layer | None = None
-    children: dict[str, "Module"] = field(default_factory=dict)
+    children: dict[str, "ConvertedModule"] = field(default_factory=dict)
     """By their word in the original's path, which `name` is unless Python forbids it."""
-    tensors: dict[str, "Member"] = field(default_factory=dict)
+    tensors: dict[str, "ModuleMember"] = field(default_factory=dict)
     methods: dict[str, Method] = field(default_factory=dict)
     """By their text, so that calls which do the same share one."""
     _names: Namespace | None = None
@@ -54,21 +54,21 @@ class Module:
         """What the keys of its tensors start with in the state dict."""
         return f"{self.parent.key}{self.name}." if self.parent else ""
 
-    def at(self, path: Path) -> "Module":
+    def at(self, path: Path) -> "ConvertedModule":
         """The module at a path from here, made if it is missing."""
         module = self
         for word in path:
             if word not in module.children:
-                module.children[word] = Module(module, word)
+                module.children[word] = ConvertedModule(module, word)
             module = module.children[word]
         return module
 
-    def numbered(self) -> list["Module"]:
+    def numbered(self) -> list["ConvertedModule"]:
         return sorted(
             (x for x in self.children.values() if x.is_numbered), key=lambda x: int(x.name)
         )
 
-    def walk(self) -> Iterator["Module"]:
+    def walk(self) -> Iterator["ConvertedModule"]:
         yield self
         for child in self.children.values():
             yield from child.walk()
@@ -83,7 +83,7 @@ class Module:
     def name_children(self) -> None:
         """Numbered children become a list, unless it would be mostly gaps."""
         indices = {word: int(word) for word in self.children if _INDEX.fullmatch(word)}
-        if max(indices.values(), default=0) >= _SPARSEST * len(indices):
+        if max(indices.values(), default=0) >= _MAX_PLACES_PER_MODULE * len(indices):
             indices = {}
         others = {word: child for word, child in self.children.items() if word not in indices}
         for child in others.values():
@@ -91,27 +91,27 @@ class Module:
         for word, child in others.items():
             child.name = self.claim(f"layer_{word}" if word.isdecimal() else word)
 
-    def reach(self, target: "Module") -> str | None:
+    def expression_for(self, target: "ConvertedModule") -> str | None:
         """The expression for `target` in this module's methods, if it lies inside."""
         if target is self:
             return "self"
-        outer = self.reach(target.parent) if target.parent else None
+        outer = self.expression_for(target.parent) if target.parent else None
         return outer and outer + (f"[{target.name}]" if target.is_numbered else f".{target.name}")
 
 
 @dataclass(eq=False, kw_only=True)
-class Member(Value):
+class ModuleMember(Symbol):
     """A module, or with a name one of its tensors, as expressions mention it."""
 
-    module: Module
+    module: ConvertedModule
     name: str = ""
-    source: Value | None = None
+    source: Symbol | None = None
     """What it holds."""
     transposed: bool = False
     is_literal: bool = False
     """Its content is written in the code, and is no part of the state dict."""
-    tied_to: "Member | None" = None
+    tied_to: "ModuleMember | None" = None
 
-    def seen_from(self, module: Module) -> str | None:
-        owner = module.reach(self.module)
+    def expression_in(self, module: ConvertedModule) -> str | None:
+        owner = module.expression_for(self.module)
         return owner and (f"{owner}.{self.name}" if self.name else owner)

@@ -6,52 +6,52 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorscope.onnx.hierarchy.scopes import Calls
-from tensorscope.onnx.lowering.program import Block, Program, Statement, assigned, walk
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.program import CodeBlock, Program, Statement, assigned, walk
+from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.record.graph import Cluster
 
 Path: TypeAlias = tuple[str, ...]
 
-_DEEPEST = 24  # words in a path; the passes recurse once for each
+_MAX_DEPTH = 24  # words in a path; the passes recurse once for each
 
 
 @dataclass(eq=False)
-class Unit:
-    body: Sequence[Statement | Block]
+class NodeCode:
+    body: Sequence[Statement | CodeBlock]
     scope: Calls
     """Each call's module lies inside that of the call before it."""
-    reads: list[Value]
+    reads: list[Symbol]
     """The variables that come from outside."""
-    writes: list[Value]
-    attributes: list[Value]
+    writes: list[Symbol]
+    attributes: list[Symbol]
 
     @property
     def path(self) -> Path:
         return path_of(self.scope)
 
 
-def units_of(program: Program) -> list[Unit]:
-    units, known = [], set(program.inputs.values())
+def split_by_node(program: Program) -> list[NodeCode]:
+    nodes, known = [], set(program.inputs.values())
     for origin, lines in itertools.groupby(program.body, lambda line: line.origin):
         body = list(lines)
         read = dict.fromkeys(value for line in walk(body) for value in program.reads(line))
         reads = [value for value in read if value in known]
         attributes = [value for value in read if value.kind != "variable"]
-        units.append(Unit(body, _nested(origin.scope), reads, assigned(body), attributes))
-        known.update(units[-1].writes)
-    return units
+        nodes.append(NodeCode(body, _nested(origin.scope), reads, assigned(body), attributes))
+        known.update(nodes[-1].writes)
+    return nodes
 
 
-def readers_of(units: Sequence[Unit]) -> dict[Value, list[Unit]]:
-    readers: dict[Value, list[Unit]] = {}
-    for unit in units:
-        for value in unit.reads:
-            readers.setdefault(value, []).append(unit)
+def readers_of(nodes: Sequence[NodeCode]) -> dict[Symbol, list[NodeCode]]:
+    readers: dict[Symbol, list[NodeCode]] = {}
+    for node in nodes:
+        for value in node.reads:
+            readers.setdefault(value, []).append(node)
     return readers
 
 
 def split(path: str) -> Path:
-    return tuple(filter(None, path.split(".", _DEEPEST)))
+    return tuple(filter(None, path.split(".", _MAX_DEPTH)))
 
 
 def path_of(scope: Calls) -> Path:

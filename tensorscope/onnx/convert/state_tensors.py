@@ -9,8 +9,8 @@ import onnx_ir as ir
 import torch
 
 from tensorscope.onnx.hierarchy.parameters import Place, stored_tensor
-from tensorscope.onnx.lowering.program_builder import TRAINABLE, Draft
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.program_builder import TRAINABLE, ProgramBuilder
+from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.reader.weights import to_torch
 
 TINY = 16
@@ -19,7 +19,7 @@ _KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
 
 
 @dataclass(eq=False, kw_only=True)
-class Weight(Value):
+class StateTensor(Symbol):
     """A parameter or buffer of the original."""
 
     place: Place
@@ -35,15 +35,15 @@ class Weight(Value):
         return None if is_state and self.is_named else super().const
 
 
-class SortingDraft(Draft):
-    """A draft in which a stored tensor is either a `Weight` or a plain buffer."""
+class StateTensorBuilder(ProgramBuilder):
+    """A builder in which a stored tensor is either a `StateTensor` or a plain buffer."""
 
     def __init__(self, places: Mapping[ir.Value, Place]) -> None:
         super().__init__()
         self._paths = {place.path for place in places.values()}
         self._places = {id(stored_tensor(value)): (value, place) for value, place in places.items()}
 
-    def weight(self, name: str, tensor: ir.TensorProtocol, *, trainable: bool) -> Value:
+    def weight(self, name: str, tensor: ir.TensorProtocol, *, trainable: bool) -> Symbol:
         constant = super().weight(name, tensor, trainable=False)
         if id(tensor) not in self._places:
             return constant
@@ -51,7 +51,7 @@ class SortingDraft(Draft):
         category = self._category(value, place, tensor)
         if category == "constant":
             return constant
-        weight = Weight(
+        weight = StateTensor(
             name,
             "parameter" if category == "parameter" and tensor.dtype in TRAINABLE else "buffer",
             constant.type,
@@ -89,11 +89,11 @@ def is_key(path: str) -> bool:
     return "." in path and "/" not in path and not path.rpartition(".")[2].isdecimal()
 
 
-def is_constant(value: Value) -> bool:
-    return value.tensor is not None and not isinstance(value, Weight)
+def is_constant(value: Symbol) -> bool:
+    return value.tensor is not None and not isinstance(value, StateTensor)
 
 
-def content(value: Value) -> torch.Tensor:
+def content(value: Symbol) -> torch.Tensor:
     assert value.tensor is not None
     return to_torch(value.tensor)
 

@@ -10,11 +10,11 @@ from tensorscope.onnx.graph_walk import graphs
 from tensorscope.onnx.hierarchy.scopes import Origin, shared
 from tensorscope.onnx.reader.text import Namer
 
-_LEAST_CONSTANT = 1024  # elements; some exporters keep their weights in Constant nodes
+_MIN_WEIGHT_ELEMENTS = 1024  # elements; some exporters keep their weights in Constant nodes
 _RENAMED = re.compile(r"(onnx::\w+?_\d+|val_\d+|_v_\d+|\d+)(_quantized|_scale|_zero_point)?")
-_PASSING = ("Identity", "Cast", "DequantizeLinear")
+_PASS_THROUGH = ("Identity", "Cast", "DequantizeLinear")
 _AFFINE = {1: "weight", 2: "bias"}
-_PARTS = {
+_ROLES = {
     **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), _AFFINE),
     **dict.fromkeys(("LayerNormalization", "InstanceNormalization", "GroupNormalization"), _AFFINE),
     **{op: {1: "weight"} for op in ("MatMul", "MatMulInteger", "ConvInteger", "PRelu")},
@@ -41,7 +41,9 @@ def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     if attribute is None or attribute.is_ref() or attribute.type != ir.AttributeType.TENSOR:
         return None
     tensor = attribute.as_tensor()
-    return tensor if tensor.size >= _LEAST_CONSTANT and tensor.dtype.is_floating_point() else None
+    return (
+        tensor if tensor.size >= _MIN_WEIGHT_ELEMENTS and tensor.dtype.is_floating_point() else None
+    )
 
 
 def places(model: ir.Model, origins: Mapping[ir.Node, Origin]) -> dict[ir.Value, Place]:
@@ -78,14 +80,16 @@ def places(model: ir.Model, origins: Mapping[ir.Node, Origin]) -> dict[ir.Value,
 def _use(value: ir.Value, tensor: ir.TensorProtocol) -> tuple[ir.Node, str] | None:
     """The first node in which the tensor plays a known part, and that part."""
     direct = list(value.uses())
-    passed = [n.outputs[0] for n, i in direct if n.op_type in _PASSING and i == 0 and n.outputs]
+    passed = [
+        n.outputs[0] for n, i in direct if n.op_type in _PASS_THROUGH and i == 0 and n.outputs
+    ]
     for node, index in (*direct, *(use for output in passed for use in output.uses())):
         is_table = tensor.dtype.bitwidth < 64 if tensor.dtype.is_integer() else True
         if node.op_type == "Gather" and not (is_table and len(tensor.shape) == 2):
             continue
         if node.op_type == "InstanceNormalization" and (value.name or "").startswith("val_"):
             continue  # ones and zeros that the dynamo exporter made up, as for a GroupNorm
-        if part := _PARTS.get(node.op_type, {}).get(index):
+        if part := _ROLES.get(node.op_type, {}).get(index):
             return node, part
     return None
 

@@ -22,7 +22,7 @@ _IN_TORCH = re.compile(r"-packages[/\\]torch[/\\]|^<")
 
 @dataclass(frozen=True, slots=True)
 class Origin:
-    calls: Calls = ()  # the module calls round the node, outermost first, without the root
+    calls: Calls = ()  # the module calls around the node, outermost first, without the root
     file: str = ""  # the innermost frame outside torch, on the machine that exported the model
     line: int | None = None
 
@@ -74,7 +74,7 @@ def root_class(model: ir.Model) -> str:
 
 
 def shared(several: Iterable[Calls]) -> Calls:
-    """The calls that lie round all of them."""
+    """The calls that lie around all of them."""
     levels = takewhile(lambda level: len(set(level)) == 1, zip(*several, strict=False))
     return tuple(level[0] for level in levels)
 

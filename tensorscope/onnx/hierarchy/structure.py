@@ -34,10 +34,10 @@ def structure_of(model: ir.Model) -> Structure:
         "class": root_class(model),
         "description": model.doc_string or "",
     }
-    return _Builder(model).graph(model.graph, model.graph.name or "", (), {}, metadata)
+    return _StructureBuilder(model).graph(model.graph, model.graph.name or "", (), {}, metadata)
 
 
-class _Builder:
+class _StructureBuilder:
     """It recurses once per level of nesting, which `read_model` has limited."""
 
     def __init__(self, model: ir.Model) -> None:

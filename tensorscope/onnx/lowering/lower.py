@@ -10,9 +10,9 @@ from onnx.defs import OpSchema
 from tensorscope.errors import LoadError, UnsupportedError
 from tensorscope.onnx.hierarchy.scopes import Calls, Origin, origins
 from tensorscope.onnx.lowering import schemas
-from tensorscope.onnx.lowering.node import Node, RefusalError, refusing_malformed
+from tensorscope.onnx.lowering.node import OpNode, RefusalError, refusing_malformed
 from tensorscope.onnx.lowering.program import Program, SourceNode
-from tensorscope.onnx.lowering.program_builder import Draft
+from tensorscope.onnx.lowering.program_builder import ProgramBuilder
 from tensorscope.onnx.lowering.registry import (
     Operator,
     canonical,
@@ -23,10 +23,10 @@ from tensorscope.onnx.lowering.registry import (
     registered,
 )
 from tensorscope.onnx.lowering.schemas import Attributes, Inputs
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.reader.limits import MAX_NESTED, MAX_NODES
 
-_Results = Sequence[str | Value | None]
+_Results = Sequence[str | Symbol | None]
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Frame:
     """The main graph, or one call of a function."""
 
     opsets: Mapping[str, int]
-    values: dict[ir.Value, Value | None] = field(default_factory=dict)
+    values: dict[ir.Value, Symbol | None] = field(default_factory=dict)
     attributes: Attributes = field(default_factory=dict)
     caller: SourceNode | None = None
     standard: bool = False
@@ -44,14 +44,16 @@ class Frame:
 
 def lower(model: ir.Model) -> Program:
     """The model as a program. Raises one `UnsupportedError` for all that cannot be written."""
-    return Lowering(model, Draft(), origins(model)).program()
+    return Lowering(model, ProgramBuilder(), origins(model)).program()
 
 
 class Lowering:
-    """Writes one model into a draft. `produce` is where a subclass can write a node otherwise."""
+    """Writes one model into a builder. `produce` is where a subclass can write a node otherwise."""
 
-    def __init__(self, model: ir.Model, draft: Draft, found: Mapping[ir.Node, Origin]) -> None:
-        self.draft = draft
+    def __init__(
+        self, model: ir.Model, builder: ProgramBuilder, found: Mapping[ir.Node, Origin]
+    ) -> None:
+        self.builder = builder
         self.refused: dict[str, dict[str, None]] = {}
         self._graph, self._functions = model.graph, model.functions
         self._scopes = {node: place.calls for node, place in found.items()}
@@ -59,18 +61,18 @@ class Lowering:
 
     def program(self) -> Program:
         """Write the main graph."""
-        draft, graph = self.draft, self._graph
+        builder, graph = self.builder, self._graph
         inputs = {
-            value.name or "": draft.add(Value(value.name or "", "variable", *_type(value)))
+            value.name or "": builder.add(Symbol(value.name or "", "variable", *_type(value)))
             for value in graph.inputs
             if value.name not in graph.initializers
         }
         outputs = self.subgraph(graph, list(inputs.values()), Frame(graph.opset_imports))
         if self.refused:
             raise UnsupportedError({variant: [*names] for variant, names in self.refused.items()})
-        return Program(inputs, draft.body, outputs, draft.values, tuple(draft.functions))
+        return Program(inputs, builder.body, outputs, builder.values, tuple(builder.functions))
 
-    def inline(self, graph: ir.Graph, inputs: Inputs, frame: Frame) -> list[Value | None]:
+    def inline(self, graph: ir.Graph, inputs: Inputs, frame: Frame) -> list[Symbol | None]:
         """Write a graph's nodes here, and return its outputs."""
         if frame.depth > MAX_NESTED:
             raise LoadError(f"Subgraphs and functions are nested more than {MAX_NESTED} deep.")
@@ -80,12 +82,12 @@ class Lowering:
         frame.values.update(dict.fromkeys(formals) | dict(zip(formals, inputs, strict=False)))
         for name, value in graph.initializers.items():
             assert value.const_value is not None
-            frame.values[value] = self.draft.weight(name, value.const_value, trainable=True)
+            frame.values[value] = self.builder.weight(name, value.const_value, trainable=True)
         for node in graph:
             self._node(node, frame)
         return [_lookup(value, frame) for value in graph.outputs]
 
-    def subgraph(self, graph: ir.Graph, inputs: list[Value], frame: Frame) -> list[Value]:
+    def subgraph(self, graph: ir.Graph, inputs: list[Symbol], frame: Frame) -> list[Symbol]:
         """The same for a graph that, unlike a function, must make every output."""
         outputs = self.inline(graph, inputs, frame)
         if None in outputs:
@@ -106,7 +108,7 @@ class Lowering:
         if schema and origin.inputs and not has_body and not all(t.type for t in types):
             types = schemas.infer(schema, node, attributes, origin.inputs, origin.opset)
         outputs = [
-            Value(_hint(value, origin), "variable", known.type, known.shape)
+            Symbol(_hint(value, origin), "variable", known.type, known.shape)
             for value, known in zip(node.outputs, types, strict=True)
         ]
         try:
@@ -122,7 +124,7 @@ class Lowering:
                 variant = f"{frame.caller.op_type}, which needs {variant}"
             self.refused.setdefault(variant, {})[origin.name] = None
         for value, output in zip(node.outputs, outputs, strict=True):
-            frame.values[value] = self.draft.add(output) if value.name else None
+            frame.values[value] = self.builder.add(output) if value.name else None
 
     def produce(
         self,
@@ -130,17 +132,17 @@ class Lowering:
         origin: SourceNode,
         attributes: Attributes,
         frame: Frame,
-        blanks: list[Value],
-    ) -> list[Value]:
-        """Write a node, and return its outputs: `blanks` that it assigned, or other values."""
-        results, outputs = self._write(node, origin, attributes, frame), list(blanks)
+        unassigned: list[Symbol],
+    ) -> list[Symbol]:
+        """Write a node, and return its outputs: `unassigned` that it assigned, or other values."""
+        results, outputs = self._write(node, origin, attributes, frame), list(unassigned)
         for index, value in enumerate(node.outputs):
             if value.name:
                 if index >= len(results) or (result := results[index]) is None:
                     raise RefusalError(f"with {index + 1} outputs")
-                outputs[index] = self._keep(result, blanks[index], origin)
+                outputs[index] = self._keep(result, unassigned[index], origin)
         if is_standard(origin.domain, origin.op_type, origin.opset):
-            self.draft.note_maker(outputs, origin)
+            self.builder.note_maker(outputs, origin)
         return outputs
 
     def _write(
@@ -164,10 +166,10 @@ class Lowering:
     def _apply(
         self, operator: Operator, node: ir.Node, origin: SourceNode, frame: Frame
     ) -> _Results:
-        def inline(graph: ir.Graph, inputs: list[Value]) -> list[Value]:
+        def inline(graph: ir.Graph, inputs: list[Symbol]) -> list[Symbol]:
             return self.subgraph(graph, inputs, replace(frame, depth=frame.depth + 1))
 
-        view = Node(origin, _named(node), self.draft, inline)
+        view = OpNode(origin, _named(node), self.builder, inline)
         try:
             inspect.signature(operator.write).bind(view, *origin.inputs)
         except TypeError:
@@ -191,9 +193,9 @@ class Lowering:
         inner = Frame(opsets, {}, {**defaults, **given}, call, standard, frame.depth + 1)
         return self.inline(body.graph, call.inputs, inner)
 
-    def _keep(self, result: str | Value, output: Value, origin: SourceNode) -> Value:
-        if not isinstance(result, Value):
-            self.draft.assign((output,), result, origin)
+    def _keep(self, result: str | Symbol, output: Symbol, origin: SourceNode) -> Symbol:
+        if not isinstance(result, Symbol):
+            self.builder.assign((output,), result, origin)
             return output
         if result.number > output.number:  # made for this node, so it is free to be the output
             result.hint = output.hint
@@ -224,7 +226,7 @@ def _describe(node: ir.Node, scope: Calls, frame: Frame) -> tuple[SourceNode, At
     return origin, attributes
 
 
-def _lookup(value: ir.Value, frame: Frame) -> Value | None:
+def _lookup(value: ir.Value, frame: Frame) -> Symbol | None:
     if value.name and value not in frame.values:
         raise LoadError(f"The value {value.name!r} is read, but nothing before that makes it.")
     return frame.values.get(value)

@@ -10,8 +10,15 @@ import torch
 
 from tensorscope.errors import TensorscopeError
 from tensorscope.onnx.lowering.program import SourceNode
-from tensorscope.onnx.lowering.program_builder import Draft
-from tensorscope.onnx.lowering.symbols import SMALL, Code, Value, arguments, dtype_in_torch, literal
+from tensorscope.onnx.lowering.program_builder import ProgramBuilder
+from tensorscope.onnx.lowering.symbols import (
+    SMALL,
+    Code,
+    Symbol,
+    arguments,
+    dtype_in_torch,
+    literal,
+)
 from tensorscope.record.notation import shortened
 
 _Choice = TypeVar("_Choice")
@@ -33,7 +40,7 @@ def refusing_malformed() -> Iterator[None]:
         raise RefusalError(f"with a malformed attribute or input ({cause})") from error
 
 
-class Node:
+class OpNode:
     """One ONNX node, and the means to write it as PyTorch.
 
     Expressions are strings, in which `torch`, `nn`, `F` and `math` are at hand. Put data from the
@@ -54,11 +61,11 @@ class Node:
         self,
         origin: SourceNode,
         outputs: int,
-        draft: Draft,
-        inline: Callable[[ir.Graph, list[Value]], list[Value]],
+        builder: ProgramBuilder,
+        inline: Callable[[ir.Graph, list[Symbol]], list[Symbol]],
     ) -> None:
         self.op_type, self.opset, self.outputs = origin.op_type, origin.opset, outputs
-        self._origin, self._draft, self._inline = origin, draft, inline
+        self._origin, self._builder, self._inline = origin, builder, inline
 
     def __getitem__(self, attribute: str) -> Any:
         """An attribute, or its default at this opset. A node with neither is refused."""
@@ -76,7 +83,7 @@ class Node:
             self.refuse(f"with {attribute} {self[attribute]!r}")
         return choices[self[attribute]]
 
-    def axis(self, x: Value, attribute: str = "axis") -> int:
+    def axis(self, x: Symbol, attribute: str = "axis") -> int:
         """An attribute that names an axis of `x`. It may count from the end."""
         axis, rank = self[attribute], SMALL if x.rank is None else x.rank
         if not isinstance(axis, int) or not -rank <= axis < rank:
@@ -104,40 +111,40 @@ class Node:
         into the generated file, with the functions, constants and imports that it needs.
         """
         if not isinstance(function, str):
-            self._draft.functions[function] = None
+            self._builder.functions[function] = None
             function = function.__name__
         return Code(f"{function}({arguments(*args, **kwargs)})")
 
-    def let(self, expression: str, name: str = "") -> Value:
+    def let(self, expression: str, name: str = "") -> Symbol:
         """Compute an expression on a line of its own, to use it more than once."""
-        value = self._draft.add(Value(name or self.op_type))
-        self._draft.assign((value,), expression, self._origin)
+        value = self._builder.add(Symbol(name or self.op_type))
+        self._builder.assign((value,), expression, self._origin)
         return value
 
-    def unpack(self, expression: str, count: int) -> tuple[Value, ...]:
+    def unpack(self, expression: str, count: int) -> tuple[Symbol, ...]:
         """The `count` results of an expression that gives a tuple or a list."""
-        values = tuple(self._draft.add(Value(self.op_type)) for _ in range(count))
-        self._draft.assign(values, expression, self._origin, unpacks=True)
+        values = tuple(self._builder.add(Symbol(self.op_type)) for _ in range(count))
+        self._builder.assign(values, expression, self._origin, unpacks=True)
         return values
 
-    def weight(self, data: np.ndarray | ir.TensorProtocol, name: str = "") -> Value:
+    def weight(self, data: np.ndarray | ir.TensorProtocol, name: str = "") -> Symbol:
         """A constant tensor, which the model keeps as a buffer."""
         tensor = ir.tensor(data) if isinstance(data, np.ndarray) else data
-        return self._draft.weight(name or self.op_type, tensor, trainable=False)
+        return self._builder.weight(name or self.op_type, tensor, trainable=False)
 
-    def maker(self, value: Value | None, op_type: str) -> SourceNode | None:
+    def maker(self, value: Symbol | None, op_type: str) -> SourceNode | None:
         """The earlier node that made `value`, if it is this operator of the standard."""
-        maker = self._draft.makers.get(value) if value else None
+        maker = self._builder.makers.get(value) if value else None
         return maker if maker and maker.op_type == op_type else None
 
-    def freeze(self, value: Value) -> None:
+    def freeze(self, value: Symbol) -> None:
         """Keep a weight as a buffer and not a parameter, as running statistics must be."""
         if value.kind == "parameter":
             value.kind = "buffer"
 
-    def field(self, expression: str, name: str = "") -> Value:
+    def field(self, expression: str, name: str = "") -> Symbol:
         """An attribute of the model that `__init__` computes once, such as a submodule."""
-        return self._draft.add(Value(name or self.op_type, "field", constructor=expression))
+        return self._builder.add(Symbol(name or self.op_type, "field", constructor=expression))
 
     @property
     def device(self) -> Code:
@@ -145,4 +152,4 @@ class Node:
         for value in self._origin.inputs:
             if value and isinstance(value.type, ir.TensorType) and value.tensor is None:
                 return Code(f"{value}.device")
-        return Code(f"{self._draft.anchor}.device")
+        return Code(f"{self._builder.anchor}.device")

@@ -11,15 +11,15 @@ from torch import nn
 from tensorscope.codegen.function_source import names_in, preamble
 from tensorscope.codegen.names import Namespace
 from tensorscope.errors import LoadError
-from tensorscope.onnx.lowering.program import Block, Program, SourceNode, Statement, walk
-from tensorscope.onnx.lowering.symbols import Value, arguments, literal, spell
+from tensorscope.onnx.lowering.program import CodeBlock, Program, SourceNode, Statement, walk
+from tensorscope.onnx.lowering.symbols import Symbol, arguments, literal, with_names
 from tensorscope.onnx.reader.weights import torch_dtype
 
 INDENT = "    "
 
 
 @dataclass(frozen=True)
-class Listing:
+class ModelListing:
     """Generated source, and what its lines and names stand for."""
 
     source: str
@@ -27,11 +27,11 @@ class Listing:
     """By line number, from 1."""
     inputs: Mapping[str, str]
     """The parameter of `forward` for each input's name in the file."""
-    weights: Mapping[str, Value]
+    weights: Mapping[str, Symbol]
     """By their key in the state dict."""
 
 
-def print_program(program: Program) -> Listing:
+def print_program(program: Program) -> ModelListing:
     """Write `class Model`. Its weights are on the meta device, to be assigned."""
     attributes = program.attributes()
     mentions = free_names(program) | {"torch", "nn"}
@@ -55,23 +55,25 @@ def print_program(program: Program) -> Listing:
     )
     lines = head.split("\n")
     if attributes:
-        lines += [*(INDENT + spell(line, names) for line in _constructor(attributes)), ""]
+        lines += [*(INDENT + with_names(line, names) for line in _constructor(attributes)), ""]
     parameters = ", ".join(["self", *(names[v.number] for v in program.inputs.values())])
     lines.append(f"{INDENT}def forward({parameters}):")
     origins = {}
     for line, origin in body_lines(program.body, 2):
-        lines.append(spell(line, names))
+        lines.append(with_names(line, names))
         origins[len(lines)] = origin
-    lines.append(spell(f"{INDENT * 2}return {literal(tuple(program.outputs))}\n", names))
+    lines.append(with_names(f"{INDENT * 2}return {literal(tuple(program.outputs))}\n", names))
     inputs = {name: names[value.number] for name, value in program.inputs.items()}
     weights = {key: value for value, key in keys.items() if value.tensor is not None}
-    return Listing("\n".join(lines), origins, inputs, weights)
+    return ModelListing("\n".join(lines), origins, inputs, weights)
 
 
-def body_lines(body: Sequence[Statement | Block], depth: int) -> Iterator[tuple[str, SourceNode]]:
+def body_lines(
+    body: Sequence[Statement | CodeBlock], depth: int
+) -> Iterator[tuple[str, SourceNode]]:
     """Each line with its origin, indented, its values not yet spelled."""
     for statement in body:
-        if isinstance(statement, Block):
+        if isinstance(statement, CodeBlock):
             yield f"{INDENT * depth}{statement.expression}:", statement.origin
             yield from body_lines(statement.body, depth + 1)
             continue
@@ -84,9 +86,11 @@ def body_lines(body: Sequence[Statement | Block], depth: int) -> Iterator[tuple[
 
 def free_names(program: Program) -> set[str]:
     """The names that expressions use besides values. No variable may hide one."""
-    blank: dict[int, str] = collections.defaultdict(lambda: "self")
+    any_name: dict[int, str] = collections.defaultdict(lambda: "self")
     texts = {
-        spell(s.expression + (": pass" if isinstance(s, Block) else ""), blank): s.origin.op_type
+        with_names(
+            s.expression + (": pass" if isinstance(s, CodeBlock) else ""), any_name
+        ): s.origin.op_type
         for s in walk(program.body)
         if s.expression != "else"
     }
@@ -110,7 +114,7 @@ def compiled(source: str, filename: str) -> CodeType:
         raise LoadError(f"Python cannot compile this model: {error.msg}.") from error
 
 
-def _constructor(attributes: Sequence[Value]) -> Iterator[str]:
+def _constructor(attributes: Sequence[Symbol]) -> Iterator[str]:
     yield "def __init__(self):"
     yield f"{INDENT}super().__init__()"
     for value in attributes:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorscope.onnx.hierarchy.scopes import Calls
-from tensorscope.onnx.lowering.symbols import Value, mentioned, spell
+from tensorscope.onnx.lowering.symbols import Symbol, mentioned, with_names
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,11 +16,11 @@ class SourceNode:
 
     name: str
     scope: Calls
-    """The calls of the original's modules round the node, outermost first."""
+    """The calls of the original's modules around the node, outermost first."""
     domain: str
     op_type: str
     opset: int
-    inputs: tuple[Value | None, ...]
+    inputs: tuple[Symbol | None, ...]
     attributes: Mapping[str, Any]
 
     @property
@@ -36,7 +36,7 @@ class SourceNode:
 class Statement:
     """`targets = expression`, or the bare expression if there are none."""
 
-    targets: tuple[Value, ...]
+    targets: tuple[Symbol, ...]
     expression: str
     origin: SourceNode
     unpacks: bool = False
@@ -44,12 +44,12 @@ class Statement:
 
 
 @dataclass(frozen=True)
-class Block:
+class CodeBlock:
     """`if`, `else` or `for`. A value that a body assigns may be assigned elsewhere too."""
 
     expression: str
     """The header without its colon."""
-    body: Sequence["Statement | Block"]
+    body: Sequence["Statement | CodeBlock"]
     origin: SourceNode
 
 
@@ -57,59 +57,59 @@ class Block:
 class Program:
     """A whole model. Only the weights and fields that it mentions are declared."""
 
-    inputs: Mapping[str, Value]
+    inputs: Mapping[str, Symbol]
     """By their names in the file."""
-    body: Sequence[Statement | Block]
-    outputs: Sequence[Value]
-    values: Mapping[int, Value]
+    body: Sequence[Statement | CodeBlock]
+    outputs: Sequence[Symbol]
+    values: Mapping[int, Symbol]
     """Every value by its number."""
     functions: Sequence[Callable[..., Any]] = field(default=())
     """Their source is copied into the file if they are still called."""
 
-    def reads(self, statement: Statement | Block) -> list[Value]:
+    def reads(self, statement: Statement | CodeBlock) -> list[Symbol]:
         """The values in a statement's expression, or in a block's header."""
         return [self.values[number] for number in mentioned(statement.expression)]
 
-    def attributes(self) -> list[Value]:
+    def attributes(self) -> list[Symbol]:
         """The weights and fields that are in use, in the order of first use."""
         used = [value for statement in walk(self.body) for value in self.reads(statement)]
         return [v for v in dict.fromkeys([*used, *self.outputs]) if v.kind != "variable"]
 
 
-def walk(body: Sequence[Statement | Block]) -> Iterator[Statement | Block]:
+def walk(body: Sequence[Statement | CodeBlock]) -> Iterator[Statement | CodeBlock]:
     """Every statement and block, in the order of the text."""
     for statement in body:
         yield statement
-        if isinstance(statement, Block):
+        if isinstance(statement, CodeBlock):
             yield from walk(statement.body)
 
 
-def assigned(body: Sequence[Statement | Block]) -> list[Value]:
+def assigned(body: Sequence[Statement | CodeBlock]) -> list[Symbol]:
     """The targets of the statements, each once."""
     lines = (line for line in walk(body) if isinstance(line, Statement))
     return list(dict.fromkeys(target for line in lines for target in line.targets))
 
 
 def rewritten(
-    body: Sequence[Statement | Block], change: Callable[[str], str]
-) -> list[Statement | Block]:
+    body: Sequence[Statement | CodeBlock], change: Callable[[str], str]
+) -> list[Statement | CodeBlock]:
     """The same statements and blocks, with every expression changed."""
     return [
         replace(line, expression=change(line.expression), body=rewritten(line.body, change))
-        if isinstance(line, Block)
+        if isinstance(line, CodeBlock)
         else replace(line, expression=change(line.expression))
         for line in body
     ]
 
 
-def respell(expression: str, texts: Mapping[int, str]) -> str:
+def replace_symbols(expression: str, texts: Mapping[int, str]) -> str:
     """The expression with `texts` in place of some of its values, given by their numbers."""
-    return spell(expression, {n: texts.get(n, f"\0{n}\0") for n in mentioned(expression)})
+    return with_names(expression, {n: texts.get(n, f"\0{n}\0") for n in mentioned(expression)})
 
 
 def substituted(
-    body: Sequence[Statement | Block], values: Mapping[Value, Value]
-) -> list[Statement | Block]:
+    body: Sequence[Statement | CodeBlock], values: Mapping[Symbol, Symbol]
+) -> list[Statement | CodeBlock]:
     """The same statements and blocks, reading other values."""
     texts = {old.number: str(new) for old, new in values.items()}
-    return rewritten(body, lambda expression: respell(expression, texts))
+    return rewritten(body, lambda expression: replace_symbols(expression, texts))

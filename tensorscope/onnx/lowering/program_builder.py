@@ -8,45 +8,45 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from tensorscope.onnx.lowering.program import Block, SourceNode, Statement
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.program import CodeBlock, SourceNode, Statement
+from tensorscope.onnx.lowering.symbols import Symbol
 
 TRAINABLE = {ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.DataType.BFLOAT16}
 
 
-class Draft:
+class ProgramBuilder:
     """The statements, values and copied functions so far."""
 
     def __init__(self) -> None:
-        self.body: list[Statement | Block] = []
-        self.values: dict[int, Value] = {}
+        self.body: list[Statement | CodeBlock] = []
+        self.values: dict[int, Symbol] = {}
         self.functions: dict[Callable[..., Any], None] = {}
-        self.makers: dict[Value, SourceNode] = {}
+        self.makers: dict[Symbol, SourceNode] = {}
 
-    def add(self, value: Value) -> Value:
+    def add(self, value: Symbol) -> Symbol:
         self.values[value.number] = value
         return value
 
-    def note_maker(self, outputs: list[Value], origin: SourceNode) -> None:
+    def note_maker(self, outputs: list[Symbol], origin: SourceNode) -> None:
         """A value that a node only passes on keeps the maker that it has."""
         for output in outputs:
             self.makers.setdefault(output, origin)
 
-    def weight(self, name: str, tensor: ir.TensorProtocol, *, trainable: bool) -> Value:
+    def weight(self, name: str, tensor: ir.TensorProtocol, *, trainable: bool) -> Symbol:
         shape = ir.Shape(tensor.shape.numpy())
-        value = Value(name, "buffer", ir.TensorType(tensor.dtype), shape, tensor)
+        value = Symbol(name, "buffer", ir.TensorType(tensor.dtype), shape, tensor)
         if trainable and tensor.dtype in TRAINABLE:
             value.kind = "parameter"
         return self.add(value)
 
     @functools.cached_property
-    def anchor(self) -> Value:
+    def anchor(self) -> Symbol:
         """An empty buffer that follows the model, to tell its device where no tensor does."""
         return self.weight("anchor", ir.tensor(np.empty(0, np.float32)), trainable=False)
 
     def assign(
         self,
-        targets: tuple[Value, ...],
+        targets: tuple[Symbol, ...],
         expression: str,
         origin: SourceNode,
         *,
@@ -61,5 +61,5 @@ class Draft:
         try:
             yield
         finally:
-            outer.append(Block(header, self.body, origin))
+            outer.append(CodeBlock(header, self.body, origin))
             self.body = outer

@@ -9,10 +9,10 @@ import onnx
 import onnx_ir as ir
 from onnx.defs import OpSchema
 
-from tensorscope.onnx.lowering.symbols import Value, to_python
+from tensorscope.onnx.lowering.symbols import Symbol, to_python
 
 Attributes = Mapping[str, ir.Attr]
-Inputs = Sequence[Value | None]
+Inputs = Sequence[Symbol | None]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -98,7 +98,7 @@ def _proto(node: ir.Node, attributes: Attributes, inputs: Inputs) -> onnx.NodePr
     )
 
 
-def _type(value: Value | None) -> onnx.TypeProto:
+def _type(value: Symbol | None) -> onnx.TypeProto:
     if value is None or value.type is None:
         return onnx.TypeProto()
     proto = ir.serde.serialize_type(value.type)

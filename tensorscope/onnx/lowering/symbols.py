@@ -27,7 +27,7 @@ class Code(str):
 
 
 @dataclass(eq=False)
-class Value:
+class Symbol:
     """A variable or an attribute of the model. In an f-string it stands for itself.
 
     >>> f"{x}.reshape({shape.tolist()})"  # x.reshape([2, -1]) or x.reshape(shape.tolist())
@@ -126,7 +126,7 @@ def literal(data: object) -> Code:
     '["it\\'s", math.inf, torch.int8]'
     """
     match data:
-        case Value() | Code() | torch.dtype():
+        case Symbol() | Code() | torch.dtype():
             text = str(data)
         case np.ndarray() | np.generic():
             text = literal(to_python(np.asarray(data)))
@@ -156,6 +156,6 @@ def mentioned(expression: str) -> list[int]:
     return [int(number) for number in _MARK.findall(expression)]
 
 
-def spell(expression: str, names: Mapping[int, str]) -> str:
+def with_names(expression: str, names: Mapping[int, str]) -> str:
     """The expression as Python, given the name of each value by its number."""
     return _MARK.sub(lambda mark: names[int(mark[1])], expression)

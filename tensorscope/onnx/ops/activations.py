@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value, literal
+from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
 from tensorscope.onnx.ops.unsigned import WIDE_UNSIGNED
 
 _FUNCTIONS = {
@@ -22,23 +22,23 @@ _WITH_ALPHA = {"Celu": "F.celu", "Elu": "F.elu", "LeakyRelu": "F.leaky_relu"}
 
 
 @operator(*_FUNCTIONS)
-def activation(node: Node, x: Value) -> str:
+def activation(node: OpNode, x: Symbol) -> str:
     return node.call(_FUNCTIONS[node.op_type], x)
 
 
 @operator(*_WITH_ALPHA)
-def activation_with_alpha(node: Node, x: Value) -> str:
+def activation_with_alpha(node: OpNode, x: Symbol) -> str:
     return node.call(_WITH_ALPHA[node.op_type], x, node["alpha"])
 
 
 @operator("Gelu")
-def gelu(node: Node, x: Value) -> str:
+def gelu(node: OpNode, x: Symbol) -> str:
     options = node.choose("approximate", {"none": {}, "tanh": {"approximate": "tanh"}})
     return node.call("F.gelu", x, **options)
 
 
 @operator("GeGLU")
-def geglu(node: Node, gate: Value, x: Value) -> str:
+def geglu(node: OpNode, gate: Symbol, x: Symbol) -> str:
     approximate = node.choose("approximate", {"none": "none", "tanh": "tanh"})
     # In float32, torch's GELU has three digits at -4, and the standard asks for more here.
     opened = node.call("F.gelu", Code(f"{gate}.double()"), approximate=approximate)
@@ -46,37 +46,37 @@ def geglu(node: Node, gate: Value, x: Value) -> str:
 
 
 @operator("Selu")
-def selu(node: Node, x: Value) -> str:
+def selu(node: OpNode, x: Symbol) -> str:
     if np.allclose((node["alpha"], node["gamma"]), (1.6732632, 1.050701), rtol=1e-7, atol=0):
         return f"F.selu({x})"
     return f"{node.call('F.elu', x, node['alpha'])} * {literal(node['gamma'])}"
 
 
 @operator("HardSigmoid")
-def hard_sigmoid(node: Node, x: Value) -> str:
+def hard_sigmoid(node: OpNode, x: Symbol) -> str:
     if math.isclose(node["alpha"], 1 / 6, rel_tol=1e-7) and node["beta"] == 0.5:
         return f"F.hardsigmoid({x})"
     return f"({x} * {literal(node['alpha'])} + {literal(node['beta'])}).clamp(0, 1)"
 
 
 @operator("Swish")
-def swish(node: Node, x: Value) -> str:
+def swish(node: OpNode, x: Symbol) -> str:
     alpha = node["alpha"]
     return f"F.silu({x})" if alpha == 1 else f"{x} * torch.sigmoid({x} * {literal(alpha)})"
 
 
 @operator("ThresholdedRelu")
-def thresholded_relu(node: Node, x: Value) -> str:
+def thresholded_relu(node: OpNode, x: Symbol) -> str:
     return f"torch.where({x} > {literal(node['alpha'])}, {x}, 0)"
 
 
 @operator("PRelu")
-def prelu(node: Node, x: Value, slope: Value) -> str | Value:
+def prelu(node: OpNode, x: Symbol, slope: Symbol) -> str | Symbol:
     return x if x.dtype in WIDE_UNSIGNED else f"torch.where({x} < 0, {x} * {slope}, {x})"
 
 
 @operator("Softmax", "LogSoftmax", "Hardmax")
-def softmax(node: Node, x: Value) -> str:
+def softmax(node: OpNode, x: Symbol) -> str:
     function = _ALONG_AN_AXIS[node.op_type]
     axis = node["axis"]
     if node.opset >= 13 or axis == -1 or axis + 1 == x.rank:

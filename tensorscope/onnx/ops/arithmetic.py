@@ -2,15 +2,15 @@
 
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value, literal
+from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
 from tensorscope.onnx.ops.unsigned import WIDE_UNSIGNED, in_int64
 
 _SIGNS = {"Add": "+", "Sub": "-", "Mul": "*"}
 
 
-def operands(a: Value, b: Value) -> tuple[Code, Code]:
+def operands(a: Symbol, b: Symbol) -> tuple[Code, Code]:
     """Both as expressions, one of them a plain number if it is a constant scalar."""
     if b.is_number:
         return literal(a), b.item()
@@ -21,12 +21,12 @@ def operands(a: Value, b: Value) -> tuple[Code, Code]:
 
 @operator(*_SIGNS)
 @in_int64()
-def add_sub_mul(node: Node, a: Value, b: Value) -> str:
+def add_sub_mul(node: OpNode, a: Symbol, b: Symbol) -> str:
     return f" {_SIGNS[node.op_type]} ".join(operands(a, b))
 
 
 @operator("Div")
-def div(node: Node, a: Value, b: Value) -> str:
+def div(node: OpNode, a: Symbol, b: Symbol) -> str:
     dtype = a.dtype or b.dtype
     if dtype is None or dtype in WIDE_UNSIGNED:
         return node.call(divide, a, b)
@@ -51,7 +51,7 @@ def divide(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
 
 
 @operator("Mod")
-def mod(node: Node, a: Value, b: Value) -> str:
+def mod(node: OpNode, a: Symbol, b: Symbol) -> str:
     if a.dtype in WIDE_UNSIGNED:
         return f"({a}.long() - {node.call(divide, a, b)}.long() * {b}.long()).to({a.dtype})"
     right = operands(a, b)[1]
@@ -59,7 +59,7 @@ def mod(node: Node, a: Value, b: Value) -> str:
 
 
 @operator("Pow")
-def pow_(node: Node, x: Value, exponent: Value) -> str:
+def pow_(node: OpNode, x: Symbol, exponent: Symbol) -> str:
     if x.is_floating and (exponent.is_number or exponent.dtype == x.dtype):
         return f"{x} ** {operands(x, exponent)[1]}"
     return node.call(power, x, exponent)
@@ -73,7 +73,7 @@ def power(x: torch.Tensor, exponent: torch.Tensor) -> torch.Tensor:
 
 
 @operator("Sum", "Mean")
-def sum_mean(node: Node, first: Value, *others: Value) -> str | Value:
+def sum_mean(node: OpNode, first: Symbol, *others: Symbol) -> str | Symbol:
     if not others:
         return first
     total = " + ".join(map(str, (first, *others)))
@@ -82,8 +82,8 @@ def sum_mean(node: Node, first: Value, *others: Value) -> str | Value:
 
 @operator("Max", "Min")
 @in_int64(ordered=True)
-def max_min(node: Node, first: Value, *others: Value) -> str | Value:
-    result: str | Value = first
+def max_min(node: OpNode, first: Symbol, *others: Symbol) -> str | Symbol:
+    result: str | Symbol = first
     for other in others:
         result = f"torch.{node.op_type.lower()}imum({result}, {other})"
     return result
@@ -91,7 +91,9 @@ def max_min(node: Node, first: Value, *others: Value) -> str | Value:
 
 @operator("Clip", since=11)
 @in_int64(ordered=True)
-def clip(node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> str | Value:
+def clip(
+    node: OpNode, x: Symbol, low: Symbol | None = None, high: Symbol | None = None
+) -> str | Symbol:
     given = {name: bound for name, bound in (("min", low), ("max", high)) if bound}
     if not given:
         return x
@@ -102,6 +104,6 @@ def clip(node: Node, x: Value, low: Value | None = None, high: Value | None = No
 
 
 @operator("Clip", until=10)
-def clip_by_attributes(node: Node, x: Value) -> str:
+def clip_by_attributes(node: OpNode, x: Symbol) -> str:
     largest = torch.finfo(x.dtype or torch.float32).max  # the defaults overflow a float16
     return node.call(f"{x}.clamp", max(node["min"], -largest), min(node["max"], largest))

@@ -7,23 +7,23 @@ import onnx_ir as ir
 import torch
 import torch.nn.functional as F
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value, literal
-from tensorscope.onnx.ops.sliding import unusual
+from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
+from tensorscope.onnx.ops.sliding import non_default
 
 
 @operator("Attention", since=23)
 def attention(
-    node: Node,
-    q: Value,
-    k: Value,
-    v: Value,
-    mask: Value | None = None,
-    past_k: Value | None = None,
-    past_v: Value | None = None,
-    lengths: Value | None = None,
-) -> tuple[str | Value, ...]:
+    node: OpNode,
+    q: Symbol,
+    k: Symbol,
+    v: Symbol,
+    mask: Symbol | None = None,
+    past_k: Symbol | None = None,
+    past_v: Symbol | None = None,
+    lengths: Symbol | None = None,
+) -> tuple[str | Symbol, ...]:
     is_flat = q.rank == 3 or (q.rank is None and node.get("q_num_heads"))
     if is_flat:
         heads = node["q_num_heads"], node["kv_num_heads"], node["kv_num_heads"]
@@ -31,50 +31,50 @@ def attention(
     is_grouped = not (q.shape and k.shape and q.shape[1] and q.shape[1] == k.shape[1])
     k, v = extend_cache(node, past_k, k), extend_cache(node, past_v, v)
     is_causal = bool(node["is_causal"])
-    reach = unusual(
+    reach = non_default(
         behind=(node.get("left_window_size", -1), -1),
         ahead=(0 if is_causal else node.get("right_window_size", -1), -1),
     )
     precision = node.get("softmax_precision")
-    extras = unusual(
+    extras = non_default(
         softcap=(node["softcap"], 0),
         precision=(precision and node.dtype(precision), None),
         stage=(node["qk_matmul_output_mode"] if node.outputs > 3 else None, None),
     )
-    options = unusual(scale=(node.get("scale"), None))
+    options = non_default(scale=(node.get("scale"), None))
     if is_causal and len(reach) == 1 and not (mask or past_k or lengths or extras):
         options["is_causal"] = True
     elif reach or lengths or (mask and not _fits(mask, k)):
-        start = unusual(
+        start = non_default(
             start=(past_k and Code(f"{past_k}.shape[2]"), None), lengths=(lengths, None)
         )
         mask = node.let(node.call(attention_bias, q, k, mask, **reach, **start), "bias")
-    scores: list[Value] = []
+    scores: list[Symbol] = []
     if extras:
         y, *scores = node.unpack(node.call(attend, q, k, v, mask, **options, **extras), 2)
     else:
-        options |= unusual(attn_mask=(mask, None), enable_gqa=(is_grouped, False))
-        fused = attend_widely if q.dtype == torch.float16 else "F.scaled_dot_product_attention"
+        options |= non_default(attn_mask=(mask, None), enable_gqa=(is_grouped, False))
+        fused = attend_in_float32 if q.dtype == torch.float16 else "F.scaled_dot_product_attention"
         y = node.let(node.call(fused, q, k, v, **options))
     return merge_heads(y) if is_flat else y, k, v, *scores
 
 
-def split_heads(node: Node, x: Value, heads: int) -> Value:
+def split_heads(node: OpNode, x: Symbol, heads: int) -> Symbol:
     """From (batch, tokens, heads * size) to (batch, heads, tokens, size)."""
     y = node.let(f"{x}.unflatten(2, ({heads:d}, -1)).permute(0, 2, 1, 3)", "heads")
     y.type, y.dims = x.type, ir.Shape([None, heads, x.dims[1] if x.dims else None, None])
     return y
 
 
-def merge_heads(y: Value) -> str:
+def merge_heads(y: Symbol) -> str:
     return f"{y}.transpose(1, 2).flatten(2)"
 
 
-def extend_cache(node: Node, past: Value | Code | None, new: Value) -> Value:
+def extend_cache(node: OpNode, past: Symbol | Code | None, new: Symbol) -> Symbol:
     return node.let(node.call("torch.cat", [past, new], 2), "present") if past else new
 
 
-def _fits(mask: Value, k: Value) -> bool:
+def _fits(mask: Symbol, k: Symbol) -> bool:
     """Whether torch takes the mask as it is: it has a column for each key, and a usual dtype."""
     if not mask.dims or not k.dims or len(mask.dims) < 2 or mask.dtype not in (torch.bool, k.dtype):
         return False
@@ -113,7 +113,7 @@ def attention_bias(
     return bias if ahead is None else bias.where(distance <= ahead, -math.inf)
 
 
-def attend_widely(
+def attend_in_float32(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -157,7 +157,7 @@ def attend(
 
 @operator("RotaryEmbedding", since=23)
 def rotary_embedding(
-    node: Node, x: Value, cos: Value, sin: Value, positions: Value | None = None
+    node: OpNode, x: Symbol, cos: Symbol, sin: Symbol, positions: Symbol | None = None
 ) -> str:
     angles = [
         Code(f"{table}[{positions}]") if positions else literal(table) for table in (cos, sin)
@@ -165,8 +165,8 @@ def rotary_embedding(
     return node.call(rotate_pairs, x, *angles, **rotary_options(node))
 
 
-def rotary_options(node: Node) -> dict[str, object]:
-    return unusual(
+def rotary_options(node: OpNode) -> dict[str, object]:
+    return non_default(
         interleaved=(bool(node.get("interleaved")), False),
         heads=(node.get("num_heads", 0), 0),
         width=(node.get("rotary_embedding_dim", 0), 0),

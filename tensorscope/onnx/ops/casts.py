@@ -3,9 +3,9 @@
 import onnx_ir as ir
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.symbols import Symbol
 
 _T = ir.DataType
 _SMALL_FLOATS = {  # the bits after the point, the least normal exponent and the largest value
@@ -16,17 +16,17 @@ _SMALL_FLOATS = {  # the bits after the point, the least normal exponent and the
 
 
 @operator("Cast")
-def cast(node: Node, x: Value) -> str | Value:
+def cast(node: OpNode, x: Symbol) -> str | Symbol:
     node.dtype(node["to"])
     return cast_to(node, x, _T(node["to"]))
 
 
 @operator("CastLike")
-def cast_like(node: Node, x: Value, like: Value) -> str | Value:
+def cast_like(node: OpNode, x: Symbol, like: Symbol) -> str | Symbol:
     return cast_to(node, x, like.onnx_dtype) if like.onnx_dtype else f"{x}.to({like}.dtype)"
 
 
-def cast_to(node: Node, x: Value, target: ir.DataType) -> str | Value:
+def cast_to(node: OpNode, x: Symbol, target: ir.DataType) -> str | Symbol:
     """The cast that `node` describes by its `saturate` and `round_mode` attributes."""
     dtype, saturate = node.dtype(target), bool(node.get("saturate", 1))
     if x.onnx_dtype == target:
@@ -82,7 +82,7 @@ def to_power_of_two(x: torch.Tensor, rounding: str, saturate: bool) -> torch.Ten
 
 
 @operator("BitCast")
-def bit_cast(node: Node, x: Value) -> str:
+def bit_cast(node: OpNode, x: Symbol) -> str:
     dtype, target, source = node.dtype(node["to"]), _T(node["to"]), x.onnx_dtype
     if source and source.bitwidth != target.bitwidth:
         node.refuse("between types of different widths")

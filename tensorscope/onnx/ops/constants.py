@@ -6,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
 from tensorscope.onnx.lowering.symbols import (
     Code,
-    Value,
+    Symbol,
     literal,
     to_python,
 )
@@ -25,7 +25,7 @@ _NUMBERS = {
 
 
 @operator("Constant")
-def constant(node: Node) -> Value:
+def constant(node: OpNode) -> Symbol:
     if (tensor := node.get("value", node.get("sparse_value"))) is not None:
         return node.weight(tensor)
     given = [attribute for attribute in _NUMBERS if node.get(attribute) is not None]
@@ -35,12 +35,12 @@ def constant(node: Node) -> Value:
 
 
 @operator("Identity")
-def identity(node: Node, x: Value) -> Value:
+def identity(node: OpNode, x: Symbol) -> Symbol:
     return x
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(node: Node, shape: Value) -> str:
+def constant_of_shape(node: OpNode, shape: Symbol) -> str:
     tensor = node.get("value", ir.tensor(np.zeros(1, np.float32)))
     if tensor.size != 1:
         node.refuse("with a value that is not one number")
@@ -52,7 +52,7 @@ def constant_of_shape(node: Node, shape: Value) -> str:
 
 
 @operator("Range")
-def range_(node: Node, start: Value, limit: Value, delta: Value) -> str:
+def range_(node: OpNode, start: Symbol, limit: Symbol, delta: Symbol) -> str:
     if start.dtype != torch.int64 or not delta.is_number:
         return node.call(count_from, start, limit, delta)
     # torch raises where the range would be empty.
@@ -75,14 +75,14 @@ def count_from(start: torch.Tensor, limit: torch.Tensor, step: torch.Tensor) -> 
 
 
 @operator("EyeLike")
-def eye_like(node: Node, x: Value) -> str:
+def eye_like(node: OpNode, x: Symbol) -> str:
     dtype = node.dtype(node["dtype"]) if node.get("dtype") else Code(f"{x}.dtype")
     ones, k = f"torch.ones_like({x}, dtype=torch.bool)", literal(node["k"])
     return f"{ones}.triu({k}).tril({k}).to({dtype})"
 
 
 @operator("OneHot")
-def one_hot_(node: Node, indices: Value, depth: Value, values: Value) -> str:
+def one_hot_(node: OpNode, indices: Symbol, depth: Symbol, values: Symbol) -> str:
     return node.call(one_hot, indices, depth.item(), values, node["axis"], wraps=node.opset >= 11)
 
 

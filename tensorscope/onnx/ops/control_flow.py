@@ -1,4 +1,4 @@
-"""If, Loop and Scan as Python's `if` and `for`. Only these reach into the node's draft."""
+"""If, Loop and Scan as Python's `if` and `for`. Only these reach into the node's builder."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -6,14 +6,14 @@ from contextlib import AbstractContextManager
 import onnx_ir as ir
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value, arguments, literal
+from tensorscope.onnx.lowering.symbols import Code, Symbol, arguments, literal
 
 
 @operator("If")
-def if_else(node: Node, condition: Value) -> list[Value]:
-    outputs = [node._draft.add(Value("result")) for _ in range(node.outputs)]
+def if_else(node: OpNode, condition: Symbol) -> list[Symbol]:
+    outputs = [node._builder.add(Symbol("result")) for _ in range(node.outputs)]
     for header, branch in (f"if {condition}", "then_branch"), ("else", "else_branch"):
         with _block(node, header):
             results = node._inline(node[branch], [])
@@ -25,19 +25,19 @@ def if_else(node: Node, condition: Value) -> list[Value]:
 
 @operator("Loop")
 def loop(
-    node: Node, count: Value | None = None, condition: Value | None = None, *initial: Value
-) -> list[Value | str]:
+    node: OpNode, count: Symbol | None = None, condition: Symbol | None = None, *initial: Symbol
+) -> list[Symbol | str]:
     body: ir.Graph = node["body"]
     going = node.let(str(condition or node.call("torch.tensor", True, device=node.device)), "going")
     going.type = ir.TensorType(ir.DataType.BOOL)
     carried = _carry(node, initial, body.inputs[2:])
     stacks = [node.let("[]", "steps") for _ in body.outputs[1 + len(initial) :]]
-    index = node._draft.add(Value("index"))
+    index = node._builder.add(Symbol("index"))
     trips = f"range({count.item()})" if count else "itertools.count()"
     with _block(node, f"for {index} in {trips}"):
         # Like onnxruntime, this heeds the body's condition even if the node has none.
         with _block(node, f"if not {going}"):
-            node._draft.assign((), "break", node._origin)
+            node._builder.assign((), "break", node._origin)
         iteration = node.let(node.call("torch.tensor", index, device=node.device), "iteration")
         iteration.type, iteration.dims = ir.TensorType(ir.DataType.INT64), ir.Shape([])
         results = node._inline(body, [iteration, going, *carried])
@@ -46,35 +46,35 @@ def loop(
 
 
 @operator("Scan", since=9)
-def scan(node: Node, *inputs: Value) -> list[Value | str]:
+def scan(node: OpNode, *inputs: Symbol) -> list[Symbol | str]:
     body: ir.Graph = node["body"]
     states = len(inputs) - node["num_scan_inputs"]
     carried = _carry(node, inputs[:states], body.inputs)
     stacks = [node.let("[]", "steps") for _ in body.outputs[states:]]
     slices, sources = [], []
     for index, (x, formal) in enumerate(zip(inputs[states:], body.inputs[states:], strict=False)):
-        axis, backwards = _course(node, "input", index)
-        slices.append(node._draft.add(Value("item", "variable", x.type, formal.shape)))
+        axis, backwards = _axis_and_direction(node, "input", index)
+        slices.append(node._builder.add(Symbol("item", "variable", x.type, formal.shape)))
         sources.append(Code(f"{x}.unbind({axis}){'[::-1]' * backwards}"))
     together = sources[0] if len(sources) == 1 else node.call("zip", *sources, strict=True)
     with _block(node, f"for {arguments(*slices)} in {together}"):
         steps = _end_step(node, carried, stacks, node._inline(body, [*carried, *slices]))
-    outputs: list[Value | str] = [*carried]
+    outputs: list[Symbol | str] = [*carried]
     for index, (stack, step) in enumerate(zip(stacks, steps, strict=True)):
-        axis, backwards = _course(node, "output", index)
+        axis, backwards = _axis_and_direction(node, "output", index)
         outputs.append(_stack(node, Code(f"{stack}{'[::-1]' * backwards}"), step, axis))
     return outputs
 
 
 @operator("Scan", since=8, until=8)
-def scan_each_sample(node: Node, lengths: Value | None, *inputs: Value) -> list[str]:
+def scan_each_sample(node: OpNode, lengths: Symbol | None, *inputs: Symbol) -> list[str]:
     if lengths:
         node.refuse("with sequence_lens")
     stacks = [node.let("[]", "samples") for _ in node["body"].outputs]
-    samples = tuple(node._draft.add(Value("sample", "variable", x.type)) for x in inputs)
+    samples = tuple(node._builder.add(Symbol("sample", "variable", x.type)) for x in inputs)
     with _block(node, f"for {literal(samples)} in {node.call('zip', *inputs, strict=True)}"):
         for stack, result in zip(stacks, scan(node, *samples), strict=True):
-            node._draft.assign((), f"{stack}.append({result})", node._origin)
+            node._builder.assign((), f"{stack}.append({result})", node._origin)
     return [f"torch.stack({stack})" for stack in stacks]
 
 
@@ -87,19 +87,19 @@ def stack_steps(
     return torch.empty([0, *shape], dtype=dtype, device=device).movedim(0, dim)
 
 
-def _block(node: Node, header: str) -> AbstractContextManager[None]:
-    return node._draft.block(header, node._origin)
+def _block(node: OpNode, header: str) -> AbstractContextManager[None]:
+    return node._builder.block(header, node._origin)
 
 
-def _assign(node: Node, targets: Sequence[Value], values: Sequence[Value]) -> None:
+def _assign(node: OpNode, targets: Sequence[Symbol], values: Sequence[Symbol]) -> None:
     """All at once, since a body may swap its state."""
     if len(targets) != len(values):
         node.refuse("with a body that has too few outputs")
     pairs = {new: old for new, old in zip(targets, values, strict=True) if new is not old}
-    node._draft.assign(tuple(pairs), arguments(*pairs.values()) or "pass", node._origin)
+    node._builder.assign(tuple(pairs), arguments(*pairs.values()) or "pass", node._origin)
 
 
-def _carry(node: Node, initial: Sequence[Value], formals: Sequence[ir.Value]) -> list[Value]:
+def _carry(node: OpNode, initial: Sequence[Symbol], formals: Sequence[ir.Value]) -> list[Symbol]:
     """Variables for the state. Its shape may change from step to step, so none is assumed."""
     carried = [node.let(str(value), "state") for value in initial]
     for state, value, formal in zip(carried, initial, formals, strict=False):
@@ -108,21 +108,21 @@ def _carry(node: Node, initial: Sequence[Value], formals: Sequence[ir.Value]) ->
 
 
 def _end_step(
-    node: Node, carried: list[Value], stacks: list[Value], results: list[Value]
-) -> list[Value]:
+    node: OpNode, carried: list[Symbol], stacks: list[Symbol], results: list[Symbol]
+) -> list[Symbol]:
     steps = results[len(carried) :]
     for stack, step in zip(stacks, steps, strict=True):
-        node._draft.assign((), f"{stack}.append({step})", node._origin)
+        node._builder.assign((), f"{stack}.append({step})", node._origin)
     _assign(node, carried, results[: len(carried)])
     return steps
 
 
-def _stack(node: Node, stack: Value | Code, step: Value, axis: int) -> str:
+def _stack(node: OpNode, stack: Symbol | Code, step: Symbol, axis: int) -> str:
     shape = [size or 0 for size in step.shape or ()]
     return node.call(stack_steps, stack, axis, shape, step.dtype, node.device)
 
 
-def _course(node: Node, side: str, index: int) -> tuple[int, bool]:
+def _axis_and_direction(node: OpNode, side: str, index: int) -> tuple[int, bool]:
     """The axis of a scanned input or output, and whether it runs backwards."""
     axes, directions = node.get(f"scan_{side}_axes"), node.get(f"scan_{side}_directions")
     if side == "input":

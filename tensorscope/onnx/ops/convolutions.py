@@ -7,27 +7,31 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value
+from tensorscope.onnx.lowering.symbols import Code, Symbol
 from tensorscope.onnx.ops.pooling import pool_windows
 from tensorscope.onnx.ops.sliding import (
     Window,
     compact,
     halves,
     last_axis_first,
+    non_default,
     read_window,
-    unusual,
 )
 
 
 @operator("Conv")
-def conv(node: Node, x: Value, weight: Value, bias: Value | None = None) -> Code:
+def conv(node: OpNode, x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Code:
     return convolve(node, read_window(node, x, weight), x, weight, bias)
 
 
 def convolve(
-    node: Node, window: Window, x: Value | Code, weight: Value | Code, bias: Value | Code | None
+    node: OpNode,
+    window: Window,
+    x: Symbol | Code,
+    weight: Symbol | Code,
+    bias: Symbol | Code | None,
 ) -> Code:
     """A call of `F.conv2d` or its kin."""
     padded, options = x if window.padding else window.pad(node, x), _options(node, window)
@@ -35,9 +39,9 @@ def convolve(
 
 
 @operator("ConvTranspose")
-def conv_transpose(node: Node, x: Value, weight: Value, bias: Value | None = None) -> Code:
+def conv_transpose(node: OpNode, x: Symbol, weight: Symbol, bias: Symbol | None = None) -> Code:
     window, mode = read_window(node, x, weight), node["auto_pad"]
-    extra = unusual(output_padding=(compact(node.get("output_padding") or [0]), 0))
+    extra = non_default(output_padding=(compact(node.get("output_padding") or [0]), 0))
     function, sizes = f"F.conv_transpose{window.rank}d", node.get("output_shape")
     if sizes:
         full = node.call(function, x, weight, **_options(node, replace(window, pads=mode)), **extra)
@@ -51,7 +55,7 @@ def conv_transpose(node: Node, x: Value, weight: Value, bias: Value | None = Non
     return node.call("F.pad", y, last_axis_first([-int(pad) for pad in window.pads]))
 
 
-def _same_crop(node: Node, window: Window, mode: str) -> list[int]:
+def _same_crop(node: OpNode, window: Window, mode: str) -> list[int]:
     """What to crop for one stride of outputs to each input. Too short an output stays short."""
     if isinstance(window.kernel, Code):
         node.refuse(f"with {mode} and a kernel of unknown size")
@@ -69,10 +73,10 @@ def crop_to(x: torch.Tensor, sizes: list[int], upper: bool) -> torch.Tensor:
     return F.pad(x, last_axis_first(starts + ends))
 
 
-def _options(node: Node, window: Window) -> dict[str, object]:
+def _options(node: OpNode, window: Window) -> dict[str, object]:
     if window.rank > 3:
         node.refuse(f"over {window.rank} axes")
-    return unusual(
+    return non_default(
         stride=(compact(window.strides), 1),
         padding=(compact(window.padding or [0]), 0),
         dilation=(compact(window.dilations), 1),
@@ -82,12 +86,12 @@ def _options(node: Node, window: Window) -> dict[str, object]:
 
 @operator("DeformConv", since=19)
 def deform_conv(
-    node: Node,
-    x: Value,
-    weight: Value,
-    offset: Value,
-    bias: Value | None = None,
-    mask: Value | None = None,
+    node: OpNode,
+    x: Symbol,
+    weight: Symbol,
+    offset: Symbol,
+    bias: Symbol | None = None,
+    mask: Symbol | None = None,
 ) -> Code:
     window = read_window(node, x, weight)
     if window.rank not in (2, 3):
@@ -131,7 +135,7 @@ def convolve_deformed(
 
 
 @operator("Col2Im", since=18)
-def col2im(node: Node, x: Value, image: Value, block: Value) -> Code:
+def col2im(node: OpNode, x: Symbol, image: Symbol, block: Symbol) -> Code:
     told = node.get("strides") or node.get("dilations") or node.get("pads", [])[::2]
     rank = len(told) or image.size(0) or block.size(0)
     if not rank:

@@ -5,19 +5,19 @@ import math
 
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.symbols import Symbol
 
 
 @operator("NonMaxSuppression", since=10)
 def non_max_suppression(
-    node: Node,
-    boxes: Value,
-    scores: Value,
-    most: Value | None = None,
-    overlap: Value | None = None,
-    least: Value | None = None,
+    node: OpNode,
+    boxes: Symbol,
+    scores: Symbol,
+    most: Symbol | None = None,
+    overlap: Symbol | None = None,
+    least: Symbol | None = None,
 ) -> str:
     limits = {"most": most, "overlap": overlap, "least": least}
     given = {name: value.item() for name, value in limits.items() if value}
@@ -56,7 +56,7 @@ def select_boxes(
 
 
 @operator("RoiAlign", since=10)
-def roi_align(node: Node, x: Value, rois: Value, batches: Value) -> str:
+def roi_align(node: OpNode, x: Symbol, rois: Symbol, batches: Symbol) -> str:
     if node["mode"] not in ("avg", "max"):
         node.refuse(f"with mode {node['mode']!r}")
     return node.call(
@@ -115,7 +115,7 @@ def bin_taps(
 
 
 @operator("MaxRoiPool")
-def max_roi_pool(node: Node, x: Value, rois: Value) -> str:
+def max_roi_pool(node: OpNode, x: Symbol, rois: Symbol) -> str:
     return node.call(pool_regions, x, rois, node["pooled_shape"], node["spatial_scale"])
 
 

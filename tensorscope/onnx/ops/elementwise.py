@@ -2,9 +2,9 @@
 
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.ops.unsigned import WIDE_UNSIGNED
 
 _METHODS = (
@@ -15,12 +15,12 @@ _METHODS = (
 
 
 @operator(*_METHODS)
-def same_name(node: Node, x: Value) -> str:
+def same_name(node: OpNode, x: Symbol) -> str:
     return f"torch.{node.op_type.lower()}({x})"
 
 
 @operator("Log")
-def log(node: Node, x: Value) -> str:
+def log(node: OpNode, x: Symbol) -> str:
     """In a log-softmax that is spelled out, the largest term is 1 and would swallow the rest."""
     total = node.maker(x, "ReduceSum")
     exp = total and node.maker(total.inputs[0], "Exp")
@@ -39,34 +39,34 @@ def log_of_sum(total: torch.Tensor, terms: torch.Tensor, dims: list[int]) -> tor
 
 
 @operator("Neg")
-def neg(node: Node, x: Value) -> str:
+def neg(node: OpNode, x: Symbol) -> str:
     return f"-{x}"
 
 
 @operator("Abs")
-def abs_(node: Node, x: Value) -> str | Value:
+def abs_(node: OpNode, x: Symbol) -> str | Symbol:
     return x if x.dtype in WIDE_UNSIGNED else f"{x}.abs()"
 
 
 @operator("Sign")
-def sign(node: Node, x: Value) -> str:
+def sign(node: OpNode, x: Symbol) -> str:
     if x.dtype in WIDE_UNSIGNED:
         return f"{x}.bool().to({x.dtype})"
     return f"torch.where({x}.isnan(), {x}, {x}.sign())"  # torch gives a NaN the sign 0
 
 
 @operator("Erf")
-def erf(node: Node, x: Value) -> str:
+def erf(node: OpNode, x: Symbol) -> str:
     return f"torch.erf({x})" if x.is_floating else f"torch.erf({x}).to({x}.dtype)"
 
 
 @operator("IsNaN")
-def is_nan(node: Node, x: Value) -> str:
+def is_nan(node: OpNode, x: Symbol) -> str:
     return f"{x}.isnan()"
 
 
 @operator("IsInf")
-def is_inf(node: Node, x: Value) -> str:
+def is_inf(node: OpNode, x: Symbol) -> str:
     test = {(1, 1): "isinf", (1, 0): "isposinf", (0, 1): "isneginf"}.get(
         (bool(node["detect_positive"]), bool(node["detect_negative"]))
     )

@@ -6,9 +6,9 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value, literal
+from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
 from tensorscope.onnx.reader.weights import to_numpy
 
 ML = "ai.onnx.ml"
@@ -16,27 +16,27 @@ TRANSFORMS = {"NONE": "", "SOFTMAX": ".softmax(-1)", "LOGISTIC": ".sigmoid()"}
 """What follows an expression for scores, for each `post_transform`."""
 
 
-def _floats(node: Node, attribute: str) -> Value:
+def _floats(node: OpNode, attribute: str) -> Symbol:
     return node.weight(np.array(node[attribute], np.float32), attribute)
 
 
 @operator("ArrayFeatureExtractor", domain=ML)
-def array_feature_extractor(node: Node, x: Value, indices: Value) -> str:
+def array_feature_extractor(node: OpNode, x: Symbol, indices: Symbol) -> str:
     return f"torch.atleast_2d({x})[..., {indices}.flatten()]"
 
 
 @operator("Binarizer", domain=ML)
-def binarizer(node: Node, x: Value) -> str:
+def binarizer(node: OpNode, x: Symbol) -> str:
     return f"({x} > {literal(node['threshold'])}).to({x}.dtype)"
 
 
 @operator("Scaler", domain=ML)
-def scaler(node: Node, x: Value) -> str:
+def scaler(node: OpNode, x: Symbol) -> str:
     return f"(({x} - {_floats(node, 'offset')}) * {_floats(node, 'scale')}).float()"
 
 
 @operator("Normalizer", domain=ML)
-def normalizer(node: Node, x: Value) -> str:
+def normalizer(node: OpNode, x: Symbol) -> str:
     rows = node.let(f"{x}.float()", "rows")
     norms = {"MAX": "amax(-1, True)", "L1": "norm(1, -1, True)", "L2": "norm(2, -1, True)"}
     norm = node.let(f"{rows}.{node.choose('norm', norms)}", "norm")
@@ -44,7 +44,7 @@ def normalizer(node: Node, x: Value) -> str:
 
 
 @operator("Imputer", domain=ML)
-def imputer(node: Node, x: Value) -> str:
+def imputer(node: OpNode, x: Symbol) -> str:
     kind, dtype = ("float", np.float32) if node.get("imputed_value_floats") else ("int64", np.int64)
     missing = node[f"replaced_value_{kind}"]
     values = node.weight(np.array(node[f"imputed_value_{kind}s"], dtype), "imputed")
@@ -53,7 +53,7 @@ def imputer(node: Node, x: Value) -> str:
 
 
 @operator("OneHotEncoder", domain=ML)
-def one_hot_encoder(node: Node, x: Value) -> str:
+def one_hot_encoder(node: OpNode, x: Symbol) -> str:
     if not node["zeros"]:
         node.refuse("with zeros 0")
     categories = node.weight(np.array(node["cats_int64s"], np.int64), "categories")
@@ -61,17 +61,17 @@ def one_hot_encoder(node: Node, x: Value) -> str:
 
 
 @operator("LabelEncoder", domain=ML, since=2)
-def label_encoder(node: Node, x: Value) -> str:
+def label_encoder(node: OpNode, x: Symbol) -> str:
     keys, values = _column(node, "keys"), _column(node, "values")
     if (tensor := node.get("default_tensor")) is not None:
         default = to_numpy(tensor).ravel()
     else:
         default = np.array([node["default_float" if values.dtype.kind == "f" else "default_int64"]])
     table = node.weight(np.concatenate([default.astype(values.dtype), values]), "labels")
-    return f"{table}[{node.call(place_among, x, node.weight(keys, 'keys'))}]"
+    return f"{table}[{node.call(position_in_keys, x, node.weight(keys, 'keys'))}]"
 
 
-def _column(node: Node, name: str) -> np.ndarray:
+def _column(node: OpNode, name: str) -> np.ndarray:
     tensor = node.get(f"{name}_tensor")
     if tensor is not None and tensor.dtype != ir.DataType.STRING:
         return to_numpy(tensor).ravel()
@@ -81,19 +81,19 @@ def _column(node: Node, name: str) -> np.ndarray:
     return node.refuse("with strings")
 
 
-def place_among(x: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+def position_in_keys(x: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
     """For each element, the number from 1 of the last key that equals it, or else 0."""
     equal = (x[..., None] == keys) | (x[..., None].isnan() & keys.isnan())
     return (equal * torch.arange(1, len(keys) + 1, device=x.device)).amax(-1)
 
 
 @operator("LinearRegressor", domain=ML)
-def linear_regressor(node: Node, x: Value) -> str:
+def linear_regressor(node: OpNode, x: Symbol) -> str:
     return _scores(node, x, node["targets"]) + node.choose("post_transform", {"NONE": ""})
 
 
 @operator("LinearClassifier", domain=ML)
-def linear_classifier(node: Node, x: Value) -> tuple[str, str]:
+def linear_classifier(node: OpNode, x: Symbol) -> tuple[str, str]:
     labels = node.get("classlabels_ints") or node.refuse("with strings")
     if len(labels) < 2 or len(node["intercepts"]) != len(labels):
         node.refuse("without a score for each class")
@@ -102,7 +102,7 @@ def linear_classifier(node: Node, x: Value) -> tuple[str, str]:
     return f"{classes}[{scores}.argmax(-1)]", f"{scores}{node.choose('post_transform', TRANSFORMS)}"
 
 
-def _scores(node: Node, x: Value, count: int) -> str:
+def _scores(node: OpNode, x: Symbol, count: int) -> str:
     coefficients = np.array(node["coefficients"], np.float32)
     if count < 1 or coefficients.size % count:
         node.refuse("with coefficients that do not fill its rows")
@@ -112,7 +112,7 @@ def _scores(node: Node, x: Value, count: int) -> str:
 
 
 @operator("TfIdfVectorizer")
-def tf_idf_vectorizer(node: Node, x: Value) -> str:
+def tf_idf_vectorizer(node: OpNode, x: Symbol) -> str:
     pool, places = (
         np.array(node["pool_int64s"], np.int64),
         np.array(node["ngram_indexes"], np.int64),

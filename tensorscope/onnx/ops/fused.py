@@ -2,16 +2,16 @@
 
 import onnx_ir as ir
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value, literal
+from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
 from tensorscope.onnx.ops.convolutions import conv
 from tensorscope.onnx.ops.recurrent import ACTIVATIONS, named_activation
 
 MICROSOFT = "com.microsoft"
 
 
-def like(node: Node, expression: str, model: Value, rank: int | None = None) -> Value:
+def like(node: OpNode, expression: str, model: Symbol, rank: int | None = None) -> Symbol:
     """A result of the same type as `model`. No schema tells this, and later nodes may need it."""
     result = node.let(expression)
     result.type, result.dims = model.type, ir.Shape([None] * rank) if rank else None
@@ -19,26 +19,26 @@ def like(node: Node, expression: str, model: Value, rank: int | None = None) -> 
 
 
 @operator("Gelu", "BiasGelu", "FastGelu", domain=MICROSOFT)
-def fused_gelu(node: Node, x: Value, bias: Value | None = None) -> Value:
+def fused_gelu(node: OpNode, x: Symbol, bias: Symbol | None = None) -> Symbol:
     options = {"approximate": "tanh"} if node.op_type == "FastGelu" else {}
     y = node.call("F.gelu", Code(f"{x} + {bias}") if bias else x, **options)
     return like(node, y, x, x.rank)
 
 
 @operator("QuickGelu", domain=MICROSOFT)
-def quick_gelu(node: Node, x: Value) -> Value:
+def quick_gelu(node: OpNode, x: Symbol) -> Symbol:
     alpha = node.get("alpha", 1.702)
     y = f"F.silu({x})" if alpha == 1 else f"{x} * torch.sigmoid({x} * {literal(alpha)})"
     return like(node, y, x, x.rank)
 
 
 @operator("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)
-def fused_matmul(node: Node, a: Value, b: Value) -> Value:
+def fused_matmul(node: OpNode, a: Symbol, b: Symbol) -> Symbol:
     return like(node, _product(node, a, b), a)
 
 
 @operator("FusedGemm", domain=MICROSOFT)
-def fused_gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
+def fused_gemm(node: OpNode, a: Symbol, b: Symbol, c: Symbol | None = None) -> Symbol:
     y = _product(node, a, b) + (f" + {_scaled(f'{c}', node.get('beta', 1))}" if c else "")
     given = [node.get(f"activation_{name}") for name in ("alpha", "beta")]
     return like(node, _activate(node, y, given), a, 2)
@@ -46,13 +46,17 @@ def fused_gemm(node: Node, a: Value, b: Value, c: Value | None = None) -> Value:
 
 @operator("FusedConv", domain=MICROSOFT)
 def fused_conv(
-    node: Node, x: Value, weight: Value, bias: Value | None = None, residual: Value | None = None
-) -> Value:
+    node: OpNode,
+    x: Symbol,
+    weight: Symbol,
+    bias: Symbol | None = None,
+    residual: Symbol | None = None,
+) -> Symbol:
     y = conv(node, x, weight, bias) + (f" + {residual}" if residual else "")
     return like(node, _activate(node, y, node.get("activation_params", [])), x, weight.rank)
 
 
-def _product(node: Node, a: Value, b: Value) -> str:
+def _product(node: OpNode, a: Symbol, b: Symbol) -> str:
     left, right = (
         f"{x}"
         + ".movedim(0, -2)" * bool(node.get(f"transBatch{side}"))
@@ -66,7 +70,7 @@ def _scaled(term: str, factor: float) -> str:
     return term if factor == 1 else f"{term} * {literal(factor)}"
 
 
-def _activate(node: Node, y: str, given: list[float | None]) -> str:
+def _activate(node: OpNode, y: str, given: list[float | None]) -> str:
     name = node.get("activation", "").lower()
     if name in ("relu", "tanh", "sigmoid"):
         return f"torch.{name}({y})"
@@ -81,26 +85,26 @@ def _activate(node: Node, y: str, given: list[float | None]) -> str:
 
 @operator("SkipLayerNormalization", domain=MICROSOFT)
 def skip_layer_norm(
-    node: Node,
-    x: Value,
-    skip: Value,
-    scale: Value,
-    shift: Value | None = None,
-    bias: Value | None = None,
-) -> tuple[Value | None, ...]:
+    node: OpNode,
+    x: Symbol,
+    skip: Symbol,
+    scale: Symbol,
+    shift: Symbol | None = None,
+    bias: Symbol | None = None,
+) -> tuple[Symbol | None, ...]:
     return _skip_norm(node, "F.layer_norm", [x, skip, bias], scale, *filter(None, [shift]))
 
 
 @operator("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
 def skip_rms_norm(
-    node: Node, x: Value, skip: Value, scale: Value, bias: Value | None = None
-) -> tuple[Value | None, ...]:
+    node: OpNode, x: Symbol, skip: Symbol, scale: Symbol, bias: Symbol | None = None
+) -> tuple[Symbol | None, ...]:
     return _skip_norm(node, "F.rms_norm", [x, skip, bias], scale)
 
 
 def _skip_norm(
-    node: Node, function: str, terms: list[Value | None], scale: Value, *shift: Value
-) -> tuple[Value | None, ...]:
+    node: OpNode, function: str, terms: list[Symbol | None], scale: Symbol, *shift: Symbol
+) -> tuple[Symbol | None, ...]:
     """The result, then a mean and a deviation that are only for training, and then the sum."""
     rank = terms[0].rank if terms[0] else None
     total = like(node, " + ".join(f"{term}" for term in terms if term), scale, rank)
@@ -112,24 +116,24 @@ def _skip_norm(
     )
 
 
-def _normalize(node: Node, function: str, x: Value, scale: Value, *shift: Value) -> str:
+def _normalize(node: OpNode, function: str, x: Symbol, scale: Symbol, *shift: Symbol) -> str:
     shape = scale.shape if scale.shape and all(scale.shape) else Code(f"{scale}.shape")
     return node.call(function, x, shape, scale, *shift, eps=node.get("epsilon", 1e-12))
 
 
 @operator("EmbedLayerNormalization", domain=MICROSOFT)
 def embed_layer_norm(
-    node: Node,
-    ids: Value,
-    segments: Value | None,
-    word_table: Value,
-    position_table: Value,
-    segment_table: Value | None,
-    scale: Value,
-    shift: Value,
-    mask: Value | None = None,
-    positions: Value | None = None,
-) -> tuple[Value | str, ...]:
+    node: OpNode,
+    ids: Symbol,
+    segments: Symbol | None,
+    word_table: Symbol,
+    position_table: Symbol,
+    segment_table: Symbol | None,
+    scale: Symbol,
+    shift: Symbol,
+    mask: Symbol | None = None,
+    positions: Symbol | None = None,
+) -> tuple[Symbol | str, ...]:
     terms = [f"F.embedding({ids}, {word_table})", f"{position_table}[: {ids}.shape[1]]"]
     if positions:
         terms[1] = f"F.embedding({positions}, {position_table})"

@@ -3,9 +3,9 @@
 import torch
 import torch.nn.functional as F
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value
+from tensorscope.onnx.lowering.symbols import Code, Symbol
 from tensorscope.onnx.ops.attention import (
     attend,
     attention_bias,
@@ -17,44 +17,44 @@ from tensorscope.onnx.ops.attention import (
 )
 from tensorscope.onnx.ops.fused import MICROSOFT, like
 from tensorscope.onnx.ops.quantized import integer_matmul
-from tensorscope.onnx.ops.sliding import unusual
+from tensorscope.onnx.ops.sliding import non_default
 
 
 @operator("Attention", domain=MICROSOFT)
 def projected_attention(
-    node: Node,
-    x: Value,
-    weight: Value,
-    bias: Value | None = None,
-    mask: Value | None = None,
-    past: Value | None = None,
-    added: Value | None = None,
-) -> tuple[Value, str]:
+    node: OpNode,
+    x: Symbol,
+    weight: Symbol,
+    bias: Symbol | None = None,
+    mask: Symbol | None = None,
+    past: Symbol | None = None,
+    added: Symbol | None = None,
+) -> tuple[Symbol, str]:
     projected = like(node, f"{x} @ {weight}" + f" + {bias}" * bool(bias), x, 3)
     return _self_attention(node, projected, mask, past, added)
 
 
 @operator("QAttention", domain=MICROSOFT)
 def quantized_attention(
-    node: Node,
-    x: Value,
-    weight: Value,
-    bias: Value,
-    x_scale: Value,
-    weight_scale: Value,
-    mask: Value | None = None,
-    x_zero: Value | None = None,
-    weight_zero: Value | None = None,
-    past: Value | None = None,
-) -> tuple[Value, str]:
+    node: OpNode,
+    x: Symbol,
+    weight: Symbol,
+    bias: Symbol,
+    x_scale: Symbol,
+    weight_scale: Symbol,
+    mask: Symbol | None = None,
+    x_zero: Symbol | None = None,
+    weight_zero: Symbol | None = None,
+    past: Symbol | None = None,
+) -> tuple[Symbol, str]:
     sums = node.call(integer_matmul, x, weight, x_zero, weight_zero)
     projected = f"({sums}.float() * ({x_scale} * {weight_scale})).to({bias}.dtype) + {bias}"
     return _self_attention(node, like(node, projected, bias, 3), mask, past, None)
 
 
 def _self_attention(
-    node: Node, projected: Value, mask: Value | None, past: Value | None, added: Value | None
-) -> tuple[Value, str]:
+    node: OpNode, projected: Symbol, mask: Symbol | None, past: Symbol | None, added: Symbol | None
+) -> tuple[Symbol, str]:
     _refuse_any(node, "do_rotary", "past_present_share_buffer")
     sizes = node.get("qkv_hidden_sizes")
     parts = node.call(f"{projected}.split", sizes, 2) if sizes else f"{projected}.chunk(3, 2)"
@@ -67,16 +67,16 @@ def _self_attention(
 
 @operator("MultiHeadAttention", domain=MICROSOFT)
 def multi_head_attention(
-    node: Node,
-    query: Value,
-    key: Value | None = None,
-    value: Value | None = None,
-    bias: Value | None = None,
-    mask: Value | None = None,
-    added: Value | None = None,
-    past_k: Value | None = None,
-    past_v: Value | None = None,
-) -> tuple[Value, ...]:
+    node: OpNode,
+    query: Symbol,
+    key: Symbol | None = None,
+    value: Symbol | None = None,
+    bias: Symbol | None = None,
+    mask: Symbol | None = None,
+    added: Symbol | None = None,
+    past_k: Symbol | None = None,
+    past_v: Symbol | None = None,
+) -> tuple[Symbol, ...]:
     if not key or not value:
         node.refuse("with packed inputs")
     q, k, v = query, key, value
@@ -91,13 +91,13 @@ def multi_head_attention(
 
 
 def _attend(
-    node: Node,
-    q: Value,
-    k: Value,
-    v: Value,
-    mask: Value | None,
-    added: Value | None,
-    past_k: Value | Code | None,
+    node: OpNode,
+    q: Symbol,
+    k: Symbol,
+    v: Symbol,
+    mask: Symbol | None,
+    added: Symbol | None,
+    past_k: Symbol | Code | None,
 ) -> str:
     terms = [f"{added}"] if added else []
     if mask:
@@ -107,7 +107,7 @@ def _attend(
     if node.get("unidirectional"):
         start = Code(f"{past_k}.shape[2]") if past_k else 0
         terms.append(node.call(attention_bias, q, k, None, ahead=0, start=start))
-    options = unusual(
+    options = non_default(
         attn_mask=(node.let(" + ".join(terms), "bias") if terms else None, None),
         scale=(node.get("scale", 0), 0),
     )
@@ -125,7 +125,9 @@ def padding_bias(mask: torch.Tensor, k: torch.Tensor, fill: float) -> torch.Tens
 
 
 @operator("RotaryEmbedding", domain=MICROSOFT)
-def rotary_by_position(node: Node, x: Value, positions: Value, cos: Value, sin: Value) -> Value:
+def rotary_by_position(
+    node: OpNode, x: Symbol, positions: Symbol, cos: Symbol, sin: Symbol
+) -> Symbol:
     _refuse_any(node, "is_packed_batching")
     rows = node.let(node.call(token_positions, positions, Code(f"{x}.shape[-2]")), "positions")
     angles = Code(f"{cos}[{rows}]"), Code(f"{sin}[{rows}]")
@@ -141,19 +143,19 @@ def token_positions(positions: torch.Tensor, tokens: int) -> torch.Tensor:
 
 @operator("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(
-    node: Node,
-    query: Value,
-    key: Value | None,
-    value: Value | None,
-    past_k: Value | None,
-    past_v: Value | None,
-    last: Value,
-    total: Value,
-    cos: Value | None = None,
-    sin: Value | None = None,
-    positions: Value | None = None,
-    added: Value | None = None,
-) -> tuple[Value, ...]:
+    node: OpNode,
+    query: Symbol,
+    key: Symbol | None,
+    value: Symbol | None,
+    past_k: Symbol | None,
+    past_v: Symbol | None,
+    last: Symbol,
+    total: Symbol,
+    cos: Symbol | None = None,
+    sin: Symbol | None = None,
+    positions: Symbol | None = None,
+    added: Symbol | None = None,
+) -> tuple[Symbol, ...]:
     _refuse_any(node, "sliding_window_cache", "kv_cache_bit_width")
     if node.get("smooth_softmax") == 1 or not node.get("causal", 1):
         node.refuse("with smooth_softmax, or not causal")
@@ -176,7 +178,7 @@ def group_query_attention(
     k = node.let(node.call(write_cache, past_k, k, places, total.item()), "present")
     v = node.let(node.call(write_cache, past_v, v, places, total.item()), "present")
     window = node.get("local_window_size", -1)
-    options = unusual(
+    options = non_default(
         window=(max(window, 0), 0),
         scale=(node.get("scale", 0), 0),
         softcap=(node.get("softcap", 0), 0),
@@ -216,7 +218,7 @@ def attend_to_cache(
     return F.scaled_dot_product_attention(q, k, v, bias, scale=scale, enable_gqa=True)
 
 
-def _refuse_any(node: Node, *attributes: str) -> None:
+def _refuse_any(node: OpNode, *attributes: str) -> None:
     for attribute in attributes:
         if node.get(attribute):
             node.refuse(f"with {attribute}")

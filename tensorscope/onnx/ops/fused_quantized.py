@@ -5,9 +5,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value, literal
+from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
 from tensorscope.onnx.ops.fused import MICROSOFT, like
 from tensorscope.onnx.ops.pooling import average_pool
 from tensorscope.onnx.ops.quantization import quantize_dynamically, round_to_integers
@@ -17,15 +17,15 @@ from tensorscope.onnx.ops.recurrent import read_variants, recur_by_steps
 
 @operator("MatMulIntegerToFloat", domain=MICROSOFT)
 def matmul_integer_to_float(
-    node: Node,
-    a: Value,
-    b: Value,
-    a_scale: Value,
-    b_scale: Value,
-    a_zero: Value | None = None,
-    b_zero: Value | None = None,
-    bias: Value | None = None,
-) -> Value:
+    node: OpNode,
+    a: Symbol,
+    b: Symbol,
+    a_scale: Symbol,
+    b_scale: Symbol,
+    a_zero: Symbol | None = None,
+    b_zero: Symbol | None = None,
+    bias: Symbol | None = None,
+) -> Symbol:
     y = f"{node.call(integer_matmul, a, b, a_zero, b_zero)}.float() * ({a_scale} * {b_scale})"
     y = y if b_scale.dtype == torch.float32 else f"({y}).to({b_scale}.dtype)"
     return like(node, f"{y} + {bias}" if bias else y, b_scale, a.rank if b.rank == 2 else None)
@@ -33,20 +33,20 @@ def matmul_integer_to_float(
 
 @operator("DynamicQuantizeMatMul", domain=MICROSOFT)
 def dynamic_quantize_matmul(
-    node: Node,
-    x: Value,
-    b: Value,
-    b_scale: Value,
-    b_zero: Value | None = None,
-    bias: Value | None = None,
-) -> Value:
+    node: OpNode,
+    x: Symbol,
+    b: Symbol,
+    b_scale: Symbol,
+    b_zero: Symbol | None = None,
+    bias: Symbol | None = None,
+) -> Symbol:
     a, a_scale, a_zero = node.unpack(node.call(quantize_dynamically, x), 3)
     a.dims = x.dims
     return matmul_integer_to_float(node, a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
 @operator("DynamicQuantizeLSTM", domain=MICROSOFT)
-def dynamic_quantize_lstm(node: Node, x: Value, *inputs: Value | None) -> tuple[Value, ...]:
+def dynamic_quantize_lstm(node: OpNode, x: Symbol, *inputs: Symbol | None) -> tuple[Symbol, ...]:
     if len(inputs) != 11:
         node.refuse(f"with {len(inputs) + 1} inputs")
     w, r, bias, lengths, h, c, peepholes, w_scale, w_zero, r_scale, r_zero = inputs
@@ -79,14 +79,14 @@ def quantized_lstm(
 
 @operator("MatMulNBits", domain=MICROSOFT)
 def matmul_n_bits(
-    node: Node,
-    x: Value,
-    codes: Value,
-    scales: Value,
-    zeros: Value | None = None,
-    groups: Value | None = None,
-    bias: Value | None = None,
-) -> Value:
+    node: OpNode,
+    x: Symbol,
+    codes: Symbol,
+    scales: Symbol,
+    zeros: Symbol | None = None,
+    groups: Symbol | None = None,
+    bias: Symbol | None = None,
+) -> Symbol:
     if groups or node.get("weight_prepacked"):
         node.refuse("with reordered weights")
     rows = [Code(node.call(f"{v}.reshape", node["N"], -1)) for v in (codes, scales, zeros) if v]
@@ -97,8 +97,8 @@ def matmul_n_bits(
 
 @operator("GatherBlockQuantized", domain=MICROSOFT)
 def gather_block_quantized(
-    node: Node, codes: Value, indices: Value, scales: Value, zeros: Value | None = None
-) -> Value:
+    node: OpNode, codes: Symbol, indices: Symbol, scales: Symbol, zeros: Symbol | None = None
+) -> Symbol:
     if codes.rank != 2 or node.get("gather_axis", 0) % 2 or node.get("quantize_axis", 1) % 2 == 0:
         node.refuse("on other than the rows of a table")
     rows = [Code(f"{table}[{indices}]") for table in (codes, scales, zeros) if table]
@@ -109,7 +109,7 @@ def gather_block_quantized(
     return like(node, y, scales, None if indices.rank is None else indices.rank + 1)
 
 
-def _bits(node: Node) -> int:
+def _bits(node: OpNode) -> int:
     if (bits := node.get("bits", 4)) not in (2, 4, 8):
         node.refuse(f"with {bits} bits")
     return int(bits)
@@ -143,16 +143,16 @@ def unpack_codes(packed: torch.Tensor, bits: int) -> torch.Tensor:
 
 @operator("QGemm", domain=MICROSOFT)
 def qgemm(
-    node: Node,
-    a: Value,
-    a_scale: Value,
-    a_zero: Value,
-    b: Value,
-    b_scale: Value,
-    b_zero: Value,
-    c: Value | None = None,
-    scale: Value | None = None,
-    zero: Value | None = None,
+    node: OpNode,
+    a: Symbol,
+    a_scale: Symbol,
+    a_zero: Symbol,
+    b: Symbol,
+    b_scale: Symbol,
+    b_zero: Symbol,
+    c: Symbol | None = None,
+    scale: Symbol | None = None,
+    zero: Symbol | None = None,
 ) -> str:
     left = Code(f"{a}.T") if node.get("transA") else a
     right = Code(f"{b}.T") if node.get("transB") else b
@@ -163,15 +163,15 @@ def qgemm(
 
 @operator("QLinearAdd", "QLinearMul", domain=MICROSOFT)
 def qlinear_binary(
-    node: Node,
-    a: Value,
-    a_scale: Value,
-    a_zero: Value | None,
-    b: Value,
-    b_scale: Value,
-    b_zero: Value | None,
-    scale: Value,
-    zero: Value | None = None,
+    node: OpNode,
+    a: Symbol,
+    a_scale: Symbol,
+    a_zero: Symbol | None,
+    b: Symbol,
+    b_scale: Symbol,
+    b_zero: Symbol | None,
+    scale: Symbol,
+    zero: Symbol | None = None,
 ) -> str:
     sign = "+" if node.op_type == "QLinearAdd" else "*"
     y = f"{_real(node, a, a_scale, a_zero)} {sign} {_real(node, b, b_scale, b_zero)}"
@@ -187,12 +187,12 @@ def qlinear_binary(
     domain=MICROSOFT,
 )
 def qlinear_unary(
-    node: Node,
-    codes: Value,
-    x_scale: Value,
-    x_zero: Value | None,
-    scale: Value,
-    zero: Value | None = None,
+    node: OpNode,
+    codes: Symbol,
+    x_scale: Symbol,
+    x_zero: Symbol | None,
+    scale: Symbol,
+    zero: Symbol | None = None,
 ) -> str:
     x, axis = _real(node, codes, x_scale, x_zero), int(node.get("axis", -1))
     if node.get("channels_last"):
@@ -215,16 +215,16 @@ def qlinear_unary(
 
 
 @operator("QLinearConcat", domain=MICROSOFT)
-def qlinear_concat(node: Node, scale: Value, zero: Value, *triples: Value) -> str:
+def qlinear_concat(node: OpNode, scale: Symbol, zero: Symbol, *triples: Symbol) -> str:
     parts = [_real(node, *triples[start : start + 3]) for start in range(0, len(triples), 3)]
     return _quantized(node, node.call("torch.cat", parts, node["axis"]), scale, zero, zero)
 
 
-def _real(node: Node, codes: Value, scale: Value, zero: Value | None) -> Value:
+def _real(node: OpNode, codes: Symbol, scale: Symbol, zero: Symbol | None) -> Symbol:
     centered = f"({codes}.float() - {zero})" if zero else codes
     return node.let(f"{centered} * {scale}", "real")
 
 
-def _quantized(node: Node, y: str, scale: Value, zero: Value | None, model: Value) -> str:
+def _quantized(node: OpNode, y: str, scale: Symbol, zero: Symbol | None, model: Symbol) -> str:
     origin = zero or Code(f"{model}.new_zeros(())")
     return node.call(round_to_integers, Code(f"{node.let(y)} / {scale}"), origin)

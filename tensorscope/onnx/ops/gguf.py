@@ -2,16 +2,16 @@
 
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value
+from tensorscope.onnx.lowering.symbols import Code, Symbol
 
 _BLOCK_BYTES = {"q4_0": 18, "q4_1": 20, "q5_0": 22, "q5_1": 24, "q8_0": 34, "q8_1": 36}
 _BLOCK_BYTES |= {"iq4_nl": 18, "mxfp4": 17}
 
 
 @operator("DequantizePacked", since=29)
-def dequantize_packed(node: Node, x: Value) -> str:
+def dequantize_packed(node: OpNode, x: Symbol) -> str:
     family, _, name = node["format"].partition(":")
     if family != "gguf" or name not in _BLOCK_BYTES:
         node.refuse(f"with format {node['format']!r}")

@@ -4,9 +4,9 @@ import math
 
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value
+from tensorscope.onnx.lowering.symbols import Code, Symbol
 from tensorscope.onnx.ops.slicing import subscript
 from tensorscope.onnx.ops.unsigned import WIDE_UNSIGNED, in_int64
 
@@ -22,7 +22,7 @@ _REDUCTIONS = {
 
 @operator("GatherElements")
 @in_int64()
-def gather_elements(node: Node, x: Value, indices: Value) -> str:
+def gather_elements(node: OpNode, x: Symbol, indices: Symbol) -> str:
     axis = node["axis"]
     return node.call(f"{x}.gather", axis, node.call(from_start, indices, x, axis))
 
@@ -33,7 +33,7 @@ def from_start(indices: torch.Tensor, x: torch.Tensor, dim: int) -> torch.Tensor
 
 
 @operator("GatherND")
-def gather_nd(node: Node, x: Value, indices: Value) -> str:
+def gather_nd(node: OpNode, x: Symbol, indices: Symbol) -> str:
     if batch_dims := node.get("batch_dims"):
         return node.call(gather_in_batches, x, indices, batch_dims)
     return f"{x}[{indices}.unbind(-1)]"
@@ -49,7 +49,7 @@ def gather_in_batches(x: torch.Tensor, indices: torch.Tensor, batch_dims: int) -
 
 
 @operator("Scatter", "ScatterElements")
-def scatter_elements(node: Node, x: Value, indices: Value, updates: Value) -> str:
+def scatter_elements(node: OpNode, x: Symbol, indices: Symbol, updates: Symbol) -> str:
     axis, reduction = node["axis"], _reduction(node, x)
     places = node.call(from_start, indices, x, axis)
     if reduction is None and x.dtype not in WIDE_UNSIGNED:
@@ -58,7 +58,7 @@ def scatter_elements(node: Node, x: Value, indices: Value, updates: Value) -> st
 
 
 @operator("ScatterND")
-def scatter_nd(node: Node, x: Value, indices: Value, updates: Value) -> str:
+def scatter_nd(node: OpNode, x: Symbol, indices: Symbol, updates: Symbol) -> str:
     reduction = _reduction(node, x)
     if reduction in (None, "sum") and indices.size(-1) and x.dtype not in WIDE_UNSIGNED:
         options = {"accumulate": True} if reduction else {}
@@ -66,7 +66,7 @@ def scatter_nd(node: Node, x: Value, indices: Value, updates: Value) -> str:
     return node.call(scatter_slices, x, indices, updates, reduction)
 
 
-def _reduction(node: Node, x: Value) -> str | None:
+def _reduction(node: OpNode, x: Symbol) -> str | None:
     reduction = node.choose("reduction", _REDUCTIONS) if node.get("reduction") else None
     if x.dtype == torch.uint64 and reduction in ("amax", "amin", "mean"):
         node.refuse(f"with reduction {node['reduction']!r} on uint64")
@@ -96,7 +96,9 @@ def scatter_slices(
 
 
 @operator("TensorScatter")
-def tensor_scatter(node: Node, cache: Value, update: Value, starts: Value | None = None) -> str:
+def tensor_scatter(
+    node: OpNode, cache: Symbol, update: Symbol, starts: Symbol | None = None
+) -> str:
     wraps = node.choose("mode", {"linear": False, "circular": True})
     return node.call(scatter_into_cache, cache, update, starts, node["axis"], wraps=wraps)
 
@@ -119,7 +121,7 @@ def scatter_into_cache(
 
 
 @operator("Compress")
-def compress(node: Node, x: Value, condition: Value) -> str | None:
+def compress(node: OpNode, x: Symbol, condition: Symbol) -> str | None:
     kept = f"{condition}.nonzero()[:, 0]"  # the condition may be shorter than the axis
     if node.get("axis") is None:
         return f"{x}.flatten()[{kept}]"
@@ -127,12 +129,12 @@ def compress(node: Node, x: Value, condition: Value) -> str | None:
 
 
 @operator("NonZero")
-def non_zero(node: Node, x: Value) -> str:
+def non_zero(node: OpNode, x: Symbol) -> str:
     return f"{x}.bool().nonzero().T" if x.dtype in WIDE_UNSIGNED else f"{x}.nonzero().T"
 
 
 @operator("ReverseSequence")
-def reverse_sequence(node: Node, x: Value, lengths: Value) -> str:
+def reverse_sequence(node: OpNode, x: Symbol, lengths: Symbol) -> str:
     return node.call(reverse_each, x, lengths, node["batch_axis"], node["time_axis"])
 
 

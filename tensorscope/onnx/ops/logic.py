@@ -2,9 +2,9 @@
 
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.ops.arithmetic import operands
 from tensorscope.onnx.ops.unsigned import WIDE_UNSIGNED, in_int64
 
@@ -20,24 +20,24 @@ _CONNECTIVES = {"And": "&", "Or": "|", "Xor": "^"}
 
 @operator(*_COMPARISONS)
 @in_int64(ordered=True, converts_back=False)
-def compare(node: Node, a: Value, b: Value) -> str:
+def compare(node: OpNode, a: Symbol, b: Symbol) -> str:
     return f" {_COMPARISONS[node.op_type]} ".join(operands(a, b))
 
 
 @operator(*_CONNECTIVES, *(f"Bitwise{name}" for name in _CONNECTIVES))
 @in_int64()
-def connect(node: Node, a: Value, b: Value) -> str:
+def connect(node: OpNode, a: Symbol, b: Symbol) -> str:
     return f" {_CONNECTIVES[node.op_type.removeprefix('Bitwise')]} ".join(operands(a, b))
 
 
 @operator("Not", "BitwiseNot")
 @in_int64()
-def invert(node: Node, x: Value) -> str:
+def invert(node: OpNode, x: Symbol) -> str:
     return f"~{x}"
 
 
 @operator("BitShift")
-def bit_shift(node: Node, x: Value, by: Value) -> str:
+def bit_shift(node: OpNode, x: Symbol, by: Symbol) -> str:
     sign = node.choose("direction", {"LEFT": "<<", "RIGHT": ">>"})
     if x.dtype == torch.uint64 and sign == ">>":
         return node.call(shift_uint64_right, x, by)
@@ -55,5 +55,5 @@ def shift_uint64_right(x: torch.Tensor, by: torch.Tensor) -> torch.Tensor:
 
 @operator("Where")
 @in_int64()
-def where(node: Node, condition: Value, a: Value, b: Value) -> str:
+def where(node: OpNode, condition: Symbol, a: Symbol, b: Symbol) -> str:
     return node.call("torch.where", condition, *operands(a, b))

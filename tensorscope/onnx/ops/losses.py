@@ -1,18 +1,20 @@
 """Losses."""
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value
+from tensorscope.onnx.lowering.symbols import Code, Symbol
 from tensorscope.onnx.ops.activations import log_softmax
 from tensorscope.onnx.ops.normalization import fixed
-from tensorscope.onnx.ops.sliding import unusual
+from tensorscope.onnx.ops.sliding import non_default
 
 
 @operator("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss", since=12)
-def loss(node: Node, x: Value, target: Value, weight: Value | None = None) -> tuple[str, Value]:
+def loss(
+    node: OpNode, x: Symbol, target: Symbol, weight: Symbol | None = None
+) -> tuple[str, Symbol]:
     if node.op_type == "SoftmaxCrossEntropyLoss":  # F.cross_entropy rounds a tiny loss to 0
         x = node.let(node.call(log_softmax, x, dim=1), "log_prob")
-    options = unusual(
+    options = non_default(
         weight=(weight and fixed(node, weight), None),
         ignore_index=(node.get("ignore_index"), None),
         reduction=(node["reduction"], "mean"),

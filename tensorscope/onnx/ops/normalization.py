@@ -3,17 +3,17 @@
 import torch
 import torch.nn.functional as F
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value
-from tensorscope.onnx.ops.sliding import unusual
+from tensorscope.onnx.lowering.symbols import Code, Symbol
+from tensorscope.onnx.ops.sliding import non_default
 
-_Outputs = str | Value | tuple[str | Value, ...]
+_Outputs = str | Symbol | tuple[str | Symbol, ...]
 
 
 @operator("BatchNormalization")
 def batch_norm(
-    node: Node, x: Value, scale: Value, bias: Value, mean: Value, var: Value
+    node: OpNode, x: Symbol, scale: Symbol, bias: Symbol, mean: Symbol, var: Symbol
 ) -> _Outputs:
     node.freeze(mean)
     node.freeze(var)
@@ -27,7 +27,7 @@ def batch_norm(
     return node.call("F.batch_norm", x, *statistics, scale, bias, **_eps(node))
 
 
-def fixed(node: Node, value: Value) -> Value | Code:
+def fixed(node: OpNode, value: Symbol) -> Symbol | Code:
     """An argument that torch has no gradient for, and refuses if it asks for one."""
     node.freeze(value)
     return value if value.kind == "buffer" else Code(f"{value}.detach()")
@@ -68,7 +68,7 @@ def batch_norm_training(
 
 # onnxruntime's optimizer writes this operator into files of any opset.
 @operator("LayerNormalization", since=1)
-def layer_norm(node: Node, x: Value, scale: Value, bias: Value | None = None) -> _Outputs:
+def layer_norm(node: OpNode, x: Symbol, scale: Symbol, bias: Symbol | None = None) -> _Outputs:
     shape, weights = _normalized_shape(node, x), [scale, bias] if bias else [scale]
     if _fits(x, shape, weights):
         y = node.call("F.layer_norm", x, scale.shape, *weights, **_eps(node))
@@ -93,31 +93,31 @@ def layer_statistics(
 
 @operator("RMSNormalization", since=23)
 @operator("SimplifiedLayerNormalization", since=1)
-def rms_norm(node: Node, x: Value, scale: Value) -> str:
+def rms_norm(node: OpNode, x: Symbol, scale: Symbol) -> str:
     if _fits(x, _normalized_shape(node, x), [scale]):
         return node.call("F.rms_norm", x, scale.shape, scale, eps=_epsilon(node))
     y = node.call("F.rms_norm", x, _trailing(node, x), eps=_epsilon(node))
     return f"{y} * {scale}" if x.dtype == scale.dtype else f"{y}.to({scale}.dtype) * {scale}"
 
 
-def _epsilon(node: Node) -> float:
+def _epsilon(node: OpNode) -> float:
     return float(node.get("epsilon", 1e-5))
 
 
-def _eps(node: Node) -> dict[str, object]:
-    return unusual(eps=(_epsilon(node), 1e-5))
+def _eps(node: OpNode) -> dict[str, object]:
+    return non_default(eps=(_epsilon(node), 1e-5))
 
 
-def _trailing(node: Node, x: Value) -> Code:
+def _trailing(node: OpNode, x: Symbol) -> Code:
     return Code(f"{x}.shape[{int(node.get('axis', -1))}:]")
 
 
-def _normalized_shape(node: Node, x: Value) -> tuple[int | None, ...] | None:
+def _normalized_shape(node: OpNode, x: Symbol) -> tuple[int | None, ...] | None:
     axis = int(node.get("axis", -1))
     return x.shape[axis:] if x.shape else (None,) * -axis or None
 
 
-def _fits(x: Value, shape: tuple[int | None, ...] | None, weights: list[Value]) -> bool:
+def _fits(x: Symbol, shape: tuple[int | None, ...] | None, weights: list[Symbol]) -> bool:
     """Whether the weights have just the normalized shape. ONNX broadcasts them; torch does not."""
     return all(
         shape
@@ -132,12 +132,12 @@ def _fits(x: Value, shape: tuple[int | None, ...] | None, weights: list[Value]) 
 
 
 @operator("InstanceNormalization")
-def instance_norm(node: Node, x: Value, scale: Value, bias: Value) -> str:
+def instance_norm(node: OpNode, x: Symbol, scale: Symbol, bias: Symbol) -> str:
     return node.call("F.instance_norm", x, weight=scale, bias=bias, **_eps(node))
 
 
 @operator("GroupNormalization", since=18)
-def group_norm(node: Node, x: Value, scale: Value, bias: Value) -> str:
+def group_norm(node: OpNode, x: Symbol, scale: Symbol, bias: Symbol) -> str:
     groups = int(node["num_groups"])
     per_group = f".repeat_interleave({x}.shape[1] // {groups})" if node.opset < 21 else ""
     weights = Code(f"{scale}{per_group}"), Code(f"{bias}{per_group}")
@@ -145,14 +145,14 @@ def group_norm(node: Node, x: Value, scale: Value, bias: Value) -> str:
 
 
 @operator("LpNormalization")
-def lp_norm(node: Node, x: Value) -> str:
+def lp_norm(node: OpNode, x: Symbol) -> str:
     # The floor on the norm is there only so that zeros stay zeros.
     floor = Code(f"torch.finfo({x}.dtype).tiny")
     return node.call("F.normalize", x, p=node["p"], dim=node["axis"], eps=floor)
 
 
 @operator("LRN")
-def local_response_norm(node: Node, x: Value) -> str:
+def local_response_norm(node: OpNode, x: Symbol) -> str:
     size, options = node["size"], {"alpha": node["alpha"], "beta": node["beta"], "k": node["bias"]}
     if size % 2 and x.dtype in (torch.float32, torch.float64):
         return node.call("F.local_response_norm", x, size, **options)
@@ -167,7 +167,7 @@ def normalize_locally(x: torch.Tensor, size: int, **options: float) -> torch.Ten
 
 @operator("Dropout")
 def dropout(
-    node: Node, x: Value, ratio: Value | None = None, training: Value | None = None
+    node: OpNode, x: Symbol, ratio: Symbol | None = None, training: Symbol | None = None
 ) -> _Outputs:
     if training is None or training.const in (False, [False]):
         return x, f"torch.ones_like({x}{', dtype=torch.bool' * (node.opset >= 10)})"

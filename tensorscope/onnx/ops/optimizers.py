@@ -4,21 +4,21 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.symbols import Symbol
 
 _TRAINING = "ai.onnx.preview.training"
 
 
 @operator("Adagrad", domain=_TRAINING)
-def adagrad(node: Node, rate: Value, count: Value, *tensors: Value) -> list[Value]:
+def adagrad(node: OpNode, rate: Symbol, count: Symbol, *tensors: Symbol) -> list[Symbol]:
     options = {"decay": node["decay_factor"], "eps": node["epsilon"]}
     return _steps(node, adagrad_step, rate, count, tensors, 1, options)
 
 
 @operator("Momentum", domain=_TRAINING)
-def momentum(node: Node, rate: Value, count: Value, *tensors: Value) -> list[Value]:
+def momentum(node: OpNode, rate: Symbol, count: Symbol, *tensors: Symbol) -> list[Symbol]:
     if node["mode"] not in ("standard", "nesterov"):
         node.refuse(f"with mode {node['mode']!r}")
     options = {"alpha": node["alpha"], "beta": node["beta"], "nesterov": node["mode"] == "nesterov"}
@@ -26,21 +26,21 @@ def momentum(node: Node, rate: Value, count: Value, *tensors: Value) -> list[Val
 
 
 @operator("Adam", domain=_TRAINING)
-def adam(node: Node, rate: Value, count: Value, *tensors: Value) -> list[Value]:
+def adam(node: OpNode, rate: Symbol, count: Symbol, *tensors: Symbol) -> list[Symbol]:
     options = {"alpha": node["alpha"], "beta": node["beta"], "eps": node["epsilon"]}
     options["shrink"] = node["norm_coefficient_post"]
     return _steps(node, adam_step, rate, count, tensors, 2, options)
 
 
 def _steps(
-    node: Node,
+    node: OpNode,
     step: Callable[..., tuple[torch.Tensor, ...]],
-    rate: Value,
-    count: Value,
-    tensors: Sequence[Value],
+    rate: Symbol,
+    count: Symbol,
+    tensors: Sequence[Symbol],
     states: int,
     options: dict[str, float],
-) -> list[Value]:
+) -> list[Symbol]:
     weights, rest = divmod(len(tensors), states + 2)
     if rest:
         node.refuse(f"with {len(tensors) + 2} inputs")

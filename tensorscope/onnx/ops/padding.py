@@ -5,15 +5,15 @@ import math
 import numpy as np
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.symbols import Symbol
 
 _MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 
 
 @operator("Pad", until=10)
-def pad_by_attributes(node: Node, x: Value) -> str:
+def pad_by_attributes(node: OpNode, x: Symbol) -> str:
     mode, pads, fill = node.choose("mode", _MODES), node["pads"], node["value"]
     plain = _plain(node, x, pads, list(range(len(pads) // 2)), fill)
     return plain or node.call(pad_axes, x, pads, mode, node.call(f"{x}.new_tensor", fill))
@@ -21,7 +21,7 @@ def pad_by_attributes(node: Node, x: Value) -> str:
 
 @operator("Pad", since=11)
 def pad(
-    node: Node, x: Value, pads: Value, value: Value | None = None, axes: Value | None = None
+    node: OpNode, x: Symbol, pads: Symbol, value: Symbol | None = None, axes: Symbol | None = None
 ) -> str:
     mode = node.choose("mode", _MODES)
     fill = 0 if value is None else value.const
@@ -34,7 +34,7 @@ def pad(
 
 
 def _plain(
-    node: Node, x: Value, pads: list[int], dims: list[int] | None, fill: float
+    node: OpNode, x: Symbol, pads: list[int], dims: list[int] | None, fill: float
 ) -> str | None:
     """A call of `F.pad`, where that does the same."""
     mode = _MODES[node["mode"]]

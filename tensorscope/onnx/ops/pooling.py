@@ -6,28 +6,28 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value
+from tensorscope.onnx.lowering.symbols import Code, Symbol
 from tensorscope.onnx.ops.sliding import (
     Window,
     compact,
     last_axis_first,
+    non_default,
     read_window,
     same_pads,
-    unusual,
 )
 
 
 @operator("MaxPool")
-def max_pool(node: Node, x: Value) -> str | tuple[Value, ...]:
+def max_pool(node: OpNode, x: Symbol) -> str | tuple[Symbol, ...]:
     window = read_window(node, x)
     if node.outputs > 1:
         column_major = bool(node["storage_order"])
         call = node.call(max_pool_with_indices, x, column_major, **_geometry(node, window))
         return node.unpack(call, 2)
     if window.rank <= 3 and x.dtype not in (torch.int8, torch.uint8):
-        dilation = unusual(dilation=(compact(window.dilations), 1))
+        dilation = non_default(dilation=(compact(window.dilations), 1))
         if _torch_pads(node, window):
             return _pool(node, "max", x, window, window.padding, **dilation)
         if not node.get("ceil_mode"):
@@ -38,13 +38,13 @@ def max_pool(node: Node, x: Value) -> str | tuple[Value, ...]:
 
 
 @operator("AveragePool")
-def average_pool(node: Node, x: Value) -> str:
+def average_pool(node: OpNode, x: Symbol) -> str:
     window, counts_pads = read_window(node, x), bool(node.get("count_include_pad"))
     is_padded = window.padding != [0] * window.rank
     if window.rank <= 3 and set(window.dilations) == {1}:
         # avg_pool3d refuses an input that is smaller than the kernel before it is padded.
         if _torch_pads(node, window) and not (window.rank == 3 and is_padded):
-            counting = unusual(count_include_pad=(counts_pads or not is_padded, True))
+            counting = non_default(count_include_pad=(counts_pads or not is_padded, True))
             return _pool(node, "avg", x, window, window.padding, **counting)
         if counts_pads and not node.get("ceil_mode"):
             return _pool(node, "avg", window.pad(node, x), window, None)
@@ -55,13 +55,13 @@ def average_pool(node: Node, x: Value) -> str:
 
 
 @operator("LpPool")
-def lp_pool(node: Node, x: Value) -> str:
+def lp_pool(node: OpNode, x: Symbol) -> str:
     windows = node.call(pool_windows, x, 0, **_geometry(node, read_window(node, x)))
     return node.call("torch.linalg.vector_norm", windows, node["p"], dim=-1)
 
 
 @operator("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
-def global_pool(node: Node, x: Value) -> str:
+def global_pool(node: OpNode, x: Symbol) -> str:
     axes = Code(f"tuple(range(2, {x}.ndim))") if x.rank is None else tuple(range(2, x.rank))
     if not axes:
         node.refuse("without a spatial axis")
@@ -72,7 +72,7 @@ def global_pool(node: Node, x: Value) -> str:
 
 
 @operator("MaxUnpool", since=9)
-def max_unpool(node: Node, x: Value, indices: Value, shape: Value | None = None) -> str:
+def max_unpool(node: OpNode, x: Symbol, indices: Symbol, shape: Symbol | None = None) -> str:
     if shape:
         return node.call(unpool, x, indices, shape.tolist())
     window, sizes = read_window(node, x), [Code(f"*{x}.shape[:2]")]
@@ -82,22 +82,22 @@ def max_unpool(node: Node, x: Value, indices: Value, shape: Value | None = None)
     return node.call(unpool, x, indices, sizes)
 
 
-def _torch_pads(node: Node, window: Window) -> bool:
+def _torch_pads(node: OpNode, window: Window) -> bool:
     """torch pads a pool evenly, and by at most half of the kernel."""
     pairs = zip(window.padding or (), node["kernel_shape"], strict=False)
     return bool(window.padding) and all(0 <= pad <= taps // 2 for pad, taps in pairs)
 
 
 def _pool(
-    node: Node,
+    node: OpNode,
     kind: str,
-    x: Value | Code,
+    x: Symbol | Code,
     window: Window,
     padding: list[int] | None,
     **more: object,
 ) -> Code:
     kernel = compact(node["kernel_shape"])
-    options = unusual(
+    options = non_default(
         stride=(compact(window.strides), kernel),
         padding=(compact(padding or [0]), 0),
         ceil_mode=(bool(node.get("ceil_mode")), False),
@@ -105,8 +105,8 @@ def _pool(
     return node.call(f"F.{kind}_pool{window.rank}d", x, kernel, **options, **more)
 
 
-def _geometry(node: Node, window: Window) -> dict[str, object]:
-    return vars(window) | unusual(ceil_mode=(bool(node.get("ceil_mode")), False))
+def _geometry(node: OpNode, window: Window) -> dict[str, object]:
+    return vars(window) | non_default(ceil_mode=(bool(node.get("ceil_mode")), False))
 
 
 def pool_windows(

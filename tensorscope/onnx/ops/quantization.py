@@ -3,15 +3,17 @@
 import onnx_ir as ir
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value, literal
+from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
 from tensorscope.onnx.ops.casts import cast_to
 
 
 @operator("QuantizeLinear", since=10)
 @operator("QuantizeLinear", domain="com.microsoft")
-def quantize_linear(node: Node, x: Value, scale: Value, zero: Value | None = None) -> str | Value:
+def quantize_linear(
+    node: OpNode, x: Symbol, scale: Symbol, zero: Symbol | None = None
+) -> str | Symbol:
     target = zero.onnx_dtype if zero else ir.DataType(node.get("output_dtype") or ir.DataType.UINT8)
     if target is None:
         node.refuse("with a zero point of unknown type")
@@ -39,7 +41,7 @@ def round_to_integers(x: torch.Tensor, zero: torch.Tensor, bits: int | None = No
 
 @operator("DequantizeLinear", since=10)
 @operator("DequantizeLinear", domain="com.microsoft")
-def dequantize_linear(node: Node, x: Value, scale: Value, zero: Value | None = None) -> str:
+def dequantize_linear(node: OpNode, x: Symbol, scale: Symbol, zero: Symbol | None = None) -> str:
     asked = node.get("output_dtype")
     dtype = node.dtype(asked) if asked else scale.dtype
     y = f"{x}.float()"
@@ -50,7 +52,7 @@ def dequantize_linear(node: Node, x: Value, scale: Value, zero: Value | None = N
     return f"({y} * {_spread(node, scale, x)}.float()).to({dtype or f'{scale}.dtype'})"
 
 
-def _spread(node: Node, parameter: Value, x: Value) -> Code:
+def _spread(node: OpNode, parameter: Symbol, x: Symbol) -> Code:
     """A scale or a zero point in a shape that broadcasts against `x`."""
     if parameter.rank == 0:
         return literal(parameter)
@@ -68,7 +70,7 @@ def along_axis(values: torch.Tensor, x: torch.Tensor, axis: int, block: int = 0)
 
 
 @operator("DynamicQuantizeLinear", since=11)
-def dynamic_quantize_linear(node: Node, x: Value) -> tuple[Value, ...]:
+def dynamic_quantize_linear(node: OpNode, x: Symbol) -> tuple[Symbol, ...]:
     return node.unpack(node.call(quantize_dynamically, x), 3)
 
 

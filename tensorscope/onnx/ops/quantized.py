@@ -2,9 +2,9 @@
 
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value
+from tensorscope.onnx.lowering.symbols import Code, Symbol
 from tensorscope.onnx.ops.convolutions import convolve
 from tensorscope.onnx.ops.quantization import round_to_integers
 from tensorscope.onnx.ops.sliding import read_window
@@ -12,7 +12,7 @@ from tensorscope.onnx.ops.sliding import read_window
 
 @operator("MatMulInteger", since=10)
 def matmul_integer(
-    node: Node, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+    node: OpNode, a: Symbol, b: Symbol, a_zero: Symbol | None = None, b_zero: Symbol | None = None
 ) -> str:
     return f"{node.call(integer_matmul, a, b, a_zero, b_zero)}.long().int()"
 
@@ -36,15 +36,15 @@ def by_row(values: torch.Tensor) -> torch.Tensor:
 
 @operator("QLinearMatMul", since=10)
 def qlinear_matmul(
-    node: Node,
-    a: Value,
-    a_scale: Value,
-    a_zero: Value,
-    b: Value,
-    b_scale: Value,
-    b_zero: Value,
-    scale: Value,
-    zero: Value,
+    node: OpNode,
+    a: Symbol,
+    a_scale: Symbol,
+    a_zero: Symbol,
+    b: Symbol,
+    b_scale: Symbol,
+    b_zero: Symbol,
+    scale: Symbol,
+    zero: Symbol,
 ) -> str:
     if zero.dtype and zero.dtype.is_floating_point:
         node.refuse("to float8")
@@ -55,23 +55,23 @@ def qlinear_matmul(
 
 @operator("ConvInteger", since=10)
 def conv_integer(
-    node: Node, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None
+    node: OpNode, x: Symbol, w: Symbol, x_zero: Symbol | None = None, w_zero: Symbol | None = None
 ) -> str:
     return f"{_integer_conv(node, x, w, x_zero, w_zero, None)}.long().int()"
 
 
 @operator("QLinearConv", since=10)
 def qlinear_conv(
-    node: Node,
-    x: Value,
-    x_scale: Value,
-    x_zero: Value,
-    w: Value,
-    w_scale: Value,
-    w_zero: Value,
-    scale: Value,
-    zero: Value,
-    bias: Value | None = None,
+    node: OpNode,
+    x: Symbol,
+    x_scale: Symbol,
+    x_zero: Symbol,
+    w: Symbol,
+    w_scale: Symbol,
+    w_zero: Symbol,
+    scale: Symbol,
+    zero: Symbol,
+    bias: Symbol | None = None,
 ) -> str:
     sums = node.let(_integer_conv(node, x, w, x_zero, w_zero, bias), "sums")
     ones = [1] * read_window(node, x, w).rank
@@ -80,7 +80,12 @@ def qlinear_conv(
 
 
 def _integer_conv(
-    node: Node, x: Value, w: Value, x_zero: Value | None, w_zero: Value | None, bias: Value | None
+    node: OpNode,
+    x: Symbol,
+    w: Symbol,
+    x_zero: Symbol | None,
+    w_zero: Symbol | None,
+    bias: Symbol | None,
 ) -> str:
     """In float64, like `integer_matmul`. Rounded, since a device may convolve by FFT."""
     window = read_window(node, x, w)

@@ -6,12 +6,16 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value
-from tensorscope.onnx.ops.sliding import unusual
+from tensorscope.onnx.lowering.symbols import Code, Symbol
+from tensorscope.onnx.ops.sliding import non_default
 
-_USUAL = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}
+_DEFAULT_ACTIVATIONS = {
+    "RNN": ["tanh"],
+    "GRU": ["sigmoid", "tanh"],
+    "LSTM": ["sigmoid", "tanh", "tanh"],
+}
 ACTIVATIONS = {
     "relu": (),
     "tanh": (),
@@ -30,22 +34,24 @@ ACTIVATIONS = {
 
 @operator("RNN", "GRU", "LSTM")
 def recurrent(
-    node: Node,
-    x: Value,
-    w: Value,
-    r: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    h: Value | None = None,
-    c: Value | None = None,
-    peepholes: Value | None = None,
-) -> Sequence[Value | str]:
+    node: OpNode,
+    x: Symbol,
+    w: Symbol,
+    r: Symbol,
+    bias: Symbol | None = None,
+    lengths: Symbol | None = None,
+    h: Symbol | None = None,
+    c: Symbol | None = None,
+    peepholes: Symbol | None = None,
+) -> Sequence[Symbol | str]:
     cell = node.op_type
     activations, options = read_variants(node, cell, lengths, peepholes)
     swap = ".transpose(0, 1)" if node.get("layout") else ""
     states = [state and Code(f"{state}{swap}") for state in ([h, c] if cell == "LSTM" else [h])]
     arguments = cell, Code(f"{x}{swap}"), w, r, bias, states
-    if options or activations != [(name,) for name in _USUAL[cell]] * _directions(node):
+    if options or activations != [(name,) for name in _DEFAULT_ACTIVATIONS[cell]] * _directions(
+        node
+    ):
         call = node.call(recur_by_steps, *arguments, activations, **options)
     else:
         call = node.call(recur, *arguments)
@@ -56,10 +62,10 @@ def recurrent(
 
 
 def read_variants(
-    node: Node, cell: str, lengths: Value | None, peepholes: Value | None
+    node: OpNode, cell: str, lengths: Symbol | None, peepholes: Symbol | None
 ) -> tuple[list[tuple[str | float, ...]], dict[str, object]]:
     """The activations and the other arguments of `recur_by_steps`."""
-    return _activations(node, cell), unusual(
+    return _activations(node, cell), non_default(
         lengths=(lengths, None),
         peepholes=(peepholes, None),
         clip=(node.get("clip"), None),
@@ -69,16 +75,16 @@ def read_variants(
     )
 
 
-def _directions(node: Node) -> int:
+def _directions(node: OpNode) -> int:
     direction = node.get("direction", "forward")
     if direction not in ("forward", "reverse", "bidirectional"):
         node.refuse(f"with direction {direction!r}")
     return 2 if direction == "bidirectional" else 1
 
 
-def _activations(node: Node, cell: str) -> list[tuple[str | float, ...]]:
+def _activations(node: OpNode, cell: str) -> list[tuple[str | float, ...]]:
     """Each activation's name and parameters. One that takes no alpha or beta uses none up."""
-    usual = _USUAL[cell] * _directions(node)
+    usual = _DEFAULT_ACTIVATIONS[cell] * _directions(node)
     names = [name.lower() for name in node.get("activations") or usual][: len(usual)]
     if len(names) < len(usual) or not ACTIVATIONS.keys() >= set(names):
         node.refuse(f"with the activations {names}")

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value
+from tensorscope.onnx.lowering.symbols import Code, Symbol
 from tensorscope.onnx.ops.unsigned import in_int64
 
 _STEPS = {  # what comes before the reduction, the method that reduces, and what comes after
@@ -26,19 +26,19 @@ _STEPS = {  # what comes before the reduction, the method that reduces, and what
 
 @operator("ReduceMax", "ReduceMin")
 @in_int64(ordered=True)
-def reduce_by_order(node: Node, x: Value, axes: Value | None = None) -> str:
+def reduce_by_order(node: OpNode, x: Symbol, axes: Symbol | None = None) -> str:
     return _reduce(node, x, axes, f"{x}", "")
 
 
 @operator("ReduceSum", "ReduceProd", "ReduceSumSquare", "ReduceL1")
 @in_int64()
-def reduce_exactly(node: Node, x: Value, axes: Value | None = None) -> str:
+def reduce_exactly(node: OpNode, x: Symbol, axes: Symbol | None = None) -> str:
     keeps_dtype = x.is_floating or x.dtype == torch.int64
     return _reduce(node, x, axes, f"{x}", "" if keeps_dtype else f".to({x}.dtype)")
 
 
 @operator("ReduceMean", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp")
-def reduce_in_floats(node: Node, x: Value, axes: Value | None = None) -> str:
+def reduce_in_floats(node: OpNode, x: Symbol, axes: Symbol | None = None) -> str:
     if x.dtype == torch.float16 and "Log" in node.op_type:  # the sum overflows before its log does
         return _reduce(node, x, axes, f"{x}.float()", ".half()")
     if x.is_floating:
@@ -46,7 +46,7 @@ def reduce_in_floats(node: Node, x: Value, axes: Value | None = None) -> str:
     return _reduce(node, x, axes, f"{x}.double()", f".to({x}.dtype)")
 
 
-def _reduce(node: Node, x: Value, axes: Value | None, operand: str, ending: str) -> str:
+def _reduce(node: OpNode, x: Symbol, axes: Symbol | None, operand: str, ending: str) -> str:
     before, _, after = _STEPS[node.op_type]
     dims = node.get("axes", []) if axes is None else [] if axes.size(0) == 0 else axes.const
     may_skip = node.get("noop_with_empty_axes")
@@ -60,7 +60,7 @@ def _reduce(node: Node, x: Value, axes: Value | None, operand: str, ending: str)
     return reduced
 
 
-def _reduction(node: Node, x: Value, operand: str, dims: list[int] | Code) -> str:
+def _reduction(node: OpNode, x: Symbol, operand: str, dims: list[int] | Code) -> str:
     """For ONNX as for most of torch, no `dims` means all of them."""
     before, method, _ = _STEPS[node.op_type]
     keep = {"keepdim": True} if node["keepdims"] else {}
@@ -104,7 +104,7 @@ def extreme(x: torch.Tensor, dims: list[int], largest: bool, keepdim: bool = Fal
 
 @operator("CumSum", "CumProd")
 @in_int64()
-def accumulate(node: Node, x: Value, axis: Value) -> str:
+def accumulate(node: OpNode, x: Symbol, axis: Symbol) -> str:
     dim, method = axis.item(), node.op_type.lower()
     flip = f".flip({dim})" if node["reverse"] else ""
     operand = Code(f"{x}{flip}")

@@ -4,10 +4,10 @@ import math
 
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value
-from tensorscope.onnx.ops.sliding import compact, unusual
+from tensorscope.onnx.lowering.symbols import Code, Symbol
+from tensorscope.onnx.ops.sliding import compact, non_default
 
 _CHOICES = {
     "mode": ("nearest", "linear", "cubic"),
@@ -33,10 +33,15 @@ TORCH_MODES = {
 
 @operator("Upsample", until=10)
 @operator("Resize", since=10, until=10)
-def upsample(node: Node, x: Value, scales: Value | None = None) -> str:
+def upsample(node: OpNode, x: Symbol, scales: Symbol | None = None) -> str:
     mode = _choice(node, "mode")
     factors = scales.const if scales else node["scales"]
-    if mode == "nearest" and _doubles(factors) and x.dtype and x.dtype.is_floating_point:
+    if (
+        mode == "nearest"
+        and _scales_by_powers_of_two(factors)
+        and x.dtype
+        and x.dtype.is_floating_point
+    ):
         return node.call("F.interpolate", x, scale_factor=compact(factors[2:]))
     options = {"mode": mode, "coordinates": "asymmetric", "rounding": "towards_scale"}
     return node.call(resample, x, scales.tolist() if scales else factors, **options)
@@ -44,11 +49,11 @@ def upsample(node: Node, x: Value, scales: Value | None = None) -> str:
 
 @operator("Resize", since=11)
 def resize(
-    node: Node,
-    x: Value,
-    roi: Value | None = None,
-    scales: Value | None = None,
-    sizes: Value | None = None,
+    node: OpNode,
+    x: Symbol,
+    roi: Symbol | None = None,
+    scales: Symbol | None = None,
+    sizes: Symbol | None = None,
 ) -> str:
     mode, rounding, policy, coordinates = (_choice(node, name) for name in _CHOICES)
     # Opset 11 cannot leave out the scales, and gives an empty tensor.
@@ -56,7 +61,7 @@ def resize(
     given = {name: value for name, value in given.items() if value and value.shape != (0,)}
     if not given:
         node.refuse("with neither scales nor sizes")
-    options = unusual(
+    options = non_default(
         axes=(node.get("axes"), None),
         policy=(policy, "stretch"),
         antialias=(bool(node.get("antialias")), False),
@@ -74,14 +79,14 @@ def resize(
     return node.call(resample, x, **target, mode=mode, coordinates=coordinates, **options)
 
 
-def _choice(node: Node, attribute: str) -> str:
+def _choice(node: OpNode, attribute: str) -> str:
     choice = str(node.get(attribute, _CHOICES[attribute][0]))
     if choice not in _CHOICES[attribute]:
         node.refuse(f"with {attribute} {choice!r}")
     return choice
 
 
-def _doubles(scales: list[float] | None) -> bool:
+def _scales_by_powers_of_two(scales: list[float] | None) -> bool:
     """Whether only spatial axes grow, by powers of two, at which no coordinate is rounded."""
     if not scales or not 3 <= len(scales) <= 5 or scales[:2] != [1, 1]:
         return False
@@ -89,8 +94,8 @@ def _doubles(scales: list[float] | None) -> bool:
 
 
 def _interpolate(
-    node: Node,
-    x: Value,
+    node: OpNode,
+    x: Symbol,
     mode: str,
     coordinates: str,
     rounding: str,
@@ -102,7 +107,7 @@ def _interpolate(
     if not x.dtype or not x.dtype.is_floating_point:
         return None
     is_centered = coordinates in ("half_pixel", "pytorch_half_pixel")
-    if scales and _doubles(scales):
+    if scales and _scales_by_powers_of_two(scales):
         target, rank = {"scale_factor": compact(scales[2:])}, len(scales) - 2
         if mode == "nearest":
             floors = (coordinates, rounding) == ("asymmetric", "floor")
@@ -114,7 +119,7 @@ def _interpolate(
         return None
     if (mode, rank) not in TORCH_MODES or not (is_centered or coordinates == "align_corners"):
         return None
-    corners = unusual(align_corners=(not is_centered, False))
+    corners = non_default(align_corners=(not is_centered, False))
     return node.call("F.interpolate", x, **target, mode=TORCH_MODES[mode, rank], **corners)
 
 
@@ -204,7 +209,7 @@ def nearest_pixels(source: torch.Tensor, rounding: str, scale: float) -> torch.T
 def filter_taps(
     source: torch.Tensor, mode: str, narrowing: float, a: float
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The pixels round each coordinate and their weights, a row for each tap of the filter."""
+    """The pixels around each coordinate and their weights, a row for each tap of the filter."""
     reach = math.ceil((1 if mode == "linear" else 2) / narrowing)
     taps = source.floor().long() + torch.arange(1 - reach, 1 + reach, device="cpu")[:, None]
     distance = (taps - source.double()).abs() * narrowing

@@ -2,28 +2,30 @@
 
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Value, literal
+from tensorscope.onnx.lowering.symbols import Symbol, literal
 
 
 @operator("SequenceEmpty", "SequenceConstruct")
-def sequence(node: Node, *tensors: Value) -> str:
+def sequence(node: OpNode, *tensors: Symbol) -> str:
     return literal(list(tensors))
 
 
 @operator("SequenceAt")
-def sequence_at(node: Node, tensors: Value, position: Value) -> str:
+def sequence_at(node: OpNode, tensors: Symbol, position: Symbol) -> str:
     return f"{tensors}[{position.item()}]"
 
 
 @operator("SequenceLength")
-def sequence_length(node: Node, tensors: Value) -> str:
+def sequence_length(node: OpNode, tensors: Symbol) -> str:
     return f"torch.tensor(len({tensors}), device={node.device})"
 
 
 @operator("SequenceInsert")
-def sequence_insert(node: Node, tensors: Value, x: Value, position: Value | None = None) -> str:
+def sequence_insert(
+    node: OpNode, tensors: Symbol, x: Symbol, position: Symbol | None = None
+) -> str:
     return node.call(inserted, tensors, position.item(), x) if position else f"[*{tensors}, {x}]"
 
 
@@ -35,7 +37,7 @@ def inserted(tensors: list[torch.Tensor], position: int, x: torch.Tensor) -> lis
 
 
 @operator("SequenceErase")
-def sequence_erase(node: Node, tensors: Value, position: Value | None = None) -> str:
+def sequence_erase(node: OpNode, tensors: Symbol, position: Symbol | None = None) -> str:
     return node.call(erased, tensors, position.item() if position else -1)
 
 
@@ -47,29 +49,29 @@ def erased(tensors: list[torch.Tensor], position: int) -> list[torch.Tensor]:
 
 
 @operator("SplitToSequence")
-def split_to_sequence(node: Node, x: Value, sizes: Value | None = None) -> str:
+def split_to_sequence(node: OpNode, x: Symbol, sizes: Symbol | None = None) -> str:
     if sizes is None and not node["keepdims"]:
         return f"list({node.call(f'{x}.unbind', node['axis'])})"
     return f"list({node.call(f'{x}.split', sizes.tolist() if sizes else 1, dim=node['axis'])})"
 
 
 @operator("ConcatFromSequence")
-def concat_from_sequence(node: Node, tensors: Value) -> str:
+def concat_from_sequence(node: OpNode, tensors: Symbol) -> str:
     return node.call("torch.stack" if node["new_axis"] else "torch.cat", tensors, dim=node["axis"])
 
 
 @operator("Optional")
-def optional(node: Node, x: Value | None = None) -> str:
+def optional(node: OpNode, x: Symbol | None = None) -> str:
     return literal(x)
 
 
 @operator("OptionalHasElement")
-def optional_has_element(node: Node, x: Value | None = None) -> str:
+def optional_has_element(node: OpNode, x: Symbol | None = None) -> str:
     return f"torch.tensor({f'{x} is not None' if x else False}, device={node.device})"
 
 
 @operator("OptionalGetElement")
-def optional_get_element(node: Node, x: Value) -> str:
+def optional_get_element(node: OpNode, x: Symbol) -> str:
     return node.call(element_of, x)
 
 

@@ -5,20 +5,20 @@ import math
 import numpy as np
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value, literal
+from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
 
 
 @operator("Shape")
-def shape_(node: Node, x: Value) -> str:
+def shape_(node: OpNode, x: Symbol) -> str:
     start, end = node.get("start") or None, node.get("end")
     part = "" if start is None and end is None else f"[{span(start, end)}]"
     return f"torch.tensor({x}.shape{part}, dtype=torch.int64, device={x}.device)"
 
 
 @operator("Size")
-def size_(node: Node, x: Value) -> str:
+def size_(node: OpNode, x: Symbol) -> str:
     return f"torch.tensor({x}.numel(), device={x}.device)"
 
 
@@ -29,7 +29,7 @@ def span(start: object, end: object, step: object = None) -> Code:
 
 
 @operator("Reshape")
-def reshape(node: Node, x: Value, shape: Value) -> str:
+def reshape(node: OpNode, x: Symbol, shape: Symbol) -> str:
     keeps = not node.get("allowzero", 0)
     if shape.const is None:
         if keeps:
@@ -48,7 +48,7 @@ def reshape_keeping(x: torch.Tensor, shape: list[int]) -> torch.Tensor:
 
 
 @operator("Flatten")
-def flatten(node: Node, x: Value) -> str:
+def flatten(node: OpNode, x: Symbol) -> str:
     axis = node["axis"]
     if axis == 1 and (x.rank or 0) > 1:
         return f"{x}.flatten(1)"
@@ -57,7 +57,7 @@ def flatten(node: Node, x: Value) -> str:
 
 
 @operator("Transpose")
-def transpose(node: Node, x: Value) -> str:
+def transpose(node: OpNode, x: Symbol) -> str:
     order = node.get("perm")
     if order is None:
         if x.rank is None:
@@ -70,7 +70,7 @@ def transpose(node: Node, x: Value) -> str:
 
 
 @operator("Squeeze")
-def squeeze(node: Node, x: Value, axes: Value | None = None) -> str:
+def squeeze(node: OpNode, x: Symbol, axes: Symbol | None = None) -> str:
     dims = axes.const if axes else node.get("axes", [])
     if axes and dims is None:
         return node.call(squeeze_axes, x, axes.tolist())
@@ -83,7 +83,7 @@ def squeeze_axes(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
 
 
 @operator("Unsqueeze")
-def unsqueeze(node: Node, x: Value, axes: Value | None = None) -> str | Value:
+def unsqueeze(node: OpNode, x: Symbol, axes: Symbol | None = None) -> str | Symbol:
     if axes and axes.const is None:
         if axes.shape in ((), (1,)):
             return f"{x}.unsqueeze({axes.item()})"
@@ -105,7 +105,7 @@ def unsqueeze_axes(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
 
 
 @operator("Expand")
-def expand(node: Node, x: Value, shape: Value) -> str:
+def expand(node: OpNode, x: Symbol, shape: Symbol) -> str:
     if x.rank == 0:
         return f"{x}.expand({shape.tolist()})"
     if shape.const is None or x.rank is None:
@@ -123,17 +123,17 @@ def expand_to(x: torch.Tensor, shape: list[int]) -> torch.Tensor:
 
 
 @operator("Tile")
-def tile(node: Node, x: Value, repeats: Value) -> str:
+def tile(node: OpNode, x: Symbol, repeats: Symbol) -> str:
     return f"{x}.repeat({repeats.tolist()})"
 
 
 @operator("Concat")
-def concat(node: Node, first: Value, *others: Value) -> str | Value:
+def concat(node: OpNode, first: Symbol, *others: Symbol) -> str | Symbol:
     return node.call("torch.cat", [first, *others], dim=node["axis"]) if others else first
 
 
 @operator("Split")
-def split(node: Node, x: Value, sizes: Value | None = None) -> tuple[Value, ...]:
+def split(node: OpNode, x: Symbol, sizes: Symbol | None = None) -> tuple[Symbol, ...]:
     axis, given = node["axis"], sizes.tolist() if sizes else node.get("split")
     count = node.outputs
     if node.get("num_outputs", count) != count:
@@ -153,7 +153,7 @@ def split_evenly(x: torch.Tensor, count: int, dim: int) -> tuple[torch.Tensor, .
 
 
 @operator("DepthToSpace", "SpaceToDepth")
-def move_blocks(node: Node, x: Value) -> str:
+def move_blocks(node: OpNode, x: Symbol) -> str:
     size, outwards = node["blocksize"], node.op_type == "DepthToSpace"
     if node.get("mode") and node.choose("mode", {"DCR": False, "CRD": True}):
         return node.call("F.pixel_shuffle" if outwards else "F.pixel_unshuffle", x, size)

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import SMALL, Code, Value, literal
+from tensorscope.onnx.lowering.symbols import SMALL, Code, Symbol, literal
 from tensorscope.onnx.ops.shapes import span
 from tensorscope.onnx.ops.unsigned import in_int64
 
@@ -15,7 +15,7 @@ OPEN_END = 2**31 - 1
 """Exporters write this, or a larger number, for an open end."""
 
 
-def subscript(x: Value, parts: Mapping[int, str]) -> str | None:
+def subscript(x: Symbol, parts: Mapping[int, str]) -> str | None:
     """`x[:, part]` for a part on each of some axes, or None if their order is not known."""
     if min(parts) < 0 <= max(parts):
         if x.rank is None:
@@ -27,13 +27,13 @@ def subscript(x: Value, parts: Mapping[int, str]) -> str | None:
 
 
 @operator("Gather")
-def gather(node: Node, x: Value, indices: Value) -> str | None:
+def gather(node: OpNode, x: Symbol, indices: Symbol) -> str | None:
     index = indices.item() if indices.is_number else literal(indices)
     return subscript(x, {node.axis(x): index})
 
 
 @operator("Slice", until=9)
-def slice_by_attributes(node: Node, x: Value) -> str:
+def slice_by_attributes(node: OpNode, x: Symbol) -> str:
     starts, ends = node["starts"], node["ends"]
     axes, steps = node.get("axes", list(range(len(starts)))), [1] * len(starts)
     return _plain(x, starts, ends, axes, steps) or node.call(slice_axes, x, starts, ends, axes)
@@ -42,12 +42,12 @@ def slice_by_attributes(node: Node, x: Value) -> str:
 @operator("Slice", since=10)
 @in_int64()
 def slice_(
-    node: Node,
-    x: Value,
-    starts: Value,
-    ends: Value,
-    axes: Value | None = None,
-    steps: Value | None = None,
+    node: OpNode,
+    x: Symbol,
+    starts: Symbol,
+    ends: Symbol,
+    axes: Symbol | None = None,
+    steps: Symbol | None = None,
 ) -> str:
     count = next(filter(None, (v.size(0) for v in (starts, ends, axes, steps) if v)), None)
     if count:
@@ -78,7 +78,7 @@ def slice_axes(
     return x
 
 
-def _elements(vector: Value, count: int) -> list[int | Code]:
+def _elements(vector: Symbol, count: int) -> list[int | Code]:
     if vector.const is not None:
         return list(np.ravel(vector.const).tolist())
     if count == 1:
@@ -87,7 +87,7 @@ def _elements(vector: Value, count: int) -> list[int | Code]:
 
 
 def _plain(
-    x: Value,
+    x: Symbol,
     starts: list[int | Code],
     ends: list[int | Code],
     axes: list[int] | None,

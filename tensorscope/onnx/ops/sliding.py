@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from tensorscope.onnx.lowering.node import Node
-from tensorscope.onnx.lowering.symbols import Code, Value, literal
+from tensorscope.onnx.lowering.node import OpNode
+from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Window:
         starts, ends = self.pads[: self.rank], self.pads[self.rank :]
         return starts if isinstance(starts, list) and starts == ends else None
 
-    def pad(self, node: Node, x: Value | Code, **fill: float) -> Code:
+    def pad(self, node: OpNode, x: Symbol | Code, **fill: float) -> Code:
         """An expression for `x` with the padding added."""
         if isinstance(self.pads, list):
             return node.call("F.pad", x, last_axis_first(self.pads), **fill)
@@ -38,7 +38,7 @@ class Window:
         return node.call(pad_same, x, *geometry, **fill)
 
 
-def read_window(node: Node, x: Value, weight: Value | None = None) -> Window:
+def read_window(node: OpNode, x: Symbol, weight: Symbol | None = None) -> Window:
     """The window that a node's attributes describe, or else the shape of its weight."""
     kernel = node.get("kernel_shape") if weight else node["kernel_shape"]
     if not kernel and weight and weight.shape and all(weight.shape[2:]):
@@ -65,7 +65,7 @@ def compact(sizes: Sequence[float]) -> float | tuple[float, ...]:
     return sizes[0] if len(set(sizes)) == 1 else tuple(sizes)
 
 
-def unusual(**options: tuple[object, object]) -> dict[str, object]:
+def non_default(**options: tuple[object, object]) -> dict[str, object]:
     """Of keyword arguments given as (value, default), those that need to be written."""
     return {name: value for name, (value, default) in options.items() if value != default}
 

@@ -2,15 +2,15 @@
 
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Value, literal
+from tensorscope.onnx.lowering.symbols import Symbol, literal
 from tensorscope.onnx.ops.unsigned import in_int64
 
 
 @operator("ArgMax", "ArgMin")
 @in_int64(ordered=True, converts_back=False)
-def arg_extreme(node: Node, x: Value) -> str:
+def arg_extreme(node: OpNode, x: Symbol) -> str:
     axis, method = literal(node["axis"]), node.op_type.lower()
     keep = {"keepdim": True} if node["keepdims"] else {}
     if node.get("select_last_index"):
@@ -20,7 +20,7 @@ def arg_extreme(node: Node, x: Value) -> str:
 
 @operator("TopK")
 @in_int64(ordered=True)
-def top_k_(node: Node, x: Value, k: Value | None = None) -> tuple[Value, ...]:
+def top_k_(node: OpNode, x: Symbol, k: Symbol | None = None) -> tuple[Symbol, ...]:
     count, largest = k.item() if k else node["k"], bool(node.get("largest", 1))
     return node.unpack(node.call(top_k, x, count, dim=node["axis"], largest=largest), 2)
 
@@ -33,7 +33,7 @@ def top_k(x: torch.Tensor, k: int, dim: int, largest: bool) -> tuple[torch.Tenso
 
 @operator("Unique")
 @in_int64(ordered=True)
-def unique_(node: Node, x: Value) -> tuple[Value, ...]:
+def unique_(node: OpNode, x: Symbol) -> tuple[Symbol, ...]:
     return node.unpack(node.call(unique, x, node.get("axis"), in_order=bool(node["sorted"])), 4)
 
 

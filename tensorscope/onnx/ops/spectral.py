@@ -2,13 +2,13 @@
 
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.symbols import Symbol
 
 
 @operator("DFT", since=17)
-def dft(node: Node, x: Value, length: Value | None = None, axis: Value | None = None) -> str:
+def dft(node: OpNode, x: Symbol, length: Symbol | None = None, axis: Symbol | None = None) -> str:
     return node.call(
         fourier_transform,
         x,
@@ -36,7 +36,11 @@ def fourier_transform(
 
 @operator("STFT", since=17)
 def stft(
-    node: Node, x: Value, step: Value, window: Value | None = None, length: Value | None = None
+    node: OpNode,
+    x: Symbol,
+    step: Symbol,
+    window: Symbol | None = None,
+    length: Symbol | None = None,
 ) -> str:
     size = length.item() if length else f"{window}.shape[0]" if window else f"{x}.shape[1]"
     signal = f"{x}[..., None]" if x.rank == 2 else x  # as torch exports it
@@ -50,7 +54,7 @@ def stft(
 
 @operator("MelWeightMatrix", since=17)
 def mel_weight_matrix(
-    node: Node, bands: Value, length: Value, rate: Value, low: Value, high: Value
+    node: OpNode, bands: Symbol, length: Symbol, rate: Symbol, low: Symbol, high: Symbol
 ) -> str:
     numbers = [value.item() for value in (bands, length, rate, low, high)]
     dtype = node.dtype(node["output_datatype"])

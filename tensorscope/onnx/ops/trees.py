@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from tensorscope.onnx.lowering.node import Node
+from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Value, literal
+from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
 from tensorscope.onnx.ops.features import ML, TRANSFORMS
 from tensorscope.onnx.reader.weights import to_numpy
 
@@ -17,7 +17,7 @@ _NOT_EQUAL, _MEMBER = 5, 6
 
 
 @operator("TreeEnsemble", domain=ML, since=5)
-def tree_ensemble(node: Node, x: Value) -> str:
+def tree_ensemble(node: OpNode, x: Symbol) -> str:
     modes = to_numpy(node["nodes_modes"])
     if modes.max(initial=0) > _MEMBER:
         node.refuse("with an unknown mode")
@@ -52,7 +52,7 @@ def tree_ensemble(node: Node, x: Value) -> str:
     return total + node.choose("post_transform", dict(enumerate(TRANSFORMS.values())))
 
 
-def _splits(node: Node, modes: np.ndarray) -> np.ndarray:
+def _splits(node: OpNode, modes: np.ndarray) -> np.ndarray:
     """A row for each node: its split, or the members of its set, filled up with NaN."""
     splits = to_numpy(node["nodes_splits"])
     if _MEMBER not in modes:

@@ -7,8 +7,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from tensorscope.onnx.lowering.node import Node
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.node import OpNode
+from tensorscope.onnx.lowering.symbols import Symbol
 
 WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
 
@@ -24,7 +24,7 @@ def in_int64(*, ordered: bool = False, converts_back: bool = True) -> Callable[[
 
     def decorate(write: _Writer) -> _Writer:
         @functools.wraps(write)
-        def converting(node: Node, *inputs: Value | None) -> Any:
+        def converting(node: OpNode, *inputs: Symbol | None) -> Any:
             dtype = next((x.dtype for x in inputs if x and x.dtype in WIDE_UNSIGNED), None)
             if dtype is None:
                 return write(node, *inputs)
@@ -41,7 +41,7 @@ def in_int64(*, ordered: bool = False, converts_back: bool = True) -> Callable[[
     return decorate
 
 
-def _signed(node: Node, x: Value, flip: str) -> Value:
+def _signed(node: OpNode, x: Symbol, flip: str) -> Symbol:
     signed = node.let(f"{x}.long(){flip}", "signed")
     signed.type, signed.dims = ir.TensorType(ir.DataType.INT64), x.dims
     return signed

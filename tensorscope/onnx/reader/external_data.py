@@ -12,7 +12,7 @@ from tensorscope.errors import LoadError, MissingFileError
 _MAP_FROM = 1 << 16  # bytes; a process may have only so many mappings
 
 
-def anchor(tensors: Iterable[ir.TensorProtocol], model_path: Path) -> None:
+def resolve_locations(tensors: Iterable[ir.TensorProtocol], model_path: Path) -> None:
     """Ties each external tensor to the model's folder, and refuses any that lies outside it."""
     folder = model_path.parent.resolve()
     # In a Hugging Face cache the model and its data are both links into one folder of blobs.

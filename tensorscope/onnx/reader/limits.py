@@ -8,7 +8,7 @@ from tensorscope.onnx.graph_walk import Body, proto_subgraphs
 MAX_NODES = 1_000_000
 MAX_NESTED = 64
 
-_SMALLER = "Export a part of the model, or cut one out with onnx.utils.extract_model."
+_SMALLER_HINT = "Export a part of the model, or cut one out with onnx.utils.extract_model."
 
 _Key = tuple[str, str, str]
 
@@ -16,7 +16,7 @@ _Key = tuple[str, str, str]
 def too_deep() -> LoadError:
     return LoadError(
         f"its subgraphs and function calls are nested deeper than the limit of {MAX_NESTED}. "
-        + _SMALLER
+        + _SMALLER_HINT
     )
 
 
@@ -67,6 +67,6 @@ def _within_limit(count: int) -> int:
     if count > MAX_NODES:
         raise LoadError(
             f"it has more than the limit of {MAX_NODES:,} nodes, counting a function's at each "
-            f"call. {_SMALLER}"
+            f"call. {_SMALLER_HINT}"
         )
     return count

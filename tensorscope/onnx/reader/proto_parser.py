@@ -12,7 +12,7 @@ from tensorscope.record.notation import bytes_text
 
 _MAX_BYTES = 2**31 - 1  # protobuf's own limit
 _MAX_MESSAGES = 3 * MAX_NESTED + 16  # a node, an attribute and a graph per level; then a type
-_AGAIN = "Download or export it again."
+_RETRY_HINT = "Download or export it again."
 
 
 def parse(path: Path) -> onnx.ModelProto:
@@ -51,7 +51,7 @@ def _read(path: Path) -> bytes:
 
 def _other_format(head: bytes) -> str:
     if not head:
-        return f"it is empty. {_AGAIN}"
+        return f"it is empty. {_RETRY_HINT}"
     if head.startswith(b"version https://git-lfs"):
         return "it is a Git LFS pointer, not the model. Run `git lfs pull`."
     if head[4:8] == b"ORTM":
@@ -127,8 +127,10 @@ def _why_unreadable(contents: bytes, cut: bool) -> str:
     if not contents.startswith(b"\x08"):  # every writer puts the IR version first
         return "it is not an ONNX model. Expected a file written by onnx.save or torch.onnx.export."
     if cut:
-        return f"it is truncated: it ends after {len(contents):,} bytes, in mid-model. {_AGAIN}"
-    return f"it is damaged, or its graph has no outputs. {_AGAIN}"
+        return (
+            f"it is truncated: it ends after {len(contents):,} bytes, in mid-model. {_RETRY_HINT}"
+        )
+    return f"it is damaged, or its graph has no outputs. {_RETRY_HINT}"
 
 
 def _is_tensor(contents: bytes) -> bool:
@@ -148,7 +150,7 @@ def _check_versions(model: onnx.ModelProto) -> None:
         )
     if not model.opset_import:
         if model.ir_version >= 3:
-            raise LoadError(f"it names no opset, so it is probably truncated. {_AGAIN}")
+            raise LoadError(f"it names no opset, so it is probably truncated. {_RETRY_HINT}")
         model.opset_import.add(domain="", version=1)
     newest = onnx.defs.onnx_opset_version()
     for imports in (model.opset_import, *(function.opset_import for function in model.functions)):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from tensorscope.errors import LoadError
 from tensorscope.onnx.graph_walk import Body, graphs, proto_bodies, tensors
-from tensorscope.onnx.reader.shape_inference import infer_shapes, stand_in
+from tensorscope.onnx.reader.shape_inference import infer_shapes, placeholder_tensor
 from tensorscope.onnx.reader.text import text
 from tensorscope.onnx.reader.weights import to_numpy
 
@@ -43,11 +43,11 @@ def stored_parts(model: ir.Model) -> Iterable[ir.TensorProtocol]:
 
 def to_ir(proto: onnx.ModelProto) -> ir.Model:
     """Infers shapes on the way. The model's inline tensors stay in `proto`, which is changed."""
-    sparse = [_stand_in_for_sparse(body) for body in proto_bodies(proto)]
+    sparse = [_replace_sparse(body) for body in proto_bodies(proto)]
     infer_shapes(proto)
-    aside = [_set_aside(body) for body in proto_bodies(proto)]
+    unreadable_by_node = [_take_unreadable(body) for body in proto_bodies(proto)]
     model = ir.serde.deserialize_model(proto)
-    for graph, weights, attributes in zip(graphs(model), sparse, aside, strict=True):
+    for graph, weights, attributes in zip(graphs(model), sparse, unreadable_by_node, strict=True):
         for name, weight in weights.items():
             graph.initializers[name].const_value = weight
         for node in graph if attributes else ():
@@ -58,16 +58,18 @@ def to_ir(proto: onnx.ModelProto) -> ir.Model:
     return model
 
 
-def _stand_in_for_sparse(body: Body) -> dict[str, SparseTensor]:
+def _replace_sparse(body: Body) -> dict[str, SparseTensor]:
     if isinstance(body, onnx.FunctionProto):
         return {}
     weights = {sparse.values.name: SparseTensor(sparse) for sparse in body.sparse_initializer}
-    body.initializer.extend(stand_in(name, w.dtype, w.shape.numpy()) for name, w in weights.items())
+    body.initializer.extend(
+        placeholder_tensor(name, w.dtype, w.shape.numpy()) for name, w in weights.items()
+    )
     body.ClearField("sparse_initializer")
     return weights
 
 
-def _set_aside(body: Body) -> dict[str, list[ir.Attr]]:
+def _take_unreadable(body: Body) -> dict[str, list[ir.Attr]]:
     """Takes out what the IR cannot read, and returns the attributes to put back, by node."""
     values = list(body.value_info)
     if isinstance(body, onnx.GraphProto):
@@ -75,13 +77,13 @@ def _set_aside(body: Body) -> dict[str, list[ir.Attr]]:
     for value in values:
         if not _is_readable(value.type):
             value.ClearField("type")
-    aside: dict[str, list[ir.Attr]] = {}
+    unreadable_by_node: dict[str, list[ir.Attr]] = {}
     for node in body.node:
         for index in reversed(range(len(node.attribute))):
             if (attribute := _unreadable(node.attribute[index], node)) is not None:
-                aside.setdefault(node.name, []).append(attribute)
+                unreadable_by_node.setdefault(node.name, []).append(attribute)
                 del node.attribute[index]
-    return aside
+    return unreadable_by_node
 
 
 def _is_readable(kind: onnx.TypeProto) -> bool:

@@ -31,7 +31,7 @@ def infer_shapes(model: onnx.ModelProto) -> None:
         return
 
 
-def stand_in(name: str, data_type: int, dims: Any) -> onnx.TensorProto:
+def placeholder_tensor(name: str, data_type: int, dims: Any) -> onnx.TensorProto:
     """A tensor whose elements inference knows to be out of reach."""
     return onnx.TensorProto(
         name=name, data_type=data_type, dims=dims, data_location=onnx.TensorProto.EXTERNAL
@@ -55,7 +55,7 @@ def _redeclare_stored(body: Body) -> None:
 
 def _copy_without_weights(source: Any, target: Any) -> None:
     if isinstance(source, onnx.TensorProto) and math.prod(source.dims) > _SMALL:
-        target.CopyFrom(stand_in(source.name, source.data_type, source.dims))
+        target.CopyFrom(placeholder_tensor(source.name, source.data_type, source.dims))
     elif not _may_hold_weights(source):
         target.CopyFrom(source)
     else:

@@ -14,7 +14,7 @@ _INVALID = "The file is invalid: export it again, or mend the tool that edited i
 _GIVEN = -1  # in place of the defining node's index, for an input or an initializer
 
 
-def put_in_order(model: onnx.ModelProto) -> None:
+def sort_topologically(model: onnx.ModelProto) -> None:
     """Nodes keep their names and their order wherever those are already sound."""
     names, nameless = Namer(), []
     for body in proto_bodies(model):
@@ -31,7 +31,7 @@ def put_in_order(model: onnx.ModelProto) -> None:
 
 
 def _order(body: Body, outer: ChainMap[str, int], names: Namer) -> set[str]:
-    """Sorts one body, and returns the values that it reads from the graphs round it."""
+    """Sorts one body, and returns the values that it reads from the graphs around it."""
     if isinstance(body, onnx.GraphProto):
         _copy_outer_outputs(body, outer, names)
     local = _definitions(body)

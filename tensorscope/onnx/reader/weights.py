@@ -15,7 +15,7 @@ from tensorscope.record.notation import dtype_text
 
 _T = ir.DataType
 
-_SAME = {
+_TORCH_DTYPES = {
     _T.BOOL: torch.bool,
     _T.INT8: torch.int8,
     _T.INT16: torch.int16,
@@ -72,7 +72,7 @@ def byte_count(tensor: ir.TensorProtocol) -> int:
 
 def dtype_name(dtype: ir.DataType) -> str:
     """As torch spells it, or as ONNX does where torch has only a carrier or nothing."""
-    return dtype_text(_SAME[dtype]) if dtype in _SAME else dtype.name.lower()
+    return dtype_text(_TORCH_DTYPES[dtype]) if dtype in _TORCH_DTYPES else dtype.name.lower()
 
 
 def torch_dtype(dtype: ir.DataType) -> torch.dtype:
@@ -81,8 +81,8 @@ def torch_dtype(dtype: ir.DataType) -> torch.dtype:
     Types under 8 bits have a wider carrier that holds every value exactly: int8 for int2 and
     int4, uint8 for uint2 and uint4, and float32 for the 4-bit and 6-bit floats.
     """
-    if dtype in _SAME:
-        return _SAME[dtype]
+    if dtype in _TORCH_DTYPES:
+        return _TORCH_DTYPES[dtype]
     if dtype in (_T.STRING, _T.UNDEFINED):
         raise LoadError(f"PyTorch has no tensors of the ONNX type {dtype.name.lower()}.")
     if dtype.is_floating_point():
@@ -97,10 +97,10 @@ def to_torch(tensor: ir.TensorProtocol) -> torch.Tensor:
     dtype, shape = torch_dtype(tensor.dtype), tensor.shape.numpy()
     if tensor.size == 0:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    if isinstance(tensor, ir.ExternalTensor) and tensor.dtype in _SAME:
+    if isinstance(tensor, ir.ExternalTensor) and tensor.dtype in _TORCH_DTYPES:
         return stored_bytes(tensor).view(dtype).view(shape)
     array = to_numpy(tensor)
-    if tensor.dtype not in _SAME:
+    if tensor.dtype not in _TORCH_DTYPES:
         return torch.from_numpy(array.astype(np.float32)).to(dtype)
     # Through bytes, because torch takes neither bfloat16 nor float8 from numpy.
     return torch.from_numpy(array.flatten().view(np.uint8)).view(dtype).view(shape)

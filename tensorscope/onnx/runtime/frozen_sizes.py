@@ -12,8 +12,8 @@ from tensorscope.record.findings import Finding
 from tensorscope.record.notation import listed
 from tensorscope.record.steps import Step
 
-_DEEPEST = 8  # nodes between a constant and the Reshape
-_KEEPING = ("Identity", "Cast", "Unsqueeze", "Squeeze", "Reshape")
+_MAX_DEPTH = 8  # nodes between a constant and the Reshape
+_VALUE_PRESERVING = ("Identity", "Cast", "Unsqueeze", "Squeeze", "Reshape")
 _HINT = (
     "Run it at the size that it was exported with, or export it again with that axis dynamic. "
     "In the original, take the size from `x.shape` without `int()` or `len()`, or write -1."
@@ -25,7 +25,7 @@ def with_frozen_sizes(found: Finding, step: Step, model: ir.Model) -> Finding:
     node = _node_named(step.site.node, model)
     if node is None or node.op_type != "Reshape" or len(node.inputs) < 2:
         return found
-    sizes, actual = _constants(node.inputs[1], _DEEPEST), step.operands[0].shape or ()
+    sizes, actual = _constants(node.inputs[1], _MAX_DEPTH), step.operands[0].shape or ()
     written = step.args[1] if isinstance(step.args[1], list | tuple) else step.args[1:]
     if sizes is None or len(sizes) != len(written):
         return found
@@ -54,7 +54,7 @@ def _constants(value: ir.Value | None, depth: int) -> list[int | None] | None:
     if node is None or node.op_type == "Constant":
         if (tensor := ir.convenience.get_const_tensor(value)) is not None:
             return [int(size) for size in to_numpy(tensor).flat]
-    elif depth and node.op_type in _KEEPING:
+    elif depth and node.op_type in _VALUE_PRESERVING:
         return _constants(node.inputs[0], depth - 1)
     elif depth and node.op_type == "Concat":
         # Exporters join a shape from single sizes. If this one did not, the count will not fit.

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from tensorscope.onnx.lowering.lower import lower
-from tensorscope.onnx.lowering.printer import Listing, compiled, print_program
+from tensorscope.onnx.lowering.printer import ModelListing, compiled, print_program
 from tensorscope.onnx.reader.weights import to_torch
 
 
@@ -19,7 +19,7 @@ from tensorscope.onnx.reader.weights import to_torch
 class Generated:
     """Compiled source. No weight is read until `module` or `state` is used."""
 
-    listing: Listing
+    listing: ModelListing
     filename: str
     """What tracebacks and steps give as the file."""
     model_class: type[nn.Module]

@@ -15,10 +15,10 @@ from torch import nn
 from tensorscope.hooks.nodes import MadeOfNodes, at_node
 from tensorscope.onnx.hierarchy.parameters import Place, places, stored_tensor
 from tensorscope.onnx.hierarchy.scopes import origins, root_class
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.reader.limits import MAX_NESTED
 from tensorscope.onnx.runtime.generated_model import Generated
-from tensorscope.onnx.runtime.module_functions import AT_NODE, CALL, outline
+from tensorscope.onnx.runtime.module_functions import AT_NODE, CALL, split_by_module
 from tensorscope.onnx.runtime.precision import recast_code, recast_weight
 from tensorscope.torch_compat.internals import own_buffers, own_children, own_parameters
 from tensorscope.tracing.sites import NODE_BY_LINE, ONNX_OPERATORS
@@ -28,7 +28,7 @@ _MEMBER = ".member"
 _Path = tuple[str, ...]
 
 
-class Part(MadeOfNodes):
+class OnnxModule(MadeOfNodes):
     """A module of the original. Each of its calls has a body of its own, as in the file."""
 
     def __init__(self, root: nn.Module | None = None) -> None:
@@ -60,10 +60,10 @@ def assemble(model: ir.Model, generated: Generated, floats: torch.dtype | None) 
     assert isinstance(forward, ast.FunctionDef)
     if floats:
         recast_code(forward, floats)
-    rewriter = _Rewriter()
+    rewriter = _MemberRewriter()
     rewriter.visit(forward)
     lines = generated.listing.origins
-    cut = outline(forward, lines)
+    functions = split_by_module(forward, lines)
 
     namespace: dict[str, Any] = {"__name__": "onnx_model"}
     # Under a file name of their own, so that a step's line is its node's and not a helper's.
@@ -75,36 +75,38 @@ def assemble(model: ir.Model, generated: Generated, floats: torch.dtype | None) 
         exec(compile(ast.Module([function], []), generated.filename, "exec"), namespace)
         return namespace.pop(function.name)
 
-    root: Part = type("Model", (Part,), {"forward": compiled(forward)})()
+    root: OnnxModule = type("Model", (OnnxModule,), {"forward": compiled(forward)})()
     root.original_name = root_class(model) or "Model"
-    points = (f"{'.'.join(_path(module)) if module else ''}:{name}" for module, name in cut.nodes)
+    points = (
+        f"{'.'.join(_path(module)) if module else ''}:{name}" for module, name in functions.nodes
+    )
     root.node_points = tuple(dict.fromkeys(points))
     calls: list[tuple[_Path, dict[str, int]]] = []
-    for (*_, cluster), function in cut.calls:
-        part = _made(root, path := _path(cluster.module))
-        assert isinstance(part, Part)
+    for (*_, cluster), function in functions.calls:
+        part = _get_or_add_module(root, path := _path(cluster.module))
+        assert isinstance(part, OnnxModule)
         vars(part)["original_name"] = cluster.kind or part.original_name
         calls.append((path, {"call": len(part.bodies)} if part.bodies else {}))
         part.bodies.append(compiled(function))
     state = {key: recast_weight(x, floats) if floats else x for key, x in generated.state().items()}
     flat = generated.instantiate(state)
     members = {key: getattr(flat, key) for key in rewriter.keys}
-    homes = _adopt(root, members, generated.listing.weights, model)
+    locations = _attach_weights(root, members, generated.listing.weights, model)
 
     def call(number: int, module: nn.Module, *inputs: Any) -> Any:
         path, which = calls[number]
-        return _found(module, path)(*inputs, **which)
+        return _module_at(module, path)(*inputs, **which)
 
     def member(module: nn.Module, key: str) -> Any:
-        path, name = homes[key]
-        return getattr(_found(module, path), name)
+        path, name = locations[key]
+        return getattr(_module_at(module, path), name)
 
     namespace |= {AT_NODE: at_node, CALL: call, _MEMBER: member}
     namespace[NODE_BY_LINE] = {line: node.name for line, node in lines.items()}
     return root.eval()
 
 
-class _Rewriter(ast.NodeTransformer):
+class _MemberRewriter(ast.NodeTransformer):
     """`self.key` becomes a look-up in the tree."""
 
     def __init__(self) -> None:
@@ -118,18 +120,21 @@ class _Rewriter(ast.NodeTransformer):
         return ast.fix_missing_locations(ast.copy_location(call, node))
 
 
-def _adopt(
-    root: nn.Module, members: Mapping[str, Any], weights: Mapping[str, Value], model: ir.Model
+def _attach_weights(
+    root: nn.Module, members: Mapping[str, Any], weights: Mapping[str, Symbol], model: ir.Model
 ) -> dict[str, tuple[_Path, str]]:
     """Each weight goes where `scope.weights` says it is. Returns the module and name of each."""
     known = {id(stored_tensor(x)): place for x, place in places(model, origins(model)).items()}
-    homes = {}
+    locations = {}
     for key, member in members.items():
         stored = known.get(id(weights[key].tensor)) if key in weights else None
         place = stored or Place(key, "", "constant")
         inside = place.owner and place.path.startswith(f"{place.owner}.")
         path = _path(place.owner) if inside else ()
-        owner, name = _made(root, path), place.path[len(place.owner) + 1 if inside else 0 :]
+        owner, name = (
+            _get_or_add_module(root, path),
+            place.path[len(place.owner) + 1 if inside else 0 :],
+        )
         while not name or hasattr(owner, name):
             name += "_"
         # Torch's own methods would refuse a name with a dot.
@@ -139,25 +144,25 @@ def _adopt(
             own_buffers(owner)[name] = member.detach()
         else:
             setattr(owner, name, member)
-        homes[key] = path, name
-    return homes
+        locations[key] = path, name
+    return locations
 
 
 def _path(module: str) -> _Path:
     return tuple(filter(None, module.split(".", 2 * MAX_NESTED))) or ("_",)
 
 
-def _made(root: nn.Module, path: _Path) -> nn.Module:
+def _get_or_add_module(root: nn.Module, path: _Path) -> nn.Module:
     module = root
     for key in path:
         children = own_children(module)
         if key not in children:
-            children[key] = Part(root)
+            children[key] = OnnxModule(root)
         module = cast(nn.Module, children[key])
     return module
 
 
-def _found(start: nn.Module, path: _Path) -> nn.Module:
+def _module_at(start: nn.Module, path: _Path) -> nn.Module:
     """By path at each use, so that a copy of the model, or a swapped module, is followed."""
     module: nn.Module = vars(start)["_root"]
     for key in path:

@@ -1,4 +1,4 @@
-"""The generated `forward`, cut into a function for each call of one of the original's modules.
+"""The generated `forward`, split into a function for each call of one of the original's modules.
 
 It works on the syntax tree, so each op keeps its line and columns in the source that users read.
 What it adds has a name that starts with a dot, which no variable can have.
@@ -21,37 +21,37 @@ _LOAD = ast.Load()
 
 
 @dataclass
-class Outline:
+class ModuleFunctions:
     """`.call(n, self, *inputs)` stands where the nth of `calls` was cut out."""
 
     calls: list[tuple[Calls, ast.FunctionDef]] = field(default_factory=list)
     nodes: list[tuple[str, str]] = field(default_factory=list)  # each one's module and name
 
 
-def outline(forward: ast.FunctionDef, origins: Mapping[int, SourceNode]) -> Outline:
+def split_by_module(forward: ast.FunctionDef, origins: Mapping[int, SourceNode]) -> ModuleFunctions:
     """Changes `forward`. Each node's inputs and outputs go through `.at_node(name, side, ...)`."""
     nodes = len({origin.name for origin in origins.values()})
     with tqdm(desc="Preparing", total=nodes, unit="node", delay=2, leave=False) as progress:
-        outliner = _Outliner(forward, origins, progress.update)
-        forward.body[:-1] = outliner.body(forward.body[:-1], (), "")
-    return outliner.outline
+        splitter = _FunctionSplitter(forward, origins, progress.update)
+        forward.body[:-1] = splitter.body(forward.body[:-1], (), "")
+    return splitter.functions
 
 
 @dataclass(frozen=True)
-class _Flow:
+class _Dataflow:
     inputs: list[str]  # in the order in which they are read
     outputs: list[str]  # in the order in which they are assigned
     unread: list[str]
 
 
-class _Outliner:
+class _FunctionSplitter:
     def __init__(
         self,
         forward: ast.FunctionDef,
         origins: Mapping[int, SourceNode],
         advance: Callable[[], object],
     ) -> None:
-        self.outline = Outline()
+        self.functions = ModuleFunctions()
         self._origins, self._advance = origins, advance
         # Noted before anything moves: each statement's own names, without those of its blocks.
         self._writes = {s: _assigned(s) for s in _statements(forward.body)}
@@ -79,12 +79,16 @@ class _Outliner:
         return written
 
     def _call(self, statements: list[ast.stmt], calls: Calls) -> ast.stmt:
-        flow, first, last = self._flow(statements), _Line.first(statements), _Line.last(statements)
+        flow, first, last = (
+            self._flow(statements),
+            _NodesAtLine.first(statements),
+            _NodesAtLine.last(statements),
+        )
         # A hook takes the first output, and what a module computes last is its result.
         outputs = flow.outputs[::-1] or flow.unread[-1:]
         function = first.function(["self", *flow.inputs])
-        number = first.constant(len(self.outline.calls))
-        self.outline.calls.append((calls, function))
+        number = first.constant(len(self.functions.calls))
+        self.functions.calls.append((calls, function))
         result = ast.Return(last.names(outputs, bare=True), **last.place)
         function.body = [*self.body(statements, calls, ""), result]
         call = first.call(CALL, number, *map(first.name, ["self", *flow.inputs]))
@@ -92,8 +96,12 @@ class _Outliner:
 
     def _node(self, statements: list[ast.stmt], around: Calls, name: str) -> list[ast.stmt]:
         """An input that a hook replaces is put back afterwards, for its other readers."""
-        flow, first, last = self._flow(statements), _Line.first(statements), _Line.last(statements)
-        self.outline.nodes.append((around[-1].module if around else "", name))
+        flow, first, last = (
+            self._flow(statements),
+            _NodesAtLine.first(statements),
+            _NodesAtLine.last(statements),
+        )
+        self.functions.nodes.append((around[-1].module if around else "", name))
         self._advance()
         outputs = flow.outputs + flow.unread
         held = f".held{first.number}" if _blocks(statements) else ".held"
@@ -112,7 +120,7 @@ class _Outliner:
             block[:] = self.body(block, around, name)
         return statements
 
-    def _flow(self, statements: list[ast.stmt]) -> _Flow:
+    def _flow(self, statements: list[ast.stmt]) -> _Dataflow:
         inputs: dict[str, None] = {}
         assigned: dict[str, None] = {}
         inside: collections.Counter[str] = collections.Counter()
@@ -124,7 +132,9 @@ class _Outliner:
         # What only a block assigns may stay unbound, so it counts only if something reads it.
         certain = [name for s in statements if not _blocks([s]) for name in self._writes[s]]
         outputs = [name for name in assigned if self._readers[name] > inside[name]]
-        return _Flow(list(inputs), outputs, [name for name in certain if not self._readers[name]])
+        return _Dataflow(
+            list(inputs), outputs, [name for name in certain if not self._readers[name]]
+        )
 
     def _read_by(self, statement: ast.stmt) -> list[str]:
         parts = (x for x in ast.iter_child_nodes(statement) if isinstance(x, ast.expr))
@@ -155,7 +165,7 @@ def _names(trees: Iterable[ast.AST]) -> Iterator[ast.Name]:
     return (x for tree in trees for x in ast.walk(tree) if type(x) is ast.Name)
 
 
-class _Line:
+class _NodesAtLine:
     """Makes syntax that stands at the start of one line. Parsing text would be far slower."""
 
     def __init__(self, number: int) -> None:

@@ -98,7 +98,7 @@ def _fitted(
         )
     if shape == () and tensor.shape == (1,):  # onnxruntime takes this too
         return tensor.reshape(())
-    if shape is not None and (problem := _misfit(shape, tensor.shape)):
+    if shape is not None and (problem := _shape_mismatch(shape, tensor.shape)):
         raise UsageError(
             f"The input {name} must have the shape {sizes_text(shape)}, but has "
             f"{tuple(tensor.shape)}: {problem}"
@@ -126,7 +126,7 @@ def _as_tensor(name: str, given: Any, dtype: torch.dtype | None) -> torch.Tensor
     return cast if dtype.is_floating_point or cast.tolist() == tensor.tolist() else tensor
 
 
-def _misfit(expected: Sequence[int | str | None], actual: Sequence[int]) -> str:
+def _shape_mismatch(expected: Sequence[int | str | None], actual: Sequence[int]) -> str:
     """Named sizes are not compared: exporters give one name to sizes that may differ."""
     if len(expected) != len(actual):
         advice = " Add a batch axis with x[None]." if len(expected) == len(actual) + 1 else ""

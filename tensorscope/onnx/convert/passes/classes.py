@@ -10,10 +10,10 @@ import torch
 from tensorscope.codegen.names import Namespace
 from tensorscope.onnx.convert.constructors import (
     REPEATED,
-    Argument,
     Constructor,
+    ConstructorArgument,
 )
-from tensorscope.onnx.convert.module_tree import Member, Module
+from tensorscope.onnx.convert.module_tree import ConvertedModule, ModuleMember
 from tensorscope.onnx.convert.state_tensors import content
 from tensorscope.onnx.lowering.symbols import arguments, literal
 
@@ -21,7 +21,7 @@ _IDENTITY = Constructor("nn.Identity")
 
 
 @dataclass(frozen=True)
-class Line:
+class InitLine:
     """A line of `__init__`: some text with a constructor inside."""
 
     name: str
@@ -31,23 +31,23 @@ class Line:
 
 
 @dataclass
-class Class:
+class ModuleClass:
     name: str
-    example: Module
+    example: ConvertedModule
     """The first of its modules, whose methods it has."""
     base: str
     parameters: list[str] = field(default_factory=list)
     init: list[str] = field(default_factory=list)
 
 
-def classes_of(root: Module, names: Namespace) -> list[Class]:
+def classes_of(root: ConvertedModule, names: Namespace) -> list[ModuleClass]:
     """Every class after those that it uses. The last is `Model`."""
-    levels: dict[int, list[Module]] = {}
+    levels: dict[int, list[ConvertedModule]] = {}
     _sort_by_height(root, levels)
-    made: dict[Module, Constructor] = {}
-    found: dict[Module, Class] = {}
+    made: dict[ConvertedModule, Constructor] = {}
+    found: dict[ConvertedModule, ModuleClass] = {}
     for height in sorted(levels):
-        alike: dict[object, dict[Module, list[Line]]] = {}
+        alike: dict[object, dict[ConvertedModule, list[InitLine]]] = {}
         for module in levels[height]:
             if module is not root and (ready := _from_torch(module, made)):
                 made[module] = ready
@@ -63,19 +63,21 @@ def classes_of(root: Module, names: Namespace) -> list[Class]:
     return sorted(found.values(), key=lambda each: order[each.example])
 
 
-def _sort_by_height(module: Module, levels: dict[int, list[Module]]) -> int:
+def _sort_by_height(module: ConvertedModule, levels: dict[int, list[ConvertedModule]]) -> int:
     height = 1 + max((_sort_by_height(x, levels) for x in module.children.values()), default=0)
     levels.setdefault(height, []).append(module)
     return height
 
 
-def _after_children(module: Module) -> Iterator[Module]:
+def _after_children(module: ConvertedModule) -> Iterator[ConvertedModule]:
     for child in module.children.values():
         yield from _after_children(child)
     yield module
 
 
-def _from_torch(module: Module, made: dict[Module, Constructor]) -> Constructor | None:
+def _from_torch(
+    module: ConvertedModule, made: dict[ConvertedModule, Constructor]
+) -> Constructor | None:
     if module.layer:
         return module.layer.made_by
     if module.tensors or len(module.numbered()) < len(module.children) or not module.children:
@@ -87,59 +89,73 @@ def _from_torch(module: Module, made: dict[Module, Constructor]) -> Constructor 
     return None
 
 
-def _listed(module: Module, made: dict[Module, Constructor]) -> tuple[Constructor, ...]:
+def _listed(
+    module: ConvertedModule, made: dict[ConvertedModule, Constructor]
+) -> tuple[Constructor, ...]:
     """A gap is a module that left no node, such as Dropout."""
     members = {int(child.name): made[child] for child in module.numbered()}
     row = (members.get(index, _IDENTITY) for index in range(max(members, default=-1) + 1))
     stretches = ((member, len(list(equal))) for member, equal in itertools.groupby(row))
     return tuple(
-        Constructor(REPEATED, (Argument("count", str(count)),), (member,)) if count > 1 else member
+        Constructor(REPEATED, (ConstructorArgument("count", str(count)),), (member,))
+        if count > 1
+        else member
         for member, count in stretches
     )
 
 
-def _init(module: Module, made: dict[Module, Constructor]) -> Iterator[Line]:
-    yield Line("", "", Constructor("super().__init__", members=_listed(module, made)))
+def _init(module: ConvertedModule, made: dict[ConvertedModule, Constructor]) -> Iterator[InitLine]:
+    yield InitLine("", "", Constructor("super().__init__", members=_listed(module, made)))
     for child in module.children.values():
         if not child.is_numbered:
-            yield Line(child.name, f"self.{child.name} = ", made[child])
+            yield InitLine(child.name, f"self.{child.name} = ", made[child])
     yield from map(_tensor, module.tensors.values())
 
 
-def _tensor(member: Member) -> Line:
+def _tensor(member: ModuleMember) -> InitLine:
     value, name = member.source, member.name
     assert value is not None
     if value.tensor is None:
-        return Line(name, f"self.{name} = ", Constructor("", fixed=value.constructor))
+        return InitLine(name, f"self.{name} = ", Constructor("", fixed=value.constructor))
     shape = value.shape or ((),)
     axes = ["rows", "columns"] if len(shape) == 2 else ["size"] * len(shape)
-    dtype = Argument("dtype", str(value.dtype), str(torch.float32))
-    empty = Constructor("torch.empty", (*map(Argument, axes, map(literal, shape)), dtype))
+    dtype = ConstructorArgument("dtype", str(value.dtype), str(torch.float32))
+    empty = Constructor(
+        "torch.empty", (*map(ConstructorArgument, axes, map(literal, shape)), dtype)
+    )
     if value.kind == "parameter":
-        return Line(name, f"self.{name} = nn.Parameter(", empty, ")")
+        return InitLine(name, f"self.{name} = nn.Parameter(", empty, ")")
     before = f"self.register_buffer({literal(name)}, "
     if not member.is_literal:
-        return Line(name, before, empty, ")")
+        return InitLine(name, before, empty, ")")
     if value.tensor.size:
         is_implied = value.dtype in (torch.float32, torch.int64, torch.bool)
         data = arguments(content(value).numpy(), **{} if is_implied else {"dtype": value.dtype})
         empty = Constructor("torch.tensor", fixed=data)
-    return Line(name, before, empty, ", persistent=False)")
+    return InitLine(name, before, empty, ", persistent=False)")
 
 
-def _merge(name: str, inits: dict[Module, list[Line]], made: dict[Module, Constructor]) -> Class:
+def _merge(
+    name: str,
+    inits: dict[ConvertedModule, list[InitLine]],
+    made: dict[ConvertedModule, Constructor],
+) -> ModuleClass:
     """Arguments that are equal in each of the modules share a parameter."""
     example, lines = next(iter(inits.items()))
-    rows = [[x.text for line in init for x in line.made_by.slots()] for init in inits.values()]
-    slots = [(line, slot) for line in lines for slot in line.made_by.slots()]
+    rows = [
+        [x.text for line in init for x in line.made_by.all_arguments()] for init in inits.values()
+    ]
+    all_arguments = [
+        (line, argument) for line in lines for argument in line.made_by.all_arguments()
+    ]
     names = Namespace(["nn", "torch"])
-    parameters: dict[tuple[str, ...], Argument] = {}
+    parameters: dict[tuple[str, ...], ConstructorArgument] = {}
     texts = []
-    for (line, slot), column in zip(slots, zip(*rows, strict=True), strict=True):
+    for (line, argument), column in zip(all_arguments, zip(*rows, strict=True), strict=True):
         if len(set(column)) > 1 and column not in parameters:
-            word = slot.name if names.is_free(slot.name) else f"{line.name}_{slot.name}"
-            parameters[column] = replace(slot, name=names.claim(word))
-        texts.append(parameters[column].name if column in parameters else slot.text)
+            word = argument.name if names.is_free(argument.name) else f"{line.name}_{argument.name}"
+            parameters[column] = replace(argument, name=names.claim(word))
+        texts.append(parameters[column].name if column in parameters else argument.text)
     ordered = sorted(parameters.items(), key=lambda pair: pair[1].default is not None)
     for index, module in enumerate(inits):
         made[module] = Constructor(name, tuple(replace(x, text=row[index]) for row, x in ordered))
@@ -147,10 +163,10 @@ def _merge(name: str, inits: dict[Module, list[Line]], made: dict[Module, Constr
     filling = iter(texts)
     init = [line.before + line.made_by.text(filling) + line.after for line in lines]
     base = "nn.ModuleList" if example.numbered() else "nn.Module"
-    return Class(name, example, base, signature, init)
+    return ModuleClass(name, example, base, signature, init)
 
 
-def _class_name(module: Module, names: Namespace) -> str:
+def _class_name(module: ConvertedModule, names: Namespace) -> str:
     """The original's, or one made from the path: `layers.0` is a `Layer`."""
     words = [_word(module)]
     if module.kind:
@@ -163,7 +179,7 @@ def _class_name(module: Module, names: Namespace) -> str:
     return names.claim(next(filter(names.is_free, words), words[0]), joint="")
 
 
-def _word(module: Module) -> str:
+def _word(module: ConvertedModule) -> str:
     if module.is_numbered and module.parent:
         single = re.sub("(?<!s)s$", "", _word(module.parent))
         return single if len(single) > 2 else "Block"

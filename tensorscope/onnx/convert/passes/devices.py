@@ -6,41 +6,45 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from tensorscope.onnx.convert.node_code import Unit
-from tensorscope.onnx.convert.patterns.sizes import Sizes
+from tensorscope.onnx.convert.node_code import NodeCode
+from tensorscope.onnx.convert.patterns.sizes import SizeTensor
 from tensorscope.onnx.hierarchy.scopes import Calls
 from tensorscope.onnx.lowering.program import Program, rewritten, substituted
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.symbols import Symbol
 
 _DEVICE = re.compile(r"\0(\d+)\0\.device\b")
 
 
-def spare_sizes(program: Program, anchor: Value) -> Program:
+def spare_sizes(program: Program, anchor: Symbol) -> Program:
     """Ask the anchor, so that no tensor of sizes is made only to tell its device."""
 
     def device(match: re.Match[str]) -> str:
-        return f"{anchor}.device" if isinstance(program.values[int(match[1])], Sizes) else match[0]
+        return (
+            f"{anchor}.device"
+            if isinstance(program.values[int(match[1])], SizeTensor)
+            else match[0]
+        )
 
     return replace(program, body=rewritten(program.body, lambda text: _DEVICE.sub(device, text)))
 
 
-def spare_anchor(units: Sequence[Unit], inputs: Sequence[Value], anchor: Value) -> None:
+def spare_anchor(nodes: Sequence[NodeCode], inputs: Sequence[Symbol], anchor: Symbol) -> None:
     """Ask a tensor that the call is given anyway. The anchor stays where there is none."""
-    made = {value: (index, unit.scope) for index, unit in enumerate(units) for value in unit.writes}
-    given: dict[Calls, Value | None] = {(): next(filter(_is_tensor, inputs), None)}
-    for unit in units:
-        for value in filter(_is_tensor, unit.reads):
+    made = {value: (index, node.scope) for index, node in enumerate(nodes) for value in node.writes}
+    given: dict[Calls, Symbol | None] = {(): next(filter(_is_tensor, inputs), None)}
+    for node in nodes:
+        for value in filter(_is_tensor, node.reads):
             _, scope = made.get(value, (0, ()))
-            for depth in range(1, len(unit.scope) + 1):
-                if scope[:depth] != unit.scope[:depth]:
-                    given.setdefault(unit.scope[:depth], value)
-    for index, unit in enumerate(units):
-        tensor = given.get(unit.scope)
-        if anchor in unit.attributes and tensor and made.get(tensor, (-1,))[0] < index:
-            unit.body = substituted(unit.body, {anchor: tensor})
-            unit.attributes.remove(anchor)
-            unit.reads = list(dict.fromkeys([*unit.reads, tensor]))
+            for depth in range(1, len(node.scope) + 1):
+                if scope[:depth] != node.scope[:depth]:
+                    given.setdefault(node.scope[:depth], value)
+    for index, node in enumerate(nodes):
+        tensor = given.get(node.scope)
+        if anchor in node.attributes and tensor and made.get(tensor, (-1,))[0] < index:
+            node.body = substituted(node.body, {anchor: tensor})
+            node.attributes.remove(anchor)
+            node.reads = list(dict.fromkeys([*node.reads, tensor]))
 
 
-def _is_tensor(value: Value) -> bool:
+def _is_tensor(value: Symbol) -> bool:
     return isinstance(value.type, ir.TensorType)

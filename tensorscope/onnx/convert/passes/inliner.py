@@ -6,40 +6,40 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tensorscope.onnx.convert.patterns.sizes import Size
-from tensorscope.onnx.lowering.program import Block, Statement, assigned, respell, walk
-from tensorscope.onnx.lowering.symbols import Value, mentioned, spell
+from tensorscope.onnx.convert.patterns.sizes import SizeVariable
+from tensorscope.onnx.lowering.program import CodeBlock, Statement, assigned, replace_symbols, walk
+from tensorscope.onnx.lowering.symbols import Symbol, mentioned, with_names
 
-_LONGEST = 68  # characters, which leaves room for the indent and the target
-_NESTED = 56  # for a line that calls two modules
-_SHORT = 36
+_MAX_LENGTH = 68  # characters, which leaves room for the indent and the target
+_MAX_NESTED_LENGTH = 56  # for a line that calls two modules
+_MAX_SHORT_LENGTH = 36
 _NAME = "xxx"  # about as long as a variable will be
 _MODULE_CALL = re.compile(r"\bself[\w.\[\]]*\(")
 _DEFERRED = re.compile(r"\b(for|lambda|if)\b")
 
 
 def inline(
-    body: Sequence[Statement | Block], meanings: Mapping[Value, str], values: Mapping[int, Value]
-) -> list[Statement | Block]:
+    body: Sequence[Statement | CodeBlock], hints: Mapping[Symbol, str], values: Mapping[int, Symbol]
+) -> list[Statement | CodeBlock]:
     """The last statement is the `return`."""
     reads = collections.Counter(n for line in walk(body) for n in mentioned(line.expression))
     writes = collections.Counter(
         x for line in walk(body) if isinstance(line, Statement) for x in line.targets
     )
-    names = {n: meanings.get(values[n], _NAME) for n in reads}
+    names = {n: hints.get(values[n], _NAME) for n in reads}
     return _inline(body, reads, writes, names)
 
 
 def _inline(
-    body: Sequence[Statement | Block],
+    body: Sequence[Statement | CodeBlock],
     reads: Mapping[int, int],
-    writes: Mapping[Value, int],
+    writes: Mapping[Symbol, int],
     names: Mapping[int, str],
-) -> list[Statement | Block]:
-    lines: dict[int, Statement | Block] = {}
+) -> list[Statement | CodeBlock]:
+    lines: dict[int, Statement | CodeBlock] = {}
     waiting: dict[int, tuple[int, Statement]] = {}
     for index, line in enumerate(body):
-        if isinstance(line, Block):
+        if isinstance(line, CodeBlock):
             lines[index] = replace(line, body=_inline(line.body, reads, writes, names))
             waiting.clear()
             continue
@@ -47,10 +47,10 @@ def _inline(
         for number in reversed(mentioned(text)) if not _DEFERRED.search(text) else ():
             if number in waiting:
                 place, maker = waiting.pop(number)
-                merged = respell(text, {number: f"({maker.expression})"})
+                merged = replace_symbols(text, {number: f"({maker.expression})"})
                 is_next = place == next(reversed(lines))
                 is_alias = is_next and text == str(maker.targets[0])
-                if is_alias or _reads_well(spell(merged, names), maker, line, is_next=is_next):
+                if is_alias or _reads_well(with_names(merged, names), maker, line, is_next=is_next):
                     text = merged
                     del lines[place]
         lines[index] = line = replace(line, expression=text)
@@ -63,16 +63,20 @@ def _inline(
 
 
 def _reads_well(merged: str, maker: Statement, reader: Statement, *, is_next: bool) -> bool:
-    if isinstance(maker.targets[0], Size) and len(maker.expression) <= _SHORT:
+    if isinstance(maker.targets[0], SizeVariable) and len(maker.expression) <= _MAX_SHORT_LENGTH:
         return True
-    is_slight = len(maker.expression) <= _SHORT and not _MODULE_CALL.search(maker.expression)
+    is_short = len(maker.expression) <= _MAX_SHORT_LENGTH and not _MODULE_CALL.search(
+        maker.expression
+    )
     if reader.origin.op_type == "MatMul" and maker.origin.op_type in ("Mul", "Div"):
         return False  # few readers know how `a * b @ c` binds
-    room = {0: _LONGEST, 1: _LONGEST, 2: _NESTED}.get(len(_MODULE_CALL.findall(merged)), 0)
-    return len(merged) <= room and (is_next or is_slight)
+    room = {0: _MAX_LENGTH, 1: _MAX_LENGTH, 2: _MAX_NESTED_LENGTH}.get(
+        len(_MODULE_CALL.findall(merged)), 0
+    )
+    return len(merged) <= room and (is_next or is_short)
 
 
-def tidy(line: str) -> str:
+def without_extra_brackets(line: str) -> str:
     """A line of Python without the brackets that inlining added and that are not needed."""
     if line.endswith(":"):
         return line

@@ -6,34 +6,34 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorscope.onnx.convert.module_tree import Member, Module
-from tensorscope.onnx.lowering.program import Block, Statement, walk
-from tensorscope.onnx.lowering.symbols import Value, arguments, mentioned
+from tensorscope.onnx.convert.module_tree import ConvertedModule, ModuleMember
+from tensorscope.onnx.lowering.program import CodeBlock, Statement, walk
+from tensorscope.onnx.lowering.symbols import Symbol, arguments, mentioned
 
 _CALL = re.compile(r"\0\d+\0\(\0\d+\0(, \0\d+\0)*\)")
 
 
 @dataclass(frozen=True)
-class _Call:
-    module: Module
-    inputs: list[Value]
-    result: Value
+class _ChildCall:
+    module: ConvertedModule
+    inputs: list[Symbol]
+    result: Symbol
 
 
 def roll(
-    module: Module,
-    body: list[Statement | Block],
-    inputs: Sequence[Value],
-    results: Sequence[Value],
-    values: dict[int, Value],
-) -> tuple[list[Statement | Block], bool]:
+    module: ConvertedModule,
+    body: list[Statement | CodeBlock],
+    inputs: Sequence[Symbol],
+    results: Sequence[Symbol],
+    values: dict[int, Symbol],
+) -> tuple[list[Statement | CodeBlock], bool]:
     """The body with its loops, and whether all of it is one chain through `module` itself."""
     calls = [_call(line, values) for line in body]
     reads = collections.Counter(n for line in walk(body) for n in mentioned(line.expression))
     reads.update(value.number for value in results)
-    rolled: list[Statement | Block] = []
+    rolled: list[Statement | CodeBlock] = []
     start, is_chain = 0, False
-    lists: dict[Module, list[Module]] = {}
+    lists: dict[ConvertedModule, list[ConvertedModule]] = {}
     while start < len(body):
         first = calls[start]
         owner = first.module.parent if first else None
@@ -55,16 +55,22 @@ def roll(
     return rolled, is_chain
 
 
-def _call(line: Statement | Block, values: Mapping[int, Value]) -> _Call | None:
-    if isinstance(line, Block) or len(line.targets) != 1 or not _CALL.fullmatch(line.expression):
+def _call(line: Statement | CodeBlock, values: Mapping[int, Symbol]) -> _ChildCall | None:
+    if (
+        isinstance(line, CodeBlock)
+        or len(line.targets) != 1
+        or not _CALL.fullmatch(line.expression)
+    ):
         return None
     callee, *inputs = (values[number] for number in mentioned(line.expression))
-    if not isinstance(callee, Member) or callee.name:
+    if not isinstance(callee, ModuleMember) or callee.name:
         return None
-    return _Call(callee.module, inputs, line.targets[0])
+    return _ChildCall(callee.module, inputs, line.targets[0])
 
 
-def _carried(chain: list[_Call], members: list[Module], reads: Mapping[int, int]) -> int | None:
+def _carried(
+    chain: list[_ChildCall], members: list[ConvertedModule], reads: Mapping[int, int]
+) -> int | None:
     """Which argument is the result of the call before, if the calls are alike in all else."""
     if not chain or [call.module for call in chain] != members:
         return None
@@ -83,18 +89,18 @@ def _carried(chain: list[_Call], members: list[Module], reads: Mapping[int, int]
 
 
 def _loop(
-    owner: Module,
-    chain: list[_Call],
+    owner: ConvertedModule,
+    chain: list[_ChildCall],
     carried: int,
-    line: Statement | Block,
-    values: dict[int, Value],
-) -> list[Statement | Block]:
-    layer, layers = Value("layer"), Member(owner.name, "field", module=owner)
+    line: Statement | CodeBlock,
+    values: dict[int, Symbol],
+) -> list[Statement | CodeBlock]:
+    layer, layers = Symbol("layer"), ModuleMember(owner.name, "field", module=owner)
     values |= {layer.number: layer, layers.number: layers}
     state, inputs = chain[-1].result, list(chain[0].inputs)
     initial, inputs[carried] = inputs[carried], state
     step = Statement((state,), f"{layer}({arguments(*inputs)})", line.origin)
     return [
         Statement((state,), str(initial), line.origin),
-        Block(f"for {layer} in {layers}", [step], line.origin),
+        CodeBlock(f"for {layer} in {layers}", [step], line.origin),
     ]

@@ -4,18 +4,18 @@ import collections
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tensorscope.onnx.lowering.program import Block, Program, SourceNode, Statement, walk
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.program import CodeBlock, Program, SourceNode, Statement, walk
+from tensorscope.onnx.lowering.symbols import Symbol
 
 
 def prune(program: Program) -> Program:
     """A block, or a line that assigns nothing, stays as long as any line of its node does."""
-    setters: dict[Value | SourceNode, list[Statement | Block]] = collections.defaultdict(list)
+    setters: dict[Symbol | SourceNode, list[Statement | CodeBlock]] = collections.defaultdict(list)
     for line in walk(program.body):
         for target in (isinstance(line, Statement) and line.targets) or [line.origin]:
             setters[target].append(line)
     live: set[int] = set()
-    wanted: list[Value | SourceNode] = list(program.outputs)
+    wanted: list[Symbol | SourceNode] = list(program.outputs)
     while wanted:
         for line in setters.pop(wanted.pop(), ()):
             live.add(id(line))
@@ -23,9 +23,9 @@ def prune(program: Program) -> Program:
     return replace(program, body=_kept(program.body, live))
 
 
-def _kept(body: Sequence[Statement | Block], live: set[int]) -> list[Statement | Block]:
+def _kept(body: Sequence[Statement | CodeBlock], live: set[int]) -> list[Statement | CodeBlock]:
     return [
-        replace(line, body=_kept(line.body, live)) if isinstance(line, Block) else line
+        replace(line, body=_kept(line.body, live)) if isinstance(line, CodeBlock) else line
         for line in body
         if id(line) in live
     ]

@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorscope.codegen.names import Namespace
-from tensorscope.onnx.convert.module_tree import Member
-from tensorscope.onnx.convert.patterns.sizes import Size
-from tensorscope.onnx.lowering.program import Block, Statement, walk
-from tensorscope.onnx.lowering.symbols import Value, mentioned
+from tensorscope.onnx.convert.module_tree import ModuleMember
+from tensorscope.onnx.convert.patterns.sizes import SizeVariable
+from tensorscope.onnx.lowering.program import CodeBlock, Statement, walk
+from tensorscope.onnx.lowering.symbols import Symbol, mentioned
 
-_FLOWING = ("x", "y", "z")
+_MAIN_NAMES = ("x", "y", "z")
 _PLAIN = re.compile("_?[A-Za-z][A-Za-z0-9_]*")
 _CALLEE = re.compile(r"\bself[\w.\[\]]*?\.(\w+)(\[\d+\])*\(")
 _NOUNS = {
@@ -28,55 +28,55 @@ _NOUNS = {
     "ConstantOfShape": "filled",
     "NonZero": "indices",
 }
-_FORK = 3  # a value that this many modules read is not carried on by any one of them
+_MIN_FORK_READERS = 3  # a value that this many modules read is not carried on by any one of them
 
 
 @dataclass(frozen=True)
-class Variables:
+class NamingContext:
     """What the methods of one file have in common."""
 
     reserved: Collection[str]
-    meanings: Mapping[Value, str]
-    values: Mapping[int, Value]
-    inputs: Mapping[str, Value]
+    hints: Mapping[Symbol, str]
+    values: Mapping[int, Symbol]
+    inputs: Mapping[str, Symbol]
 
     def names(
-        self, parameters: Sequence[Value], body: Sequence[Statement | Block], *, is_root: bool
+        self, parameters: Sequence[Symbol], body: Sequence[Statement | CodeBlock], *, is_root: bool
     ) -> dict[int, str]:
         """A name for each variable of a method, by its number."""
-        method = _Method(self, body)
+        method = _MethodNamer(self, body)
         given = {value: name for name, value in self.inputs.items()} if is_root else {}
         for value, name in given.items():
             if _PLAIN.fullmatch(name) and name not in (*self.reserved, *keyword.kwlist, "self"):
                 method.keep(value, name)
         for value in parameters:
-            hint = value.hint if isinstance(value, Member) else self.meanings.get(value)
+            hint = value.hint if isinstance(value, ModuleMember) else self.hints.get(value)
             if value.number not in method.of:
-                method.claim(value, given.get(value) or hint or method.flowing() or "other")
+                method.claim(value, given.get(value) or hint or method.free_main_name() or "other")
         method.name(body, {value.number for value in parameters})
         return method.of
 
 
-class _Method:
+class _MethodNamer:
     """A name is used again once its value has been read for the last time."""
 
-    def __init__(self, variables: Variables, body: Sequence[Statement | Block]) -> None:
+    def __init__(self, variables: NamingContext, body: Sequence[Statement | CodeBlock]) -> None:
         self.of: dict[int, str] = {}
         self._space = Namespace(variables.reserved)
-        self._meanings, self._values = variables.meanings, variables.values
+        self._hints, self._values = variables.hints, variables.values
         self._mentions = collections.Counter(n for line in walk(body) for n in _mentions(line))
         calls = (line.expression for line in walk(body) if _CALLEE.search(line.expression))
         self._calls = collections.Counter(n for call in calls for n in mentioned(call))
 
-    def claim(self, value: Value, hint: str) -> None:
+    def claim(self, value: Symbol, hint: str) -> None:
         self.of[value.number] = self._space.claim(hint)
 
-    def keep(self, value: Value, name: str) -> None:
+    def keep(self, value: Symbol, name: str) -> None:
         """An input may hide a builtin that the code does not use, such as `id`."""
         self.of[value.number] = name
         self._space.reserve(name)
 
-    def name(self, body: Sequence[Statement | Block], own: set[int]) -> None:
+    def name(self, body: Sequence[Statement | CodeBlock], own: set[int]) -> None:
         within = [[n for inner in walk([line]) for n in _mentions(inner)] for line in body]
         counts = collections.Counter(n for numbers in within for n in numbers)
         # A value from outside a loop is read again on its next round.
@@ -88,7 +88,7 @@ class _Method:
         }
         for index, line in enumerate(body):
             ending = [n for n in dict.fromkeys(within[index]) if last.get(n) == index]
-            if isinstance(line, Block):
+            if isinstance(line, CodeBlock):
                 self._name_block(line)
                 self._release(ending)
                 continue
@@ -102,7 +102,7 @@ class _Method:
                     hint = self._hint(line, place, freed, is_passing=is_passing)
                     self.claim(target, hint)
 
-    def _name_block(self, block: Block) -> None:
+    def _name_block(self, block: CodeBlock) -> None:
         for number in mentioned(block.expression):
             if number not in self.of:
                 self.claim(self._values[number], self._values[number].hint)
@@ -116,24 +116,28 @@ class _Method:
 
     def _hint(self, line: Statement, place: int, freed: list[str], *, is_passing: bool) -> str:
         target = line.targets[place]
-        if meaning := self._meanings.get(target):
-            return meaning
+        if hint := self._hints.get(target):
+            return hint
         read = (self._values[n] for n in dict.fromkeys(mentioned(line.expression)))
-        tensors = [x for x in read if not isinstance(x, Size)]
+        tensors = [x for x in read if not isinstance(x, SizeVariable)]
         callee = _CALLEE.search(line.expression)
-        if callee and not is_passing and any(self._calls[x.number] >= _FORK for x in tensors):
+        if (
+            callee
+            and not is_passing
+            and any(self._calls[x.number] >= _MIN_FORK_READERS for x in tensors)
+        ):
             return callee[1]
-        if len(tensors) == 1 == len(line.targets) and tensors[0] not in self._meanings:
+        if len(tensors) == 1 == len(line.targets) and tensors[0] not in self._hints:
             name = self.of[tensors[0].number]
-            if name in freed and (name in _FLOWING or not self._space.is_free("x")):
+            if name in freed and (name in _MAIN_NAMES or not self._space.is_free("x")):
                 return name
         noun = _NOUNS.get(line.origin.op_type, line.origin.op_type.lower())
-        return self.flowing() or (callee[1] if callee else noun)
+        return self.free_main_name() or (callee[1] if callee else noun)
 
-    def flowing(self) -> str | None:
-        return next(filter(self._space.is_free, _FLOWING), None)
+    def free_main_name(self) -> str | None:
+        return next(filter(self._space.is_free, _MAIN_NAMES), None)
 
 
-def _mentions(line: Statement | Block) -> list[int]:
+def _mentions(line: Statement | CodeBlock) -> list[int]:
     targets = line.targets if isinstance(line, Statement) else ()
     return [*mentioned(line.expression), *(target.number for target in targets)]

@@ -2,22 +2,22 @@
 
 import math
 
-from tensorscope.onnx.convert.patterns.context import Site, either_way, is_close
-from tensorscope.onnx.lowering.symbols import Code, Value
+from tensorscope.onnx.convert.patterns.context import PatternContext, both_orders, is_close
+from tensorscope.onnx.lowering.symbols import Code, Symbol
 
 ATTEND = "F.scaled_dot_product_attention"
 
 
-def attention(site: Site, probs: Value, value: Value) -> str | None:
+def attention(context: PatternContext, probs: Symbol, value: Symbol) -> str | None:
     """For the batches of heads that torch has a fast kernel for."""
-    softmax = site.node.maker(_before_nan_guard(site, probs), "Softmax")
-    if not softmax or softmax.attributes["axis"] not in (-1, 3) or probs not in site.unshared:
+    softmax = context.node.maker(_before_nan_guard(context, probs), "Softmax")
+    if not softmax or softmax.attributes["axis"] not in (-1, 3) or probs not in context.unshared:
         return None
     total = softmax.inputs[0]
     assert total is not None
-    for scores, *mask in [(total,), *either_way(site.operands(total, "Add"))]:
-        product, scale = _unscaled(site, scores)
-        factors = [_unscaled(site, x) for x in site.operands(product, "MatMul")]
+    for scores, *mask in [(total,), *both_orders(context.operands(total, "Add"))]:
+        product, scale = _unscaled(context, scores)
+        factors = [_unscaled(context, x) for x in context.operands(product, "MatMul")]
         if not factors or not all(_fits(x, scores) for x in mask):
             continue
         (query, by_query), (flipped, by_key) = factors
@@ -26,53 +26,63 @@ def attention(site: Site, probs: Value, value: Value) -> str | None:
         scale, width = scale * by_query * by_key, query.size(-1)
         is_usual = width and math.isclose(scale, width**-0.5, rel_tol=5e-7)
         options = {} if is_usual else {"scale": float(f"{scale:.8g}")}
-        return site.node.call(ATTEND, query, _key(site, flipped), value, *mask, **options)
+        return context.node.call(ATTEND, query, _key(context, flipped), value, *mask, **options)
     return None
 
 
-def _before_nan_guard(site: Site, probs: Value) -> Value:
+def _before_nan_guard(context: PatternContext, probs: Symbol) -> Symbol:
     """Exporters write the function's zeros for a row that is all masked as a Where."""
-    match site.operands(probs, "Where"):
-        case [test, zero, raw] if site.operands(test, "IsNaN") == [raw] and is_close(zero, 0):
+    match context.operands(probs, "Where"):
+        case [test, zero, raw] if context.operands(test, "IsNaN") == [raw] and is_close(zero, 0):
             return raw
     return probs
 
 
-def _unscaled(site: Site, x: Value) -> tuple[Value, float]:
-    for source, factor in either_way(site.operands(x, "Mul")):
+def _unscaled(context: PatternContext, x: Symbol) -> tuple[Symbol, float]:
+    for source, factor in both_orders(context.operands(x, "Mul")):
         if factor.is_number and 0 < factor.const < math.inf:
             return source, factor.const
-    match site.operands(x, "Div"):
+    match context.operands(x, "Div"):
         case [source, divisor] if divisor.is_number and 0 < divisor.const < math.inf:
             return source, 1 / divisor.const
     return x, 1
 
 
-def _fits(mask: Value, scores: Value) -> bool:
+def _fits(mask: Symbol, scores: Symbol) -> bool:
     """The mask is broadcast to the scores, and never the other way."""
     if mask.rank not in (2, 3, 4) or mask.dtype != scores.dtype:
         return False
     return all(scores.size(axis) != 1 or mask.size(axis) == 1 for axis in range(-mask.rank, 0))
 
 
-def _key(site: Site, flipped: Value) -> Value | Code:
+def _key(context: PatternContext, flipped: Symbol) -> Symbol | Code:
     """The key before its last two axes were swapped."""
-    turn = site.node.maker(flipped, "Transpose")
-    if turn and (key := turn.inputs[0]) and len(order := turn.attributes.get("perm", ())) == 4:
+    transpose = context.node.maker(flipped, "Transpose")
+    if (
+        transpose
+        and (key := transpose.inputs[0])
+        and len(order := transpose.attributes.get("perm", ())) == 4
+    ):
         order = [*order[:2], order[3], order[2]]
         if order == [0, 2, 1, 3]:
             return Code(f"{key}.transpose(1, 2)")
-        return key if order == [0, 1, 2, 3] else site.node.call(f"{key}.permute", *order)
-    return _turned_as_matrices(site, flipped) or Code(f"{flipped}.mT")
+        return key if order == [0, 1, 2, 3] else context.node.call(f"{key}.permute", *order)
+    return _transposed_as_matrices(context, flipped) or Code(f"{flipped}.mT")
 
 
-def _turned_as_matrices(site: Site, flipped: Value) -> Value | None:
+def _transposed_as_matrices(context: PatternContext, flipped: Symbol) -> Symbol | None:
     """Torch's dynamo exporter merges the batch and the heads for the swap."""
-    turn = site.node.maker(next(iter(site.operands(flipped, "Reshape")), None), "Transpose")
-    if not turn or turn.attributes.get("perm") != [0, 2, 1] or not site.history.exact_symbols:
+    transpose = context.node.maker(
+        next(iter(context.operands(flipped, "Reshape")), None), "Transpose"
+    )
+    if (
+        not transpose
+        or transpose.attributes.get("perm") != [0, 2, 1]
+        or not context.facts.exact_dim_names
+    ):
         return None
-    matrices = turn.inputs[0]
-    key = next(iter(site.operands(matrices, "Reshape")), None)
+    matrices = transpose.inputs[0]
+    key = next(iter(context.operands(matrices, "Reshape")), None)
     if not key or not key.dims or key.dims.has_unknown_dim() or key.rank != 4:
         return None
     batch, heads, length, width = key.dims

@@ -11,9 +11,9 @@ import torch
 from tensorscope.codegen.function_source import IMPORTS
 from tensorscope.onnx.convert.state_tensors import TINY, content, is_constant
 from tensorscope.onnx.lowering.printer import body_lines
-from tensorscope.onnx.lowering.program import Block, SourceNode, Statement, walk
-from tensorscope.onnx.lowering.program_builder import Draft
-from tensorscope.onnx.lowering.symbols import Value, mentioned, spell
+from tensorscope.onnx.lowering.program import CodeBlock, SourceNode, Statement, walk
+from tensorscope.onnx.lowering.program_builder import ProgramBuilder
+from tensorscope.onnx.lowering.symbols import Symbol, mentioned, with_names
 from tensorscope.onnx.reader.weights import to_numpy
 
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "Where", "Equal", "Less", "Greater")
@@ -21,8 +21,11 @@ _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 def folded(
-    origin: SourceNode, body: Sequence[Statement | Block], outputs: list[Value], draft: Draft
-) -> list[Value] | None:
+    origin: SourceNode,
+    body: Sequence[Statement | CodeBlock],
+    outputs: list[Symbol],
+    builder: ProgramBuilder,
+) -> list[Symbol] | None:
     """The outputs as constants, unless they would take more room than the inputs do."""
     inputs = list(filter(None, origin.inputs))
     if not body or origin.op_type.startswith(_RANDOM) or not all(map(is_constant, inputs)):
@@ -31,7 +34,7 @@ def folded(
     if sum(map(_bytes, outputs)) > room:
         return None
     try:
-        results = _run(body, outputs, draft)
+        results = _run(body, outputs, builder)
         tensors = [
             ir.tensor(result.contiguous().numpy().reshape(result.shape)) for result in results
         ]
@@ -40,16 +43,16 @@ def folded(
     pairs = list(zip(outputs, tensors, strict=True))
     if any(output.onnx_dtype != tensor.dtype for output, tensor in pairs):
         return None
-    return [draft.weight(output.hint, tensor, trainable=False) for output, tensor in pairs]
+    return [builder.weight(output.hint, tensor, trainable=False) for output, tensor in pairs]
 
 
-def with_numbers(origin: SourceNode, draft: Draft) -> SourceNode:
+def with_numbers(origin: SourceNode, builder: ProgramBuilder) -> SourceNode:
     """The node with a scalar for each constant of one element that is broadcast anyway."""
     if origin.op_type not in _BROADCASTING:
         return origin
     rank = max((x.rank or 0 for x in origin.inputs if x and not is_constant(x)), default=0)
 
-    def number(value: Value | None) -> Value | None:
+    def number(value: Symbol | None) -> Symbol | None:
         if (
             value
             and is_constant(value)
@@ -58,25 +61,25 @@ def with_numbers(origin: SourceNode, draft: Draft) -> SourceNode:
         ):
             assert value.tensor is not None
             scalar = ir.tensor(to_numpy(value.tensor).reshape(()), value.tensor.dtype)
-            return draft.weight(value.hint, scalar, trainable=False)
+            return builder.weight(value.hint, scalar, trainable=False)
         return value
 
     return replace(origin, inputs=tuple(map(number, origin.inputs)))
 
 
-def _bytes(value: Value) -> float:
+def _bytes(value: Symbol) -> float:
     if value.shape is None or value.dtype is None or None in value.shape:
         return math.inf
     return math.prod(size or 0 for size in value.shape) * value.dtype.itemsize
 
 
 def _run(
-    body: Sequence[Statement | Block], outputs: list[Value], draft: Draft
+    body: Sequence[Statement | CodeBlock], outputs: list[Symbol], builder: ProgramBuilder
 ) -> list[torch.Tensor]:
     code = "\n".join([*IMPORTS.values(), *(line for line, _ in body_lines(body, 0))])
     names = {number: f"_{number}" for number in mentioned(code)}
-    read = [draft.values[n] for line in walk(body) for n in mentioned(line.expression)]
-    namespace: dict[str, Any] = {function.__name__: function for function in draft.functions}
+    read = [builder.values[n] for line in walk(body) for n in mentioned(line.expression)]
+    namespace: dict[str, Any] = {function.__name__: function for function in builder.functions}
     namespace |= {names[value.number]: content(value) for value in read if is_constant(value)}
-    exec(spell(code, names), namespace)
+    exec(with_names(code, names), namespace)
     return [namespace[names[output.number]] for output in outputs]

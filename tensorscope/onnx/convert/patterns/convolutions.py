@@ -1,14 +1,16 @@
 """Convolutions with a stored kernel as `nn.Conv2d` and its kin."""
 
 from tensorscope.onnx.convert.constructors import constructor
-from tensorscope.onnx.convert.patterns.context import Site
+from tensorscope.onnx.convert.patterns.context import PatternContext
 from tensorscope.onnx.convert.patterns.layers import new_layer, stored_shape
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.ops.sliding import compact, read_window
 
 
-def conv(site: Site, x: Value, weight: Value, bias: Value | None = None) -> Value | None:
-    node, shape = site.node, stored_shape(weight)
+def conv(
+    context: PatternContext, x: Symbol, weight: Symbol, bias: Symbol | None = None
+) -> Symbol | None:
+    node, shape = context.node, stored_shape(weight)
     if not 3 <= len(shape) <= 5:
         return None
     window, groups = read_window(node, x, weight), node.get("group", 1)
@@ -37,4 +39,4 @@ def conv(site: Site, x: Value, weight: Value, bias: Value | None = None) -> Valu
         bias=(bool(bias), True),
     )
     padded = x if window.padding else window.pad(node, x)
-    return new_layer(site, "conv", made_by, padded, {"weight": weight, "bias": bias})
+    return new_layer(context, "conv", made_by, padded, {"weight": weight, "bias": bias})

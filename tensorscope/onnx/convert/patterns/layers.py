@@ -6,19 +6,19 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from tensorscope.onnx.convert.constructors import Argument, Constructor
-from tensorscope.onnx.convert.patterns.context import Site
-from tensorscope.onnx.convert.state_tensors import Weight, is_key
+from tensorscope.onnx.convert.constructors import Constructor, ConstructorArgument
+from tensorscope.onnx.convert.patterns.context import PatternContext
+from tensorscope.onnx.convert.state_tensors import StateTensor, is_key
 from tensorscope.onnx.lowering.program_builder import TRAINABLE
-from tensorscope.onnx.lowering.symbols import Code, Value
+from tensorscope.onnx.lowering.symbols import Code, Symbol
 
 
 @dataclass(eq=False, kw_only=True)
-class Layer(Value):
-    """One use of a module of `torch.nn`. Uses that turn out to have one path share the module."""
+class Layer(Symbol):
+    """One use of a module of `torch.nn`. Uses that get the same path share the module."""
 
     made_by: Constructor
-    parts: Mapping[str, Value] = field(default_factory=dict)
+    parts: Mapping[str, Symbol] = field(default_factory=dict)
     transposed: bool = False
     """The file holds the weight as (in, out)."""
     outputs: int = 0
@@ -30,51 +30,51 @@ class Layer(Value):
 
 
 @dataclass(eq=False, kw_only=True)
-class Applied(Value):
+class LayerOutput(Symbol):
     """The result of a layer."""
 
     layer: Layer
-    input: Value | Code
+    input: Symbol | Code
 
 
-def apply(site: Site, layer: Layer, x: Value | Code) -> Value:
-    blank = site.output
-    result = Applied(blank.hint, "variable", blank.type, blank.dims, layer=layer, input=x)
-    return site.define(result, f"{site.draft.add(layer)}({x})")
+def apply(context: PatternContext, layer: Layer, x: Symbol | Code) -> Symbol:
+    output = context.output
+    result = LayerOutput(output.hint, "variable", output.type, output.dims, layer=layer, input=x)
+    return context.define(result, f"{context.builder.add(layer)}({x})")
 
 
 def new_layer(
-    site: Site,
+    context: PatternContext,
     hint: str,
     made_by: Constructor,
-    x: Value | Code,
-    given: Mapping[str, Value | None],
+    x: Symbol | Code,
+    given: Mapping[str, Symbol | None],
     *,
     transposed: bool = False,
     outputs: int = 0,
-) -> Value | None:
+) -> Symbol | None:
     parts = {name: value for name, value in given.items() if value}
     weight = parts["weight"]
-    if not all(fits(site, name, value, weight) for name, value in parts.items()):
+    if not all(fits(context, name, value, weight) for name, value in parts.items()):
         return None
-    dtype = Argument("dtype", str(weight.dtype), str(torch.float32))
+    dtype = ConstructorArgument("dtype", str(weight.dtype), str(torch.float32))
     made_by = replace(made_by, arguments=(*made_by.arguments, dtype))
     new = Layer(hint, "field", made_by=made_by, parts=parts, transposed=transposed, outputs=outputs)
-    return apply(site, new, x)
+    return apply(context, new, x)
 
 
-def fits(site: Site, name: str, value: Value, weight: Value) -> bool:
+def fits(context: PatternContext, name: str, value: Symbol, weight: Symbol) -> bool:
     """Whether `value` can be this part of a layer without losing the key that it had."""
     if value.tensor is None or value.onnx_dtype not in TRAINABLE or value.dtype != weight.dtype:
         return False
-    if isinstance(value, Weight) and site.origin.scope and is_key(value.place.path):
+    if isinstance(value, StateTensor) and context.origin.scope and is_key(value.place.path):
         owner, _, last = value.place.path.rpartition(".")
         is_usual = re.fullmatch(rf"(weight_)?({name}|weight|bias)(_\d+)?|running_.*", last)
-        return bool(is_usual) or owner != site.origin.scope[-1].module
+        return bool(is_usual) or owner != context.origin.scope[-1].module
     return True
 
 
-def stored_shape(value: Value | None) -> list[int]:
+def stored_shape(value: Symbol | None) -> list[int]:
     """The shape of a stored tensor that has elements. For anything else it is empty."""
     tensor = value.tensor if value else None
     return list(tensor.shape.numpy()) if tensor is not None and tensor.size else []

@@ -17,18 +17,18 @@ from tensorscope.onnx.convert.patterns import (
     sizes,
 )
 from tensorscope.onnx.convert.patterns.constant_folding import folded, with_numbers
-from tensorscope.onnx.convert.patterns.context import History, Site
-from tensorscope.onnx.convert.state_tensors import SortingDraft
+from tensorscope.onnx.convert.patterns.context import ModelFacts, PatternContext
+from tensorscope.onnx.convert.state_tensors import StateTensorBuilder
 from tensorscope.onnx.hierarchy.parameters import places
 from tensorscope.onnx.hierarchy.scopes import origins, root_class
 from tensorscope.onnx.lowering import schemas
 from tensorscope.onnx.lowering.lower import Frame, Lowering
-from tensorscope.onnx.lowering.node import Node, RefusalError
+from tensorscope.onnx.lowering.node import OpNode, RefusalError
 from tensorscope.onnx.lowering.program import Program, SourceNode
 from tensorscope.onnx.lowering.registry import find_schema, is_standard
-from tensorscope.onnx.lowering.symbols import Value
+from tensorscope.onnx.lowering.symbols import Symbol
 
-_PATTERNS: dict[str, list[Callable[..., str | Value | None]]] = {
+_PATTERNS: dict[str, list[Callable[..., str | Symbol | None]]] = {
     "Add": [linear.add_bias],
     "And": [simplifications.and_true],
     "ConstantOfShape": [simplifications.fill_like],
@@ -48,21 +48,21 @@ _PATTERNS: dict[str, list[Callable[..., str | Value | None]]] = {
     "Mul": [norms.scale_normalized, activations.activation],
     "Reshape": [norms.group_norm, reshapes.reshape],
 }
-"""By the operator of their last node. Each takes the site and that node's inputs."""
+"""By the operator of their last node. Each takes the context and that node's inputs."""
 
 
-def rewrite(model: ir.Model) -> tuple[Program, Value]:
+def rewrite(model: ir.Model) -> tuple[Program, Symbol]:
     """The program, and the value whose `.device` in it stands for the model's device."""
     with tqdm(total=len(model.graph), desc="Converting", unit="node", delay=2, leave=False) as bar:
-        rewriting = _Rewriting(model, bar.update)
-        return rewriting.program(), rewriting.draft.anchor
+        rewriting = _PatternLowering(model, bar.update)
+        return rewriting.program(), rewriting.builder.anchor
 
 
-class _Rewriting(Lowering):
+class _PatternLowering(Lowering):
     def __init__(self, model: ir.Model, advance: Callable[[bool], object]) -> None:
         found = origins(model)
-        super().__init__(model, SortingDraft(places(model, found)), found)
-        self._history = History(exact_symbols=bool(root_class(model)))
+        super().__init__(model, StateTensorBuilder(places(model, found)), found)
+        self._facts = ModelFacts(exact_dim_names=bool(root_class(model)))
         self._advance = advance
 
     def produce(
@@ -71,36 +71,36 @@ class _Rewriting(Lowering):
         origin: SourceNode,
         attributes: schemas.Attributes,
         frame: Frame,
-        blanks: list[Value],
-    ) -> list[Value]:
+        unassigned: list[Symbol],
+    ) -> list[Symbol]:
         self._advance(frame.depth == 0)
         if not _suits_patterns(origin, attributes):
-            return super().produce(node, origin, attributes, frame, blanks)
-        _sharpen(blanks, node, origin, attributes)
-        origin = with_numbers(origin, self.draft)
-        if len(blanks) == 1 and (result := self._by_pattern(node, origin, blanks[0])):
+            return super().produce(node, origin, attributes, frame, unassigned)
+        _refine_shapes(unassigned, node, origin, attributes)
+        origin = with_numbers(origin, self.builder)
+        if len(unassigned) == 1 and (result := self._by_pattern(node, origin, unassigned[0])):
             outputs = [result]
         else:
-            start = len(self.draft.body)
-            outputs = super().produce(node, origin, attributes, frame, blanks)
-            outputs = folded(origin, self.draft.body[start:], outputs, self.draft) or outputs
-        self.draft.note_maker(outputs, origin)
+            start = len(self.builder.body)
+            outputs = super().produce(node, origin, attributes, frame, unassigned)
+            outputs = folded(origin, self.builder.body[start:], outputs, self.builder) or outputs
+        self.builder.note_maker(outputs, origin)
         return outputs
 
-    def _by_pattern(self, node: ir.Node, origin: SourceNode, blank: Value) -> Value | None:
+    def _by_pattern(self, node: ir.Node, origin: SourceNode, output: Symbol) -> Symbol | None:
         unshared = frozenset(
             ours
             for ours, theirs in zip(origin.inputs, node.inputs, strict=False)
             if ours and theirs and len(theirs.uses()) == 1 and not theirs.is_graph_output()
         )
-        view = Node(origin, 1, self.draft, lambda graph, inputs: [])
-        site = Site(view, origin, blank, unshared, self.draft, self._history)
-        if result := sizes.compute(site):
+        view = OpNode(origin, 1, self.builder, lambda graph, inputs: [])
+        context = PatternContext(view, origin, output, unshared, self.builder, self._facts)
+        if result := sizes.compute(context):
             return result
         for pattern in _PATTERNS.get(origin.op_type, ()):
             with contextlib.suppress(RefusalError):  # the operator's own function will say why
-                if found := pattern(site, *origin.inputs):
-                    return found if isinstance(found, Value) else site.define(blank, found)
+                if found := pattern(context, *origin.inputs):
+                    return found if isinstance(found, Symbol) else context.define(output, found)
         return None
 
 
@@ -116,14 +116,14 @@ def _suits_patterns(origin: SourceNode, attributes: schemas.Attributes) -> bool:
     )
 
 
-def _sharpen(
-    blanks: list[Value], node: ir.Node, origin: SourceNode, attributes: schemas.Attributes
+def _refine_shapes(
+    unassigned: list[Symbol], node: ir.Node, origin: SourceNode, attributes: schemas.Attributes
 ) -> None:
     """Infer shapes again, since folding tells sizes that the file's inference could not."""
     schema = find_schema("", origin.op_type, origin.opset)
-    if not schema or not origin.inputs or all(x.dims and x.dims.is_static() for x in blanks):
+    if not schema or not origin.inputs or all(x.dims and x.dims.is_static() for x in unassigned):
         return
     found = schemas.infer(schema, node, attributes, origin.inputs, origin.opset)
-    for blank, known in zip(blanks, found, strict=True):
+    for output, known in zip(unassigned, found, strict=True):
         if known.shape is not None:
-            reshapes.learn_shape(blank, list(known.shape))
+            reshapes.learn_shape(output, list(known.shape))

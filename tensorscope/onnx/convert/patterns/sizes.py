@@ -10,33 +10,33 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
-from tensorscope.onnx.convert.patterns.context import Site
+from tensorscope.onnx.convert.patterns.context import PatternContext
 from tensorscope.onnx.convert.state_tensors import is_constant
-from tensorscope.onnx.lowering.symbols import SMALL, Code, Value, literal
+from tensorscope.onnx.lowering.symbols import SMALL, Code, Symbol, literal
 
 
 @dataclass(eq=False, kw_only=True)
-class Size(Value):
+class SizeVariable(Symbol):
     """A variable that holds a Python integer."""
 
-    source: Value | None = None
+    source: Symbol | None = None
     axis: int = 0
     """Where there is a source, this is `source.shape[axis]`."""
     natural: bool = True
     """It cannot be negative."""
 
     @property
-    def symbol(self) -> str | None:
+    def dim_name(self) -> str | None:
         """What the file calls this axis."""
         dim = self.source.dims[self.axis] if self.source and self.source.dims else None
         return dim.value if isinstance(dim, ir.SymbolicDim) else None
 
 
-Item: TypeAlias = int | Size
+SizeItem: TypeAlias = int | SizeVariable
 
 
 @dataclass(eq=False, kw_only=True)
-class Sizes(Value):
+class SizeTensor(Symbol):
     """A small int64 tensor of known items. Its own line stays only if a tensor is needed."""
 
     items: np.ndarray
@@ -48,9 +48,9 @@ class Sizes(Value):
         return literal(self.items.item()) if self.items.size == 1 else super().item()
 
 
-def items_of(value: Value | None) -> np.ndarray | None:
-    """The elements of `Sizes`, or of a small constant of integers or booleans."""
-    if isinstance(value, Sizes):
+def items_of(value: Symbol | None) -> np.ndarray | None:
+    """The elements of `SizeTensor`, or of a small constant of integers or booleans."""
+    if isinstance(value, SizeTensor):
         return value.items
     if value and is_constant(value) and value.dtype in (torch.int64, torch.bool):
         const = value.const
@@ -58,48 +58,52 @@ def items_of(value: Value | None) -> np.ndarray | None:
     return None
 
 
-def compute(site: Site) -> Value | None:
+def compute(context: PatternContext) -> Symbol | None:
     """The node's result in terms of sizes, if it reads a shape or works on one."""
     try:
-        result = _from_shape(site)
+        result = _from_shape(context)
         if result is None:
-            result = _from_sizes(site)
+            result = _from_sizes(context)
     except (IndexError, ValueError, TypeError, KeyError, ZeroDivisionError):
         return None  # a faulty node, or one that takes a size where only a constant is handled
     if result is None or (items := np.array(result, object)).size > SMALL:
         return None
-    dtype = ir.DataType.BOOL if site.origin.op_type == "Equal" else ir.DataType.INT64
-    if not any(isinstance(item, Size) for item in items.flat):
-        return site.node.weight(items.astype(dtype.numpy()), site.output.hint)
-    sizes = Sizes("sizes", "variable", ir.TensorType(dtype), ir.Shape(items.shape), items=items)
-    return site.define(sizes, f"torch.tensor({sizes.tolist()}, device={site.draft.anchor}.device)")
+    dtype = ir.DataType.BOOL if context.origin.op_type == "Equal" else ir.DataType.INT64
+    if not any(isinstance(item, SizeVariable) for item in items.flat):
+        return context.node.weight(items.astype(dtype.numpy()), context.output.hint)
+    sizes = SizeTensor(
+        "sizes", "variable", ir.TensorType(dtype), ir.Shape(items.shape), items=items
+    )
+    return context.define(
+        sizes, f"torch.tensor({sizes.tolist()}, device={context.builder.anchor}.device)"
+    )
 
 
-def _from_shape(site: Site) -> Item | list[Item] | None:
-    op_type, inputs = site.origin.op_type, site.origin.inputs
+def _from_shape(context: PatternContext) -> SizeItem | list[SizeItem] | None:
+    op_type, inputs = context.origin.op_type, context.origin.inputs
     if op_type in ("Shape", "Size") and (x := inputs[0]):
         if op_type == "Size":
-            return site.define(Size("count"), f"{x}.numel()")
+            return context.define(SizeVariable("count"), f"{x}.numel()")
         if x.rank is not None:
-            axes = range(x.rank)[site.node.get("start") : site.node.get("end")]
-            return [_size(site, x, axis) for axis in axes]
+            axes = range(x.rank)[context.node.get("start") : context.node.get("end")]
+            return [_size(context, x, axis) for axis in axes]
     if op_type == "Gather" and inputs[1] and inputs[1].is_number:  # the rank need not be known
-        shape = site.node.maker(inputs[0], "Shape")
+        shape = context.node.maker(inputs[0], "Shape")
         if shape and (x := shape.inputs[0]) and x.rank is None:
             is_whole = not shape.attributes.get("start") and "end" not in shape.attributes
-            return _size(site, x, inputs[1].const) if is_whole else None
+            return _size(context, x, inputs[1].const) if is_whole else None
     return None
 
 
-def _size(site: Site, x: Value, axis: int) -> Item:
+def _size(context: PatternContext, x: Symbol, axis: int) -> SizeItem:
     if (fixed := x.size(axis)) is not None:
         return fixed
-    return site.define(Size("size", source=x, axis=axis), f"{x}.shape[{literal(axis)}]")
+    return context.define(SizeVariable("size", source=x, axis=axis), f"{x}.shape[{literal(axis)}]")
 
 
-def _from_sizes(site: Site) -> Any:
-    node, inputs = site.node, site.origin.inputs
-    if not any(isinstance(value, Sizes) for value in inputs):
+def _from_sizes(context: PatternContext) -> Any:
+    node, inputs = context.node, context.origin.inputs
+    if not any(isinstance(value, SizeTensor) for value in inputs):
         return None
     known = [items for value in inputs if (items := items_of(value)) is not None]
     if len(known) < len(inputs):
@@ -113,9 +117,9 @@ def _from_sizes(site: Site) -> Any:
         case "Concat":
             return np.concatenate(known, node["axis"])
         case "Unsqueeze":
-            return np.expand_dims(x, tuple(site.origin.axes))  # type: ignore[arg-type]
-        case "Squeeze" if not rest or site.origin.axes:
-            return x.squeeze(tuple(site.origin.axes or ()) or None)
+            return np.expand_dims(x, tuple(context.origin.axes))  # type: ignore[arg-type]
+        case "Squeeze" if not rest or context.origin.axes:
+            return x.squeeze(tuple(context.origin.axes or ()) or None)
         case "Reshape":
             return x.reshape(rest[0].tolist())
         case "Transpose":
@@ -128,7 +132,7 @@ def _from_sizes(site: Site) -> Any:
         case "Equal":
             return np.frompyfunc(_equal, 2, 1)(x, rest[0])
         case name if name in _ARITHMETIC and len(rest) == 1 and not node.get("fmod"):
-            return np.frompyfunc(lambda a, b: _combine(site, a, b), 2, 1)(x, rest[0])
+            return np.frompyfunc(lambda a, b: _combine(context, a, b), 2, 1)(x, rest[0])
     return None
 
 
@@ -146,11 +150,11 @@ def _slice(
     return x[tuple(index)]
 
 
-def _is_natural(item: Item) -> bool:
-    return item.natural if isinstance(item, Size) else item >= 0
+def _is_natural(item: SizeItem) -> bool:
+    return item.natural if isinstance(item, SizeVariable) else item >= 0
 
 
-def _equal(a: Item, b: Item) -> bool:
+def _equal(a: SizeItem, b: SizeItem) -> bool:
     """Exporters ask whether a size is -1, to write `expand`."""
     if isinstance(a, int) and isinstance(b, int):
         return a == b
@@ -171,8 +175,8 @@ _ARITHMETIC: dict[str, tuple[str, Callable[[int, int], int]]] = {
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
-def _combine(site: Site, a: Item, b: Item) -> Item:
-    op_type = site.origin.op_type
+def _combine(context: PatternContext, a: SizeItem, b: SizeItem) -> SizeItem:
+    op_type = context.origin.op_type
     form, function = _ARITHMETIC[op_type]
     if isinstance(a, int) and isinstance(b, int):
         return function(a, b)
@@ -182,4 +186,6 @@ def _combine(site: Site, a: Item, b: Item) -> Item:
     if op_type == "Div" and natural:
         form = "{} // {}"
     natural = (natural and op_type != "Sub") or (op_type == "Max" and 0 in (a, b))
-    return site.define(Size("size", natural=natural), form.format(literal(a), literal(b)))
+    return context.define(
+        SizeVariable("size", natural=natural), form.format(literal(a), literal(b))
+    )
