@@ -7,6 +7,7 @@ from typing import Any
 import onnx.defs
 
 from tensorscope.onnx.lowering.registry import OLDEST, REVIEWED, find_schema, registered
+from tensorscope.onnx.ops.catalog import load_operators
 
 INTRODUCTION = f"""\
 # ONNX operators
@@ -48,6 +49,7 @@ def opsets(domain: str, name: str) -> str:
 
 
 def lines() -> Iterator[str]:
+    load_operators()
     yield INTRODUCTION
     standard = {(schema.domain, schema.name) for schema in onnx.defs.get_all_schemas()}
     known = {(domain, name) for domain, name in standard if domain in REVIEWED} | {*registered()}

@@ -3,36 +3,32 @@
 import os
 from pathlib import Path
 
-from tensorscope.errors import TensorscopeError, UsageError
+from tensorscope.errors import UsageError
+from tensorscope.record.paths import given_path
 
 
 def convert(path: str | os.PathLike[str], folder: str | os.PathLike[str]) -> Path:
     """Write `folder/model.py`, with the class `Model`, and `folder/weights.safetensors`.
 
-    Returns the path of model.py. Files of those names are replaced only if they are an earlier
-    conversion that has not been changed.
+    Args:
+        path: The ONNX file. Any external data must lie beside it.
+        folder: Where the files go. It is made if it is missing. Files of those names are replaced
+            only if they are an earlier conversion that has not been changed.
+
+    Returns:
+        The path of model.py.
+
+    Raises:
+        LoadError: If the file cannot be read, or has operators that are not supported.
+        UsageError: If it would overwrite your own or edited files.
+        SaveError: If the files cannot be written. The folder is then as it was.
 
     >>> ts.convert("encoder.onnx", "encoder/")
     >>> from encoder.model import Model
     >>> (hidden,) = Model()(input_ids=ids, attention_mask=mask)
     """
-    from tensorscope.codegen.output_folder import check_free, write
-    from tensorscope.onnx.convert.source import convert_model
-    from tensorscope.onnx.model_file import check_external_data, read_model
+    from tensorscope.onnx.convert.pipeline import convert_file
 
-    path, folder = _as_path(path, "an ONNX file"), _as_path(folder, "a folder")
-    try:
-        check_free(folder)
-        model = read_model(path)
-        check_external_data(model)
-        return write(convert_model(model, path.name), folder)
-    except OSError as error:
-        if isinstance(error, TensorscopeError):
-            raise
-        raise UsageError(f"Cannot write to the folder {folder}: {error.strerror}.") from error
-
-
-def _as_path(given: object, what: str) -> Path:
-    if not isinstance(given, str | os.PathLike):
-        raise UsageError(f"ts.convert takes the path of {what}, not a {type(given).__name__}.")
-    return Path(os.path.expanduser(given))
+    if not isinstance(path, str | os.PathLike):
+        raise UsageError(f"ts.convert takes the path of an ONNX file, not a {type(path).__name__}.")
+    return convert_file(given_path(path, "model.onnx"), given_path(folder, "model/"))

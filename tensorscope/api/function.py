@@ -1,9 +1,7 @@
 """A part of a traced model as a function of tensors."""
 
-import contextlib
 import os
 from collections.abc import Sequence
-from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -11,22 +9,21 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch import nn
 
-from tensorscope.codegen.names import Namespace
-from tensorscope.errors import SaveError, UsageError
-from tensorscope.extraction.assembly import FunctionParts, assemble, flattened
-from tensorscope.extraction.bodies import ModuleCopyBody
-from tensorscope.extraction.custom_gradient import GradientRule, call_with_gradient
-from tensorscope.extraction.regions import cluster_region, region_between
+from tensorscope.errors import UsageError
+from tensorscope.extraction.assembly import FunctionParts
+from tensorscope.extraction.custom_gradient import GradientRule
+from tensorscope.extraction.extracted import (
+    ExtractedModule,
+    call_function,
+    examples_of,
+    signature_of,
+    summary_of,
+)
 from tensorscope.extraction.signature import (
     Signature,
-    TensorSpec,
-    argument_findings,
-    binding_findings,
-    shape_of,
 )
 from tensorscope.record.findings import Finding
-from tensorscope.record.notation import counted
-from tensorscope.record.paths import file_to_write
+from tensorscope.session.extraction import function_parts
 from tensorscope.session.run import Run
 from tensorscope.views.function_view import function_html
 from tensorscope.views.report import Report, findings_text
@@ -34,9 +31,6 @@ from tensorscope.views.tables.trace_tables import findings_table
 
 if TYPE_CHECKING:
     import onnx
-
-# While `add_to` exports a function, the names of the local functions that it is to call.
-_LOCAL_NAMES: ContextVar[dict["Function", str]] = ContextVar("local_names")
 
 
 class ArgumentError(UsageError):
@@ -52,8 +46,15 @@ class ArgumentError(UsageError):
         return "\n\n".join([headline, *findings_text(self._found)])
 
 
-class Function(nn.Module):
-    """What `trace.extract` returns. It has its own copy of every weight that it uses.
+class Function(ExtractedModule):
+    """A part of a traced model that can be called, trained and exported. `trace.extract` makes it.
+
+    It is an `nn.Module` with its own copy of every weight that it uses.
+
+    Attributes:
+        name: The name that you gave, else the cluster's or the range of steps.
+        attributes: Its module, first and last step, mode, and the module's plain settings.
+        source: The traced ops as one module class.
 
     >>> block = trace.extract("transformer.h.3")
     >>> block(*block.example_inputs)
@@ -63,80 +64,53 @@ class Function(nn.Module):
     """If set, `gradient(inputs, outputs, output_gradients)` gives the gradients of the inputs."""
 
     def __init__(self, parts: FunctionParts) -> None:
-        super().__init__()
-        self.name, self.attributes = parts.name, parts.attributes
+        super().__init__(parts)
+        self.attributes = parts.attributes
         self.source: str = Report(parts.listing.source)
-        self.body, self.training, self.gradient = parts.body, parts.body.training, None
-        self._input_names = parts.listing.inputs
-        self._output_shapes = {
-            name: None if value.shape is None else tuple(value.shape)
-            for name, value in zip(parts.listing.outputs, parts.outputs, strict=True)
-        }
-        # As buffers, the examples and the outputs' dtypes follow `to`, `half` and the like.
-        self._examples = nn.Module()
-        tensors = (
-            *parts.examples,
-            *(torch.empty(0, dtype=x.dtype, device=x.device) for x in parts.outputs),
-        )
-        for index, tensor in enumerate(tensors):
-            self._examples.register_buffer(str(index), tensor, persistent=False)
-        self._closed = False
 
     @property
     def example_inputs(self) -> tuple[torch.Tensor, ...]:
         """The tensors that it got in the traced run."""
-        return self._tensors()[: len(self._input_names)]
+        return examples_of(self).inputs
 
     @property
     def signature(self) -> Signature:
         """The name, shape and dtype of each of its `inputs` and `outputs`."""
-        tensors, count = self._tensors(), len(self._input_names)
-        inputs = zip(self._input_names, tensors, strict=False)
-        outputs = zip(self._output_shapes.items(), tensors[count:], strict=True)
-        return Signature(
-            self.name,
-            tuple(TensorSpec(name, shape_of(x), x.dtype) for name, x in inputs),
-            tuple(TensorSpec(name, shape, x.dtype) for (name, shape), x in outputs),
-        )
+        return signature_of(self)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Takes its inputs by position or by name, and gives a tensor or a tuple of them."""
-        if wrong := list(binding_findings(self._input_names, args, kwargs)):
-            raise ArgumentError(self.name, wrong)
-        inputs = (*args, *(kwargs[name] for name in self._input_names[len(args) :]))
-        any_size = isinstance(self.body, ModuleCopyBody)
-        if wrong := self._faults(inputs, any_size):
-            raise ArgumentError(self.name, wrong)
-        is_local = self in _LOCAL_NAMES.get({}) and torch.compiler.is_exporting()
-        if is_local and not self._faults(inputs, any_size=False):
-            from tensorscope.extraction.onnx_export import call_of
+        """Takes its inputs by position or by name, and gives a tensor or a tuple of them.
 
-            return call_of(_LOCAL_NAMES.get()[self], self.signature, inputs)
-        try:
-            if self.gradient is None or not any(x.requires_grad for x in inputs):
-                return self.body(*inputs)
-            return call_with_gradient(self.body, inputs, self.gradient)
-        except Exception as error:
-            if wrong := self._faults(inputs, any_size=False):
-                raise ArgumentError(self.name, wrong) from error
-            raise
+        Args:
+            *args: Tensors, in the order of `signature.inputs`.
+            **kwargs: Tensors, by their names there.
+
+        Returns:
+            The only output, or a tuple in the order of `signature.outputs`.
+
+        Raises:
+            UsageError: If the arguments do not fit. Its `findings` has a row for each fault.
+        """
+        return call_function(self, args, kwargs, ArgumentError)
 
     def to_onnx(self, path: str | os.PathLike[str]) -> Path:
         """Write an ONNX model with this signature, and return its path.
 
+        Args:
+            path: The file, which is replaced if it exists. Missing folders are made.
+
+        Returns:
+            The file's path.
+
+        Raises:
+            UsageError: If torch cannot export one of its ops.
+            SaveError: If the file cannot be written. An earlier one is then as it was.
+
         >>> block.to_onnx("block.onnx")
         """
-        from tensorscope.extraction import onnx_export
+        from tensorscope.extraction.onnx_export import write_onnx
 
-        target = file_to_write(path, f"{self.name}.onnx")
-        if os.path.isdir(target):
-            raise UsageError(f"{target} is a folder. Name a file, such as {self.name}.onnx.")
-        program = self._export(None)
-        try:
-            onnx_export.save(program, target.resolve())
-        except OSError as error:
-            raise SaveError(f"{target} could not be written: {error.strerror}.") from error
-        return target
+        return write_onnx(self, path)
 
     def add_to(
         self,
@@ -147,30 +121,27 @@ class Function(nn.Module):
         """Define it as a local function of an ONNX model, unless it is one already, and return the
         definition. Given the names of values, also add a node that calls it.
 
+        Args:
+            model: The model to change, as `onnx.load` gives it.
+            inputs: For each input, the name of one of the model's values.
+            outputs: For each output, a new name.
+
+        Returns:
+            The function's definition, in the domain `tensorscope`.
+
+        Raises:
+            UsageError: If the names do not fit, or torch cannot export it at the model's opset.
+                The model is then as it was.
+
         >>> block.add_to(model, inputs=["x"], outputs=["y"])
         """
-        import onnx
+        from tensorscope.extraction.onnx_functions import add_to_model
 
-        from tensorscope.extraction import onnx_export
-
-        if not isinstance(model, onnx.ModelProto):
-            raise UsageError(
-                f"Expected an onnx.ModelProto, as onnx.load gives; got a {type(model).__name__}."
-            )
-        wiring = [[x] if isinstance(x, str) else list(x or ()) for x in (inputs, outputs)]
-        is_called = inputs is not None or outputs is not None
-        if is_called:
-            onnx_export.check_wiring(model.graph, self.signature, *wiring)
-        known = list(model.functions)
-        function = self._define(onnx_export.opset_of(model), known)
-        onnx_export.install(model, function, known)
-        if is_called:
-            onnx_export.add_call(model.graph, function.name, *wiring)
-        return function
+        return add_to_model(self, model, inputs, outputs)
 
     def close(self) -> None:
         """Free its weights and examples. It cannot be used after that."""
-        self.body, self._examples, self._closed = nn.Module(), nn.Module(), True
+        self.body, self.examples = nn.Module(), None
 
     def __enter__(self) -> Self:
         return self
@@ -179,60 +150,13 @@ class Function(nn.Module):
         self.close()
 
     def __repr__(self) -> str:
-        return f"Function {self.name}, closed" if self._closed else f"Function {self.signature}"
+        is_closed = self.examples is None
+        return f"Function {self.name}, closed" if is_closed else f"Function {self.signature}"
 
     def _repr_html_(self) -> str | None:
-        if self._closed:
+        if self.examples is None:
             return None
-        facts = [
-            counted(sum(x.numel() for x in self.parameters()), "parameter"),
-            str(self._tensors()[0].device),
-            "train mode" if self.training else "eval mode",
-            "runs a copy of the module" if isinstance(self.body, ModuleCopyBody) else "fixed sizes",
-        ]
-        return function_html(self.signature, facts, self.attributes, self.source)
-
-    def _tensors(self) -> tuple[torch.Tensor, ...]:
-        if self._closed:
-            raise UsageError(f"{self.name} has been closed. Extract it again.")
-        return tuple(self._examples.buffers())
-
-    def _faults(self, inputs: Sequence[Any], any_size: bool) -> list[Finding]:
-        triples = zip(self._input_names, inputs, self.example_inputs, strict=True)
-        return [
-            found
-            for name, given, example in triples
-            for found in argument_findings(name, given, example, any_size)
-        ]
-
-    def _export(self, opset: int | None) -> Any:
-        from tensorscope.extraction.onnx_export import export
-
-        signature, examples = self.signature, self.example_inputs
-        if isinstance(self.body, ModuleCopyBody):
-            # The exporter cannot follow a module that reads values, even if those are only sizes.
-            with contextlib.suppress(UsageError):
-                return export(self.body, signature, examples, opset)
-            return export(flattened(self.body, examples, self.name), signature, examples, opset)
-        return export(self.body, signature, examples, opset)
-
-    def _define(self, opset: int | None, known: list["onnx.FunctionProto"]) -> "onnx.FunctionProto":
-        from tensorscope.extraction import onnx_export
-
-        inner = [x for x in self.body.modules() if isinstance(x, Function)]
-        token = _LOCAL_NAMES.set({x: x._define(opset, known).name for x in inner})
-        try:
-            program = self._export(opset)
-        finally:
-            _LOCAL_NAMES.reset(token)
-        exported = program.model_proto
-        if opset not in (None, written := onnx_export.opset_of(exported)):
-            raise UsageError(
-                f"The model has opset {opset}, and torch can only write {self.name} in {written}. "
-                "Convert the model first, with onnx.version_converter."
-            )
-        known += [x for x in exported.functions if x not in known]
-        return onnx_export.as_function(exported, self.name, known)
+        return function_html(self.signature, summary_of(self), self.attributes, self.source)
 
 
 def extract(
@@ -242,16 +166,5 @@ def extract(
     outputs: Sequence[int] | None,
     name: str | None,
 ) -> Function:
-    replayer, record = run.require_replayer(), run.record
-    if not record.suspended:
-        run.require_finished("extract")
-    if name is not None and not (isinstance(name, str) and name.isidentifier()):
-        raise UsageError(f"`name` must be a name in Python, such as 'block_3'; got {name!r}.")
-    if inputs is None and outputs is None:
-        region = cluster_region(record, "" if cluster is None else cluster, run.name)
-    elif cluster is None:
-        region = region_between(record, inputs, outputs)
-    else:
-        raise UsageError("Give either a cluster, or steps as `inputs` and `outputs`, not both.")
-    title = f"module_{region.title}" if region.title[:1].isdigit() else region.title
-    return Function(assemble(replayer, region, name or Namespace().claim(title)))
+    """What `trace.extract` returns for these arguments."""
+    return Function(function_parts(run, cluster, inputs, outputs, name))

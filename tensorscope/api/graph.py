@@ -1,7 +1,6 @@
 """A model's structure, as its user sees it."""
 
 import functools
-import operator
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -10,21 +9,17 @@ from typing import TYPE_CHECKING, Self
 import pandas as pd
 
 from tensorscope.api.live import Live
-from tensorscope.errors import MissingKeyError, UsageError
-from tensorscope.graph import document, lookup
+from tensorscope.graph import document, lookup, queries
 from tensorscope.graph.explorer import Explorer
 from tensorscope.graph.inlining import inlined
-from tensorscope.graph.wiring import Edge, edges_of, neighbours_of
+from tensorscope.graph.wiring import Edge, edges_of
 from tensorscope.record.graph import Mark, Structure
-from tensorscope.record.notation import suggestion
 from tensorscope.views.graph_outline import outline_html, outline_text
 from tensorscope.views.graph_page import graph_page, write_page
 from tensorscope.views.tables import graph_tables
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
-
-_MAX_SUGGESTED_FROM = 5000  # names
 
 
 class Graph(Live):
@@ -63,26 +58,41 @@ class Graph(Live):
     def find(self, pattern: str) -> pd.DataFrame:
         """The rows of `nodes` whose name or op fits a glob, or that lie in a cluster that does.
 
+        Args:
+            pattern: A glob, as for a hook. An exact name of a node or cluster wins over it.
+
+        Returns:
+            A table with the columns of `nodes`.
+
         >>> graph.find("*.attn:softmax")
         """
-        if not isinstance(pattern, str):
-            kind = type(pattern).__name__
-            raise UsageError(f"A pattern is a string such as '*.attn', not a {kind}.")
-        return self._rows(lookup.matching(self._structure, pattern))
+        return queries.matching_rows(
+            self._structure, self._table(graph_tables.nodes_table), pattern
+        )
 
     def neighbours(self, name: str | int) -> pd.DataFrame:
         """The rows of `nodes` that feed a node or cluster, with "in" as their `direction`, and
         those that it feeds, with "out". A number means that row of `nodes`.
 
+        Args:
+            name: The name of a node or a cluster, or the number of a row of `nodes`.
+
+        Returns:
+            A table with `direction` and then the columns of `nodes`.
+
+        Raises:
+            UsageError: If there is no such node or cluster. It is also a `KeyError`.
+
         >>> graph.neighbours("transformer.h.3").query("direction == 'in'")
         """
-        before, after = neighbours_of(self._inside(name), self._edges)
-        rows = pd.concat([self._rows(before), self._rows(after)])
-        rows.insert(0, "direction", ["in"] * len(before) + ["out"] * len(after))
-        return rows
+        nodes = self._table(graph_tables.nodes_table)
+        return queries.neighbour_rows(self._structure, nodes, self._edges, name)
 
     def inlined(self) -> Self:
         """The same graph with a cluster in place of each subgraph of an If, Loop or Scan.
+
+        Returns:
+            A new graph that has no subgraphs.
 
         >>> graph.inlined().clusters
         """
@@ -90,6 +100,9 @@ class Graph(Live):
 
     def plot(self) -> "Figure":
         """A Plotly icicle of the clusters. A click drills into one.
+
+        Returns:
+            A figure whose tiles are sized by nodes, parameters, time or memory.
 
         >>> graph.plot()
         """
@@ -100,6 +113,9 @@ class Graph(Live):
     def to_json(self) -> str:
         """Strict JSON, from which `Graph.from_json` makes an equal graph.
 
+        Returns:
+            The text, in which a NaN is written {"float": "nan"}.
+
         >>> Path("graph.json").write_text(graph.to_json())
         """
         return document.to_json(self._structure, self._marks)
@@ -108,6 +124,15 @@ class Graph(Live):
     def from_json(cls, text: str | bytes) -> Self:
         """The graph that `to_json` described.
 
+        Args:
+            text: What `to_json` returned.
+
+        Returns:
+            A graph equal to the original.
+
+        Raises:
+            LoadError: If the text is no graph, is damaged, or comes from a newer Tensorscope.
+
         >>> ts.Graph.from_json(Path("graph.json").read_text())
         """
         return cls(*document.from_json(text))
@@ -115,17 +140,25 @@ class Graph(Live):
     def to_html(self, path: str | os.PathLike[str]) -> Path:
         """Write the explorer as one file that works offline, and return its path.
 
+        Args:
+            path: The file, which is replaced if it exists. Missing folders are made.
+
+        Returns:
+            The file's path.
+
+        Raises:
+            UsageError: If the graph has more than 200,000 nodes.
+            SaveError: If the file cannot be written. An earlier one is then as it was.
+
         >>> graph.to_html("model.html")
         """
-        nodes = sum(len(level.nodes) for level in self._structure.with_subgraphs())
-        return write_page(path, graph_page(self._structure.name, nodes, self._explorer))
+        page = graph_page(self._structure.name, lookup.node_count(self._structure), self._explorer)
+        return write_page(path, page)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Graph):
             return NotImplemented
-        # As documents, in which NaN equals NaN.
-        mine, theirs = (document.to_document(x._structure, x._marks) for x in (self, other))
-        return mine == theirs
+        return self._explorer.to_document() == explorer_of(other).to_document()
 
     def __repr__(self) -> str:
         return outline_text(self._explorer)
@@ -141,24 +174,6 @@ class Graph(Live):
         if build not in self._tables:
             self._tables[build] = build(self._structure)
         return self._tables[build]
-
-    def _rows(self, names: Iterable[str]) -> pd.DataFrame:
-        nodes = self._table(graph_tables.nodes_table)
-        return nodes[nodes["name"].isin(set(names))].copy()
-
-    def _inside(self, name: str | int) -> set[str]:
-        names = self._table(graph_tables.nodes_table)["name"]
-        if isinstance(name, str):
-            if (found := lookup.named_exactly(self._structure, name)) is not None:
-                return found
-            known = [*self.clusters["name"][:_MAX_SUGGESTED_FROM], *names[:_MAX_SUGGESTED_FROM]]
-            advice = suggestion(name, known) or " graph.find() takes a glob."
-            raise MissingKeyError(f"No node or cluster is called {name!r}.{advice}")
-        try:
-            return {names.iloc[operator.index(name)]}
-        except (TypeError, IndexError):
-            count = f"{len(names):,}"
-            raise MissingKeyError(f"There is no node {name!r}: this graph has {count}.") from None
 
 
 def explorer_of(graph: Graph) -> Explorer:

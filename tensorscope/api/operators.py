@@ -1,20 +1,11 @@
 """Users' own ONNX operators."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tensorscope.errors import LoadError, UsageError
-from tensorscope.onnx.lowering import registry
-from tensorscope.onnx.lowering.node import OpNode, RefusalError
-from tensorscope.onnx.lowering.symbols import Symbol
+from tensorscope.onnx.lowering.user_operators import user_operator
 
 _Writer = TypeVar("_Writer", bound=Callable[..., Any])
-
-_CONTRACT = (
-    "It writes code and is given no tensors: return text such as f'{x}.relu()', or "
-    "node.call(function, x)."
-)
 
 
 def operator(
@@ -22,37 +13,24 @@ def operator(
 ) -> Callable[[_Writer], _Writer]:
     """Register a function that writes an ONNX operator as PyTorch.
 
-    It takes the node and then the node's inputs, None for an absent one, and returns an
-    expression, or a tuple with one for each output. `since` and `until` are the first and last
-    opset that it is right for. Where two functions apply, the later one wins.
+    The function takes the node and then the node's inputs, None for an absent one. It returns an
+    expression, or a tuple with one for each output. Where two functions apply, the later one wins,
+    and yours wins over a built-in one.
+
+    Args:
+        *op_types: The names of the operators that it writes.
+        domain: Their domain. The default is the standard's.
+        since: The first opset of that domain that it is right for.
+        until: The last such opset.
+
+    Returns:
+        A decorator, which returns the function unchanged.
+
+    Raises:
+        UsageError: If no operator is named.
 
     >>> @ts.operator("ScaledTanh", domain="my.ops")
     ... def scaled_tanh(node, x):
     ...     return f"{x}.tanh() * {node.literal(node['scale'])}"
     """
-    if not op_types or not all(isinstance(op_type, str) for op_type in op_types):
-        raise UsageError('Name the operator, as in @ts.operator("Swish", domain="my.ops").')
-
-    def register(write: _Writer) -> _Writer:
-        registry.operator(*op_types, domain=domain, since=since, until=until)(_guarded(write))
-        return write
-
-    return register
-
-
-def _guarded(write: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(write)
-    def guarded(node: OpNode, *inputs: Symbol | None) -> Any:
-        subject = f"The function for {node.op_type}"
-        try:
-            results = write(node, *inputs)
-        except RefusalError:
-            raise
-        except Exception as error:
-            raise LoadError(f"{subject} raised {error!r}. {_CONTRACT}") from error
-        for result in results if isinstance(results, tuple | list) else [results]:
-            if not isinstance(result, str | Symbol | None):
-                raise LoadError(f"{subject} returned a {type(result).__name__}. {_CONTRACT}")
-        return results
-
-    return guarded
+    return user_operator(op_types, domain, since, until)

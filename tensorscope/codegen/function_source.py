@@ -8,16 +8,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensorscope.codegen.lines import IMPORTS, names_in
 from tensorscope.errors import UsageError
-
-IMPORTS = {
-    "itertools": "import itertools",
-    "math": "import math",
-    "torch": "import torch",
-    "F": "import torch.nn.functional as F",
-    "nn": "from torch import nn",
-}
-"""What any expression may use."""
 
 
 @dataclass
@@ -35,11 +27,6 @@ def preamble(names: set[str], functions: Iterable[Callable[..., Any]]) -> Preamb
         if function.__name__ in names:
             _copy(function, result)
     return result
-
-
-def names_in(tree: ast.AST) -> set[str]:
-    """Every plain name in some code."""
-    return {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
 
 
 def _copy(function: Callable[..., Any], into: Preamble) -> None:
@@ -60,7 +47,7 @@ def _read(function: Callable[..., Any]) -> tuple[str, list[str]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             bound.add(node.id)
-    return source, sorted((names_in(tree) - bound) & function.__globals__.keys())
+    return source, sorted((names_in(source) - bound) & function.__globals__.keys())
 
 
 def _provide(name: str, thing: Any, user: Callable[..., Any], into: Preamble) -> None:

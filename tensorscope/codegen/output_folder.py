@@ -1,54 +1,79 @@
-"""Writes a conversion's two files, and never over anything that cannot be made again."""
+"""Writes a script and its tensors, and never over anything that cannot be made again."""
 
 import hashlib
-import tempfile
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from tensorscope.errors import LoadError, UsageError
-from tensorscope.onnx.convert.source import WEIGHTS, Converted
-
-CODE = "model.py"
-
-
-def check_free(folder: Path) -> None:
-    """Raises unless the files are absent, or are a conversion that nobody has changed since."""
-    code, weights = folder / CODE, folder / WEIGHTS
-    if code.is_file() and _noted_digest(weights) == _digest(code.read_bytes()):
-        return
-    if found := [str(path) for path in (code, weights) if path.exists() or path.is_symlink()]:
-        raise UsageError(
-            f"Converting would overwrite {' and '.join(found)}, which may hold your own work. "
-            "Choose another folder, or move the files away."
-        )
+from tensorscope.codegen.staging import nearest_existing, staged
+from tensorscope.errors import UsageError
+from tensorscope.record.notation import listed
 
 
-def write(converted: Converted, folder: Path) -> Path:
-    """Both files are complete before either takes its place."""
-    code = converted.source.encode()
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".converting-") as scratch:
-        new_code, new_weights = Path(scratch, CODE), Path(scratch, WEIGHTS)
-        new_code.write_bytes(code)
-        try:
-            save_file(dict(converted.state), new_weights, {CODE: _digest(code)})
-        except (SafetensorError, KeyError) as error:
-            raise LoadError(f"safetensors could not store the weights: {error}") from error
-        new_weights.chmod(new_code.stat().st_mode)  # safetensors lets only the owner read
-        new_weights.replace(folder / WEIGHTS)
-        return new_code.replace(folder / CODE)
+@dataclass(frozen=True)
+class GeneratedFiles:
+    """The contents of a script and of the safetensors file that it loads."""
+
+    source: str
+    tensors: Mapping[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    """Where generated files go. The tensors' file notes the script's hash, which shows an edit.
+
+    Attributes:
+        subject: What an error calls the files, such as "The reproducer".
+    """
+
+    path: Path
+    script_name: str
+    tensors_name: str
+    subject: str
+
+    def check_free(self) -> None:
+        """Raises unless the files are absent, or are ours and nobody has changed them since."""
+        if not os.path.isdir(nearest := nearest_existing(self.path)):
+            raise UsageError(f"Cannot write to the folder {self.path}: {nearest} is a file.")
+        files = self.path / self.script_name, self.path / self.tensors_name
+        if (found := [x for x in files if os.path.lexists(x)]) and not _is_unchanged(*files):
+            raise UsageError(
+                f"{self.subject} would overwrite {listed(found)}, which you may have written or "
+                "edited. Choose another folder, or move the files away."
+            )
+
+    def write(self, files: GeneratedFiles, verify: Callable[[Path], None] | None = None) -> Path:
+        """Returns the script's path. `verify` gets the script first, and may raise to stop."""
+        code = files.source.encode()
+        with staged(self.path, self.subject) as staging:
+            script, tensors = staging / self.script_name, staging / self.tensors_name
+            script.write_bytes(code)
+            try:
+                save_file(dict(files.tensors), tensors, {self.script_name: _digest(code)})
+            except KeyError as error:
+                raise OSError(f"safetensors cannot store {error}") from error
+            except SafetensorError as error:
+                raise OSError(str(error)) from error
+            tensors.chmod(script.stat().st_mode)  # safetensors lets only the owner read
+            if verify:
+                verify(script)
+            self.check_free()
+        return self.path / self.script_name
+
+
+def _is_unchanged(script: Path, tensors: Path) -> bool:
+    """Whoever saves trained weights over the file drops its note."""
+    try:
+        with safe_open(tensors, "pt") as file:
+            return _digest(script.read_bytes()) in (file.metadata() or {}).values()
+    except (OSError, SafetensorError):
+        return False
 
 
 def _digest(code: bytes) -> str:
     return hashlib.sha256(code).hexdigest()
-
-
-def _noted_digest(weights: Path) -> str | None:
-    """Whoever saves trained weights over the file drops this note."""
-    try:
-        with safe_open(weights, "pt") as file:
-            return (file.metadata() or {}).get(CODE)
-    except (OSError, SafetensorError):
-        return None

@@ -1,4 +1,4 @@
-"""Makes the parts of a function from a region, and checks that they repeat the run."""
+"""Makes the parts of a function from a region, and checks that they reproduce the run."""
 
 import sys
 from collections.abc import Sequence
@@ -22,6 +22,7 @@ from tensorscope.extraction.regions import Region, cluster_region
 from tensorscope.extraction.statements import OpStatement, Variable, copied, needed, outside
 from tensorscope.hooks.edits import Edits
 from tensorscope.hooks.kept import Budget
+from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import listed, shortened
 from tensorscope.record.steps import Value
 from tensorscope.replay.isolation import rehearsal
@@ -62,8 +63,8 @@ def assemble(replayer: Replayer, region: Region, name: str) -> FunctionParts:
         parts = _with_generated_body(name, recorder, needed(statements, outputs), outputs)
         if how := _difference(parts, recorder):
             raise ReplayError(
-                f"The ops of {region.title} alone do not repeat it: {how}. Something that is no "
-                "torch op takes part, such as a write through NumPy."
+                f"The ops of {region.title} alone do not reproduce its result: {how}. Something "
+                "that is no torch op takes part, such as a write through NumPy."
             )
     return parts
 
@@ -209,7 +210,7 @@ def _difference(parts: FunctionParts, recorder: RegionRecorder) -> str:
                 entry.rng.restore()
             results = main_tensors(parts.body(*parts.examples))
     except Exception as error:
-        return f"they raise {type(error).__name__}: {shortened(str(error), 200)}"
+        return f"they raise {type(error).__name__}: {shortened(message_of(error), 200)}"
     if [x.shape for x in results if not x.is_nested] != [
         x.shape for x in parts.outputs if x.shape is not None
     ]:

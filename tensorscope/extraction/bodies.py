@@ -2,8 +2,6 @@
 
 import copy
 import functools
-import hashlib
-import linecache
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -11,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from tensorscope.codegen.compiling import executed
 from tensorscope.extraction.listing import FunctionListing
 from tensorscope.extraction.statements import Variable, copied
 from tensorscope.torch_compat.global_state import Modes
@@ -96,10 +95,6 @@ def copy_of(module: nn.Module) -> nn.Module | None:
 
 @functools.lru_cache(maxsize=256)
 def _compiled_forward(source: str, class_name: str) -> Callable[..., Any]:
-    """Steps and tracebacks show the listing's lines."""
-    file = f"<{class_name} {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
-    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
-    namespace: dict[str, Any] = {"__name__": "extracted"}
-    exec(compile(source, file, "exec"), namespace)
+    namespace, _ = executed(source, class_name)
     forward: Callable[..., Any] = namespace[class_name].forward
     return forward

@@ -1,27 +1,30 @@
 """The source of an extracted function: one module class that needs torch alone."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from tensorscope.codegen.names import Namespace
+from tensorscope.codegen.expressions import Code
+from tensorscope.codegen.lines import (
+    comment,
+    import_lines,
+    method,
+    module_class,
+    names_in,
+    source_file,
+)
+from tensorscope.codegen.names import MODULE_ATTRIBUTES, Identifiers, camel_case
 from tensorscope.extraction.lines import (
-    IMPORTS,
-    INDENT,
     LineInContext,
     VariableNames,
-    assignment,
-    comment,
     contexts,
     in_blocks,
     location_text,
 )
 from tensorscope.extraction.statements import OpStatement, Variable, outside
-from tensorscope.extraction.torch_calls import Code, TorchCallWriter
-from tensorscope.record.notation import shape_text
+from tensorscope.extraction.torch_calls import TorchCallWriter
 from tensorscope.torch_compat.nesting import mapped
 
 _FACTORIES = {"arange", "empty", "eye", "full", "linspace", "logspace", "ones", "zeros", "rand"}
@@ -46,7 +49,7 @@ def write_listing(
     outputs: Sequence[Variable],
 ) -> FunctionListing:
     """`path` is that of the cluster, which the names of its weights need not repeat."""
-    names, members = VariableNames("device"), Namespace([*dir(torch.nn.Module()), "forward"])
+    names, members = VariableNames("device"), Identifiers(MODULE_ATTRIBUTES)
     captured = [x for x in outside(statements, outputs) if x not in inputs]
     state = {members.claim(x.hint.removeprefix(f"{path}.")): x for x in captured}
     names.update({variable: f"self.{key}" for key, variable in state.items()})
@@ -66,21 +69,13 @@ def write_listing(
     anchor = next(iter([*inputs, *captured]), None)
     body = list(_forward(statements, inputs, anchor, writer))
     body.append(f"return {', '.join(names[variable] for variable in outputs)}")
-    setup = [f"self.{key} = {_declaration(variable)}" for key, variable in state.items()]
+    setup = [f"self.{key} = {_declaration(variable, writer)}" for key, variable in state.items()]
     setup += [f"self.{key} = None  {comment(repr(x), 60)}" for key, x in objects.items()]
 
-    class_name = Namespace().claim("".join(x[:1].upper() + x[1:] for x in name.split("_")))
-    methods = [("__init__(self)", ["super().__init__()", *setup])] if setup else []
-    methods.append((f"forward({', '.join(['self', *parameters])})", body))
-    members_text = "\n".join(
-        f"{INDENT}def {head}:\n" + "".join(f"{INDENT * 2}{line}\n" for line in lines)
-        for head, lines in methods
-    )
-    text = f"class {class_name}(nn.Module):\n{members_text}"
-    imports = "\n".join(line for key, line in IMPORTS.items() if re.search(rf"\b{key}\.", text))
-    return FunctionListing(
-        f"{imports}\n\n\n{text}", class_name, parameters, (*results,), state, objects
-    )
+    class_name = Identifiers().claim(camel_case(name))
+    lines = module_class(class_name, method("forward", parameters, body), init=setup)
+    source = source_file(import_lines(names_in("\n".join(lines))), lines)
+    return FunctionListing(source, class_name, parameters, (*results,), state, objects)
 
 
 def _forward(
@@ -101,29 +96,27 @@ def _forward(
         opened = contexts(statement.modes, grad)
         if last != (last := statement.step.module or location_text(statement.step)) and last:
             lines.append(LineInContext(comment(location_text(statement.step)), opened))
-        lines.append(LineInContext(assignment(statement, writer), opened))
+        lines.append(LineInContext(writer.statement(statement), opened))
     yield from in_blocks(lines)
 
 
-def _placed(statement: OpStatement, home: torch.device) -> OpStatement:
+def _placed(statement: OpStatement, device: torch.device) -> OpStatement:
     def follow(item: torch.device | str) -> object:
-        return Code("device") if str(item) in (str(home), home.type) else item
+        return Code("device") if str(item) in (str(device), device.type) else item
 
     kinds = (torch.device, str)
     args, kwargs = arguments = mapped(statement.arguments, kinds, follow, objects=False)
     is_factory = statement.step.op in _FACTORIES and not statement.reads
-    at_home = all(variable.value.device == home for variable in statement.makes)
-    if is_factory and at_home and kwargs.get("device") is None:
+    is_on_device = all(variable.value.device == device for variable in statement.makes)
+    if is_factory and is_on_device and kwargs.get("device") is None:
         arguments = args, kwargs | {"device": Code("device")}
     return (
         statement if arguments is statement.arguments else replace(statement, arguments=arguments)
     )
 
 
-def _declaration(variable: Variable) -> str:
-    value = variable.value
-    dtype = "" if value.dtype is torch.float32 else f", dtype={value.dtype}"
-    empty = f"torch.empty({shape_text(value.shape or ())}{dtype})"
+def _declaration(variable: Variable, writer: TorchCallWriter) -> str:
+    empty = writer.empty_tensor(variable.value.shape or (), variable.value.dtype)
     if variable.captured and variable.captured.origin == "parameter":
         frozen = "" if variable.captured.requires_grad else ", requires_grad=False"
         return f"nn.Parameter({empty}{frozen})"

@@ -226,7 +226,7 @@ class OpRecorder(Observer):
         self._by_memory[_memory_key(tensor)] = weakref.ref(tensor), variable
 
     def _same_elements(self, value: Value, tensor: torch.Tensor) -> Variable | None:
-        """Once TorchScript is warm, its ops get detached aliases of the tensors that it was given."""
+        """Once TorchScript is warm, its ops get detached aliases of its arguments."""
         same, variable = self._by_memory.get(_memory_key(tensor), (lambda: None, None))
         is_unknown = value.step is None and not value.origin and not value.replaced_at
         return variable if is_unknown and same() is not None else None

@@ -3,37 +3,32 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 import torch
-from torch.fx.immutable_collections import immutable_list
 
-from tensorscope.extraction.statements import Variable
+from tensorscope.codegen.expressions import Code, ExpressionWriter
+from tensorscope.extraction.statements import OpStatement, Variable
 from tensorscope.tracing.observer import Arguments
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "floordiv": "//"}
 _OPERATORS |= {"mod": "%", "pow": "**", "matmul": "@", "and": "&", "or": "|", "xor": "^"}
 _OPERATORS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _NAMESPACES = ("F", "torch", "torch.linalg", "torch.special", "torch.fft", "torch.sparse")
-_PLAIN = (type(None), bool, int, str, bytes, range, torch.dtype, torch.layout, torch.memory_format)
-
-
-class Code(str):
-    """Text that stands in the arguments as it is."""
-
-    __slots__ = ()
 
 
 @dataclass(frozen=True)
-class TorchCallWriter:
-    name: Callable[[Variable], str]
-    other: Callable[[Any], str]  # for whatever has no literal
+class TorchCallWriter(ExpressionWriter):
+    """Writes recorded calls as a person would: `x @ y`, `x.relu()`, `F.linear(x, weight)`."""
 
-    def call(self, func: Any, arguments: Arguments) -> str:
+    name: Callable[[Variable], str]
+    foreign: Callable[[Any], str]  # for whatever is neither data nor torch's own
+
+    def torch_call(self, func: Any, arguments: Arguments) -> str:
         args, kwargs = arguments
         kwargs = _without_defaults(func, kwargs)
         name = str(getattr(func, "__name__", ""))
@@ -43,51 +38,37 @@ class TorchCallWriter:
                 attribute = getattr(func.__self__, "fget", func.__self__).__name__
                 return " = ".join([f"{subject}.{attribute}", *map(self.literal, args[1:])])
             if method := _method_name(func):
-                as_operator = None if kwargs else self._as_operator(method, subject, args[1:])
-                return as_operator or f"{subject}.{method}({self.arguments(args[1:], kwargs)})"
+                short = None if kwargs else self._as_operator(method, subject, args[1:])
+                return short or self.call(f"{subject}.{method}", *args[1:], **kwargs)
         is_custom = isinstance(func, type) and issubclass(func, torch.autograd.Function)
-        callee = f"{self.other(func)}.apply" if is_custom else self.literal(func)
-        return f"{callee}({self.arguments(args, kwargs)})"
+        callee = f"{self.foreign(func)}.apply" if is_custom else self.literal(func)
+        return self.call(callee, *args, **kwargs)
 
-    def arguments(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
-        keywords = (
-            f"{key}={self.literal(x)}" if key.isidentifier() else f"**{self.literal({key: x})}"
-            for key, x in kwargs.items()
-        )
-        return ", ".join([*map(self.literal, args), *keywords])
+    def statement(self, statement: OpStatement) -> str:
+        """`y = x.relu()`, or `x.relu_()` where the op gives nothing new."""
 
-    def literal(self, item: Any) -> str:
+        def target(result: object) -> object:
+            if isinstance(result, tuple | list):
+                return tuple(map(target, result))
+            is_new = isinstance(result, Variable) and result not in statement.reads
+            return result if is_new else Code("_")
+
+        call = self.torch_call(statement.func, statement.arguments)
+        if set(statement.makes) <= set(statement.reads):
+            return call
+        return self.assignment(target(statement.result), call)
+
+    def other(self, item: Any) -> str:
         kind = type(item)
         if kind is Variable:
             return self.name(item)
-        if kind is Code:
-            return str(item)
-        if kind in _PLAIN:
-            return repr(item)
-        if item is ...:
-            return "..."
-        if kind is float:
-            return repr(item).replace("inf", "torch.inf").replace("nan", "torch.nan")
         if isinstance(item, np.generic):
             return self.literal(item.item())
-        if kind is complex:
-            return f"complex({self.arguments((item.real, item.imag), {})})"
-        if kind is torch.device:
-            return f"torch.device({str(item)!r})"
-        if kind in (tuple, torch.Size):
-            return f"({self.arguments(item, {})}{',' if len(item) == 1 else ''})"
-        if kind in (list, immutable_list):
-            return f"[{self.arguments(item, {})}]"
-        if kind is dict:
-            pairs = (f"{self.literal(key)}: {self.literal(x)}" for key, x in item.items())
-            return f"{{{', '.join(pairs)}}}"
-        if kind is slice:
-            return f"slice({self.arguments((item.start, item.stop, item.step), {})})"
         if kind.__module__ == "torch.return_types":
-            return f"torch.return_types.{kind.__name__}({self.literal(tuple(item))})"
+            return self.call(f"torch.return_types.{kind.__name__}", tuple(item))
         if isinstance(item, tuple) and hasattr(kind, "_fields") and (path := torch_path(kind)):
-            return f"{path}({self.arguments(item, {})})"
-        return (callable(item) and torch_path(item)) or self.other(item)
+            return self.call(path, *item)
+        return (callable(item) and torch_path(item)) or self.foreign(item)
 
     def _as_operator(self, method: str, subject: str, args: tuple[Any, ...]) -> str | None:
         stem = method.strip("_") if method.startswith("__") else method
@@ -99,7 +80,7 @@ class TorchCallWriter:
             return {"neg": f"-{subject}", "invert": f"~{subject}"}.get(stem)
         if len(args) > 1 or not isinstance(args[0], Variable | int | float):
             return None  # given anything else, an operator fails in other words
-        other = self.literal(args[0])
+        other: str = self.literal(args[0])
         if stem in _OPERATORS:
             return f"{subject} {_OPERATORS[stem]} {other}"
         if method.startswith("__r") and stem[1:] in _OPERATORS:

@@ -14,6 +14,7 @@ from tensorscope.errors import MissingKeyError, UsageError
 from tensorscope.graph.boxes import Box
 from tensorscope.graph.captions import identity, name_of
 from tensorscope.graph.details import details
+from tensorscope.graph.document import to_document
 from tensorscope.graph.drawing import Drawing
 from tensorscope.graph.levels import heading, level
 from tensorscope.record.collector import collector_paused
@@ -28,7 +29,7 @@ _MIN_WRAPPER_SHARE = 0.75
 
 
 class Explorer:
-    """It does no work until it is asked."""
+    """Answers the front end's questions about one graph. It does no work until it is asked."""
 
     def __init__(self, structure: Structure, marks: Sequence[Mark] = ()) -> None:
         self._structure = structure
@@ -38,6 +39,10 @@ class Explorer:
     @functools.cached_property
     def drawing(self) -> Drawing:
         return Drawing(self._structure, self._marks)
+
+    def to_document(self) -> dict[str, Any]:
+        """Its graph as plain data, in which NaN equals NaN."""
+        return to_document(self._structure, self._marks)
 
     def answer(self, method: str, params: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """`overview`; `levels` of some `ids`; `details` of an `id`; `locate` an `id`, a `node`

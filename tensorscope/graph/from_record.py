@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tensorscope.codegen.names import graph_names
 from tensorscope.graph.attributes import attributes_of
-from tensorscope.graph.naming import Unique
 from tensorscope.graph.stored import attachment_of
 from tensorscope.record.collector import collector_paused
 from tensorscope.record.graph import Attachment, Cluster, Node, Port, Structure
@@ -38,7 +38,7 @@ class _RunGraphBuilder:
     def __init__(self, record: Record, parameters: Sequence[Attachment]) -> None:
         self.nodes: list[Node] = []
         self.inputs: dict[Value, Port] = {}
-        self._unique = Unique("")
+        self._unique = graph_names([""]).claim
         calls = record.calls
         if calls and _is_whole_run(calls[0], record):
             calls = calls[1:]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tensorscope.graph.naming import Unique
+from tensorscope.codegen.names import UniqueNames, graph_names
 from tensorscope.record.graph import Cluster, Node, Structure
 
 ARGUMENTS = "Arguments"  # the op of the node that stands for a subgraph's inputs
@@ -16,7 +16,7 @@ def inlined(structure: Structure) -> Structure:
     levels = list(structure.with_subgraphs())
     if len(levels) == 1:
         return structure
-    inliner = _Inliner(structure, Unique(*(x.name for level in levels for x in level.nodes)))
+    inliner = _Inliner(structure, graph_names(x.name for level in levels for x in level.nodes))
     inliner.add_nodes(structure, {x.name: x.name for x in structure.clusters}, "")
     return replace(
         structure,
@@ -27,11 +27,11 @@ def inlined(structure: Structure) -> Structure:
 
 
 class _Inliner:
-    def __init__(self, top: Structure, node_names: Unique) -> None:
+    def __init__(self, top: Structure, node_names: UniqueNames) -> None:
         self.nodes: list[Node] = []
         self.clusters = {x.name: x for x in top.clusters}
         self._node_names = node_names
-        self._cluster_names = Unique("", *self.clusters)
+        self._cluster_names = graph_names(["", *self.clusters])
 
     def add_nodes(self, level: Structure, renamed: Mapping[str, str], top: str) -> None:
         for node in level.nodes:
@@ -59,11 +59,11 @@ class _Inliner:
                 parent = renamed.get(cluster.parent, top)
                 renamed[cluster.name] = self._add_cluster(replace(cluster, parent=parent))
         if subgraph.inputs:
-            name = self._node_names(f"{top}:arguments")
+            name = self._node_names.claim(f"{top}:arguments")
             self.nodes.append(Node(name, ARGUMENTS, top, owner.inputs, subgraph.inputs))
         self.add_nodes(subgraph, renamed, top)
 
     def _add_cluster(self, cluster: Cluster) -> str:
-        name = self._cluster_names(cluster.name)
+        name = self._cluster_names.claim(cluster.name)
         self.clusters[name] = replace(cluster, name=name)
         return name

@@ -25,6 +25,10 @@ def placed_nodes(
             yield from placed_nodes(inner, f"{node.name}/{role}", placed.module)
 
 
+def node_count(structure: Structure) -> int:
+    return sum(len(level.nodes) for level in structure.with_subgraphs())
+
+
 def all_clusters(structure: Structure) -> list[Cluster]:
     return [cluster for level in structure.with_subgraphs() for cluster in level.clusters]
 

@@ -13,6 +13,7 @@ from tensorscope.onnx.reader.limits import check_limits
 from tensorscope.onnx.reader.proto_parser import parse
 from tensorscope.onnx.reader.proto_to_ir import stored_parts, to_ir
 from tensorscope.onnx.reader.topological_sort import sort_topologically
+from tensorscope.record.exceptions import exception_chain, message_of
 from tensorscope.record.notation import shortened
 
 
@@ -37,10 +38,7 @@ def read_model(path: str | os.PathLike[str], given: Collection[str] = ()) -> ir.
     except LoadError as error:
         raise type(error)(f"Cannot open {path}: {error}") from error.__cause__
     except (ir.serde.SerdeError, ValueError, TypeError) as error:
-        cause: BaseException = error
-        while cause.__cause__:
-            cause = cause.__cause__
-        reason = shortened(str(cause), 200)
+        reason = shortened(message_of(exception_chain(error, explicit=True)[-1]), 200)
         raise LoadError(
             f"Cannot open {path}: it is damaged ({reason}). Download or export it again."
         ) from error

@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
-from tensorscope.errors import SaveError, UsageError
-from tensorscope.extraction.reproducing.confirmation import check_free, deliver
+from tensorscope.errors import UsageError
+from tensorscope.extraction.reproducing.confirmation import reproducer_folder, write_confirmed
 from tensorscope.extraction.reproducing.planning import can_be_reproduced, plan
 from tensorscope.record.findings import Finding
 from tensorscope.record.paths import given_path
@@ -14,12 +14,10 @@ from tensorscope.session.run import Run
 def reproducer(run: Run, folder: str | os.PathLike[str], found: Finding | None) -> Path:
     replayer = run.require_replayer()
     run.require_finished("reproducer")
-    target, found = given_path(folder, "bug/"), reproducible_finding(run, found)
-    try:
-        check_free(target)
-        return deliver(plan(replayer, found, run.error), target)
-    except OSError as error:
-        raise SaveError(f"Nothing could be written to {target}: {error.strerror}.") from error
+    target = reproducer_folder(given_path(folder, "bug/"))
+    found = reproducible_finding(run, found)
+    target.check_free()
+    return write_confirmed(plan(replayer, found, run.error), target)
 
 
 def reproducible_finding(run: Run, found: Finding | None) -> Finding:

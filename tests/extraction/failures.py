@@ -17,8 +17,8 @@ def run_in_process(trace, directory, row=None):
     run = run_of(trace)
     found = reproducible_finding(run, None if row is None else run.findings()[row])
     reproducer = plan(run.require_replayer(), found, trace.error)
-    confirmation.write(reproducer.script, directory)
-    text = reproducer.script.text
+    confirmation.reproducer_folder(directory).write(reproducer.files)
+    text = reproducer.files.source
     with torch.random.fork_rng(), pytest.raises(Exception) as raised:  # noqa: PT011
         runpy.run_path(str(directory / "repro.py"))
     message = "".join(traceback.format_exception_only(raised.value))

@@ -163,7 +163,10 @@ def test_a_write_through_numpy_is_refused():
         y.numpy().fill(0)
         return y + 1
 
-    with pytest.warns(ts.TensorscopeWarning), pytest.raises(ts.ReplayError, match="do not repeat"):
+    with (
+        pytest.warns(ts.TensorscopeWarning),
+        pytest.raises(ts.ReplayError, match="do not reproduce"),
+    ):
         ts.trace(original, X).extract(outputs=[-1])
 
 

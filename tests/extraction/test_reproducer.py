@@ -191,7 +191,8 @@ def test_a_backward_pass_of_either_kind(function, words, own, tmp_path):
 
 def test_a_row_chooses_among_findings(tmp_path):
     trace = ts.trace(lambda x: (x.sqrt(), (x * 0).log()), X)
-    assert str(run_in_process(trace, tmp_path, trace.findings.iloc[1])[1]).startswith("log gave")
+    assert str(run_in_process(trace, tmp_path, 1)[1]).startswith("log gave")
+    assert "log gave" in trace.reproducer(tmp_path, trace.findings.iloc[1]).read_text()
     with pytest.raises(ts.UsageError, match="no finding 2"):
         trace.reproducer(tmp_path, 2)
 

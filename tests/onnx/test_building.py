@@ -19,8 +19,11 @@ from tensorscope.errors import LoadError, UsageError
 from tensorscope.onnx.lowering import registry
 from tensorscope.onnx.lowering.registry import operator
 from tensorscope.onnx.lowering.symbols import literal
+from tensorscope.onnx.ops.catalog import load_operators
 from tests.onnx.conformance import generate
 from tests.onnx.oracle import Const, check_model, check_node, floats, one_node
+
+load_operators()
 
 AWKWARD = [
     *keyword.kwlist,

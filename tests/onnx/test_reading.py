@@ -10,11 +10,10 @@ import pytest
 from onnx import TensorProto, numpy_helper
 
 from tensorscope.errors import LoadError
-from tensorscope.onnx.hierarchy.parameters import places
-from tensorscope.onnx.hierarchy.scopes import origins
 from tensorscope.onnx.hierarchy.structure import structure_of
+from tensorscope.onnx.hierarchy.weight_table import weight_rows
 from tensorscope.onnx.model_file import check_external_data, read_model
-from tensorscope.onnx.reader.weights import to_torch, weight_rows
+from tensorscope.onnx.reader.weights import to_torch
 from tests.onnx import files
 from tests.onnx.files import external, function, graph, node, value, with_weights, write
 
@@ -244,5 +243,5 @@ def test_damage_anywhere_gives_a_graph_or_a_load_error(tmp_path):
         except LoadError:
             continue
         opened += bool(structure_of(model).nodes)
-        weight_rows(places(model, origins(model)))
+        weight_rows(model)
     assert 0 < opened < ROUNDS

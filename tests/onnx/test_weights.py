@@ -8,10 +8,9 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from tensorscope.errors import LoadError
-from tensorscope.onnx.hierarchy.parameters import places
-from tensorscope.onnx.hierarchy.scopes import origins
+from tensorscope.onnx.hierarchy.weight_table import WeightRow, weight_rows
 from tensorscope.onnx.model_file import read_model
-from tensorscope.onnx.reader.weights import Weight, to_torch, torch_dtype, weight_rows
+from tensorscope.onnx.reader.weights import to_torch, torch_dtype
 from tests.onnx.files import external, graph, node, with_weights, write
 
 NUMERIC = [t for t in ir.DataType if t not in (ir.DataType.UNDEFINED, ir.DataType.STRING)]
@@ -23,7 +22,7 @@ def stored(path):
 
 def rows(path):
     model = read_model(path)
-    return weight_rows(places(model, origins(model)))
+    return weight_rows(model)
 
 
 @pytest.mark.parametrize("dtype", NUMERIC, ids=lambda dtype: dtype.name)
@@ -100,10 +99,10 @@ def test_rows_touch_no_data(tmp_path):
         helper.make_tensor("words", TensorProto.STRING, [1], [b"abc"]),
     )
     assert rows(path) == [
-        Weight("w", "", "float", "float32", (4, 2), 32, "w"),
-        Weight("fc.packed", "fc", "int", "int4", (5,), 3, "fc.packed"),
-        Weight("attn.mask", "attn", "bool", "bool", (2,), 2, "attn.mask"),
-        Weight("words", "", "string", "string", (1,), 3, "words"),
+        WeightRow("w", "", "float", "float32", (4, 2), 32, "w"),
+        WeightRow("fc.packed", "fc", "int", "int4", (5,), 3, "fc.packed"),
+        WeightRow("attn.mask", "attn", "bool", "bool", (2,), 2, "attn.mask"),
+        WeightRow("words", "", "string", "string", (1,), 3, "words"),
     ]
 
 

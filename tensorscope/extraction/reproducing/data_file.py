@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
+from tensorscope.codegen.names import graph_names
 from tensorscope.errors import ReplayError
-from tensorscope.graph.naming import Unique
 from tensorscope.record.notation import shape_text
 from tensorscope.tracing.statistics import without_repeats
 
@@ -16,7 +16,7 @@ class DataFile:
 
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
-        self._unique = Unique("__metadata__")
+        self._unique = graph_names(["__metadata__"]).claim
 
     def tensor(self, name: str, tensor: torch.Tensor) -> str:
         tensor = tensor.detach()

@@ -26,16 +26,24 @@ class FailingLine:
     values: dict[str, Any]  # by their placeholders in the tree
 
     def lines(self, writer: TorchCallWriter) -> list[str]:
-        tree = copy.deepcopy(self.tree)
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Name) and node.id in self.values:
-                value = self.values[node.id]
-                node.id = (
-                    f"torch.Size({list(value)})"
-                    if type(value) is torch.Size
-                    else writer.literal(value)
-                )
+        tree = _Literals(self.values, writer).visit(copy.deepcopy(self.tree))
         return ast.unparse(tree).splitlines()
+
+
+@dataclass
+class _Literals(ast.NodeTransformer):
+    """Puts values in as syntax and not as text, so that `n ** 2` stays a square for n = -1."""
+
+    values: dict[str, Any]
+    writer: TorchCallWriter
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        if node.id not in self.values:
+            return node
+        value, writer = self.values[node.id], self.writer
+        is_size = type(value) is torch.Size
+        code = writer.call("torch.Size", list(value)) if is_size else writer.literal(value)
+        return ast.parse(code, mode="eval").body
 
 
 def failing_line(frame: FrameType, site: Site, freeze: Callable[[Any, str], Any]) -> FailingLine:
@@ -43,7 +51,7 @@ def failing_line(frame: FrameType, site: Site, freeze: Callable[[Any, str], Any]
     node = expression(site)
     if node is None:
         raise ReplayError(
-            f"No op raised this error, and the source of {place(site)} is not at hand."
+            f"No op raised this error, and the source of {place(site)} is not available."
         )
     tree = _enclosing_comprehension(node, site, frame) or _runnable(node, site)
     substitution = _Substitution(frame.f_globals | frame.f_locals, freeze)

@@ -13,6 +13,7 @@ from tensorscope.errors import ReplayError
 from tensorscope.extraction.op_recorder import OpRecorder
 from tensorscope.extraction.reproducing.failing_line import FailingLine, failing_line
 from tensorscope.extraction.statements import CapturedTensor, OpStatement, Variable, copied
+from tensorscope.record.exceptions import traceback_entries
 from tensorscope.record.steps import NOWHERE, ModuleCall, Site, Statistics, Step, Value
 from tensorscope.replay.replayer import Replayer
 from tensorscope.torch_compat.global_state import Modes
@@ -54,12 +55,11 @@ def raising_code(replayer: Replayer, steps: Collection[int], outermost: ModuleCa
 
 def raising_body(error: BaseException) -> FailureCase:
     """A `with` body cannot be run again, but the error still has its frames."""
-    entry, found = error.__traceback__, None
-    while entry is not None:
+    found = None
+    for entry in traceback_entries(error):
         code = entry.tb_frame.f_code
         if is_users(code.co_filename):
             found = entry.tb_frame, Site(code.co_filename, entry.tb_lineno, code, entry.tb_lasti)
-        entry = entry.tb_next
     if found is None:
         raise ReplayError("This error was raised outside the model and outside your code.")
 
@@ -113,7 +113,7 @@ class _FailureRecorder(OpRecorder):
 
     def taken(self) -> FailureCase:
         if self.case is None:
-            raise ReplayError("The model does not repeat: on replay it did not fail.")
+            raise ReplayError("The model is not deterministic: on replay it did not fail.")
         return self.case
 
 

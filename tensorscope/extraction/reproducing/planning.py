@@ -1,7 +1,7 @@
 """Which steps show a finding, and how their script has to fail."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,10 +10,12 @@ from tensorscope.checks.device_asserts import OutOfRangeError
 from tensorscope.checks.expectations import EXPECTED_FINITE
 from tensorscope.checks.gradients import BACKWARD_ERROR, NONFINITE_GRADIENT, overwriter
 from tensorscope.checks.numerics.wording import ABSORBED, NONFINITE, NONFINITE_SOURCE
+from tensorscope.codegen.output_folder import GeneratedFiles
 from tensorscope.extraction.regions import ancestors
 from tensorscope.extraction.reproducing import failure_cases
-from tensorscope.extraction.reproducing.script import ReproducerScript, write_script
+from tensorscope.extraction.reproducing.script import write_script
 from tensorscope.extraction.statements import outside
+from tensorscope.record.exceptions import exception_chain, message_of
 from tensorscope.record.findings import Finding
 from tensorscope.record.steps import Record, Step
 from tensorscope.replay.replayer import Replayer
@@ -29,7 +31,7 @@ _BACKWARD = {NONFINITE_GRADIENT.code, BACKWARD_ERROR.code}
 
 @dataclass(frozen=True)
 class Reproducer:
-    script: ReproducerScript
+    files: GeneratedFiles
     failure: re.Pattern[str]  # for what it writes to stderr
 
 
@@ -43,7 +45,7 @@ def plan(replayer: Replayer, found: Finding, error: BaseException | None) -> Rep
     """With as many of the steps from the cause on as fit."""
     for most in _STEP_COUNTS:
         reproducer = _attempt(replayer, found, error, most)
-        if reproducer.script.text.count("\n") <= MAX_LINES:
+        if reproducer.files.source.count("\n") <= MAX_LINES:
             break
     return reproducer
 
@@ -60,7 +62,7 @@ def _attempt(
         return _nonfinite(replayer, found, step, chain, most)
 
     assert error is not None
-    before = _ends([x for x in chain if step is None or x < step.index], most)
+    before = _first_and_last([x for x in chain if step is None or x < step.index], most)
     last = replayer.tape.segments[-1].call if replayer.tape.segments else None
     if step is not None:
         if writes_in_place(step) and step.operands and most:  # it may be refused for being a view
@@ -73,12 +75,13 @@ def _attempt(
     if isinstance(error, OutOfRangeError):
         failure = re.compile("(Index|Runtime)Error: ")
         return Reproducer(write_script(_on_the_cpu(case), found), failure)
-    failure = re.compile("|".join(map(_error_pattern, _causes(error))))
+    # The model, or TorchScript, may have wrapped the op's error in its own.
+    failure = re.compile("|".join(map(_error_pattern, exception_chain(error, explicit=True))))
     return Reproducer(write_script(case, found), failure)
 
 
 def _on_the_cpu(case: failure_cases.FailureCase) -> failure_cases.FailureCase:
-    """Untraced, a GPU would report this late and in no words, and the CPU says what is wrong."""
+    """Untraced, a GPU would report this late and vaguely. The CPU says what is wrong."""
 
     def moved(item: torch.device | str) -> object:
         return "cpu" if str(item).startswith("cuda") else item
@@ -117,7 +120,7 @@ def _backward(replayer: Replayer, found: Finding, step: Step) -> Reproducer:
     if _is_backward(step):
         loss = step.operands[0]
         step, error = failure_cases.first_backward_fault(replayer, loss)
-        raised = f"{type(error).__name__}: {error}" if error else ""
+        raised = f"{type(error).__name__}: {message_of(error)}" if error else ""
     steps = {step.index}
     if raised and (writer := overwriter(step, record)):
         steps |= {writer.index, *ancestors(record, writer.operands[:1], range(step.index + 1))}
@@ -132,7 +135,7 @@ def _is_backward(step: Step) -> bool:
     return step.op == "backward" and step.operands[0].numel == 1 and step.call is None
 
 
-def _ends(steps: list[int], most: int) -> list[int]:
+def _first_and_last(steps: list[int], most: int) -> list[int]:
     """The cause and the failure are at the two ends. What lies between only hands a value on."""
     head = (most + 1) // 2
     return steps if len(steps) <= most else steps[:head] + steps[len(steps) - most + head :]
@@ -152,15 +155,8 @@ def _nonfinite_ancestors(record: Record, step: Step, most: int) -> list[int]:
     return [x.index for x in found if x.op not in UNINITIALISED]
 
 
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The model, or TorchScript, may have put its own error around the op's."""
-    while error is not None:
-        yield error
-        error = error.__cause__
-
-
 def _error_pattern(error: BaseException) -> str:
     """Its type and its message, but for addresses and for where a function was defined."""
-    message = re.escape(re.sub(r"^[\w.<>]*\.(?=\w+\(\))", "", str(error).strip()))
+    message = re.escape(re.sub(r"^[\w.<>]*\.(?=\w+\(\))", "", message_of(error).strip()))
     message = re.sub("0x[0-9a-f]+", r"\\w+", message)
-    return rf"\b{type(error).__name__}:? ?[\w.<>]*{message}"
+    return rf"\b{re.escape(type(error).__name__)}:? ?[\w.<>]*{message}"

@@ -1,8 +1,6 @@
 """A failure case as the text of a script."""
 
-import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -10,12 +8,15 @@ import numpy as np
 import torch
 from torch import nn
 
+from tensorscope.codegen.lines import (
+    comment,
+    import_lines,
+    names_in,
+)
+from tensorscope.codegen.output_folder import GeneratedFiles
 from tensorscope.extraction.lines import (
-    IMPORTS,
     LineInContext,
     VariableNames,
-    assignment,
-    comment,
     contexts,
     in_blocks,
     location_text,
@@ -29,21 +30,16 @@ from tensorscope.extraction.torch_calls import TorchCallWriter
 from tensorscope.record.findings import Finding
 from tensorscope.tracing.source import place
 
-DATA_FILE = "repro.safetensors"
+SCRIPT_FILE, DATA_FILE = "repro.py", "repro.safetensors"
+_LOADING = ("from pathlib import Path", "from safetensors.torch import load_file")
 _MAX_NAMED = 10  # further tensors from the file are loaded where they are used
 
 
-@dataclass(frozen=True)
-class ReproducerScript:
-    text: str
-    tensors: dict[str, torch.Tensor]
-
-
-def write_script(case: FailureCase, found: Finding) -> ReproducerScript:
+def write_script(case: FailureCase, found: Finding) -> GeneratedFiles:
     writer = _ScriptWriter(case)
     body = list(in_blocks([*writer.statements(), *writer.ending(found)]))
     code = "\n".join([*writer.classes, *writer.definitions, *body])
-    imports = [line for key, line in IMPORTS.items() if re.search(rf"(?<![\w.]){key}\.", code)]
+    imports = import_lines(names_in(code), [*writer.imports, *_LOADING])
     where = " ".join(filter(None, [found.op, found.module and f"in {found.module}"]))
     # The first two lines are ours, since Python reads a file's encoding from those.
     lines = [
@@ -51,11 +47,7 @@ def write_script(case: FailureCase, found: Finding) -> ReproducerScript:
         "#",
         comment(f"{where} ({place(found.site)}): {found.description}"),
         *(comment(text) for text in (found.details, found.cause.text) if text),
-        *sorted(writer.imports),
-        "from pathlib import Path",
-        "",
         *imports,
-        "from safetensors.torch import load_file",
         "",
         *writer.classes,
         f"data = load_file(Path(__file__).with_name({DATA_FILE!r}))",
@@ -63,7 +55,7 @@ def write_script(case: FailureCase, found: Finding) -> ReproducerScript:
         "",
         *body,
     ]
-    return ReproducerScript("\n".join(lines) + "\n", writer.data.tensors)
+    return GeneratedFiles("\n".join(lines) + "\n", writer.data.tensors)
 
 
 class _ScriptWriter:
@@ -101,12 +93,12 @@ class _ScriptWriter:
                 )
             result = type_text(step.outputs[0]) if step.outputs else "fails"
             note = comment(f"{result} {location_text(step)}")
-            yield LineInContext(f"{assignment(statement, self._calls)}  {note}", opened)
+            yield LineInContext(f"{self._calls.statement(statement)}  {note}", opened)
         opened = contexts(case.modes, self._autograd) if case.modes else ()
         if case.line:
             yield from (LineInContext(text, opened) for text in case.line.lines(self._calls))
         if case.call:
-            yield LineInContext(self._calls.call(*case.call), opened)
+            yield LineInContext(self._calls.torch_call(*case.call), opened)
 
     def ending(self, found: Finding) -> Iterator[LineInContext]:
         case = self._case
@@ -168,8 +160,9 @@ class _ScriptWriter:
 
 
 def _assertion(count: str, subject: str) -> Iterator[LineInContext]:
+    message = subject.replace("{", "{{").replace("}", "}}") + " gave {nan} NaN and {inf} inf"
     yield LineInContext(f"nan, inf = int({count.format('nan')}), int({count.format('inf')})")
-    yield LineInContext(f"assert not (nan or inf), f{subject + ' gave {nan} NaN and {inf} inf'!r}")
+    yield LineInContext(f"assert not (nan or inf), f{message!r}")
 
 
 def _one_or_list(items: Sequence[str]) -> str:

@@ -1,7 +1,7 @@
-"""Code for the objects in a failure that have no literal: layers, classes and functions."""
+"""Stubs for the objects in a failure that have no literal: layers, classes and functions."""
 
+import ast
 import inspect
-import re
 import sys
 import textwrap
 from collections.abc import Callable
@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from tensorscope.codegen.lines import block, module_class
+from tensorscope.codegen.names import Identifiers, is_identifier
 from tensorscope.errors import ReplayError
-from tensorscope.extraction.lines import INDENT
 from tensorscope.extraction.torch_calls import TorchCallWriter, torch_path
 
 # The arguments that torch's layers do not keep under their own names.
@@ -37,7 +38,7 @@ def layer_code(layer: nn.Module, writer: TorchCallWriter) -> str | None:
     if (path := torch_path(kind)) is None:
         return None
     if isinstance(layer, nn.Sequential):
-        return f"{path}({writer.arguments(tuple(layer), {})})"
+        return writer.call(path, *layer)
     settings = {}
     signature = inspect.signature(nn.RNNBase if isinstance(layer, nn.RNNBase) else kind)
     for key, parameter in signature.parameters.items():
@@ -50,10 +51,10 @@ def layer_code(layer: nn.Module, writer: TorchCallWriter) -> str | None:
         )
         if is_plain and value != parameter.default and not (key == "mode" and is_required):
             settings[key] = value
-    code = f"{path}({writer.arguments((), settings)})"
+    code: str = writer.call(path, **settings)
     weight = next(layer.parameters(), torch.empty(0))
     if weight.dtype is not torch.float32 or not weight.is_cpu:
-        code += f".to({writer.arguments((str(weight.device), weight.dtype), {})})"
+        code = writer.call(f"{code}.to", str(weight.device), weight.dtype)
     return code if layer.training else f"{code}.eval()"
 
 
@@ -61,18 +62,21 @@ def stub(item: Any, writer: TorchCallWriter) -> tuple[list[str], str]:
     """The lines that define something of the same name and form, and the code for it."""
     if isinstance(item, type) and issubclass(item, torch.autograd.Function):
         try:
-            return textwrap.dedent(inspect.getsource(item)).splitlines(), item.__name__
-        except (OSError, TypeError):
-            raise ReplayError(f"The source of {item.__name__} is not at hand.") from None
+            source = textwrap.dedent(inspect.getsource(item))
+            (definition,) = ast.parse(source).body
+        except (OSError, TypeError, SyntaxError):
+            raise ReplayError(f"The source of {item.__name__} is not available.") from None
+        assert isinstance(definition, ast.ClassDef)
+        return source.split("\n"), definition.name
     if isinstance(item, MethodType):
         owner = _name(type(item.__self__))
-        return [f"class {owner}:", INDENT + _header(item.__func__)], f"{owner}().{_name(item)}"
+        return block(f"class {owner}", [_header(item.__func__)]), f"{owner}().{_name(item)}"
     if isinstance(item, FunctionType):
         return [_header(item)], _name(item)
     kind = item if isinstance(item, type) else type(item)
     name = _name(kind)
     if isinstance(item, nn.Module):
-        return [f"class {name}(nn.Module):", INDENT + _header(kind.forward, "forward")], f"{name}()"  # type: ignore[attr-defined]
+        return module_class(name, [_header(kind.forward, "forward")]), f"{name}()"  # type: ignore[attr-defined]
     base = next(x for x in kind.__mro__ if x.__module__ == "builtins")
     if kind is base:
         return [], name if item is kind else f"{name}()"
@@ -92,7 +96,8 @@ def _header(function: Any, name: str = "") -> str:
 
 
 def _name(thing: Any) -> str:
-    return re.sub(r"\W|^(?=\d)", "_", thing.__name__)
+    name: str = thing.__name__
+    return name if is_identifier(name) else Identifiers().claim(name)
 
 
 def _attention(layer: nn.Module) -> nn.MultiheadAttention:

@@ -1,1 +1,1 @@
-"""Turns an ONNX model into code that a person would keep. `source.py` lists the passes."""
+"""Turns an ONNX model into code that a person would keep. `pipeline.py` lists the passes."""

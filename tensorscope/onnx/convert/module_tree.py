@@ -1,19 +1,17 @@
 """The modules of the converted model, and how one reaches another."""
 
-import keyword
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import nn
 
-from tensorscope.codegen.names import Namespace
+from tensorscope.codegen.names import MODULE_ATTRIBUTES, Identifiers
 from tensorscope.onnx.convert.node_code import Path
 from tensorscope.onnx.convert.patterns.layers import Layer
 from tensorscope.onnx.lowering.program import CodeBlock, Statement
 from tensorscope.onnx.lowering.symbols import Symbol
 
-_RESERVED = frozenset([*dir(nn.Module()), *keyword.kwlist])
 _RESERVED_IN_LISTS = frozenset(dir(nn.Sequential))
 _INDEX = re.compile("0|[1-9][0-9]{0,5}")
 _MAX_PLACES_PER_MODULE = 8  # a list may have this many places for each of its modules
@@ -28,10 +26,19 @@ class Method:
     results: Sequence[Symbol]
     is_chain: bool = False
     """It does what `nn.Sequential` does."""
+    names: Mapping[int, str] = field(default_factory=dict)
+    """Of its variables, by their numbers."""
+
+
+def method_name(index: int) -> str:
+    """A module whose calls differ has a method for each."""
+    return f"forward_{index + 1}" if index else "forward"
 
 
 @dataclass(eq=False)
 class ConvertedModule:
+    """One module of the converted model, with its children, tensors and methods."""
+
     parent: "ConvertedModule | None" = None
     name: str = ""
     """In the parent: an attribute or an index."""
@@ -43,7 +50,7 @@ class ConvertedModule:
     tensors: dict[str, "ModuleMember"] = field(default_factory=dict)
     methods: dict[str, Method] = field(default_factory=dict)
     """By their text, so that calls which do the same share one."""
-    _names: Namespace | None = None
+    _names: Identifiers | None = None
 
     @property
     def is_numbered(self) -> bool:
@@ -73,10 +80,13 @@ class ConvertedModule:
         for child in self.children.values():
             yield from child.walk()
 
+    def all_tensors(self) -> list["ModuleMember"]:
+        return [member for module in self.walk() for member in module.tensors.values()]
+
     def claim(self, word: str) -> str:
         """`word` if an attribute can have that name, else a name like it."""
         if self._names is None:
-            self._names = Namespace(_RESERVED, attributes=True)
+            self._names = Identifiers(MODULE_ATTRIBUTES, attributes=True)
         is_list = word in _RESERVED_IN_LISTS and self.numbered()
         return self._names.claim(f"{word}_1" if is_list or word.startswith("forward_") else word)
 
@@ -112,6 +122,23 @@ class ModuleMember(Symbol):
     """Its content is written in the code, and is no part of the state dict."""
     tied_to: "ModuleMember | None" = None
 
+    @property
+    def is_saved(self) -> bool:
+        """Whether the weights file has it. Of tied weights it has only the first."""
+        return self.kind != "field" and not self.is_literal and not self.tied_to
+
     def expression_in(self, module: ConvertedModule) -> str | None:
         owner = module.expression_for(self.module)
         return owner and (f"{owner}.{self.name}" if self.name else owner)
+
+
+@dataclass
+class ModuleClass:
+    """The class of some modules that are alike. `example` is the first of them."""
+
+    name: str
+    example: ConvertedModule
+    base: str
+    parameters: list[str]
+    init: list[str]
+    methods: list[Method]

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from tensorscope.codegen.names import UniqueNames
 from tensorscope.onnx.graph_walk import graphs
 from tensorscope.onnx.hierarchy.scopes import Origin, shared
-from tensorscope.onnx.reader.text import Namer
 
 _MIN_WEIGHT_ELEMENTS = 1024  # elements; some exporters keep their weights in Constant nodes
 _RENAMED = re.compile(r"(onnx::\w+?_\d+|val_\d+|_v_\d+|\d+)(_quantized|_scale|_zero_point)?")
@@ -58,7 +58,7 @@ def places(model: ir.Model, origins: Mapping[ir.Node, Origin]) -> dict[ir.Value,
     renamed = {value: _RENAMED.fullmatch(value.name or "") for value in stored}
     # A quantized weight's scale and zero point follow the weight, whichever node reads them.
     by_stem = {match[1]: use for v, match in renamed.items() if match and (use := uses[v])}
-    paths = Namer()
+    paths = UniqueNames()
     kept = {value: paths.claim(value.name or "") for value in stored}
     found = {}
     for value, tensor in stored.items():

@@ -8,10 +8,11 @@ from itertools import takewhile
 
 import onnx_ir as ir
 
+from tensorscope.codegen.names import graph_names
 from tensorscope.onnx.graph_walk import graphs, subgraphs
 from tensorscope.onnx.hierarchy.slash_names import SlashNames
 from tensorscope.onnx.reader.limits import MAX_NESTED
-from tensorscope.onnx.reader.text import Namer, text
+from tensorscope.onnx.reader.text import text
 from tensorscope.record.graph import Cluster
 
 Calls = tuple[Cluster, ...]
@@ -84,7 +85,7 @@ class _Clusters:
 
     def __init__(self, in_call_order: bool) -> None:
         self._in_call_order = in_call_order
-        self._names = Namer("#", 2)
+        self._names = graph_names()
         self._made: dict[tuple[str, str, int], Cluster] = {}
         self._open: Calls = ()
 

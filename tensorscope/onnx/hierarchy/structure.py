@@ -6,10 +6,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+from tensorscope.codegen.names import graph_names
 from tensorscope.onnx.graph_walk import subgraphs
 from tensorscope.onnx.hierarchy.parameters import places
 from tensorscope.onnx.hierarchy.scopes import Calls, origins, root_class, shared
-from tensorscope.onnx.reader.text import Namer, text
+from tensorscope.onnx.reader.text import text
 from tensorscope.onnx.reader.weights import byte_count, dtype_name
 from tensorscope.record.graph import Attachment, Attribute, Cluster, Node, Port, Shape, Structure
 
@@ -48,7 +49,7 @@ class _StructureBuilder:
             for value, place in places(model, self._origins).items()
             if value.producer() is None and value.const_value is not None
         }
-        self._node_names, self._port_names, self._cluster_names = (Namer("#", 2) for _ in range(3))
+        self._node_names, self._port_names, self._cluster_names = (graph_names() for _ in range(3))
         self._ports: dict[ir.Value, Port] = {}  # in a function, those of the call being built
         self._first_calls: dict[ir.OperatorIdentifier, str] = {}
         self._copied = 0
@@ -90,7 +91,7 @@ class _StructureBuilder:
         calls, parent = self._origins[node].calls, ""
         for call in calls[len(shared([calls, around])) if around else 0 :]:
             if call not in clusters:
-                name = call.module if call.name in self._cluster_names else call.name
+                name = call.name if self._cluster_names.is_free(call.name) else call.module
                 name = self._cluster_names.claim(name)
                 clusters[call] = Cluster(name, call.module, call.kind, parent)
             parent = clusters[call].name

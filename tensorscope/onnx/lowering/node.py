@@ -1,21 +1,21 @@
 """What an operator's function receives."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import onnx_ir as ir
 import torch
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.errors import TensorscopeError
 from tensorscope.onnx.lowering.program import SourceNode
 from tensorscope.onnx.lowering.program_builder import ProgramBuilder
 from tensorscope.onnx.lowering.symbols import (
     SMALL,
-    Code,
+    WRITER,
     Symbol,
-    arguments,
     dtype_in_torch,
     literal,
 )
@@ -43,7 +43,7 @@ def refusing_malformed() -> Iterator[None]:
 class OpNode:
     """One ONNX node, and the means to write it as PyTorch.
 
-    Expressions are strings, in which `torch`, `nn`, `F` and `math` are at hand. Put data from the
+    Expressions are strings, in which `torch`, `nn`, `F` and `math` are imported. Put data from the
     file into them only through `call` or `literal`.
 
     >>> @operator("LeakyRelu")
@@ -113,19 +113,36 @@ class OpNode:
         if not isinstance(function, str):
             self._builder.functions[function] = None
             function = function.__name__
-        return Code(f"{function}({arguments(*args, **kwargs)})")
+        return WRITER.call(function, *args, **kwargs)
 
     def let(self, expression: str, name: str = "") -> Symbol:
         """Compute an expression on a line of its own, to use it more than once."""
-        value = self._builder.add(Symbol(name or self.op_type))
-        self._builder.assign((value,), expression, self._origin)
+        self.assign([value := self.variable(name or self.op_type)], expression)
         return value
 
     def unpack(self, expression: str, count: int) -> tuple[Symbol, ...]:
         """The `count` results of an expression that gives a tuple or a list."""
-        values = tuple(self._builder.add(Symbol(self.op_type)) for _ in range(count))
+        values = tuple(self.variable(self.op_type) for _ in range(count))
         self._builder.assign(values, expression, self._origin, unpacks=True)
         return values
+
+    def variable(
+        self, name: str, type: ir.TypeProtocol | None = None, dims: ir.Shape | None = None
+    ) -> Symbol:
+        """A new variable, for `assign` or a block's header to give its value."""
+        return self._builder.add(Symbol(name, "variable", type, dims))
+
+    def assign(self, targets: Sequence[Symbol], expression: str) -> None:
+        """Write `targets = expression`. With no targets, the expression is a line of its own."""
+        self._builder.assign(tuple(targets), expression, self._origin)
+
+    def block(self, header: str) -> contextlib.AbstractContextManager[None]:
+        """What is written meanwhile goes under `header`, such as f"if {x}", which has no colon."""
+        return self._builder.block(header, self._origin)
+
+    def inline(self, graph: ir.Graph, inputs: list[Symbol]) -> list[Symbol]:
+        """Write a subgraph's nodes here, and return its outputs."""
+        return self._inline(graph, inputs)
 
     def weight(self, data: np.ndarray | ir.TensorProtocol, name: str = "") -> Symbol:
         """A constant tensor, which the model keeps as a buffer."""

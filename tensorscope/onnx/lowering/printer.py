@@ -1,21 +1,23 @@
 """A `Program` as the text of one flat module."""
 
-import ast
 import collections
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import CodeType
 
-from torch import nn
-
-from tensorscope.codegen.function_source import names_in, preamble
-from tensorscope.codegen.names import Namespace
+from tensorscope.codegen.function_source import preamble
+from tensorscope.codegen.lines import (
+    block,
+    import_lines,
+    method,
+    module_class,
+    names_in,
+    source_file,
+)
+from tensorscope.codegen.names import MODULE_ATTRIBUTES, Identifiers
 from tensorscope.errors import LoadError
 from tensorscope.onnx.lowering.program import CodeBlock, Program, SourceNode, Statement, walk
-from tensorscope.onnx.lowering.symbols import Symbol, arguments, literal, with_names
+from tensorscope.onnx.lowering.symbols import WRITER, Symbol, literal, with_names
 from tensorscope.onnx.reader.weights import torch_dtype
-
-INDENT = "    "
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,8 @@ def print_program(program: Program) -> ModelListing:
     attributes = program.attributes()
     mentions = free_names(program) | {"torch", "nn"}
     above = preamble(mentions, program.functions)
-    variables = Namespace([*mentions, *above.imports, *above.definitions])
-    members = Namespace([*dir(nn.Module()), "forward"])
+    variables = Identifiers([*mentions, *above.imports, *above.definitions])
+    members = Identifiers(MODULE_ATTRIBUTES)
     keys = {value: members.claim(value.hint) for value in attributes}
     names = {value.number: f"self.{key}" for value, key in keys.items()}
     locals_ = list(program.inputs.values())
@@ -49,39 +51,31 @@ def print_program(program: Program) -> ModelListing:
         if value.number not in names:
             names[value.number] = variables.claim(value.hint)
 
-    imports = sorted(above.imports.values(), key=lambda line: (line.startswith("from"), line))
-    head = "\n\n\n".join(
-        ["\n".join(imports), *above.definitions.values(), "class Model(nn.Module):"]
-    )
-    lines = head.split("\n")
-    if attributes:
-        lines += [*(INDENT + with_names(line, names) for line in _constructor(attributes)), ""]
-    parameters = ", ".join(["self", *(names[v.number] for v in program.inputs.values())])
-    lines.append(f"{INDENT}def forward({parameters}):")
-    origins = {}
-    for line, origin in body_lines(program.body, 2):
-        lines.append(with_names(line, names))
-        origins[len(lines)] = origin
-    lines.append(with_names(f"{INDENT * 2}return {literal(tuple(program.outputs))}\n", names))
     inputs = {name: names[value.number] for name, value in program.inputs.items()}
+    init = [with_names(f"{value} = {_declaration(value)}", names) for value in attributes]
+    body = [*body_lines(program.body), f"return {literal(tuple(program.outputs))}"]
+    forward = method("forward", inputs.values(), (with_names(line, names) for line in body))
+    source = source_file(
+        import_lines(mentions, above.imports.values()),
+        *([text] for text in above.definitions.values()),
+        module_class("Model", forward, init=init),
+    )
+    first_line = source.count("\n") - len(body) + 1
+    origins = {line: x.origin for line, x in enumerate(walk(program.body), first_line)}
     weights = {key: value for value, key in keys.items() if value.tensor is not None}
-    return ModelListing("\n".join(lines), origins, inputs, weights)
+    return ModelListing(source, origins, inputs, weights)
 
 
-def body_lines(
-    body: Sequence[Statement | CodeBlock], depth: int
-) -> Iterator[tuple[str, SourceNode]]:
-    """Each line with its origin, indented, its values not yet spelled."""
-    for statement in body:
-        if isinstance(statement, CodeBlock):
-            yield f"{INDENT * depth}{statement.expression}:", statement.origin
-            yield from body_lines(statement.body, depth + 1)
-            continue
-        targets = arguments(*statement.targets)
-        if statement.unpacks and len(statement.targets) == 1:
-            targets = literal(statement.targets)
-        line = f"{targets} = {statement.expression}" if targets else statement.expression
-        yield INDENT * depth + line, statement.origin
+def body_lines(body: Sequence[Statement | CodeBlock]) -> Iterator[str]:
+    """A line for each item of `walk(body)`. Its symbols have no names yet."""
+    for line in body:
+        if isinstance(line, CodeBlock):
+            yield from block(line.expression, body_lines(line.body))
+        elif line.targets:
+            is_single = len(line.targets) == 1 and not line.unpacks
+            yield WRITER.assignment(line.targets[0] if is_single else line.targets, line.expression)
+        else:
+            yield line.expression
 
 
 def free_names(program: Program) -> set[str]:
@@ -100,27 +94,15 @@ def free_names(program: Program) -> set[str]:
         try:
             if "\n" in text or "\r" in text:
                 raise SyntaxError
-            names |= names_in(ast.parse(text))
+            names |= names_in(text)
         except (SyntaxError, ValueError):
             message = f"The function for {op_type} wrote {text!r}, which is not a line of Python."
             raise LoadError(message) from None
     return names
 
 
-def compiled(source: str, filename: str) -> CodeType:
-    try:
-        return compile(source, filename, "exec")
-    except SyntaxError as error:  # such as more than 20 loops inside each other
-        raise LoadError(f"Python cannot compile this model: {error.msg}.") from error
-
-
-def _constructor(attributes: Sequence[Symbol]) -> Iterator[str]:
-    yield "def __init__(self):"
-    yield f"{INDENT}super().__init__()"
-    for value in attributes:
-        if value.tensor is None:
-            yield f"{INDENT}{value} = {value.constructor}"
-            continue
-        dtype = torch_dtype(value.tensor.dtype)
-        empty = f"torch.empty({arguments(value.shape, dtype=dtype, device='meta')})"
-        yield f"{INDENT}{value} = nn.{value.kind.capitalize()}({empty})"
+def _declaration(value: Symbol) -> str:
+    if value.tensor is None:
+        return value.constructor
+    empty = WRITER.empty_tensor(value.shape, torch_dtype(value.tensor.dtype), device="meta")
+    return f"nn.{value.kind.capitalize()}({empty})"

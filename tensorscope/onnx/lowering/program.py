@@ -1,4 +1,4 @@
-"""The form between operators and text. A pass takes a `Program` and returns another."""
+"""The form between operators and text: statements whose symbols have no names yet."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace

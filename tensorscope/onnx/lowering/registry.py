@@ -1,8 +1,6 @@
 """Which function writes the code for which operator, and for which of its versions."""
 
 import functools
-import importlib
-import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -44,22 +42,18 @@ def operator(
     first = since or (1 if domain else OLDEST)
 
     def register(write: _Writer) -> _Writer:
-        if not _is_ours(write):
-            registered()  # ours go first, so that the user's win
         for op_type in op_types:
             entry = Operator(write, first, until or REVIEWED.get(domain))
-            _operators.setdefault((domain, op_type), []).insert(0, entry)
+            entries = _operators.setdefault((domain, op_type), [])
+            entries.insert(0, entry)
+            entries.sort(key=lambda x: _is_builtin(x.write))
         return write
 
     return register
 
 
-@functools.cache
 def registered() -> dict[tuple[str, str], list[Operator]]:
-    """The functions for each (domain, operator), the latest first."""
-    ops = importlib.import_module("tensorscope.onnx.ops")
-    for family in pkgutil.iter_modules(ops.__path__):
-        importlib.import_module(f"{ops.__name__}.{family.name}")
+    """The functions for each (domain, operator), the user's first and the latest first."""
     return _operators
 
 
@@ -72,10 +66,10 @@ def find_operator(domain: str, op_type: str, opset: int) -> Operator | None:
 def is_standard(domain: str, op_type: str, opset: int) -> bool:
     """Whether the operator means what the standard says, which a user's function need not."""
     found = None if domain else find_operator(domain, op_type, opset)
-    return found is not None and _is_ours(found.write)
+    return found is not None and _is_builtin(found.write)
 
 
-def _is_ours(write: Callable[..., Any]) -> bool:
+def _is_builtin(write: Callable[..., Any]) -> bool:
     return write.__module__.startswith("tensorscope.onnx.ops.")
 
 

@@ -1,7 +1,6 @@
-"""What expressions are made of: values, which get their names last, and literals."""
+"""What expressions are made of: symbols, which get their names last, and literals."""
 
 import itertools
-import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,24 +10,22 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from tensorscope.codegen.expressions import Code, ExpressionWriter
 from tensorscope.errors import LoadError
 from tensorscope.onnx.reader.weights import to_numpy, torch_dtype
 
 SMALL = 64
 """A constant with at most this many elements can be read while the code is written."""
 
-# `repr` escapes NUL, so no string from a file can pass for a value.
+# `repr` escapes NUL, so no string from a file can pass for a symbol.
 _MARK = re.compile("\0([0-9]+)\0")
+_BASES: tuple[type, ...] = (int, float, str, tuple, list)
 _numbers = itertools.count()
-
-
-class Code(str):
-    """Text that is an expression. Wherever literals are made, a plain `str` is data instead."""
 
 
 @dataclass(eq=False)
 class Symbol:
-    """A variable or an attribute of the model. In an f-string it stands for itself.
+    """A variable or an attribute in generated code. In an f-string it stands for itself.
 
     >>> f"{x}.reshape({shape.tolist()})"  # x.reshape([2, -1]) or x.reshape(shape.tolist())
     """
@@ -119,36 +116,21 @@ def to_python(array: np.ndarray) -> Any:
     return array.tolist()
 
 
-def literal(data: object) -> Code:
-    """An expression for `data`. Values and `Code` stay expressions; all else stays data.
-
-    >>> literal(["it's", float("inf"), torch.int8])
-    '["it\\'s", math.inf, torch.int8]'
-    """
-    match data:
-        case Symbol() | Code() | torch.dtype():
-            text = str(data)
-        case np.ndarray() | np.generic():
-            text = literal(to_python(np.asarray(data)))
-        case float() if not math.isfinite(data):
-            text = repr(data).replace("inf", "math.inf").replace("nan", "math.nan")
-        case None | bool() | float() | str() | bytes():
-            text = ascii(data)
-        case int():
-            text = str(int(data))
-        case list():
-            text = f"[{arguments(*data)}]"
-        case tuple():
-            text = f"({arguments(*data)}{',' if len(data) == 1 else ''})"
-        case _:
-            raise TypeError(f"A {type(data).__name__} cannot be written as a literal.")
-    return Code(text)
+class _SymbolWriter(ExpressionWriter):
+    def other(self, item: Any) -> str:
+        if isinstance(item, Symbol):
+            return str(item)
+        if isinstance(item, np.ndarray | np.generic):
+            return self.literal(to_python(np.asarray(item)))
+        for base in _BASES:  # such as an enum, or a named tuple
+            if isinstance(item, base):
+                return self.literal(base(item))
+        raise TypeError(f"A {type(item).__name__} cannot be written as a literal.")
 
 
-def arguments(*args: object, **kwargs: object) -> Code:
-    """What stands between the brackets of a call, each argument made by `literal`."""
-    named = (f"{name}={literal(data)}" for name, data in kwargs.items())
-    return Code(", ".join([*map(literal, args), *named]))
+WRITER = _SymbolWriter()
+"""Symbols and `Code` stay expressions, and all else stays data."""
+literal, arguments = WRITER.literal, WRITER.arguments
 
 
 def mentioned(expression: str) -> list[int]:

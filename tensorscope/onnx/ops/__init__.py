@@ -1,1 +1,1 @@
-"""A file per family of operators. Every file here is found and imported by the registry."""
+"""A file per family of operators. `catalog.py` finds and imports them all."""

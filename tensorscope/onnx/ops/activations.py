@@ -6,9 +6,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
+from tensorscope.onnx.lowering.symbols import Symbol, literal
 from tensorscope.onnx.ops.unsigned import WIDE_UNSIGNED
 
 _FUNCTIONS = {

@@ -1,22 +1,22 @@
-"""If, Loop and Scan as Python's `if` and `for`. Only these reach into the node's builder."""
+"""If, Loop and Scan as Python's `if` and `for`."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 
 import onnx_ir as ir
 import torch
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Symbol, arguments, literal
+from tensorscope.onnx.lowering.symbols import Symbol, arguments, literal
 
 
 @operator("If")
 def if_else(node: OpNode, condition: Symbol) -> list[Symbol]:
-    outputs = [node._builder.add(Symbol("result")) for _ in range(node.outputs)]
+    outputs = [node.variable("result") for _ in range(node.outputs)]
     for header, branch in (f"if {condition}", "then_branch"), ("else", "else_branch"):
-        with _block(node, header):
-            results = node._inline(node[branch], [])
+        with node.block(header):
+            results = node.inline(node[branch], [])
             _assign(node, outputs, results[: node.outputs])
     for output, result in zip(outputs, results, strict=False):
         output.type = result.type
@@ -32,15 +32,15 @@ def loop(
     going.type = ir.TensorType(ir.DataType.BOOL)
     carried = _carry(node, initial, body.inputs[2:])
     stacks = [node.let("[]", "steps") for _ in body.outputs[1 + len(initial) :]]
-    index = node._builder.add(Symbol("index"))
+    index = node.variable("index")
     trips = f"range({count.item()})" if count else "itertools.count()"
-    with _block(node, f"for {index} in {trips}"):
+    with node.block(f"for {index} in {trips}"):
         # Like onnxruntime, this heeds the body's condition even if the node has none.
-        with _block(node, f"if not {going}"):
-            node._builder.assign((), "break", node._origin)
+        with node.block(f"if not {going}"):
+            node.assign((), "break")
         iteration = node.let(node.call("torch.tensor", index, device=node.device), "iteration")
         iteration.type, iteration.dims = ir.TensorType(ir.DataType.INT64), ir.Shape([])
-        results = node._inline(body, [iteration, going, *carried])
+        results = node.inline(body, [iteration, going, *carried])
         steps = _end_step(node, [going, *carried], stacks, results)
     return [*carried, *(_stack(node, *pair, 0) for pair in zip(stacks, steps, strict=True))]
 
@@ -54,11 +54,11 @@ def scan(node: OpNode, *inputs: Symbol) -> list[Symbol | str]:
     slices, sources = [], []
     for index, (x, formal) in enumerate(zip(inputs[states:], body.inputs[states:], strict=False)):
         axis, backwards = _axis_and_direction(node, "input", index)
-        slices.append(node._builder.add(Symbol("item", "variable", x.type, formal.shape)))
+        slices.append(node.variable("item", x.type, formal.shape))
         sources.append(Code(f"{x}.unbind({axis}){'[::-1]' * backwards}"))
     together = sources[0] if len(sources) == 1 else node.call("zip", *sources, strict=True)
-    with _block(node, f"for {arguments(*slices)} in {together}"):
-        steps = _end_step(node, carried, stacks, node._inline(body, [*carried, *slices]))
+    with node.block(f"for {arguments(*slices)} in {together}"):
+        steps = _end_step(node, carried, stacks, node.inline(body, [*carried, *slices]))
     outputs: list[Symbol | str] = [*carried]
     for index, (stack, step) in enumerate(zip(stacks, steps, strict=True)):
         axis, backwards = _axis_and_direction(node, "output", index)
@@ -71,10 +71,10 @@ def scan_each_sample(node: OpNode, lengths: Symbol | None, *inputs: Symbol) -> l
     if lengths:
         node.refuse("with sequence_lens")
     stacks = [node.let("[]", "samples") for _ in node["body"].outputs]
-    samples = tuple(node._builder.add(Symbol("sample", "variable", x.type)) for x in inputs)
-    with _block(node, f"for {literal(samples)} in {node.call('zip', *inputs, strict=True)}"):
+    samples = tuple(node.variable("sample", x.type) for x in inputs)
+    with node.block(f"for {literal(samples)} in {node.call('zip', *inputs, strict=True)}"):
         for stack, result in zip(stacks, scan(node, *samples), strict=True):
-            node._builder.assign((), f"{stack}.append({result})", node._origin)
+            node.assign((), f"{stack}.append({result})")
     return [f"torch.stack({stack})" for stack in stacks]
 
 
@@ -87,16 +87,12 @@ def stack_steps(
     return torch.empty([0, *shape], dtype=dtype, device=device).movedim(0, dim)
 
 
-def _block(node: OpNode, header: str) -> AbstractContextManager[None]:
-    return node._builder.block(header, node._origin)
-
-
 def _assign(node: OpNode, targets: Sequence[Symbol], values: Sequence[Symbol]) -> None:
     """All at once, since a body may swap its state."""
     if len(targets) != len(values):
         node.refuse("with a body that has too few outputs")
     pairs = {new: old for new, old in zip(targets, values, strict=True) if new is not old}
-    node._builder.assign(tuple(pairs), arguments(*pairs.values()) or "pass", node._origin)
+    node.assign(tuple(pairs), arguments(*pairs.values()) or "pass")
 
 
 def _carry(node: OpNode, initial: Sequence[Symbol], formals: Sequence[ir.Value]) -> list[Symbol]:
@@ -112,7 +108,7 @@ def _end_step(
 ) -> list[Symbol]:
     steps = results[len(carried) :]
     for stack, step in zip(stacks, steps, strict=True):
-        node._builder.assign((), f"{stack}.append({step})", node._origin)
+        node.assign((), f"{stack}.append({step})")
     _assign(node, carried, results[: len(carried)])
     return steps
 

@@ -6,9 +6,10 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
+from tensorscope.onnx.lowering.symbols import Symbol, literal
 from tensorscope.onnx.reader.weights import to_numpy
 
 ML = "ai.onnx.ml"

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
+from tensorscope.onnx.lowering.symbols import Symbol, literal
 from tensorscope.onnx.ops.fused import MICROSOFT, like
 from tensorscope.onnx.ops.pooling import average_pool
 from tensorscope.onnx.ops.quantization import quantize_dynamically, round_to_integers

@@ -1,8 +1,9 @@
 """Losses."""
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Symbol
+from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.ops.activations import log_softmax
 from tensorscope.onnx.ops.normalization import fixed
 from tensorscope.onnx.ops.sliding import non_default

@@ -2,9 +2,10 @@
 
 import torch
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Symbol
+from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.ops.unsigned import WIDE_UNSIGNED, in_int64
 
 

@@ -3,9 +3,10 @@
 import onnx_ir as ir
 import torch
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
+from tensorscope.onnx.lowering.symbols import Symbol, literal
 from tensorscope.onnx.ops.casts import cast_to
 
 

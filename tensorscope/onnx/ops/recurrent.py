@@ -6,9 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Symbol
+from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.ops.sliding import non_default
 
 _DEFAULT_ACTIVATIONS = {

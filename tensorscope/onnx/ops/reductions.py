@@ -5,9 +5,10 @@ import math
 import numpy as np
 import torch
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Symbol
+from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.ops.unsigned import in_int64
 
 _STEPS = {  # what comes before the reduction, the method that reduces, and what comes after

@@ -1,8 +1,9 @@
 """Sampling an image at a grid of points."""
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Symbol
+from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.ops.sliding import non_default
 
 

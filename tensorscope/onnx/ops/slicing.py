@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import SMALL, Code, Symbol, literal
+from tensorscope.onnx.lowering.symbols import SMALL, Symbol, literal
 from tensorscope.onnx.ops.shapes import span
 from tensorscope.onnx.ops.unsigned import in_int64
 

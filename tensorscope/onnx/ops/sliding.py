@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
-from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
+from tensorscope.onnx.lowering.symbols import Symbol, literal
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,10 @@
 import numpy as np
 import torch
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
-from tensorscope.onnx.lowering.symbols import Code, Symbol, literal
+from tensorscope.onnx.lowering.symbols import Symbol, literal
 from tensorscope.onnx.ops.features import ML, TRANSFORMS
 from tensorscope.onnx.reader.weights import to_numpy
 

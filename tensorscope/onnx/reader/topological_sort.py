@@ -5,9 +5,10 @@ from graphlib import CycleError, TopologicalSorter
 
 import onnx
 
+from tensorscope.codegen.names import UniqueNames
 from tensorscope.errors import LoadError
 from tensorscope.onnx.graph_walk import Body, proto_bodies, proto_subgraphs
-from tensorscope.onnx.reader.text import Namer, text
+from tensorscope.onnx.reader.text import text
 from tensorscope.record.notation import listed
 
 _INVALID = "The file is invalid: export it again, or mend the tool that edited it."
@@ -16,10 +17,10 @@ _GIVEN = -1  # in place of the defining node's index, for an input or an initial
 
 def sort_topologically(model: onnx.ModelProto) -> None:
     """Nodes keep their names and their order wherever those are already sound."""
-    names, nameless = Namer(), []
+    names, nameless = UniqueNames(), []
     for body in proto_bodies(model):
         for node in body.node:
-            if node.name and isinstance(node.name, str) and node.name not in names:
+            if node.name and isinstance(node.name, str) and names.is_free(node.name):
                 names.claim(node.name)
             else:
                 nameless.append(node)
@@ -30,7 +31,7 @@ def sort_topologically(model: onnx.ModelProto) -> None:
         _order(function, ChainMap(), names)
 
 
-def _order(body: Body, outer: ChainMap[str, int], names: Namer) -> set[str]:
+def _order(body: Body, outer: ChainMap[str, int], names: UniqueNames) -> set[str]:
     """Sorts one body, and returns the values that it reads from the graphs around it."""
     if isinstance(body, onnx.GraphProto):
         _copy_outer_outputs(body, outer, names)
@@ -95,7 +96,9 @@ def _definitions(body: Body) -> dict[str, int]:
     return local
 
 
-def _copy_outer_outputs(graph: onnx.GraphProto, outer: ChainMap[str, int], names: Namer) -> None:
+def _copy_outer_outputs(
+    graph: onnx.GraphProto, outer: ChainMap[str, int], names: UniqueNames
+) -> None:
     """A branch may return a value from outside as it is, which the IR cannot express."""
     if borrowed := [output for output in graph.output if output.name in outer]:
         local = _definitions(graph)

@@ -1,8 +1,6 @@
 """An ONNX model as a PyTorch module with its source."""
 
 import functools
-import hashlib
-import linecache
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -10,8 +8,10 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
+from tensorscope.codegen.compiling import executed
 from tensorscope.onnx.lowering.lower import lower
-from tensorscope.onnx.lowering.printer import ModelListing, compiled, print_program
+from tensorscope.onnx.lowering.printer import ModelListing, print_program
+from tensorscope.onnx.ops.catalog import load_operators
 from tensorscope.onnx.reader.weights import to_torch
 
 
@@ -48,13 +48,7 @@ class Generated:
 
 def build(model: ir.Model) -> Generated:
     """Write and compile a model that `read_model` returned. Tracebacks can show its source."""
+    load_operators()
     listing = print_program(lower(model))
-    source = listing.source
-    filename = f"<onnx model {hashlib.sha256(source.encode()).hexdigest()[:8]}>"
-    # With no time of change, `linecache.checkcache` leaves the entry alone.
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    namespace: dict[str, object] = {"__name__": "onnx_model"}
-    exec(compiled(source, filename), namespace)
-    model_class = namespace["Model"]
-    assert isinstance(model_class, type)
-    return Generated(listing, filename, model_class)
+    namespace, filename = executed(listing.source, "onnx model")
+    return Generated(listing, filename, namespace["Model"])

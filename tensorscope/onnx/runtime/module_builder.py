@@ -65,7 +65,7 @@ def assemble(model: ir.Model, generated: Generated, floats: torch.dtype | None) 
     lines = generated.listing.origins
     functions = split_by_module(forward, lines)
 
-    namespace: dict[str, Any] = {"__name__": "onnx_model"}
+    namespace: dict[str, Any] = {"__name__": "generated"}
     # Under a file name of their own, so that a step's line is its node's and not a helper's.
     operators = ONNX_OPERATORS + generated.filename
     linecache.cache[operators] = linecache.cache[generated.filename]

@@ -3,17 +3,18 @@
 import itertools
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 
-from tensorscope.codegen.names import Namespace
+from tensorscope.codegen.names import Identifiers, camel_case
 from tensorscope.onnx.convert.constructors import (
     REPEATED,
     Constructor,
     ConstructorArgument,
 )
-from tensorscope.onnx.convert.module_tree import ConvertedModule, ModuleMember
+from tensorscope.onnx.convert.conversion import Conversion
+from tensorscope.onnx.convert.module_tree import ConvertedModule, ModuleClass, ModuleMember
 from tensorscope.onnx.convert.state_tensors import content
 from tensorscope.onnx.lowering.symbols import arguments, literal
 
@@ -30,18 +31,9 @@ class InitLine:
     after: str = ""
 
 
-@dataclass
-class ModuleClass:
-    name: str
-    example: ConvertedModule
-    """The first of its modules, whose methods it has."""
-    base: str
-    parameters: list[str] = field(default_factory=list)
-    init: list[str] = field(default_factory=list)
-
-
-def classes_of(root: ConvertedModule, names: Namespace) -> list[ModuleClass]:
-    """Every class after those that it uses. The last is `Model`."""
+def group_into_classes(conversion: Conversion) -> None:
+    """Children come first, since modules are alike only if their children are of one class."""
+    root, names = conversion.root, Identifiers(conversion.reserved, separator="")
     levels: dict[int, list[ConvertedModule]] = {}
     _sort_by_height(root, levels)
     made: dict[ConvertedModule, Constructor] = {}
@@ -60,7 +52,7 @@ def classes_of(root: ConvertedModule, names: Namespace) -> list[ModuleClass]:
             name = "Model" if first is root else _class_name(first, names)
             found[first] = _merge(name, inits, made)
     order = {module: index for index, module in enumerate(_after_children(root))}
-    return sorted(found.values(), key=lambda each: order[each.example])
+    conversion.classes = sorted(found.values(), key=lambda each: order[each.example])
 
 
 def _sort_by_height(module: ConvertedModule, levels: dict[int, list[ConvertedModule]]) -> int:
@@ -148,7 +140,7 @@ def _merge(
     all_arguments = [
         (line, argument) for line in lines for argument in line.made_by.all_arguments()
     ]
-    names = Namespace(["nn", "torch"])
+    names = Identifiers(["nn", "torch"])
     parameters: dict[tuple[str, ...], ConstructorArgument] = {}
     texts = []
     for (line, argument), column in zip(all_arguments, zip(*rows, strict=True), strict=True):
@@ -163,10 +155,10 @@ def _merge(
     filling = iter(texts)
     init = [line.before + line.made_by.text(filling) + line.after for line in lines]
     base = "nn.ModuleList" if example.numbered() else "nn.Module"
-    return ModuleClass(name, example, base, signature, init)
+    return ModuleClass(name, example, base, signature, init, [*example.methods.values()])
 
 
-def _class_name(module: ConvertedModule, names: Namespace) -> str:
+def _class_name(module: ConvertedModule, names: Identifiers) -> str:
     """The original's, or one made from the path: `layers.0` is a `Layer`."""
     words = [_word(module)]
     if module.kind:
@@ -176,11 +168,11 @@ def _class_name(module: ConvertedModule, names: Namespace) -> str:
     elif module.parent and module.parent.parent and not module.is_numbered:
         longer = _word(module.parent) + words[0]
         words = [longer] if words[0] == "Self" or len(words[0]) < 3 else [*words, longer]
-    return names.claim(next(filter(names.is_free, words), words[0]), joint="")
+    return names.claim(next(filter(names.is_free, words), words[0]))
 
 
 def _word(module: ConvertedModule) -> str:
     if module.is_numbered and module.parent:
         single = re.sub("(?<!s)s$", "", _word(module.parent))
         return single if len(single) > 2 else "Block"
-    return "".join(part[:1].upper() + part[1:] for part in module.name.split("_"))
+    return camel_case(module.name)

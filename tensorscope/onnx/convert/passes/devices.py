@@ -1,22 +1,22 @@
-"""Chooses whom to ask for the device on which a new tensor is made."""
+"""Chooses the tensor whose device a new tensor gets."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
 
-from tensorscope.onnx.convert.node_code import NodeCode
+from tensorscope.onnx.convert.conversion import Conversion
 from tensorscope.onnx.convert.patterns.sizes import SizeTensor
 from tensorscope.onnx.hierarchy.scopes import Calls
-from tensorscope.onnx.lowering.program import Program, rewritten, substituted
+from tensorscope.onnx.lowering.program import rewritten, substituted
 from tensorscope.onnx.lowering.symbols import Symbol
 
 _DEVICE = re.compile(r"\0(\d+)\0\.device\b")
 
 
-def spare_sizes(program: Program, anchor: Symbol) -> Program:
-    """Ask the anchor, so that no tensor of sizes is made only to tell its device."""
+def take_device_from_anchor(conversion: Conversion) -> None:
+    """Use the anchor, so that no tensor of sizes is made only to tell its device."""
+    program, anchor = conversion.program, conversion.anchor
 
     def device(match: re.Match[str]) -> str:
         return (
@@ -25,11 +25,13 @@ def spare_sizes(program: Program, anchor: Symbol) -> Program:
             else match[0]
         )
 
-    return replace(program, body=rewritten(program.body, lambda text: _DEVICE.sub(device, text)))
+    body = rewritten(program.body, lambda text: _DEVICE.sub(device, text))
+    conversion.program = replace(program, body=body)
 
 
-def spare_anchor(nodes: Sequence[NodeCode], inputs: Sequence[Symbol], anchor: Symbol) -> None:
-    """Ask a tensor that the call is given anyway. The anchor stays where there is none."""
+def take_device_from_inputs(conversion: Conversion) -> None:
+    """Use a tensor that the call is given anyway. The anchor stays where there is none."""
+    nodes, inputs, anchor = conversion.nodes, conversion.program.inputs.values(), conversion.anchor
     made = {value: (index, node.scope) for index, node in enumerate(nodes) for value in node.writes}
     given: dict[Calls, Symbol | None] = {(): next(filter(_is_tensor, inputs), None)}
     for node in nodes:

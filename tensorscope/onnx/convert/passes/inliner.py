@@ -1,14 +1,15 @@
 """Writes a value that is read once where it is read, as long as the line stays easy to read."""
 
-import ast
 import collections
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from tensorscope.onnx.convert.conversion import RETURN, Conversion
+from tensorscope.onnx.convert.module_tree import Method
 from tensorscope.onnx.convert.patterns.sizes import SizeVariable
 from tensorscope.onnx.lowering.program import CodeBlock, Statement, assigned, replace_symbols, walk
-from tensorscope.onnx.lowering.symbols import Symbol, mentioned, with_names
+from tensorscope.onnx.lowering.symbols import Symbol, arguments, mentioned, with_names
 
 _MAX_LENGTH = 68  # characters, which leaves room for the indent and the target
 _MAX_NESTED_LENGTH = 56  # for a line that calls two modules
@@ -18,10 +19,16 @@ _MODULE_CALL = re.compile(r"\bself[\w.\[\]]*\(")
 _DEFERRED = re.compile(r"\b(for|lambda|if)\b")
 
 
-def inline(
-    body: Sequence[Statement | CodeBlock], hints: Mapping[Symbol, str], values: Mapping[int, Symbol]
-) -> list[Statement | CodeBlock]:
-    """The last statement is the `return`."""
+def inline_single_uses(conversion: Conversion) -> None:
+    """Each method's body also gains its `return`, into which values are inlined too."""
+    for each in conversion.classes:
+        each.methods = [replace(x, body=_inlined_body(x, conversion)) for x in each.methods]
+
+
+def _inlined_body(method: Method, conversion: Conversion) -> list[Statement | CodeBlock]:
+    body, hints, values = list(method.body), conversion.hints, conversion.values
+    if method.results:
+        body.append(Statement((), arguments(*method.results), RETURN))
     reads = collections.Counter(n for line in walk(body) for n in mentioned(line.expression))
     writes = collections.Counter(
         x for line in walk(body) if isinstance(line, Statement) for x in line.targets
@@ -74,19 +81,3 @@ def _reads_well(merged: str, maker: Statement, reader: Statement, *, is_next: bo
         len(_MODULE_CALL.findall(merged)), 0
     )
     return len(merged) <= room and (is_next or is_short)
-
-
-def without_extra_brackets(line: str) -> str:
-    """A line of Python without the brackets that inlining added and that are not needed."""
-    if line.endswith(":"):
-        return line
-    (statement,) = ast.parse(line).body
-    text = ast.unparse(statement)
-    if (
-        isinstance(statement, ast.Expr | ast.Assign)
-        and len(getattr(statement.value, "elts", ())) > 1
-    ):
-        value = ast.unparse(statement.value)
-        if isinstance(statement.value, ast.Tuple):
-            return text.removesuffix(value) + value[1:-1]
-    return text

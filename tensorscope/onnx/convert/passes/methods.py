@@ -1,11 +1,12 @@
-"""Cuts the program into the methods of its modules."""
+"""Splits the program into the methods of its modules."""
 
 import collections
 from collections.abc import Sequence
 
-from tensorscope.onnx.convert.module_tree import ConvertedModule, Method, ModuleMember
+from tensorscope.onnx.convert.conversion import Conversion
+from tensorscope.onnx.convert.loops import roll_loops
+from tensorscope.onnx.convert.module_tree import ConvertedModule, Method, ModuleMember, method_name
 from tensorscope.onnx.convert.node_code import NodeCode, split
-from tensorscope.onnx.convert.passes.loops import roll
 from tensorscope.onnx.convert.patterns.sizes import SizeVariable
 from tensorscope.onnx.hierarchy.scheduling import runs
 from tensorscope.onnx.lowering.printer import body_lines
@@ -13,19 +14,10 @@ from tensorscope.onnx.lowering.program import CodeBlock, Statement, replace_symb
 from tensorscope.onnx.lowering.symbols import Symbol, arguments, mentioned, with_names
 
 
-def method_name(index: int) -> str:
-    """A module whose calls differ has a method for each."""
-    return f"forward_{index + 1}" if index else "forward"
-
-
-def outline(
-    root: ConvertedModule,
-    nodes: Sequence[NodeCode],
-    inputs: Sequence[Symbol],
-    values: dict[int, Symbol],
-) -> None:
+def split_into_methods(conversion: Conversion) -> None:
     """Give every module that is called its methods. The last node is the root's `return`."""
-    _MethodBuilder(root, nodes, values).method(root, nodes, 0, inputs)
+    root, nodes, inputs = conversion.root, conversion.nodes, conversion.program.inputs.values()
+    _MethodBuilder(root, nodes, conversion.values).method(root, nodes, 0, list(inputs))
 
 
 class _MethodBuilder:
@@ -57,8 +49,8 @@ class _MethodBuilder:
             ]
             given = [value for value in reads if value not in makers]
             inputs = sorted([*given, *foreign], key=lambda value: isinstance(value, SizeVariable))
-        body, is_chain = roll(module, body, inputs, results, self._values)
-        method = Method(inputs, self._spelled(body, module), results, is_chain)
+        body, is_chain = roll_loops(module, body, inputs, results, self._values)
+        method = Method(inputs, self._with_self(body, module), results, is_chain)
         text = _text(method)
         module.methods.setdefault(text, method)
         return method_name(list(module.methods).index(text)), method
@@ -72,7 +64,7 @@ class _MethodBuilder:
         expression = f"{callee}({arguments(*method.parameters)})"
         return [Statement(tuple(method.results), expression, run[0].body[0].origin)]
 
-    def _spelled(
+    def _with_self(
         self, body: list[Statement | CodeBlock], module: ConvertedModule
     ) -> list[Statement | CodeBlock]:
         """With the members inside `module` as `self.…`, so that only variables remain."""
@@ -88,6 +80,6 @@ class _MethodBuilder:
 
 def _text(method: Method) -> str:
     """Equal for two methods that differ only in their variables."""
-    lines = (line for line, _ in body_lines(method.body, 0))
+    lines = body_lines(method.body)
     text = "\n".join([arguments(*method.parameters), *lines, arguments(*method.results)])
     return with_names(text, {n: f"\0{i}\0" for i, n in enumerate(dict.fromkeys(mentioned(text)))})

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 
-from tensorscope.codegen.names import Namespace
+from tensorscope.codegen.names import Identifiers
+from tensorscope.onnx.convert.conversion import Conversion
 from tensorscope.onnx.convert.module_tree import ConvertedModule, ModuleMember
 from tensorscope.onnx.convert.node_code import NodeCode, Path, is_inside, path_of, split
 from tensorscope.onnx.convert.patterns.layers import Layer
@@ -21,8 +22,9 @@ _GENERATED_NAME = re.compile(r"onnx::.*|val_\d+|_v_\d+|\d+")
 _LITERAL_DTYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.bool)
 
 
-def house(nodes: Sequence[NodeCode], values: dict[int, Symbol]) -> ConvertedModule:
+def build_module_tree(conversion: Conversion) -> None:
     """Build the tree, and have the nodes mention its members in place of layers and tensors."""
+    nodes, values, root = conversion.nodes, conversion.values, conversion.root
     layers = _layer_paths(nodes, values)
     taken = set(layers.values())
     for node in nodes:
@@ -31,7 +33,6 @@ def house(nodes: Sequence[NodeCode], values: dict[int, Symbol]) -> ConvertedModu
             node.path in taken or not all(is_inside(path, node.path) for path in inside)
         ):
             node.scope = node.scope[:-1]
-    root = ConvertedModule()
     for node in nodes:
         for call in node.scope:
             root.at(split(call.module)).kind = call.kind
@@ -55,7 +56,6 @@ def house(nodes: Sequence[NodeCode], values: dict[int, Symbol]) -> ConvertedModu
         values.update((member.number, member) for member in members.values())
         node.body = substituted(node.body, members)
         node.attributes = list(members.values())
-    return root
 
 
 def _stored_tensors(nodes: Iterable[NodeCode]) -> Iterator[StateTensor]:
@@ -68,7 +68,7 @@ def _owner(weight: StateTensor) -> Path:
 
 
 def _layer_paths(nodes: Sequence[NodeCode], values: Mapping[int, Symbol]) -> dict[Layer, Path]:
-    """A layer goes where its weights or its scope say, or inside that if it has company there."""
+    """A layer goes where its weights or its scope say, or inside that if others share that path."""
     scopes = {
         value: path_of(line.origin.scope)
         for node in nodes
@@ -96,7 +96,7 @@ def _layer_paths(nodes: Sequence[NodeCode], values: Mapping[int, Symbol]) -> dic
             words.setdefault(path[:end], set()).add(word)
     found: dict[Layer, Path] = {}
     for path, groups in by_path.items():
-        names = Namespace(words.get(path, ()), attributes=True)
+        names = Identifiers(words.get(path, ()), attributes=True)
         for uses in groups.values():
             is_alone = len(groups) == 1 and path not in words
             found |= dict.fromkeys(uses, path if is_alone else (*path, names.claim(_word(uses[0]))))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from tensorscope.onnx.convert.conversion import Conversion
 from tensorscope.onnx.convert.node_code import NodeCode
 from tensorscope.onnx.convert.patterns.attention import ATTEND
 from tensorscope.onnx.convert.patterns.sizes import SizeVariable
@@ -31,8 +32,9 @@ _SCALING = {"Mul", "Div", "Sub", "Where"}
 _MAX_DISTANCE = 8  # nodes between a softmax and its products, or a product and a projection
 
 
-def meanings_of(nodes: Sequence[NodeCode], inputs: Mapping[str, Symbol]) -> dict[Symbol, str]:
+def infer_name_hints(conversion: Conversion) -> None:
     """Names that hold in every method that a value passes through."""
+    nodes, inputs = conversion.nodes, conversion.program.inputs
     # A model's only input is its `x`, whatever the file calls it.
     names = {value: name for name, value in inputs.items() if len(inputs) > 1}
     for node in nodes:
@@ -47,7 +49,7 @@ def meanings_of(nodes: Sequence[NodeCode], inputs: Mapping[str, Symbol]) -> dict
             elif value.dtype == torch.bool:
                 names.setdefault(value, "mask")
     names.update(_attention(nodes))
-    return names
+    conversion.hints = names
 
 
 def _size_name(size: SizeVariable) -> str:

@@ -3,10 +3,10 @@
 import collections
 import itertools
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 
 from tensorscope.onnx.convert.constructors import Constructor
+from tensorscope.onnx.convert.conversion import Conversion
 from tensorscope.onnx.convert.node_code import NodeCode, readers_of
 from tensorscope.onnx.convert.patterns.layers import Layer
 from tensorscope.onnx.convert.patterns.sizes import SizeVariable
@@ -33,20 +33,22 @@ _METHOD_AS_MODULE = {
 }
 
 
-def sink_quantizers(nodes: Sequence[NodeCode]) -> None:
+def sink_quantizers(conversion: Conversion) -> None:
     """A quantizer names its node after the value, and so after the module that made it."""
+    nodes = conversion.nodes
     readers = readers_of(nodes)
     for node in nodes:
         if node.body[0].origin.op_type == "DynamicQuantizeLinear":
             node.scope = shared(x.scope for value in node.writes for x in readers.get(value, ()))
 
 
-def hoist_shared(nodes: Sequence[NodeCode]) -> None:
+def hoist_shared(conversion: Conversion) -> None:
     """An optimizer leaves what every block computes alike, such as a mask, in the first block.
 
     What has no weights and serves several calls goes to their caller, with all that it needs,
     provided that nothing else in the call comes before it.
     """
+    nodes = conversion.nodes
     readers, makers = readers_of(nodes), {value: node for node in nodes for value in node.writes}
     # How many of a node's calls it is tied to, by weights that it or its sources read there.
     tied: dict[NodeCode, int] = {}
@@ -68,8 +70,9 @@ def hoist_shared(nodes: Sequence[NodeCode]) -> None:
             moved.add(node)
 
 
-def sink_sizes(nodes: Sequence[NodeCode]) -> None:
+def sink_sizes(conversion: Conversion) -> None:
     """A call that is given a tensor reads its sizes itself."""
+    nodes = conversion.nodes
     readers = readers_of(nodes)
     calls = {value: {call for x in users for call in x.scope} for value, users in readers.items()}
     for node in nodes:
@@ -81,8 +84,9 @@ def sink_sizes(nodes: Sequence[NodeCode]) -> None:
                 node.scope = scope
 
 
-def defer_sources(nodes: Sequence[NodeCode]) -> list[NodeCode]:
+def defer_constants(conversion: Conversion) -> None:
     """What is made from constants alone stands just before its first use."""
+    nodes = conversion.nodes
     readers = readers_of(nodes)
     before: dict[NodeCode, list[NodeCode]] = collections.defaultdict(list)
     ordered = []
@@ -91,11 +95,12 @@ def defer_sources(nodes: Sequence[NodeCode]) -> list[NodeCode]:
             before[users[0]].append(node)
         else:
             ordered += [*before[node], node]
-    return ordered
+    conversion.nodes = ordered
 
 
-def settle_leaves(nodes: Sequence[NodeCode], values: dict[int, Symbol]) -> None:
+def simplify_leaf_modules(conversion: Conversion) -> None:
     """A call that is one node without weights becomes `nn.ReLU()` or the like, or else a line."""
+    nodes = conversion.nodes
     sizes = collections.Counter(call for node in nodes for call in node.scope)
     for node in nodes:
         if (
@@ -104,7 +109,7 @@ def settle_leaves(nodes: Sequence[NodeCode], values: dict[int, Symbol]) -> None:
             or not all(map(is_constant, node.attributes))
         ):
             continue
-        if not _make_layer(node, values) and not node.path[-1].isdecimal():
+        if not _make_layer(node, conversion.values) and not node.path[-1].isdecimal():
             node.scope = node.scope[:-1]
 
 

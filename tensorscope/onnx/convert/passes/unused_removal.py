@@ -4,12 +4,14 @@ import collections
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tensorscope.onnx.lowering.program import CodeBlock, Program, SourceNode, Statement, walk
+from tensorscope.onnx.convert.conversion import Conversion
+from tensorscope.onnx.lowering.program import CodeBlock, SourceNode, Statement, walk
 from tensorscope.onnx.lowering.symbols import Symbol
 
 
-def prune(program: Program) -> Program:
+def remove_unused(conversion: Conversion) -> None:
     """A block, or a line that assigns nothing, stays as long as any line of its node does."""
+    program = conversion.program
     setters: dict[Symbol | SourceNode, list[Statement | CodeBlock]] = collections.defaultdict(list)
     for line in walk(program.body):
         for target in (isinstance(line, Statement) and line.targets) or [line.origin]:
@@ -20,7 +22,7 @@ def prune(program: Program) -> Program:
         for line in setters.pop(wanted.pop(), ()):
             live.add(id(line))
             wanted += [line.origin, *program.reads(line)]
-    return replace(program, body=_kept(program.body, live))
+    conversion.program = replace(program, body=_kept(program.body, live))
 
 
 def _kept(body: Sequence[Statement | CodeBlock], live: set[int]) -> list[Statement | CodeBlock]:

@@ -3,17 +3,17 @@
 import collections
 import keyword
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from tensorscope.codegen.names import Namespace
-from tensorscope.onnx.convert.module_tree import ModuleMember
+from tensorscope.codegen.names import Identifiers, is_plain_name
+from tensorscope.onnx.convert.conversion import Conversion
+from tensorscope.onnx.convert.module_tree import Method, ModuleMember
 from tensorscope.onnx.convert.patterns.sizes import SizeVariable
 from tensorscope.onnx.lowering.program import CodeBlock, Statement, walk
 from tensorscope.onnx.lowering.symbols import Symbol, mentioned
 
 _MAIN_NAMES = ("x", "y", "z")
-_PLAIN = re.compile("_?[A-Za-z][A-Za-z0-9_]*")
 _CALLEE = re.compile(r"\bself[\w.\[\]]*?\.(\w+)(\[\d+\])*\(")
 _NOUNS = {
     **dict.fromkeys(("Gather", "GatherND", "GatherElements"), "picked"),
@@ -31,39 +31,34 @@ _NOUNS = {
 _MIN_FORK_READERS = 3  # a value that this many modules read is not carried on by any one of them
 
 
-@dataclass(frozen=True)
-class NamingContext:
-    """What the methods of one file have in common."""
+def name_variables(conversion: Conversion) -> None:
+    """The parameters of `Model.forward` keep the file's names where Python allows them."""
+    inputs = {value: name for name, value in conversion.program.inputs.items()}
+    for each in conversion.classes:
+        given = inputs if each.example is conversion.root else {}
+        each.methods = [replace(x, names=_names(x, given, conversion)) for x in each.methods]
 
-    reserved: Collection[str]
-    hints: Mapping[Symbol, str]
-    values: Mapping[int, Symbol]
-    inputs: Mapping[str, Symbol]
 
-    def names(
-        self, parameters: Sequence[Symbol], body: Sequence[Statement | CodeBlock], *, is_root: bool
-    ) -> dict[int, str]:
-        """A name for each variable of a method, by its number."""
-        method = _MethodNamer(self, body)
-        given = {value: name for name, value in self.inputs.items()} if is_root else {}
-        for value, name in given.items():
-            if _PLAIN.fullmatch(name) and name not in (*self.reserved, *keyword.kwlist, "self"):
-                method.keep(value, name)
-        for value in parameters:
-            hint = value.hint if isinstance(value, ModuleMember) else self.hints.get(value)
-            if value.number not in method.of:
-                method.claim(value, given.get(value) or hint or method.free_main_name() or "other")
-        method.name(body, {value.number for value in parameters})
-        return method.of
+def _names(method: Method, given: Mapping[Symbol, str], conversion: Conversion) -> dict[int, str]:
+    namer = _MethodNamer(conversion, method.body)
+    for value, name in given.items():
+        if is_plain_name(name) and name not in (*conversion.reserved, *keyword.kwlist, "self"):
+            namer.keep(value, name)
+    for value in method.parameters:
+        hint = value.hint if isinstance(value, ModuleMember) else conversion.hints.get(value)
+        if value.number not in namer.of:
+            namer.claim(value, given.get(value) or hint or namer.free_main_name() or "other")
+    namer.name(method.body, {value.number for value in method.parameters})
+    return namer.of
 
 
 class _MethodNamer:
     """A name is used again once its value has been read for the last time."""
 
-    def __init__(self, variables: NamingContext, body: Sequence[Statement | CodeBlock]) -> None:
+    def __init__(self, conversion: Conversion, body: Sequence[Statement | CodeBlock]) -> None:
         self.of: dict[int, str] = {}
-        self._space = Namespace(variables.reserved)
-        self._hints, self._values = variables.hints, variables.values
+        self._space = Identifiers(conversion.reserved)
+        self._hints, self._values = conversion.hints, conversion.values
         self._mentions = collections.Counter(n for line in walk(body) for n in _mentions(line))
         calls = (line.expression for line in walk(body) if _CALLEE.search(line.expression))
         self._calls = collections.Counter(n for call in calls for n in mentioned(call))
@@ -79,7 +74,7 @@ class _MethodNamer:
     def name(self, body: Sequence[Statement | CodeBlock], own: set[int]) -> None:
         within = [[n for inner in walk([line]) for n in _mentions(inner)] for line in body]
         counts = collections.Counter(n for numbers in within for n in numbers)
-        # A value from outside a loop is read again on its next round.
+        # A value from outside a loop is read again in its next iteration.
         last = {
             n: index
             for index, numbers in enumerate(within)

@@ -2,8 +2,9 @@
 
 import math
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.convert.patterns.context import PatternContext, both_orders, is_close
-from tensorscope.onnx.lowering.symbols import Code, Symbol
+from tensorscope.onnx.lowering.symbols import Symbol
 
 ATTEND = "F.scaled_dot_product_attention"
 

@@ -8,7 +8,7 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from tensorscope.codegen.function_source import IMPORTS
+from tensorscope.codegen.lines import IMPORTS
 from tensorscope.onnx.convert.state_tensors import TINY, content, is_constant
 from tensorscope.onnx.lowering.printer import body_lines
 from tensorscope.onnx.lowering.program import CodeBlock, SourceNode, Statement, walk
@@ -76,7 +76,7 @@ def _bytes(value: Symbol) -> float:
 def _run(
     body: Sequence[Statement | CodeBlock], outputs: list[Symbol], builder: ProgramBuilder
 ) -> list[torch.Tensor]:
-    code = "\n".join([*IMPORTS.values(), *(line for line, _ in body_lines(body, 0))])
+    code = "\n".join([*IMPORTS.values(), *body_lines(body)])
     names = {number: f"_{number}" for number in mentioned(code)}
     read = [builder.values[n] for line in walk(body) for n in mentioned(line.expression)]
     namespace: dict[str, Any] = {function.__name__: function for function in builder.functions}

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.convert.constructors import Constructor, ConstructorArgument
 from tensorscope.onnx.convert.patterns.context import PatternContext
 from tensorscope.onnx.convert.state_tensors import StateTensor, is_key
 from tensorscope.onnx.lowering.program_builder import TRAINABLE
-from tensorscope.onnx.lowering.symbols import Code, Symbol
+from tensorscope.onnx.lowering.symbols import Symbol
 
 
 @dataclass(eq=False, kw_only=True)

@@ -1,12 +1,13 @@
 """Batch, group and layer norms, also where they are spelled out."""
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.convert.constructors import constructor
 from tensorscope.onnx.convert.patterns.context import PatternContext, both_orders
 from tensorscope.onnx.convert.patterns.layers import new_layer, stored_shape
 from tensorscope.onnx.convert.patterns.reshapes import is_axis
 from tensorscope.onnx.convert.patterns.sizes import items_of
 from tensorscope.onnx.convert.state_tensors import content, is_constant
-from tensorscope.onnx.lowering.symbols import Code, Symbol
+from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.ops.sliding import non_default
 
 

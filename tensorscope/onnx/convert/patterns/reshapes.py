@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.convert.patterns.context import PatternContext
 from tensorscope.onnx.convert.patterns.layers import LayerOutput, apply
 from tensorscope.onnx.convert.patterns.sizes import SizeItem, SizeTensor, SizeVariable, items_of
-from tensorscope.onnx.lowering.symbols import Code, Symbol
+from tensorscope.onnx.lowering.symbols import Symbol
 
 
 def reshape(context: PatternContext, x: Symbol, shape: Symbol) -> str | Symbol | None:

@@ -27,6 +27,7 @@ from tensorscope.onnx.lowering.node import OpNode, RefusalError
 from tensorscope.onnx.lowering.program import Program, SourceNode
 from tensorscope.onnx.lowering.registry import find_schema, is_standard
 from tensorscope.onnx.lowering.symbols import Symbol
+from tensorscope.onnx.ops.catalog import load_operators
 
 _PATTERNS: dict[str, list[Callable[..., str | Symbol | None]]] = {
     "Add": [linear.add_bias],
@@ -51,11 +52,12 @@ _PATTERNS: dict[str, list[Callable[..., str | Symbol | None]]] = {
 """By the operator of their last node. Each takes the context and that node's inputs."""
 
 
-def rewrite(model: ir.Model) -> tuple[Program, Symbol]:
+def lower_with_patterns(model: ir.Model) -> tuple[Program, Symbol]:
     """The program, and the value whose `.device` in it stands for the model's device."""
+    load_operators()
     with tqdm(total=len(model.graph), desc="Converting", unit="node", delay=2, leave=False) as bar:
-        rewriting = _PatternLowering(model, bar.update)
-        return rewriting.program(), rewriting.builder.anchor
+        lowering = _PatternLowering(model, bar.update)
+        return lowering.program(), lowering.builder.anchor
 
 
 class _PatternLowering(Lowering):

@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 import torch
 
+from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.convert.patterns.context import PatternContext
 from tensorscope.onnx.convert.state_tensors import is_constant
-from tensorscope.onnx.lowering.symbols import SMALL, Code, Symbol, literal
+from tensorscope.onnx.lowering.symbols import SMALL, Symbol, literal
 
 
 @dataclass(eq=False, kw_only=True)

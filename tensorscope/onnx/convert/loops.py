@@ -20,7 +20,7 @@ class _ChildCall:
     result: Symbol
 
 
-def roll(
+def roll_loops(
     module: ConvertedModule,
     body: list[Statement | CodeBlock],
     inputs: Sequence[Symbol],
