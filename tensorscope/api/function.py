@@ -25,9 +25,10 @@ from tensorscope.extraction.signature import (
 from tensorscope.record.findings import Finding
 from tensorscope.session.extraction import function_parts
 from tensorscope.session.run import Run
-from tensorscope.views.function_view import function_html
-from tensorscope.views.report import Report, findings_text
-from tensorscope.views.tables.trace_tables import findings_table
+from tensorscope.views.reports.findings import FindingList
+from tensorscope.views.reports.function import function_report
+from tensorscope.views.reports.parts import PlainText
+from tensorscope.views.tables.findings_table import findings_table
 
 if TYPE_CHECKING:
     import onnx
@@ -43,7 +44,7 @@ class ArgumentError(UsageError):
 
     def __str__(self) -> str:
         headline = f"{self.args[0]} cannot take these arguments."
-        return "\n\n".join([headline, *findings_text(self._found)])
+        return "\n\n".join([headline, FindingList(self._found).text()])
 
 
 class Function(ExtractedModule):
@@ -66,7 +67,7 @@ class Function(ExtractedModule):
     def __init__(self, parts: FunctionParts) -> None:
         super().__init__(parts)
         self.attributes = parts.attributes
-        self.source: str = Report(parts.listing.source)
+        self.source: str = PlainText(parts.listing.source)
 
     @property
     def example_inputs(self) -> tuple[torch.Tensor, ...]:
@@ -156,7 +157,9 @@ class Function(ExtractedModule):
     def _repr_html_(self) -> str | None:
         if self.examples is None:
             return None
-        return function_html(self.signature, summary_of(self), self.attributes, self.source)
+        return function_report(
+            self.signature, summary_of(self), self.attributes, self.source
+        ).html()
 
 
 def extract(

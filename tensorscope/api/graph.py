@@ -14,8 +14,8 @@ from tensorscope.graph.explorer import Explorer
 from tensorscope.graph.inlining import inlined
 from tensorscope.graph.wiring import Edge, edges_of
 from tensorscope.record.graph import Mark, Structure
-from tensorscope.views.graph_outline import outline_html, outline_text
 from tensorscope.views.graph_page import graph_page, write_page
+from tensorscope.views.reports.graph import graph_report
 from tensorscope.views.tables import graph_tables
 
 if TYPE_CHECKING:
@@ -161,10 +161,10 @@ class Graph(Live):
         return self._explorer.to_document() == explorer_of(other).to_document()
 
     def __repr__(self) -> str:
-        return outline_text(self._explorer)
+        return graph_report(self._explorer).text()
 
     def _repr_html_(self) -> str:
-        return outline_html(self._explorer)
+        return graph_report(self._explorer).html()
 
     @functools.cached_property
     def _edges(self) -> list[Edge]:
