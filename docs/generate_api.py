@@ -9,11 +9,18 @@ import tensorscope as ts
 INTRODUCTION = """\
 # API
 
-These are the public names, after `import tensorscope as ts`. They keep working from one release to
-the next, as does all else that this manual describes: magics, flags, check codes, table columns,
-and the members of objects that these names return. Nothing else does.
+These are the public names, after `import tensorscope as ts`. `help()` on a name gives its arguments
+and an example. This page is written by `generate_api.py`.
 
-`help()` on a name gives more, with an example. This page is written by `generate_api.py`."""
+## What a release promises
+
+- A program that follows this manual keeps working in later releases. That covers the names, magics,
+  flags, check codes and table columns that the manual shows.
+- Such a program is broken only where users gain by it, and [CHANGELOG.md](../CHANGELOG.md) then
+  gives the upgrade step.
+- Everything else changes freely.
+- Whatever you saved with a release opens, whole, in every later release, either unchanged or through
+  a tested migration. There is one format version so far: [`.tscope` 1](saving.md#the-format)."""
 PROPERTIES = (property, functools.cached_property)
 
 

@@ -75,6 +75,15 @@ def test_a_page_has_the_status_of_its_trace(command):
     assert "no findings" in Path("new/page.html").read_text()
 
 
+def test_a_report_survives_a_terminal_that_has_only_ascii(tmp_path):
+    ts.trace(lambda größe: größe @ größe, torch.ones(2, 3)).save(file := tmp_path / "a.tscope")
+    command = [sys.executable, "-m", "tensorscope", "report", file]
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    done = subprocess.run(command, env=ascii_only, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (1, "")
+    assert r"`gr\xf6\xdfe` is (2, 3)" in done.stdout
+
+
 @pytest.mark.parametrize(
     ("words", "reason"),
     [

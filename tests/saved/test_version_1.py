@@ -51,7 +51,33 @@ def test_onnx_nodes():
     assert list(trace.findings.node) == ["/block/Log"]
 
 
-@pytest.mark.parametrize("name", ["crash", "gradient", "onnx"])
+@pytest.mark.parametrize(
+    ("name", "reason", "note"),
+    [
+        ("interrupted", "interrupted", "A KeyboardInterrupt ended the run."),
+        ("stopped", "stopped", "The run was stopped before its end."),
+        ("hook_failed", "stopped", "The last call of the model did not return."),
+        ("truncated", "truncated", "Recording stopped at the limit of 2 steps."),
+        ("check_crashed", "a check crashed", "Tensorscope failed while checking the run: Zero"),
+        ("skipped", "a check was skipped", "The probe needs an input with two or more samples"),
+        ("uncalled", "the model was never called", "scope.model was never called in this run."),
+    ],
+)
+def test_a_file_with_no_gaps_table_still_says_what_was_not_checked(name, reason, note):
+    trace = ts.open(FILES / f"{name}.tscope")
+    assert trace.report().splitlines()[0].endswith(f"s, not fully checked ({reason}).")
+    (only,) = trace.notes
+    assert only.startswith(note)
+
+
+@pytest.mark.parametrize(
+    ("name", "verdict"), [("healthy", "no findings"), ("crash", "1 error"), ("onnx", "1 error")]
+)
+def test_no_gap_is_made_up(name, verdict):
+    assert ts.open(FILES / f"{name}.tscope").report().splitlines()[0].endswith(f"s, {verdict}.")
+
+
+@pytest.mark.parametrize("name", sorted(file.stem for file in FILES.iterdir()))
 def test_each_shows_in_every_view_and_can_be_saved_again(name, tmp_path):
     trace = ts.open(FILES / f"{name}.tscope")
     assert_same_views(reopened(trace, tmp_path), trace)

@@ -36,14 +36,14 @@ def debugger_report(session: Session[Any], frame: FrameType | None) -> Report:
     verdict = run_verdict(run)
     badges = [Badge("warning", reason) for reason in reasons_of(session)]
     if run.finished or verdict.gaps:  # "Step 3" already says that the rest is still to come
-        badges += [Badge(level, f"[{text}]") for level, text in verdict.badges]
+        badges += verdict.badges
     title = " ".join(filter(None, position_of(session)))
     tensors = [
         TableRow(TableCell(label, "strong" * label.startswith("out")), ValueCells(value))
         for label, value in tensors_of(session)
     ]
     return Report(
-        Heading(title, [*badges, _place(frame)], "{} {}", separator=" "),
+        Heading(title, [*badges, _place(frame)], "{} {}", " ", badge_pattern="[{}]"),
         _source(frame),
         Table(["", *VALUE_HEADINGS], tensors, style="", separator=" "),
         *gap_parts(verdict.gaps),
@@ -96,9 +96,7 @@ def position_of(session: Session[Any]) -> tuple[str, str]:
 
 def reasons_of(session: Session[Any]) -> list[str]:
     traps = session.pause.traps if session.pause else []
-    return [f"[breakpoint {x.number}]" for x in traps] + (
-        ["[edited]"] if session.draft.changes() else []
-    )
+    return [f"breakpoint {x.number}" for x in traps] + ["edited"] * bool(session.draft.changes())
 
 
 def tensors_of(session: Session[Any]) -> Iterator[tuple[str, Value]]:

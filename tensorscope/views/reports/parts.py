@@ -58,6 +58,7 @@ class Heading:
     Attributes:
         pattern: The text, with a place for the title and one for the facts.
         asides: Further facts, for which only HTML has room.
+        badge_pattern: The text of a badge.
     """
 
     title: str
@@ -65,9 +66,14 @@ class Heading:
     pattern: str = "{}: {}."
     separator: str = ", "
     asides: Sequence[str] = ()
+    badge_pattern: str = "{}"
 
     def text(self) -> str:
-        facts = (x.text if isinstance(x, Badge) else x for x in self.facts if x)
+        facts = (
+            self.badge_pattern.format(x.text) if isinstance(x, Badge) else x
+            for x in self.facts
+            if x
+        )
         return self.pattern.format(self.title, self.separator.join(facts)).rstrip()
 
     def html(self) -> Html:

@@ -12,7 +12,7 @@ from tensorscope.record.notation import counted
 from tensorscope.views.reports.findings import FindingList
 from tensorscope.views.reports.parts import Banner, Report, gap_parts
 from tensorscope.views.tables.typed_frame import Columns, table
-from tensorscope.views.verdict import Badge, Verdict
+from tensorscope.views.verdict import Badge, Verdict, severity_counts
 
 _MAX_IN_FULL = 50  # findings in plain text
 _COLUMNS: Columns = {"severity": "str", "check": "str", "step": "Int64", "op": "str"}
@@ -61,9 +61,8 @@ class FindingsTable(pd.DataFrame):
     def _report(self, findings: Sequence[Finding] | None) -> Report:
         """The rows, under whatever the run's verdict says that they do not."""
         verdict = self._verdict or Verdict(())
-        badges = [x for x in verdict.badges if x.level == "incomplete"]
-        if not self._findings:
-            badges = [x for x in verdict.badges if x.level != "good"]
+        counts = severity_counts(self._findings)
+        badges = [x for x in verdict.badges if x.level != "good" and x not in counts]
         if findings is not None and not (findings or badges):
             # A filter that leaves no row does not make the run a good one.
             badges = [Badge("warning" if self._findings else "good", "no findings")]

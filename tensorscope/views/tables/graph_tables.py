@@ -8,7 +8,8 @@ import pandas as pd
 from tensorscope.graph.lookup import placed_nodes
 from tensorscope.graph.wiring import Edge
 from tensorscope.record.graph import Port, Structure
-from tensorscope.views.tables.trace_tables import STATISTICS, Columns, statistics_cells, table
+from tensorscope.views.tables.trace_tables import STATISTICS, statistics_cells
+from tensorscope.views.tables.typed_frame import Columns, table
 
 _PORT: Columns = {"shape": object, "dtype": "str", "dynamic": bool}
 _NODES: Columns = dict.fromkeys(("name", "op", "module", "cluster", "subgraph"), "str") | _PORT
