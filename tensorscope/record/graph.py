@@ -77,14 +77,14 @@ class Cluster:
     name: str  # unique: the module's path, and "#2" on its second call
     module: str  # the path that hooks match
     kind: str = ""  # the class name, if it is known
-    parent: str = ""  # the name of the cluster round it; empty at the top
+    parent: str = ""  # the name of the enclosing cluster; empty at the top
     step: int | None = None  # in the graph of a run, the step that made its output
     inputs: tuple[str, ...] = ()  # ports; only of a call that raised before its first op
 
 
 @dataclass(frozen=True, slots=True)
 class Mark:
-    """One stop on the way from a finding's cause to where it showed."""
+    """One node on the path from a finding's cause to where it showed."""
 
     name: str  # of a node, else a cluster, else an input; empty if the finding has no place
     role: str  # "error" or "warning" where it showed, "cause" where it began, else "path"
@@ -94,7 +94,7 @@ class Mark:
 
 @dataclass(frozen=True, slots=True)
 class Structure:
-    """A graph or a subgraph. A subgraph's nodes may read the ports of the graphs round it."""
+    """A graph or a subgraph. A subgraph's nodes may read the ports of the enclosing graphs."""
 
     name: str
     nodes: tuple[Node, ...] = ()  # in an order in which they can run

@@ -4,9 +4,9 @@ import base64
 import gzip
 import json
 import os
-import tempfile
 from pathlib import Path
 
+from tensorscope.codegen.staging import nearest_existing, staged
 from tensorscope.errors import SaveError, UsageError
 from tensorscope.graph.explorer import Explorer
 from tensorscope.record.notation import shortened
@@ -81,15 +81,14 @@ def write_page(path: str | os.PathLike[str], text: str) -> Path:
         target = named.resolve()
         if target.exists() and not target.is_file():
             raise ValueError("it is not a file")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-            draft = Path(folder, "draft")
-            draft.write_text(text, encoding="utf-8", errors="replace")
-            draft.replace(target)
+        if not (folder := nearest_existing(target.parent)).is_dir():
+            raise ValueError(f"{folder} is not a folder")
     except (OSError, RuntimeError, TypeError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise SaveError(
             f"The page cannot be written to {shortened(str(path), 200)!r}: {reason}. "
             "Give the path of a file, such as 'model.html'."
         ) from error
+    with staged(target.parent, target.name) as staging:
+        (staging / target.name).write_text(text, encoding="utf-8", errors="replace")
     return named

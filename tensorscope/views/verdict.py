@@ -31,7 +31,7 @@ class Badge(NamedTuple):
 
 @dataclass(frozen=True)
 class Verdict:
-    """The outcome of a run or a watch.
+    """The outcome of a run, a watch or a comparison.
 
     Attributes:
         badges: Its claims, the gravest first. One is "good" only if it is the only one.

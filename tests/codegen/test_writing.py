@@ -40,7 +40,7 @@ def writers(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("name", ["convert", "reproducer", "to_onnx"])
+@pytest.mark.parametrize("name", ["convert", "reproducer", "to_onnx", "to_html"])
 def test_a_full_disk_changes_nothing(writers, name, tmp_path):
     write, old = writers[name], tmp_path / "old"
     assert write(old).is_file()
@@ -52,7 +52,7 @@ def test_a_full_disk_changes_nothing(writers, name, tmp_path):
         assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("name", ["convert", "reproducer", "to_onnx"])
+@pytest.mark.parametrize("name", ["convert", "reproducer", "to_onnx", "to_html"])
 def test_a_folder_that_cannot_be_made_leaves_nothing(writers, name, tmp_path):
     with pytest.raises(ts.SaveError, match="too long"):
         writers[name](tmp_path / "new" / ("x" * 300))

@@ -31,7 +31,7 @@ def path(trace, tmp_path):
 
 
 def rewritten(path, edit):
-    """A sound archive, in another order, whose header and tables `edit` has changed."""
+    """A valid archive, in another order, whose header and tables `edit` has changed."""
     with zipfile.ZipFile(path) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     documents = {name: json.loads(members[name]) for name in ("tensorscope.json", "tables.json")}
@@ -80,6 +80,8 @@ def test_a_full_disk_leaves_the_old_file_and_no_other(trace, path):
         try:
             with pytest.raises(ts.TensorscopeError, match="could not be saved") as caught:
                 trace.save(path)
+            with pytest.raises(ts.TensorscopeError, match="could not be saved"):
+                trace.save(path.parent / "new" / "folder" / path.name)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         assert isinstance(caught.value, OSError)

@@ -86,7 +86,7 @@ def test_a_tensor_that_passed_the_budget_is_still_said_to(tmp_path):
         reopened(trace, tmp_path).tensors["kept"]
 
 
-def test_a_tensor_whose_elements_cannot_be_had_is_reported(tmp_path):
+def test_a_tensor_whose_elements_cannot_be_read_is_reported(tmp_path):
     from torch.testing._internal.two_tensor import TwoTensor
 
     trace = keeping(TwoTensor(torch.ones(2), torch.ones(2)))

@@ -1,4 +1,4 @@
-"""Takes a tensor of any dtype and layout apart into plain arrays, and puts it together again."""
+"""Converts a tensor of any dtype and layout to plain arrays, and back."""
 
 import math
 import zipfile
@@ -16,8 +16,8 @@ _BY_ROWS = ("sparse_csr", "sparse_bsr")
 _BY_COLUMNS = ("sparse_csc", "sparse_bsc")
 
 
-def taken_apart(tensor: torch.Tensor) -> tuple[str, Sequence[torch.Tensor]]:
-    """Its form and its arrays. The form is empty if its elements cannot be had."""
+def to_arrays(tensor: torch.Tensor) -> tuple[str, Sequence[torch.Tensor]]:
+    """Its form and its arrays. The form is empty if its elements cannot be read."""
     layout = str(tensor.layout).removeprefix("torch.")
     if tensor.is_meta:
         return "meta", ()
@@ -42,7 +42,7 @@ def taken_apart(tensor: torch.Tensor) -> tuple[str, Sequence[torch.Tensor]]:
     return "quantized", (tensor.int_repr(), scales, zeros, axis)
 
 
-def put_together(form: str, arrays: Sequence[torch.Tensor], value: Value) -> torch.Tensor:
+def from_arrays(form: str, arrays: Sequence[torch.Tensor], value: Value) -> torch.Tensor:
     shape = value.shape or ()
     if form == "dense":
         return arrays[0]

@@ -1,4 +1,4 @@
-"""The ZIP archive round a trace: written whole or not at all, and recognised before it is read."""
+"""The ZIP archive of a trace: written whole or not at all, and recognised before it is read."""
 
 import itertools
 import json
@@ -42,10 +42,11 @@ def require_writable(directory: Path) -> None:
 
 
 @contextmanager
-def created(path: Path, header: dict[str, Any]) -> Iterator[zipfile.ZipFile]:
+def new_archive(path: Path, header: dict[str, Any]) -> Iterator[zipfile.ZipFile]:
     """An archive that takes the place of `path` once the block has filled it."""
     target = Path(os.path.realpath(path))
     draft = target.with_name(f".{secrets.token_hex(8)}.partial")
+    new_folders = [folder for folder in target.parents if not os.path.lexists(folder)]
     try:
         if target.exists() and not target.is_file():
             example = f"{path / 'run'}{SUFFIX}" if target.is_dir() else f"run{SUFFIX}"
@@ -68,6 +69,9 @@ def created(path: Path, header: dict[str, Any]) -> Iterator[zipfile.ZipFile]:
     finally:
         with suppress(OSError):
             draft.unlink()
+        for folder in new_folders:
+            with suppress(OSError):  # it stays if the trace, or another rank's, is in it
+                folder.rmdir()
 
 
 def write_json(archive: zipfile.ZipFile, member: str, document: object) -> None:

@@ -10,7 +10,7 @@ import torch
 
 from tensorscope.errors import ReplayError
 from tensorscope.record.collector import collector_paused
-from tensorscope.record.file.arrays import dtype_named, put_together, read_array
+from tensorscope.record.file.arrays import dtype_named, from_arrays, read_array
 from tensorscope.record.file.container import Container
 from tensorscope.record.file.contents import Contents, KeptTensor, Provenance, Raised, StoredTensor
 from tensorscope.record.file.inferred_gaps import inferred_gaps
@@ -156,7 +156,7 @@ def _load(file: Container, form: str, arrays: Sequence[Row], value: Value) -> to
             read_array(file.archive, f"arrays/{number}", dtype_named(dtype), shape)
             for number, dtype, shape in arrays
         ]
-        return put_together(form, parts, value)
+        return from_arrays(form, parts, value)
 
 
 def _at(rows: Sequence[T], number: int | None) -> T | None:

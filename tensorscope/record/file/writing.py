@@ -11,7 +11,7 @@ import torch
 from tqdm.auto import tqdm
 
 from tensorscope.record.file import container
-from tensorscope.record.file.arrays import taken_apart, write_array
+from tensorscope.record.file.arrays import to_arrays, write_array
 from tensorscope.record.file.contents import Contents, KeptTensor, StoredTensor
 from tensorscope.record.file.schema import SCHEMA, Row, encoded
 from tensorscope.record.findings import Finding, Link, Sketch
@@ -33,7 +33,7 @@ class Describers:
 def write(path: Path, contents: Contents, describe: Describers) -> list[str]:
     """Return the notes on what could not be saved."""
     header = asdict(contents.provenance) | {"torch": str(torch.__version__)}
-    with container.created(path, header) as archive:
+    with container.new_archive(path, header) as archive:
         tables = _Tables(describe)
         kept = tqdm(contents.kept, "Saving tensors", delay=2, leave=False)
         lost = {x.name: None for x in kept if not tables.kept(x, archive)}
@@ -85,7 +85,7 @@ class _Tables:
             value, tensor = tensor.value, tensor.read()
         else:
             value = self._describe.tensor(tensor)
-        form, arrays = taken_apart(tensor)
+        form, arrays = to_arrays(tensor)
         numbers = [self._add("arrays", (dtype_text(x.dtype), x.shape)) for x in arrays]
         for number, array in zip(numbers, arrays, strict=True):
             with archive.open(f"arrays/{number}", "w", force_zip64=True) as file:

@@ -8,6 +8,7 @@ import plotly.graph_objects as go
 from tensorscope.comparison.result import Result, Row
 from tensorscope.views.figures.style import INK, ROLE_COLOURS, RULE, label, layout, paragraph
 from tensorscope.views.reports.comparison import error_text
+from tensorscope.views.verdict import Badge, Verdict
 
 _MAX_POINTS = 2000  # past this, each stretch of rows is drawn as its worst
 _BLUE, _TEAL = "#2f7fe8", "#0d9f93"
@@ -58,9 +59,9 @@ def comparison_figure(result: Result) -> go.Figure:
     ]
     powers = range(low + 1, high, math.ceil((high - low) / 9))
     ticks = {low: "0", **{x: f"1e{x}" if x else "1" for x in powers}, high: "inf"}
-    figure = go.Figure(
-        [x for x in traces if x.x], layout(f"{result.reference} against {result.candidate}", 380)
-    )
+    verdict = Verdict((Badge(result.verdict.level, result.verdict.badge),))
+    title = f"{result.reference} against {result.candidate}"
+    figure = go.Figure([x for x in traces if x.x], layout(title, 380, verdict))
     figure.update_layout(
         xaxis={"title": {"text": "row", "standoff": 4}, "showgrid": False, "zeroline": False},
         yaxis={"title": "relative error", "type": "log", "range": [low - 0.3, high + 0.3]},
@@ -75,7 +76,7 @@ def comparison_figure(result: Result) -> go.Figure:
         colour = ROLE_COLOURS["error"]
         figure.add_vline(number, line={"color": colour, "width": 1, "dash": "dot"})
         figure.add_annotation(
-            text=label(first.module or first.op), x=number, y=1, yref="paper", yanchor="bottom",
+            text=label(first.name), x=number, y=1, yref="paper", yanchor="bottom",
             xanchor="left" if 2 * number < len(result.rows) else "right", showarrow=False,
             font={"color": colour},
         )  # fmt: skip

@@ -46,7 +46,7 @@ class _Point(NamedTuple):
 def trace_figure(run: Run) -> go.Figure:
     record, findings = run.record, run.findings()
     measured = [_Point(step, x, x.stats) for step in record.steps for x in step.outputs if x.stats]
-    # Token ids and positions would tower over the activations.
+    # Token ids and positions would dwarf the activations.
     points = [x for x in measured if x.value.dtype.is_floating_point] or measured
     width = math.ceil(len(record.steps) / MAX_POINTS)
     stretches = _stretches((x for x in points if not math.isnan(x.stats.max)), width)
@@ -55,18 +55,18 @@ def trace_figure(run: Run) -> go.Figure:
     # So would a mask that is filled with the dtype's least value.
     sizes = [x.magnitude for x in peaks if 0 < x.magnitude < limits[x.value.dtype]] or [1.0]
     top = max([*sizes, *(x for x in limits.values() if x < max(sizes) * _NEAR)])
-    stops = list(_stops(findings[:_MAX_FINDINGS]))
+    marked = list(_marked_steps(findings[:_MAX_FINDINGS]))
 
     traces = [
         _line("largest magnitude", peaks, [x.magnitude or None for x in peaks], _BLUE, "y"),
         *_limit_lines(limits, top, len(record.steps)),
         *_band(stretches, peaks),
         *_nonfinite(_stretches((x for x in points if not x.stats.finite), width)),
-        *_markers(stops),
+        *_markers(marked),
     ]
     frame = layout(f"Values of {run.name}", 520, run_verdict(run))
     figure = go.Figure(traces, frame | _axes(sizes, top, record))
-    for step, role in {step: role for step, role, _ in reversed(stops)}.items():
+    for step, role in {step: role for step, role, _ in reversed(marked)}.items():
         line = {"color": ROLE_COLOURS[role], "width": 1, "dash": "dot"}
         figure.add_shape(type="line", x0=step, x1=step, y0=0, y1=0.92, yref="paper", line=line)
     if not measured:
@@ -135,7 +135,7 @@ def _nonfinite(stretches: Sequence[Sequence[_Point]]) -> Iterator[go.Scatter]:
             yield _strip(name, hover, 0, tick)
 
 
-def _stops(findings: Sequence[Finding]) -> Iterator[tuple[int, str, str]]:
+def _marked_steps(findings: Sequence[Finding]) -> Iterator[tuple[int, str, str]]:
     for found in findings:
         if found.step is not None:
             yield found.step, found.severity, f"{found.description} {found.details}"
@@ -143,9 +143,9 @@ def _stops(findings: Sequence[Finding]) -> Iterator[tuple[int, str, str]]:
             yield found.cause.step, "cause", found.cause.text
 
 
-def _markers(stops: Sequence[tuple[int, str, str]]) -> Iterator[go.Scatter]:
+def _markers(marked: Sequence[tuple[int, str, str]]) -> Iterator[go.Scatter]:
     for role, symbol in _SYMBOLS.items():
-        hover = {step: paragraph(text) for step, own, text in reversed(stops) if own == role}
+        hover = {step: paragraph(text) for step, own, text in reversed(marked) if own == role}
         if hover:
             marker = {"symbol": symbol, "size": 11, "color": ROLE_COLOURS[role]}
             yield _strip(role, hover, 1, marker)

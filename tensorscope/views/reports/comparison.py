@@ -94,7 +94,7 @@ def _location(row: Row) -> Location:
 def _divergence(row: Row) -> ReportPart:
     lead = Group(Paragraph(row.cause, "strong"), Paragraph(size(row)), separator=INDENTED)
     source = SourceLines([line_text(row.site)])
-    return Group(_location(row), source, lead, style="story", separator=INDENTED)
+    return Group(_location(row), source, lead, style="explanation", separator=INDENTED)
 
 
 def _tables(result: Result) -> Iterator[ReportPart]:

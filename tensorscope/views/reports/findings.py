@@ -80,7 +80,7 @@ def _body(found: Finding) -> ReportPart:
         HtmlOnly(lambda: [_diagram(found.operands)] if found.operands else []),
         Paragraph(found.cause.text, label="Cause"),
         Paragraph(found.hint, label="Try"),
-        style="story",
+        style="explanation",
         separator=INDENTED,
     )
 

@@ -16,7 +16,7 @@ from tensorscope.views.tables.findings_table import findings_table as findings_t
 from tensorscope.views.tables.typed_frame import Columns, table
 
 if TYPE_CHECKING:
-    from tensorscope.onnx.reader.weights import Weight
+    from tensorscope.onnx.hierarchy.weight_table import WeightRow
 
 
 _TEXT = "str"
@@ -80,7 +80,7 @@ def gradients_table(gradients: Gradients) -> pd.DataFrame:
     return table(rows, columns, None)
 
 
-def weights_table(weights: Iterable["Weight"]) -> pd.DataFrame:
+def weights_table(weights: Iterable["WeightRow"]) -> pd.DataFrame:
     columns: Columns = dict.fromkeys(("path", "owner", "kind", "dtype"), _TEXT)
     columns |= {"shape": object, "bytes": "int64", "name": _TEXT}
     return table(map(attrgetter(*columns), weights), columns, None)
