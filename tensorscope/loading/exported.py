@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 
 from tensorscope.errors import LoadError
 from tensorscope.loading.placement import is_placed
+from tensorscope.loading.pt2_safety.containers import TRANSFORMERS_OUTPUT
 from tensorscope.record.notation import dtype_text, listed
 from tensorscope.tracing.observer import Arguments
 
@@ -46,7 +47,7 @@ def read_program(file: IO[bytes]) -> ExportedProgram:
 
 
 def copied_program(program: ExportedProgram) -> ExportedProgram:
-    """A program refuses `deepcopy`, and shares its weights with the module that it came from."""
+    """A copy with weights of its own. A program refuses `deepcopy`."""
     buffer = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.export.save(program, buffer)
@@ -56,7 +57,13 @@ def copied_program(program: ExportedProgram) -> ExportedProgram:
 def as_module(
     program: ExportedProgram, device: torch.device | None = None, dtype: torch.dtype | None = None
 ) -> nn.Module:
-    """A `device` moves the program itself. A `dtype` is only checked: the caller casts."""
+    """The program as a module with its original submodule paths.
+
+    Args:
+        program: It shares its weights with the result.
+        device: Moves the program itself.
+        dtype: Is only checked against the program's casts. The caller casts the module.
+    """
     from torch.export.passes import move_to_device_pass
 
     if dtype is not None:
@@ -82,7 +89,7 @@ def _import_output_classes(file: IO[bytes]) -> None:
     """A transformers model returns a class that torch knows only once it has been imported."""
     with zipfile.ZipFile(file) as archive:
         graphs = b"".join(archive.read(x) for x in archive.namelist() if x.endswith("/model.json"))
-    for name in set(re.findall(rb'"(transformers\.(?:\w+\.)*modeling_\w+)\.\w+\\"', graphs)):
+    for name in set(re.findall(rf'"{TRANSFORMERS_OUTPUT}\\"'.encode(), graphs)):
         with contextlib.suppress(ImportError):  # torch then names the class that it lacks
             importlib.import_module(name.decode())
 

@@ -1,8 +1,6 @@
 """Opens a model file, judging its kind by its contents."""
 
 import glob
-import io
-import json
 import os
 import pickle
 import warnings
@@ -15,17 +13,30 @@ from torch import nn
 
 from tensorscope.errors import LoadError, MissingFileError
 from tensorscope.loading.exported import as_module, read_program
+from tensorscope.loading.pt2_safety.archive import check_archive
+from tensorscope.loading.pt2_safety.rules import NotAllowedError
+from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import shortened, suggestion
 
 MODEL_SUFFIXES = (".bin", ".ckpt", ".onnx", ".pt", ".pt2", ".pth", ".safetensors")
 
 _TORCH_SAVE = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"  # near the start of its format from before zip
 _TORCH_ARCHIVES = {"constants.pkl", "archive_format", "data.pkl"}
-_OLD_PICKLES = ("serialized_state_dict", "serialized_constants", "serialized_example_inputs")
+
+
+class UntrustedFileError(LoadError):
+    """A file was refused only for want of `trust=True`."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path, self.reason = path, reason
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.reason}. If you trust its source, load it with trust=True."
 
 
 def is_onnx(path: Path) -> bool:
-    """Raises unless the path leads to a file. A damaged one is judged by its suffix."""
+    """Whether it is an ONNX file, by its suffix if it is damaged. Raises if there is no file."""
     _check_is_file(path)
     try:
         with path.open("rb") as file:
@@ -41,29 +52,36 @@ def is_onnx(path: Path) -> bool:
 def open_file(
     path: Path, device: torch.device, dtype: torch.dtype | None, trust: bool
 ) -> nn.Module:
-    """The caller still has to cast the model, and to move it to the meta device."""
+    """Read a model that torch wrote. The caller still has to cast it, or move it to `meta`.
+
+    Args:
+        path: An exported program, a TorchScript file or a pickled module.
+        device: Where its tensors go.
+        dtype: The dtype that the caller will cast to, which a program may refuse.
+        trust: Whether the file may run code.
+
+    Raises:
+        LoadError: The file is damaged, holds no model, or needs trust.
+    """
     readable = torch.device("cpu") if device.type == "meta" else device
     try:
         members = _zip_members(path)
         if "constants.pkl" in members:
-            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-                script: nn.Module = torch.jit.load(path, map_location=readable)
-            return script
+            return _open_torchscript(path, readable, trust)
         if members & {"archive_format", "serialized_exported_program.json"}:
-            _check_archive(path, trust)
-            with path.open("rb") as file:  # torch refuses a path that does not end in .pt2
-                return as_module(read_program(file), device, dtype)
+            return as_module(_open_program(path, members, trust), device, dtype)
         if "data.pkl" not in members:
             _check_is_torch_save(path)
         return _open_pickled(path, readable, trust)
     except LoadError:
         raise
     except Exception as error:
-        reason = shortened(f"{type(error).__name__}: {error}", 300)
+        reason = shortened(f"{type(error).__name__}: {message_of(error)}", 300)
         raise LoadError(f"{path} could not be read. {reason}") from error
 
 
-def weights_only(subject: object) -> LoadError:
+def state_dict_error(subject: object) -> LoadError:
+    """The refusal of weights that were given in place of a model."""
     return LoadError(
         f"{subject} holds weights (a state dict), not a model. Build the model, call "
         "model.load_state_dict(...) and pass the model to ts.load."
@@ -99,7 +117,7 @@ def _check_is_torch_save(path: Path) -> None:
     if head.startswith(b"PK") and not zipfile.is_zipfile(path):
         raise LoadError(f"{path} is cut short or damaged. Save or download it again.")
     if head[8:10] == b'{"':  # safetensors
-        raise weights_only(path)
+        raise state_dict_error(path)
     if _TORCH_SAVE not in head:
         raise LoadError(
             f"{path} is not a model file. Expected ONNX, or one written by torch.export.save, "
@@ -113,7 +131,8 @@ def _open_pickled(path: Path, device: torch.device, trust: bool) -> nn.Module:
     except pickle.UnpicklingError:
         if trust:
             raise
-        raise _untrusted(path) from None
+        reason = "holds pickled Python objects, which can run any code as they load"
+        raise UntrustedFileError(path, reason) from None
     if isinstance(contents, nn.Module):
         return contents
     if not isinstance(contents, Mapping):
@@ -121,36 +140,28 @@ def _open_pickled(path: Path, device: torch.device, trust: bool) -> nn.Module:
     for key, member in contents.items():
         if isinstance(member, nn.Module):
             raise LoadError(f"{path} holds a dict. Open it with torch.load and pass its [{key!r}].")
-    raise weights_only(path)
+    raise state_dict_error(path)
 
 
-def _check_archive(path: Path, trust: bool) -> None:
-    with zipfile.ZipFile(path) as archive:
-        names = archive.namelist()
-        if any("/data/aotinductor/" in name for name in names):
-            raise LoadError(
-                f"{path} holds code compiled by AOTInductor, whose ops cannot be seen. Save the "
-                "program with torch.export.save."
-            )
-        if not trust and any(_needs_unpickling(archive, name) for name in names):
-            raise _untrusted(path)
+def _open_torchscript(path: Path, device: torch.device, trust: bool) -> nn.Module:
+    if not trust:
+        raise UntrustedFileError(path, "is TorchScript, whose code runs as it loads")
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        script: nn.Module = torch.jit.load(path, map_location=device)
+    return script
 
 
-def _needs_unpickling(archive: zipfile.ZipFile, name: str) -> bool:
-    """torch.export.load unpickles whatever the archive asks it to."""
-    if "/data/" in name and name.endswith("_config.json"):
-        return any(x["use_pickle"] for x in json.loads(archive.read(name))["config"].values())
-    saved = ("/data/" in name and name.endswith(".pt")) or name.startswith(_OLD_PICKLES)
-    if saved and (contents := archive.read(name)):
+def _open_program(path: Path, members: set[str], trust: bool) -> torch.export.ExportedProgram:
+    if any(name.startswith("data/aotinductor/") for name in members):
+        raise LoadError(
+            f"{path} holds code compiled by AOTInductor, whose ops cannot be seen. Save the "
+            "program with torch.export.save."
+        )
+    with path.open("rb") as file:  # torch refuses a path that does not end in .pt2
         try:
-            torch.load(io.BytesIO(contents), map_location="cpu", weights_only=True)
-        except pickle.UnpicklingError:
-            return True
-    return False
-
-
-def _untrusted(path: Path) -> LoadError:
-    return LoadError(
-        f"{path} holds pickled Python objects, which can run any code as they load. If you trust "
-        "its source, load it with trust=True."
-    )
+            if not trust:
+                check_archive(file)
+        except NotAllowedError as found:
+            reason = f"has {found}, which might run code or reach files"
+            raise UntrustedFileError(path, reason) from None
+        return read_program(file)

@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.torch import load_file
 
 from tensorscope.errors import LoadError, MissingFileError
+from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import counted, listed
 from tensorscope.tracing.observer import Arguments
 
@@ -16,6 +17,7 @@ INPUT_SUFFIXES = (".npy", ".npz", ".safetensors")
 
 
 def is_input_file(argument: object) -> bool:
+    """Whether it is a path with one of `INPUT_SUFFIXES`."""
     return isinstance(argument, str | Path) and str(argument).lower().endswith(INPUT_SUFFIXES)
 
 
@@ -47,11 +49,16 @@ def _read(path: str | Path) -> dict[str, Any]:
     file = Path(path).expanduser()
     if not file.is_file():
         raise MissingFileError(f"There is no file {path}. The folder is {Path.cwd()}.")
+    problem = f"{path} is not a {file.suffix} file of numbers"
     try:
         if file.suffix.lower() == ".safetensors":
             return load_file(file)
         with file.open("rb") as stream:
             found = np.load(stream)
-            return {"": found} if isinstance(found, np.ndarray) else dict(found)
+            arrays = {"": found} if isinstance(found, np.ndarray) else dict(found)
     except Exception as error:
-        raise LoadError(f"{path} is not a {file.suffix} file of numbers: {error}") from error
+        raise LoadError(f"{problem}: {message_of(error)}") from error
+    for name, array in arrays.items():
+        if not isinstance(array, np.ndarray):  # NumPy opens any zip file
+            raise LoadError(f"{problem}: it holds {name!r}.")
+    return arrays

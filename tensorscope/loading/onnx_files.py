@@ -12,7 +12,6 @@ from tensorscope.checks.onnx_spec.dtypes import Mistyped, mistyped_nodes
 from tensorscope.checks.onnx_spec.findings import standard_findings
 from tensorscope.checks.rules.reshaping import COUNT
 from tensorscope.loading.placement import placed, placed_inputs
-from tensorscope.loading.sources import Loaded
 from tensorscope.onnx.hierarchy import parameters, scopes
 from tensorscope.onnx.hierarchy.structure import structure_of
 from tensorscope.onnx.reader import weights
@@ -29,7 +28,9 @@ from tensorscope.torch_compat.internals import no_torch_function
 from tensorscope.tracing.observer import Arguments
 
 
-class OnnxFile(Loaded):
+class OnnxFile:
+    """An ONNX file's graph, weights and generated module."""
+
     def __init__(
         self,
         path: Path,
@@ -39,7 +40,7 @@ class OnnxFile(Loaded):
     ) -> None:
         """`given` are the inputs whose default, an initializer, is set aside."""
         self.name, self.device, self.dtype = path.name, device, dtype
-        self.path, self._given = path.absolute(), given
+        self.path, self.given = path.absolute(), given
         self.contents = read_model(path, given)
         self._variant: OnnxFile | None = None
         self.inputs = signature.inputs_of(self.contents.graph)
@@ -58,7 +59,7 @@ class OnnxFile(Loaded):
         return build(self.contents)
 
     @functools.cached_property
-    def model(self) -> Callable[..., Any]:  # type: ignore[override]
+    def model(self) -> Callable[..., Any]:
         generated = self.generated
         check_external_data(self.contents)
         # The weights outlive this call, whatever mode and default device it was made under.
@@ -66,29 +67,27 @@ class OnnxFile(Loaded):
             module = assemble(self.contents, generated, self.dtype)
             return placed(module, self.device, None, ours=True)
 
-    @property
-    def onnx(self) -> "OnnxFile":
-        return self
-
     def examples(self, sizes: Mapping[str, Any]) -> dict[str, Any]:
+        """Random inputs by name. `sizes` has the sizes of named axes."""
         inputs = example_inputs(self.inputs.values(), sizes)
         return dict(placed_inputs(inputs, self.device, self.dtype))
 
-    def taking(self, keywords: Collection[str]) -> Loaded:
-        """A default may have shaped the code, so the code without it is written anew."""
+    def taking(self, keywords: Collection[str]) -> "OnnxFile":
+        """The variant that takes these inputs. A default may have shaped the code."""
         given = frozenset(x.name for x in self.inputs.values() if x.has_default) & set(keywords)
         if not given:
             return self
-        if self._variant is None or self._variant._given != given:
+        if self._variant is None or self._variant.given != given:
             self._variant = OnnxFile(self.path, self.device, self.dtype, given)
             self._variant.inputs = self.inputs  # so that positions mean the same
         return self._variant
 
-    def prepare(self, inputs: Arguments) -> Any:
+    def bind(self, inputs: Arguments) -> Arguments:
+        """The inputs as the generated module takes them, checked against their declarations."""
         names = self.generated.listing.inputs
         given = signature.bind(self.inputs, *inputs)
         args = tuple(signature.fitted(self.inputs[x], given.get(x), self.dtype) for x in names)
-        return super().prepare((args, {}))
+        return args, {}
 
     def explained(self, crash: list[Finding], record: Record) -> list[Finding]:
         return [

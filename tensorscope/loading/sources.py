@@ -14,7 +14,7 @@ from torch import nn
 
 from tensorscope.errors import LoadError
 from tensorscope.loading.exported import as_module, copied_program
-from tensorscope.loading.files import is_onnx, open_file, weights_only
+from tensorscope.loading.files import UntrustedFileError, is_onnx, open_file, state_dict_error
 from tensorscope.loading.hub import open_pretrained
 from tensorscope.loading.placement import (
     device_of,
@@ -37,6 +37,8 @@ Source = Callable[..., Any] | str | os.PathLike[str] | torch.export.ExportedProg
 
 @dataclass(eq=False, repr=False)
 class Loaded:
+    """A model from any source, as a callable."""
+
     model: Callable[..., Any]
     name: str
     device: torch.device | None = None  # these two as they were asked for
@@ -72,12 +74,53 @@ class Loaded:
         return []
 
 
+class _LoadedOnnx(Loaded):
+    """Asks the file for the model only when it is needed, since the graph needs no weights."""
+
+    def __init__(self, file: "OnnxFile") -> None:
+        self._file = file
+        self.name, self.device, self.dtype = file.name, file.device, file.dtype
+
+    @property
+    def model(self) -> Callable[..., Any]:  # type: ignore[override]
+        return self._file.model
+
+    @property
+    def onnx(self) -> "OnnxFile":
+        return self._file
+
+    def prepare(self, inputs: Any) -> Any:
+        return super().prepare(self._file.bind(inputs))
+
+    def taking(self, keywords: Collection[str]) -> Loaded:
+        variant = self._file.taking(keywords)
+        return self if variant is self._file else _LoadedOnnx(variant)
+
+    def explained(self, crash: list[Finding], record: Record) -> list[Finding]:
+        return self._file.explained(crash, record)
+
+    def inspected(self, record: Record) -> list[Finding]:
+        return self._file.inspected(record)
+
+
+def load_untrusted(source: Source) -> Loaded:
+    """Load a source with default options, for a function that takes none of `ts.load`'s."""
+    try:
+        return load_source(source, None, None, trust=False)
+    except UntrustedFileError as error:
+        raise LoadError(
+            f"{error.path} {error.reason}. If you trust its source, use the scope that "
+            f"ts.load({str(error.path)!r}, trust=True) returns."
+        ) from None
+
+
 def load_source(
     source: Source,
     device: str | int | torch.device | None,
     dtype: str | torch.dtype | None,
     trust: bool,
 ) -> Loaded:
+    """Turn what `ts.load` was given into a callable. The arguments are those of `ts.load`."""
     where = None if device is None else parse_device(device)
     precision = None if dtype is None else parse_dtype(dtype)
     if isinstance(source, str) and source.strip().lower().startswith("hf:"):
@@ -93,7 +136,7 @@ def load_source(
         if is_onnx(path):
             from tensorscope.loading.onnx_files import OnnxFile
 
-            return OnnxFile(path, where, precision)
+            return _LoadedOnnx(OnnxFile(path, where, precision))
         model = open_file(path, where or torch.device("cpu"), precision, trust)
         return Loaded(placed(model, where, precision, ours=True), path.name, where, precision)
     if isinstance(source, torch.export.ExportedProgram):
@@ -115,7 +158,7 @@ def _load_callable(
     source: object, device: torch.device | None, dtype: torch.dtype | None
 ) -> Loaded:
     if isinstance(source, Mapping):
-        raise weights_only(f"This {type(source).__name__}")
+        raise state_dict_error(f"This {type(source).__name__}")
     if isinstance(source, type) and issubclass(source, nn.Module):
         raise LoadError(f"{source.__name__} is a class. Pass an instance: {source.__name__}(...).")
     if type(source).__name__ == "ModelProto":

@@ -33,7 +33,8 @@ class PendingStatistics(NamedTuple):
     repeats: int = 1  # how often an expanded tensor shows each element
 
 
-Part, Summary = Moments, PendingStatistics
+Part = Moments
+Summary = PendingStatistics
 
 
 class Meter:

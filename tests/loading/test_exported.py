@@ -1,5 +1,3 @@
-import io
-import os
 import zipfile
 
 import pytest
@@ -27,16 +25,6 @@ class Net(nn.Module):
 
     def forward(self, x, scale):
         return self.h(x) * scale
-
-
-class Marker:
-    """Makes a folder when it is unpickled."""
-
-    def __init__(self, folder):
-        self.folder = folder
-
-    def __reduce__(self):
-        return os.mkdir, (str(self.folder),)
 
 
 @pytest.fixture(scope="module")
@@ -114,27 +102,10 @@ def test_a_dtype_that_is_fixed_in_the_graph_is_refused():
         ts.load(program, dtype="bfloat16")
 
 
-def test_pickles_inside_are_opened_only_with_trust(path, tmp_path):
-    marker, pickled = tmp_path / "unpickled", io.BytesIO()
-    torch.save(((Marker(marker),), {}), pickled)
-    inputs = rewritten(path, tmp_path / "a.pt2", "model.pt", lambda _: pickled.getvalue())
-    weights = rewritten(
-        path,
-        tmp_path / "b.pt2",
-        "weights_config.json",
-        lambda text: text.replace(b'"use_pickle": false', b'"use_pickle": true'),
-    )
-    for file in (inputs, weights):
-        with pytest.raises(ts.LoadError, match="trust=True"):
-            ts.load(file)
-    assert not marker.exists()
-    ts.load(inputs, trust=True)
-    assert marker.exists()
-
-
 def test_an_unknown_output_class_is_named(path, tmp_path):
     def rename(text):
         return text.replace(b"builtins.tuple", b"mine.Output")
 
-    with pytest.raises(ts.LoadError, match=r"mine\.Output"):
-        ts.load(rewritten(path, tmp_path / "a.pt2", "model.json", rename))
+    for trust in (False, True):
+        with pytest.raises(ts.LoadError, match=r"mine\.Output"):
+            ts.load(rewritten(path, tmp_path / "a.pt2", "model.json", rename), trust=trust)

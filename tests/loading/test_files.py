@@ -20,13 +20,13 @@ def test_torchscript_loads_from_any_path(model, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     torch.jit.script(model).save(tmp_path / "my model.PT")
     x = torch.randn(2, 3)
-    trace = ts.trace("~/my model.PT", x)
+    trace = ts.load("~/my model.PT", trust=True).run(x)
     assert torch.equal(trace.output, model(x))
     assert "tanh" in trace.steps.op.tolist()
-    output = ts.load(tmp_path / "my model.PT", dtype="float64").run(x).output
+    output = ts.load(tmp_path / "my model.PT", dtype="float64", trust=True).run(x).output
     assert torch.equal(output, model.double()(x.double()))
     with pytest.raises(ts.LoadError, match="TorchScript cannot move to the meta device"):
-        ts.load("~/my model.PT", device="meta")
+        ts.load("~/my model.PT", device="meta", trust=True)
 
 
 def test_a_copy_of_torchscript_is_cut_off_from_the_users(model):
