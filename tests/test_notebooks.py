@@ -113,7 +113,7 @@ SHOWN = {
     "05_onnx.ipynb": {
         "export(ViT())": ["All keys matched"],
         "scope.graph": ["2 \N{MULTIPLICATION SIGN} Block"],
-        "images)\ndiff": ["they part at blocks.0.attn", "(2, 6, 16, 8)", "(2, 4, 16, 12)"],
+        "images)\ndiff": ["they diverge at blocks.0.attn", "(2, 6, 16, 8)", "(2, 4, 16, 12)"],
         "ts.convert(": ["class Attention", "reshape(2, 16, 3, 4, 12)"],
         "export(ViT(heads=6))": ["they agree"],
     },

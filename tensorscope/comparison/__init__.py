@@ -1,1 +1,1 @@
-"""Finds where two models part. `experiment.py` has the method."""
+"""Finds where two models diverge. `of_models.py` has the method."""

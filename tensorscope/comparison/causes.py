@@ -9,14 +9,15 @@ from tensorscope.comparison.op_kinds import computes, family, is_training
 from tensorscope.comparison.outline import Activation, Operation, OutlineCall, UsedWeight
 from tensorscope.comparison.weight_differences import Differences
 from tensorscope.record.graph import Attribute
-from tensorscope.record.notation import dtype_text, listed, number_text, shape_text
+from tensorscope.record.notation import dtype_text, listed, number_text, shape_text, shortened
 
-_MAX_OPS = 200  # looked at behind one row
+_MAX_OPS = 200  # looked at upstream of one row
 _MAX_LISTED = 8
 _EMPTY_ROW = (
     "If the mask hides every key from some query, as left padding does, PyTorch gives zeros there "
     "and an export may not."
 )
+_BOTH = "It is {} in the reference and {} in the candidate."
 _HARMLESS = {"training", "device", "dtype", "inplace"}
 _ONNX_NAMES = {"epsilon": "eps", "alpha": "negative_slope"}
 _SHARED_NAMES = ("eps", "negative_slope", "approximate")  # they mean the same on both sides
@@ -25,20 +26,19 @@ Cause = tuple[str, OutlineCall | None]  # and the reference's call that it lies 
 
 
 class Causes:
+    """Explains the pairs that add error. No fault lies before the pairs in `ruled_out`."""
+
     def __init__(self, pairing: Pairing, ruled_out: Collection[Pair], weights: Differences) -> None:
-        """What comes before the pairs in `ruled_out` has been ruled out."""
         self._pairing, self._weights = pairing, weights
         self.named_weights: set[UsedWeight] = set()
         self._same_format = pairing.reference.is_onnx == pairing.candidate.is_onnx
-        self._ruled_out = {
-            activation for pair in ruled_out for activation in (pair.reference, pair.candidate)
-        }
+        self._ruled_out = {x for pair in ruled_out for x in (pair.reference, pair.candidate)}
         self._counterpart = {x.reference.producer: x.candidate.producer for x in pairing.pairs}
 
     def of(self, pair: Pair, earlier: Collection[Activation]) -> tuple[str, OutlineCall]:
         """A sentence or two, and the innermost call that surely holds the fault.
 
-        A point that an `earlier` row had has nothing new behind it.
+        An activation that was in an `earlier` row has nothing new upstream of it.
         """
         activations = pair.reference, pair.candidate
         if self._is_crossed(pair):
@@ -49,18 +49,14 @@ class Causes:
         texts = list(dict.fromkeys(text for text, _ in found))[:3] or [self._code(ours, theirs)]
         text = " ".join(filter(None, [_symptom(pair), *texts]))
         text = text or _precision(pair) or self._operands(pair)
-        return text, next((call for _, call in found if call), None) or self._enclosing_call(
-            pair, ours
-        )
+        named = next((call for _, call in found if call), None)
+        return text, named or self._enclosing_call(pair, ours)
 
     def _is_crossed(self, pair: Pair) -> bool:
         """Each belongs with another tensor, so the two sides are wired differently."""
-        made = [x for x in (pair.reference, pair.candidate) if x.producer]
-        return (
-            self._same_format
-            and bool(made)
-            and set(made) <= set(self._pairing.paired_elsewhere(pair))
-        )
+        made = {x for x in (pair.reference, pair.candidate) if x.producer}
+        elsewhere = self._pairing.paired_elsewhere(pair)
+        return self._same_format and bool(made) and made.issubset(elsewhere)
 
     def _operands(self, pair: Pair) -> str:
         ours, theirs, has = pair.reference.producer, pair.candidate.producer, self._pairing.has
@@ -135,9 +131,8 @@ class Causes:
 def _source(activation: Activation) -> str:
     if (producer := activation.producer) is None:
         return "an input"
-    return f"the result of `{producer.name}`" + (
-        f" in `{producer.call.path}`" if producer.call.path else ""
-    )
+    module = f" in `{producer.call.path}`" if producer.call.path else ""
+    return f"the result of `{producer.name}`{module}"
 
 
 def _precision(pair: Pair) -> str:
@@ -147,31 +142,28 @@ def _precision(pair: Pair) -> str:
 
 def _symptom(pair: Pair) -> str:
     ours, theirs = pair.reference, pair.candidate
+    if ours.text is not None and theirs.text is not None:
+        texts = [shortened(repr(x), 80).replace("`", "'") for x in (ours.text, theirs.text)]
+        return _BOTH.format(*texts)
     # A reshape pairs 6 heads of 8 with 4 heads of 12, but that is more than a layout.
-    is_regrouped = len(ours.shape) == len(theirs.shape) and sorted(ours.shape) != sorted(
-        theirs.shape
-    )
+    sizes = sorted(ours.shape), sorted(theirs.shape)
+    is_regrouped = len(ours.shape) == len(theirs.shape) and sizes[0] != sizes[1]
     if ours.shape != theirs.shape and (pair.adapter is None or is_regrouped):
         return (
             f"The shape is {shape_text(ours.shape)} in the reference and "
             f"{shape_text(theirs.shape)} in the candidate."
         )
     if ours.stats and theirs.stats and not (ours.producer or theirs.producer or ours.shape):
-        numbers = [number_text(x.max) for x in (ours.stats, theirs.stats)]
-        return "It is {} in the reference and {} in the candidate.".format(*numbers)
-    for side, activation, other in (("candidate", theirs, ours), ("reference", ours, theirs)):
-        if activation.stats and other.stats and other.stats.finite and not activation.stats.finite:
+        return _BOTH.format(number_text(ours.stats.max), number_text(theirs.stats.max))
+    for side, own, other in (("candidate", theirs, ours), ("reference", ours, theirs)):
+        if own.stats and other.stats and other.stats.finite and not own.stats.finite:
             largest = max(other.stats.max, -other.stats.min)
-            if (
-                activation.stats.inf
-                and activation.dtype.is_floating_point
-                and activation.dtype != other.dtype
-            ):
+            if own.stats.inf and own.dtype.is_floating_point and own.dtype != other.dtype:
                 return (
-                    f"The {side} overflows {dtype_text(activation.dtype)}, where the other side "
-                    f"reaches {number_text(largest)}."
+                    f"The {side} overflows {dtype_text(own.dtype)}, where the other side reaches "
+                    f"{number_text(largest)}."
                 )
-            return f"Only the {side} has {'NaN' if activation.stats.nan else 'inf'} here."
+            return f"Only the {side} has {'NaN' if own.stats.nan else 'inf'} here."
     return ""
 
 

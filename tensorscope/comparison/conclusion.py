@@ -5,15 +5,17 @@ from dataclasses import dataclass, field, replace
 
 from tensorscope.comparison import row_builder
 from tensorscope.comparison.causes import Causes
+from tensorscope.comparison.caveats import pairing_caveats
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.op_kinds import is_training
 from tensorscope.comparison.outline import UsedWeight
-from tensorscope.comparison.result import Caveat, Result, Row
+from tensorscope.comparison.result import Caveat, Result
 from tensorscope.comparison.statuses import NEW, Attribution, Distances
+from tensorscope.comparison.untraced_outputs import UntracedCheck
 from tensorscope.comparison.weight_differences import TRANSPOSED, Differences
 from tensorscope.errors import UsageError
-from tensorscope.record.graph import Structure
+from tensorscope.record.exceptions import add_note
 from tensorscope.record.notation import counted, listed
 
 _AMPLIFIED = "No step adds error by itself: smaller differences from before grow too large here."
@@ -21,13 +23,16 @@ _AMPLIFIED = "No step adds error by itself: smaller differences from before grow
 
 @dataclass(frozen=True)
 class Evidence:
+    """What was measured of two models, or of two traces."""
+
     total: Distances
     statuses: Mapping[Pair, str]
     ruled_out: Collection[Pair]  # where error from before was taken out
+    notes: Sequence[str]
     isolated: Distances = field(default_factory=dict)
     weights: Differences = field(default_factory=dict)
-    last_rows: Sequence[Row] = ()
-    notes: Sequence[str] = ()
+    untraced: UntracedCheck = field(default_factory=UntracedCheck)
+    caveats: Sequence[Caveat] = ()
 
 
 def require_pairs(pairing: Pairing) -> None:
@@ -36,21 +41,24 @@ def require_pairs(pairing: Pairing) -> None:
     if len(crashed) == 2 or (crashed and not pairing.pairs and not crashed[0][1].op):
         side, crash = crashed[0]
         also = " So did the candidate." if len(crashed) == 2 else ""
-        crash.error.add_note(f"The {side} of the comparison raised this.{also}")
+        add_note(crash.error, f"The {side} of the comparison raised this.{also}")
         raise crash.error
-    if not pairing.pairs and not crashed:
-        empty = [side for side, run in runs if not any(x.stats for x in run.root.outputs.values())]
-        reason = f"the {listed(empty)} returned no tensor with values" if empty else "they differ"
-        raise UsageError(
-            f"Nothing could be paired, so nothing was compared: {reason}, and no module or op "
-            "is on both sides. Return tensors, or say what belongs together with mapping={...}."
-        )
+    if pairing.pairs or crashed:
+        return
+    nothing = "Nothing could be paired, so nothing was compared"
+    for side, run in runs:
+        if run.gap is not None:
+            raise UsageError(f"{nothing}: the {side} trace ends too early. {run.gap.text}")
+    empty = [side for side, run in runs if not any(x.stats for x in run.root.outputs.values())]
+    reason = f"the {listed(empty)} returned no tensor with values" if empty else "they differ"
+    raise UsageError(
+        f"{nothing}: {reason}, and no module or op is on both sides. Return tensors, or say what "
+        "belongs together with mapping={...}."
+    )
 
 
-def conclude(
-    pairing: Pairing, attribution: Attribution, evidence: Evidence, structure: Structure
-) -> Result:
-    statuses = dict(evidence.statuses)
+def conclude(pairing: Pairing, attribution: Attribution, evidence: Evidence) -> Result:
+    statuses, untraced = dict(evidence.statuses), evidence.untraced
     amplified = None if NEW in statuses.values() else attribution.amplified(statuses)
     causes = Causes(pairing, evidence.ruled_out, evidence.weights)
     if amplified is not None:
@@ -59,29 +67,25 @@ def conclude(
     if amplified is not None and amplified in evidence.isolated:
         by_pair[amplified] = replace(by_pair[amplified], cause=_AMPLIFIED)
     rows, outputs = row_builder.in_order(pairing, by_pair)
-    crashes = list(pairing.crashes.items())
+    crashes = [untraced.crash] if untraced.crash else list(pairing.crashes.items())
     endings = [row_builder.crash_row(side, crash, pairing) for side, crash in crashes]
     # Where it adds no error, a transposed weight is only stored the other way round.
     differing = evidence.weights.items()
     weights = {
         x: None for (_, x), how in differing if how != TRANSPOSED or x in causes.named_weights
     }
-    reference, candidate = pairing.reference, pairing.candidate
-    nodes = {x.index: x.node or structure.nodes[x.index].name for x in reference.operations}
-    unpaired = tuple(row_builder.unpaired(pairing, by_pair))
-    is_whole = outputs and not any(x.is_output for x in unpaired)
-    missing = Caveat("not every output was compared", "Some outputs could not be paired.")
+    reference, unpaired = pairing.reference, tuple(row_builder.unpaired(pairing, by_pair))
     return Result(
         reference.name,
-        candidate.name,
-        (*rows, *outputs, *endings, *evidence.last_rows),
-        tuple(outputs),
+        pairing.candidate.name,
+        (*rows, *outputs, *untraced.rows, *endings),
+        tuple(untraced.rows or outputs),
         unpaired,
         tuple(dict.fromkeys([*_notes(pairing, weights), *evidence.notes])),
-        structure,
-        nodes,
+        reference.structure,
+        {x.index: x.node.name for x in reference.operations},
         crashes[0][1].error if crashes else None,
-        () if is_whole or crashes else (missing,),
+        (*pairing_caveats(pairing, unpaired), *untraced.caveats, *evidence.caveats),
     )
 
 
@@ -100,11 +104,3 @@ def _notes(pairing: Pairing, weights: Collection[UsedWeight]) -> Iterator[str]:
         yield f"The weights differ, in {counted(len(weights), 'tensor')}{among}."
     for side, run in sides:
         yield from (f"In the {side}: {note}" for note in run.notes)
-    results = [(x.reference, x.candidate) for x in pairing.pairs if x.is_output]
-    if any(all(x.stats and x.stats.nan for x in activations) for activations in results):
-        yield "Both sides give NaN, which can hide a difference. `ts.trace` finds where it is born."
-    has_insides = all(
-        any(x.consumers for y in run.operations for x in y.outputs) for _, run in sides
-    )
-    if has_insides and pairing.pairs and all(pair.is_output for pair in pairing.pairs):
-        yield "Only the outputs could be paired. Say what else belongs together with `mapping`."

@@ -8,6 +8,7 @@ from tensorscope.record.notation import number_text
 
 
 def error_graph(result: Result) -> tuple[Structure, list[Mark]]:
+    """The graph with each node's relative error, and a mark where the two first diverge."""
     errors: dict[str, float] = {}
     for row in result.rows:
         if row.step is not None and row.status not in ("raised", "absorbed"):
@@ -19,6 +20,6 @@ def error_graph(result: Result) -> tuple[Structure, list[Mark]]:
     if (first := result.first) is not None:
         clusters = {x.module: x.name for x in reversed(structure.clusters)}
         name = clusters.get(first.module, "") if first.step is None else result.nodes[first.step]
-        size = f"The two part here, with a relative error of {number_text(first.rel_error)}. "
+        size = f"The two diverge here, with a relative error of {number_text(first.rel_error)}. "
         marks.append(Mark(name, "error", f"{size * (first.status == 'new')}{first.cause}".strip()))
     return replace(structure, nodes=nodes), marks

@@ -6,72 +6,74 @@ from dataclasses import dataclass
 
 import torch
 
-from tensorscope.comparison.backends.record_outline import Outline
+from tensorscope.comparison import caveats
+from tensorscope.comparison.backends.record_outline import RAN_EAGERLY, RecordOutline
 from tensorscope.comparison.conclusion import Evidence, conclude, require_pairs
-from tensorscope.comparison.matching.name_mapping import NameLink
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.metrics.distance import Distance, estimate, incomparable, on_cpu
 from tensorscope.comparison.metrics.tolerances import Tolerances
+from tensorscope.comparison.options import ComparisonOptions
 from tensorscope.comparison.outline import Activation, Crash, RunOutline
 from tensorscope.comparison.result import Result
 from tensorscope.comparison.statuses import Attribution
 from tensorscope.errors import UsageError
-from tensorscope.graph.from_record import run_graph
 from tensorscope.record.file.contents import KeptTensor, StoredTensor
-from tensorscope.record.notation import counted
 from tensorscope.record.steps import Record
+
+_NOTHING_RAN = (
+    "Nothing was run. Error counts as new where it jumps, and inputs and weights were not compared."
+)
+_EARLY_ENDS = ("interrupted", "stopped", "truncated")  # other gaps are in a trace's checks
 
 
 @dataclass(frozen=True)
 class RecordedRun:
+    """What a comparison reads of a trace."""
+
     name: str
     record: Record
     kept: Sequence[KeptTensor]
     error: BaseException | None
 
 
-def compare_traces(
-    sides: tuple[RecordedRun, RecordedRun],
-    links: list[NameLink],
-    rtol: float | None,
-    atol: float | None,
-) -> Result:
+def compare_traces(sides: tuple[RecordedRun, RecordedRun], options: ComparisonOptions) -> Result:
     runs = _outline(sides[0]), _outline(sides[1])
     for side, run in zip(("reference", "candidate"), runs, strict=True):
-        made = [activation for operation in run.operations for activation in operation.outputs]
-        if made and not any(activation.stats for activation in made):
+        made = [x for operation in run.operations for x in operation.outputs]
+        if made and not any(x.stats for x in made):
             raise UsageError(f"The {side} trace has no statistics. Record it with stats=True.")
-    tolerances = Tolerances(runs, rtol, atol)
-    pairing = Pairing(*runs, links, tolerances)
+    tolerances = Tolerances(runs, options.rtol, options.atol)
+    pairing = Pairing(*runs, options.links, tolerances)
     if not pairing.crashes:  # a trace's error is a fact to report, and not this call's to raise
         require_pairs(pairing)
     kept = _kept(sides[0], runs[0]) | _kept(sides[1], runs[1])
     exact = [x for x in pairing.pairs if x.reference in kept and x.candidate in kept]
     total = {x: _estimated(x, tolerances) for x in pairing.pairs}
     total |= {x: _measured(x, kept, tolerances) for x in exact}
-    note = (
-        f"Nothing was run. {counted(len(exact), 'kept tensor')} could be compared element by "
-        f"element, and {len(total) - len(exact):,} only by their statistics. Those give the least "
-        "that the error can be, and miss elements that have changed places. Error counts as new "
-        "where it jumps, and inputs and weights were not compared."
-    )
+    unchecked = [
+        caveats.compiled_in_trace(x) for x, run in pairing.sides.items() if run.is_compiled
+    ]
+    if len(exact) < len(total):
+        unchecked.append(caveats.statistics_only(len(total) - len(exact), len(exact)))
     attribution = Attribution(pairing, total)
     ruled_out = [x for x in pairing.pairs if x.is_boundary or x.in_same_code]
-    evidence = Evidence(total, attribution.statuses_without_rerun(), ruled_out, notes=[note])
-    structure = run_graph(sides[0].name, sides[0].record, ()).structure
-    return conclude(pairing, attribution, evidence, structure)
+    statuses = attribution.statuses_without_rerun()
+    evidence = Evidence(total, statuses, ruled_out, [_NOTHING_RAN], caveats=unchecked)
+    return conclude(pairing, attribution, evidence)
 
 
 def _outline(side: RecordedRun) -> RunOutline:
     record = side.record
-    outline = Outline(side.name, record, {})
+    outline = RecordOutline(side.name, record, {})
     run = outline.run
     for call in record.calls:
         if call.output is not None:
-            outline.calls[call].outputs[""] = outline.activation(call.output)
+            outline.call(call).outputs[""] = outline.activation(call.output)
     run.root.outputs = {f"[{i}]": outline.activation(x) for i, x in enumerate(record.results)}
-    if side.error is not None:
+    run.is_compiled = any(note.startswith(RAN_EAGERLY) for note in record.notes)
+    run.gap = next((gap for gap in record.gaps if gap.kind in _EARLY_ENDS), None)
+    if side.error is not None and not any(gap.kind == "interrupted" for gap in record.gaps):
         if record.steps and (last := record.steps[-1]).failed:
             run.crash = Crash(side.error, last.module, last.op, last.index, last.site)
         else:
@@ -91,9 +93,7 @@ def _kept(side: RecordedRun, run: RunOutline) -> dict[Activation, KeptTensor]:
     counts = Counter(x.name for x in outputs)
     waiting = {name: iter(x) for name, x in activations.items() if len(x) == counts[name]}
     found = ((next(waiting[x.name]), x) for x in outputs if x.name in waiting)
-    return {
-        activation: x for activation, x in found if activation is not None and x.tensor is not None
-    }
+    return {made: x for made, x in found if made is not None and x.tensor is not None}
 
 
 def _estimated(pair: Pair, tolerances: Tolerances) -> Distance:

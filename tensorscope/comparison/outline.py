@@ -1,4 +1,8 @@
-"""One side's run in outline, the same for PyTorch and ONNX. It holds no activation."""
+"""One side's run as a linked graph, the same for PyTorch and ONNX. It holds no tensor's elements.
+
+A `Structure` names what each op reads. Matching walks the dataflow both ways and needs what a run
+showed of every tensor, so the outline adds those links and facts to the structure's nodes.
+"""
 
 from __future__ import annotations
 
@@ -8,22 +12,23 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tensorscope.record.graph import Attribute
-from tensorscope.record.steps import NOWHERE, Site, Statistics
+from tensorscope.record.graph import Attribute, Node, Structure
+from tensorscope.record.steps import NOWHERE, Gap, Site, Statistics
 from tensorscope.tracing.statistics import statistics
 
 
 @dataclass(eq=False)
 class Activation:
-    """One tensor at one moment."""
+    """A tensor that a run takes or computes. Writing to it makes a new activation."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
     stats: Statistics | None  # None if its elements cannot be read, or mean nothing
     producer: Operation | None = None  # None for an input
     name: str = ""  # in an ONNX file
-    writable: bool = False  # its memory is the run's own, so it can be steered
+    writable: bool = False  # its memory is the run's own, so it can be overwritten
     consumers: list[Operation] = field(default_factory=list)
+    text: str | None = None  # if its elements are the bytes of a string that the model returned
 
     @property
     def numel(self) -> int:
@@ -36,6 +41,8 @@ class Activation:
 
 @dataclass(eq=False)
 class UsedWeight:
+    """A parameter, buffer or constant that an op reads."""
+
     name: str  # as in a state dict; empty if it has none
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -67,22 +74,30 @@ class OutlineCall:
 
 @dataclass(eq=False)
 class Operation:
-    """A step, or a node."""
+    """A node of the structure that ran, with what it read and made."""
 
     index: int
-    name: str
+    node: Node
     call: OutlineCall
-    site: Site = NOWHERE
-    attributes: Mapping[str, Attribute] = field(default_factory=dict)
-    inputs: list[Activation] = field(default_factory=list)
-    weights: list[UsedWeight] = field(default_factory=list)
+    site: Site
+    inputs: list[Activation]
+    weights: list[UsedWeight]
     outputs: list[Activation] = field(default_factory=list)
-    node: str = ""  # its name in an ONNX file
     tensor_cores: bool = False  # a GPU may have rounded its float32 operands to TF32
+
+    @property
+    def name(self) -> str:
+        return self.node.op
+
+    @property
+    def attributes(self) -> Mapping[str, Attribute]:
+        return self.node.attributes
 
 
 @dataclass(frozen=True)
 class Crash:
+    """A side's exception, and where it was raised."""
+
     error: BaseException
     module: str = ""
     op: str = ""
@@ -92,21 +107,44 @@ class Crash:
 
 @dataclass(eq=False)
 class RunOutline:
+    """What one side did, in the form that the two sides are matched in.
+
+    Attributes:
+        calls: Each after its parent, and without the root.
+        gap: Why the record ends before the run did, if not by a crash.
+        in_objects: The outputs that sit in an object beside the main ones, as in a KV cache.
+        is_compiled: Some ops belong to `torch.compile`d code, which ran eagerly for the outline.
+        is_fusable: It has attention layers that torch may run as one kernel.
+    """
+
     name: str
+    structure: Structure
     is_onnx: bool = False
     root: OutlineCall = field(default_factory=lambda: OutlineCall(""))
-    calls: list[OutlineCall] = field(
-        default_factory=list
-    )  # each after its parent; without the root
+    calls: list[OutlineCall] = field(default_factory=list)
     crash: Crash | None = None
+    gap: Gap | None = None
     notes: list[str] = field(default_factory=list)
+    in_objects: set[str] = field(default_factory=set)
+    is_compiled: bool = False
+    is_fusable: bool = False
 
     @property
     def operations(self) -> list[Operation]:
         return self.root.operations
 
+    @property
+    def ends_early(self) -> bool:
+        return bool(self.crash or self.gap)
+
+    def output_name(self, label: str) -> str:
+        """What a row calls the output under this label."""
+        is_sole = (
+            label not in self.in_objects and len(self.root.outputs) == len(self.in_objects) + 1
+        )
+        return "output" if is_sole else f"output{label}"
+
     def in_return_order(self) -> list[OutlineCall]:
-        """The calls in the order in which they return."""
         done: list[OutlineCall] = []
         running: list[OutlineCall] = []
         for call in self.calls:
@@ -118,8 +156,5 @@ class RunOutline:
     def add(self, operation: Operation) -> None:
         for call in operation.call.with_parents():
             call.operations.append(operation)
-        for activation in operation.inputs:
-            activation.consumers.append(operation)
-
-
-Visit = Callable[[Activation, torch.Tensor], None]
+        for operand in operation.inputs:
+            operand.consumers.append(operation)

@@ -14,7 +14,7 @@ class Row:
     """One tensor on both sides. Names, the step and the shape are the reference's."""
 
     module: str
-    op: str  # "output" in the row of a module that hands on another row's tensor
+    op: str  # "output" in the row of a module that returns another row's tensor
     status: str  # "ok", "new", "inherited", "absorbed" or "raised"
     abs_error: float = math.nan
     rel_error: float = math.nan
@@ -60,16 +60,27 @@ class Caveat:
     """Something that a comparison did not check. It changes the headline, where a note would not.
 
     Attributes:
+        kind: "compiled" and "only outputs" leave the outputs checked, and the others do not.
         clause: What the headline says of it, such as "only statistics were compared".
         text: Whole sentences that say why, and what to do. Backticks mark names.
-        outputs_checked: Whether the outputs were compared element by element all the same.
-        qualifies_divergence: Whether the headline needs it also when a difference was found.
     """
 
+    kind: Literal[
+        "compiled",
+        "only outputs",
+        "not compiled",
+        "nondeterministic",
+        "nan",
+        "statistics",
+        "unfinished",
+        "unpaired",
+    ]
     clause: str
     text: str
-    outputs_checked: bool = False
-    qualifies_divergence: bool = False
+
+
+_OUTPUTS_CHECKED = ("compiled", "only outputs")
+_QUALIFIES_DIVERGENCE = ("compiled", "not compiled", "nondeterministic")
 
 
 @dataclass(frozen=True)
@@ -94,7 +105,7 @@ class Result:
     reference: str
     candidate: str
     rows: tuple[Row, ...]
-    outputs: tuple[Row, ...]  # those of the rows that are the models' own results
+    outputs: tuple[Row, ...]  # those of the rows that have what the models really return
     unpaired: tuple[Unpaired, ...]
     notes: tuple[str, ...]
     structure: Structure  # the reference's
@@ -113,12 +124,12 @@ class Result:
             crashed = "one side crashed" if is_one else "both sides crashed"
             return ComparisonVerdict(crashed, crashed, "error")
         if first is not None:
-            clauses = [x.clause for x in self.caveats if x.qualifies_divergence]
+            clauses = [x.clause for x in self.caveats if x.kind in _QUALIFIES_DIVERGENCE]
             headline = "; ".join([f"they diverge at {first.name}", *clauses])
             return ComparisonVerdict(headline, "they diverge", "error")
         but = f", but {listed(x.clause for x in self.caveats)}" if self.caveats else ""
         is_rounding = any(row.status != "ok" for row in self.outputs)
-        if not all(x.outputs_checked for x in self.caveats):
+        if not all(x.kind in _OUTPUTS_CHECKED for x in self.caveats):
             found = "nothing but rounding" if is_rounding else "no difference"
             return ComparisonVerdict(f"{found} was found{but}", "partly checked", "warning")
         if is_rounding:

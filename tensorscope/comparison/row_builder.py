@@ -1,4 +1,4 @@
-"""Puts the judged pairs into rows, in the order in which the reference ran."""
+"""Turns the pairs into rows, in the order in which the reference ran."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -12,6 +12,7 @@ from tensorscope.comparison.op_kinds import computes
 from tensorscope.comparison.outline import Activation, Crash, Operation, OutlineCall, RunOutline
 from tensorscope.comparison.result import Row, Unpaired
 from tensorscope.comparison.statuses import INHERITED, NEW, RAISED, Distances
+from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import shortened
 from tensorscope.record.steps import NOWHERE, Site
 
@@ -29,9 +30,7 @@ def pair_rows(
         ours, theirs, is_first = pair.reference, pair.candidate, pair.reference not in seen
         cause, call = causes.of(pair, seen) if status == NEW else ("", pair.call)
         seen |= {ours, theirs}
-        producers = [
-            x for x in (ours.producer if is_first else None, theirs.producer, ours.producer) if x
-        ]
+        producers = list(filter(None, [is_first and ours.producer, theirs.producer, ours.producer]))
         site = next((x.site for x in producers if x.site.file), NOWHERE)
         end = "output" if pair.is_output else "input"  # no op makes a Python number either
         row = Row(call.path, producers[0].name if producers else end, status, cause=cause)
@@ -40,7 +39,7 @@ def pair_rows(
             new_error=isolated[pair].rel_error if pair in isolated else math.nan,
             reference_nonfinite=_nonfinite(ours),
             candidate_nonfinite=_nonfinite(theirs),
-            candidate=_label(theirs.producer) if theirs.producer else end,
+            candidate=_label(theirs.producer, pairing.candidate) if theirs.producer else end,
             step=ours.producer.index if ours.producer else None,
             shape=ours.shape,
         )
@@ -48,7 +47,7 @@ def pair_rows(
 
 
 def in_order(pairing: Pairing, rows: Mapping[Pair, Row]) -> tuple[list[Row], list[Row]]:
-    """With a row for each module that hands on a tensor; and apart, those of the results."""
+    """With a row for each module that returns an earlier row's tensor; and the outputs' rows."""
     at = {pair.reference: pair for pair in reversed(list(rows))}
     timed = [((pair.reference.step, 0), row) for pair, row in rows.items()]
     for number, call in enumerate(pairing.reference.in_return_order(), 1):
@@ -57,11 +56,7 @@ def in_order(pairing: Pairing, rows: Mapping[Pair, Row]) -> tuple[list[Row], lis
             if call.path and pair in rows and rows[pair].module != call.path:
                 end = max([pair.reference.step, *(x.index for x in call.operations[-1:])])
                 timed.append(((end, number), _passed_through(rows[pair], call.path, "output")))
-    root = pairing.reference.root
-    labels = {x: label if len(root.outputs) > 1 else "" for label, x in root.outputs.items()}
-    results = [pair for pair in pairing.returns.get(root, ()) if pair in rows]
-    results.sort(key=lambda pair: list(labels).index(pair.reference))
-    outputs = [_passed_through(rows[x], "", f"output{labels[x.reference]}") for x in results]
+    outputs = [_passed_through(rows[x], "", name) for x, name in pairing.output_pairs().items()]
     return [row for _, row in sorted(timed, key=lambda x: x[0])], outputs
 
 
@@ -78,13 +73,14 @@ def crash_row(side: str, crash: Crash, pairing: Pairing) -> Row:
     if side == "candidate":
         ours = (pairing.counterparts.get(x) for x in pairing.candidate.calls if x.path == module)
         module = next((call.path for call in ours if call), module)
-    message = shortened(f"{type(crash.error).__name__}: {crash.error}", 400).replace("`", "'")
-    row = Row(module, crash.op, RAISED, cause=f"The {side} raised {message}")
+    message = f"{type(crash.error).__name__}: {message_of(crash.error)}".replace("`", "'")
+    row = Row(module, crash.op, RAISED, cause=f"The {side} raised {shortened(message, 400)}")
     return located(replace(row, step=crash.step if side == "reference" else None), crash.site)
 
 
 def unpaired(pairing: Pairing, rows: Mapping[Pair, Row]) -> Iterator[Unpaired]:
-    paired = {activation for pair in rows for activation in (pair.reference, pair.candidate)}
+    paired = {x for pair in rows for x in (pair.reference, pair.candidate)}
+    returned = {x for pair in pairing.output_pairs() for x in (pair.reference, pair.candidate)}
     sides = pairing.sides
     for (side, run), other in zip(sides.items(), reversed(sides.values()), strict=True):
         found = {
@@ -94,8 +90,8 @@ def unpaired(pairing: Pairing, rows: Mapping[Pair, Row]) -> Iterator[Unpaired]:
         }
         yield from (Unpaired(side, name, reason) for name, reason in found.items())
         for label, activation in run.root.outputs.items():
-            if activation not in paired:
-                lacking = "not reached" if other.crash else "no counterpart"
+            if activation not in returned:
+                lacking = "not reached" if other.ends_early else "no counterpart"
                 reason = lacking if activation.stats else "unreadable"
                 yield Unpaired(side, f"output{label}", reason, is_output=True)
 
@@ -103,10 +99,10 @@ def unpaired(pairing: Pairing, rows: Mapping[Pair, Row]) -> Iterator[Unpaired]:
 def _why_unpaired(call: OutlineCall, other: RunOutline, pairing: Pairing) -> str:
     if any(x in pairing.folded for x in call.operations[-1:]):
         return "fused with its batch norm"
-    if other.crash:
+    if other.ends_early:
         return "not reached"
     if not call.outputs:
-        return "did not return" if pairing.crashes else "returns no tensor"
+        return "did not return" if pairing.ends_early else "returns no tensor"
     if all(x.stats is None for x in call.outputs.values()):
         return "unreadable"
     return "no counterpart" if any(map(computes, call.operations)) else "does no arithmetic"
@@ -121,5 +117,5 @@ def _nonfinite(activation: Activation) -> int:
     return activation.stats.nan + activation.stats.inf if activation.stats else 0
 
 
-def _label(producer: Operation) -> str:
-    return producer.node or f"{producer.call.path}:{producer.name}"
+def _label(producer: Operation, run: RunOutline) -> str:
+    return producer.node.name if run.is_onnx else f"{producer.call.path}:{producer.name}"

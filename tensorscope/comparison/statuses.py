@@ -17,7 +17,7 @@ Distances = Mapping[Pair, Distance]
 
 
 class Attribution:
-    """`total` has the gaps between the two runs as they are."""
+    """Gives each pair its status. `total` has the distances between the runs as they are."""
 
     def __init__(self, pairing: Pairing, total: Distances) -> None:
         self._operations, self._total = pairing.reference.operations, total
@@ -26,7 +26,7 @@ class Attribution:
         self._at: dict[Activation, list[Pair]] = {}
         for pair in self._pairs:
             self._at.setdefault(pair.reference, []).append(pair)
-        self._crashed = bool(pairing.crashes)
+        self._ends_early = pairing.ends_early
         self.absorbed = self._absorbed()
 
     def overwritable(self) -> set[Pair]:
@@ -35,7 +35,7 @@ class Attribution:
         return {x for x in self._pairs if x.is_boundary or x.in_same_code} - self.absorbed
 
     def statuses(self, isolated: Distances, overwritten: Collection[Pair]) -> dict[Pair, str]:
-        """`isolated` has the gaps while the reference's values were put in at `overwritten`."""
+        """`isolated` has the distances with the reference's values put in at `overwritten`."""
         checks = self.overwritable()
         failing = {x for x, distance in isolated.items() if distance.fails and self._total[x].fails}
         counted = self._leading_to(failing & checks, failing - self.absorbed, isolated)
@@ -65,13 +65,11 @@ class Attribution:
             for activation in outputs:
                 before[activation] = fed
                 for pair in self._at.get(activation, ()):
-                    distance = self._total[pair]
+                    total = self._total[pair]
                     if pair not in self.absorbed:
-                        if distance.fails and fed <= min(
-                            distance.rtol, distance.passing_rtol / _JUMP
-                        ):
+                        if total.fails and fed <= min(total.rtol, total.passing_rtol / _JUMP):
                             new.add(pair)
-                        before[activation] = max(before[activation], distance.passing_rtol)
+                        before[activation] = max(before[activation], total.passing_rtol)
         return self._labelled(new, set())
 
     def amplified(self, statuses: Mapping[Pair, str]) -> Pair | None:
@@ -119,20 +117,15 @@ class Attribution:
         passing a pair that agrees."""
 
         def through(pair: Pair, after: float) -> float:
-            return (
-                1.0
-                if pair in goals
-                else after
-                if pair not in distances or distances[pair].fails
-                else 0.0
-            )
+            agrees = pair in distances and not distances[pair].fails
+            return 1.0 if pair in goals else 0.0 if agrees else after
 
         reached = self._downstream(through)
         return goals | {x for x in among if reached[x.reference]}
 
     def _downstream(self, through: Callable[[Pair, float], float]) -> dict[Activation, float]:
-        """For each point, the most that any of its readers passes back to it."""
-        dead_end = math.inf if self._crashed else 0.0  # after a crash, anything may have mattered
+        """For each activation, the most that any of its consumers passes back to it."""
+        dead_end = math.inf if self._ends_early else 0.0  # then anything may have mattered
         after: dict[Activation, float] = {}
         passed: dict[Activation, float] = {}
         for _, outputs in reversed(list(self._in_order())):

@@ -1,52 +1,161 @@
-"""Checks the outputs that onnxruntime gives with its fusions on, which no intermediate shows."""
+"""Checks what each side returns when nothing looks inside it.
+
+To show every op, a comparison runs compiled code eagerly, and turns off torch's fused attention
+and onnxruntime's graph optimisations. Users get none of those runs, so the outputs decide here.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
+from tensorscope.comparison import caveats
+from tensorscope.comparison.backends.protocol import Backend, UntracedOutputs
+from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
-from tensorscope.comparison.metrics.distance import measure
-from tensorscope.comparison.outline import Activation, Crash
-from tensorscope.comparison.result import Row
-from tensorscope.comparison.row_builder import crash_row, measured
+from tensorscope.comparison.metrics.distance import Distance, incomparable, measure
+from tensorscope.comparison.outline import Activation, Crash, RunOutline
+from tensorscope.comparison.result import Caveat, Row
+from tensorscope.comparison.row_builder import measured
 from tensorscope.comparison.statuses import INHERITED, NEW, OK
 
-Outputs = Mapping[str, torch.Tensor] | Crash | None  # None for a side that is no ONNX file
+_CAUSES = {
+    "compiled": "The {}'s compiled code gives other values than the same code run eagerly.",
+    "optimised": "onnxruntime's graph optimisations change this output of the {}.",
+    "fused": (
+        "In eval mode without gradients, torch runs the {}'s attention layers as fused kernels. "
+        "Those give other values, such as zeros at padded positions."
+    ),
+    "untraced": (
+        "The {} returns other values than its ops made. Something writes to them outside the "
+        "traced calls, such as NumPy or a custom kernel."
+    ),
+}
+
+Tensors = Mapping[Activation, torch.Tensor]
 
 
-def optimised_rows(
-    pairing: Pairing,
-    optimised: Sequence[Outputs],
-    plain: Mapping[Activation, torch.Tensor],
-) -> list[Row]:
-    """`plain` has both sides' outputs from the runs that were compared node by node."""
-    values: dict[Activation, torch.Tensor] = {}
-    for (side, run), outputs in zip(pairing.sides.items(), optimised, strict=True):
-        if isinstance(outputs, Crash):
-            return [crash_row(side, outputs, pairing)]
-        if outputs is not None:
-            values |= {x: outputs[key] for key, x in run.root.outputs.items() if key in outputs}
-    labels = {x: label for label, x in pairing.reference.root.outputs.items()}
-    rows = []
-    for pair in pairing.returns.get(pairing.reference.root, ()) if values else ():
-        activations = pair.reference, pair.candidate
-        tolerance = pairing.tolerances.between(*activations)
-        ours, theirs = (values.get(x, plain[x]) for x in activations)
+@dataclass(frozen=True)
+class UntracedCheck:
+    """`rows` has one for each output, or none if the traced outputs are the real ones."""
+
+    rows: Sequence[Row] = ()
+    caveats: Sequence[Caveat] = ()
+    crash: tuple[str, Crash] | None = None  # with the side that raised it
+
+
+def check_untraced(pairing: Pairing, backends: Sequence[Backend], traced: Tensors) -> UntracedCheck:
+    """`traced` has both sides' outputs from the runs that were compared op by op."""
+    is_compiled = any(run.is_compiled for run in pairing.sides.values())
+    # Dynamo compiles anew for another grad mode, which would not be the code that the user runs.
+    for in_callers_modes in (True, False) if is_compiled else (False,):
+        sides = [
+            _UntracedSide(name, pairing, backend, traced, in_callers_modes)
+            for name, backend in zip(pairing.sides, backends, strict=True)
+        ]
+        crashes = [(x.name, x.crash) for x in sides if x.crash]
+        if not crashes:
+            break
+    else:
+        return UntracedCheck(crash=crashes[0])
+    found = [x.caveat for x in sides if x.caveat]
+    usable = [x for x in sides if not x.caveat]
+    if compiled := [x.name for x in usable if x.kind == "compiled"]:
+        found.append(caveats.compiled(compiled))
+    shown = [x for x in usable if x.differs or x.kind in ("compiled", "optimised")]
+    pairs = pairing.output_pairs() if shown else {}
+    rows = [_row(pairing, pair, name, traced, shown) for pair, name in pairs.items()]
+    return UntracedCheck(rows, found)
+
+
+class _UntracedSide:
+    """One side's untraced outputs, and how far each is from the traced one."""
+
+    def __init__(
+        self, name: str, pairing: Pairing, backend: Backend, traced: Tensors, in_callers_modes: bool
+    ) -> None:
+        self.name, self._pairing, self._run = name, pairing, pairing.sides[name]
+        self.kind = _kind(self._run)
+        self.crash: Crash | None = None
+        self.caveat: Caveat | None = None
+        self.outputs: Tensors = {}
+        self.added: dict[Pair, Distance] = {}
+        result = backend.run_untraced(in_callers_modes)
+        if isinstance(result, Crash):
+            self.crash = replace(result, op=f"{self.kind} run")
+            return
+        self.outputs = self._by_activation(result)
+        self.added = self._distances(traced, self.outputs)
+        if self.differs:
+            again = backend.run_untraced(in_callers_modes)
+            repeated = {} if isinstance(again, Crash) else self._by_activation(again)
+            both = self._distances(self.outputs, repeated)
+            if any(x.fails for pair, x in both.items() if self.own(pair) in self.outputs):
+                self.caveat = caveats.nondeterministic(name)
+            elif self._run.is_compiled and isinstance(again, UntracedOutputs) and again.other_rng:
+                self.caveat = caveats.other_random_numbers(name)
+
+    @property
+    def differs(self) -> bool:
+        return any(x.fails for x in self.added.values())
+
+    def own(self, pair: Pair) -> Activation:
+        return pair.reference if self.name == "reference" else pair.candidate
+
+    def _by_activation(self, result: UntracedOutputs) -> Tensors:
+        outputs = self._run.root.outputs.items()
+        return {x: result.tensors[label] for label, x in outputs if label in result.tensors}
+
+    def _distances(self, before: Tensors, after: Tensors) -> dict[Pair, Distance]:
+        found = {}
+        for pair in self._pairing.output_pairs():
+            own = self.own(pair)
+            tolerance = self._pairing.tolerances.between(pair.reference, pair.candidate)
+            if own in before and own in after:
+                found[pair] = measure(before[own], after[own], tolerance)
+            else:
+                found[pair] = incomparable(tolerance)
+        return found
+
+
+def _kind(run: RunOutline) -> str:
+    if run.is_onnx:
+        return "optimised"
+    return "compiled" if run.is_compiled else "fused" if run.is_fusable else "untraced"
+
+
+def _row(
+    pairing: Pairing, pair: Pair, name: str, traced: Tensors, sides: Sequence[_UntracedSide]
+) -> Row:
+    tolerances, ends = pairing.tolerances, (pair.reference, pair.candidate)
+    tolerance = tolerances.between(*ends)
+    real = {x: traced.get(x) for x in ends} | {
+        x.own(pair): x.outputs.get(x.own(pair)) for x in sides
+    }
+    ours, theirs = (real[x] for x in ends)
+    if ours is None or theirs is None:
+        distance = incomparable(tolerance)
+    else:
         distance = pair.measure(ours, theirs, tolerance)
-        own = (measure(plain[x], values[x], tolerance) for x in activations if x in values)
-        added = max(own, key=lambda x: x.rel_error)
-        is_new = distance.fails and pairing.tolerances.exceeds_drift(added)
-        row = Row(
-            "",
-            f"optimised output{labels[pair.reference] if len(labels) > 1 else ''}",
-            NEW if is_new else INHERITED if distance.fails else OK,
-            new_error=added.rel_error,
-            reference_nonfinite=int((~ours.isfinite()).sum()),
-            candidate_nonfinite=int((~theirs.isfinite()).sum()),
-            candidate=pair.candidate.name,
-            shape=pair.reference.shape,
-        )
-        cause = "onnxruntime's graph optimisations change this output." if is_new else ""
-        rows.append(replace(measured(row, distance), cause=cause))
-    return rows
+    culprit = max(reversed(sides), key=lambda x: (x.added[pair].rel_error, x.kind == "compiled"))
+    changed = [x for x in sides if tolerances.exceeds_rounding(x.added[pair])]
+    # If both sides change, as two fused encoders do, an earlier fault can be all that differs.
+    earlier = pair.measure(traced[pair.reference], traced[pair.candidate], tolerance)
+    is_explained = len(changed) == 2 and tolerances.exceeds_drift(earlier)
+    is_new = distance.fails and bool(changed) and not is_explained
+    row = Row(
+        "",
+        f"{culprit.kind} {name}",
+        NEW if is_new else INHERITED if distance.fails else OK,
+        new_error=culprit.added[pair].rel_error,
+        reference_nonfinite=_nonfinite(ours),
+        candidate_nonfinite=_nonfinite(theirs),
+        cause=_CAUSES[culprit.kind].format(culprit.name) if is_new else "",
+        candidate=pair.candidate.name or "output",
+        shape=pair.reference.shape,
+    )
+    return measured(row, distance)
+
+
+def _nonfinite(tensor: torch.Tensor | None) -> int:
+    return 0 if tensor is None else int((~tensor.isfinite()).sum())

@@ -14,6 +14,8 @@ from tensorscope.record.notation import bytes_text
 
 
 class ValueStore:
+    """The reference's values of these activations, for the candidate to be measured against."""
+
     def __init__(self, activations: Collection[Activation], budget: int) -> None:
         self._room = budget
         self._kept: dict[Activation, torch.Tensor | tuple[int, torch.dtype]] = {}

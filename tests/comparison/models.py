@@ -108,6 +108,10 @@ def exported(model, args, path, dynamo=False, **options):
     return path
 
 
+def headline(diff):
+    return repr(diff).splitlines()[0].partition(": ")[2].removesuffix(".")
+
+
 def blamed(diff):
     """The modules of the rows that add error."""
     return list(diff.table.query("status == 'new'").module)

@@ -124,9 +124,10 @@ def test_a_recurrent_layers_unused_state_is_not_blamed(tmp_path):
     assert blamed(ts.compare(transposed(model, "out"), path, x)) == ["out"]
 
 
-def test_a_quantized_file_parts_at_its_first_quantized_layer(net, x, tmp_path):
+def test_a_quantized_file_diverges_at_its_first_quantized_layer(net, x, tmp_path):
     path = exported(net, (x,), tmp_path / "m.onnx")
-    quantize_dynamic(path, small := tmp_path / "int8.onnx")
+    # With all 8 bits, sums overflow on processors that have AVX2 and no VNNI.
+    quantize_dynamic(path, small := tmp_path / "int8.onnx", reduce_range=True)
     for reference in (path, net):
         assert ts.compare(reference, small, x).first.module == "blocks.0.attn.q"
         assert ts.compare(reference, small, x, rtol=0.2).first is None

@@ -68,7 +68,7 @@ def test_only_the_faulty_place_adds_error(net, x, plant, module, op, cause):
     assert table.iloc[-1][["op", "status"]].tolist() == ["output", "inherited"]
 
 
-def test_a_module_that_hands_a_tensor_on_is_not_blamed_for_it(x):
+def test_a_module_that_passes_a_tensor_through_is_not_blamed_for_it(x):
     model = nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.ReLU()), nn.Identity(), nn.Tanh())
     assert blamed(ts.compare(model, changed(model, "0", **{"1": nn.Mish()}), x)) == ["0.1"]
     assert blamed(ts.compare(model, changed(model, "", **{"1": nn.Mish()}), x)) == ["1"]
@@ -163,7 +163,7 @@ def test_cancellation_in_half_precision_is_named():
     assert first.op == "sub"
 
 
-def test_noise_round_zero_is_no_mismatch(x):
+def test_noise_near_zero_is_no_mismatch(x):
     def ours(x):
         return F.layer_norm(x, [8]).mean(-1)
 
@@ -238,7 +238,7 @@ def test_uninitialised_memory_and_first_calls_raise_no_alarm(x):
     assert ts.compare(function, function, x).first is None
 
 
-def test_a_model_that_does_not_repeat_is_refused(x):
+def test_a_model_that_runs_other_ops_each_time_is_refused(x):
     calls = []
 
     def function(x):
@@ -247,7 +247,7 @@ def test_a_model_that_does_not_repeat_is_refused(x):
             x = x.sin()
         return x.cos()
 
-    with pytest.raises(ts.ReplayError, match="candidate does not run the same ops"):
+    with pytest.raises(ts.ReplayError, match="candidate is not deterministic"):
         ts.compare(torch.cos, function, x)
 
 

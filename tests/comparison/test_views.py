@@ -21,7 +21,7 @@ def diff(net, x):
 
 def test_text_and_html_say_where_and_why(diff):
     for shown in (repr(diff), diff._repr_html_()):
-        assert "they part at blocks.1.attn.v" in shown
+        assert "they diverge at blocks.1.attn.v" in shown
         assert "is transposed in the candidate" in shown
         assert "models.py:" in shown
 
@@ -85,12 +85,12 @@ def test_the_magic(tmp_path, net, x):
             "%load_ext tensorscope\nimport torch\nx = torch.ones(2, 5, 8)\n"
             "def f(x, gain=1): return x.tanh() * gain\ndef g(x, gain=1): return x.tanh()"
         )
-        for line, parts in {
+        for line, diverges in {
             "f g x": False,
             "f, g, x, gain=1.01": True,
             "f g x, gain=1.01 --rtol 0.1": False,
             "torch.nn.Sigmoid() 'my file.onnx' x": True,
             'f, "my file.onnx", x, atol=1e-5  # a comment': False,
         }.items():
-            kernel.run(f"diff = %tensorscope compare {line}\nassert bool(diff.first) is {parts}")
+            kernel.run(f"diff = %tensorscope compare {line}\nassert bool(diff.first) is {diverges}")
         assert "Name two models" in str(kernel.attempt("%tensorscope compare f"))

@@ -62,7 +62,7 @@ def test_a_weight_that_has_come_untied_is_named(x):
 def test_a_missing_output_is_not_called_agreement(x):
     diff = compared(lambda m, x: (m.a(x), m.b(x)), lambda m, x: (m.a(x),), x)
     assert (diff.first, diff.notes) == (None, [])
-    assert "what could be paired agrees" in repr(diff)
+    assert "no difference was found, but 1 output was not compared" in repr(diff)
 
 
 def test_a_python_number_is_an_output(x):

@@ -55,13 +55,15 @@ def constant(value: ir.Value) -> ir.TensorProtocol | None:
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
-    """Its inputs, and what its subgraphs take from the graph round it."""
+    """Its inputs, and what its subgraphs take from the enclosing graph."""
     inner = [x for _, body in subgraphs(node) for x in body.all_nodes()]
     captured = [x for y in inner for x in y.inputs if x is not None and x.graph is node.graph]
     return list(dict.fromkeys([*(x for x in node.inputs if x is not None), *captured]))
 
 
 class NodeRunner:
+    """Runs single nodes of one model, and keeps their sessions."""
+
     def __init__(self, model: ir.Model, folder: Path) -> None:
         self._model, self._folder = model, folder
         self._functions = [ir.serde.serialize_function(x) for x in model.functions.values()]
@@ -105,7 +107,7 @@ class NodeRunner:
 def _rename(
     proto: onnx.NodeProto, node: ir.Node, outputs: Sequence[ir.Value]
 ) -> dict[ir.Value, str]:
-    """Takes out all that tells the node from its like. A subgraph needs the names as they are."""
+    """Makes the node equal to others of its kind. A subgraph needs the names as they are."""
     values = [*reads(node), *outputs]
     if any(subgraphs(node)):
         return {value: value.name or "" for value in values}

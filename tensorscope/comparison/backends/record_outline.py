@@ -12,23 +12,26 @@ from tensorscope.comparison.outline import (
     RunOutline,
     UsedWeight,
 )
-from tensorscope.graph.attributes import attributes_of
+from tensorscope.graph.from_record import run_graph
+from tensorscope.record.graph import Node
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
 from tensorscope.tracing.ops import UNINITIALISED
+
+RAN_EAGERLY = "Compiled code ran eagerly"  # how a record's note on it begins
 
 _PRODUCTS = ("linear", "matmul", "baddbmm", "einsum", "scaleddotproductattention")
 _CUDNN = ("conv", "convtranspose", "lstm", "gru", "rnntanh", "rnnrelu")
 
 
-class Outline:
-    """A `RunOutline`, and which of its parts stands for each value and call of the record."""
+class RecordOutline:
+    """A record's outline, and which of its parts stands for each value and call of the record."""
 
     def __init__(
         self, name: str, record: Record, stored: Mapping[Value, Callable[[], torch.Tensor]]
     ) -> None:
-        self.run = RunOutline(name)
-        self.activations: dict[Value, Activation] = {}
-        self.calls: dict[ModuleCall | None, OutlineCall] = {None: self.run.root}
+        self.run = RunOutline(name, run_graph(name, record, ()).structure)
+        self._activations: dict[Value, Activation] = {}
+        self._calls: dict[ModuleCall | None, OutlineCall] = {}
         self._weights = {
             value: UsedWeight(value.name, tuple(value.shape or ()), value.dtype, read)
             for value, read in stored.items()
@@ -36,35 +39,33 @@ class Outline:
         self._uninitialised: set[Activation] = set()
         for call in record.calls:
             parent = self.call(call.parent)
-            self.calls[call] = OutlineCall(call.path, call.kind, parent, bool(call.training))
-            self.run.calls.append(self.calls[call])
-        for step in record.steps:
-            self._add(step)
+            self._calls[call] = OutlineCall(call.path, call.kind, parent, bool(call.training))
+            self.run.calls.append(self._calls[call])
+        for step, node in zip(record.steps, self.run.structure.nodes, strict=True):
+            self._add(step, node)
 
     def call(self, call: ModuleCall | None) -> OutlineCall:
-        return self.calls.get(call, self.run.root)  # a traced function is the root
+        return self._calls.get(call, self.run.root)  # a traced function is the root
 
     def activation(self, value: Value) -> Activation:
         while value.replaced_at and value.before is not None:
             value = value.before
-        if value not in self.activations:
+        known = self._activations
+        if value not in known:
             stats = None if value.shape is None else value.stats
-            activation = self.activations[value] = Activation(
-                tuple(value.shape or ()), value.dtype, stats
-            )
+            known[value] = Activation(tuple(value.shape or ()), value.dtype, stats)
             if value.step is not None and value.step < len(self.run.operations):
-                activation.producer = self.run.operations[value.step]
-                activation.producer.outputs.append(activation)
-                if value.before in self.activations:  # it was written to through another view
-                    activation.producer.inputs.append(self.activations[value.before])
-                    self.activations[value.before].consumers.append(activation.producer)
-        return self.activations[value]
+                producer = known[value].producer = self.run.operations[value.step]
+                producer.outputs.append(known[value])
+                if value.before in known:  # it was written to through another view
+                    producer.inputs.append(known[value.before])
+                    known[value.before].consumers.append(producer)
+        return known[value]
 
-    def _add(self, step: Step) -> None:
+    def _add(self, step: Step, node: Node) -> None:
         weights = [self._weights[x] for x in step.operands if x in self._weights]
         inputs = [self.activation(x) for x in step.operands if x not in self._weights]
-        place = self.call(step.call), step.site
-        operation = Operation(step.index, step.op, *place, attributes_of(step), inputs, weights)
+        operation = Operation(step.index, node, self.call(step.call), step.site, inputs, weights)
         operation.tensor_cores = _may_use_tf32(step)
         self.run.add(operation)
         outputs = [self.activation(value) for value in step.outputs]
@@ -72,8 +73,8 @@ class Outline:
         passes_on = only_moves(operation) or step.op == "setitem"
         if step.op in UNINITIALISED or (passes_on and inputs and inputs[0] in self._uninitialised):
             self._uninitialised.update(outputs)
-            for activation in outputs:
-                activation.stats = None
+            for output in outputs:
+                output.stats = None
 
 
 def _may_use_tf32(step: Step) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from tensorscope.comparison.metrics.distance import MASK, Tolerance, measure, on_cpu
+from tensorscope.comparison.metrics.distance import Tolerance, measure, on_cpu
+from tensorscope.record.masks import may_be_mask
 
 Adapter = Callable[[torch.Tensor], torch.Tensor]
 
@@ -66,7 +67,8 @@ def _places(tensor: torch.Tensor, adapter: Adapter) -> torch.Tensor | None:
 
 def _cast(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """A finite mask stays finite: a row of -inf would give NaN."""
+    cast = values.to(dtype)
     if values.dtype != dtype and dtype.is_floating_point and values.is_floating_point():
-        is_mask = values.isfinite() & (values <= MASK)
-        return values.to(dtype).masked_fill(is_mask, torch.finfo(dtype).min)
-    return values.to(dtype)
+        overflows = may_be_mask(values) & values.isfinite() & ~cast.isfinite()
+        return cast.masked_fill(overflows, torch.finfo(dtype).min)
+    return cast

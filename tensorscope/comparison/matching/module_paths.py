@@ -58,7 +58,7 @@ class ModulePaths:
     def _numbered_alike(self, ours: str, theirs: str) -> bool:
         """One more layer in a Sequential shifts every later number, so the two must have the same
         children, but for those that an export or a fusion does away with."""
-        if any(run.crash for run in self._runs):
+        if any(run.ends_early for run in self._runs):
             return True
         mine, others = self._siblings[0].get(ours, set()), self._siblings[1].get(theirs, set())
         extra = [x for y in mine - others for x in self._ours.get(_joined(ours, y), ())]

@@ -1,4 +1,4 @@
-"""The user's word on which name in the reference is which in the candidate."""
+"""The `mapping` argument: which name in the reference is which in the candidate."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -10,6 +10,7 @@ import torch
 from tensorscope.comparison.matching.layouts import Adapter
 from tensorscope.comparison.outline import Activation, RunOutline
 from tensorscope.errors import HookError, UsageError
+from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import suggestion
 
 NameMap = Mapping[str, str | tuple[str, Callable[[torch.Tensor], torch.Tensor]]]
@@ -19,6 +20,8 @@ _FORM = "as in {'fc': 'dense'} or {'conv': ('c1', lambda x: x.permute(0, 3, 1, 2
 
 @dataclass(frozen=True)
 class NameLink:
+    """One entry of a `mapping`."""
+
     reference: str
     candidate: str
     adapter: Adapter | None = None
@@ -50,9 +53,9 @@ def expanded(links: list[NameLink], reference: RunOutline, candidate: RunOutline
         filled = [
             NameLink(x[0], _filled(link.candidate, x.groups()), link.adapter) for x in matches
         ]
-        if not matches and reference.crash is None:
+        if not matches and not reference.ends_early:
             raise _unknown(link.reference, "reference", ours)
-        if filled and candidate.crash is None and not any(x.candidate in theirs for x in filled):
+        if filled and not candidate.ends_early and not any(x.candidate in theirs for x in filled):
             raise _unknown(filled[0].candidate, "candidate", theirs)
         found += [x for x in filled if x.candidate in theirs]
     return found
@@ -60,7 +63,7 @@ def expanded(links: list[NameLink], reference: RunOutline, candidate: RunOutline
 
 def named_activations(run: RunOutline) -> dict[str, Activation]:
     """In an ONNX file, by the name of a value or of its node."""
-    nodes = {x.node: x.outputs[0] for x in run.operations if x.node and x.outputs}
+    nodes = {x.node.name: x.outputs[0] for x in run.operations if run.is_onnx and x.outputs}
     return nodes | {y.name: y for x in run.operations for y in x.outputs if y.name}
 
 
@@ -89,7 +92,7 @@ def _guarded(name: str, adapter: Callable[[torch.Tensor], Any]) -> Adapter:
         except Exception as error:
             raise HookError(
                 f"The adapter for {name!r} failed on the candidate's {tuple(tensor.shape)} "
-                f"tensor: {type(error).__name__}: {error}"
+                f"tensor: {type(error).__name__}: {message_of(error)}"
             ) from error
         if not isinstance(adapted, torch.Tensor):
             raise UsageError(f"The adapter for {name!r} must return a tensor, not {adapted!r}.")

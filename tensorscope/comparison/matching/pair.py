@@ -12,6 +12,8 @@ from tensorscope.comparison.outline import Activation, OutlineCall
 
 @dataclass(eq=False)
 class Pair:
+    """A tensor of the reference, and the one that stands for it in the candidate."""
+
     reference: Activation
     candidate: Activation
     call: OutlineCall  # of the reference: where a difference that starts here was made

@@ -15,7 +15,14 @@ from tensorscope.comparison.outline import Activation, Operation, OutlineCall, R
 
 
 class Pairing:
-    """Modules by their paths, then the ops that are left between them by alignment."""
+    """The pairs of two runs: modules by their paths, then the ops between them by alignment.
+
+    Attributes:
+        pairs: In the order in which the reference made them.
+        returns: The pairs that each of the reference's calls returns.
+        counterparts: For a call of either side, that of the other.
+        folded: For a layer whose batch norm the other side has merged into it, that norm.
+    """
 
     def __init__(
         self,
@@ -27,14 +34,16 @@ class Pairing:
         self.reference, self.candidate, self.tolerances = reference, candidate, tolerances
         self.sides = {"reference": reference, "candidate": candidate}
         self.crashes = {side: run.crash for side, run in self.sides.items() if run.crash}
+        self.ends_early = reference.ends_early or candidate.ends_early
         links = expanded(links, reference, candidate)
         self.paths = ModulePaths(reference, candidate, links)
-        self.returns: dict[OutlineCall, list[Pair]] = {}  # by the reference's call
+        self.returns: dict[OutlineCall, list[Pair]] = {}
         self._pairs: dict[tuple[Activation, Activation], Pair] = {}
         self._partners: Counter[Activation] = Counter()
-        self._has_same_modules = not (reference.is_onnx or candidate.is_onnx) and (
-            [x.kind for x in reference.calls] == [x.kind for x in candidate.calls]
-        )
+        kinds = [[x.kind for x in run.calls] for run in (reference, candidate)]
+        shared = min(map(len, kinds)) if self.ends_early else None
+        has_onnx = reference.is_onnx or candidate.is_onnx
+        self._has_same_modules = not has_onnx and kinds[0][:shared] == kinds[1][:shared]
         calls = self.paths.calls()
         self.counterparts = {x: y[0] for ours, y in calls for x in ours}
         self.counterparts |= {y: x[0] for x, theirs in calls for y in theirs}
@@ -43,7 +52,7 @@ class Pairing:
 
         adapters = {x.reference: x.adapter for x in links}
         self._pair_named_values(links)
-        # Of the calls that return one pair of tensors, the first to do so answers for it.
+        # Of the calls that return one pair of tensors, the first to do so is blamed for it.
         return_order = {call: number for number, call in enumerate(reference.in_return_order())}
         for ours, theirs in sorted(calls, key=lambda x: return_order[x[0][-1]]):
             self._pair_outputs(ours, theirs, adapters)
@@ -53,15 +62,21 @@ class Pairing:
         self._pair_operations(calls)
         self.pairs = sorted(self._pairs.values(), key=_step_numbers)
         for pair in self.pairs:
-            pair.layout_source = self._pairs.get(
-                (_shape_source(pair.reference), _shape_source(pair.candidate))
-            )
+            operands = _shape_source(pair.reference), _shape_source(pair.candidate)
+            pair.layout_source = self._pairs.get(operands)
+
+    def output_pairs(self) -> dict[Pair, str]:
+        """The pairs that the models return, with their names. The main outputs come last."""
+        run, pairs = self.reference, self.returns.get(self.reference.root, ())
+        labels = sorted(run.root.outputs, key=lambda label: label not in run.in_objects)
+        names = {run.root.outputs[label]: run.output_name(label) for label in labels}
+        return {y: name for x, name in names.items() for y in pairs if y.reference is x}
 
     def has(self, ours: Activation, theirs: Activation) -> bool:
         return (ours, theirs) in self._pairs
 
     def paired_elsewhere(self, pair: Pair) -> list[Activation]:
-        """Its points that have another partner, unless the same module made both."""
+        """Its activations that have another partner, unless the same module made both."""
         ours, theirs = pair.reference.producer, pair.candidate.producer
         if ours and theirs and self.counterparts.get(ours.call) is theirs.call:
             return []
@@ -72,14 +87,10 @@ class Pairing:
         norms = {x: norm for x in run.operations if (norm := norm_after(x))}
         if sum(map(is_batch_norm, run.operations)) <= sum(map(is_batch_norm, other.operations)):
             return {}
-        return {
-            layer: norm
-            for layer, norm in norms.items()
-            if not other.crash or other.is_onnx
-            if not any(
-                map(is_batch_norm, self.counterparts.get(norm.call, OutlineCall("")).operations)
-            )
-        }
+        if other.ends_early and not other.is_onnx:
+            return {}
+        calls = {x: self.counterparts.get(norm.call, OutlineCall("")) for x, norm in norms.items()}
+        return {x: norms[x] for x in norms if not any(map(is_batch_norm, calls[x].operations))}
 
     def _add(self, ours: Activation, theirs: Activation, call: OutlineCall) -> Pair | None:
         if ours.stats is None or theirs.stats is None:
@@ -91,15 +102,12 @@ class Pairing:
 
     def _pair_named_values(self, links: list[NameLink]) -> None:
         """Links to a node or value of an ONNX file."""
-        named = [
-            _returned(run) | named_activations(run) for run in (self.reference, self.candidate)
-        ]
+        named = [_returned(run) | named_activations(run) for run in self.sides.values()]
         modules = {"", *(call.path for call in self.counterparts)}
         for link in links:
             ours, theirs = named[0].get(link.reference), named[1].get(link.candidate)
-            if {link.reference, link.candidate} <= modules or not (
-                ours and ours.producer and theirs
-            ):
+            links_modules = {link.reference, link.candidate} <= modules
+            if links_modules or not (ours and ours.producer and theirs):
                 continue
             if pair := self._add(ours, theirs, ours.producer.call):
                 pair.is_guess, pair.is_boundary, pair.adapter = False, True, link.adapter
@@ -114,7 +122,7 @@ class Pairing:
         found = self._matched(self._outputs(ours), self._outputs(theirs), force=True)
         for number, (x, y) in enumerate(found):
             made_here = x.producer in inside or x.producer in self._folded_norms
-            # A child that has another partner for it has answered for its making.
+            # If a child has another partner for it, that pair already covers how it was made.
             is_new = made_here and x not in self._partners
             if pair := self._add(x, y, x.producer.call if x.producer and is_new else call):
                 is_stated = number == 0 and call.path in adapters and call.path != ""
@@ -124,8 +132,14 @@ class Pairing:
                 self.returns.setdefault(call, []).append(pair)
 
     def _pair_results(self, adapter: Adapter | None) -> None:
-        ours, theirs = self.reference.root, self.candidate.root
-        for x, y in paired_call_tensors(ours.outputs, theirs.outputs, self.tolerances, True, True):
+        ours, runs = self.reference.root, self.sides.values()
+        main = [{k: x for k, x in y.root.outputs.items() if k not in y.in_objects} for y in runs]
+        found = paired_call_tensors(main[0], main[1], self.tolerances, ordered=True, force=True)
+        # Two caches may be laid out differently, so their tensors pair only where shapes agree.
+        taken = {x for pair in found for x in pair}
+        rest = [{k: x for k, x in y.root.outputs.items() if x not in taken} for y in runs]
+        more = paired_call_tensors(rest[0], rest[1], self.tolerances, ordered=False, force=False)
+        for x, y in (*found, *((x, y) for x, y in more if x.shape == y.shape)):
             is_new = x.producer is not None and x not in self._partners
             if pair := self._add(x, y, x.producer.call if x.producer and is_new else ours):
                 pair.is_guess, pair.is_boundary, pair.is_output = False, True, True
@@ -161,23 +175,20 @@ class Pairing:
         everyone = (*self.reference.calls, *self.candidate.calls)
         returned = {x for call in everyone for x in call.outputs.values()}
         for ours, theirs in groups.values():
-            if self.crashes:
+            if self.ends_early:
                 shared = min(len(ours), len(theirs))
                 if same_ops(ours[:shared], theirs[:shared]):
                     ours, theirs = ours[:shared], theirs[:shared]
             is_same = same_code(ours, theirs)
             for x, y in aligned(ours, theirs, self.tolerances):
                 outputs = x.outputs if x.name == y.name else x.outputs[:1]
-                for activations in zip(outputs, y.outputs, strict=False):
-                    is_free = activations in self._pairs or self._partners.keys().isdisjoint(
-                        activations
-                    )
-                    if is_free and (pair := self._add(*activations, x.call)):
+                in_one_line = self._has_same_modules and x.site == y.site and is_same
+                for both in zip(outputs, y.outputs, strict=False):
+                    is_free = both in self._pairs or self._partners.keys().isdisjoint(both)
+                    if is_free and (pair := self._add(*both, x.call)):
                         pair.in_same_code = is_same
-                        pair.is_guess &= not (
-                            self._has_same_modules and x.site == y.site and is_same
-                        )
-                        pair.is_boundary |= not returned.isdisjoint(activations)
+                        pair.is_guess &= not in_one_line
+                        pair.is_boundary |= not returned.isdisjoint(both)
 
     def _matched(
         self, ours: dict[str, Activation], theirs: dict[str, Activation], force: bool

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
+from tensorscope.record.masks import is_mask, may_be_mask
 from tensorscope.record.steps import Statistics
 
 _CHUNK = 1 << 18  # elements; it bounds the temporaries
-MASK = -1e9
-OLD_MASK = -9e3  # -10,000 plus a score is an attention mask too, and must not set the scale
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,8 @@ class Tolerance:
 
 @dataclass(frozen=True)
 class Distance:
+    """How far a tensor is from the reference's, in the columns of a row."""
+
     abs_error: float  # the largest
     rel_error: float  # the norm of the difference over the reference's
     cosine: float
@@ -55,20 +56,21 @@ def measure(reference: torch.Tensor, candidate: torch.Tensor, tolerance: Toleran
     largest = passing = 0.0
     sums = torch.zeros(4, dtype=torch.float64, device="cpu")
     for mine, other in zip(_chunks(reference), _chunks(candidate), strict=True):
-        ours, theirs, clash = _finite(mine, other)
+        ours, theirs, misplaced = _finite(mine, other)
         apart = (ours - theirs).abs()
-        if _is_whole(mine) and _is_whole(other):  # float64 cannot tell large neighbours apart
+        if _is_integer(mine) and _is_integer(other):  # float64 cannot tell large neighbours apart
             apart = apart.maximum(mine.long() != other.long())
         needed = (apart - (tolerance.atol or 0)).div_(ours.abs() + scale)
-        largest = max(largest, math.inf if clash else apart.max().item())
-        passing = max(passing, math.inf if clash else needed.nan_to_num_(0, math.inf).max().item())
+        largest = max(largest, math.inf if misplaced else apart.max().item())
+        passing = max(
+            passing, math.inf if misplaced else needed.nan_to_num_(0, math.inf).max().item()
+        )
         pairs = ((apart, apart), (ours, ours), (theirs, theirs), (ours, theirs))
         sums += torch.stack([torch.vdot(*pair).real for pair in pairs])
     apart_squared, ours_squared, theirs_squared, product = sums.tolist()
     norm = max(math.sqrt(ours_squared), tolerance.least_scale * math.sqrt(reference.numel()))
-    relative = (
-        _ratio(math.sqrt(apart_squared), norm) if largest + apart_squared < math.inf else math.inf
-    )
+    is_finite = largest + apart_squared < math.inf
+    relative = _ratio(math.sqrt(apart_squared), norm) if is_finite else math.inf
     lengths = math.sqrt(ours_squared) * math.sqrt(theirs_squared)
     cosine = max(-1.0, min(product / lengths, 1.0)) if lengths else float(not apart_squared)
     return Distance(largest, relative, cosine, passing, tolerance.rtol)
@@ -78,7 +80,7 @@ def estimate(reference: Statistics, candidate: Statistics, tolerance: Tolerance)
     """The least that two tensors with these statistics can be apart."""
     if (reference.nan, reference.inf) != (candidate.nan, candidate.inf):
         return incomparable(tolerance)
-    if min(reference.min, candidate.min) <= MASK:  # a mask swamps all but the maximum
+    if any(is_mask(x.min, torch.float32) for x in (reference, candidate)):  # it swamps the moments
         reference, candidate = (
             x._replace(min=x.max, mean=x.max, std=0) for x in (reference, candidate)
         )
@@ -99,14 +101,12 @@ def magnitude(stats: Statistics | None) -> float:
 
 
 def _masked(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Where it holds a mask: -inf, -1e9, or about the least number of its dtype."""
     if not dtype.is_floating_point:
         return torch.zeros_like(tensor, dtype=torch.bool)
-    is_lowest = tensor.real <= 0.99 * torch.finfo(dtype).min
-    return is_lowest | ((tensor.real - MASK).abs() < 0.005 * -MASK)
+    return is_mask(tensor.real, dtype)
 
 
-def _is_whole(tensor: torch.Tensor) -> bool:
+def _is_integer(tensor: torch.Tensor) -> bool:
     return not (tensor.is_floating_point() or tensor.is_complex())
 
 
@@ -126,8 +126,8 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 def _scale(tensor: torch.Tensor) -> float:
     squares = count = 0.0
     for chunk in map(_widened, _chunks(tensor)):
-        if not (chunk.real.min() > OLD_MASK and chunk.sum().isfinite()):
-            chunk = chunk[chunk.isfinite() & (chunk.real > OLD_MASK)]
+        if may_be_mask(chunk.real.min()) or not chunk.sum().isfinite():
+            chunk = chunk[chunk.isfinite() & ~may_be_mask(chunk.real)]
         squares, count = squares + torch.vdot(chunk, chunk).real.item(), count + chunk.numel()
     # An infinite scale would let everything pass.
     return math.sqrt(squares / count) if count and squares < math.inf else 0.0
@@ -138,7 +138,8 @@ def _finite(mine: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, torc
     ours, theirs = _widened(mine), _widened(other)
     if ours.dtype != theirs.dtype:
         ours, theirs = ours.to(torch.complex128), theirs.to(torch.complex128)
-    if (ours.sum() + theirs.sum()).isfinite() and min(ours.real.min(), theirs.real.min()) > -6e4:
+    least = ours.real.min().minimum(theirs.real.min())
+    if (ours.sum() + theirs.sum()).isfinite() and not may_be_mask(least):
         return ours, theirs, False
     masks = _masked(ours, mine.dtype) & _masked(theirs, other.dtype)
     alike = masks | (ours == theirs) | (ours.isnan() & theirs.isnan())

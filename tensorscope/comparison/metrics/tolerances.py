@@ -1,10 +1,11 @@
-"""The default tolerance at each point, from the precision of the arithmetic that led to it."""
+"""The default tolerance at each activation, from the precision of the arithmetic that led to it."""
 
 import torch
 
-from tensorscope.comparison.metrics.distance import OLD_MASK, Distance, Tolerance, magnitude
+from tensorscope.comparison.metrics.distance import Distance, Tolerance, magnitude
 from tensorscope.comparison.op_kinds import family, only_moves
 from tensorscope.comparison.outline import Activation, RunOutline
+from tensorscope.record.masks import may_be_mask
 
 DEFAULT_RTOL = {
     torch.float64: 1e-9,
@@ -16,19 +17,23 @@ DEFAULT_RTOL = {
 }
 _EIGHT_BITS = 0.25
 _DRIFT = 10  # times the default tolerance
+_OUTLIER = 100  # times the default tolerance, in a single element
 _SUMS = ("add", "sub", "rsub", "sum", "mean")
 _CANCELLED = 0.01  # a sum this much smaller than its terms is judged at their scale
 
 
 class Tolerances:
+    """How far each pair may be apart. An `rtol` or `atol` of None stands for the default."""
+
     def __init__(
         self, runs: tuple[RunOutline, RunOutline], rtol: float | None, atol: float | None
     ) -> None:
         self._rtol, self._atol = rtol, atol
+        self._is_default = rtol is None and atol is None
         self._carried: dict[Activation, float] = {}
         self._least_scale: dict[Activation, float] = {}
         for run in runs:
-            self._follow(run)
+            self._propagate(run)
 
     def between(self, reference: Activation, candidate: Activation) -> Tolerance:
         default = self.default(reference, candidate)
@@ -43,12 +48,17 @@ class Tolerances:
     def exceeds_drift(self, distance: Distance) -> bool:
         """Whether an output is further off than the rounding of a whole model can put it. A
         tolerance that the user gave holds as it stands."""
-        is_default = self._rtol is None and self._atol is None
-        return distance.fails and (
-            not is_default or distance.rel_error > min(_DRIFT * distance.rtol, 0.5)
-        )
+        is_far = distance.rel_error > min(_DRIFT * distance.rtol, 0.5)
+        return distance.fails and (is_far or not self._is_default)
 
-    def _follow(self, run: RunOutline) -> None:
+    def exceeds_rounding(self, distance: Distance) -> bool:
+        """Whether one model's output changes by more than another order of its sums can explain:
+        as a whole by more than the tolerance, or in some element by far more."""
+        has_outlier = distance.passing_rtol > min(_OUTLIER * distance.rtol, 1.0)
+        is_far = distance.rel_error > distance.rtol or has_outlier
+        return distance.fails and (is_far or not self._is_default)
+
+    def _propagate(self, run: RunOutline) -> None:
         """Arithmetic in a low precision loosens all that follows. A stray cast there and back
         does not, so it is found."""
         for operation in run.operations:
@@ -72,5 +82,5 @@ def _default(dtype: torch.dtype) -> float:
 
 
 def _size(activation: Activation) -> float:
-    is_mask = activation.stats is not None and activation.stats.min < OLD_MASK
+    is_mask = activation.stats is not None and may_be_mask(activation.stats.min)
     return 0.0 if is_mask else magnitude(activation.stats)

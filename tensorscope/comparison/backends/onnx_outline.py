@@ -1,0 +1,76 @@
+"""The outline of an ONNX file's run."""
+
+import functools
+from collections.abc import Sequence
+
+import onnx_ir as ir
+import torch
+
+from tensorscope.comparison.backends.onnx_node_runner import reads
+from tensorscope.comparison.outline import (
+    Activation,
+    Operation,
+    OutlineCall,
+    RunOutline,
+    UsedWeight,
+)
+from tensorscope.onnx.hierarchy.parameters import Place, places, stored_tensor
+from tensorscope.onnx.hierarchy.scopes import origins
+from tensorscope.onnx.hierarchy.structure import structure_of
+from tensorscope.onnx.reader.weights import to_torch, torch_dtype
+from tensorscope.record.steps import Site
+
+
+def onnx_outline(
+    name: str, model: ir.Model, ran: Sequence[ir.Node], seen: dict[ir.Value, Activation]
+) -> RunOutline:
+    """`seen` has the inputs and results of the nodes that `ran`, as far as they are tensors."""
+    structure, origin_of = structure_of(model), origins(model)
+    run = RunOutline(name, structure, is_onnx=True)
+    nodes = dict(zip(model.graph, structure.nodes, strict=False))
+    weights = {x: y for x, place in places(model, origin_of).items() if (y := _weight(x, place))}
+    calls = {"": run.root}
+    for cluster in structure.clusters:
+        calls[cluster.name] = OutlineCall(cluster.module, cluster.kind, calls[cluster.parent])
+    for index, node in enumerate(ran):
+        site = Site(origin_of[node].file, origin_of[node].line or 0)
+        inputs = [seen[x] for x in reads(node) if x in seen]
+        used = [weights[x] for x in reads(node) if x in weights]
+        operation = Operation(index, nodes[node], calls[nodes[node].cluster], site, inputs, used)
+        run.calls += reversed(
+            [x for x in operation.call.with_parents() if not x.operations and x.parent]
+        )
+        run.add(operation)
+        for value in node.outputs:
+            operation.outputs.append(seen.setdefault(value, Activation((), torch.bool, None)))
+            seen[value].producer = operation
+    run.root.outputs = {output_label(x.name): seen[x] for x in model.graph.outputs if x in seen}
+    for call in run.calls:
+        _find_boundary(call, set(run.root.outputs.values()))
+    return run
+
+
+def output_label(name: str | None) -> str:
+    return f"[{name!r}]"
+
+
+def _find_boundary(call: OutlineCall, results: set[Activation]) -> None:
+    """A scope has no arguments or results but what crosses its edge."""
+    inside = set(call.operations)
+    for operation in call.operations:
+        call.inputs |= {x.name: x for x in operation.inputs if x.producer not in inside}
+        leaving = (x for x in operation.outputs if x in results or not inside >= {*x.consumers})
+        call.outputs |= {x.name: x for x in leaving}
+
+
+def _weight(value: ir.Value, place: Place) -> UsedWeight | None:
+    stored = stored_tensor(value)
+    if stored is None or place.category == "constant" or stored.dtype == ir.DataType.STRING:
+        return None
+    shape = tuple(stored.shape.numpy())[:: -1 if place.transposed else 1]
+    read = functools.partial(_read, stored, place.transposed)
+    return UsedWeight(place.path, shape, torch_dtype(stored.dtype), read)
+
+
+def _read(stored: ir.TensorProtocol, transposed: bool) -> torch.Tensor:
+    return to_torch(stored).T if transposed else to_torch(stored)

@@ -1,0 +1,40 @@
+"""What a comparison asks of whatever runs one of its sides."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from tensorscope.comparison.outline import Activation, Crash, RunOutline
+
+Visit = Callable[[Activation, torch.Tensor], None]
+
+
+@dataclass(frozen=True)
+class UntracedOutputs:
+    """What a side returns when nothing looks inside it.
+
+    Attributes:
+        tensors: On the CPU, under the labels of the outline's outputs.
+        other_rng: The call drew other random numbers than it does op by op.
+    """
+
+    tensors: Mapping[str, torch.Tensor]
+    other_rng: bool = False
+
+
+class Backend(Protocol):
+    """Runs one side on its inputs. Every run starts from the same state and leaves no trace."""
+
+    def outline(self) -> RunOutline:
+        """Run op by op, keeping no tensor."""
+
+    def visit(self, activations: Collection[Activation], visit: Visit) -> None:
+        """Run again, and show each of these as it is made. What `visit` writes to it goes on."""
+
+    def run_untraced(self, in_callers_modes: bool) -> UntracedOutputs | Crash:
+        """Run as the user's own call would: compiled, fused or optimised.
+
+        It runs without gradients, unless `in_callers_modes`.
+        """

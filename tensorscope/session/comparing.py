@@ -1,0 +1,58 @@
+"""Hands loaded models and finished runs to the comparison."""
+
+from collections.abc import Sequence
+
+from tensorscope.comparison.backends.protocol import Backend
+from tensorscope.comparison.backends.pytorch import TorchBackend
+from tensorscope.comparison.of_models import compare_models
+from tensorscope.comparison.of_traces import RecordedRun, compare_traces
+from tensorscope.comparison.options import ComparisonOptions
+from tensorscope.comparison.result import Result
+from tensorscope.errors import UsageError
+from tensorscope.hooks.kept import DEFAULT_BUDGET
+from tensorscope.loading.placement import placed_inputs
+from tensorscope.loading.sources import Loaded
+from tensorscope.session.run import Run
+from tensorscope.tracing.module_names import argument_names
+from tensorscope.tracing.observer import Arguments
+
+
+def compare_loaded(
+    reference: Loaded,
+    candidate: Loaded,
+    arguments: Arguments,
+    options: ComparisonOptions,
+    budgets: Sequence[int],
+) -> Result:
+    """`budgets` are those of the sides that are scopes. One that was set beats the default."""
+    budget = min((x for x in budgets if x != DEFAULT_BUDGET), default=DEFAULT_BUDGET)
+    backends = _backend(reference, candidate, arguments), _backend(candidate, reference, arguments)
+    return compare_models(*backends, options, budget)
+
+
+def compare_runs(reference: Run, candidate: Run, options: ComparisonOptions) -> Result:
+    runs = reference, candidate
+    if not all(run.finished for run in runs):
+        raise UsageError("A trace can be compared once its run has ended.")
+    ours, theirs = (RecordedRun(x.name, x.record, x.tensors.entries, x.error) for x in runs)
+    return compare_traces((ours, theirs), options)
+
+
+def _backend(loaded: Loaded, other: Loaded, arguments: Arguments) -> Backend:
+    if (file := loaded.onnx) is None:
+        return TorchBackend(_title(loaded), loaded.model, loaded.prepare(arguments))
+    from tensorscope.comparison.backends.onnx_file import OnnxBackend  # it loads onnxruntime
+
+    if file.dtype is not None or (file.device is not None and file.device.type != "cpu"):
+        raise UsageError(
+            f"{file.name} is compared as onnxruntime runs it on the CPU, so it takes no dtype or "
+            "device. Pass its path, or pass scope.model to compare the PyTorch translation."
+        )
+    args, kwargs = placed_inputs(arguments, None, None)
+    names = [""] * len(args) if other.onnx else argument_names(other.model, len(args))
+    return OnnxBackend(file.path, file.contents, [*zip(names, args, strict=True), *kwargs.items()])
+
+
+def _title(loaded: Loaded) -> str:
+    asked = [str(x).removeprefix("torch.") for x in (loaded.dtype, loaded.device) if x is not None]
+    return f"{loaded.name} ({', '.join(asked)})" if asked else loaded.name

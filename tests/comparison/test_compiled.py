@@ -1,0 +1,235 @@
+"""Code under `torch.compile` is judged on what it really returns."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from torch import nn
+
+import tensorscope as ts
+from tensorscope.api.comparison import result_of
+from tests.comparison.models import blamed, changed, headline
+
+ONLY_OUTPUTS = "only the outputs of compiled code were compared"
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+    yield
+    torch.compiler.reset()
+
+
+class Backend:
+    """Compiles a graph to itself, with `damage` done to its first result."""
+
+    def __init__(self, damage=lambda y: y):
+        self.damage, self.compilations, self.runs = damage, 0, 0
+
+    def __call__(self, graph, inputs):
+        self.compilations += 1
+
+        def run(*args):
+            self.runs += 1
+            first, *rest = graph(*args)
+            return self.damage(first), *rest
+
+        return run
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.inner, self.last = nn.Linear(8, 8), Inner(), nn.Linear(8, 3)
+
+    def forward(self, x):
+        return self.last(self.inner(self.first(x)))
+
+
+class Inner(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.LayerNorm(8)
+
+    def forward(self, x):
+        return self.norm(x).tanh()
+
+
+@pytest.fixture
+def model():
+    return Layers().eval()
+
+
+def in_place(model, backend, path=""):
+    twin = copy.deepcopy(model)
+    twin.get_submodule(path).compile(backend=backend)
+    return twin
+
+
+def function_in_a_lambda(model, backend):
+    compiled = torch.compile(lambda x: model.inner(x), backend=backend)
+    return lambda x: model.last(compiled(model.first(x)))
+
+
+WAYS = {
+    "wrapper": lambda m, backend: torch.compile(m, backend=backend),
+    "method": in_place,
+    "wrapped submodule": lambda m, backend: changed(
+        m, "", inner=torch.compile(copy.deepcopy(m.inner), backend=backend)
+    ),
+    "submodule's method": functools.partial(in_place, path="inner"),
+    "forward": lambda m, backend: torch.compile(m.forward, backend=backend),
+    "function in a lambda": function_in_a_lambda,
+    "compiled at each call": lambda m, backend: lambda x: torch.compile(m, backend=backend)(x),
+    "scope": lambda m, backend: ts.load(torch.compile(m, backend=backend)),
+}
+
+
+@pytest.mark.parametrize("compiled", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("side", ["reference", "candidate"])
+def test_miscompiled_code_diverges(model, x, compiled, side):
+    sides = [model, compiled(model, Backend(lambda y: y + 1))]
+    diff = ts.compare(*(sides if side == "candidate" else reversed(sides)), x)
+    assert headline(diff) == f"they diverge at compiled output; {ONLY_OUTPUTS}"
+    assert f"The {side}'s compiled code" in diff.first.cause
+    assert set(diff.table.status[:-1]) == {"ok"}
+
+
+@pytest.mark.parametrize("compiled", WAYS.values(), ids=WAYS)
+def test_faithfully_compiled_code_runs_and_agrees(model, x, compiled):
+    backend = Backend()
+    diff = ts.compare(model, compiled(model, backend), x)
+    assert (diff.first, backend.runs) == (None, 1)
+    assert headline(diff) == f"they agree, but {ONLY_OUTPUTS}"
+    assert diff.table.op.iloc[-1] == "compiled output"
+
+
+def test_the_numbers_are_those_of_the_compiled_code(model, x):
+    compiled = torch.compile(model, backend=Backend(lambda y: y * 1.5))
+    diff = ts.compare(model, compiled, x)
+    assert diff.first.abs_error == pytest.approx((model(x) - compiled(x)).abs().max().item())
+    assert "The output has a relative error of 0.5" in repr(diff)
+    assert ts.compare(model, compiled, x, rtol=0.6).first is None
+
+
+def test_one_wrong_element_among_many_is_no_rounding():
+    backend = Backend(lambda y: y.index_fill(0, torch.tensor([7]), 1.05))
+    diff = ts.compare(
+        torch.abs, torch.compile(lambda x: x.abs(), backend=backend), torch.ones(10**6)
+    )
+    assert diff.first.op == "compiled output"
+    assert diff.first.rel_error < diff.first.rtol
+
+
+def test_casts_that_a_compiler_leaves_out_are_a_difference():
+    def function(x):
+        return ((x.bfloat16() + 256) - 256).float()
+
+    compiled = torch.compile(function, backend=lambda graph, inputs: lambda x: (x.clone(),))
+    assert ts.compare(function, compiled, torch.randn(64, 8)).first.op == "compiled output"
+
+
+@pytest.mark.parametrize("damage", [lambda y: y[:1], lambda y: y * torch.nan, lambda y: None])
+def test_an_output_that_is_ruined_or_missing(model, x, damage):
+    first = ts.compare(model, torch.compile(model, backend=Backend(damage)), x).first
+    assert (first.op, first.status, first.rel_error) == ("compiled output", "new", torch.inf)
+
+
+def test_two_compiled_sides(model, x):
+    good, bad = (torch.compile(model, backend=Backend(y)) for y in (torch.clone, torch.neg))
+    assert ts.compare(bad, bad, x).first is None
+    assert "The candidate's compiled" in ts.compare(good, bad, x).first.cause
+    assert "The reference's compiled" in ts.compare(bad, good, x).first.cause
+
+
+def test_a_fault_in_the_source_is_still_located(model, x):
+    other = torch.compile(changed(model, "inner.norm", eps=0.1), backend=Backend())
+    assert blamed(ts.compare(model, other, x)) == ["inner.norm"]
+
+
+def test_a_backend_that_fails_is_a_crash(model, x):
+    def backend(graph, inputs):
+        raise NotImplementedError("no such kernel")
+
+    diff = ts.compare(model, torch.compile(model, backend=backend), x)
+    assert (headline(diff), diff.first.op) == ("one side crashed", "compiled run")
+    assert "no such kernel" in str(diff.error)
+
+
+def test_code_that_works_only_without_gradients_is_checked_without(model, x):
+    compiled = torch.compile(model, backend=Backend(torch.neg))
+    diff = ts.compare(lambda x: model(x).numpy(), lambda x: compiled(x).numpy(), x)
+    assert diff.first.op == "compiled output"
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    "layout", [torch.clone, lambda x: x[:, ::2], lambda x: x[:1].expand(3, 5, 8)]
+)
+def test_it_is_the_users_own_compilation_that_runs(model, x, mode, layout):
+    backend = Backend()
+    compiled, x = torch.compile(model, backend=backend), layout(x)
+    with mode():
+        compiled(x)
+        assert ts.compare(model, compiled, x).first is None
+        compiled(x)
+    assert (backend.compilations, backend.runs) == (1, 3)
+
+
+def test_the_model_and_dynamo_are_left_as_they_were(x):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.drop, self.seen = nn.BatchNorm1d(5), nn.Dropout(), []
+
+        def forward(self, x):
+            self.seen.append(x.sum())
+            total.add_(1)
+            return self.drop(self.norm(x.mul_(2))) + torch.rand(8, generator=generator)
+
+    def state():
+        tensors = [x, total, generator.get_state(), torch.get_rng_state(), *model.buffers()]
+        dynamo = torch._dynamo.eval_frame._stance, torch._dynamo.config.get_config_copy()
+        return [y.tolist() for y in tensors], len(model.seen), dynamo
+
+    model, total, generator, backend = Counting(), torch.zeros(()), torch.Generator(), Backend()
+    compiled = torch.compile(model, backend=backend)
+    before = state()
+    assert ts.compare(model, lambda x: compiled(x), x).first is None
+    assert backend.runs
+    assert state() == before
+
+
+def test_the_users_stance_holds(model, x):
+    backend = Backend(torch.neg)
+    with torch.compiler.set_stance("force_eager"):
+        assert ts.compare(model, torch.compile(model, backend=backend), x).first is None
+        assert torch._dynamo.eval_frame._stance.stance == "force_eager"
+    assert backend.runs == 0
+
+
+def test_other_random_numbers_are_neither_a_fault_nor_agreement(x):
+    def backend(graph, inputs):
+        return lambda *args: (torch.rand(1), graph(*args))[1]
+
+    def function(x):
+        return nn.functional.dropout(x)
+
+    diff = ts.compare(function, torch.compile(function, backend=backend), x)
+    expected = "no difference was found, but the candidate's compiled code could not be checked"
+    assert (diff.first, headline(diff)) == (None, expected)
+    assert result_of(diff).verdict.level == "warning"
+    assert ts.compare(function, torch.compile(function, backend=Backend(torch.neg)), x).first
+
+
+def test_torchs_own_use_of_the_compiler_is_no_compiled_code(x):
+    def function(x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+
+    assert headline(ts.compare(function, function, x)) == "they agree"
+
+
+def test_a_trace_of_compiled_code_says_that_it_ran_eagerly(model, x):
+    traces = ts.trace(model, x), ts.trace(torch.compile(model, backend=Backend(torch.neg)), x)
+    assert "the candidate's compiled code ran eagerly" in headline(ts.compare(*traces))
