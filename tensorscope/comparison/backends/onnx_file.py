@@ -17,7 +17,7 @@ from tensorscope.comparison.backends.onnx_outline import onnx_outline, output_la
 from tensorscope.comparison.backends.protocol import UntracedOutputs, Visit
 from tensorscope.comparison.outline import Activation, Crash, RunOutline
 from tensorscope.errors import TensorscopeError
-from tensorscope.onnx.reader.model_reader import check_external_data
+from tensorscope.onnx.model_file import check_external_data
 from tensorscope.onnx.reader.weights import to_torch
 from tensorscope.record.notation import listed
 from tensorscope.tracing.statistics import statistics
