@@ -5,7 +5,7 @@ import pandas as pd
 from tensorscope.api.trace import Trace
 from tensorscope.session.saved_job import SavedJob
 from tensorscope.views.reports.job import job_report
-from tensorscope.views.reports.parts import Report
+from tensorscope.views.reports.tree import Report
 from tensorscope.views.tables.job_tables import differences_table, ranks_table
 
 

@@ -23,8 +23,9 @@ from tensorscope.session.rerun import add_gradients, step_value
 from tensorscope.session.run import Run
 from tensorscope.session.saving import save_run
 from tensorscope.session.workspace import workspace
-from tensorscope.views.reports.parts import PlainText, Report
+from tensorscope.views.reports.parts import PlainText
 from tensorscope.views.reports.trace import trace_report
+from tensorscope.views.reports.tree import Report
 from tensorscope.views.tables import trace_tables
 from tensorscope.views.tables.findings_table import finding_at, findings_table
 from tensorscope.views.verdict import run_verdict

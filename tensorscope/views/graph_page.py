@@ -12,7 +12,7 @@ from tensorscope.graph.explorer import Explorer
 from tensorscope.record.notation import shortened
 from tensorscope.views.assets import asset
 from tensorscope.views.reports.graph import graph_report
-from tensorscope.views.reports.markup import tag
+from tensorscope.views.reports.tree import Element
 
 MAX_NODES = 200_000  # a browser has to parse them as one string
 _POLICY = (
@@ -60,7 +60,7 @@ def document(name: str, style: str, body: str) -> str:
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="color-scheme" content="light dark">
 <link rel="icon" href="data:,">
-{tag("title", f"{name} · Tensorscope")}
+{Element("title", f"{name} · Tensorscope").html()}
 <style>{style}</style>
 </head>
 <body>

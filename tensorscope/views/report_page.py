@@ -3,7 +3,7 @@
 from tensorscope.graph.explorer import Explorer
 from tensorscope.record.steps import Record
 from tensorscope.views.graph_page import MAX_NODES, document, explorer_markup
-from tensorscope.views.reports.parts import Heading, Report, note_parts
+from tensorscope.views.reports.tree import Element, Report
 
 _STYLE = """
 body { margin: 0 auto; max-width: 1100px; padding: 20px 24px 32px; }
@@ -20,6 +20,6 @@ def report_page(name: str, summary: str, record: Record, graph: Explorer | None)
         return document(name, _STYLE, summary)
     if len(record.steps) > MAX_NODES:
         note = f"The graph is left out: a page holds up to {MAX_NODES:,} nodes."
-        return document(name, _STYLE, summary + Report(*note_parts([note])).html())
-    heading = Report(Heading("Graph", [])).html()
+        return document(name, _STYLE, summary + Report(Element("div.note", note)).html())
+    heading = Report(Element("b", "Graph")).html()
     return document(name, _STYLE, summary + heading + explorer_markup(graph))

@@ -94,7 +94,7 @@ def crashed():
 
 def test_a_trace_reads_without_its_style(crashed):
     lines = Page(crashed._repr_html_()).text.splitlines()
-    assert any(line.startswith("mismatch · 2 errors · 3 steps in ") for line in lines)
+    assert any(line.startswith("mismatch · 2 errors · 3 steps · ") for line in lines)
     assert "x (2, 16, 10) float64 cpu" in lines
     assert any(line.startswith("Cause: The 10 became the last axis") for line in lines)
 

@@ -5,20 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tensorscope.comparison.result import Result, Row, Unpaired
 from tensorscope.record.notation import counted, listed
-from tensorscope.tracing.source import line_text
-from tensorscope.views.reports.findings import INDENTED, Location
-from tensorscope.views.reports.parts import (
-    Foldout,
-    Group,
-    Heading,
-    HtmlOnly,
-    Paragraph,
-    Report,
-    ReportPart,
-    SourceLines,
-    note_parts,
-)
-from tensorscope.views.reports.table import Table, TableCell, TableRow
+from tensorscope.views.reports import parts
+from tensorscope.views.reports.findings import INDENTED, location, source_line
+from tensorscope.views.reports.parts import Table, cell, foldout, paragraph
+from tensorscope.views.reports.tree import Element, Report
 from tensorscope.views.verdict import Badge
 
 _MAX_NAMED = 4
@@ -31,15 +21,16 @@ _HEADINGS += ["cosine.num", "non-finite.num", "passing rtol.num", "candidate"]
 
 
 def comparison_report(result: Result) -> Report:
-    verdict, title = result.verdict, f"{result.reference} against {result.candidate}"
+    title = f"{result.reference} against {result.candidate}"
+    claim = Badge(result.verdict.level, result.verdict.headline)
     extent = counted(sum(row.status != "raised" for row in result.rows), "row")
     return Report(
-        Heading(title, [Badge(verdict.level, verdict.headline)], asides=[extent]),
-        *(Paragraph(caveat.text, "note.gap") for caveat in result.caveats),
+        parts.heading(f"{title}: {claim.text}.", title, claim, extent),
+        (paragraph(caveat.text, "note.gap") for caveat in result.caveats),
         _divergence(result.first) if result.first else None,
-        Group(*map(Paragraph, summary(result))),
-        *note_parts(result.notes, is_literal=False),
-        HtmlOnly(lambda: _tables(result)),
+        Element("div", map(paragraph, summary(result)), separator="\n"),
+        parts.note_lines(map(parts.prose, result.notes)),
+        parts.html_only(_tables(result)),
     )
 
 
@@ -87,27 +78,28 @@ def error_text(number: float) -> str:
     return f"{number:.1e}" if 0 < number < 0.01 or 1e4 <= number < math.inf else f"{number:.3g}"
 
 
-def _location(row: Row) -> Location:
-    return Location(row.op or "the call", row.module, row.site, row.step)
+def _location(row: Row) -> Element:
+    return location(row.op or "the call", row.module, row.site, row.step)
 
 
-def _divergence(row: Row) -> ReportPart:
-    lead = Group(Paragraph(row.cause, "strong"), Paragraph(size(row)), separator=INDENTED)
-    source = SourceLines([line_text(row.site)])
-    return Group(_location(row), source, lead, style="explanation", separator=INDENTED)
+def _divergence(row: Row) -> Element:
+    why = Element("div", paragraph(row.cause, "strong"), paragraph(size(row)), separator=INDENTED)
+    return Element(
+        "div.explanation", _location(row), source_line(row.site), why, separator=INDENTED
+    )
 
 
-def _tables(result: Result) -> Iterator[ReportPart]:
-    yield Foldout("Rows", _rows(result.rows, result.first), is_open=result.first is not None)
+def _tables(result: Result) -> Iterator[Element]:
+    yield foldout("Rows", _rows(result.rows, result.first), is_open=result.first is not None)
     if result.unpaired:
-        yield Foldout(f"Not paired ({len(result.unpaired):,})", _unpaired(result.unpaired))
+        yield foldout(f"Not paired ({len(result.unpaired):,})", _unpaired(result.unpaired))
 
 
 def _rows(rows: Sequence[Row], first: Row | None) -> Table:
     """They start just before `first`, as a static table cannot be scrolled there."""
     start = max(next((i for i, row in enumerate(rows) if row is first), 0) - _LEAD, 0)
     stop = min(start + _MAX_ROWS, len(rows))
-    shown: list[TableRow | str] = [_row(i, rows[i], rows[i] is first) for i in range(start, stop)]
+    shown: list[Element | str] = [_row(i, rows[i], rows[i] is first) for i in range(start, stop)]
     if start:
         shown.insert(0, f"{counted(start, 'earlier row')}: see .table")
     if stop < len(rows):
@@ -115,24 +107,24 @@ def _rows(rows: Sequence[Row], first: Row | None) -> Table:
     return Table(_HEADINGS, shown, "tall")
 
 
-def _row(number: int, row: Row, is_first: bool) -> TableRow:
+def _row(number: int, row: Row, is_first: bool) -> Element:
     counts = row.reference_nonfinite, row.candidate_nonfinite
-    return TableRow(
-        TableCell(str(number), "num.muted"),
-        TableCell(row.module, "path", row.module),
-        TableCell(row.op, "op.strong", row.op),
-        TableCell(row.status, _STYLES.get(row.status, ""), row.cause or None),
-        *(TableCell(error_text(x), "num") for x in (row.rel_error, row.new_error, row.abs_error)),
-        TableCell("" if math.isnan(row.cosine) else f"{row.cosine:.5f}", "num"),
-        TableCell("{:,} | {:,}".format(*counts) if any(counts) else "·", "num"),
-        TableCell(error_text(row.passing_rtol), "num"),
-        TableCell(row.candidate, "path.muted", row.candidate),
+    return parts.row(
+        cell(number, "num.muted"),
+        cell(row.module, "path", row.module),
+        cell(row.op, "op.strong", row.op),
+        cell(row.status, _STYLES.get(row.status, ""), row.cause),
+        *(cell(error_text(x), "num") for x in (row.rel_error, row.new_error, row.abs_error)),
+        cell("" if math.isnan(row.cosine) else f"{row.cosine:.5f}", "num"),
+        cell("{:,} | {:,}".format(*counts) if any(counts) else "·", "num"),
+        cell(error_text(row.passing_rtol), "num"),
+        cell(row.candidate, "path.muted", row.candidate),
         mark="flagged" if is_first else "blamed" if row.status == "new" else "",
     )
 
 
 def _unpaired(unpaired: Sequence[Unpaired]) -> Table:
-    rows = [TableRow(x.side, x.name, TableCell(x.reason, "muted")) for x in unpaired[:_MAX_ROWS]]
+    rows = [parts.row(x.side, x.name, cell(x.reason, "muted")) for x in unpaired[:_MAX_ROWS]]
     return Table(["side", "module", "reason"], rows)
 
 

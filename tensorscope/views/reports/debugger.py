@@ -15,16 +15,10 @@ from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.sites import site_at
 from tensorscope.tracing.source import place
 from tensorscope.tracing.statistics import statistics
+from tensorscope.views.reports import parts
 from tensorscope.views.reports.findings import FindingList
-from tensorscope.views.reports.parts import (
-    Heading,
-    PlainText,
-    Report,
-    SourceLines,
-    gap_parts,
-    note_parts,
-)
-from tensorscope.views.reports.table import VALUE_HEADINGS, Table, TableCell, TableRow, ValueCells
+from tensorscope.views.reports.parts import VALUE_HEADINGS, PlainText, Table, cell, row, value_cells
+from tensorscope.views.reports.tree import Element, Report
 from tensorscope.views.verdict import Badge, run_verdict
 
 _CONTEXT = 2  # lines on each side
@@ -37,18 +31,17 @@ def debugger_report(session: Session[Any], frame: FrameType | None) -> Report:
     badges = [Badge("warning", reason) for reason in reasons_of(session)]
     if run.finished or verdict.gaps:  # "Step 3" already says that the rest is still to come
         badges += verdict.badges
-    title = " ".join(filter(None, position_of(session)))
-    tensors = [
-        TableRow(TableCell(label, "strong" * label.startswith("out")), ValueCells(value))
-        for label, value in tensors_of(session)
-    ]
+    title, where = " ".join(filter(None, position_of(session))), _place(frame)
+    headline = " ".join(filter(None, [title, *(f"[{x.text}]" for x in badges), where]))
+    rows = [row(cell(label, "strong"), value_cells(x)) for label, x in tensors_of(session)]
+    tensors = Table(["", *VALUE_HEADINGS], rows, style="")
     return Report(
-        Heading(title, [*badges, _place(frame)], "{} {}", " ", badge_pattern="[{}]"),
+        parts.heading(headline, title, *badges, where),
         _source(frame),
-        Table(["", *VALUE_HEADINGS], tensors, style="", separator=" "),
-        *gap_parts(verdict.gaps),
+        Element("", tensors, text=tensors.text(gap=" ")) if rows else None,
+        parts.gap_lines(verdict.gaps),
         FindingList(run.findings(), separator="\n"),
-        *note_parts(run.record.notes),
+        parts.note_lines(run.record.notes),
         separator="\n",
     )
 
@@ -128,8 +121,14 @@ def excerpt_of(frame: FrameType | None, context: int = _CONTEXT) -> list[tuple[i
     return [(n, line, n == here) for n, line in zip(numbers, text.splitlines(), strict=False)]
 
 
-def _source(frame: FrameType | None) -> SourceLines | None:
-    if not (excerpt := excerpt_of(frame)):
-        return None
-    current = next((at for at, (_, _, is_here) in enumerate(excerpt) if is_here), None)
-    return SourceLines([text for _, text, _ in excerpt], current, excerpt[0][0], indent="  ")
+def _source(frame: FrameType | None) -> Element | None:
+    lines = [
+        Element(
+            "div.here" if here else "div",
+            Element("span.muted", f"{number:4}  "),
+            line,
+            text=f"  | {line.strip()}" * here,
+        )
+        for number, line, here in excerpt_of(frame)
+    ]
+    return Element("div.source.mono", lines) if lines else None

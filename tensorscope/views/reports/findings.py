@@ -1,116 +1,84 @@
 """Findings as parts of a report."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 
 from tensorscope.record.findings import Finding, Sketch
 from tensorscope.record.steps import Site
 from tensorscope.tracing.source import line_text, place
-from tensorscope.views.reports.markup import Html, tag, unstyled
-from tensorscope.views.reports.parts import Group, HtmlOnly, Paragraph, ReportPart, SourceLines
-from tensorscope.views.reports.table import grid
+from tensorscope.views.reports.parts import Table, labelled, paragraph, prose, unstyled
+from tensorscope.views.reports.tree import Element
 
 _MAX_HTML_ROWS = 50
 INDENTED = "\n   "
 
 
-@dataclass(frozen=True)
-class Location:
-    """Where in a run something happened."""
-
-    op: str
-    module: str
-    site: Site
-    step: int | None
-
-    def text(self) -> str:
-        words = [self.op, self.module and f"in {self.module}"]
-        words.append(self.site.file and f"({place(self.site)})")
-        return " ".join(filter(None, words)) + ("" if self.step is None else f", step {self.step}")
-
-    def html(self) -> Html:
-        step = None if self.step is None else tag("span.muted", f" step {self.step}")
-        return tag(
-            "div.location",
-            tag("div", tag("b", self.op), step),
-            tag("div.mono", self.module) if self.module else None,
-            tag("div.mono.muted", place(self.site), title=self.site.file),
-        )
-
-
-class FindingList:
-    """Findings in full, numbered from 1 unless `labels` are given."""
+class FindingList(Element):
+    """Findings in full. Text numbers them from 1, unless `labels` are given."""
 
     def __init__(
-        self,
-        findings: Sequence[Finding],
-        labels: Iterable[object] | None = None,
-        separator: str = "\n\n",
+        self, findings: Sequence[Finding], labels: Iterable[object] = (), separator: str = "\n\n"
     ) -> None:
-        labels = range(1, len(findings) + 1) if labels is None else labels
-        self._numbered = list(zip(labels, findings, strict=True))
-        self._separator = separator
-
-    def text(self) -> str:
-        return self._separator.join(
-            f"{label}. {x.severity} [{x.check}] {_location(x).text()}{INDENTED}{_body(x).text()}"
-            for label, x in self._numbered
-        )
-
-    def html(self) -> Html:
-        if not self._numbered:
-            return Html()
-        rows = [_row(found) for _, found in self._numbered[:_MAX_HTML_ROWS]]
-        if rest := len(self._numbered) - len(rows):
-            rows.append(tag("tr", tag("td.muted", f"{rest:,} more are in .findings.", colspan=3)))
-        return tag(
-            "div.scroll.fluid", grid("findings", ["Check", "Where", "What went wrong"], rows)
-        )
+        rows = list(map(_row, itertools.chain(labels, itertools.count(1)), findings))
+        shown: list[Element | str] = [*rows[:_MAX_HTML_ROWS]]
+        if rest := len(rows) - len(shown):
+            shown.append(f"{rest:,} more are in trace.findings.")
+        table = Table(["Check", "Where", "What went wrong"], shown, "fluid", "findings")
+        super().__init__("", table if rows else None, text=separator.join(x.text() for x in rows))
 
 
-def _location(found: Finding) -> Location:
-    return Location(found.op, found.module, found.site, found.step)
+def location(op: str, module: str, site: Site, step: int | None) -> Element:
+    words = filter(None, [op, module and f"in {module}", site.file and f"({place(site)})"])
+    when = "" if step is None else f" step {step}"
+    return Element(
+        "div.location",
+        Element("div", Element("b", op), Element("span.muted", when)),
+        Element("div.mono", module) if module else None,
+        Element("div.mono.muted", place(site), title=site.file),
+        text=" ".join(words) + (when and f",{when}"),
+    )
 
 
-def _body(found: Finding) -> ReportPart:
-    lead = Paragraph(found.description, "strong"), Paragraph(found.details)
-    return Group(
-        SourceLines([line_text(found.site)]),
-        Group(*lead, style="lead", separator=INDENTED),
-        HtmlOnly(lambda: [_diagram(found.operands)] if found.operands else []),
-        Paragraph(found.cause.text, label="Cause"),
-        Paragraph(found.hint, label="Try"),
-        style="explanation",
+def source_line(site: Site) -> Element | None:
+    line = line_text(site)
+    return Element("pre.source.mono.wrapped", line, text=f"| {line}") if line else None
+
+
+def _row(label: object, found: Finding) -> Element:
+    severity = Element(f"span.badge.{found.severity}", found.severity)
+    check = Element("div", severity), Element("div.mono.muted", found.check)
+    lead = paragraph(found.description, "strong"), paragraph(found.details)
+    explanation = Element(
+        "div.explanation",
+        source_line(found.site),
+        Element("div.lead", lead, separator=INDENTED),
+        _diagram(found.operands) if found.operands else None,
+        labelled("Cause", prose(found.cause.text)) if found.cause.text else None,
+        labelled("Try", prose(found.hint)) if found.hint else None,
         separator=INDENTED,
+        style="text-align:left",  # which survives in a notebook that is not trusted
     )
+    what = Element("td.check", check, text=f"{label}. {found.severity} [{found.check}]")
+    where = Element("td.where", location(found.op, found.module, found.site, found.step))
+    first_line = Element("", what, where, separator=" ")
+    return Element("tr", first_line, Element("td", explanation), separator=INDENTED)
 
 
-def _row(found: Finding) -> Html:
-    badge = tag("div", tag(f"span.badge.{found.severity}", found.severity))
-    return tag(
-        "tr",
-        tag("td.check", badge, tag("div.mono.muted", found.check)),
-        tag("td.where", _location(found).html()),
-        # A style attribute on a div survives in a notebook that is not trusted.
-        tag("td", tag("div", _body(found).html(), style="text-align:left")),
-    )
-
-
-def _diagram(operands: Sequence[Sketch]) -> Html:
+def _diagram(operands: Sequence[Sketch]) -> Element:
     """A row of boxes per operand, aligned at the last axis as in broadcasting."""
     width = max(1, *(len(operand.shape or ()) for operand in operands))
-    rows = (tag("div", _diagram_row(operand, width)) for operand in operands)
-    return tag("div.diagram.mono", rows, style=f"--axes:{width}")
+    rows = (Element("div", _diagram_row(operand, width)) for operand in operands)
+    return Element("div.diagram.mono", rows, text="", style=f"--axes:{width}")
 
 
-def _diagram_row(operand: Sketch, width: int) -> Iterator[Html]:
+def _diagram_row(operand: Sketch, width: int) -> Iterator[Element]:
     sizes = operand.shape or ["ragged" if operand.shape is None else "scalar"]
-    yield tag("span.name", operand.name, title=operand.name)
-    yield from [tag("span")] * (width - len(sizes))
+    yield Element("span.name", operand.name, title=operand.name)
+    yield from [Element("span")] * (width - len(sizes))
     for axis, size in enumerate(sizes):
         yield unstyled(", " if axis else " (")
-        yield tag("b.axis.clash" if axis in operand.marked else "span.axis", size)
+        yield Element("b.axis.clash" if axis in operand.marked else "span.axis", size)
     yield unstyled(") ")
-    dtype = tag("b.clash" if "dtype" in operand.marked else "span.muted", operand.dtype)
-    device = tag("b.clash" if "device" in operand.marked else "span.muted", operand.device)
-    yield tag("span.kind", dtype, " ", device)
+    dtype = Element("b.clash" if "dtype" in operand.marked else "span.muted", operand.dtype)
+    device = Element("b.clash" if "device" in operand.marked else "span.muted", operand.device)
+    yield Element("span.kind", dtype, " ", device)

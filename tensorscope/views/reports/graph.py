@@ -7,8 +7,8 @@ from tensorscope.graph.captions import caption, shape_label
 from tensorscope.graph.drawing import Drawing
 from tensorscope.graph.explorer import Explorer
 from tensorscope.record.notation import counted, shortened
-from tensorscope.views.reports.parts import Heading, Report
-from tensorscope.views.reports.table import Table, TableCell, TableRow
+from tensorscope.views.reports.parts import Table, cell, heading, row
+from tensorscope.views.reports.tree import Element, Report
 
 _MAX_ROWS = 60
 _MARKS = {"error": "flagged", "cause": "blamed", "warning": "blamed"}
@@ -17,11 +17,12 @@ _MARKS = {"error": "flagged", "cause": "blamed", "warning": "blamed"}
 def graph_report(explorer: Explorer) -> Report:
     drawing = explorer.drawing
     boxes = list(_visible(drawing, set(explorer.opening())))
-    rows: list[TableRow | str] = [_row(drawing, box) for box in boxes[:_MAX_ROWS]]
+    rows: list[Element | str] = [_row(drawing, box) for box in boxes[:_MAX_ROWS]]
     if rest := len(boxes) - len(rows):
         rows.append(f"{counted(rest, 'more row')}: see graph.nodes")
+    name, facts = shortened(drawing.flat.name, 200), _facts(drawing)
     return Report(
-        Heading(shortened(drawing.flat.name, 200), _facts(drawing), "Graph of {}: {}"),
+        heading(f"Graph of {name}: {', '.join(facts)}", name, *facts),
         Table(["name", "type", "output", "parameters.num", ""], rows, "tall"),
         separator="\n",
     )
@@ -43,16 +44,16 @@ def _visible(drawing: Drawing, opened: Collection[Box]) -> Iterator[Box]:
                 waiting += reversed(box.children)
 
 
-def _row(drawing: Drawing, box: Box) -> TableRow:
+def _row(drawing: Drawing, box: Box) -> Element:
     title, subtitle = (shortened(text, 40) for text in caption(box))
     ports = [x.port for x in drawing.reads(box)] if box.kind == "output" else drawing.results(box)
     shapes = [shape_label(port.shape) for port in ports]
     parameters, role = drawing.measures(box).get("parameters"), drawing.role(box)
-    return TableRow(
-        TableCell(title, "strong.indented", before="  " * (box.depth - 1)),
-        TableCell(box.kind if box.kind == "input" else subtitle, "muted"),
+    return row(
+        cell("  " * (box.depth - 1) + title, "strong.indented"),
+        cell(box.kind if box.kind == "input" else subtitle, "muted"),
         shapes[-1] if shapes else "",
-        TableCell(f"{parameters:,}" if parameters else "", "num"),
+        cell(f"{parameters:,}" if parameters else "", "num"),
         "" if role == "path" else role,
         mark=_MARKS.get(role, ""),
     )

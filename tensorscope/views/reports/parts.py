@@ -1,21 +1,17 @@
-"""The parts that reports are made of. Each renders as text and as HTML.
+"""The parts that several reports share."""
 
-A `style` is one or more classes of `style.css`, joined by dots and without their prefix.
-"""
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
-
-from tensorscope.record.steps import Gap
-from tensorscope.views.reports.markup import Html, joined, page, prose, tag, unstyled
+from tensorscope.record import notation
+from tensorscope.record.steps import Gap, Statistics, Value
+from tensorscope.views.reports.tree import Element, text_of
 from tensorscope.views.verdict import Badge
 
-
-class ReportPart(Protocol):
-    def text(self) -> str: ...
-
-    def html(self) -> Html: ...
+STATISTICS_HEADINGS = ["min.num", "max.num", "mean.num", "std.num", "NaN.num", "inf.num"]
+VALUE_HEADINGS = ["shape", "dtype", *STATISTICS_HEADINGS]
+_CODE_OR_SHAPE = re.compile(r"(`[^`]*`|\(\d+(?:, \d+){1,5}\))")
 
 
 class PlainText(str):
@@ -27,169 +23,110 @@ class PlainText(str):
         return self[:]
 
 
-class Group:
-    """Parts one below the other. None stands for no part, and `separator` joins their texts."""
+class Table(Element):
+    """Rows under headings such as "min.num". A string among the rows says what is left out.
 
-    def __init__(self, *parts: ReportPart | None, style: str = "", separator: str = "\n") -> None:
-        self.parts = [part for part in parts if part is not None]
-        self._style, self._separator = style, separator
-
-    def text(self) -> str:
-        return self._separator.join(filter(None, (part.text() for part in self.parts)))
-
-    def html(self) -> Html:
-        return tag(f"div.{self._style}", (part.html() for part in self.parts))
-
-
-class Report(Group):
-    """The root of a tree: all that one object shows."""
-
-    def __init__(self, *parts: ReportPart | None, separator: str = "\n\n") -> None:
-        super().__init__(*parts, separator=separator)
-
-    def html(self) -> Html:
-        return page(part.html() for part in self.parts)
-
-
-@dataclass(frozen=True)
-class Heading:
-    """A title with facts about it. HTML puts the badges among them first.
-
-    Attributes:
-        pattern: The text, with a place for the title and one for the facts.
-        asides: Further facts, for which only HTML has room.
-        badge_pattern: The text of a badge.
+    Text aligns the columns, with `gap` between them, and has the headings only if asked.
     """
 
-    title: str
-    facts: Sequence[str | Badge]
-    pattern: str = "{}: {}."
-    separator: str = ", "
-    asides: Sequence[str] = ()
-    badge_pattern: str = "{}"
+    def __init__(
+        self,
+        headings: Sequence[str],
+        rows: Sequence[Element | str],
+        style: str = "tall.snug",
+        kind: str = "rows",
+    ) -> None:
+        pairs = (heading.partition(".") for heading in headings)
+        self._head = Element("tr", (Element(f"th.{x}", name, scope="col") for name, _, x in pairs))
+        self._rows = rows
+        wide = len(headings)
+        body = (row(cell(x, "muted", colspan=wide)) if isinstance(x, str) else x for x in rows)
+        grid = Element(f"table.{kind}", Element("thead", self._head), Element("tbody", body))
+        super().__init__(f"div.scroll.{style}", grid, tabindex=0)
 
-    def text(self) -> str:
-        facts = (
-            self.badge_pattern.format(x.text) if isinstance(x, Badge) else x
-            for x in self.facts
-            if x
-        )
-        return self.pattern.format(self.title, self.separator.join(facts)).rstrip()
-
-    def html(self) -> Html:
-        badges = [_badge(x) for x in self.facts if isinstance(x, Badge)]
-        plain = [x for x in (*self.facts, *self.asides) if x and isinstance(x, str)]
-        facts = ((unstyled(" · "), tag("span.fact", fact)) for fact in (*badges, *plain))
-        return tag("div.heading", tag("b.title", self.title), facts)
-
-
-@dataclass(frozen=True)
-class Banner:
-    """Badges that stand alone, as a sentence."""
-
-    badges: Sequence[Badge]
-
-    def text(self) -> str:
-        sentence = ", ".join(badge.text for badge in self.badges)
-        return f"{sentence[:1].upper()}{sentence[1:]}."
-
-    def html(self) -> Html:
-        return tag("div", ((_badge(badge), " ") for badge in self.badges))
+    def text(self, has_headings: bool = False, gap: str = "  ") -> str:
+        rows = [self._head] * has_headings + [x for x in self._rows if isinstance(x, Element)]
+        cells = [list(map(text_of, x.children)) for x in rows]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = [gap.join(map(str.ljust, x, widths)).rstrip() for x in cells]
+        return "\n".join(f"  {x}" for x in (*lines, *self._rows) if isinstance(x, str))
 
 
-@dataclass(frozen=True)
-class Paragraph:
-    """Some sentences. Backticks in them mark the user's own names, unless it `is_literal`."""
-
-    words: str
-    style: str = ""
-    label: str = ""
-    is_literal: bool = False
-
-    def text(self) -> str:
-        return f"{self.label}: {self.words}" if self.label and self.words else self.words
-
-    def html(self) -> Html:
-        if not self.words:
-            return Html()
-        words = self.words if self.is_literal else prose(self.words)
-        if not self.label:
-            return tag(f"div.{self.style}", words)
-        label = tag("b.label", self.label, unstyled(": "))
-        return tag(f"div.labelled.{self.style}", label, tag("span", words))
+def row(*cells: Element | str, mark: str = "") -> Element:
+    """A string is a plain cell. `mark` is "flagged" for a fault, and "blamed" for its cause."""
+    return Element(f"tr.{mark}", (cell(x) if isinstance(x, str) else x for x in cells))
 
 
-@dataclass(frozen=True)
-class SourceLines:
-    """Lines of source, shown as they are. Text has only the current one.
-
-    Attributes:
-        current: The position in `lines` of the one that matters, if one does.
-        first_number: The number of the first line, if they are to be numbered.
-    """
-
-    lines: Sequence[str]
-    current: int | None = 0
-    first_number: int | None = None
-    indent: str = ""
-
-    def text(self) -> str:
-        line = self.lines[self.current].strip() if self.lines and self.current is not None else ""
-        return line and f"{self.indent}| {line}"
-
-    def html(self) -> Html:
-        if not any(self.lines):
-            return Html()
-        if self.first_number is None:
-            style = "wrapped" if len(self.lines) == 1 else ""
-            return tag(f"pre.source.mono.{style}", "\n".join(self.lines))
-        rows = (
-            tag(
-                "div.here" if at == self.current else "div",
-                tag("span.muted", f"{self.first_number + at:4}  "),
-                line,
-            )
-            for at, line in enumerate(self.lines)
-        )
-        return tag("div.source.mono", rows)
+def cell(content: object, style: str = "", title: str = "", colspan: int | None = None) -> Element:
+    if "path" in style:  # the cell runs right to left, to lose the start of a long path
+        content = Element("span", content)
+    return Element(f"td.{style}", content, title=title or None, colspan=colspan)
 
 
-@dataclass(frozen=True)
-class Foldout:
-    """A part under a title, which HTML can fold away."""
-
-    title: str
-    body: ReportPart
-    is_open: bool = False
-
-    def text(self) -> str:
-        return f"{self.title}:\n{self.body.text()}"
-
-    def html(self) -> Html:
-        summary = tag("summary", self.title)
-        return tag("details", summary, self.body.html(), open="" if self.is_open else None)
+def statistics_cells(stats: Statistics | None) -> Element:
+    if stats is None:
+        return cell("", colspan=len(STATISTICS_HEADINGS))
+    cells = [cell("" if math.isnan(x) else notation.number_text(x), "num") for x in stats[:4]]
+    for count, style in ((stats.nan, "error"), (stats.inf, "warning")):
+        cells.append(cell(f"{count:,}", f"num.{style}") if count else cell("·", "num.muted"))
+    return Element("", cells, text=notation.statistics_text(stats))
 
 
-@dataclass(frozen=True)
-class HtmlOnly:
-    """Long tables and pictures, which text leaves out. They are built only for HTML."""
-
-    build: Callable[[], Iterable[ReportPart | Html]]
-
-    def text(self) -> str:
-        return ""
-
-    def html(self) -> Html:
-        return joined(x if isinstance(x, Html) else x.html() for x in self.build())
+def value_cells(value: Value | None, failed: bool = False, others: int = 0) -> Element:
+    """The cells under `VALUE_HEADINGS`. `others` counts further outputs of the same op."""
+    if value is None:
+        return cell("raised" * failed, "error", colspan=len(VALUE_HEADINGS))
+    shape = cell(notation.shape_text(value.shape) + f" +{others}" * (others > 0))
+    kind = Element("", shape, cell(notation.dtype_text(value.dtype), "muted"), separator=" ")
+    return Element("", kind, statistics_cells(value.stats), separator=": ")
 
 
-def _badge(badge: Badge) -> Html:
-    return tag(f"span.badge.{badge.level}", badge.text)
+def heading(text: str, title: str, *facts: str | Badge) -> Element:
+    """`text` is the whole line as text, where a sentence reads better than a row of facts."""
+    shown = (badge(x) if isinstance(x, Badge) else x for x in facts if x)
+    spans = ((unstyled(" · "), Element("span.fact", fact)) for fact in shown)
+    return Element("div.heading", Element("b.title", title), spans, text=text)
 
 
-def note_parts(notes: Iterable[str], is_literal: bool = True) -> list[ReportPart]:
-    return [Paragraph(note, "note", "Note", is_literal) for note in notes]
+def badge(claim: Badge) -> Element:
+    return Element(f"span.badge.{claim.level}", claim.text)
 
 
-def gap_parts(gaps: Iterable[Gap]) -> list[ReportPart]:
-    return [Paragraph(gap.text, "note.gap", "Incomplete", is_literal=True) for gap in gaps]
+def prose(words: str) -> Iterator[Element | str]:
+    """Sentences in which pairs of backticks mark code."""
+    for index, x in enumerate(_CODE_OR_SHAPE.split(words)):
+        if index % 2 and x.startswith("`"):
+            yield Element("code", x[1:-1], text=x)
+        else:
+            yield Element("span.unbroken", x) if index % 2 else x
+
+
+def paragraph(words: str, style: str = "") -> Element | None:
+    return Element(f"div.{style}", prose(words)) if words else None
+
+
+def labelled(label: str, content: object, style: str = "") -> Element:
+    lead = Element("b.label", label, unstyled(": "))
+    return Element(f"div.labelled.{style}", lead, Element("span", content))
+
+
+def note_lines(notes: Iterable[object]) -> Iterator[Element]:
+    return (labelled("Note", note, "note") for note in notes)
+
+
+def gap_lines(gaps: Iterable[Gap]) -> Iterator[Element]:
+    return (labelled("Incomplete", gap.text, "note.gap") for gap in gaps)
+
+
+def foldout(title: str, body: Element, is_open: bool = False) -> Element:
+    summary = Element("summary", title, text=f"{title}:")
+    return Element("details", summary, body, separator="\n", open="" if is_open else None)
+
+
+def html_only(*children: object) -> Element:
+    return Element("", children, text="")
+
+
+def unstyled(punctuation: str) -> Element:
+    """It shows in text, and in HTML only where there is no stylesheet to lay things out."""
+    return Element("span.unstyled", punctuation)

@@ -14,18 +14,16 @@ from tensorscope.record.graph import Structure
 from tensorscope.record.notation import bytes_text, counted, dtype_text, listed, shape_text
 from tensorscope.session.setup import Setup
 from tensorscope.tracing.module_names import joined
-from tensorscope.views.reports.parts import Heading, HtmlOnly, Paragraph, Report
-from tensorscope.views.reports.table import Table, TableCell, TableRow
+from tensorscope.views.reports.parts import Table, cell, heading, html_only, row
+from tensorscope.views.reports.tree import Element, Report
 
 _MAX_ROWS = 300
 
 
 def scope_report(setup: Setup) -> Report:
-    loaded = setup.loaded
-    return Report(
-        Heading(loaded.name, scope_facts(loaded), "Scope({}, {})"),
-        HtmlOnly(lambda: [_contents(loaded), *map(_hook_line, setup.hooks)]),
-    )
+    name, facts = setup.loaded.name, scope_facts(setup.loaded)
+    title = heading(f"Scope({', '.join([name, *facts])})", name, *facts)
+    return Report(title, html_only(_contents(setup.loaded), map(_hook_line, setup.hooks)))
 
 
 def hook_report(hook: Hook) -> Report:
@@ -59,8 +57,9 @@ def hook_summary(hook: Hook) -> str:
     return f"{action} the {what} of {matches or 'whatever it matches in a run'}"
 
 
-def _hook_line(hook: Hook) -> Paragraph:
-    return Paragraph(f"Hook {str(hook.target.selector)!r} {hook_summary(hook)}.", is_literal=True)
+def _hook_line(hook: Hook) -> Element:
+    pattern = Element("code", selector := str(hook.target.selector), text=repr(selector))
+    return Element("div", "Hook ", pattern, f" {hook_summary(hook)}.")
 
 
 def _file_facts(loaded: Loaded, structure: Structure) -> list[str]:
@@ -78,30 +77,31 @@ def _file_facts(loaded: Loaded, structure: Structure) -> list[str]:
     return [fact for fact in facts if fact]
 
 
-def _contents(loaded: Loaded) -> Table:
+def _contents(loaded: Loaded) -> Iterator[Table]:
     if loaded.onnx is not None:
         headings, every_row = ["", "name", "dtype", "shape"], _ports(loaded.onnx.structure)
     else:
         root = nn.Module() if loaded.root is None else loaded.root
         headings = ["module", "type", "parameters.num"]
         every_row = _outline(root, "", _count(root.parameters()))
-    rows: list[TableRow | str] = list(itertools.islice(every_row, _MAX_ROWS + 1))
+    rows: list[Element | str] = list(itertools.islice(every_row, _MAX_ROWS + 1))
     if len(rows) > _MAX_ROWS:
         rows[-1] = f"The rest are in scope.{'graph' if loaded.onnx else 'model'}."
-    return Table(headings, rows)
+    if rows:
+        yield Table(headings, rows)
 
 
-def _ports(structure: Structure) -> Iterator[TableRow]:
+def _ports(structure: Structure) -> Iterator[Element]:
     made = (port for node in structure.nodes for port in node.outputs)
     ports = {port.name: port for port in (*structure.inputs, *made)}
     sides = {"input": structure.inputs, "output": [ports[name] for name in structure.outputs]}
     for side, port in ((side, port) for side, several in sides.items() for port in several):
         sizes = ["?" if size is None else size for size in port.shape or ()]
         shape = "" if port.shape is None else shape_text(sizes)
-        yield TableRow(TableCell(side, "muted"), port.name, port.dtype, shape)
+        yield row(cell(side, "muted"), port.name, port.dtype, shape)
 
 
-def _outline(module: nn.Module, path: str, total: int) -> Iterator[TableRow]:
+def _outline(module: nn.Module, path: str, total: int) -> Iterator[Element]:
     """A row per submodule. A run of numbered ones that look alike is folded, under a glob."""
     for _, alike in itertools.groupby(module.named_children(), key=_structure):
         (name, child), *others = alike
@@ -110,12 +110,12 @@ def _outline(module: nn.Module, path: str, total: int) -> Iterator[TableRow]:
             last = "*"
             repeats = f" \N{MULTIPLICATION SIGN} {len(others) + 1} ({name} to {others[-1][0]})"
         shown, count = joined(path, last), _count(child.parameters())
-        yield TableRow(
-            TableCell(last, tooltip=shown, before=path and f"{path}."),
-            TableCell(getattr(child, "original_name", type(child).__name__), after=repeats),
-            TableCell(f"{count:,}", "num.share", css=f"--share:{count / total:.1%}")
-            if count
-            else "",
+        kind = getattr(child, "original_name", type(child).__name__)
+        share = f"--share:{count / (total or 1):.1%}"
+        yield row(
+            cell([Element("span.muted", path and f"{path}."), last], title=shown),
+            cell([kind, Element("span.muted", repeats)]),
+            Element("td.num.share", f"{count:,}" if count else "", style=share),
         )
         yield from _outline(child, shown, total)
 

@@ -9,16 +9,10 @@ import pandas as pd
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted, number_text
 from tensorscope.record.steps import Gap
+from tensorscope.views.reports import parts
 from tensorscope.views.reports.findings import FindingList
-from tensorscope.views.reports.parts import (
-    Heading,
-    HtmlOnly,
-    Paragraph,
-    Report,
-    gap_parts,
-    note_parts,
-)
-from tensorscope.views.reports.table import Table, TableCell, TableRow
+from tensorscope.views.reports.parts import Table, cell, row
+from tensorscope.views.reports.tree import Element, Report
 from tensorscope.views.verdict import Badge, Verdict, severity_counts, verdict_of
 
 _LATEST = 6  # iterations shown
@@ -52,13 +46,17 @@ class WatchSummary:
 def watch_report(watch: WatchSummary) -> Report:
     verdict = watch_verdict(watch)
     told = {gap.text for gap in verdict.gaps}
+    title, facts = f"Watch of {watch.name}", _facts(watch)
+    headline = f"{title}: {', '.join(facts)}, {verdict.text}."
     return Report(
-        Heading(f"Watch of {watch.name}", [*_facts(watch), *verdict.badges]),
-        *gap_parts(verdict.gaps),
-        *(Paragraph(event) for event in watch.events if event not in told),
+        parts.heading(headline, title, *verdict.badges, *facts),
+        parts.gap_lines(verdict.gaps),
+        (parts.paragraph(event) for event in watch.events if event not in told),
         FindingList(watch.findings),
-        *note_parts(note for note in watch.notes if note not in told),
-        HtmlOnly(lambda: [Table(_HEADINGS, list(_latest(watch)), "snug")]),
+        parts.note_lines(note for note in watch.notes if note not in told),
+        parts.html_only(Table(_HEADINGS, [*_latest(watch)], "snug"))
+        if len(watch.history)
+        else None,
     )
 
 
@@ -80,22 +78,22 @@ def _facts(watch: WatchSummary) -> list[str]:
     return facts
 
 
-def _latest(watch: WatchSummary) -> Iterator[TableRow]:
+def _latest(watch: WatchSummary) -> Iterator[Element]:
     """The iterations that led up to the failure, each with the layer that had most gradient."""
     history = watch.history.loc[: watch.failed_at]
     history = (history if len(history) else watch.history).tail(_LATEST)
     layers = history.filter(regex="/grad_norm$").rename(columns=lambda x: x.rpartition("/")[0])
-    for position, (iteration, row) in enumerate(history.iterrows()):
+    for position, (iteration, values) in enumerate(history.iterrows()):
         norms = layers.iloc[position].dropna()
-        is_known = len(norms) and np.isfinite(row["grad_norm"])
-        yield TableRow(
-            TableCell(f"{iteration:,}", "num.muted"),
-            *(_number(row[name]) for name in ("loss", "grad_norm")),
+        is_known = len(norms) and np.isfinite(values["grad_norm"])
+        yield row(
+            cell(f"{iteration:,}", "num.muted"),
+            *(_number(values[name]) for name in ("loss", "grad_norm")),
             *((str(norms.idxmax()), _number(norms.max())) if is_known else ("", "")),
-            TableCell("skipped" if row["skipped"] else "", "muted"),
+            cell("skipped" if values["skipped"] else "", "muted"),
             mark="flagged" if iteration == watch.failed_at else "",
         )
 
 
-def _number(number: float) -> TableCell:
-    return TableCell(number_text(number), "num" if np.isfinite(number) else "num.error")
+def _number(number: float) -> Element:
+    return cell(number_text(number), "num" if np.isfinite(number) else "num.error")

@@ -10,7 +10,8 @@ from tensorscope.errors import UsageError
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted
 from tensorscope.views.reports.findings import FindingList
-from tensorscope.views.reports.parts import Banner, Report, gap_parts
+from tensorscope.views.reports.parts import badge, gap_lines
+from tensorscope.views.reports.tree import Element, Report
 from tensorscope.views.tables.typed_frame import Columns, table
 from tensorscope.views.verdict import Badge, Verdict, severity_counts
 
@@ -56,7 +57,7 @@ class FindingsTable(pd.DataFrame):
             return self._report(findings).html()
         plain: str | None = pd.DataFrame(self)._repr_html_()  # type: ignore[operator]
         caveats = self._report(None)
-        return plain and (caveats.html() + plain if caveats.parts else plain)
+        return plain and (caveats.html() + plain if caveats.children else plain)
 
     def _report(self, findings: Sequence[Finding] | None) -> Report:
         """The rows, under whatever the run's verdict says that they do not."""
@@ -66,9 +67,11 @@ class FindingsTable(pd.DataFrame):
         if findings is not None and not (findings or badges):
             # A filter that leaves no row does not make the run a good one.
             badges = [Badge("warning" if self._findings else "good", "no findings")]
+        claims = ", ".join(x.text for x in badges)
+        sentence = f"{claims[:1].upper()}{claims[1:]}."
         return Report(
-            Banner(badges) if badges else None,
-            *gap_parts(verdict.gaps),
+            Element("div", ((badge(x), " ") for x in badges), text=sentence) if badges else None,
+            gap_lines(verdict.gaps),
             FindingList(findings, self.index) if findings else None,
         )
 
