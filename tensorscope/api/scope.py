@@ -19,7 +19,7 @@ from tensorscope.errors import NotApplicableError
 from tensorscope.hooks.kept import parse_size
 from tensorscope.hooks.patterns import Selector
 from tensorscope.hooks.runner import Callback, Hook
-from tensorscope.loading.sources import Source, load_source
+from tensorscope.loading.sources import Source, load_source, load_untrusted
 from tensorscope.session.adding_hooks import add_expectation, add_hook
 from tensorscope.session.probe import probe
 from tensorscope.session.recording import Recording
@@ -315,8 +315,8 @@ def load(
             is one. Your own module never moves: if `device` or `dtype` differs, a copy does.
         dtype: The floating dtype to run it in, or its name. Floating inputs are cast to it.
         stats: Whether to take the statistics of each step. False is faster.
-        trust: Whether to allow files that can run any code: pickles, TorchScript, and Hugging Face
-            models that bring their own.
+        trust: Whether to allow files that can run code: TorchScript, pickles, a `.pt2` with more
+            than torch's own ops, and a Hugging Face model's own code.
 
     Returns:
         A scope, through which the model is hooked and run.
@@ -343,7 +343,7 @@ def trace(model: Source, /, *args: Any, **kwargs: Any) -> Trace:
     Raises:
         LoadError: The model cannot be loaded.
     """
-    return _run(Setup(load_source(model, None, None, trust=False)), args, kwargs)
+    return _run(Setup(load_untrusted(model)), args, kwargs)
 
 
 def setup_of(scope: Scope) -> Setup:

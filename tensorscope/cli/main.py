@@ -92,7 +92,9 @@ def _parsed(argv: Sequence[str]) -> argparse.Namespace:
     run.add_argument("--keep-going", action="store_true", help="let a script run on after a NaN")
     run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
     run.add_argument("--device", help="where a model runs, such as cuda:0 or auto")
-    run.add_argument("--trust", action="store_true", help="allow files that can run any code")
+    run.add_argument(
+        "--trust", action="store_true", help="allow TorchScript, pickles and other code"
+    )
     run.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
     text = "Print a saved trace, or the latest failure in a directory with its ranks merged."
