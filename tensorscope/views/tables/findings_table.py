@@ -27,10 +27,10 @@ class FindingsTable(pd.DataFrame):
 
     _metadata = ["_findings", "_verdict"]  # noqa: RUF012  pandas gives these to filtered tables
     _findings: Sequence[Finding] = ()
-    _verdict: Verdict | None = None
+    _verdict: Verdict | None = None  # None once pandas has mixed tables, as `concat` does
 
     @classmethod
-    def of(cls, findings: Sequence[Finding], verdict: Verdict | None) -> Self:
+    def of(cls, findings: Sequence[Finding], verdict: Verdict) -> Self:
         rows = (
             (
                 *(f.severity, f.check, f.step, f.op, f.module, f.site.file, f.site.line or None),
@@ -77,7 +77,7 @@ class FindingsTable(pd.DataFrame):
 
     def _shown(self) -> list[Finding] | None:
         """The finding in each row; None if the table has become something else."""
-        if list(self.columns) != list(_COLUMNS):
+        if self._verdict is None or list(self.columns) != list(_COLUMNS):
             return None
         by_row = {(f.check, f.module, f.details, f.step): f for f in self._findings}
         steps = (None if pd.isna(step) else step for step in self["step"])
@@ -87,7 +87,7 @@ class FindingsTable(pd.DataFrame):
 
 def findings_table(findings: Sequence[Finding], verdict: Verdict | None = None) -> pd.DataFrame:
     """`verdict` is that of the run that they are from, if there was one."""
-    return FindingsTable.of(findings, verdict)
+    return FindingsTable.of(findings, verdict or Verdict(()))
 
 
 def finding_at(findings: Sequence[Finding], row: int | pd.Series) -> Finding:
