@@ -15,7 +15,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from tensorscope.errors import LoadError
-from tensorscope.loading.placement import is_placed
+from tensorscope.loading.placement import check_not_freed, is_placed
 from tensorscope.loading.pt2_safety.containers import TRANSFORMERS_OUTPUT
 from tensorscope.record.notation import dtype_text, listed
 from tensorscope.tracing.observer import Arguments
@@ -48,6 +48,7 @@ def read_program(file: IO[bytes]) -> ExportedProgram:
 
 def copied_program(program: ExportedProgram) -> ExportedProgram:
     """A copy with weights of its own. A program refuses `deepcopy`."""
+    check_not_freed([*program.parameters(), *program.buffers()])
     buffer = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.export.save(program, buffer)

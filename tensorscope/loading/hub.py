@@ -6,11 +6,18 @@ import torch
 from torch import nn
 
 from tensorscope.errors import LoadError
+from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import shortened
 
 
 def open_pretrained(name: str, dtype: torch.dtype | None, trust: bool) -> nn.Module:
-    """The config's first architecture, in eval mode. `name` may also be a folder."""
+    """The config's first architecture, in eval mode. 
+
+    Args:
+        name: On the hub, or a saved model's folder.
+        dtype: None keeps the one that it was saved in.
+        trust: Whether the model's own code may run.
+    """
     try:
         import transformers
     except ImportError as error:
@@ -30,11 +37,11 @@ def open_pretrained(name: str, dtype: torch.dtype | None, trust: bool) -> nn.Mod
             source, dtype=dtype or "auto", trust_remote_code=trust
         )
     except Exception as error:
-        if "trust_remote_code" in str(error):
+        if "trust_remote_code" in message_of(error):
             raise LoadError(
                 f"hf:{name} runs its own code. If you trust it, pass trust=True."
             ) from error
         advice = "" if os.path.isdir(source) else " Is the name right?"
-        reason = shortened(str(error), 300)
+        reason = shortened(message_of(error), 300)
         raise LoadError(f"hf:{name} could not be loaded.{advice} {reason}") from error
     return model.eval()

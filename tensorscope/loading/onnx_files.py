@@ -65,7 +65,7 @@ class OnnxFile:
         # The weights outlive this call, whatever mode and default device it was made under.
         with torch.inference_mode(False), torch.device("cpu"), no_torch_function():
             module = assemble(self.contents, generated, self.dtype)
-            return placed(module, self.device, None, ours=True)
+            return placed(module, self.device, None, owned=True)
 
     def examples(self, sizes: Mapping[str, Any]) -> dict[str, Any]:
         """Random inputs by name. `sizes` has the sizes of named axes."""

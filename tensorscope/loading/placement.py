@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from tensorscope.errors import LoadError
+from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import counted, shortened
 from tensorscope.torch_compat.internals import (
     no_torch_function,
@@ -21,7 +22,8 @@ from tensorscope.torch_compat.internals import (
     own_children,
     own_parameters,
 )
-from tensorscope.torch_compat.nesting import mapped
+from tensorscope.torch_compat.nesting import mapped, tensors_in
+from tensorscope.tracing.statistics import is_readable
 
 _DTYPES = {
     torch.float32: ("float32", "fp32", "f32", "float"),
@@ -62,6 +64,7 @@ def parse_device(device: str | int | torch.device) -> torch.device:
 
 
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
+    """A floating dtype from any of its usual names. Raises `LoadError` for another."""
     text = str(dtype).strip().lower().removeprefix("torch.")
     for known, names in _DTYPES.items():
         if text in names:
@@ -70,11 +73,12 @@ def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
 
 
 def state_of(module: nn.Module) -> Iterator[torch.Tensor]:
+    """The module's parameters and buffers."""
     return itertools.chain(module.parameters(), module.buffers())
 
 
 def device_of(module: nn.Module) -> torch.device | None:
-    """None if the module has no tensors, or has them in several places."""
+    """Where its tensors are. None if it has none, or has them in several places."""
     devices, modules, seen = set(), [module], {id(module)}
     with no_torch_function():
         for member in modules:  # this runs before every trace, and `parameters()` is slow
@@ -91,16 +95,35 @@ def device_of(module: nn.Module) -> torch.device | None:
 def is_placed(
     tensors: Iterable[torch.Tensor], device: torch.device | None, dtype: torch.dtype | None
 ) -> bool:
+    """Whether all are on the device, and the floating ones have the dtype. None stands for any."""
     return all(
         device in (None, x.device) and (dtype in (None, x.dtype) or not x.is_floating_point())
         for x in tensors
     )
 
 
+def is_freed(tensor: torch.Tensor) -> bool:
+    """Whether an offloader has taken its storage. Torch segfaults on copying such a tensor."""
+    return not (tensor.is_meta or nn.parameter.is_lazy(tensor) or is_readable(tensor))
+
+
+def check_not_freed(tensors: Iterable[torch.Tensor]) -> None:
+    """Raise `LoadError` if any is freed, for a model that can be copied only with its values."""
+    if any(map(is_freed, tensors)):
+        raise LoadError("The model has tensors whose storage was freed, so it cannot be copied.")
+
+
 def placed(
-    module: nn.Module, device: torch.device | None, dtype: torch.dtype | None, ours: bool
+    module: nn.Module, device: torch.device | None, dtype: torch.dtype | None, owned: bool
 ) -> nn.Module:
-    """The module on that device and dtype. The user's own is copied if anything has to change."""
+    """The module on that device and dtype. The user's own is copied if anything has to change.
+
+    Args:
+        module: The model.
+        device: None leaves each tensor where it is.
+        dtype: For the floating tensors. None leaves them as they are.
+        owned: Whether Tensorscope made the module, and so may change it in place.
+    """
     if is_placed(state_of(module), device, dtype):
         return module
     to_meta = device is not None and device.type == "meta"
@@ -110,7 +133,7 @@ def placed(
         )
     if to_meta and isinstance(module, torch.jit.ScriptModule):
         raise LoadError("TorchScript cannot move to the meta device.")
-    if not ours or to_meta:  # `to("meta")` would untie shared weights
+    if not owned or to_meta:  # `to("meta")` would untie shared weights
         module = _copied(module, device, dtype)
     if dtype is not None:
         getattr(module, _DTYPES[dtype][-1])()
@@ -148,18 +171,36 @@ def _moved(item: Any, device: torch.device | None, dtype: torch.dtype | None) ->
     with no_torch_function():
         if is_placed([data], device, dtype):
             return item
+        if is_freed(data):
+            return _freed_twin(data, device, dtype)
     return item.to(
         device=None if data.is_meta else device, dtype=dtype if data.is_floating_point() else None
     )
 
 
+def _freed_twin(
+    tensor: torch.Tensor, device: torch.device | None, dtype: torch.dtype | None
+) -> torch.Tensor:
+    """A tensor of the same shape in the new place, with its storage freed too."""
+    if type(tensor) not in (torch.Tensor, nn.Parameter):
+        check_not_freed([tensor])
+    precision = dtype if tensor.is_floating_point() else None
+    twin = torch.empty_like(tensor, device=device, dtype=precision)
+    if not twin.is_meta:
+        twin.untyped_storage().resize_(0)
+    return nn.Parameter(twin, tensor.requires_grad) if type(tensor) is nn.Parameter else twin
+
+
 def _copied(module: nn.Module, device: torch.device | None, dtype: torch.dtype | None) -> nn.Module:
     try:
         if isinstance(module, torch.jit.ScriptModule):
+            check_not_freed(state_of(module))
             return _copied_script(module)
         return copy.deepcopy(module, _ready_copies(module, device, dtype))
+    except LoadError:
+        raise
     except Exception as error:
-        reason = shortened(str(error), 200)
+        reason = shortened(message_of(error), 200)
         raise LoadError(
             f"The model could not be copied to another device or dtype ({reason}). Move it "
             "yourself with model.to(...), and load it without `device` and `dtype`."
@@ -182,13 +223,17 @@ def _ready_copies(
     memo: dict[int, Any] = {}
     for child in module.modules():
         # A tensor that a forward left on a module, or that weight_norm computed, refuses.
-        for member in (*vars(child).values(), *child.buffers(recurse=False)):
-            if isinstance(member, torch.Tensor) and not member.is_leaf:
+        for _, member in tensors_in(vars(child), objects=False):
+            if is_freed(member):
+                memo[id(member)] = _freed_twin(member, None, None)
+            elif not member.is_leaf:
                 memo[id(member)] = member.detach().clone()
-    for parameter in module.parameters():
-        # Straight to their place: the old device may have no room for a second model.
-        if type(parameter) is nn.Parameter:
-            precision = dtype if parameter.is_floating_point() else None
-            data = parameter.detach().to(device, precision, copy=True)
-            memo[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
+    for tensor in state_of(module):
+        if is_freed(tensor):
+            memo[id(tensor)] = _freed_twin(tensor, device, dtype)
+        elif type(tensor) is nn.Parameter:
+            # Straight to its place: the old device may have no room for a second model.
+            precision = dtype if tensor.is_floating_point() else None
+            data = tensor.detach().to(device, precision, copy=True)
+            memo[id(tensor)] = nn.Parameter(data, tensor.requires_grad)
     return memo

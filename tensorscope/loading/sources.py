@@ -125,7 +125,7 @@ def load_source(
     precision = None if dtype is None else parse_dtype(dtype)
     if isinstance(source, str) and source.strip().lower().startswith("hf:"):
         name = source.strip()[3:].strip().removeprefix("//")
-        model = placed(open_pretrained(name, precision, trust), where, None, ours=True)
+        model = placed(open_pretrained(name, precision, trust), where, None, owned=True)
         return Loaded(model, name, where, precision)
     if isinstance(source, str) and (not source.strip() or re.match(r"\w+://", source)):
         raise LoadError(
@@ -138,7 +138,7 @@ def load_source(
 
             return _LoadedOnnx(OnnxFile(path, where, precision))
         model = open_file(path, where or torch.device("cpu"), precision, trust)
-        return Loaded(placed(model, where, precision, ours=True), path.name, where, precision)
+        return Loaded(placed(model, where, precision, owned=True), path.name, where, precision)
     if isinstance(source, torch.export.ExportedProgram):
         return _load_program(source, where, precision)
     return _load_callable(source, where, precision)
@@ -150,7 +150,7 @@ def _load_program(
     model = as_module(program)
     is_copy = not is_placed(state_of(model), device, dtype)
     if is_copy:
-        model = placed(as_module(copied_program(program), device, dtype), device, dtype, ours=True)
+        model = placed(as_module(copied_program(program), device, dtype), device, dtype, owned=True)
     return Loaded(model, _name(model), device, dtype, is_copy)
 
 
@@ -170,7 +170,7 @@ def _load_callable(
     root = root_module(source)
     if root is None:
         return Loaded(source, _name(source), device, dtype)
-    moved = placed(root, device, dtype, ours=False)
+    moved = placed(root, device, dtype, owned=False)
     if isinstance(source, MethodType):
         method = source if moved is root else MethodType(source.__func__, moved)
         return Loaded(method, f"{_name(root)}.{_name(source)}", device, dtype, moved is not root)

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 import tensorscope as ts
 from tensorscope.loading.placement import parse_device, parse_dtype, placed_inputs
+from tensorscope.tracing.statistics import is_readable
 
 META = torch.device("meta")
 
@@ -110,6 +111,39 @@ def test_a_model_that_cannot_move_says_why():
     model.lock = threading.Lock()
     with pytest.raises(ts.LoadError, match=r"could not be copied.*Move it yourself"):
         ts.load(model, dtype="half")
+
+
+def freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+@pytest.mark.parametrize("options", [{"device": "meta"}, {"dtype": torch.float64}])
+def test_freed_tensors_stay_freed_in_a_copy(options):
+    model = nn.Linear(2, 2)
+    model.register_buffer("buffer", freed(torch.ones(100_000)))
+    model.parameter = freed(nn.Parameter(torch.ones(100_000)))
+    model.computed = freed(model.bias.repeat(50_000))
+    model.listed = [freed(torch.ones(100_000))]
+    twin, place = ts.load(model, **options).model, torch.empty(0, **options)
+    moved = placed_inputs(model.buffer, place.device, place.dtype)
+    # Kept out of the assertions, whose report would print the tensors.
+    kinds = {(x.shape, x.device, x.dtype) for x in (twin.buffer, twin.parameter, moved)}
+    copies = (twin.buffer, twin.parameter, twin.computed, twin.listed[0], moved)
+    readable, kept = list(map(is_readable, copies)), model.listed[0].untyped_storage().nbytes()
+    assert kinds == {((100_000,), place.device, place.dtype)}
+    assert (readable, kept) == ([False] * 5, 0)
+    assert twin(torch.ones(2, **options)).dtype == place.dtype
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*:DeprecationWarning")
+def test_a_model_that_is_copied_by_saving_it_cannot_have_freed_tensors():
+    model = nn.Linear(300, 300)
+    sources = torch.jit.script(model), torch.export.export(model, (torch.ones(300),))
+    freed(model.weight)
+    for source in sources:
+        with pytest.raises(ts.LoadError, match="storage was freed"):
+            ts.load(source, dtype="float64")
 
 
 def test_nested_and_keyword_inputs_follow():
