@@ -48,7 +48,6 @@ def read_program(file: IO[bytes]) -> ExportedProgram:
 
 def copied_program(program: ExportedProgram) -> ExportedProgram:
     """A copy with weights of its own. A program refuses `deepcopy`."""
-    check_not_freed([*program.parameters(), *program.buffers()])
     buffer = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.export.save(program, buffer)
@@ -61,12 +60,13 @@ def as_module(
     """The program as a module with its original submodule paths.
 
     Args:
-        program: It shares its weights with the result.
+        program: What `torch.export.export` or `read_program` returned.
         device: Moves the program itself.
         dtype: Is only checked against the program's casts. The caller casts the module.
     """
     from torch.export.passes import move_to_device_pass
 
+    check_not_freed([*program.parameters(), *program.buffers()])  # unflattening clones them
     if dtype is not None:
         _check_can_cast(program, dtype)
     module: nn.Module

@@ -11,7 +11,7 @@ from tensorscope.record.notation import shortened
 
 
 def open_pretrained(name: str, dtype: torch.dtype | None, trust: bool) -> nn.Module:
-    """The config's first architecture, in eval mode. 
+    """The config's first architecture, in eval mode.
 
     Args:
         name: On the hub, or a saved model's folder.

@@ -12,10 +12,9 @@ from tensorscope.checks.onnx_spec.dtypes import Mistyped, mistyped_nodes
 from tensorscope.checks.onnx_spec.findings import standard_findings
 from tensorscope.checks.rules.reshaping import COUNT
 from tensorscope.loading.placement import placed, placed_inputs
-from tensorscope.onnx.hierarchy import parameters, scopes
 from tensorscope.onnx.hierarchy.structure import structure_of
-from tensorscope.onnx.reader import weights
-from tensorscope.onnx.reader.model_reader import check_external_data, read_model
+from tensorscope.onnx.hierarchy.weight_table import WeightRow, weight_rows
+from tensorscope.onnx.model_file import check_external_data, read_model
 from tensorscope.onnx.runtime import signature
 from tensorscope.onnx.runtime.example_inputs import example_inputs
 from tensorscope.onnx.runtime.frozen_sizes import with_frozen_sizes
@@ -50,9 +49,8 @@ class OnnxFile:
         return replace(structure_of(self.contents), name=self.name)
 
     @functools.cached_property
-    def weights(self) -> list[weights.Weight]:
-        model = self.contents
-        return weights.weight_rows(parameters.places(model, scopes.origins(model)))
+    def weights(self) -> list[WeightRow]:
+        return weight_rows(self.contents)
 
     @functools.cached_property
     def generated(self) -> Generated:
