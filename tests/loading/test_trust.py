@@ -468,7 +468,7 @@ def test_calls_that_are_not_allowed(target, arguments):
         ),
         (
             names.is_attribute_path,
-            ["", "h.0.attn@1", "blocks.a-b c.weight", "größe"],
+            ["", "h.0.attn@1", "blocks.a-b c.weight", "größe", "G['__import_a'].b"],
             ['a"', "a\n", "a.__init__", "graph_module.a", "to_folder@1", "\uff54o_folder"],
         ),
     ],

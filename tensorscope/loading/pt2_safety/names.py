@@ -31,7 +31,8 @@ def is_attribute_path(path: str) -> bool:
     A part such as `__class__` or `to_folder` would lead to Python's objects or torch's methods.
     """
     parts = unicodedata.normalize("NFKC", path).split(".")  # as Python reads identifiers
-    return is_quotable(path) and not any(
+    # Torch puts a path between double quotes, and names a global module `G['name']`.
+    return is_quotable(path.replace("'", "")) and not any(
         re.fullmatch("__.*__", part) or part in _taken_names()
         for part in (part.partition("@")[0] for part in parts)  # `@1` marks a second call
     )
