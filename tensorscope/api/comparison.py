@@ -16,7 +16,7 @@ from tensorscope.comparison.matching.name_mapping import NameMap
 from tensorscope.comparison.options import ComparisonOptions
 from tensorscope.comparison.result import Result, Row
 from tensorscope.errors import UsageError
-from tensorscope.loading.sources import Loaded, Source, load_source
+from tensorscope.loading.sources import Loaded, Source, load_untrusted
 from tensorscope.record.file.container import SUFFIX
 from tensorscope.session.comparing import compare_loaded, compare_runs
 from tensorscope.session.workspace import workspace
@@ -160,6 +160,4 @@ def _opened(side: Scope | Trace | Source) -> Scope | Trace | Source:
 
 
 def _loaded(side: Scope | Source) -> Loaded:
-    if isinstance(side, Scope):
-        return setup_of(side).loaded
-    return load_source(side, None, None, False)
+    return setup_of(side).loaded if isinstance(side, Scope) else load_untrusted(side)

@@ -38,13 +38,15 @@ def compiled(sides: Sequence[str]) -> Caveat:
     )
 
 
-def compiled_in_trace(side: str) -> Caveat:
-    return Caveat(
-        "not compiled",
-        f"the {side}'s compiled code ran eagerly",
+def ran_eagerly(side: str, in_trace: bool) -> Caveat:
+    why = (
         f"The {side} trace has eager values for its compiled code. Compare the models themselves "
-        "to see what that code computes when compiled.",
+        "to see what that code computes when compiled."
+        if in_trace
+        else f"Dynamo ran none of the {side} compiled. Its stance may forbid that, or the code may "
+        "be past its recompile limit, which `torch.compiler.reset()` undoes."
     )
+    return Caveat("not compiled", f"the {side}'s compiled code ran eagerly", why)
 
 
 def nondeterministic(side: str) -> Caveat:
@@ -82,5 +84,8 @@ def _unpaired_outputs(left_out: Sequence[Unpaired]) -> Caveat:
         return Caveat("unpaired", "no output was compared", "Neither side returns a tensor.")
     names = dict.fromkeys(x.name for x in left_out)
     clause = f"{counted(len(names), 'output was', 'outputs were')} not compared"
-    each = (f"the {x.side}'s `{x.name}` ({x.reason})" for x in left_out)
-    return Caveat("unpaired", clause, f"Not compared: {listed(each, most=4)}.")
+    groups: dict[tuple[str, str], list[str]] = {}
+    for x in left_out:
+        groups.setdefault((x.side, x.reason), []).append(f"`{x.name}`")
+    texts = (f"In the {x}, {why}: {listed(each, most=2)}." for (x, why), each in groups.items())
+    return Caveat("unpaired", clause, " ".join(texts))

@@ -75,11 +75,12 @@ def conclude(pairing: Pairing, attribution: Attribution, evidence: Evidence) -> 
         x: None for (_, x), how in differing if how != TRANSPOSED or x in causes.named_weights
     }
     reference, unpaired = pairing.reference, tuple(row_builder.unpaired(pairing, by_pair))
+    has_only_eager_values = any(x.kind == "not compiled" for x in untraced.caveats)
     return Result(
         reference.name,
         pairing.candidate.name,
         (*rows, *outputs, *untraced.rows, *endings),
-        tuple(untraced.rows or outputs),
+        () if has_only_eager_values else tuple(untraced.rows or outputs),
         unpaired,
         tuple(dict.fromkeys([*_notes(pairing, weights), *evidence.notes])),
         reference.structure,

@@ -51,9 +51,8 @@ def compare_traces(sides: tuple[RecordedRun, RecordedRun], options: ComparisonOp
     exact = [x for x in pairing.pairs if x.reference in kept and x.candidate in kept]
     total = {x: _estimated(x, tolerances) for x in pairing.pairs}
     total |= {x: _measured(x, kept, tolerances) for x in exact}
-    unchecked = [
-        caveats.compiled_in_trace(x) for x, run in pairing.sides.items() if run.is_compiled
-    ]
+    compiled = (side for side, run in pairing.sides.items() if run.is_compiled)
+    unchecked = [caveats.ran_eagerly(side, in_trace=True) for side in compiled]
     if len(exact) < len(total):
         unchecked.append(caveats.statistics_only(len(total) - len(exact), len(exact)))
     attribution = Attribution(pairing, total)

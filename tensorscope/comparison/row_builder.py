@@ -30,7 +30,8 @@ def pair_rows(
         ours, theirs, is_first = pair.reference, pair.candidate, pair.reference not in seen
         cause, call = causes.of(pair, seen) if status == NEW else ("", pair.call)
         seen |= {ours, theirs}
-        producers = list(filter(None, [is_first and ours.producer, theirs.producer, ours.producer]))
+        preferred = ours.producer if is_first else None
+        producers = [x for x in (preferred, theirs.producer, ours.producer) if x]
         site = next((x.site for x in producers if x.site.file), NOWHERE)
         end = "output" if pair.is_output else "input"  # no op makes a Python number either
         row = Row(call.path, producers[0].name if producers else end, status, cause=cause)

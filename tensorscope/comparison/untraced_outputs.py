@@ -5,6 +5,7 @@ and onnxruntime's graph optimisations. Users get none of those runs, so the outp
 """
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -18,6 +19,7 @@ from tensorscope.comparison.outline import Activation, Crash, RunOutline
 from tensorscope.comparison.result import Caveat, Row
 from tensorscope.comparison.row_builder import measured
 from tensorscope.comparison.statuses import INHERITED, NEW, OK
+from tensorscope.torch_compat.compiled_code import compiled_frames
 
 _CAUSES = {
     "compiled": "The {}'s compiled code gives other values than the same code run eagerly.",
@@ -80,13 +82,16 @@ class _UntracedSide:
         self.caveat: Caveat | None = None
         self.outputs: Tensors = {}
         self.added: dict[Pair, Distance] = {}
-        result = backend.run_untraced(in_callers_modes)
+        with compiled_frames() if self._run.is_compiled else nullcontext([]) as ran:
+            result = backend.run_untraced(in_callers_modes)
         if isinstance(result, Crash):
             self.crash = replace(result, op=f"{self.kind} run")
             return
         self.outputs = self._by_activation(result)
         self.added = self._distances(traced, self.outputs)
-        if self.differs:
+        if self._run.is_compiled and not ran:
+            self.caveat = caveats.ran_eagerly(name, in_trace=False)
+        elif self.differs:
             again = backend.run_untraced(in_callers_modes)
             repeated = {} if isinstance(again, Crash) else self._by_activation(again)
             both = self._distances(self.outputs, repeated)

@@ -12,6 +12,7 @@ from tensorscope.api.comparison import result_of
 from tests.comparison.models import blamed, changed, headline
 
 ONLY_OUTPUTS = "only the outputs of compiled code were compared"
+RAN_EAGERLY = "no difference was found, but the candidate's compiled code ran eagerly"
 
 
 @pytest.fixture(autouse=True)
@@ -204,9 +205,41 @@ def test_the_model_and_dynamo_are_left_as_they_were(x):
 def test_the_users_stance_holds(model, x):
     backend = Backend(torch.neg)
     with torch.compiler.set_stance("force_eager"):
-        assert ts.compare(model, torch.compile(model, backend=backend), x).first is None
+        diff = ts.compare(model, torch.compile(model, backend=backend), x)
         assert torch._dynamo.eval_frame._stance.stance == "force_eager"
-    assert backend.runs == 0
+    assert (headline(diff), backend.runs) == (RAN_EAGERLY, 0)
+    assert "The output has" not in repr(diff)
+
+
+def test_a_comparison_does_not_run_into_the_recompile_limit(model, x):
+    backend = Backend(torch.neg)
+    compiled = torch.compile(model, backend=backend)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        with torch.no_grad():
+            compiled(x)
+        assert ts.compare(model, compiled, x).first.op == "compiled output"
+        assert torch._dynamo.config.recompile_limit == 1
+    compiled(x[:1])
+    assert backend.compilations == 3
+
+
+def test_code_that_dynamo_has_given_up_on_is_not_said_to_agree(model, x):
+    compiled = torch.compile(model, backend=Backend(torch.neg))
+    with torch._dynamo.config.patch(recompile_limit=1):
+        compiled(x[0])
+        compiled(x)
+        assert headline(ts.compare(model, compiled, x)) == RAN_EAGERLY
+
+
+def test_every_graph_after_a_break_is_compiled(x):
+    def function(x):
+        y = x.sin()
+        torch._dynamo.graph_break()
+        return y.cos()
+
+    backend = Backend()
+    assert ts.compare(function, torch.compile(function, backend=backend), x).first is None
+    assert backend.runs == 2
 
 
 def test_other_random_numbers_are_neither_a_fault_nor_agreement(x):
