@@ -40,6 +40,8 @@ from tensorscope.tracing.tracer import Tracer
 
 @dataclass(frozen=True)
 class FunctionParts:
+    """All that an extracted function is made from."""
+
     name: str
     body: nn.Module
     listing: FunctionListing

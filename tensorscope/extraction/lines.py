@@ -14,6 +14,8 @@ from tensorscope.tracing.source import place
 
 
 class LineInContext(NamedTuple):
+    """A line of code, and the context managers that it runs under."""
+
     text: str
     contexts: tuple[str, ...] = ()
 

@@ -33,6 +33,8 @@ _FACTORIES |= {"randint", "randn", "randperm", "scalar_tensor", "tensor", "as_te
 
 @dataclass(frozen=True)
 class FunctionListing:
+    """A function's source, and what its names stand for."""
+
     source: str
     class_name: str
     inputs: tuple[str, ...]

@@ -49,12 +49,16 @@ class RegionCall:
 
 @dataclass(frozen=True)
 class RegionOutput:
+    """One result of a region."""
+
     variable: Variable
     value: Value  # with its statistics
     after: int  # how many statements had run
 
 
 class RegionRecorder(OpRecorder):
+    """Replays a region, and records its statements, its call and its outputs."""
+
     def __init__(self, replayer: Replayer, region: Region) -> None:
         super().__init__(replayer, region.steps)
         self.region = region
@@ -168,7 +172,7 @@ class RegionRecorder(OpRecorder):
 
 
 class _ValueReads(TorchFunctionMode):
-    """The tracer shows its observers no call that only reads, such as `item` or `if x:`."""
+    """Notes the calls that only read, such as `item` or `if x:`, which no observer is shown."""
 
     def __init__(self, reads: list[tuple[Value, Site]]) -> None:
         self._reads = reads

@@ -14,6 +14,8 @@ from tensorscope.record.steps import ModuleCall, Record, Step, Value
 
 @dataclass(frozen=True)
 class Region:
+    """The steps to extract, and the values at their two ends."""
+
     title: str
     steps: Collection[int]
     outputs: Sequence[Value]  # of a cluster: what is read after it
@@ -60,7 +62,7 @@ def _matched(text: str, clusters: Collection[str]) -> str:
 
 def region_between(record: Record, inputs: Any, outputs: Any) -> Region:
     """All that the outputs need, back to the inputs. Where a path from the model's own inputs
-    goes around those, the tensor at which it joins is a further input."""
+    bypasses those, the tensor at which it joins is a further input."""
     starts = [] if inputs is None else _steps(record, inputs, "inputs")
     given = [value for step in starts for value in step.outputs]
     if outputs is None:

@@ -33,6 +33,8 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class Signature:
+    """What an extracted function takes and gives."""
+
     name: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]

@@ -55,6 +55,8 @@ class CapturedTensor:
 
 @dataclass(eq=False)
 class OpStatement:
+    """One op of a replay, in terms of variables."""
+
     step: Step  # in the user's trace
     func: Callable[..., Any]  # or the class of a custom autograd function
     arguments: Arguments  # with a variable for each tensor

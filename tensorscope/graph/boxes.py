@@ -21,8 +21,9 @@ _MAX_DEPTH = 100  # clusters below this depth join the one around them
 
 @dataclass(slots=True, eq=False)
 class Box:
-    """`kind` is "node", "input", "output", "cluster", or for a group "repeat", "unit" or "part".
+    """One rectangle of the drawing.
 
+    `kind` is "node", "input", "output", "cluster", or for a group "repeat", "unit" or "part".
     A leaf has a `node`. The cluster of a layer with one op is a leaf, and has both.
     """
 

@@ -29,6 +29,8 @@ class IncomingValue(NamedTuple):
 
 
 class Drawing:
+    """A graph as a tree of boxes, with its marks placed on them."""
+
     @collector_paused()
     def __init__(self, structure: Structure, marks: Sequence[Mark]) -> None:
         self.flat = inlined(structure)

@@ -16,6 +16,8 @@ from tensorscope.tracing.source import line_text, place
 
 @dataclass(frozen=True)
 class RunGraph:
+    """The graph of a run, and where its calls failed."""
+
     structure: Structure  # its node n is step n
     failed: Mapping[str, str]  # the cluster of each module's last call that did not return
 

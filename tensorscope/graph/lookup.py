@@ -8,6 +8,8 @@ from tensorscope.record.graph import Cluster, Node, Structure
 
 
 class LocatedNode(NamedTuple):
+    """A node, with the module and the subgraph that it lies in."""
+
     node: Node
     module: str
     subgraph: str  # `node/role`; empty at the top

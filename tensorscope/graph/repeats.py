@@ -8,6 +8,8 @@ _PERIODS_TRIED = 8  # at each place, which keeps the search linear
 
 
 class Repeat(NamedTuple):
+    """A pattern of `period` items that occurs `times` in a row."""
+
     start: int
     period: int
     times: int

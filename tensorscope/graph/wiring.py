@@ -7,7 +7,10 @@ from tensorscope.record.graph import Port, Structure
 
 
 class Edge(NamedTuple):
-    """Ends are nodes. An empty one is the outside; a subgraph's outside is the node that has it."""
+    """A value on its way between two nodes.
+
+    An empty end is the outside. A subgraph's outside is the node that has it.
+    """
 
     source: str
     target: str

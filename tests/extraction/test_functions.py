@@ -154,14 +154,14 @@ def test_tensors_made_inside_follow_the_device():
 
 def test_it_starts_from_the_buffers_of_the_call_and_draws_fresh_noise():
     model = noisy()
-    twin = copy.deepcopy(model)
+    copied = copy.deepcopy(model)
     trace = ts.trace(model, X)
     model.eval()
     for function in (trace.extract(), trace.extract(outputs=[-1])):
         torch.manual_seed(1)
         results = [function(X), function(X)]
         torch.manual_seed(1)
-        reference = copy.deepcopy(twin)
+        reference = copy.deepcopy(copied)
         same(results, [reference(X), reference(X)])
         assert any(x.equal(reference[1].running_var) for x in function.buffers())
 

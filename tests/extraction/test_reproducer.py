@@ -248,3 +248,12 @@ def test_a_saved_trace_has_no_model_to_run(tmp_path):
     for attempt in (saved.extract, lambda: saved.reproducer(tmp_path)):
         with pytest.raises(ts.ReplayError, match="holds no model"):
             attempt()
+
+
+def test_a_value_in_the_failing_line_keeps_its_precedence(tmp_path):
+    def forward(x, n=-1):
+        return [x.sum()][n**2 + n.bit_length()]
+
+    text, error = run_in_process(ts.trace(forward, X), tmp_path)
+    assert "(-1) ** 2 + (-1).bit_length()" in text
+    assert isinstance(error, IndexError)

@@ -136,7 +136,7 @@ def test_details_name_the_source_line_and_a_pattern_that_hooks_the_node():
 
 
 def test_locate_and_search():
-    answer = models.healthy().graph._explorer.answer
+    answer = explorer_of(models.healthy().graph).answer
     path = ["repeat:cluster:blocks.0", "cluster:blocks.1", "node:blocks.1:add"]
     for wanted in ({"step": 13, "node": None}, {"node": "blocks.1:add"}, {"id": path[-1]}):
         assert answer("locate", wanted) == {"path": path}

@@ -1,6 +1,7 @@
 """Nodes, edges, clusters and subgraphs, as the tables of a Graph show them."""
 
 import gc
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.api.graph import explorer_of
 from tests.graph import models
 
 
@@ -182,3 +184,22 @@ def test_changing_a_table_does_not_change_the_graph():
     nodes = graph.nodes
     nodes["op"] = "changed"
     assert graph.nodes["op"][0] == "embedding"
+
+
+def test_module_calls_nested_deeper_than_the_recursion_limit():
+    class Recursive(nn.Module):
+        def forward(self, x, depth):
+            return self(x + 1, depth - 1) if depth else x.log()
+
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(20 * limit)
+    try:
+        trace = ts.trace(Recursive(), torch.tensor([-1e6]), limit)
+    finally:
+        sys.setrecursionlimit(limit)
+    graph = trace.graph
+    assert graph.clusters["depth"].max() == limit
+    assert list(graph.neighbours(graph.clusters["name"].iloc[-1])["op"]) == ["add"]
+    assert ts.Graph.from_json(graph.to_json()) == graph
+    assert f"{limit + 1:,} nodes" in repr(graph)
+    assert explorer_of(graph).everything()["overview"]["findings"][0]["effect"]["id"]

@@ -112,9 +112,9 @@ def test_stepping_by_modules_and_nodes(both):
 
 def test_a_copy_of_the_model_has_its_own_weights(both):
     scope, original = both
-    twin = copy.deepcopy(scope.model).double()
-    nn.init.zeros_(twin.get_parameter("h.1.down.weight"))
-    assert not torch.allclose(twin(X.double())[0].float(), original.model(X))
+    copied = copy.deepcopy(scope.model).double()
+    nn.init.zeros_(copied.get_parameter("h.1.down.weight"))
+    assert not torch.allclose(copied(X.double())[0].float(), original.model(X))
     torch.testing.assert_close(scope.model(X)[0], original.model(X))
 
 
@@ -250,7 +250,7 @@ def test_clusters_that_a_tool_interleaved_run_as_one_call_each(tmp_path):
     ]
 
 
-class Twins(nn.Module):
+class TwoCalls(nn.Module):
     def __init__(self):
         super().__init__()
         self.block = Block()
@@ -260,5 +260,5 @@ class Twins(nn.Module):
 
 
 def test_a_module_that_was_called_twice_is_not_gathered_into_one_call(tmp_path):
-    torch.onnx.export(Twins(), (X, X + 1), tmp_path / "twins.onnx", dynamo=False)
-    assert list(ts.trace(tmp_path / "twins.onnx", X, X).modules.module).count("block") == 2
+    torch.onnx.export(TwoCalls(), (X, X + 1), tmp_path / "two_calls.onnx", dynamo=False)
+    assert list(ts.trace(tmp_path / "two_calls.onnx", X, X).modules.module).count("block") == 2

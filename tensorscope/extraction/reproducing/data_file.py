@@ -12,7 +12,7 @@ _SPARSE = {torch.sparse_coo: "", torch.sparse_csr: "_csr", torch.sparse_csc: "_c
 
 
 class DataFile:
-    """Safetensors holds dense, contiguous, real tensors that share no memory."""
+    """Collects a script's tensors, made dense, contiguous and real, as safetensors needs them."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, torch.Tensor] = {}

@@ -22,6 +22,8 @@ _DATA = (torch.Tensor, tuple, list, dict, int, float, str, type(None), torch.dty
 
 @dataclass(frozen=True)
 class FailingLine:
+    """The user's line that raised, with a placeholder for each value that it read."""
+
     tree: ast.AST
     values: dict[str, Any]  # by their placeholders in the tree
 

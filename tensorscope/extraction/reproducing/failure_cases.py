@@ -31,7 +31,7 @@ from tensorscope.tracing.tracer import Tracer
 
 @dataclass
 class FailureCase:
-    """The statements, and then at most one ending. With none, the last statement raises."""
+    """What shows a failure: statements, then at most one ending. With none, the last one raises."""
 
     statements: list[OpStatement]
     line: FailingLine | None = None  # an error in Python,
@@ -44,13 +44,13 @@ class FailureCase:
 def raising_op(replayer: Replayer, steps: Collection[int], failing: int) -> FailureCase:
     recorder = _FailingOpRecorder(replayer, {*steps, failing})
     with recorder.replaying(recorder.chosen, grad=False):
-        return recorder.taken()
+        return recorder.recorded_case()
 
 
 def raising_code(replayer: Replayer, steps: Collection[int], outermost: ModuleCall) -> FailureCase:
     recorder = _FailingCodeRecorder(replayer, steps)
     with recorder.replaying(steps, grad=False, calls=[outermost]):
-        return recorder.taken()
+        return recorder.recorded_case()
 
 
 def raising_body(error: BaseException) -> FailureCase:
@@ -77,7 +77,7 @@ def nonfinite_op(replayer: Replayer, steps: Collection[int], first: int) -> Fail
     recorder = _NonfiniteRecorder(replayer, steps)
     recorder.first = first
     with recorder.replaying(steps, grad=False):
-        return recorder.taken()
+        return recorder.recorded_case()
 
 
 def backward_of(
@@ -107,23 +107,23 @@ class _FailureRecorder(OpRecorder):
     opens_custom_functions = True
     case: FailureCase | None = None
 
-    def take(self, case: FailureCase) -> None:
+    def finish(self, case: FailureCase) -> None:
         self.case = case
         raise Stopped
 
-    def taken(self) -> FailureCase:
+    def recorded_case(self) -> FailureCase:
         if self.case is None:
             raise ReplayError("The model is not deterministic: on replay it did not fail.")
         return self.case
 
 
 class _FailingOpRecorder(_FailureRecorder):
-    """The op is not run: on a GPU, its failure can end the process's use of the device."""
+    """Stops before the failing op, which on a GPU could end the process's use of the device."""
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         super().op_starts(tracer, step, op, arguments)
         if self.pending is not None and self.pending.step.index == max(self.chosen):
-            self.take(FailureCase([*self.statements, self.pending]))
+            self.finish(FailureCase([*self.statements, self.pending]))
 
 
 class _FailingCodeRecorder(_FailureRecorder):
@@ -139,7 +139,7 @@ class _FailingCodeRecorder(_FailureRecorder):
             case.line = failing_line(frame, failure.site, freeze)
         else:
             case.call = failure.target, freeze(failure.arguments)
-        self.take(case)
+        self.finish(case)
 
 
 class _NonfiniteRecorder(_FailureRecorder):
@@ -151,7 +151,7 @@ class _NonfiniteRecorder(_FailureRecorder):
         if statement.step.index >= self.first:
             for variable, stats in zip(statement.makes, map(statistics, made), strict=True):
                 if stats and not stats.finite:
-                    self.take(FailureCase(self.statements, nonfinite=(variable, stats)))
+                    self.finish(FailureCase(self.statements, nonfinite=(variable, stats)))
 
 
 class _BackwardRecorder(OpRecorder):

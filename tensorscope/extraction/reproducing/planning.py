@@ -31,6 +31,8 @@ _BACKWARD = {NONFINITE_GRADIENT.code, BACKWARD_ERROR.code}
 
 @dataclass(frozen=True)
 class Reproducer:
+    """A script with its tensors, and how it has to fail."""
+
     files: GeneratedFiles
     failure: re.Pattern[str]  # for what it writes to stderr
 

@@ -11,6 +11,8 @@ REPEATED = "*"
 
 @dataclass(frozen=True)
 class ConstructorArgument:
+    """One argument of a constructor, as code."""
+
     name: str
     text: str
     default: str | None = None
@@ -19,6 +21,8 @@ class ConstructorArgument:
 
 @dataclass(frozen=True)
 class Constructor:
+    """A call such as `nn.Linear(4, 8)`, whose arguments can become a class's parameters."""
+
     callee: str
     arguments: tuple[ConstructorArgument, ...] = ()
     members: tuple["Constructor", ...] = ()
@@ -32,10 +36,10 @@ class Constructor:
         for member in self.members:
             yield from member.all_arguments()
 
-    def outline(self) -> object:
+    def form(self) -> object:
         """What is equal in two constructors that differ only in the values of arguments."""
         names = tuple(argument.name for argument in self.arguments)
-        return self.callee, self.fixed, names, tuple(member.outline() for member in self.members)
+        return self.callee, self.fixed, names, tuple(member.form() for member in self.members)
 
     def text(self, values: Iterator[str]) -> str:
         """The call, with `values` in place of those of `all_arguments`."""

@@ -23,7 +23,7 @@ def gather_clusters(model: ir.Model) -> None:
     if is_in_call_order(model) and _has_repeated_calls(model.graph, found):
         return
     for graph in list(graphs(model)):
-        needs = {node: list(_makers(node)) for node in graph}
+        needs = {node: list(_producers(node)) for node in graph}
         if (order := list(_gathered(list(graph), 0, found, needs))) != list(graph):
             graph.extend(order)
 
@@ -38,11 +38,11 @@ def _has_repeated_calls(graph: ir.Graph, found: Mapping[ir.Node, Origin]) -> boo
     return len(leaves) == len(set(leaves)) > len({call.module for call in leaves})
 
 
-def _makers(node: ir.Node) -> Iterator[ir.Node]:
+def _producers(node: ir.Node) -> Iterator[ir.Node]:
     yield from node.predecessors()
     for _, subgraph in subgraphs(node):
         for inner in subgraph:
-            yield from _makers(inner)
+            yield from _producers(inner)
 
 
 def _gathered(

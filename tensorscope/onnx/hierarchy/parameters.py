@@ -26,6 +26,8 @@ _ROLES = {
 
 @dataclass(frozen=True, slots=True)
 class Place:
+    """Where a stored tensor was in the original model."""
+
     path: str  # unique in the model; as in the original's state dict, where that can be known
     owner: str  # a module's path
     category: str  # "parameter", "buffer" or "constant"

@@ -23,6 +23,8 @@ _IN_TORCH = re.compile(r"-packages[/\\]torch[/\\]|^<")
 
 @dataclass(frozen=True, slots=True)
 class Origin:
+    """The module calls and the source line that a node came from."""
+
     calls: Calls = ()  # the module calls around the node, outermost first, without the root
     file: str = ""  # the innermost frame outside torch, on the machine that exported the model
     line: int | None = None

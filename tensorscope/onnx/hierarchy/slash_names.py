@@ -20,6 +20,8 @@ _TENSORFLOW_WRAPPERS = ("StatefulPartitionedCall", "PartitionedCall")
 
 
 class SlashNames:
+    """Reads module paths from node names, with what all of a file's names show."""
+
     def __init__(self, nodes: Sequence[ir.Node]) -> None:
         scoped = [(_parts(n.name), n) for n in nodes if n.name and n.name.startswith("/")]
         self._written = {parts for parts, _ in scoped}

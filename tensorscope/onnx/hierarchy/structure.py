@@ -39,7 +39,7 @@ def structure_of(model: ir.Model) -> Structure:
 
 
 class _StructureBuilder:
-    """It recurses once per level of nesting, which `read_model` has limited."""
+    """Builds a structure. It recurses once per level of nesting, which `read_model` has limited."""
 
     def __init__(self, model: ir.Model) -> None:
         self._functions = model.functions

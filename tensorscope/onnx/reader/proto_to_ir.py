@@ -17,7 +17,7 @@ _Kind = onnx.AttributeProto
 
 
 class SparseTensor(ir.LazyTensor):
-    """Made dense at each use. Its `parts` are the values and the indices."""
+    """A sparse tensor that is made dense at each use. Its `parts` are its values and indices."""
 
     def __init__(self, proto: onnx.SparseTensorProto) -> None:
         self.parts = [ir.serde.deserialize_tensor(part) for part in (proto.values, proto.indices)]

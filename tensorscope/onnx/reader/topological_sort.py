@@ -11,7 +11,7 @@ from tensorscope.onnx.graph_walk import Body, proto_bodies, proto_subgraphs
 from tensorscope.onnx.reader.text import text
 from tensorscope.record.notation import listed
 
-_INVALID = "The file is invalid: export it again, or mend the tool that edited it."
+_INVALID = "The file is invalid: export it again, or fix the tool that edited it."
 _GIVEN = -1  # in place of the defining node's index, for an input or an initializer
 
 

@@ -33,7 +33,9 @@ def example_inputs(inputs: Iterable[Input], sizes: Mapping[str, Any]) -> dict[st
     shapes = {name: _shape(declared, chosen) for name, declared in wanted.items()}
     # A length among the inputs, as in `input_lengths`, usually describes the first input.
     length = next((shape[1] for shape in shapes.values() if len(shape) > 1), 1)
-    return {x: _filled(x.lower(), wanted[x].type, shapes[x], length, generator) for x in wanted}
+    return {
+        x: _example_value(x.lower(), wanted[x].type, shapes[x], length, generator) for x in wanted
+    }
 
 
 def _shape(declared: Input, chosen: dict[str, Any]) -> list[int]:
@@ -43,14 +45,14 @@ def _shape(declared: Input, chosen: dict[str, Any]) -> list[int]:
         return [1]
     shape = []
     for axis, size in enumerate(declared.shape):
-        usual = _usual(str(size).lower(), axis, len(declared.shape))
+        usual = _default_size(str(size).lower(), axis, len(declared.shape))
         if isinstance(size, str):
             size = chosen.setdefault(size, usual)
         shape.append(int(size) if isinstance(size, Integral) else usual)
     return shape
 
 
-def _usual(name: str, axis: int, rank: int) -> int:
+def _default_size(name: str, axis: int, rank: int) -> int:
     if "past" in name and "+" not in name:  # an empty cache lets the mask be as long as the ids
         return 0
     if "batch" in name or (axis == 0 and not any(x in name for x in ("seq", "len"))):
@@ -60,12 +62,12 @@ def _usual(name: str, axis: int, rank: int) -> int:
     return _LENGTH
 
 
-def _filled(
+def _example_value(
     name: str, kind: ir.TypeProtocol | None, shape: list[int], length: int, seeded: torch.Generator
 ) -> Any:
     """Values that are safe for what such an input usually is."""
     if isinstance(kind, ir.SequenceType | ir.OptionalType):
-        member = _filled(name, kind.elem_type, shape, length, seeded)
+        member = _example_value(name, kind.elem_type, shape, length, seeded)
         return [member] if isinstance(kind, ir.SequenceType) else member
     dtype = torch_dtype(kind.dtype) if kind is not None and kind.dtype else torch.float32
     if "mask" in name:

@@ -48,8 +48,8 @@ class OnnxModule(MadeOfNodes):
         else:
             super().__setattr__(name, value)
 
-    def _get_name(self) -> str:
-        return self.original_name
+    def __repr__(self) -> str:
+        return self.original_name + super().__repr__().removeprefix(type(self).__name__)
 
 
 def assemble(model: ir.Model, generated: Generated, floats: torch.dtype | None) -> nn.Module:
@@ -66,7 +66,7 @@ def assemble(model: ir.Model, generated: Generated, floats: torch.dtype | None) 
     functions = split_by_module(forward, lines)
 
     namespace: dict[str, Any] = {"__name__": "generated"}
-    # Under a file name of their own, so that a step's line is its node's and not a helper's.
+    # Under a file name of their own, so that a step's line is its node's and not one of these.
     operators = ONNX_OPERATORS + generated.filename
     linecache.cache[operators] = linecache.cache[generated.filename]
     exec(compile(ast.Module(preamble, []), operators, "exec"), namespace)

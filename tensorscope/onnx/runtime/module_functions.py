@@ -22,7 +22,7 @@ _LOAD = ast.Load()
 
 @dataclass
 class ModuleFunctions:
-    """`.call(n, self, *inputs)` stands where the nth of `calls` was cut out."""
+    """The functions split off `forward`. `.call(n, self, *inputs)` stands for `calls[n]`."""
 
     calls: list[tuple[Calls, ast.FunctionDef]] = field(default_factory=list)
     nodes: list[tuple[str, str]] = field(default_factory=list)  # each one's module and name

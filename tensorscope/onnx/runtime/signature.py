@@ -19,6 +19,8 @@ _MAX_LISTED = 12
 
 @dataclass(frozen=True)
 class Input:
+    """One input, as the file declares it."""
+
     name: str
     type: ir.TypeProtocol | None
     shape: Shape  # of a sequence, that of its members

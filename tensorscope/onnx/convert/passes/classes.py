@@ -45,8 +45,8 @@ def group_into_classes(conversion: Conversion) -> None:
                 made[module] = ready
                 continue
             lines = list(_init(module, made))
-            outline = ((line.before, line.made_by.outline(), line.after) for line in lines)
-            alike.setdefault((module.kind, *module.methods, *outline), {})[module] = lines
+            form = ((line.before, line.made_by.form(), line.after) for line in lines)
+            alike.setdefault((module.kind, *module.methods, *form), {})[module] = lines
         for inits in alike.values():
             first = next(iter(inits))
             name = "Model" if first is root else _class_name(first, names)

@@ -53,7 +53,7 @@ def _names(method: Method, given: Mapping[Symbol, str], conversion: Conversion) 
 
 
 class _MethodNamer:
-    """A name is used again once its value has been read for the last time."""
+    """Names one method's variables. A name is free again after its value's last read."""
 
     def __init__(self, conversion: Conversion, body: Sequence[Statement | CodeBlock]) -> None:
         self.of: dict[int, str] = {}

@@ -14,7 +14,7 @@ _Made = TypeVar("_Made", bound=Symbol)
 
 @dataclass
 class ModelFacts:
-    """What has been written so far."""
+    """What patterns know about the whole model."""
 
     exact_dim_names: bool
     """Axes with one name are sure to have one size. Only torch.export proves that."""
