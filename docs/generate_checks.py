@@ -33,8 +33,8 @@ FAMILIES = {
     "Losses": "losses class_losses",
     "NaN, inf and gradients": "numerics gradients",
     "Silent bugs": "silent probing",
-    "ONNX files": "standard",
-    "Memory and CUDA": "memory device_asserts",
+    "ONNX files": "onnx_spec",
+    "Memory and CUDA": "crashes device_asserts",
 }
 
 

@@ -38,3 +38,8 @@ def add_rule(function: UserRule, targets: Sequence[Target], code: str | None) ->
     _ADDED[code] = judge
     for target in targets:
         RULES[target].append(judge)
+
+
+def user_code(rule: Rule) -> str:
+    """The code under which a user added this rule; "" for a built-in one."""
+    return next((code for code, added in _ADDED.items() if added is rule), "")

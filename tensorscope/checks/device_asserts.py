@@ -12,6 +12,7 @@ import torch
 
 from tensorscope.checks import rules as rules
 from tensorscope.checks.catalog import Violation, define
+from tensorscope.checks.guard import guarded
 from tensorscope.checks.registry import Call, apply, op_call, rules_for
 from tensorscope.checks.rules.class_losses import CLASS_RANGE
 from tensorscope.checks.rules.conditions import INDEX_RANGE
@@ -19,10 +20,12 @@ from tensorscope.checks.rules.losses import VALUE_RANGE
 from tensorscope.checks.rules.masked_selection import SOURCE_COUNT
 from tensorscope.checks.rules.placement import one_device
 from tensorscope.checks.rules.sampling import WEIGHTS
-from tensorscope.record.steps import Step
+from tensorscope.record.exceptions import message_of
+from tensorscope.record.steps import Record, Step
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.internals import no_torch_function, unobserved
 from tensorscope.torch_compat.nesting import mapped
+from tensorscope.torch_compat.patches import running
 from tensorscope.tracing import tracer
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.observer import Arguments
@@ -52,18 +55,18 @@ def forestall(step: Step, arguments: Arguments) -> None:
         return
     if (getattr(step.func, "__module__", None) or "torch") not in _TORCHS_OWN:
         return
-    with no_torch_function(), unobserved(), torch.no_grad():
-        try:
-            violation = _violation(step.func, arguments)
-        except Exception:  # under vmap, say. What cannot be judged is left to torch
-            return
+    violation = None
+    record = running.tracer.record if running.tracer else Record()
+    check = f"The check of {step.op} before its kernel"
+    with guarded(record, check), no_torch_function(), unobserved(), torch.no_grad():
+        violation = _violation(step.func, arguments)
     if violation is not None:
         raise OutOfRangeError(f"{step.op}: {violation.details}")
 
 
 def fatal_error(error: BaseException) -> Violation | None:
     """For a kernel that nothing forestalled."""
-    kind = next((text for text in _FATAL if text in str(error)), None)
+    kind = next((text for text in _FATAL if text in message_of(error)), None)
     if kind is None or not isinstance(error, RuntimeError):
         return None
     return DEVICE_ASSERT(
@@ -91,6 +94,8 @@ def _violation(func: Callable[..., Any], arguments: Arguments) -> Violation | No
     )
     if is_wrapped or cuda.is_capturing() or any(one_device(call.op, operands)):
         return None
+    if not all(x.is_readable for x in operands):
+        return None  # under vmap, say. What cannot be judged is left to torch
     call = _as_the_kernel_reads(op_call(func, arguments, describe, {}))  # unnamed again
     found = (x for function in rules_for(call) for x in apply(function, call) or ())
     violation = next((x for x in found if x.check in _ASSERTED), None)

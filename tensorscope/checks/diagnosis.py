@@ -6,11 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorscope.checks.catalog import CHECKS
+from tensorscope.checks.consequences import without_consequences
+from tensorscope.checks.gradients import NONFINITE_GRADIENT
+from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.wording import step_phrase
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.checks.numerics.verdicts import numerical_findings
 from tensorscope.checks.numerics.wording import NONFINITE, NONFINITE_SOURCE
-from tensorscope.checks.rules.placement import META_TENSOR
 from tensorscope.checks.silent.detectors import silent_findings
 from tensorscope.errors import UsageError
 from tensorscope.hooks.patterns import Selector
@@ -50,6 +52,11 @@ class Exemption:
 
 @dataclass
 class Diagnosis:
+    """The findings of one run. Those that need its finished record are made on first use.
+
+    That can add gaps to the record, so ask for the findings before reading those.
+    """
+
     replayer: Replayer
     tracker: NonfiniteTracker
     exemptions: Sequence[Exemption]  # the scope's own list, so later ones apply too
@@ -60,15 +67,18 @@ class Diagnosis:
 
     def findings(self) -> list[Finding]:
         """Errors first. Among those the crash comes first, and the rest in order of steps."""
+        record = self.replayer.record
         rest = [*self._read_from_record, *self.observed]
         rest.sort(key=lambda found: -1 if found.step is None else found.step)
-        # Once the output is NaN, so is every gradient, and that is no news.
-        nonfinite = [x for x in rest if x.check in (NONFINITE.code, NONFINITE_SOURCE.code)]
-        if all(x.op == "grad" for x in nonfinite):  # those only saw a bad gradient being read
-            named = self.gradients.findings if self.gradients else []
-            if closer := named or self.tracker.audit.findings(self.replayer.record):
-                rest = [x for x in rest if x not in nonfinite] + closer
-        crash = [self._with_nonfinite_cause(found, nonfinite) for found in self.crash]
+        gradients = self.gradients.findings if self.gradients else []
+        crash, rest = self.crash, [*rest, *gradients]
+        with guarded(record, "The check of `.grad`"):
+            if all(found.check != NONFINITE_GRADIENT.code for found in gradients):
+                rest += self.tracker.audit.findings(record)  # which cannot name the op
+        with guarded(record, "The search for findings that explain others"):
+            rest = without_consequences(rest, record)
+            nonfinite = [x for x in rest if x.check in (NONFINITE.code, NONFINITE_SOURCE.code)]
+            crash = [self._with_nonfinite_cause(found, nonfinite) for found in crash]
         shown = [x for x in (*crash, *rest) if not any(rule.covers(x) for rule in self.exemptions)]
         return sorted(shown, key=lambda found: found.severity != "error")
 
@@ -95,12 +105,10 @@ class Diagnosis:
         record = self.replayer.record
         suspicious = any(found.check in _MAY_COME_FROM_NAN for found in self.crash)
         findings: list[Finding] = []
-        try:
+        with guarded(record, "The check for silent bugs"):
             findings += silent_findings(record, self.replayer.names)
-            # What a meta weight leaves is old memory, and any NaN in that is chance.
-            if not any(found.check == META_TENSOR.code for found in findings):
-                findings += numerical_findings(self.tracker, self.replayer, suspicious)
+        with guarded(record, "The NaN check"):
+            findings += numerical_findings(self.tracker, self.replayer, suspicious)
+        with guarded(record, "The check of the model's file"):
             findings += self.inspect(record)
-        except Exception as bug:  # it must not stand between the user and the rest
-            record.note(f"Tensorscope failed while checking the run: {bug!r}")
         return findings

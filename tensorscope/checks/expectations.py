@@ -8,16 +8,18 @@ from types import EllipsisType
 import torch
 
 from tensorscope.checks.catalog import Violation, define
-from tensorscope.checks.lineage.search import find_cause
-from tensorscope.checks.located import finding
+from tensorscope.checks.guard import guarded
+from tensorscope.checks.lineage.search import SearchCache, find_cause
+from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
+from tensorscope.checks.numerics.op_context import bad
 from tensorscope.checks.numerics.verdicts import nonfinite_cause
 from tensorscope.checks.operands import Dtype, Operand, Rank, Size, Values
 from tensorscope.checks.rules.conditions import first_outside
 from tensorscope.errors import UsageError
-from tensorscope.record.findings import Finding
+from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import dtype_text, nonfinite_text, number_text, shape_text
-from tensorscope.record.steps import NOWHERE, ModuleCall
+from tensorscope.record.steps import Gap, ModuleCall, Record, Statistics, Value
 from tensorscope.torch_compat.internals import no_torch_function
 from tensorscope.tracing.statistics import first_position, statistics
 from tensorscope.tracing.tracer import Tracer
@@ -81,6 +83,9 @@ class Inspector:
         self._sizes: dict[str, tuple[int, str]] = {}
         self._outermost: ModuleCall | None = None
         self._found: dict[object, Finding] = {}
+        self._gaps: dict[object, Gap] = {}
+        self._cache: SearchCache = {}
+        self._shown: set[Value] = set()  # the non-finite values that are in some finding's chain
 
     @property
     def findings(self) -> list[Finding]:
@@ -89,52 +94,61 @@ class Inspector:
     def inspect(
         self, tracer: Tracer, expected: Expectation, name: str, tensor: torch.Tensor
     ) -> None:
+        """Hold one tensor to an expectation. Each condition fails once for each hook point.
+
+        Args:
+            tracer: The running trace. Its record gets a gap for what cannot be checked.
+            expected: The conditions.
+            name: The hook point.
+            tensor: What passes through it.
+        """
         outermost = tracer.current.stack()[0] if tracer.current else self._outermost
         if outermost is not self._outermost:
-            self._outermost, self._sizes = outermost, {}
+            self._outermost, self._sizes, self._cache = outermost, {}, {}
         record = tracer.record
-        with no_torch_function():
+        with guarded(record, "The check of an expectation"), no_torch_function():
             operand = Operand(name or "output", tracer.flow.read(tensor), tensor)
-            for index, violation in enumerate(self._violations(expected, operand)):
-                key = (expected, name, violation.check, index)
-                if key in self._found:
-                    continue
-                step = None if operand.value.step is None else record.steps[operand.value.step]
-                cause = find_cause(violation.suspects, record, None, len(record.steps) - 1)
-                if violation.check is EXPECTED_FINITE:
-                    cause = nonfinite_cause(self._tracker, operand.value)
-                self._found[key] = replace(
-                    finding(violation, [operand], cause),
-                    step=operand.value.step,
-                    op=step.op if step else "",
-                    module=name.partition(":")[0],
-                    site=step.site if step else NOWHERE,
-                )
+            for index, violation in enumerate(self._violations(expected, operand, record)):
+                if (key := (expected, name, violation.check, index)) not in self._found:
+                    found = finding(violation, [operand], self._cause(violation, operand, record))
+                    if operand.value.step is not None:
+                        found = at_step(found, record.steps[operand.value.step])
+                    self._found[key] = replace(found, module=name.partition(":")[0])
 
-    def _violations(self, expected: Expectation, x: Operand) -> Iterator[Violation]:
-        if expected.shape is not None and x.value.shape is not None:
+    def _cause(self, violation: Violation, x: Operand, record: Record) -> Cause:
+        if violation.check is EXPECTED_FINITE:
+            return nonfinite_cause(self._tracker, x.value, self._shown)
+        return find_cause(violation.suspects, record, None, len(record.steps) - 1, self._cache)
+
+    def _violations(self, expected: Expectation, x: Operand, record: Record) -> Iterator[Violation]:
+        if expected.shape is not None and x.value.shape is None:
+            self._skip(record, expected, "shape", f"{x} is a nested tensor")
+        elif expected.shape is not None:
             yield from self._shape(expected.shape, x)
         if expected.dtype not in (None, x.dtype) and expected.dtype is not None:
             wanted = dtype_text(expected.dtype)
             yield EXPECTED_DTYPE(f"{x.is_dtype}; expected {wanted}.", Dtype(x, expected.dtype))
         if not expected.finite and expected.range is None:
             return
-        stats = statistics(x.tensor)
-        if stats is None:
+        if not x.is_readable or (stats := statistics(x.tensor)) is None:
+            self._skip(record, expected, "values", f"the elements of {x} cannot be read")
             return
-        readable = (
-            x.value.stride is not None and not x.dtype.is_complex and not x.tensor.is_quantized
-        )
+        is_dense = x.value.stride is not None and not x.tensor.is_quantized
         if expected.finite and not stats.finite:
-            where = first_position(~x.tensor.isfinite()) if readable else ()
+            where = (
+                first_position(bad(x.elements, "nan") | bad(x.elements, "inf")) if is_dense else ()
+            )
             first = f", the first at {shape_text(where)}" if where else ""
             yield EXPECTED_FINITE(f"{x} has {nonfinite_text(stats)}{first}.")
-        if expected.range is not None and readable:
-            low, high = expected.range
-            suspicious = stats.min < low or stats.max > high or not stats.finite
-            if suspicious and (found := first_outside(x, low, high)):
-                span = f"{number_text(low)} to {number_text(high)}"
-                yield EXPECTED_RANGE(f"{found}; expected {span}.", Values(x, low, high))
+        if expected.range is not None and x.dtype.is_complex:
+            self._skip(record, expected, "range", f"{x} is complex")
+        elif expected.range is not None:
+            yield from _outside_range(x, stats, *expected.range, is_dense)
+
+    def _skip(self, record: Record, expected: Expectation, what: str, reason: str) -> None:
+        """One gap for each condition, however many hook points it has."""
+        text = f"An expectation of the {what} was not checked: {reason}."
+        record.add_gap(self._gaps.setdefault((expected, what), Gap("skipped", text)))
 
     def _shape(self, shape: tuple[Extent, ...], x: Operand) -> Iterator[Violation]:
         against = f"{x.is_shape}; expected {shape_text(['...' if s is ... else s for s in shape])}"
@@ -153,3 +167,19 @@ class Inspector:
             if isinstance(size, int) and size not in (-1, actual):
                 details = f"{against}: axis {axis} is {actual}, not {size}{why}."
                 yield EXPECTED_SHAPE(details, Size(x, axis, size))
+
+
+def _outside_range(
+    x: Operand, stats: Statistics, low: float, high: float, is_dense: bool
+) -> Iterator[Violation]:
+    if not (stats.min < low or stats.max > high or not stats.finite):
+        return
+    span = f"expected {number_text(low)} to {number_text(high)}"
+    if is_dense:
+        if found := first_outside(x, low, high):
+            yield EXPECTED_RANGE(f"{found}; {span}.", Values(x, low, high))
+    elif stats.min < low or stats.max > high:
+        extreme = stats.min if stats.min < low else stats.max
+        yield EXPECTED_RANGE(f"{x} reaches {number_text(extreme)}; {span}.")
+    elif stats.nan or (math.isfinite(low) and math.isfinite(high)):
+        yield EXPECTED_RANGE(f"{x} has {nonfinite_text(stats)}; {span}.")

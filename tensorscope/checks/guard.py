@@ -1,8 +1,7 @@
 """Keeps a check that crashes from stopping the others, or from reading as "no findings"."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import dataclass
 
 from tensorscope.record.exceptions import add_note, message_of
 from tensorscope.record.notation import shortened
@@ -11,24 +10,32 @@ from tensorscope.record.steps import Gap, Record
 _RAISED_UNDER_PYTEST = "One of Tensorscope's checks crashed. Outside pytest the run would go on."
 
 
-@contextmanager
-def guarded(record: Record, check: str) -> Iterator[None]:
-    """Run a check. If it raises, the record gets a gap and the code after the block goes on.
+@dataclass(slots=True)
+class guarded:
+    """A context manager for a check. If that raises, the record gets a gap and the code goes on.
 
     Under pytest the error is raised, so that no test passes on a check that did not finish.
 
-    Args:
+    Attributes:
         record: The run that is being checked.
         check: The subject of the gap's sentence, such as "The NaN check".
     """
-    try:
-        yield
-    except Exception as error:
-        add_crash(record, check, error)
-        if "PYTEST_CURRENT_TEST" in os.environ:
-            if not is_check_crash(error):
-                add_note(error, _RAISED_UNDER_PYTEST)
-            raise
+
+    record: Record
+    check: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        add_crash(self.record, self.check, error)
+        if "PYTEST_CURRENT_TEST" not in os.environ:
+            return True
+        if not is_check_crash(error):
+            add_note(error, _RAISED_UNDER_PYTEST)
+        return False
 
 
 def add_crash(record: Record, check: str, error: Exception) -> None:

@@ -8,6 +8,11 @@ import torch
 
 from tensorscope.record.notation import dtype_text, number_text, shape_text
 from tensorscope.record.steps import Value
+from tensorscope.tracing.statistics import is_readable
+
+
+class UnreadableError(Exception):
+    """Ends a rule that needs elements which are not there. What it has yielded stands."""
 
 
 def element_text(element: float) -> str:
@@ -22,10 +27,22 @@ class Operand:
 
     name: str
     value: Value
-    tensor: torch.Tensor  # for rules that read elements; it may be on the meta device
+    tensor: torch.Tensor  # for its flags and strides; read it only through `elements`
 
     def __str__(self) -> str:
         return f"`{self.name}`"
+
+    @property
+    def is_readable(self) -> bool:
+        """False for a meta tensor, one whose storage was freed, and one under vmap."""
+        return is_readable(self.tensor) and torch.func.debug_unwrap(self.tensor) is self.tensor
+
+    @property
+    def elements(self) -> torch.Tensor:
+        """The tensor, for reading. Raises `UnreadableError` unless it `is_readable`."""
+        if not self.is_readable:
+            raise UnreadableError(f"The elements of {self} cannot be read.")
+        return self.tensor.detach()
 
     @property
     def shape(self) -> tuple[int, ...]:

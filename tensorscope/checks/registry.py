@@ -18,6 +18,7 @@ import inspect
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -25,7 +26,7 @@ import torch
 
 from tensorscope.checks.catalog import Violation
 from tensorscope.checks.crashes.non_tensor_args import Impostor, not_a_tensor
-from tensorscope.checks.operands import Operand
+from tensorscope.checks.operands import Operand, UnreadableError
 from tensorscope.record.steps import Value
 from tensorscope.tracing.observer import Arguments
 from tensorscope.tracing.ops import Op, identify
@@ -149,7 +150,11 @@ def apply(function: Rule, call: Call) -> list[Violation] | None:
             wrong.append(not_a_tensor(name, argument))
     if any(operand.value.shape is None for operand in call.operands.values()):
         return None  # the rules know nothing of ragged tensors
-    return [_spelled(found, call) for found in wrong or function(*bound.args, **bound.kwargs)]
+    violations = []
+    with suppress(UnreadableError):
+        for found in wrong or function(*bound.args, **bound.kwargs):
+            violations.append(_spelled(found, call))
+    return violations
 
 
 def apply_general(call: Call) -> list[Violation]:

@@ -14,6 +14,7 @@ import tensorscope as ts
 from tensorscope.api.graph import explorer_of
 from tensorscope.api.trace import run_of
 from tensorscope.torch_compat.nesting import main_tensors, mapped, tensors_in
+from tests.checks.sketches import gaps
 from tests.saved.sameness import assert_same_views, reopened
 
 
@@ -68,7 +69,9 @@ def assert_same_state(model, other):
 
 
 def assert_healthy(trace):
+    """No finding, and no check that crashed or was skipped."""
     assert trace.findings.empty, trace.report()
+    assert not gaps(trace), trace.report()
 
 
 def assert_true_findings(trace, results):
@@ -78,6 +81,7 @@ def assert_true_findings(trace, results):
     else:
         checks = trace.findings["check"]
         assert len(checks) > 0
+        assert not gaps(trace, "crashed"), trace.report()
         assert checks.str.startswith("nonfinite").all(), trace.report()
 
 

@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from tensorscope.api.trace import run_of
+
 
 class Net(nn.Module):
     """`body(self, *args)` is the forward pass. A plain tensor among the members is a buffer."""
@@ -31,5 +33,12 @@ def spoilt(tensor, index, number):
 
 def verdicts(trace):
     """Each finding as "check op", with its origin if it has one."""
-    assert not [note for note in trace.notes if "failed" in note]
+    assert not gaps(trace, "crashed")
     return [f"{x.check} {x.op} {x.origin}".strip() for x in trace.findings.itertuples()]
+
+
+def gaps(trace, *kinds):
+    """The texts of what was not checked, of these kinds or of all."""
+    run = run_of(trace)
+    run.findings()
+    return [gap.text for gap in run.record.gaps if not kinds or gap.kind in kinds]

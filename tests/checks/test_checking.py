@@ -113,7 +113,7 @@ def test_a_rule_that_raises_hides_neither_the_error_nor_the_other_rules():
     trace = ts.trace(torch.matmul, torch.ones(2, 3), torch.ones(2, 3))
     assert list(trace.findings.check) == ["matmul-inner-size"]
     assert isinstance(trace.error, RuntimeError)
-    assert "ZeroDivisionError" in trace.report()
+    assert "Your rule broken crashed with ZeroDivisionError" in trace.report()
 
 
 def test_misuse_of_the_decorator():

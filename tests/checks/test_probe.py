@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorscope as ts
-from tensorscope.api.trace import run_of
-from tests.checks.sketches import Net, noise, verdicts
+from tests.checks.sketches import Net, gaps, noise, verdicts
 
 X = noise(3, 5, 4)
 IDS = torch.tensor([[1, 2, 3, 4, 5], [6, 7, 8, 0, 0], [9, 1, 0, 0, 0]])
@@ -197,9 +196,7 @@ def test_the_model_inputs_and_generator_are_left_alone():
 def skipped(body, *args, **options):
     """The findings, and the texts of the gaps."""
     trace = ts.load(model(body)).probe(*args, **options)
-    gaps = run_of(trace).record.gaps
-    assert {gap.kind for gap in gaps} <= {"skipped"}
-    return verdicts(trace), " ".join(gap.text for gap in gaps)
+    return verdicts(trace), " ".join(gaps(trace))
 
 
 def only_the_example(m, x):
@@ -231,9 +228,9 @@ def unseeded(x):
     ],
 )
 def test_an_experiment_that_could_not_be_made_is_a_gap(body, x, reason):
-    findings, gaps = skipped(body, x)
+    findings, texts = skipped(body, x)
     assert findings == []
-    assert reason in gaps
+    assert reason in texts
 
 
 def test_a_whole_probe_has_no_gap():
@@ -241,9 +238,9 @@ def test_a_whole_probe_has_no_gap():
 
 
 def test_an_unseeded_output_does_not_keep_the_others_from_being_probed():
-    findings, gaps = skipped(lambda m, x: (unseeded(x), x.softmax(0)), X)
+    findings, texts = skipped(lambda m, x: (unseeded(x), x.softmax(0)), X)
     assert findings == ["not-repeatable tensor", "batch-leak softmax"]
-    assert "skipped output 0: it differs between runs even from one seed" in gaps
+    assert "skipped output 0: it differs between runs even from one seed" in texts
 
 
 def test_a_complex_output_is_probed():
@@ -256,3 +253,9 @@ def test_a_table_that_only_the_first_run_computes_is_not_blamed():
     assert probed(lambda m, x: x.sum(0) * table() + x, X) == ["batch-leak sum"]
     table.cache_clear()
     assert probed(lambda m, x: table() * x.sum(0) + x, X) == ["batch-leak sum"]
+
+
+def test_an_output_that_is_all_nan_shows_no_leak_and_says_so():
+    findings, texts = skipped(lambda m, x: (-x.softmax(0)).sqrt(), X)
+    assert findings == ["nonfinite sqrt"]
+    assert "skipped the output: it has no finite value" in texts

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tensorscope.checks.catalog import Violation
 from tensorscope.checks.operands import Operand
 from tensorscope.checks.rules.conditions import axes_exist, broadcast_together, same_dtype
+from tensorscope.record.exceptions import message_of
 
 _BROADCAST = re.compile(r"size of tensor a \((\d+)\) must match the size of tensor b \((\d+)\)")
 _AXIS = re.compile(r"Dimension out of range \(expected .*, (\d+)\], but got (-?\d+)\)")
@@ -14,7 +15,7 @@ _DTYPE = re.compile(r"same (dtype|scalar type|type)|expected scalar type", re.IG
 
 def common_refusal(error: BaseException, operands: Sequence[Operand]) -> list[Violation]:
     """A composite may have raised over a tensor of its own, so the operands must bear it out."""
-    message = str(error)
+    message = message_of(error)
     if any(x.value.shape is None for x in operands):
         return []
     if sizes := _BROADCAST.search(message):

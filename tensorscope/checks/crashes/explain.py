@@ -1,6 +1,5 @@
 """Turns the error that ended a run into findings."""
 
-import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -15,13 +14,16 @@ from tensorscope.checks.crashes.common_errors import common_refusal
 from tensorscope.checks.crashes.non_tensor_args import Impostor, cause_of
 from tensorscope.checks.crashes.out_of_memory import is_out_of_memory, out_of_memory
 from tensorscope.checks.crashes.shape_reads import misread_shape
+from tensorscope.checks.custom import user_code
 from tensorscope.checks.device_asserts import fatal_error
+from tensorscope.checks.guard import add_crash, guarded, is_check_crash
 from tensorscope.checks.lineage.search import find_cause
 from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.operand_names import Spelling, spell_module_call, spell_step
 from tensorscope.checks.operands import Operand
-from tensorscope.checks.registry import Call, apply, apply_general, op_call, rules_for
-from tensorscope.record.findings import Finding
+from tensorscope.checks.registry import EVERY_OP, RULES, Call, apply, op_call, rules_for
+from tensorscope.record.exceptions import message_of
+from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import dtype_text, listed, shortened
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
 from tensorscope.tracing.dataflow import Dataflow, describe
@@ -29,18 +31,27 @@ from tensorscope.tracing.failure import Failure
 
 
 def explain(failure: Failure, record: Record, flow: Dataflow) -> list[Finding]:
-    """At least one finding, whatever the error. A bug in a rule never hides it."""
-    try:
-        with failure.modes.entered():  # some rules read the grad mode or autocast
-            if failure.step is not None:
-                return _explain_step(failure, failure.step, record, flow)
-            return _explain_call(failure, record, flow)
-    except Exception as bug:
-        record.note(f"Tensorscope failed while explaining the error: {bug!r}")
-        bare = finding(_unexplained(failure.error, []))
+    """Say why a run raised. A check that crashes never hides the error.
+
+    Args:
+        failure: The error, with the step or call that raised it.
+        record: The run's record, which gets a gap for each check that crashes.
+        flow: The run's dataflow, while the failing call's tensors are still alive.
+
+    Returns:
+        At least one finding, whatever the error.
+    """
+    if is_check_crash(failure.error):
+        raise failure.error
+    # Some rules read the grad mode or autocast.
+    with guarded(record, "The explanation of the error"), failure.modes.entered():
         if failure.step is not None:
-            return [at_step(bare, failure.step)]
-        return [replace(bare, module=failure.call.path if failure.call else "", site=failure.site)]
+            return _explain_step(failure, failure.step, record, flow)
+        return _explain_call(failure, record, flow)
+    bare = finding(_unexplained(failure.error, []))
+    if failure.step is not None:
+        return [at_step(bare, failure.step)]
+    return [replace(bare, module=failure.call.path if failure.call else "", site=failure.site)]
 
 
 def _explain_step(failure: Failure, step: Step, record: Record, flow: Dataflow) -> list[Finding]:
@@ -99,7 +110,10 @@ def _findings(
         if not record.complete:
             yield finding(violation, operands)
         elif isinstance(violation, Impostor):
-            yield finding(violation, cause=cause_of(violation, record, flow, now))
+            cause = Cause()
+            with guarded(record, "The search for the cause"):
+                cause = cause_of(violation, record, flow, now)
+            yield finding(violation, cause=cause)
         else:
             cause = find_cause(violation.suspects, record, failure.step, now)
             yield finding(violation, operands, cause)
@@ -128,19 +142,24 @@ def _paired(template: Any, live: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _judge(call: Call, record: Record) -> list[Violation]:
-    judges: list[Callable[[Call], list[Violation] | None]]
-    judges = [functools.partial(apply, function) for function in rules_for(call)]
     violations: list[Violation] = []
-    for judge in judges if call.module is not None else [*judges, apply_general]:
-        try:
-            violations += judge(call) or []
-        except Exception as bug:
-            record.note(f"A rule for {call.op} failed: {bug!r}")
+    for function in rules_for(call):
+        if code := user_code(function):
+            try:
+                violations += apply(function, call) or []
+            except Exception as error:  # the user's own bug, which must not fail their tests
+                add_crash(record, f"Your rule {code}", error)
+        else:
+            with guarded(record, f"A rule for {call.op}"):
+                violations += apply(function, call) or []
+    for function in RULES[EVERY_OP] if call.module is None else ():
+        with guarded(record, f"A rule for {call.op}"):
+            violations += function(call.op, call.all_operands())
     return violations
 
 
 def _unexplained(error: BaseException, operands: list[Operand]) -> Violation:
-    lines = str(error).strip().splitlines() or [""]
+    lines = message_of(error).strip().splitlines() or [""]
     # TorchScript puts a whole traceback in the message, and the reason last.
     message = lines[-1] if "TorchScript" in lines[0] else " ".join(lines)
     details = shortened(f"{type(error).__name__}: {message}", 400).replace("`", "'").rstrip(": .")

@@ -11,6 +11,7 @@ from tensorscope.checks.catalog import define
 from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
 from tensorscope.checks.located import finding
 from tensorscope.checks.operands import Operand
+from tensorscope.record.exceptions import message_of
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.memory import memory_of
 from tensorscope.record.notation import bytes_text, dtype_text, listed, shape_text
@@ -42,7 +43,7 @@ class Block:
 def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
-    return isinstance(error, RuntimeError) and bool(_MESSAGE.search(str(error)))
+    return isinstance(error, RuntimeError) and bool(_MESSAGE.search(message_of(error)))
 
 
 def out_of_memory(
@@ -121,9 +122,9 @@ def _storage_size(tensor: torch.Tensor) -> int:
 def _device(
     error: BaseException, blocks: Sequence[Block], operands: Sequence[Operand]
 ) -> torch.device:
-    if isinstance(error, MemoryError) or "CPUAllocator" in str(error):
+    if isinstance(error, MemoryError) or "CPUAllocator" in message_of(error):
         return torch.device("cpu")
-    named = _GPU.search(str(error))
+    named = _GPU.search(message_of(error))
     if named and int(named[1]) < torch.cuda.device_count():
         return torch.device("cuda", int(named[1]))
     in_use = [x.device for x in operands] + [x.value.device for x in blocks]
@@ -131,7 +132,7 @@ def _device(
 
 
 def _size(pattern: re.Pattern[str], error: BaseException) -> float | None:
-    found = pattern.search(str(error))
+    found = pattern.search(message_of(error))
     return None if found is None else float(found[1]) * (1 << 10 * "bKMGTPE".index(found[2][0]))
 
 

@@ -11,6 +11,7 @@ from tensorscope.checks.catalog import NOT_A_TENSOR, Violation
 from tensorscope.checks.crashes.non_tensor_args import Returned, not_a_tensor
 from tensorscope.checks.operand_names import text
 from tensorscope.checks.rules.joining import TENSOR_LIST
+from tensorscope.record.exceptions import message_of
 from tensorscope.tracing.failure import Failure
 from tensorscope.tracing.source import expression
 
@@ -65,10 +66,10 @@ def in_expression(failure: Failure) -> Violation | None:
         holds_tensors = error.obj is None or isinstance(error.obj, tuple | list | dict)
         if holds_tensors and error.name == node.attr and hasattr(torch.Tensor, node.attr):
             return not_a_tensor(text(node.value), error.obj)
-    if isinstance(node, ast.Call) and node.args and _NO_LIST.match(str(error)):
+    if isinstance(node, ast.Call) and node.args and _NO_LIST.match(message_of(error)):
         details = f"`{text(node.args[0])}` is a single tensor; expected a list or tuple of them."
         return TENSOR_LIST(details, hint="Put the tensors in one list, as in `[a, b]`.")
-    if not isinstance(error, TypeError) or not (found := _culprit(node, str(error))):
+    if not isinstance(error, TypeError) or not (found := _culprit(node, message_of(error))):
         return None
     culprit, kind = found
     variables = failure.frame.f_locals if failure.frame else {}
@@ -87,11 +88,13 @@ def attempted_op(failure: Failure) -> str:
     """The op that the user's expression was about to be, or "" if it was none."""
     error = failure.error
     match expression(failure.raised_at):
-        case ast.Subscript() if _SUBSCRIPTED.match(str(error)):
+        case ast.Subscript() if _SUBSCRIPTED.match(message_of(error)):
             return "getitem"
-        case ast.BinOp(op=operator) if re.search("Tensor|Parameter", str(error)):
+        case ast.BinOp(op=operator) if re.search("Tensor|Parameter", message_of(error)):
             return _OPERATORS.get(type(operator), "")
-        case ast.AugAssign(op=operator) if "Tensor" in str(error) and type(operator) in _OPERATORS:
+        case ast.AugAssign(op=operator) if (
+            "Tensor" in message_of(error) and type(operator) in _OPERATORS
+        ):
             return _OPERATORS[type(operator)] + "_"
         case ast.Call(ast.Attribute(attr=name) | ast.Name(id=name)) if isinstance(error, TypeError):
             owners = (torch, torch.Tensor, torch.nn.functional)

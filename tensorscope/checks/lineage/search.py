@@ -6,12 +6,13 @@ that set the offending property, which beats an origin. An input beats the model
 
 import heapq
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import torch
 
+from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.axes import WINDOWED
 from tensorscope.checks.lineage.clues import Clue, Move, shape_of
 from tensorscope.checks.lineage.elements import follow_element, may_hold
@@ -21,6 +22,11 @@ from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
 from tensorscope.checks.operands import Suspect
 from tensorscope.record.findings import Cause, Link
 from tensorscope.record.steps import Record, Step, Value
+
+# A search this long ends at the first value that an earlier search has explained, which keeps the
+# findings of a run linear in its steps.
+MAX_REPEATED_STEPS = 24
+SKIPPED_LINKS = "Passed on, by the steps that an earlier finding shows"
 
 _SPATIAL_NOUNS = {(4, 2): "Heights", (4, 3): "Widths", (3, 2): "Lengths"}  # by rank and axis
 _META_HINTS = {
@@ -51,6 +57,12 @@ class Stop:
     later: "Stop | None" = None
     settled: bool = False  # a later step set the property, so only a quiet loss still counts
     split: "Candidate | None" = None  # the reshape that set it, unless it was whole before
+    skips: bool = False  # an earlier search has the steps between this stop and the later one
+
+    @property
+    def key(self) -> Hashable:
+        clue = self.clue
+        return clue.value, clue.axis, clue.inner, self.trail.follow, self.settled, clue.wanted
 
 
 @dataclass(frozen=True)
@@ -61,13 +73,44 @@ class Candidate:
     move: Move
 
 
+# What searches of one record have found beyond a stop, by its key and its offending property.
+SearchCache = dict[Hashable, list[Candidate]]
+
+
 def find_cause(
-    suspects: Sequence[Suspect], record: Record, failing: Step | None, now: int
+    suspects: Sequence[Suspect],
+    record: Record,
+    failing: Step | None,
+    now: int,
+    cache: SearchCache | None = None,
 ) -> Cause:
-    """`now` is the number of steps that had run when the clash came to light."""
+    """Follow the suspects back to the step or the outside tensor that explains the clash best.
+
+    Args:
+        suspects: The properties of operands that take part in the clash.
+        record: The run. It gets a gap if the search crashes.
+        failing: The step that raised, if one did.
+        now: The number of steps that had run when the clash came to light.
+        cache: Shared by the searches of a check that can have a finding at every step.
+
+    Returns:
+        The cause, which is empty if none is found.
+    """
+    with guarded(record, "The search for the cause"):
+        return _best_cause(suspects, record, failing, now, cache)
+    return Cause()
+
+
+def _best_cause(
+    suspects: Sequence[Suspect],
+    record: Record,
+    failing: Step | None,
+    now: int,
+    cache: SearchCache | None,
+) -> Cause:
     shrinks: list[int] = []
-    trails = _trails(suspects, record)
-    candidates = _without_echoes(list(_candidates(trails, record, shrinks)))
+    trails = _trails(suspects, record, cache)
+    candidates = _without_echoes(list(_candidates(trails, record, shrinks, cache)))
     best = min(candidates, key=lambda x: (*_ranking(x), trails.index(x.stop.trail)), default=None)
     if best is None:
         return Cause()
@@ -84,20 +127,22 @@ def find_cause(
     return Cause(text, value.step, value.origin, chain, hints.get(value.origin, ""))
 
 
-def setters(value: Value, axis: int, record: Record) -> list[Step | Value]:
+def setters(
+    value: Value, axis: int, record: Record, cache: SearchCache | None = None
+) -> list[Step | Value]:
     """The steps, or the tensors from outside, that gave this axis its size."""
     trail = Trail(Clue(value, shape_of(value)[axis], axis=axis), follow_size)
-    return [found.step or found.stop.clue.value for found in _candidates([trail], record, [])]
+    return [x.step or x.stop.clue.value for x in _candidates([trail], record, [], cache)]
 
 
-def _trails(suspects: Sequence[Suspect], record: Record) -> list[Trail]:
+def _trails(suspects: Sequence[Suspect], record: Record, cache: SearchCache | None) -> list[Trail]:
     """A meta tensor is at fault by itself, unless the inputs show that the run is a dry one.
     Beside a tensor on an accelerator, the one at fault is the one that was left on the CPU."""
     trails = [trail for suspect in suspects if (trail := trail_of(suspect))]
     meta = [trail for trail in trails if _device_type(trail.start) == "meta"]
     if not meta:
         return [trail for trail in trails if _device_type(trail.start) == "cpu"] or trails
-    is_dry_run = any(found.merit is Merit.INPUT for found in _candidates(meta, record, []))
+    is_dry_run = Merit.INPUT in [x.merit for x in _candidates(meta, record, [], cache)]
     return trails if is_dry_run else meta
 
 
@@ -105,33 +150,73 @@ def _device_type(clue: Clue) -> str:
     return clue.found.type if isinstance(clue.found, torch.device) else ""
 
 
-def _candidates(trails: list[Trail], record: Record, shrinks: list[int]) -> Iterator[Candidate]:
+def _candidates(
+    trails: list[Trail], record: Record, shrinks: list[int], cache: SearchCache | None
+) -> Iterator[Candidate]:
     """Latest steps first, so that each value is looked at once however many paths reach it."""
     order = itertools.count()
     starts = [Stop(trail.start, trail) for trail in trails]
     queue = [(_priority(stop), next(order), stop) for stop in starts]
     heapq.heapify(queue)
-    seen = set()
+    seen: set[Hashable] = set()
+    visits: list[tuple[Stop, list[Candidate], list[Stop]]] = []
     while queue:
         stop = heapq.heappop(queue)[-1]
-        clue, settled, split = stop.clue, stop.settled, stop.split
-        key = (clue.value, clue.axis, clue.inner, stop.trail.follow, settled, clue.wanted)
-        if key in seen:
+        if (key := stop.key) in seen:
             continue
         seen.add(key)
-        shrinks.append(clue.shrink)
-        step, move = _move(stop, record)
-        if move.explains:
-            yield Candidate(Merit.EXPLAINS, stop, step, move)
-        elif move.splits:
-            split = Candidate(Merit.SETS, stop, step, move)
-        elif not settled and not move.innocent and (move.effect or not move.sources):
-            outside = Merit.INPUT if clue.value.origin == "input" else Merit.STATE
-            yield split or Candidate(Merit.SETS if move.effect else outside, stop, step, move)
-            settled = True
-        for source in move.sources:
-            earlier = Stop(source, stop.trail, stop, settled, split if source.is_merged else None)
-            heapq.heappush(queue, (_priority(earlier), next(order), earlier))
+        shrinks.append(stop.clue.shrink)
+        may_skip = len(seen) > MAX_REPEATED_STEPS and stop.split is None
+        if cache and may_skip and (known := cache.get(_cache_key(stop))) is not None:
+            for x in known:
+                is_here = x.stop.key == key
+                yield replace(x, stop=stop if is_here else _beyond(stop, x.stop.clue))
+            continue
+        found, earlier = _visit(stop, record)
+        visits.append((stop, found, earlier))
+        yield from found
+        for source in earlier:
+            heapq.heappush(queue, (_priority(source), next(order), source))
+    if cache is not None:
+        for stop, found, earlier in reversed(visits):
+            beyond = [x for source in earlier for x in cache.get(_cache_key(source), ())]
+            is_passed_on = not found and len(earlier) == 1
+            cache[_cache_key(stop)] = beyond if is_passed_on else _one_of_each_kind(found + beyond)
+
+
+def _visit(stop: Stop, record: Record) -> tuple[list[Candidate], list[Stop]]:
+    """The candidate that this stop gives, if any, and the stops before it."""
+    settled, split, found = stop.settled, stop.split, []
+    step, move = _move(stop, record)
+    if move.explains:
+        found = [Candidate(Merit.EXPLAINS, stop, step, move)]
+    elif move.splits:
+        split = Candidate(Merit.SETS, stop, step, move)
+    elif not settled and not move.innocent and (move.effect or not move.sources):
+        outside = Merit.INPUT if stop.clue.value.origin == "input" else Merit.STATE
+        found = [split or Candidate(Merit.SETS if move.effect else outside, stop, step, move)]
+        settled = True
+    return found, [
+        Stop(source, stop.trail, stop, settled, split if source.is_merged else None)
+        for source in move.sources
+    ]
+
+
+def _cache_key(stop: Stop) -> Hashable:
+    return stop.key, stop.clue.found, stop.clue.scale
+
+
+def _beyond(stop: Stop, clue: Clue) -> Stop:
+    return Stop(clue, stop.trail, stop, skips=True)
+
+
+def _one_of_each_kind(candidates: list[Candidate]) -> list[Candidate]:
+    """Of those that differ only in their place, the nearest."""
+    kinds = {
+        (x.merit, x.stop.clue.value.origin, x.step and (x.step.op, bool(x.step.operands))): x
+        for x in sorted(candidates, key=_ranking, reverse=True)
+    }
+    return list(kinds.values())
 
 
 def _without_echoes(candidates: list[Candidate]) -> list[Candidate]:
@@ -154,10 +239,9 @@ def _move(stop: Stop, record: Record) -> tuple[Step | None, Move]:
         return step, Move(effect="It was overwritten")
     if step is None:
         return None, Move()
-    try:
+    with guarded(record, f"The search for the cause, at {step.op},"):
         return step, stop.trail.follow(step, clue)
-    except (LookupError, TypeError, ValueError, ZeroDivisionError):  # a form of call we misread
-        return step, Move(effect="It was made")
+    return step, Move(effect="It was made")
 
 
 def _unchanged(stop: Stop, before: Value) -> bool:
@@ -182,10 +266,11 @@ def _chain(best: Candidate, record: Record, failing: Step | None) -> Iterator[Li
         best.step, stop.clue.value, best.move.effect or "It came from outside", stop.clue.axis
     )
     while stop.later is not None:
-        stop = stop.later
+        skips, stop = stop.skips, stop.later
         step, move = _move(stop, record)
         if step is not None:
             effect = move.effect if move.effect and not move.splits else "Passed on"
+            effect = SKIPPED_LINKS if skips else effect
             yield link(step, stop.clue.value, effect, stop.clue.axis)
     if failing is not None:
         yield link(failing, stop.clue.value, "The clash", stop.clue.axis)

@@ -24,7 +24,7 @@ def follow_size(step: Step, clue: Clue) -> Move:
     if kept:
         return _rearranged(step, clue, kept)
     scales = axes.WINDOWED.search(step.op) or _slice_stride(step, clue.axis) > 1
-    if sources and scales and size and not clue.is_merged:
+    if sources and scales and size and sources[0][0].numel and not clue.is_merged:
         return _through_window(step, clue, *sources[0])
     if sources:
         return Move(effect=f"The size went from {shape_of(sources[0][0])[sources[0][1]]} to {size}")

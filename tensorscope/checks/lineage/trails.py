@@ -55,7 +55,7 @@ def trail_of(suspect: Suspect) -> Trail | None:
 
 def _first_offender(suspect: Values) -> float | None:
     """The element that the finding's details name."""
-    elements = suspect.operand.tensor.detach().double()
+    elements = suspect.operand.elements.double()
     outside = elements[(elements < suspect.low) | (elements > suspect.high)]
     if suspect.ignore is not None:
         outside = outside[outside != suspect.ignore]

@@ -6,24 +6,36 @@ from tensorscope.checks.gradients import NONFINITE_GRADIENT
 from tensorscope.checks.located import at_step, finding
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import listed
-from tensorscope.record.steps import Record, Step
-from tensorscope.torch_compat.internals import no_torch_function, unobserved
+from tensorscope.record.steps import Gap, Record, Step
+from tensorscope.torch_compat.internals import local_part, no_torch_function, unobserved
 from tensorscope.tracing.module_names import Names
+from tensorscope.tracing.statistics import is_readable
 
 
 class GradientAudit:
+    """Finds the first backward pass to leave a NaN or inf in some `.grad`."""
+
     def __init__(self) -> None:
         # The flags stay tensors until findings are asked for, so no accelerator has to wait.
         self._flags: list[tuple[Step, str, torch.Tensor]] = []
 
-    def after_backward(self, step: Step, names: Names) -> None:
+    def after_backward(self, step: Step, names: Names, record: Record) -> None:
+        """Note which gradients this `backward` step has left non-finite."""
+        unread = []
         with no_torch_function(), unobserved(), torch.no_grad():
             for name, parameter in names.parameters():
                 grad = parameter.grad if parameter.is_leaf else None
-                if type(grad) is torch.Tensor and _can_be_read(grad):
-                    is_finite = torch.stack(grad.aminmax()).isfinite().all()
+                if grad is None or grad.is_meta:
+                    continue
+                if (elements := _dense_elements(grad)) is None:
+                    unread.append(f"`{name}`")
+                elif elements.numel():
+                    is_finite = torch.stack(elements.aminmax()).isfinite().all()
                     if not (is_finite.is_cpu and is_finite):
                         self._flags.append((step, name, is_finite))
+        if unread:
+            text = f"The gradient of {listed(unread, most=3)} cannot be read, so was not checked."
+            record.add_gap(Gap("skipped", text))
 
     def findings(self, record: Record) -> list[Finding]:
         """The first backward pass to leave a bad gradient, if any did."""
@@ -45,6 +57,15 @@ def uses_loss_scaling(record: Record) -> bool:
     return any(step.op.startswith("_amp_") for step in record.steps)
 
 
-def _can_be_read(grad: torch.Tensor) -> bool:
-    is_dense = grad.layout is torch.strided and not grad.is_meta
-    return is_dense and grad.is_floating_point() and grad.itemsize > 1 and grad.numel() > 0
+def _dense_elements(grad: torch.Tensor) -> torch.Tensor | None:
+    """The numbers that it stores on this rank; None if they cannot be read."""
+    grad = local_part(grad)
+    if type(grad).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return None
+    if not is_readable(grad):
+        return None
+    if grad.layout is not torch.strided:
+        grad = (grad.coalesce() if grad.is_sparse else grad).values()
+    if grad.is_complex():
+        return torch.view_as_real(grad.resolve_conj())
+    return grad.float() if grad.itemsize == 1 else grad

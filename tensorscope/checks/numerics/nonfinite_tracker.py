@@ -5,11 +5,15 @@ leads back to a birth: the step that computed it from finite operands, a tensor 
 an infinite constant, which is a mask and no fault until some step turns it into NaN.
 """
 
+import itertools
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from tensorscope.checks.guard import guarded
 from tensorscope.checks.numerics import claims, masks, origins
 from tensorscope.checks.numerics.claims import Claim
 from tensorscope.checks.numerics.grad_audit import GradientAudit
@@ -18,7 +22,6 @@ from tensorscope.checks.numerics.reasons import Reason
 from tensorscope.checks.numerics.trails import Birth, Kind, Trail
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
 from tensorscope.torch_compat.internals import (
-    is_distributed,
     no_torch_function,
     storage_key,
     unobserved,
@@ -26,7 +29,7 @@ from tensorscope.torch_compat.internals import (
 from tensorscope.torch_compat.nesting import main_tensors, tensors_in
 from tensorscope.tracing.observer import Arguments, Observer
 from tensorscope.tracing.ops import UNINITIALISED, Op, identify
-from tensorscope.tracing.statistics import first_position, statistics
+from tensorscope.tracing.statistics import first_position, is_readable, statistics
 from tensorscope.tracing.tracer import Tracer
 
 Live = dict[Value, torch.Tensor]
@@ -68,14 +71,15 @@ class NonfiniteTracker(Observer):
         for value in step.outputs:
             stats = value.stats
             if stats is not None and (stats.nan or stats.inf):
-                try:
-                    with no_torch_function(), unobserved(), torch.no_grad():
-                        self._follow(tracer.record, step, arguments, result)
-                except Exception:  # an exotic layout: say where it was born, if not why
+                with _inspecting(tracer.record):
+                    self._follow(tracer.record, step, arguments, result)
+                    return result
+                with _inspecting(tracer.record):
                     self._follow_blindly(step)
                 return result
         if step.op == "backward":
-            self.audit.after_backward(step, tracer.names)
+            with guarded(tracer.record, "The check of `.grad`"):
+                self.audit.after_backward(step, tracer.names, tracer.record)
         if self.overflows and step.outputs and _absorbs(step):
             for trail in filter(None, map(self.trail, step.operands)):
                 trail.birth.absorbed_by = trail.birth.absorbed_by or step
@@ -83,7 +87,7 @@ class NonfiniteTracker(Observer):
 
     def after_outermost(self, tracer: Tracer, call: ModuleCall, output: Any) -> None:
         """No op may have read a result since a hook replaced it or a view of it was written to."""
-        with no_torch_function(), unobserved(), torch.no_grad():
+        with _inspecting(tracer.record):
             for tensor in main_tensors(output):
                 value = tracer.flow.read(tensor)
                 if value.before is None or value.step is None or value.stride is None:
@@ -97,10 +101,11 @@ class NonfiniteTracker(Observer):
     def _follow(self, record: Record, step: Step, arguments: Arguments, result: Any) -> None:
         op = identify(step.func)
         written = op.written(*arguments)
-        lost = set(map(id, written))
         operands = [tensor for _, tensor in tensors_in(arguments, objects=False)]
-        if any(is_distributed(type(x)) for x in (*operands, *main_tensors(result))):
-            self._follow_blindly(step)  # looking at a DTensor might start a collective
+        # An op that only takes its dtype or shape from a tensor may be given a freed one.
+        lost = {id(x) for x in (*written, *itertools.filterfalse(is_readable, operands))}
+        if not all(map(_is_dense, (*operands, *main_tensors(result)))):
+            self._follow_blindly(step)
             return
         live = dict(zip(step.operands, operands, strict=False))
         intact = {value: x for value, x in live.items() if id(x) not in lost}
@@ -134,7 +139,7 @@ class NonfiniteTracker(Observer):
         self, scene: Scene, arguments: Arguments, carried: dict[Value, Trail]
     ) -> Trail | None:
         """The earliest of several births that has NaNs in the output. None if there is but one."""
-        if not claims.can_pass(scene):
+        if not (claims.can_pass(scene) and carried.keys() <= scene.intact.keys()):
             return None
         new = scene.new_nans()
         identities = {trail.birth for trail in carried.values()}
@@ -154,6 +159,7 @@ class NonfiniteTracker(Observer):
         return passed[0].trail if passed else None
 
     def _follow_blindly(self, step: Step) -> None:
+        """By the statistics alone, which say where it first appears but not why."""
         operands = [value for operand in step.operands for value in operand.history()]
         earlier = next(filter(None, map(self.trail, operands)), None)
         is_masked = masks.has_infinite_constant(step) or any(
@@ -196,7 +202,7 @@ class NonfiniteTracker(Observer):
         if first.step is not None and (maker := record.steps[first.step]).op in UNINITIALISED:
             birth = Birth(Kind.UNINITIALISED, maker, first, reason=Reason("some was never written"))
             trails.append(Trail(birth, maker, first))
-        if trails or value.stats is None:
+        if trails or value.stats is None or not is_readable(tensor):
             return min(trails, key=lambda trail: trail.precedence, default=None)
         if kind == "inf" and masks.is_mask_from_outside(value, tensor):
             self.trails[value, kind] = Trail(Birth(Kind.MASK, reader, value), reader, value)
@@ -206,6 +212,19 @@ class NonfiniteTracker(Observer):
         # A fault is not remembered, so that each reader starts its own path.
         birth = Birth(Kind.FAULT, reader, value, first_position(bad(tensor, kind)))
         return Trail(birth, reader, value)
+
+
+@contextmanager
+def _inspecting(record: Record) -> Iterator[None]:
+    with guarded(record, "The NaN check"), no_torch_function(), unobserved(), torch.no_grad():
+        yield
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """Other layouts lack the ops that pick out elements, and a DTensor might start a collective."""
+    is_special = tensor.is_nested or tensor.is_quantized
+    is_wrapped = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return tensor.layout is torch.strided and not (is_special or is_wrapped)
 
 
 def _is_unmeasured(value: Value, record: Record) -> bool:

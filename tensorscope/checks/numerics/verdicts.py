@@ -10,7 +10,7 @@ from tensorscope.checks.numerics.trails import Birth
 from tensorscope.checks.numerics.wording import Narrator, unexplained
 from tensorscope.errors import ReplayError
 from tensorscope.record.findings import Cause, Finding
-from tensorscope.record.steps import Record, Step, Value
+from tensorscope.record.steps import Gap, Record, Step, Value
 from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.tape import Segment
 
@@ -20,8 +20,18 @@ _GUARD_STEPS = 12  # how many ops a check in Python, such as a distribution's, t
 def numerical_findings(
     tracker: NonfiniteTracker, replayer: Replayer, crashed: bool
 ) -> list[Finding]:
-    """If `crashed`, what was read last counts as an output: a NaN may be why the run ended."""
+    """The NaNs and infs that reach an output, and the overflows that were absorbed.
+
+    Args:
+        tracker: What followed them during the run.
+        replayer: Runs it again if the tracker missed one. Its record gets any gap.
+        crashed: Whether a NaN may be why the run ended. What was read last then counts as output.
+    """
     record = replayer.record
+    measured = [x for x in record.results if x.position is not None and not x.unwritten]
+    if any(map(_is_unread, _unrecorded_results(replayer) or measured)):
+        text = "An output was not checked for NaN and inf, since its elements cannot be read."
+        record.add_gap(Gap("skipped", text))
     if not _missed_something(tracker, replayer):
         return _verdicts(tracker, Narrator(record), crashed)
     # The statistics were off, or still on the GPU while the operands were alive.
@@ -29,22 +39,28 @@ def numerical_findings(
     segments = [x for x in replayer.tape.segments if _is_worth_replaying(x, record)]
     try:
         with replayer.replaying(segments, observers=[tracker], stats=True) as replay:
+            for gap in replay.record.gaps:
+                record.add_gap(gap)
             narrator = Narrator(replay.record, replay.follower.original)
             return _verdicts(tracker, narrator, crashed)
     except ReplayError as error:
-        record.note(f"NaN and inf could not be followed to their source. {error}")
+        text = f"NaN and inf could not be followed to their source. {error}"
+        record.add_gap(Gap("skipped", text))
         births = _births_by_statistics(record)
         found = [births[x] for x in _ends(record) if x in births]
         found += [x for x in (*record.results, *_unrecorded_results(replayer)) if _has_nan(x)]
         return [unexplained(x, record) for x in found[:1]]
 
 
-def nonfinite_cause(tracker: NonfiniteTracker, value: Value) -> Cause:
-    """For a value that was expected to be finite, in which even a mask is a fault."""
+def nonfinite_cause(tracker: NonfiniteTracker, value: Value, shown: set[Value]) -> Cause:
+    """For a value that was expected to be finite, in which even a mask is a fault.
+
+    `shown` are the values in the chains of earlier findings. It gains those in this one.
+    """
     trail = tracker.trails.get((value, "nan")) or tracker.trails.get((value, "inf"))
     if trail is None:
         return Cause()
-    birth, chain = trail.birth, Narrator(Record()).chain(trail)
+    birth, chain = trail.birth, Narrator(Record()).chain(trail, shown)
     if birth.value.step is None:
         source = outside_phrase(birth.value)
         return Cause(f"It came from {source}.", None, birth.value.origin, chain)
@@ -66,8 +82,8 @@ def _verdicts(tracker: NonfiniteTracker, narrator: Narrator, crashed: bool) -> l
             overflow = _overflow_before(trail.birth, overflows, record)
             reaching[_identity(trail.birth)] = narrator.reaching(trail, goal, overflow)
     found = [x for x in reaching.values() if x.op != "grad"]
-    if not found and not uses_loss_scaling(record):  # bad gradients are no news after a bad loss
-        found = list(reaching.values())[:1]
+    if len(found) < len(reaching) and not uses_loss_scaling(record):
+        found.append(next(x for x in reaching.values() if x.op == "grad"))
     absorbed: dict[object, list[Birth]] = {}
     for birth in overflows:
         if _identity(birth) not in reaching:
@@ -176,3 +192,9 @@ def _unrecorded_results(replayer: Replayer) -> list[Value]:
 
 def _is_nonfinite(value: Value) -> bool:
     return value.stats is not None and not value.stats.finite
+
+
+def _is_unread(value: Value) -> bool:
+    """A meta tensor has no values to check."""
+    can_be_nan = value.dtype.is_floating_point or value.dtype.is_complex
+    return value.stats is None and can_be_nan and value.device.type != "meta"

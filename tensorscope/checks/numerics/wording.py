@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tensorscope.checks.catalog import Check, define
+from tensorscope.checks.lineage.search import MAX_REPEATED_STEPS, SKIPPED_LINKS
 from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
 from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.numerics.stable_forms import stable_form
@@ -56,15 +57,23 @@ class Narrator:
         )
         return self._born(ABSORBED, birth, fate, chain)
 
-    def chain(self, trail: Trail | None) -> tuple[Link, ...]:
+    def chain(self, trail: Trail | None, shown: set[Value] | None = None) -> tuple[Link, ...]:
+        """The links from the origin on. A long chain skips what is in `shown`, and adds to it."""
         links: list[Link] = []
         while trail is not None:
-            value = trail.value
-            made = link(None if value.position is None else self.original(trail.step), value)
-            effect = nonfinite_text(value.stats) if value.stats else "Uninitialised"
-            links.append(replace(made, effect=effect))
+            links.append(self._link(trail.step, trail.value))
+            if shown is not None:
+                if len(links) > MAX_REPEATED_STEPS and trail.value in shown and trail.earlier:
+                    links[-1] = replace(links[-1], effect=SKIPPED_LINKS)
+                    links.append(self._link(trail.birth.step, trail.birth.value))
+                    break
+                shown.add(trail.value)
             trail = trail.earlier
         return tuple(links[::-1])
+
+    def _link(self, step: Step, value: Value) -> Link:
+        effect = nonfinite_text(value.stats) if value.stats else "Uninitialised"
+        return link(None if value.position is None else self.original(step), value, effect)
 
     def _born(
         self,

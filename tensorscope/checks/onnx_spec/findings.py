@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tensorscope.checks.catalog import Violation, define
+from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.search import find_cause
 from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.onnx_spec.dtypes import Mistyped
@@ -37,10 +38,11 @@ def standard_findings(
         fault = faults.pop(node, None)
         if any(step.failed for step in own):
             continue  # the crash has its findings
-        if fault:
-            broken.append((_type_violation(fault, own[0]), own[0]))
-        elif found := next(_misshapen(own, generated), None):
-            broken.append(found)
+        with guarded(record, "The check of a node against the ONNX standard"):
+            if fault:
+                broken.append((_type_violation(fault, own[0]), own[0]))
+            elif found := next(_misshapen(own, generated), None):
+                broken.append(found)
     shown = [_located(violation, step, record) for violation, step in broken[:MAX_SHOWN]]
     shown = shown or [_unrun(fault, generated) for fault in list(faults.values())[:MAX_SHOWN]]
     if (count := len(broken) + len(faults)) > len(shown):

@@ -83,7 +83,10 @@ class _AxisExperiment:
         along = [index for index in range(count) if self._size in runner.base.shape(index)]
         if not along:
             raise TrialError(f"no output has an axis of length {self._size}, as axis {axis} has")
-        self._outputs = [index for index in along if index not in unseeded]
+        outputs = runner.base.outputs
+        blank = [i for i in along if (x := outputs[i]) is not None and not x.isfinite().any()]
+        self._outputs = [index for index in along if index not in (*unseeded, *blank)]
+        self._skip(blank, "has no finite value")
         self._skip([x for x in along if x in unseeded], "differs between runs even from one seed")
 
     def batch_leak(self) -> Finding | None:

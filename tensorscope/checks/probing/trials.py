@@ -36,7 +36,9 @@ class Trial:
     def of(cls, prints: Fingerprints, output: Any) -> "Trial":
         tensors = (x.detach() for x in main_tensors(output))
         reals = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in tensors)
-        return cls(prints, [x.clone() if is_plain(x) else None for x in reals])
+        return cls(
+            prints, [x.to(_comparable(x), copy=True) if is_plain(x) else None for x in reals]
+        )
 
     def shape(self, index: int) -> tuple[int, ...]:
         """The shape of an output; () if there is no such output, or it cannot be compared."""
@@ -100,3 +102,8 @@ class TrialRunner:
             for gap in tracer.record.gaps:
                 self.record.add_gap(gap)
         return Trial.of(prints, output)
+
+
+def _comparable(tensor: torch.Tensor) -> torch.dtype:
+    """The float8 dtypes have next to no arithmetic."""
+    return torch.bfloat16 if tensor.is_floating_point() and tensor.itemsize == 1 else tensor.dtype

@@ -89,10 +89,10 @@ def rounded_division(input: Any, other: Any, *, op: str, out: Operand | None = N
     dtype = promoted([input, other])
     if dtype is None or kind_of(dtype) != INTEGER:
         return
-    if isinstance(other, Operand) and len(zeros := (other.tensor == 0).nonzero()):
+    if isinstance(other, Operand) and len(zeros := (other.elements == 0).nonzero()):
         place = f" at {shape_text(zeros[0].tolist())}" if other.ndim else ""
         # A range cannot leave out 0 alone, so with negative elements there is no trail.
-        suspect = Suspect(other) if (other.tensor < 0).any() else Values(other, 1, math.inf)
+        suspect = Suspect(other) if (other.elements < 0).any() else Values(other, 1, math.inf)
         yield INTEGER_ARITHMETIC(f"The divisor {other.is_dtype} and holds 0{place}.", suspect)
     elif is_number(other) and other == 0:
         yield INTEGER_ARITHMETIC(f"{input.is_dtype} and the divisor is 0.")

@@ -131,9 +131,11 @@ def is_floating(x: Operand, complex_too: bool = False) -> Violations:
 
 def first_outside(x: Operand, low: float, high: float, ignore: int | None = None) -> str:
     """Describe the elements outside `low..high`, as "`ids` holds 50 at (1, 6)"; "" if none."""
-    if x.device.type == "meta":
+    if not x.is_readable:
         return ""
-    elements = x.tensor.detach()
+    elements = x.elements
+    if elements.is_floating_point() and elements.itemsize == 1:
+        elements = elements.float()  # float8 has no comparisons
     if not elements.is_floating_point():
         elements = elements.long()  # so that the limits do not wrap round
     outside = ~((elements >= low) & (elements <= high))

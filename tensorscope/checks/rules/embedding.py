@@ -77,7 +77,7 @@ def _is_table_first(first: Operand, second: Operand) -> bool:
 
 def _rows_exist(input: Operand, weight: Operand) -> Violations:
     for found in indices_within(input, weight.shape[0], f"rows in {weight}"):
-        lowest, highest = map(int, input.tensor.aminmax())
+        lowest, highest = map(int, input.elements.aminmax())
         hint = f"For these indices, num_embeddings should be at least {highest + 1}."
         if lowest == -100:
             hint = "-100 marks labels for a loss to ignore; replace it before the lookup."
@@ -111,7 +111,7 @@ def _bags(input: Operand, offsets: Operand | None, include_last_offset: bool) ->
         if include_last_offset:
             yield BAG_OFFSETS(f"{offsets} is empty, but `include_last_offset` is set.")
     elif offsets.device.type != "meta":
-        if start := int(offsets.tensor[0]):
+        if start := int(offsets.elements[0]):
             yield BAG_OFFSETS(f"{offsets} starts at {start}; expected 0.")
         if found := first_outside(offsets, 0, input.numel):
             yield BAG_OFFSETS(

@@ -27,7 +27,7 @@ def masked_fill(input: Operand, mask: Operand, value: Any, *, op: str) -> Violat
     yield from _is_mask(mask)
     yield from _is_single(value)
     if isinstance(value, Operand) and not value.ndim and value.device.type != "meta":
-        value = value.tensor.item()
+        value = value.elements.item()
     yield from constant_fits(value, input.dtype, input)
 
 

@@ -80,7 +80,7 @@ def as_torch_reads(item: Any) -> Any:
 def _plain(item: Any) -> Any:
     if isinstance(item, list | tuple):
         return [_plain(inner) for inner in item]
-    return item.tensor.detach() if isinstance(item, Operand) else item
+    return item.elements if isinstance(item, Operand) else item
 
 
 def can_index(item: Any) -> Violations:

@@ -80,7 +80,7 @@ def binary_cross_entropy(
             yield VALUE_RANGE(
                 f"{found}; expected probabilities from 0 to 1.",
                 Values(x, 0, 1),
-                hint="" if x.tensor.isnan().any() else hint,
+                hint="" if x.elements.isnan().any() else hint,
             )
     if weight is not None:
         yield from _stretches_to(input, weight, WEIGHT_SHAPE)
@@ -113,7 +113,7 @@ def gaussian_nll_loss(input: Operand, target: Operand, var: Operand | float) -> 
     if var.shape != input.shape[:-1] and (var.ndim != input.ndim or sum(odd) != 1):
         reason = f"like {input}, or with a 1 on one axis, or without the last"
         yield from has_shape(WEIGHT_SHAPE, var, input.shape, reason)
-    if var.device.type != "meta" and (var.tensor < 0).any():
+    if var.device.type != "meta" and (var.elements < 0).any():
         found = first_outside(var, 0, torch.inf)
         yield VALUE_RANGE(f"{found}; a variance is at least 0.", Values(var, 0, torch.inf))
 

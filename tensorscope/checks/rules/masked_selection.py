@@ -35,7 +35,7 @@ def _enough_elements(x: Operand, mask: Operand, source: Operand) -> Violations:
     if mask.device.type == "meta" or not mask.numel:
         return
     repeats = math.prod(torch.broadcast_shapes(x.shape, mask.shape)) // mask.numel
-    places = int(mask.tensor.count_nonzero()) * repeats
+    places = int(mask.elements.count_nonzero()) * repeats
     if places > source.numel:
         yield SOURCE_COUNT(
             f"{mask} selects {counted(places, 'element')} of {x}, "

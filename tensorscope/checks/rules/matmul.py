@@ -93,7 +93,7 @@ def inner(input: Operand, other: Operand) -> Violations:
 def tensordot(a: Operand, b: Operand, dims: Any = 2, dims_other: Any = None) -> Violations:
     yield from product_dtypes("tensordot", a, b)
     if isinstance(dims, Operand):
-        dims = dims.tensor.tolist() if dims.numel > 1 else int(dims.tensor)
+        dims = dims.elements.tolist() if dims.numel > 1 else int(dims.elements)
     if isinstance(dims, int):
         if not 0 <= dims <= min(a.ndim, b.ndim):
             yield TENSORDOT_AXES(

@@ -13,6 +13,7 @@ META_TENSOR = define("meta-tensor", "A tensor on the meta device has a shape but
 _CROSSES_DEVICES = {"to", "type_as", "copy_", "setitem", "view_as", "reshape_as", "expand_as"}
 _CROSSES_DEVICES |= {"new_tensor", "tensor_split", "ctc_loss", "_pack_padded_sequence", "set_data"}
 _CROSSES_DEVICES |= {"_pad_packed_sequence", "backward", "grad", "broadcast_tensors"}
+_CROSSES_DEVICES |= {"resize_as_", "_nested_view_from_jagged", "_nested_from_padded_tensor"}
 _TAKES_CPU_INDICES = {"getitem", "index", "index_put", "index_put_"}
 
 

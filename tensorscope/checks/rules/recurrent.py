@@ -75,7 +75,7 @@ def rnn(input: Operand, *rest: Any, op: str) -> Violations:
     yield from _step(input, states, weights[0], weights[1])
     if not packed:
         yield from not_empty(input, [1 if rest[-1] else 0])
-    elif (steps := int(rest[0].tensor.sum())) > input.shape[0]:
+    elif (steps := int(rest[0].elements.sum())) > input.shape[0]:
         yield LENGTHS(
             f"{input.is_shape}, but the lengths that it was packed with add up to {steps}.",
             Size(input, 0, wanted=steps),
@@ -112,8 +112,8 @@ def pack(input: Operand, lengths: Operand, batch_first: bool) -> Violations:
         yield LENGTHS(f"{lengths} is on {lengths.device}.", Device(lengths, torch.device("cpu")))
     elif found := first_outside(lengths, 1, torch.inf):
         yield LENGTHS(f"{found}; expected at least 1.", Values(lengths, 1, torch.inf))
-    elif rises := (lengths.tensor[1:] > lengths.tensor[:-1]).nonzero().flatten().tolist():
-        shorter, longer = lengths.tensor[rises[0] : rises[0] + 2].tolist()
+    elif rises := (lengths.elements[1:] > lengths.elements[:-1]).nonzero().flatten().tolist():
+        shorter, longer = lengths.elements[rises[0] : rises[0] + 2].tolist()
         yield LENGTHS(
             f"{lengths} rises from {shorter} to {longer} at position {rises[0] + 1}.",
             hint="Pass `enforce_sorted=False`.",

@@ -156,4 +156,4 @@ def _output_size(
 
 
 def _number(setting: float | Operand) -> float:
-    return setting.tensor.item() if isinstance(setting, Operand) else setting
+    return setting.elements.item() if isinstance(setting, Operand) else setting

@@ -28,9 +28,9 @@ def multinomial(input: Operand, num_samples: int, replacement: bool = False) -> 
         )
     most = torch.finfo(input.dtype).max
     if found := first_outside(input, 0, most):
-        is_negative = bool(input.tensor.min() < 0)
+        is_negative = bool(input.elements.min() < 0)
         hint = "If these are logits, apply `softmax` first." if is_negative else ""
         suspects = [Values(input, 0, most)] if is_negative else []
         yield WEIGHTS(f"{found}; expected finite weights of at least 0.", *suspects, hint=hint)
-    elif input.device.type != "meta" and not input.tensor.any(-1).all():
+    elif input.device.type != "meta" and not input.elements.any(-1).all():
         yield WEIGHTS(f"{input} has a row in which every weight is 0.")

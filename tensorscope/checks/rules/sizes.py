@@ -17,7 +17,7 @@ NEGATIVE_SIZE = define("size-negative", "A size, length or count must not be neg
 def integer(written: Any) -> int | None:
     """The value of an int, a NumPy integer or a one-element tensor; None for anything else."""
     try:
-        return operator.index(written.tensor if isinstance(written, Operand) else written)
+        return operator.index(written.elements if isinstance(written, Operand) else written)
     except (TypeError, RuntimeError):
         return None
 

@@ -60,7 +60,7 @@ def subscript(x: Operand, items: Sequence[Any]) -> Generator[Violation, None, Se
             if item.device.type == "meta":
                 yield from wrong
                 return None
-            parts.append(Pick(item, axis, [Axis(int(item.tensor.count_nonzero()))]))
+            parts.append(Pick(item, axis, [Axis(int(item.elements.count_nonzero()))]))
         elif isinstance(item, Operand) and item.ndim:
             axes = [Axis(size, Size(item, at)) for at, size in enumerate(item.shape)]
             parts.append(Pick(item, axis, axes))

@@ -5,7 +5,7 @@ import torch
 from tensorscope.checks.catalog import define
 from tensorscope.checks.lineage.axes import REDUCTIONS, RESHAPES, as_list
 from tensorscope.checks.lineage.clues import shape_of
-from tensorscope.checks.lineage.search import find_cause, setters
+from tensorscope.checks.lineage.search import SearchCache, find_cause, setters
 from tensorscope.checks.located import finding
 from tensorscope.checks.operands import Size
 from tensorscope.checks.silent.reading import named_operands, unrearranged
@@ -27,14 +27,15 @@ _SQUARES = (["square"], ["pow"], ["mul"])
 _HORIZON = 12  # how many steps after the broadcast are searched for what it was for
 
 
-def outer_broadcast(step: Step, record: Record) -> Finding | None:
+def outer_broadcast(step: Step, record: Record, cache: SearchCache) -> Finding | None:
+    """A finding if this step paired a column with a flat tensor, and does not seem to mean it."""
     if len(step.operands) != 2:
         return None
     flat, column = sorted(step.operands, key=lambda x: len(shape_of(x)))
     axis = _spare_axis(shape_of(column), shape_of(flat))
     if axis is None:
         return None
-    if step.op not in PAIRWISE_LOSSES and _is_deliberate(step, column, axis, flat, record):
+    if step.op not in PAIRWISE_LOSSES and _is_deliberate(step, column, axis, flat, record, cache):
         return None
     short, long = sorted(named_operands(step), key=lambda operand: operand.ndim)
     grown = shape_text(torch.broadcast_shapes(long.shape, short.shape))
@@ -44,7 +45,8 @@ def outer_broadcast(step: Step, record: Record) -> Finding | None:
         Size(short, axis - 1),
         hint=f"Give them one shape, as with `squeeze({axis})` on {long}.",
     )
-    return finding(violation, cause=find_cause(violation.suspects[:1], record, step, step.index))
+    cause = find_cause(violation.suspects[:1], record, step, step.index, cache)
+    return finding(violation, cause=cause)
 
 
 def _spare_axis(long: tuple[int, ...], short: tuple[int, ...]) -> int | None:
@@ -55,13 +57,15 @@ def _spare_axis(long: tuple[int, ...], short: tuple[int, ...]) -> int | None:
     return None
 
 
-def _is_deliberate(step: Step, column: Value, axis: int, flat: Value, record: Record) -> bool:
+def _is_deliberate(
+    step: Step, column: Value, axis: int, flat: Value, record: Record, cache: SearchCache
+) -> bool:
     """An outer product is written with oneself, against a table, or by adding the axis."""
     if unrearranged(flat, record) is unrearranged(column, record):
         return True
-    if any(all(map(_is_table, setters(x, axis - 1, record))) for x in (column, flat)):
+    if any(all(map(_is_table, setters(x, axis - 1, record, cache))) for x in (column, flat)):
         return True
-    makers = [x for x in setters(column, axis, record) if isinstance(x, Step)]
+    makers = [x for x in setters(column, axis, record, cache) if isinstance(x, Step)]
     if axis < len(shape_of(flat)):  # inner axes of 1 are how masks spread over heads or channels
         return not any("conv" in x.op for x in makers)
     readers = _readers(step, record)

@@ -1,12 +1,13 @@
 """Sends each step to the detector for its op."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 
-from tensorscope.checks.catalog import define
-from tensorscope.checks.lineage.search import find_cause
+from tensorscope.checks.catalog import Violation, define
+from tensorscope.checks.guard import guarded
+from tensorscope.checks.lineage.search import SearchCache, find_cause
 from tensorscope.checks.lineage.wording import link, step_phrase
 from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.rules.placement import META_TENSOR, one_device
@@ -14,7 +15,7 @@ from tensorscope.checks.silent.broadcasts import PAIRWISE_LOSSES, outer_broadcas
 from tensorscope.checks.silent.reading import named_operands, unrearranged
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import number_text
-from tensorscope.record.steps import Record, Step
+from tensorscope.record.steps import ModuleCall, Record, Step
 from tensorscope.tracing.module_names import Names
 
 DOUBLE_ACTIVATION = define(
@@ -24,23 +25,51 @@ DROPOUT_IN_EVAL = define(
     "dropout-in-eval", "Dropout is active in a module that is in eval mode.", "warning"
 )
 
-Detector = Callable[[Step, Record, Names], Finding | None]
+
+@dataclass(frozen=True)
+class RunContext:
+    """What the detectors of one finished run share."""
+
+    record: Record
+    names: Names
+    cache: SearchCache
+
+
+Detector = Callable[[Step, RunContext], Finding | None]
 _DETECTORS: dict[str, Detector] = {}
 _META = torch.device("meta")
 _STILL_PROBABILITIES = frozenset(("mean", "clamp", "clamp_min", "clip", "div", "cat", "stack"))
 
 
 def silent_findings(record: Record, names: Names) -> list[Finding]:
-    """One finding for each line in each module, however often it runs."""
+    """The bugs that raised nothing: one finding for each line in each module, however often it ran.
+
+    Args:
+        record: A finished run. It gets a gap for each detector that crashes.
+        names: The model's modules.
+    """
     found: dict[object, Finding] = {}
+    context = RunContext(record, names, {})
     for step in record.steps:
-        detector = _DETECTORS.get(step.op)
+        detectors = [_DETECTORS[step.op]] if step.op in _DETECTORS else []
         for value in step.operands:
             if value.device == _META:
-                detector = _meta_operand
-        if detector and not step.failed and (result := detector(step, record, names)):
-            found.setdefault((result.check, step.site, step.module), at_step(result, step))
+                detectors.append(_meta_operand)
+                break
+        for detector in () if step.failed else detectors:
+            if (key := (detector, step.site, step.module)) not in found:
+                with guarded(record, "A check for silent bugs"):
+                    if result := detector(step, context):
+                        found[key] = at_step(result, step)
     return list(found.values())
+
+
+def meta_violation(step: Step) -> Violation | None:
+    """Some ops take a meta operand beside real ones, and return whatever was in memory."""
+    if step.failed or {value.device == _META for value in step.operands} != {True, False}:
+        return None
+    violation = next(one_device(step.op, named_operands(step)), None)
+    return violation if violation and violation.check is META_TENSOR else None
 
 
 def _detects(*ops: str) -> Callable[[Detector], Detector]:
@@ -52,15 +81,15 @@ def _detects(*ops: str) -> Callable[[Detector], Detector]:
 
 
 @_detects("add", "sub", "mul", "div", "eq", "ne", *PAIRWISE_LOSSES)
-def _outer_broadcast(step: Step, record: Record, names: Names) -> Finding | None:
-    return outer_broadcast(step, record)
+def _outer_broadcast(step: Step, run: RunContext) -> Finding | None:
+    return outer_broadcast(step, run.record, run.cache)
 
 
 @_detects("cross_entropy", "nll_loss", "binary_cross_entropy_with_logits", "log_softmax")
-def _probabilities_as_logits(step: Step, record: Record, names: Names) -> Finding | None:
+def _probabilities_as_logits(step: Step, run: RunContext) -> Finding | None:
     given = step.argument(0, "input")
-    source = unrearranged(given, record, _STILL_PROBABILITIES)
-    maker = None if source.step is None or source.before else record.steps[source.step]
+    source = unrearranged(given, run.record, _STILL_PROBABILITIES)
+    maker = None if source.step is None or source.before else run.record.steps[source.step]
     activations = ("softmax",) if step.op == "log_softmax" else ("softmax", "sigmoid")
     if maker is None or maker.op.strip("_") not in activations:
         return None
@@ -81,7 +110,7 @@ def _probabilities_as_logits(step: Step, record: Record, names: Names) -> Findin
     "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"
 )
 @_detects("scaled_dot_product_attention")
-def _dropout_in_eval(step: Step, record: Record, names: Names) -> Finding | None:
+def _dropout_in_eval(step: Step, run: RunContext) -> Finding | None:
     call = step.call
     if call is None or not call.kind:
         return None
@@ -97,7 +126,9 @@ def _dropout_in_eval(step: Step, record: Record, names: Names) -> Finding | None
     why = "The call does not depend on the module's mode."
     if call.training:
         # A submodule that is in train mode was put there, as for Monte Carlo dropout.
-        owner = next((x for x in call.stack()[::-1] if names.is_in_root({x.path})), None)
+        owner: ModuleCall | None = call
+        while owner is not None and not run.names.is_in_root({owner.path}):
+            owner = owner.parent
         if owner is None or not owner.kind or owner.training:
             return None
         why = f"This {call.kind} is no submodule of the model, so `.eval()` did not reach it."
@@ -106,13 +137,9 @@ def _dropout_in_eval(step: Step, record: Record, names: Names) -> Finding | None
     return finding(DROPOUT_IN_EVAL(details, hint=hint), cause=Cause(why, step.index))
 
 
-def _meta_operand(step: Step, record: Record, names: Names) -> Finding | None:
-    """Some ops take a meta operand beside real ones, and return whatever was in memory."""
-    if all(value.device == _META for value in step.operands):
-        return None
-    violation = next(one_device(step.op, named_operands(step)), None)
-    if violation is None or violation.check is not META_TENSOR:
+def _meta_operand(step: Step, run: RunContext) -> Finding | None:
+    if (violation := meta_violation(step)) is None:
         return None
     details = f"{violation.details} Torch did not raise, but the result means nothing."
-    cause = find_cause(violation.suspects, record, step, step.index)
+    cause = find_cause(violation.suspects, run.record, step, step.index, run.cache)
     return finding(replace(violation, details=details), cause=cause)

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.testing._internal.common_methods_invocations import op_db
 
 import tensorscope as ts
+from tensorscope.api.trace import run_of
 from tensorscope.checks.prediction import predict
 from tensorscope.checks.registry import RULES
 from tensorscope.errors import UsageError
@@ -107,6 +108,9 @@ def survey_error_inputs():
                 continue
             found = trace.findings.iloc[0]
             counts["reached"] += 1
+            if crashes := [x.text for x in run_of(trace).record.gaps if x.kind == "crashed"]:
+                counts["crashed"] += 1
+                print(f"CRASH {found.op}: {crashes}")
             counts["located"] += bool(found.op and found.file == __file__ and found.line > 0)
             if not has_rules(found.op):
                 unruled[found.op] += 1
@@ -118,6 +122,7 @@ def survey_error_inputs():
     print(f"ops with no rules: {dict(unruled.most_common())}")
     print(f"error inputs: {counts['all']}")
     print(f"errors that reach the tracer: {counts['located']} of {counts['reached']} located")
+    print(f"errors whose checks crashed: {counts['crashed']} of {counts['reached']} crashed")
     print(f"errors of ops with rules: {counts['explained']} of {counts['ruled']} explained")
 
 

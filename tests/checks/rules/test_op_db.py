@@ -37,3 +37,9 @@ def test_every_error_that_reaches_the_tracer_is_located(survey):
     located, errors = figures(survey, "located")
     assert errors > 400
     assert located == errors, survey
+
+
+def test_no_check_crashes_on_an_error(survey):
+    crashed, errors = figures(survey, "crashed")
+    assert errors > 400
+    assert crashed == 0, survey
