@@ -11,7 +11,7 @@ from tensorscope.onnx.graph_walk import subgraphs
 from tensorscope.onnx.hierarchy.structure import type_text
 from tensorscope.onnx.lowering.registry import canonical, find_schema, opset_of
 from tensorscope.onnx.lowering.schemas import infer
-from tensorscope.onnx.lowering.values import Value
+from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.reader.weights import dtype_name
 from tensorscope.record.notation import listed
 
@@ -80,7 +80,7 @@ def _inferred(output: ir.Value, node: ir.Node, schema: OpSchema) -> ir.DataType 
     """The dtype of an output that does not follow an input's, such as a Cast's."""
     if node.op_type == "Constant" or any(subgraphs(node)):
         return None
-    inputs = [Value("", type=x.type, dims=x.shape) if x else None for x in node.inputs]
+    inputs = [Symbol("", type=x.type, dims=x.shape) if x else None for x in node.inputs]
     made = infer(schema, node, node.attributes, inputs, schema.since_version)
     kind = made[node.outputs.index(output)].type
     return kind.dtype if isinstance(kind, ir.TensorType) else None

@@ -13,7 +13,7 @@ from tensorscope.checks.onnx_spec.shapes import RULES
 from tensorscope.checks.operands import Dtype, Operand
 from tensorscope.checks.silent.reading import named_operands
 from tensorscope.onnx.lowering.registry import is_standard
-from tensorscope.onnx.lowering.values import dtype_in_torch
+from tensorscope.onnx.lowering.symbols import dtype_in_torch
 from tensorscope.onnx.runtime.generated_model import Generated
 from tensorscope.record.findings import Finding
 from tensorscope.record.steps import Record, Site, Step
