@@ -8,6 +8,7 @@ import torch
 
 from tensorscope.codegen.expressions import Code
 from tensorscope.codegen.lines import (
+    IMPORTS,
     comment,
     import_lines,
     method,
@@ -74,7 +75,7 @@ def write_listing(
     setup = [f"self.{key} = {_declaration(variable, writer)}" for key, variable in state.items()]
     setup += [f"self.{key} = None  {comment(repr(x), 60)}" for key, x in objects.items()]
 
-    class_name = Identifiers().claim(camel_case(name))
+    class_name = Identifiers(IMPORTS).claim(camel_case(name))
     lines = module_class(class_name, method("forward", parameters, body), init=setup)
     source = source_file(import_lines(names_in("\n".join(lines))), lines)
     return FunctionListing(source, class_name, parameters, (*results,), state, objects)

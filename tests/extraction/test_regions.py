@@ -180,3 +180,10 @@ def test_scripted_and_exported_models(tmp_path):
     for trace in (exported, ts.trace(scripted, X), ts.trace(scripted, X)):
         for function in (trace.extract(), trace.extract(outputs=[-1])):
             torch.testing.assert_close(first_tensor(function(Y)), model(Y))
+
+
+def test_a_function_called_f_does_not_hide_the_import():
+    def f(x):
+        return F.gelu(x)
+
+    assert torch.equal(ts.trace(f, X).extract()(-X), f(-X))

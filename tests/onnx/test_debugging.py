@@ -110,6 +110,13 @@ def test_stepping_by_modules_and_nodes(both):
     assert dbg.output[0].unique().tolist() == [0.25]
 
 
+def test_the_model_prints_the_originals_class_names(both):
+    scope, _ = both
+    printed = repr(scope.model)
+    assert printed.startswith(f"{scope.model.original_name}(\n")
+    assert "OnnxModule" not in printed
+
+
 def test_a_copy_of_the_model_has_its_own_weights(both):
     scope, original = both
     copied = copy.deepcopy(scope.model).double()

@@ -1,7 +1,4 @@
-"""Stored tensors: listed without reading them, and converted on first use."""
-
-from collections.abc import Mapping
-from dataclasses import dataclass
+"""Stored tensors and their dtypes, as torch and NumPy have them."""
 
 import numpy as np
 import onnx
@@ -9,7 +6,6 @@ import onnx_ir as ir
 import torch
 
 from tensorscope.errors import LoadError
-from tensorscope.onnx.hierarchy.parameters import Place, stored_tensor
 from tensorscope.onnx.reader.external_data import stored_bytes
 from tensorscope.record.notation import dtype_text
 
@@ -37,31 +33,6 @@ _TORCH_DTYPES = {
     _T.FLOAT8E5M2FNUZ: torch.float8_e5m2fnuz,
     _T.FLOAT8E8M0: torch.float8_e8m0fnu,
 }
-
-
-@dataclass(frozen=True, slots=True)
-class Weight:
-    """One row of `scope.weights`."""
-
-    path: str
-    owner: str
-    kind: str  # "float" (complex too), "int", "bool" or "string"
-    dtype: str
-    shape: tuple[int, ...]
-    bytes: int  # as stored: two int4 values are one byte
-    name: str  # in the file
-
-
-def weight_rows(places: Mapping[ir.Value, Place]) -> list[Weight]:
-    """Reads no external data and converts no inline data."""
-    rows = []
-    for value, place in places.items():
-        if (tensor := stored_tensor(value)) is not None:
-            dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape.numpy())
-            kind = "int" if "int" in dtype else dtype if dtype in ("bool", "string") else "float"
-            size = byte_count(tensor)
-            rows.append(Weight(place.path, place.owner, kind, dtype, shape, size, value.name or ""))
-    return rows
 
 
 def byte_count(tensor: ir.TensorProtocol) -> int:
