@@ -10,8 +10,8 @@ from tensorscope.checks.consequences import without_consequences
 from tensorscope.checks.gradients import NONFINITE_GRADIENT
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.wording import step_phrase
+from tensorscope.checks.numerics.findings import numerical_findings
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
-from tensorscope.checks.numerics.verdicts import numerical_findings
 from tensorscope.checks.numerics.wording import NONFINITE, NONFINITE_SOURCE
 from tensorscope.checks.silent.detectors import silent_findings
 from tensorscope.errors import UsageError

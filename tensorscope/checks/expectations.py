@@ -11,9 +11,9 @@ from tensorscope.checks.catalog import Violation, define
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.search import SearchCache, find_cause
 from tensorscope.checks.located import at_step, finding
+from tensorscope.checks.numerics.findings import nonfinite_cause
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.checks.numerics.op_context import bad
-from tensorscope.checks.numerics.verdicts import nonfinite_cause
 from tensorscope.checks.operands import Dtype, Operand, Rank, Size, Values
 from tensorscope.checks.rules.conditions import first_outside
 from tensorscope.errors import UsageError

@@ -9,7 +9,7 @@ import torch
 
 from tensorscope.checks import rules as rules
 from tensorscope.checks.catalog import UNEXPLAINED, Violation
-from tensorscope.checks.crashes import stray_arguments
+from tensorscope.checks.crashes import argument_errors
 from tensorscope.checks.crashes.common_errors import common_refusal
 from tensorscope.checks.crashes.non_tensor_args import Impostor, cause_of
 from tensorscope.checks.crashes.out_of_memory import is_out_of_memory, out_of_memory
@@ -70,7 +70,7 @@ def _explain_call(failure: Failure, record: Record, flow: Dataflow) -> list[Find
     """No op raised: it was a module's own check, torch's argument parser or plain Python."""
     module_call = failure.call
     builtin = module_call is not None and module_call.builtin and failure.raised_at != failure.site
-    op = "" if builtin else stray_arguments.attempted_op(failure)
+    op = "" if builtin else argument_errors.attempted_op(failure)
     op = op or _functional_name(module_call, failure.target)
     templates = (module_call.args, module_call.kwargs) if module_call else ((), {})
     spelling = spell_module_call(failure.site, module_call) if module_call and builtin else {}
@@ -80,11 +80,11 @@ def _explain_call(failure: Failure, record: Record, flow: Dataflow) -> list[Find
         return [replace(trouble, op=op, module=module, site=failure.site)]
 
     if builtin:
-        stray = stray_arguments.in_module_call(failure, call.names)
+        stray = argument_errors.in_module_call(failure, call.names)
     elif misread := misread_shape(failure, flow):
         op, stray = misread
     else:
-        stray = stray_arguments.in_expression(failure)
+        stray = argument_errors.in_expression(failure)
     violations = [stray] if stray else []
     if not stray and isinstance(failure.target, torch.nn.Module):
         call.module = failure.target

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorscope.checks.lineage.clues import shape_of
+from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.record.steps import Step, Value
 
 Sources = list[tuple[Value, int]]  # empty if the step itself decides that axis

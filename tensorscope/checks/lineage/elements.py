@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from tensorscope.checks.lineage.axes import RESHAPES
-from tensorscope.checks.lineage.clues import Clue, Move
+from tensorscope.checks.lineage.tracked import Clue, Move
 from tensorscope.checks.operands import element_text
 from tensorscope.record.steps import Step, Value
 from tensorscope.tracing.ops import REARRANGING

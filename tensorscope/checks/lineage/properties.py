@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 
 from tensorscope.checks.lineage.axes import PERMUTATIONS, RECURRENT, RESHAPES
-from tensorscope.checks.lineage.clues import Clue, Move, shape_of
 from tensorscope.checks.lineage.elements import SELECTS, data_operands
 from tensorscope.checks.lineage.sizes import slice_loss
+from tensorscope.checks.lineage.tracked import Clue, Move, shape_of
 from tensorscope.record.notation import counted, dtype_text, shape_text
 from tensorscope.record.steps import Step, Value
 

@@ -14,10 +14,10 @@ import torch
 
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.axes import WINDOWED
-from tensorscope.checks.lineage.clues import Clue, Move, shape_of
 from tensorscope.checks.lineage.elements import follow_element, may_hold
+from tensorscope.checks.lineage.queries import Trail, trail_of
 from tensorscope.checks.lineage.sizes import follow_size
-from tensorscope.checks.lineage.trails import Trail, trail_of
+from tensorscope.checks.lineage.tracked import Clue, Move, shape_of
 from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
 from tensorscope.checks.operands import Suspect
 from tensorscope.record.findings import Cause, Link

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tensorscope.checks.lineage import axes
-from tensorscope.checks.lineage.clues import Clue, Move, shape_of
+from tensorscope.checks.lineage.tracked import Clue, Move, shape_of
 from tensorscope.record.notation import shape_text
 from tensorscope.record.steps import Step, Value
 

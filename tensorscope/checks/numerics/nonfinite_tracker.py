@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from tensorscope.checks.guard import guarded
-from tensorscope.checks.numerics import claims, masks, origins
-from tensorscope.checks.numerics.claims import Claim
+from tensorscope.checks.numerics import masks, mixed_origins, origins
 from tensorscope.checks.numerics.grad_audit import GradientAudit
+from tensorscope.checks.numerics.mixed_origins import Claim
 from tensorscope.checks.numerics.op_context import Scene, bad
 from tensorscope.checks.numerics.reasons import Reason
 from tensorscope.checks.numerics.trails import Birth, Kind, Trail
@@ -139,7 +139,7 @@ class NonfiniteTracker(Observer):
         self, scene: Scene, arguments: Arguments, carried: dict[Value, Trail]
     ) -> Trail | None:
         """The earliest of several births that has NaNs in the output. None if there is but one."""
-        if not (claims.can_pass(scene) and carried.keys() <= scene.intact.keys()):
+        if not (mixed_origins.can_pass(scene) and carried.keys() <= scene.intact.keys()):
             return None
         new = scene.new_nans()
         identities = {trail.birth for trail in carried.values()}
@@ -149,7 +149,7 @@ class NonfiniteTracker(Observer):
             value: self._shared.get(value) or [Claim(trail, scene.intact[value].isnan())]
             for value, trail in carried.items()
         }
-        passed = claims.passed_on(scene, arguments, held)
+        passed = mixed_origins.passed_on(scene, arguments, held)
         if new is not None:
             passed.append(Claim(Trail(origins.computed(scene, new), scene.step, scene.value), new))
         if len(passed) > 1:
@@ -178,7 +178,9 @@ class NonfiniteTracker(Observer):
         """The trails that the output may take over from its operands."""
         trails = {x: self.trails[x, kind] for x in live if (x, kind) in self.trails}
         # Once a fault is on its way, measuring every weight that it meets would be waste.
-        if claims.can_pass(scene) or all(x.birth.kind is not Kind.FAULT for x in trails.values()):
+        if mixed_origins.can_pass(scene) or all(
+            x.birth.kind is not Kind.FAULT for x in trails.values()
+        ):
             for value in [x for x in live if x not in trails and _is_unmeasured(x, record)]:
                 if value.stats is None and value in scene.intact:
                     value.stats = statistics(live[value])

@@ -11,7 +11,7 @@ from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.onnx_spec.dtypes import Mistyped
 from tensorscope.checks.onnx_spec.shapes import RULES
 from tensorscope.checks.operands import Dtype, Operand
-from tensorscope.checks.silent.reading import named_operands
+from tensorscope.checks.silent.producers import named_operands
 from tensorscope.onnx.lowering.registry import is_standard
 from tensorscope.onnx.lowering.symbols import dtype_in_torch
 from tensorscope.onnx.runtime.generated_model import Generated

@@ -8,7 +8,7 @@ import torch
 from tensorscope.checks.catalog import define
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.axes import RECURRENT, RESHAPES
-from tensorscope.checks.lineage.clues import shape_of
+from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.checks.probing.blame import affected_path, blamed, producer
 from tensorscope.checks.probing.determinism import nondeterminism, train_mode_hint, unseeded_outputs
 from tensorscope.checks.probing.fingerprints import Fingerprints, Layout, has_changes

@@ -4,11 +4,11 @@ import torch
 
 from tensorscope.checks.catalog import define
 from tensorscope.checks.lineage.axes import REDUCTIONS, RESHAPES, as_list
-from tensorscope.checks.lineage.clues import shape_of
 from tensorscope.checks.lineage.search import SearchCache, find_cause, setters
+from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.checks.located import finding
 from tensorscope.checks.operands import Size
-from tensorscope.checks.silent.reading import named_operands, unrearranged
+from tensorscope.checks.silent.producers import named_operands, unrearranged
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import shape_text
 from tensorscope.record.steps import Record, Step, Value

@@ -12,7 +12,7 @@ from tensorscope.checks.lineage.wording import link, step_phrase
 from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.rules.placement import META_TENSOR, one_device
 from tensorscope.checks.silent.broadcasts import PAIRWISE_LOSSES, outer_broadcast
-from tensorscope.checks.silent.reading import named_operands, unrearranged
+from tensorscope.checks.silent.producers import named_operands, unrearranged
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import number_text
 from tensorscope.record.steps import ModuleCall, Record, Step

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tensorscope.checks.lineage import properties
-from tensorscope.checks.lineage.clues import Clue, Move
 from tensorscope.checks.lineage.elements import follow_element
 from tensorscope.checks.lineage.sizes import follow_size
+from tensorscope.checks.lineage.tracked import Clue, Move
 from tensorscope.checks.operands import (
     Count,
     Device,
