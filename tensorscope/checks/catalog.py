@@ -23,6 +23,8 @@ class Check:
 
 @dataclass(frozen=True)
 class Violation:
+    """One way in which a call broke a check, before it has a place or a cause."""
+
     check: Check
     details: str
     suspects: tuple[Suspect, ...] = ()
@@ -30,7 +32,16 @@ class Violation:
 
 
 def define(code: str, description: str, severity: str = "error") -> Check:
-    """Add a check to the catalogue."""
+    """Add a check to the catalogue.
+
+    Args:
+        code: Its stable name, as in the `check` column.
+        description: The condition, in a sentence.
+        severity: "error" or "warning".
+
+    Raises:
+        ValueError: If the code is taken.
+    """
     if code in CHECKS:
         raise ValueError(f"The check code {code!r} is taken.")
     CHECKS[code] = Check(code, description, severity)

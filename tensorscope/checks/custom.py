@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorscope.checks.catalog import CHECKS, Check
 from tensorscope.checks.operands import Operand
-from tensorscope.checks.registry import RULES, Rule, Target, Violations
+from tensorscope.checks.registry import RULES, Rule, RuleTarget, Violations
 from tensorscope.errors import UsageError
 from tensorscope.torch_compat.nesting import mapped
 
@@ -15,8 +15,17 @@ UserRule = Callable[..., str | Iterable[str] | None]
 _ADDED: dict[str, Rule] = {}
 
 
-def add_rule(function: UserRule, targets: Sequence[Target], code: str | None) -> None:
-    """A rule of the same code is replaced, so that running its cell again is harmless."""
+def add_rule(function: UserRule, targets: Sequence[RuleTarget], code: str | None) -> None:
+    """Register a user's rule. One of the same code is replaced, so its cell can run again.
+
+    Args:
+        function: Takes the op's arguments, and returns or yields a sentence for each fault.
+        targets: The names of ops, or module classes.
+        code: The check's code; None for the function's name.
+
+    Raises:
+        UsageError: If the code is built in.
+    """
     code = code or function.__name__.strip("_").replace("_", "-")
     if code in CHECKS:
         raise UsageError(f"The check code {code!r} is built in. Pass another as `code`.")
@@ -24,20 +33,20 @@ def add_rule(function: UserRule, targets: Sequence[Target], code: str | None) ->
     description = docstring.partition("\n\n")[0]
     check = Check(code, " ".join(description.split()))
 
-    def judge(*args: Any, **kwargs: Any) -> Violations:
+    def user_rule(*args: Any, **kwargs: Any) -> Violations:
         args, kwargs = mapped((args, kwargs), Operand, lambda x: x.tensor, objects=False)
-        verdict = function(*args, **kwargs) or ()
-        yield from (check(str(x)) for x in ([verdict] if isinstance(verdict, str) else verdict))
+        problems = function(*args, **kwargs) or ()
+        yield from (check(str(x)) for x in ([problems] if isinstance(problems, str) else problems))
 
     # The registry binds arguments by this signature. The user's annotations mean nothing to it.
     signature = inspect.signature(function)
     parameters = [x.replace(annotation=x.empty) for x in signature.parameters.values()]
-    judge.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    user_rule.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
     for rules in RULES.values():
         rules[:] = [rule for rule in rules if rule is not _ADDED.get(code)]
-    _ADDED[code] = judge
+    _ADDED[code] = user_rule
     for target in targets:
-        RULES[target].append(judge)
+        RULES[target].append(user_rule)
 
 
 def user_code(rule: Rule) -> str:

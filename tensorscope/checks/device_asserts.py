@@ -44,7 +44,7 @@ class OutOfRangeError(IndexError, RuntimeError):
     """Stands in for the error that torch raises on the CPU, which is one or the other."""
 
 
-def forestall(step: Step, arguments: Arguments) -> None:
+def check_before_kernel(step: Step, arguments: Arguments) -> None:
     """Raise if this op's kernel would assert."""
     for value in step.operands:
         if value.device.type == _ASSERTING_DEVICE:
@@ -65,7 +65,7 @@ def forestall(step: Step, arguments: Arguments) -> None:
 
 
 def fatal_error(error: BaseException) -> Violation | None:
-    """For a kernel that nothing forestalled."""
+    """The violation if the error is that of a CUDA kernel whose assert no rule foresaw."""
     kind = next((text for text in _FATAL if text in message_of(error)), None)
     if kind is None or not isinstance(error, RuntimeError):
         return None
@@ -122,4 +122,4 @@ def _passes_on_the_cpu(func: Callable[..., Any], arguments: Arguments) -> bool:
     return True
 
 
-tracer.guards.append(forestall)
+tracer.guards.append(check_before_kernel)

@@ -87,7 +87,7 @@ class Diagnosis:
         return [*self.crash, *self.observed]
 
     def _with_nonfinite_cause(self, crash: Finding, nonfinite: list[Finding]) -> Finding:
-        """An op that refused a NaN has that NaN's birth as its cause."""
+        """An op that refused a NaN has that NaN's origin as its cause."""
         if crash.check not in _MAY_COME_FROM_NAN or crash.step is None or crash.cause.text:
             return crash
         steps = self.replayer.record.steps
@@ -95,8 +95,10 @@ class Diagnosis:
             cause = found.cause
             if cause.chain and cause.chain[-1].step in steps[crash.step].sources:
                 if cause.step is not None:
-                    birth = step_phrase(steps[cause.step], crash.step)
-                    cause = replace(cause, text=f"It was given a NaN or inf, born at {birth}.")
+                    place = step_phrase(steps[cause.step], crash.step)
+                    cause = replace(
+                        cause, text=f"It was given a NaN or inf, which first appears at {place}."
+                    )
                 return replace(crash, cause=cause)
         return crash
 

@@ -13,7 +13,7 @@ from tensorscope.checks.lineage.search import SearchCache, find_cause
 from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.numerics.findings import nonfinite_cause
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
-from tensorscope.checks.numerics.op_context import bad
+from tensorscope.checks.numerics.op_context import nonfinite_at
 from tensorscope.checks.operands import Dtype, Operand, Rank, Size, Values
 from tensorscope.checks.rules.conditions import first_outside
 from tensorscope.errors import UsageError
@@ -34,6 +34,8 @@ Extent = int | str | EllipsisType | None
 
 @dataclass(frozen=True)
 class Expectation:
+    """The conditions of one `scope.expect`. Those that are None or False are not checked."""
+
     shape: tuple[Extent, ...] | None
     dtype: torch.dtype | None
     finite: bool
@@ -46,6 +48,17 @@ def parse_expectation(
     finite: bool,
     limits: Sequence[float | None] | None,
 ) -> Expectation:
+    """Validate the arguments of `scope.expect`.
+
+    Args:
+        shape: Sizes, names for sizes that must agree, None for any size, and at most one `...`.
+        dtype: A dtype or its name.
+        finite: Whether NaN and inf are faults.
+        limits: The least and the greatest value, each None for no limit.
+
+    Raises:
+        UsageError: If one is malformed, or none is given.
+    """
     if shape is None and dtype is None and not finite and limits is None:
         raise UsageError("Say what to expect: a shape, a dtype, finite=True or a range.")
     if shape is not None and not (
@@ -136,7 +149,9 @@ class Inspector:
         is_dense = x.value.stride is not None and not x.tensor.is_quantized
         if expected.finite and not stats.finite:
             where = (
-                first_position(bad(x.elements, "nan") | bad(x.elements, "inf")) if is_dense else ()
+                first_position(nonfinite_at(x.elements, "nan") | nonfinite_at(x.elements, "inf"))
+                if is_dense
+                else ()
             )
             first = f", the first at {shape_text(where)}" if where else ""
             yield EXPECTED_FINITE(f"{x} has {nonfinite_text(stats)}{first}.")

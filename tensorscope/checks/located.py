@@ -16,9 +16,12 @@ _NO_CAUSE = Cause()
 def finding(
     violation: Violation, operands: Sequence[Operand] = (), cause: Cause = _NO_CAUSE
 ) -> Finding:
-    """The diagram shows the suspects or, if there are none, the operands.
+    """Make a violation a finding, which has no step yet.
 
-    A hint for the cause displaces the rule's, which could only treat the symptom.
+    Args:
+        violation: What was broken. The diagram shows its suspects.
+        operands: For the diagram, if there are no suspects.
+        cause: Its hint displaces the rule's, which could only treat the symptom.
     """
     check, suspects = violation.check, violation.suspects
     shown = dict.fromkeys([suspect.operand for suspect in suspects] or operands)
@@ -34,6 +37,7 @@ def finding(
 
 
 def at_step(found: Finding, step: Step) -> Finding:
+    """The finding with this step's number, op, module and line."""
     return replace(found, step=step.index, op=step.op, module=step.module, site=step.site)
 
 

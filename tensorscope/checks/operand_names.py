@@ -12,7 +12,7 @@ from tensorscope.record.steps import ModuleCall, Site, Step, Value
 from tensorscope.tracing.ops import args_as_written
 from tensorscope.tracing.source import expression
 
-Spelling = dict[int, str]  # by the id of the argument
+ArgumentNames = dict[int, str]  # by the id of the argument
 Pairs = Iterator[tuple[ast.expr, Any]]
 
 # `2 * x` reaches torch as `x * 2`, so with a number on one side the order says nothing.
@@ -23,12 +23,12 @@ _NUMBER = re.compile(
 _NAMELESS = ast.Constant | ast.ListComp
 
 
-def spell_step(step: Step, earlier: Sequence[Step] = ()) -> Spelling:
+def names_in_step(step: Step, earlier: Sequence[Step] = ()) -> ArgumentNames:
     """Names for a step's values. Inside torch's own modules, only the call's arguments have one."""
     node = expression(step.site)
     if step.call is None or not step.call.builtin or _calls(node, step.op):
-        return _spell(_pairs(node, step))
-    names = spell_module_call(step.site, step.call)
+        return _names(_pairs(node, step))
+    names = names_in_module_call(step.site, step.call)
     for value in step.operands if earlier else ():
         if name := names.get(id(_unconverted(value, earlier))):
             names.setdefault(id(value), name)
@@ -37,29 +37,31 @@ def spell_step(step: Step, earlier: Sequence[Step] = ()) -> Spelling:
 
 def operand_names(step: Step) -> list[str]:
     """A name for each of the step's operands, the user's where there is one."""
-    spelling = spell_step(step)
+    names_by_id = names_in_step(step)
     return [
-        spelling.get(id(value)) or value.name or (f"operand {index + 1}" if index else "input")
+        names_by_id.get(id(value)) or value.name or (f"operand {index + 1}" if index else "input")
         for index, value in enumerate(step.operands)
     ]
 
 
-def spell_module_call(site: Site, call: ModuleCall) -> Spelling:
+def names_in_module_call(site: Site, call: ModuleCall) -> ArgumentNames:
+    """Names for the arguments of a call of one of torch's modules, from the user's line."""
     while call.parent is not None and call.parent.builtin:
         call = call.parent
-    return spell_arguments(site, call.args, call.kwargs)
+    return names_in_call(site, call.args, call.kwargs)
 
 
-def spell_arguments(site: Site, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Spelling:
+def names_in_call(site: Site, args: Sequence[Any], kwargs: Mapping[str, Any]) -> ArgumentNames:
     """Names from the call at `site`, whose last positional arguments are `args`."""
     node = expression(site)
     if not isinstance(node, ast.Call):
         return {}
     written = node.args[-len(args) :] if 0 < len(args) <= len(node.args) else []
-    return _spell(_call_pairs(written, node.keywords, args, kwargs))
+    return _names(_call_pairs(written, node.keywords, args, kwargs))
 
 
 def text(node: ast.expr) -> str:
+    """The expression's source, short enough to stand between backticks."""
     return shortened(ast.unparse(node), 60).replace("`", "'")
 
 
@@ -137,8 +139,8 @@ def _call_pairs(
             yield keyword.value, kwargs[keyword.arg]
 
 
-def _spell(pairs: Pairs) -> Spelling:
-    names: Spelling = {}
+def _names(pairs: Pairs) -> ArgumentNames:
+    names: ArgumentNames = {}
     for node, argument in pairs:
         if not isinstance(node, _NAMELESS) and not isinstance(argument, int | float | str):
             names.setdefault(id(argument), text(node))
@@ -148,7 +150,7 @@ def _spell(pairs: Pairs) -> Spelling:
         if len(members) != len(argument) or any(isinstance(x, ast.Starred) for x in members):
             count = len(argument) if isinstance(node, ast.Name | ast.Attribute) else 0
             members = [ast.Subscript(node, ast.Constant(index)) for index in range(count)]
-        names = _spell(zip(members, argument, strict=False)) | names
+        names = _names(zip(members, argument, strict=False)) | names
     return names
 
 
@@ -169,3 +171,6 @@ def _is_number(node: ast.expr) -> bool:
         case ast.UnaryOp(_, operand):
             return _is_number(operand)
     return isinstance(node, ast.Constant) or bool(_NUMBER.fullmatch(ast.unparse(node)))
+
+
+spell_arguments = names_in_call

@@ -115,11 +115,15 @@ class Strides(Suspect):
 
 @dataclass(frozen=True)
 class Dtype(Suspect):
+    """The dtype, and one that would have fitted."""
+
     wanted: torch.dtype | None = None
 
 
 @dataclass(frozen=True)
 class Device(Suspect):
+    """The device, and one that would have fitted."""
+
     wanted: torch.device | None = None
 
 

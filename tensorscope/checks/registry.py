@@ -25,7 +25,7 @@ from typing import Any, TypeVar
 import torch
 
 from tensorscope.checks.catalog import Violation
-from tensorscope.checks.crashes.non_tensor_args import Impostor, not_a_tensor
+from tensorscope.checks.crashes.non_tensor_args import NonTensorViolation, not_a_tensor
 from tensorscope.checks.operands import Operand, UnreadableError
 from tensorscope.record.steps import Value
 from tensorscope.tracing.observer import Arguments
@@ -33,18 +33,18 @@ from tensorscope.tracing.ops import Op, identify
 
 Violations = Iterator[Violation]
 Rule = Callable[..., Violations]
-Target = str | type[torch.nn.Module]
+RuleTarget = str | type[torch.nn.Module]
 RuleT = TypeVar("RuleT", bound=Rule)
 
 EVERY_OP = "*"  # such a rule is called as rule(op, operands)
-RULES: defaultdict[Target, list[Rule]] = defaultdict(list)
+RULES: defaultdict[RuleTarget, list[Rule]] = defaultdict(list)
 
 _KEPT_WHOLE = (torch.Size, torch.nn.utils.rnn.PackedSequence)
 _OTHER_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}
 _OTHER_SPELLINGS |= {"x1": "input", "x2": "other", "self": "input", "tensor": "input"}
 
 
-def rule(*targets: Target) -> Callable[[RuleT], RuleT]:
+def rule(*targets: RuleTarget) -> Callable[[RuleT], RuleT]:
     """Register a rule for ops, by name, or for module classes."""
 
     def register(function: RuleT) -> RuleT:
@@ -91,6 +91,7 @@ class Call:
 
 
 def op_of(func: Callable[..., Any] | str) -> Op:
+    """The op that a torch function, a custom op or a name stands for."""
     if type(func).__name__ == "CustomOpDef":  # only its repr has its name in public
         return Op(repr(func).rpartition("::")[2].removesuffix(")>"))
     return Op(func) if isinstance(func, str) else identify(func)
@@ -115,7 +116,7 @@ def op_call(
 
 def rules_for(call: Call) -> list[Rule]:
     """The rules that are particular to this op or module."""
-    targets: list[Target] = [call.op]
+    targets: list[RuleTarget] = [call.op]
     if call.module is not None:
         # A subclass with a forward of its own may hand torch's other arguments than it got.
         classes = type(call.module).__mro__
@@ -153,7 +154,7 @@ def apply(function: Rule, call: Call) -> list[Violation] | None:
     violations = []
     with suppress(UnreadableError):
         for found in wrong or function(*bound.args, **bound.kwargs):
-            violations.append(_spelled(found, call))
+            violations.append(_with_users_name(found, call))
     return violations
 
 
@@ -163,9 +164,9 @@ def apply_general(call: Call) -> list[Violation]:
     return [found for function in RULES[EVERY_OP] for found in function(call.op, operands)]
 
 
-def _spelled(found: Violation, call: Call) -> Violation:
+def _with_users_name(found: Violation, call: Call) -> Violation:
     """Rules know an argument that is no tensor only by the name of their parameter."""
-    if isinstance(found, Impostor) and id(found.argument) in call.names:
+    if isinstance(found, NonTensorViolation) and id(found.argument) in call.names:
         return not_a_tensor(call.names[id(found.argument)], found.argument)
     return found
 
@@ -202,3 +203,6 @@ def _misses_tensor(parameter: inspect.Parameter, argument: object) -> bool:
 
 def _state_name(value: Value) -> str:
     return value.name if value.origin in ("parameter", "buffer") else ""
+
+
+Target = RuleTarget

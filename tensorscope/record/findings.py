@@ -18,7 +18,7 @@ class Sketch:
 
 @dataclass(frozen=True)
 class Link:
-    """One stop on the way from a finding's cause to the step that failed."""
+    """One step on the way from a finding's cause to the step that failed."""
 
     step: int | None  # None for a tensor from outside
     op: str  # or the origin
@@ -26,8 +26,8 @@ class Link:
     site: Site
     shape: tuple[int, ...] | None
     dtype: str
-    axis: int | None  # where the offending size lies at this stop
-    effect: str  # what this stop did with it
+    axis: int | None  # where the offending size lies at this step
+    effect: str  # what this step did with it
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,19 @@ class Cause:
 
 @dataclass(frozen=True)
 class Finding:
+    """One row of `trace.findings`.
+
+    Attributes:
+        severity: "error" or "warning".
+        check: The check's stable code.
+        description: The condition that was broken.
+        details: How it was broken, with expected and actual values.
+        step: Where it happened, with `op`, `module` and `site`; None if at no step.
+        hint: What to try, if the evidence supports a suggestion.
+        operands: For the diagram.
+        cause: Where the offending property came from.
+    """
+
     severity: str
     check: str
     description: str

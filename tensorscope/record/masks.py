@@ -35,5 +35,5 @@ def is_mask(x: float | torch.Tensor, dtype: torch.dtype) -> bool | torch.Tensor:
         x: A number or a tensor, which may have been converted to a wider dtype.
         dtype: The floating-point dtype that the model held it in.
     """
-    is_usual = abs(x - _USUAL) < 0.005 * -_USUAL  # bfloat16 rounds -1e9 by 0.2%
+    is_usual = (x > 1.005 * _USUAL) & (x < 0.995 * _USUAL)  # bfloat16 rounds -1e9 by 0.2%
     return is_usual | (x <= 0.99 * torch.finfo(dtype).min)

@@ -26,7 +26,7 @@ def noise(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-def spoilt(tensor, index, number):
+def with_element(tensor, index, number):
     tensor.data[index] = number
     return tensor
 

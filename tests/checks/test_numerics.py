@@ -9,15 +9,15 @@ from torch import nn
 
 import tensorscope as ts
 from tensorscope.tracing import statistics
-from tests.checks.sketches import Net, noise, spoilt, verdicts
+from tests.checks.sketches import Net, noise, verdicts, with_element
 
 X = noise(4, 4)
 HALF = X.half()
-GAPS = spoilt(X.clone(), (1, 2), nan)
+GAPS = with_element(X.clone(), (1, 2), nan)
 LABELS = torch.tensor([0, 1, 2, 3])
 FUTURE = torch.ones(4, 4, dtype=torch.bool).triu(1)
 CAUSAL = torch.zeros(4, 4).masked_fill(FUTURE, -inf)
-ROW = spoilt(FUTURE.clone(), 0, True)
+ROW = with_element(FUTURE.clone(), 0, True)
 LOWEST = torch.finfo(torch.float32).min
 
 
@@ -31,7 +31,7 @@ def call(body, *args):
 
 def linear(weight=None, scale=1):
     layer = nn.Linear(4, 4)
-    layer.weight.data = X * scale if weight is None else spoilt(X.clone(), (0, 0), weight)
+    layer.weight.data = X * scale if weight is None else with_element(X.clone(), (0, 0), weight)
     return layer
 
 
@@ -75,12 +75,12 @@ def top_k(x):
 
 def bad_variance(number):
     norm = nn.BatchNorm1d(4).eval()
-    spoilt(norm.running_var, 1, number)
+    with_element(norm.running_var, 1, number)
     return norm
 
 
 # Each is the model, the op to blame, and words from the details.
-BORN = {
+COMPUTED = {
     "log 0": (call(lambda x: x.relu().log().mean()), "log", "log of 0"),
     "entropy": (call(lambda x: (x.relu() * x.relu().log()).sum()), "log", "log of 0"),
     "saturated": (call(lambda x: (1 - (99 * x).sigmoid()).log()), "log", "log of 0"),
@@ -162,10 +162,12 @@ BORN = {
         net(lambda m, x: m.fc(x.masked_fill(ROW[0], -inf).amax(0)), fc=linear()), "linear", "inf"),
 }  # fmt: skip
 
+BORN = COMPUTED
 FROM_OUTSIDE = {
     "input": (net(lambda m, x: m.fc(x), GAPS, fc=linear()), "linear input"),
     "infinite input": (
-        net(lambda m, x: m.fc(x), spoilt(X.clone(), (0, 0), inf), fc=linear()), "linear input"),
+        net(lambda m, x: m.fc(x), with_element(X.clone(), (0, 0), inf), fc=linear()),
+        "linear input"),
     "log-scaled input": (net(lambda m, x: m.fc(x), X.relu().log(), fc=linear()), "linear input"),
     "input, cleaned on one path": (call(lambda x: x.nan_to_num() + x.tanh(), GAPS), "tanh input"),
     "input, changed in place": (lambda: (lambda x: x.mul_(2), (GAPS.clone(),)), "mul_ input"),
@@ -264,9 +266,9 @@ def run(case, **options):
     return ts.load(model, **options).run(*args)
 
 
-@pytest.mark.parametrize("name", BORN)
+@pytest.mark.parametrize("name", COMPUTED)
 def test_the_step_that_made_it_is_blamed(name, timing):
-    case, op, words = BORN[name]
+    case, op, words = COMPUTED[name]
     trace = run(case)
     assert verdicts(trace) == [f"nonfinite {op}"]
     found = trace.findings.iloc[0]
@@ -282,9 +284,9 @@ def test_the_first_reader_of_bad_data_is_blamed(name, timing):
     assert trace.findings.cause_step.isna().all()
 
 
-@pytest.mark.parametrize("name", [*BORN, *FROM_OUTSIDE])
+@pytest.mark.parametrize("name", [*COMPUTED, *FROM_OUTSIDE])
 def test_findings_are_the_same_without_statistics(name):
-    case = (BORN | FROM_OUTSIDE)[name][0]
+    case = (COMPUTED | FROM_OUTSIDE)[name][0]
     assert run(case, stats=False).findings.to_dict() == run(case).findings.to_dict()
 
 
@@ -384,7 +386,7 @@ def test_faults_deep_in_pretrained_models(pretrained, name, layer, op):
     weight = scope.model.get_submodule(layer).weight
     weight.div_(weight.abs().max()).mul_(6e4)
     overflow = scope.run(x)
-    spoilt(weight, (5, 7), nan)
+    with_element(weight, (5, 7), nan)
     for trace, verdict in [
         (overflow, f"nonfinite {op}"),
         (scope.run(x), f"nonfinite-source {op} parameter"),

@@ -27,20 +27,20 @@ _OPERATORS: dict[type[ast.operator], str] = {
     ast.BitAnd: "bitwise_and",
     ast.BitOr: "bitwise_or",
 }
-_STRAY = r"(?P<kind>NoneType|tuple|list|dict|numpy\.ndarray|\w*Output\w*)"
+_NON_TENSOR = r"(?P<kind>NoneType|tuple|list|dict|numpy\.ndarray|\w*Output\w*)"
 _ARGUMENT = re.compile(
-    rf"argument '(?P<key>\w+)'(?: \(position (?P<at>\d+)\))? must be Tensor, not {_STRAY}"
+    rf"argument '(?P<key>\w+)'(?: \(position (?P<at>\d+)\))? must be Tensor, not {_NON_TENSOR}"
 )
-_FIRST_ARGUMENT = re.compile(rf"invalid combination of arguments - got \({_STRAY}")
+_FIRST_ARGUMENT = re.compile(rf"invalid combination of arguments - got \({_NON_TENSOR}")
 _ELEMENT = re.compile(
-    rf"expected Tensor as element (?P<item>\d+) in argument (?P<at>\d+), but got {_STRAY}"
+    rf"expected Tensor as element (?P<item>\d+) in argument (?P<at>\d+), but got {_NON_TENSOR}"
 )
 _LEFT = re.compile(
-    rf"'{_STRAY}' and '(Tensor|Parameter)'|concatenate (?P<same>tuple|list) \(not \"Tensor"
+    rf"'{_NON_TENSOR}' and '(Tensor|Parameter)'|concatenate (?P<same>tuple|list) \(not \"Tensor"
 )
 _SUBSCRIPTED = re.compile(r"(tuple|list) indices must be .*, not tuple")
 _NO_LIST = re.compile(r"(cat|concat|stack)\(\).*(tuple of Tensors, not Tensor|got \(Tensor)")
-_RIGHT = re.compile(rf"'(Tensor|Parameter)' and '{_STRAY}'")
+_RIGHT = re.compile(rf"'(Tensor|Parameter)' and '{_NON_TENSOR}'")
 
 
 def in_module_call(failure: Failure, names: Mapping[int, str]) -> Violation | None:
@@ -69,19 +69,19 @@ def in_expression(failure: Failure) -> Violation | None:
     if isinstance(node, ast.Call) and node.args and _NO_LIST.match(message_of(error)):
         details = f"`{text(node.args[0])}` is a single tensor; expected a list or tuple of them."
         return TENSOR_LIST(details, hint="Put the tensors in one list, as in `[a, b]`.")
-    if not isinstance(error, TypeError) or not (found := _culprit(node, message_of(error))):
+    if not isinstance(error, TypeError) or not (found := _offending_node(node, message_of(error))):
         return None
-    culprit, kind = found
+    offender, kind = found
     variables = failure.frame.f_locals if failure.frame else {}
-    if isinstance(culprit, ast.Name) and culprit.id in variables:
-        return not_a_tensor(culprit.id, variables[culprit.id])
-    if isinstance(culprit, ast.Constant):
-        return NOT_A_TENSOR(f"An operand is {text(culprit)}; expected a tensor.")
+    if isinstance(offender, ast.Name) and offender.id in variables:
+        return not_a_tensor(offender.id, variables[offender.id])
+    if isinstance(offender, ast.Constant):
+        return NOT_A_TENSOR(f"An operand is {text(offender)}; expected a tensor.")
     if kind == "NoneType":
-        return not_a_tensor(text(culprit), None)
-    if isinstance(culprit, ast.Call):
-        return not_a_tensor(text(culprit), Returned(kind))
-    return NOT_A_TENSOR(f"`{text(culprit)}` is of type {kind}; expected a tensor.")
+        return not_a_tensor(text(offender), None)
+    if isinstance(offender, ast.Call):
+        return not_a_tensor(text(offender), Returned(kind))
+    return NOT_A_TENSOR(f"`{text(offender)}` is of type {kind}; expected a tensor.")
 
 
 def attempted_op(failure: Failure) -> str:
@@ -104,7 +104,7 @@ def attempted_op(failure: Failure) -> str:
     return ""
 
 
-def _culprit(node: ast.AST | None, message: str) -> tuple[ast.expr, str] | None:
+def _offending_node(node: ast.AST | None, message: str) -> tuple[ast.expr, str] | None:
     match node:
         case ast.Subscript(container) if found := _SUBSCRIPTED.match(message):
             return container, found[1]

@@ -14,7 +14,10 @@ _DTYPE = re.compile(r"same (dtype|scalar type|type)|expected scalar type", re.IG
 
 
 def common_refusal(error: BaseException, operands: Sequence[Operand]) -> list[Violation]:
-    """A composite may have raised over a tensor of its own, so the operands must bear it out."""
+    """The clash of broadcasting, axes or dtypes that torch's message names, if any.
+
+    A composite may have raised over a tensor of its own, so the operands must bear it out.
+    """
     message = message_of(error)
     if any(x.value.shape is None for x in operands):
         return []

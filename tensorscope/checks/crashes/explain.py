@@ -11,7 +11,7 @@ from tensorscope.checks import rules as rules
 from tensorscope.checks.catalog import UNEXPLAINED, Violation
 from tensorscope.checks.crashes import argument_errors
 from tensorscope.checks.crashes.common_errors import common_refusal
-from tensorscope.checks.crashes.non_tensor_args import Impostor, cause_of
+from tensorscope.checks.crashes.non_tensor_args import NonTensorViolation, cause_of
 from tensorscope.checks.crashes.out_of_memory import is_out_of_memory, out_of_memory
 from tensorscope.checks.crashes.shape_reads import misread_shape
 from tensorscope.checks.custom import user_code
@@ -19,7 +19,7 @@ from tensorscope.checks.device_asserts import fatal_error
 from tensorscope.checks.guard import add_crash, guarded, is_check_crash
 from tensorscope.checks.lineage.search import find_cause
 from tensorscope.checks.located import at_step, finding
-from tensorscope.checks.operand_names import Spelling, spell_module_call, spell_step
+from tensorscope.checks.operand_names import ArgumentNames, names_in_module_call, names_in_step
 from tensorscope.checks.operands import Operand
 from tensorscope.checks.registry import EVERY_OP, RULES, Call, apply, op_call, rules_for
 from tensorscope.record.exceptions import message_of
@@ -55,12 +55,14 @@ def explain(failure: Failure, record: Record, flow: Dataflow) -> list[Finding]:
 
 
 def _explain_step(failure: Failure, step: Step, record: Record, flow: Dataflow) -> list[Finding]:
-    known = _known(failure, (step.args, step.kwargs), spell_step(step, record.steps))
+    known = _known(failure, (step.args, step.kwargs), names_in_step(step, record.steps))
     call = op_call(step.func, failure.arguments, *known)
-    if trouble := _device_trouble(failure, call, record, flow):
-        findings = [at_step(trouble, step)]
+    if device_failure := _device_failure(failure, call, record, flow):
+        findings = [at_step(device_failure, step)]
     else:
-        violations = _judge(call, record) or common_refusal(failure.error, call.all_operands())
+        violations = _apply_rules(call, record) or common_refusal(
+            failure.error, call.all_operands()
+        )
         findings = [at_step(x, step) for x in _findings(failure, call, violations, record, flow)]
     findings.sort(key=lambda found: found.cause.step is None)  # one bug can break several rules
     return findings if record.complete else [replace(found, step=None) for found in findings]
@@ -73,27 +75,27 @@ def _explain_call(failure: Failure, record: Record, flow: Dataflow) -> list[Find
     op = "" if builtin else argument_errors.attempted_op(failure)
     op = op or _functional_name(module_call, failure.target)
     templates = (module_call.args, module_call.kwargs) if module_call else ((), {})
-    spelling = spell_module_call(failure.site, module_call) if module_call and builtin else {}
+    spelling = names_in_module_call(failure.site, module_call) if module_call and builtin else {}
     call = Call(op, *failure.arguments, *_known(failure, templates, spelling))
     module = module_call.path if module_call else ""
-    if trouble := _device_trouble(failure, call, record, flow):
-        return [replace(trouble, op=op, module=module, site=failure.site)]
+    if device_failure := _device_failure(failure, call, record, flow):
+        return [replace(device_failure, op=op, module=module, site=failure.site)]
 
     if builtin:
-        stray = argument_errors.in_module_call(failure, call.names)
+        wrong_argument = argument_errors.in_module_call(failure, call.names)
     elif misread := misread_shape(failure, flow):
-        op, stray = misread
+        op, wrong_argument = misread
     else:
-        stray = argument_errors.in_expression(failure)
-    violations = [stray] if stray else []
-    if not stray and isinstance(failure.target, torch.nn.Module):
+        wrong_argument = argument_errors.in_expression(failure)
+    violations = [wrong_argument] if wrong_argument else []
+    if not wrong_argument and isinstance(failure.target, torch.nn.Module):
         call.module = failure.target
-        violations = _judge(call, record)
+        violations = _apply_rules(call, record)
     findings = _findings(failure, call, violations, record, flow)
     return [replace(found, op=op, module=module, site=failure.site) for found in findings]
 
 
-def _device_trouble(failure: Failure, call: Call, record: Record, flow: Dataflow) -> Finding | None:
+def _device_failure(failure: Failure, call: Call, record: Record, flow: Dataflow) -> Finding | None:
     """The call itself may be sound, and a rule that read its operands would fail in turn."""
     if is_out_of_memory(failure.error):
         return out_of_memory(failure.error, failure.step, call.all_operands(), record, flow)
@@ -109,7 +111,7 @@ def _findings(
     for violation in violations or [_unexplained(failure.error, operands)]:
         if not record.complete:
             yield finding(violation, operands)
-        elif isinstance(violation, Impostor):
+        elif isinstance(violation, NonTensorViolation):
             cause = Cause()
             with guarded(record, "The search for the cause"):
                 cause = cause_of(violation, record, flow, now)
@@ -120,8 +122,8 @@ def _findings(
 
 
 def _known(
-    failure: Failure, templates: Any, spelling: Spelling
-) -> tuple[Callable[[torch.Tensor], Value], Spelling]:
+    failure: Failure, templates: Any, spelling: ArgumentNames
+) -> tuple[Callable[[torch.Tensor], Value], ArgumentNames]:
     """The values and names that the record has for the live arguments."""
     pairs = list(_paired(templates, failure.arguments))
     values = {id(live): template for template, live in pairs if isinstance(template, Value)}
@@ -141,7 +143,7 @@ def _paired(template: Any, live: Any) -> Iterator[tuple[Any, Any]]:
             yield from _paired(template[key], live[key])
 
 
-def _judge(call: Call, record: Record) -> list[Violation]:
+def _apply_rules(call: Call, record: Record) -> list[Violation]:
     violations: list[Violation] = []
     for function in rules_for(call):
         if code := user_code(function):

@@ -16,7 +16,7 @@ from tensorscope.tracing.dataflow import Dataflow
 
 
 @dataclass(frozen=True)
-class Impostor(Violation):
+class NonTensorViolation(Violation):
     """A violation that keeps the object which is no tensor."""
 
     argument: object = None
@@ -29,7 +29,8 @@ class Returned:
     kind: str
 
 
-def not_a_tensor(name: str, argument: object) -> Impostor:
+def not_a_tensor(name: str, argument: object) -> NonTensorViolation:
+    """The violation of `argument`, which the user's line calls `name`, with a hint for its type."""
     kind, hint = _kind(argument), ""
     found = f"of type {kind}"
     if argument is None:
@@ -48,21 +49,28 @@ def not_a_tensor(name: str, argument: object) -> Impostor:
         hint = f"Unpack it, or pass one item, as in `{name}[0]`."
     elif kind.endswith("ndarray"):
         hint = "Convert it with `torch.from_numpy`."
-    return Impostor(NOT_A_TENSOR, f"`{name}` is {found}; expected a tensor.", (), hint, argument)
+    return NonTensorViolation(
+        NOT_A_TENSOR, f"`{name}` is {found}; expected a tensor.", (), hint, argument
+    )
 
 
-def cause_of(impostor: Impostor, record: Record, flow: Dataflow, now: int) -> Cause:
-    """A container goes by the first tensor in it."""
-    if impostor.argument is None:
+def cause_of(violation: NonTensorViolation, record: Record, flow: Dataflow, now: int) -> Cause:
+    """Where the object that is no tensor came from. A container goes by its first tensor.
+
+    `now` is the number of steps that had run when the error was raised.
+    """
+    if violation.argument is None:
         return _missing_return(record, now)
-    if isinstance(impostor.argument, Returned):
+    if isinstance(violation.argument, Returned):
         value = _just_returned(record, now)
     else:
-        tensor = first_tensor(mapped(impostor.argument, Operand, lambda x: x.tensor, objects=False))
+        tensor = first_tensor(
+            mapped(violation.argument, Operand, lambda x: x.tensor, objects=False)
+        )
         value = None if tensor is None else flow.read(tensor)
     if value is None:
         return Cause()
-    kind = _kind(impostor.argument)
+    kind = _kind(violation.argument)
     if value.step is None:
         chain = (link(None, value, f"It came in a {kind}"),)
         return Cause(f"The {kind} holds {outside_phrase(value)}.", None, value.origin, chain)

@@ -41,6 +41,7 @@ class Block:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether the error says that the CPU or an accelerator had no memory left."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return True
     return isinstance(error, RuntimeError) and bool(_MESSAGE.search(message_of(error)))
@@ -53,7 +54,15 @@ def out_of_memory(
     record: Record,
     flow: Dataflow,
 ) -> Finding:
-    """It has to run while the error's frames still hold the model's variables."""
+    """Say what held the memory. Call it while the error's frames still have their variables.
+
+    Args:
+        error: One that `is_out_of_memory`.
+        step: The step that raised it, if one did.
+        operands: The failing call's tensors.
+        record: The run.
+        flow: Knows which of the run's tensors are alive.
+    """
     with no_torch_function():
         blocks = _blocks(record, flow) if record.complete else []
     device = _device(error, blocks, operands)

@@ -25,7 +25,10 @@ _MAPPERS: dict[str, Mapper] = {}
 
 
 def axis_sources(step: Step, output: Value, axis: int) -> Sources:
-    """The sizes may differ, as they do through a convolution."""
+    """The operands and axes that this axis of an output came from; none if the step decides it.
+
+    The sizes may differ, as they do through a convolution.
+    """
     if not step.operands or step.op.startswith("new_"):
         return []
     mapper = _MAPPERS.get(step.op) or (_windowed if WINDOWED.search(step.op) else _aligned)
@@ -98,6 +101,7 @@ def subscript(step: Step) -> list[tuple[int, slice] | None] | None:
 
 
 def as_list(item: Any) -> list[Any]:
+    """The items of a list or tuple, or anything else as the only item."""
     return list(item) if isinstance(item, list | tuple) else [item]
 
 

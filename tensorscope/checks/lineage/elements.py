@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from tensorscope.checks.lineage.axes import RESHAPES
-from tensorscope.checks.lineage.tracked import Clue, Move
+from tensorscope.checks.lineage.tracked import BackStep, Tracked
 from tensorscope.checks.operands import element_text
 from tensorscope.record.steps import Step, Value
 from tensorscope.tracing.ops import REARRANGING
@@ -27,21 +27,25 @@ _FILLS = re.compile("fill|full|pad$|where|setitem|clamp|clip")
 _CONSTANT = re.compile("(new_)?(zeros|ones|full)(_like)?")
 
 
-def follow_element(step: Step, clue: Clue) -> Move:
-    """Without statistics for an operand, an op that only moves elements is taken at its word."""
-    subject = f"The {element_text(clue.found)}"
+def follow_element(step: Step, tracked: Tracked) -> BackStep:
+    """Follow one element back through a step.
+
+    Without statistics for an operand, an op that only moves elements is taken at its word.
+    """
+    subject = f"The {element_text(tracked.found)}"
     literals = [x for x in (*step.args[1:], *step.kwargs.values()) if type(x) in (int, float)]
-    if _FILLS.search(step.op) and clue.found in literals:
-        return Move(effect=f"{subject} was written")
+    if _FILLS.search(step.op) and tracked.found in literals:
+        return BackStep(effect=f"{subject} was written")
     if _CONSTANT.fullmatch(step.op):
-        return Move(effect=f"{subject} was written", innocent=clue.found not in (0, 1))
+        return BackStep(effect=f"{subject} was written", innocent=tracked.found not in (0, 1))
     carriers = data_operands(step) if step.op in _MOVES else _unchanged_by_arithmetic(step)
-    if kept := [replace(clue, value=x) for x in carriers if may_hold(x, clue.found)]:
-        return Move(kept)
-    return Move(effect=f"{subject} was {'computed' if step.operands else 'made'}")
+    if kept := [replace(tracked, value=x) for x in carriers if may_hold(x, tracked.found)]:
+        return BackStep(kept)
+    return BackStep(effect=f"{subject} was {'computed' if step.operands else 'made'}")
 
 
 def may_hold(value: Value, element: float) -> bool:
+    """Whether the value's statistics, if it has any, allow it to hold this element."""
     slack = 1 if value.dtype.is_floating_point else 0  # a cast to an integer truncates
     return value.stats is None or value.stats.min - slack <= element <= value.stats.max + slack
 

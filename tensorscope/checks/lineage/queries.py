@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tensorscope.checks.lineage import properties
 from tensorscope.checks.lineage.elements import follow_element
 from tensorscope.checks.lineage.sizes import follow_size
-from tensorscope.checks.lineage.tracked import Clue, Move
+from tensorscope.checks.lineage.tracked import BackStep, Tracked
 from tensorscope.checks.operands import (
     Count,
     Device,
@@ -23,33 +23,38 @@ from tensorscope.record.steps import Step
 
 
 @dataclass(frozen=True, eq=False)
-class Trail:
-    start: Clue
-    follow: Callable[[Step, Clue], Move]
+class Query:
+    """One property to follow back: where it starts, and how to take it through a step."""
+
+    start: Tracked
+    follow: Callable[[Step, Tracked], BackStep]
     subject: str = ""  # what is being followed, for a sentence about an origin
 
 
-def trail_of(suspect: Suspect) -> Trail | None:
+def query_of(suspect: Suspect) -> Query | None:
+    """What to follow back for this suspect; None if it names no property."""
     x, value = suspect.operand, suspect.operand.value
     match suspect:
         case Size(_, axis, wanted, leftwards) if x.ndim:
-            clue = Clue(value, x.shape[axis], wanted, axis % x.ndim, leftwards)
-            return Trail(clue, follow_size, f"The {clue.found}")
+            tracked = Tracked(value, x.shape[axis], wanted, axis % x.ndim, leftwards)
+            return Query(tracked, follow_size, f"The {tracked.found}")
         case Rank(_, wanted):
-            return Trail(Clue(value, x.ndim, wanted), properties.follow_rank, "The number of axes")
+            return Query(
+                Tracked(value, x.ndim, wanted), properties.follow_rank, "The number of axes"
+            )
         case Count(_, wanted):
-            clue = Clue(value, x.numel, wanted)
-            return Trail(clue, properties.follow_count, "The number of elements")
+            tracked = Tracked(value, x.numel, wanted)
+            return Query(tracked, properties.follow_count, "The number of elements")
         case Strides():
-            return Trail(Clue(value, None), properties.follow_strides, "The layout")
+            return Query(Tracked(value, None), properties.follow_strides, "The layout")
         case Dtype(_, wanted):
-            clue = Clue(value, x.dtype, wanted)
-            return Trail(clue, properties.follow_dtype, f"The dtype {dtype_text(x.dtype)}")
+            tracked = Tracked(value, x.dtype, wanted)
+            return Query(tracked, properties.follow_dtype, f"The dtype {dtype_text(x.dtype)}")
         case Device(_, wanted):
-            clue = Clue(value, x.device, wanted)
-            return Trail(clue, properties.follow_device, f"The device {x.device}")
+            tracked = Tracked(value, x.device, wanted)
+            return Query(tracked, properties.follow_device, f"The device {x.device}")
         case Values() if (element := _first_offender(suspect)) is not None:
-            return Trail(Clue(value, element), follow_element, f"The {element_text(element)}")
+            return Query(Tracked(value, element), follow_element, f"The {element_text(element)}")
     return None
 
 

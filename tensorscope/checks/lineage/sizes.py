@@ -5,30 +5,37 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tensorscope.checks.lineage import axes
-from tensorscope.checks.lineage.tracked import Clue, Move, shape_of
+from tensorscope.checks.lineage.tracked import BackStep, Tracked, shape_of
 from tensorscope.record.notation import shape_text
 from tensorscope.record.steps import Step, Value
 
 _NO_END = 2**63 - 1  # how an exported graph writes an open slice
 
 
-def follow_size(step: Step, clue: Clue) -> Move:
-    assert clue.axis is not None
+def follow_size(step: Step, tracked: Tracked) -> BackStep:
+    """Follow the size of one axis back through a step."""
+    assert tracked.axis is not None
     if step.op in axes.RESHAPES and step.operands:
-        return _through_reshape(step, clue, clue.axis)
-    size = shape_of(clue.value)[clue.axis]
-    sources = axes.axis_sources(step, clue.value, clue.axis)
-    kept = [replace(clue, value=x, axis=axis) for x, axis in sources if shape_of(x)[axis] == size]
-    if lost := slice_loss(step, clue.axis, lambda length: length * clue.scale == clue.wanted):
-        return Move(kept, lost, explains=True)
+        return _through_reshape(step, tracked, tracked.axis)
+    size = shape_of(tracked.value)[tracked.axis]
+    sources = axes.axis_sources(step, tracked.value, tracked.axis)
+    kept = [
+        replace(tracked, value=x, axis=axis) for x, axis in sources if shape_of(x)[axis] == size
+    ]
+    if lost := slice_loss(
+        step, tracked.axis, lambda length: length * tracked.scale == tracked.wanted
+    ):
+        return BackStep(kept, lost, explains=True)
     if kept:
-        return _rearranged(step, clue, kept)
-    scales = axes.WINDOWED.search(step.op) or _slice_stride(step, clue.axis) > 1
-    if sources and scales and size and sources[0][0].numel and not clue.is_merged:
-        return _through_window(step, clue, *sources[0])
+        return _rearranged(step, tracked, kept)
+    scales = axes.WINDOWED.search(step.op) or _slice_stride(step, tracked.axis) > 1
+    if sources and scales and size and sources[0][0].numel and not tracked.is_merged:
+        return _through_window(step, tracked, *sources[0])
     if sources:
-        return Move(effect=f"The size went from {shape_of(sources[0][0])[sources[0][1]]} to {size}")
-    return Move(effect=f"The {clue.found} was set")
+        return BackStep(
+            effect=f"The size went from {shape_of(sources[0][0])[sources[0][1]]} to {size}"
+        )
+    return BackStep(effect=f"The {tracked.found} was set")
 
 
 def slice_loss(step: Step, axis: int, would_fit: Callable[[int], bool]) -> str:
@@ -47,95 +54,99 @@ def slice_loss(step: Step, axis: int, would_fit: Callable[[int], bool]) -> str:
     return f"A slice kept {got} of the {whole}" if whole != got and would_fit(whole) else ""
 
 
-def _through_reshape(step: Step, clue: Clue, axis: int) -> Move:
+def _through_reshape(step: Step, tracked: Tracked, axis: int) -> BackStep:
     source = step.operands[0]
-    before, after = shape_of(source), shape_of(clue.value)
-    made = f"The {clue.found} was made from {shape_text(before)}"
-    place = axes.within_reshape(before, after, axis, clue.found, clue.inner)
+    before, after = shape_of(source), shape_of(tracked.value)
+    made = f"The {tracked.found} was made from {shape_text(before)}"
+    place = axes.within_reshape(before, after, axis, tracked.found, tracked.inner)
     if place is None:
-        return Move([*_factors(source, clue, axis)], made)
-    earlier = replace(clue, value=source, axis=place[0], inner=place[1])
-    if earlier.is_merged and not clue.is_merged:
-        return Move([earlier], made)  # the search drops this if the size turns up whole again
-    return _rearranged(step, clue, [earlier]) if "squeeze" in step.op else Move([earlier])
+        return BackStep([*_factors(source, tracked, axis)], made)
+    earlier = replace(tracked, value=source, axis=place[0], inner=place[1])
+    if earlier.is_merged and not tracked.is_merged:
+        return BackStep([earlier], made)  # the search drops this if the size turns up whole again
+    return _rearranged(step, tracked, [earlier]) if "squeeze" in step.op else BackStep([earlier])
 
 
-def _factors(source: Value, clue: Clue, axis: int) -> Iterator[Clue]:
+def _factors(source: Value, tracked: Tracked, axis: int) -> Iterator[Tracked]:
     """Each of the axes that were merged into this one, if it alone could make up the clash."""
-    if clue.wanted is None or clue.is_merged or clue.scale != 1 or not source.numel:
+    if tracked.wanted is None or tracked.is_merged or tracked.scale != 1 or not source.numel:
         return
-    sizes, inner = shape_of(source), math.prod(shape_of(clue.value)[axis + 1 :])
+    sizes, inner = shape_of(source), math.prod(shape_of(tracked.value)[axis + 1 :])
     for index, size in enumerate(sizes):
         after = math.prod(sizes[index + 1 :])
-        within = after % inner == 0 and (inner * clue.found) % (after * size) == 0
-        wanted, remainder = divmod(clue.wanted * size, clue.found)
+        within = after % inner == 0 and (inner * tracked.found) % (after * size) == 0
+        wanted, remainder = divmod(tracked.wanted * size, tracked.found)
         if within and size > 1 and not remainder:
-            yield Clue(source, size, wanted, index)
+            yield Tracked(source, size, wanted, index)
 
 
-def _rearranged(step: Step, clue: Clue, kept: list[Clue]) -> Move:
+def _rearranged(step: Step, tracked: Tracked, kept: list[Tracked]) -> BackStep:
     """The size is unchanged, but another, the wanted one, may have been in its place."""
-    new, old = clue.axis, kept[0].axis
+    new, old = tracked.axis, kept[0].axis
     assert new is not None
     assert old is not None
-    before, after = shape_of(kept[0].value), shape_of(clue.value)
-    if clue.wanted in (None, clue.found) or clue.is_merged or clue.scale != 1:
-        return Move(kept)
+    before, after = shape_of(kept[0].value), shape_of(tracked.value)
+    if tracked.wanted in (None, tracked.found) or tracked.is_merged or tracked.scale != 1:
+        return BackStep(kept)
     effect = (
-        f"The {clue.found} became {'the last axis' if new == len(after) - 1 else f'axis {new}'}"
+        f"The {tracked.found} became {'the last axis' if new == len(after) - 1 else f'axis {new}'}"
     )
     is_torchs_own = step.call is not None and step.call.builtin  # as `batch_first` transposes
     if step.op in axes.PERMUTATIONS and old != new and not is_torchs_own:
         moved = [after[to] for to, source in enumerate(axes.permutation(step)) if to != source]
-        if clue.wanted in (after if step.op == "permute" else moved):
-            return Move(kept, effect, explains=True)
+        if tracked.wanted in (after if step.op == "permute" else moved):
+            return BackStep(kept, effect, explains=True)
     elif step.op == "einsum":
-        if _swaps_with_wanted(step, clue, new):
-            return Move(kept, effect, explains=True)
+        if _swaps_with_wanted(step, tracked, new):
+            return BackStep(kept, effect, explains=True)
     elif len(after) < len(before) and kept[0].value is step.operands[0]:
         lost = len(before) - len(after)
         lost_behind = lost - (old - new)
-        broadcasts = lost_behind > 0 and clue.found in clue.leftwards[lost_behind - 1 : lost_behind]
-        if broadcasts or clue.wanted in {before[x] for x in (new, new + lost) if x != old}:
+        broadcasts = (
+            lost_behind > 0 and tracked.found in tracked.leftwards[lost_behind - 1 : lost_behind]
+        )
+        if broadcasts or tracked.wanted in {before[x] for x in (new, new + lost) if x != old}:
             can_keep = broadcasts and step.op in axes.REDUCTIONS - {"select", "unbind"}
             hint = f"Pass `keepdim=True` to `{step.op}`." if can_keep else ""
             effect += f" when {shape_text(before)} became {shape_text(after)}"
-            return Move(kept, effect, explains=True, hint=hint)
-    return Move(kept)
+            return BackStep(kept, effect, explains=True, hint=hint)
+    return BackStep(kept)
 
 
-def _swaps_with_wanted(step: Step, clue: Clue, axis: int) -> bool:
+def _swaps_with_wanted(step: Step, tracked: Tracked, axis: int) -> bool:
     """Whether the wanted size lay in this place in an operand, and the op put it elsewhere."""
-    after = shape_of(clue.value)
+    after = shape_of(tracked.value)
     return any(
         source_axis - len(shape_of(source)) == axis - len(after)
         for other, size in enumerate(after)
-        if size == clue.wanted
-        for source, source_axis in axes.axis_sources(step, clue.value, other)
+        if size == tracked.wanted
+        for source, source_axis in axes.axis_sources(step, tracked.value, other)
     )
 
 
-def _through_window(step: Step, clue: Clue, source: Value, axis: int) -> Move:
+def _through_window(step: Step, tracked: Tracked, source: Value, axis: int) -> BackStep:
     """Convolution, pooling and resizing derive a size from the one before."""
-    before, after = shape_of(source)[axis], clue.found
-    stride = max(_stride(step, axis - len(shape_of(source))), _slice_stride(step, clue.axis or 0))
+    before, after = shape_of(source)[axis], tracked.found
+    stride = max(
+        _stride(step, axis - len(shape_of(source))), _slice_stride(step, tracked.axis or 0)
+    )
     ratio = 1 / stride if stride > 1 else after / before if after % before == 0 else 1
     earlier = replace(
-        clue,
+        tracked,
         value=source,
         axis=axis,
         found=before,
-        scale=clue.scale * ratio,
-        shrink=clue.shrink * stride,
+        scale=tracked.scale * ratio,
+        shrink=tracked.shrink * stride,
     )
     exact = before / stride
-    if before % stride and abs(after - exact) < 1 and clue.wanted is not None:
-        gap = clue.wanted - after * clue.scale
-        if abs(gap) <= clue.scale and gap * (exact - after) > 0:
+    if before % stride and abs(after - exact) < 1 and tracked.wanted is not None:
+        gap = tracked.wanted - after * tracked.scale
+        if abs(gap) <= tracked.scale and gap * (exact - after) > 0:
             way = "down" if after == math.floor(exact) else "up"
             effect = f"{before} / {stride} was rounded {way} to {after}"
-            return Move([earlier], effect, explains=True, rounds=True)
-    return Move([earlier], f"The size went from {before} to {after}")
+            return BackStep([earlier], effect, explains=True, rounds=True)
+    return BackStep([earlier], f"The size went from {before} to {after}")
 
 
 def _slice_stride(step: Step, axis: int) -> int:

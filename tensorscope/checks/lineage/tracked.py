@@ -7,7 +7,7 @@ from tensorscope.record.steps import Value
 
 
 @dataclass(frozen=True)
-class Clue:
+class Tracked:
     """The offending property, as it lies in one value."""
 
     value: Value
@@ -25,10 +25,10 @@ class Clue:
 
 
 @dataclass(frozen=True)
-class Move:
+class BackStep:
     """One step, seen backwards. With no `effect`, it only passed the property on."""
 
-    sources: list[Clue] = field(default_factory=list)
+    sources: list[Tracked] = field(default_factory=list)
     effect: str = ""  # a sentence that "at <the step>" completes
     explains: bool = False  # it quietly lost or swapped just what the clash is missing
     hint: str = ""
@@ -42,4 +42,5 @@ class Move:
 
 
 def shape_of(value: Value) -> tuple[int, ...]:
+    """The value's shape; () for a nested tensor."""
     return tuple(value.shape or ())

@@ -33,6 +33,7 @@ def outside_phrase(value: Value) -> str:
 
 
 def link(step: Step | None, value: Value, effect: str = "", axis: int | None = None) -> Link:
+    """A row of a lineage: `value` as `step` made it or, with no step, as it came from outside."""
     shape, dtype = None if value.shape is None else tuple(value.shape), dtype_text(value.dtype)
     if step is None:
         return Link(None, value.origin, value.name, NOWHERE, shape, dtype, axis, effect)

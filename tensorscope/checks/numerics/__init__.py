@@ -1,1 +1,1 @@
-"""Where a NaN or inf was born, and why."""
+"""Where the first NaN or inf appears, and why."""

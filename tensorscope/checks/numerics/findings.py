@@ -1,4 +1,4 @@
-"""Decides which births are worth a finding."""
+"""Decides which origins are worth a finding."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,8 @@ from tensorscope.checks.lineage.wording import outside_phrase, step_phrase
 from tensorscope.checks.numerics.grad_audit import uses_loss_scaling
 from tensorscope.checks.numerics.masks import has_infinite_constant
 from tensorscope.checks.numerics.nonfinite_tracker import KINDS, NonfiniteTracker
-from tensorscope.checks.numerics.trails import Birth
-from tensorscope.checks.numerics.wording import Narrator, unexplained
+from tensorscope.checks.numerics.trails import NonfiniteOrigin
+from tensorscope.checks.numerics.wording import FindingWriter, unexplained
 from tensorscope.errors import ReplayError
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.steps import Gap, Record, Step, Value
@@ -33,7 +33,7 @@ def numerical_findings(
         text = "An output was not checked for NaN and inf, since its elements cannot be read."
         record.add_gap(Gap("skipped", text))
     if not _missed_something(tracker, replayer):
-        return _verdicts(tracker, Narrator(record), crashed)
+        return _findings(tracker, FindingWriter(record), crashed)
     # The statistics were off, or still on the GPU while the operands were alive.
     tracker = NonfiniteTracker(replaying=True)
     segments = [x for x in replayer.tape.segments if _is_worth_replaying(x, record)]
@@ -41,13 +41,13 @@ def numerical_findings(
         with replayer.replaying(segments, observers=[tracker], stats=True) as replay:
             for gap in replay.record.gaps:
                 record.add_gap(gap)
-            narrator = Narrator(replay.record, replay.follower.original)
-            return _verdicts(tracker, narrator, crashed)
+            writer = FindingWriter(replay.record, replay.follower.original)
+            return _findings(tracker, writer, crashed)
     except ReplayError as error:
         text = f"NaN and inf could not be followed to their source. {error}"
         record.add_gap(Gap("skipped", text))
-        births = _births_by_statistics(record)
-        found = [births[x] for x in _ends(record) if x in births]
+        origins = _origins_by_statistics(record)
+        found = [origins[x] for x in _ends(record) if x in origins]
         found += [x for x in (*record.results, *_unrecorded_results(replayer)) if _has_nan(x)]
         return [unexplained(x, record) for x in found[:1]]
 
@@ -60,52 +60,56 @@ def nonfinite_cause(tracker: NonfiniteTracker, value: Value, shown: set[Value]) 
     trail = tracker.trails.get((value, "nan")) or tracker.trails.get((value, "inf"))
     if trail is None:
         return Cause()
-    birth, chain = trail.birth, Narrator(Record()).chain(trail, shown)
-    if birth.value.step is None:
-        source = outside_phrase(birth.value)
-        return Cause(f"It came from {source}.", None, birth.value.origin, chain)
-    why = f": {birth.reason.text}" if birth.reason and birth.reason.text else ""
-    return Cause(f"It was born at {step_phrase(birth.step)}{why}.", birth.step.index, "", chain)
+    origin, chain = trail.origin, FindingWriter(Record()).chain(trail, shown)
+    if origin.value.step is None:
+        source = outside_phrase(origin.value)
+        return Cause(f"It came from {source}.", None, origin.value.origin, chain)
+    why = f": {origin.reason.text}" if origin.reason and origin.reason.text else ""
+    return Cause(
+        f"It first appears at {step_phrase(origin.step)}{why}.", origin.step.index, "", chain
+    )
 
 
-def _verdicts(tracker: NonfiniteTracker, narrator: Narrator, crashed: bool) -> list[Finding]:
+def _findings(tracker: NonfiniteTracker, writer: FindingWriter, crashed: bool) -> list[Finding]:
     if not tracker.trails:
         return []
-    record = narrator.record
+    record = writer.record
     goals = [(value, "the output") for value in _ends(record)]
     if crashed:
         goals += [(value, "the error") for value in _read_last(tracker, record)]
     overflows = [x for x in tracker.overflows if x.absorbed_by and not _is_gelu(x)]
     reaching: dict[object, Finding] = {}
     for value, goal in goals:
-        if (trail := tracker.trail(value)) and _identity(trail.birth) not in reaching:
-            overflow = _overflow_before(trail.birth, overflows, record)
-            reaching[_identity(trail.birth)] = narrator.reaching(trail, goal, overflow)
+        if (trail := tracker.trail(value)) and _identity(trail.origin) not in reaching:
+            overflow = _overflow_before(trail.origin, overflows, record)
+            reaching[_identity(trail.origin)] = writer.reaching(trail, goal, overflow)
     found = [x for x in reaching.values() if x.op != "grad"]
     if len(found) < len(reaching) and not uses_loss_scaling(record):
         found.append(next(x for x in reaching.values() if x.op == "grad"))
-    absorbed: dict[object, list[Birth]] = {}
-    for birth in overflows:
-        if _identity(birth) not in reaching:
-            absorbed.setdefault(_identity(birth), []).append(birth)
-    return [*found, *map(narrator.absorbed, absorbed.values())]
+    absorbed: dict[object, list[NonfiniteOrigin]] = {}
+    for origin in overflows:
+        if _identity(origin) not in reaching:
+            absorbed.setdefault(_identity(origin), []).append(origin)
+    return [*found, *map(writer.absorbed, absorbed.values())]
 
 
-def _overflow_before(birth: Birth, overflows: list[Birth], record: Record) -> Birth | None:
+def _overflow_before(
+    origin: NonfiniteOrigin, overflows: list[NonfiniteOrigin], record: Record
+) -> NonfiniteOrigin | None:
     """An absorbed overflow that went into the operands, which are then finite but wrong."""
-    others = (x for x in overflows if _identity(x) != _identity(birth))
-    spoilt = {x.absorbed_by.index: x for x in others if x.absorbed_by}
-    if not spoilt:
+    others = (x for x in overflows if _identity(x) != _identity(origin))
+    affected = {x.absorbed_by.index: x for x in others if x.absorbed_by}
+    if not affected:
         return None
-    for step in record.steps[min(spoilt) : birth.step.index + 1]:
+    for step in record.steps[min(affected) : origin.step.index + 1]:
         makers = (x.step for operand in step.operands for x in operand.history())
-        if overflow := next((spoilt[x] for x in makers if x in spoilt), None):
-            spoilt[step.index] = overflow
-    return spoilt.get(birth.step.index)
+        if overflow := next((affected[x] for x in makers if x in affected), None):
+            affected[step.index] = overflow
+    return affected.get(origin.step.index)
 
 
 def _ends(record: Record) -> Iterator[Value]:
-    """The model's outputs, and what the ops round it in a `with` body ended in, such as a loss."""
+    """The model's outputs, and what the ops around it in a `with` body ended in, such as a loss."""
     yield from record.results
     if lone := [step for step in record.steps if step.call is None]:
         read = {value for step in record.steps if step.outputs for value in step.operands}
@@ -121,21 +125,21 @@ def _read_last(tracker: NonfiniteTracker, record: Record) -> list[Value]:
     return [value for step in steps for value in step.operands if tracker.trail(value)][-1:]
 
 
-def _identity(birth: Birth) -> object:
+def _identity(origin: NonfiniteOrigin) -> object:
     """One line that fails in every layer, or one bad input read many times, is one finding."""
-    if birth.reason is None:
-        return birth.value
-    return birth.step.site, birth.step.op, birth.step.call and birth.step.call.kind
+    if origin.reason is None:
+        return origin.value
+    return origin.step.site, origin.step.op, origin.step.call and origin.step.call.kind
 
 
-def _is_gelu(birth: Birth) -> bool:
+def _is_gelu(origin: NonfiniteOrigin) -> bool:
     """GPT-2's cube overflows float16 in healthy runs, long after its `tanh` has reached 1."""
-    is_cube = birth.step.op == "pow" and birth.step.argument(1, "exponent") == 3
-    return is_cube and birth.absorbed_by is not None and birth.absorbed_by.op == "tanh"
+    is_cube = origin.step.op == "pow" and origin.step.argument(1, "exponent") == 3
+    return is_cube and origin.absorbed_by is not None and origin.absorbed_by.op == "tanh"
 
 
 def _missed_something(tracker: NonfiniteTracker, replayer: Replayer) -> bool:
-    """Whether there is a sign of anything but masks that the witness did not see."""
+    """Whether there is a sign of anything but masks that the tracker did not see."""
     if any(map(_is_nonfinite, _unrecorded_results(replayer))):
         return True
     missed = [
@@ -149,17 +153,17 @@ def _missed_something(tracker: NonfiniteTracker, replayer: Replayer) -> bool:
     )
 
 
-def _births_by_statistics(record: Record) -> dict[Value, Value]:
+def _origins_by_statistics(record: Record) -> dict[Value, Value]:
     """For each non-finite value that is no mask, the earliest one on its way."""
-    births: dict[Value, Value] = {}
+    origins: dict[Value, Value] = {}
     for step in record.steps:
         for value in filter(_is_nonfinite, step.outputs):
-            earlier = (births[x] for read in step.operands for x in read.history() if x in births)
-            if birth := min(earlier, key=lambda x: x.step or 0, default=None):
-                births[value] = birth
+            earlier = (origins[x] for read in step.operands for x in read.history() if x in origins)
+            if origin := min(earlier, key=lambda x: x.step or 0, default=None):
+                origins[value] = origin
             elif _has_nan(value) or (_may_be_fault(step) and not _may_read_a_mask(step)):
-                births[value] = value
-    return births
+                origins[value] = value
+    return origins
 
 
 def _may_read_a_mask(step: Step) -> bool:

@@ -39,16 +39,16 @@ class GradientAudit:
 
     def findings(self, record: Record) -> list[Finding]:
         """The first backward pass to leave a bad gradient, if any did."""
-        bad = [(step, name) for step, name, is_finite in self._flags if not is_finite]
-        if not bad or uses_loss_scaling(record):
+        found = [(step, name) for step, name, is_finite in self._flags if not is_finite]
+        if not found or uses_loss_scaling(record):
             return []
-        first = bad[0][0]
-        victims = listed((f"`{name}`" for step, name in bad if step is first), most=3)
+        first = found[0][0]
+        parameters = listed((f"`{name}`" for step, name in found if step is first), most=3)
         violation = NONFINITE_GRADIENT(
-            f"After this `backward`, the gradient of {victims} holds NaN or inf.",
+            f"After this `backward`, the gradient of {parameters} holds NaN or inf.",
             hint="`trace.backward(loss)` names the op.",
         )
-        cause = Cause("It was born in a backward pass, which is not traced.", first.index)
+        cause = Cause("It first appears in a backward pass, which is not traced.", first.index)
         return [at_step(finding(violation, cause=cause), first)]
 
 

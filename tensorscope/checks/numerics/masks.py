@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
-from tensorscope.checks.numerics.op_context import Scene
+from tensorscope.checks.numerics.op_context import OpContext
 from tensorscope.record.masks import is_mask, may_be_mask
 from tensorscope.record.steps import Step, Value
 
 
 def has_infinite_constant(step: Step) -> bool:
+    """Whether the step was given an infinite number, or makes one from a boolean mask."""
+
     def is_infinite(argument: Any) -> bool:
         if isinstance(argument, list | tuple):
             return any(map(is_infinite, argument))
@@ -34,14 +36,14 @@ def is_mask_from_outside(value: Value, tensor: torch.Tensor) -> bool:
     return value.origin != "input" and (math.isnan(stats.min) or not tensor.isposinf().any())
 
 
-def overflows_as_mask(scene: Scene, where: torch.Tensor) -> bool:
+def overflows_as_mask(context: OpContext, where: torch.Tensor) -> bool:
     """Whether a large negative constant, such as `finfo.min` or -1e9, merely went on to -inf."""
-    output = scene.output
+    output = context.output
     if output.is_complex() or bool((output[where] > 0).any()):
         return False
-    if not scene.is_elementwise or scene.overwrote:
-        return any(x.stats and _is_finite_mask(x.stats.min, x.dtype) for x in scene.step.operands)
-    for argument in scene.args:
+    if not context.is_elementwise or context.overwrote:
+        return any(x.stats and _is_finite_mask(x.stats.min, x.dtype) for x in context.step.operands)
+    for argument in context.args:
         if isinstance(argument, int | float) and may_be_mask(argument):
             return True
         if isinstance(argument, torch.Tensor) and argument.ndim <= output.ndim:

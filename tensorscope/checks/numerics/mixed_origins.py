@@ -1,7 +1,7 @@
-"""Keeps apart the NaNs of several births in one tensor, since a later step may drop only some.
+"""Keeps apart the NaNs of several origins in one tensor, since a later step may drop only some.
 
 That is possible through elementwise ops and ops that pick elements. After any other op, the
-earliest birth answers for all.
+earliest origin is blamed for all.
 """
 
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from tensorscope.checks.numerics.op_context import Scene
+from tensorscope.checks.numerics.op_context import OpContext
 from tensorscope.checks.numerics.trails import Trail
 from tensorscope.record.steps import Value
 from tensorscope.torch_compat.nesting import mapped
@@ -20,38 +20,47 @@ from tensorscope.tracing.ops import REARRANGING
 _PICKING = REARRANGING | {"getitem", "cat", "stack", "masked_select", "index_select", "gather"}
 
 
-class Claim(NamedTuple):
+class NanShare(NamedTuple):
+    """The NaNs of one origin in a tensor, as a boolean mask."""
+
     trail: Trail
     where: torch.Tensor
 
 
-def can_pass(scene: Scene) -> bool:
-    return not scene.overwrote and (scene.is_elementwise or scene.step.op in _PICKING)
+def can_pass(context: OpContext) -> bool:
+    """Whether each NaN's place in the output can be worked out from its place in an operand."""
+    return not context.overwrote and (context.is_elementwise or context.step.op in _PICKING)
 
 
-def passed_on(scene: Scene, arguments: Arguments, claims: dict[Value, list[Claim]]) -> list[Claim]:
-    """The operands' claims on the output, earliest first, without any that has nothing left."""
-    unclaimed, passed = scene.output.isnan(), []
-    for trail, where in sorted(_moved(scene, arguments, claims), key=lambda x: x.trail.precedence):
-        if (where := where & unclaimed).any():
-            unclaimed = unclaimed & ~where
-            onward = replace(trail, step=scene.step, value=scene.value, earlier=trail)
-            passed.append(Claim(onward, where))
+def passed_on(
+    context: OpContext, arguments: Arguments, shares: dict[Value, list[NanShare]]
+) -> list[NanShare]:
+    """The origins' shares of the output's NaNs, earliest first, without any that is empty."""
+    remaining, passed = context.output.isnan(), []
+    for trail, where in sorted(
+        _moved(context, arguments, shares), key=lambda x: x.trail.precedence
+    ):
+        if (where := where & remaining).any():
+            remaining = remaining & ~where
+            onward = replace(trail, step=context.step, value=context.value, earlier=trail)
+            passed.append(NanShare(onward, where))
     return passed
 
 
-def _moved(scene: Scene, arguments: Arguments, claims: dict[Value, list[Claim]]) -> Iterator[Claim]:
-    for operand, held in claims.items():
-        tensor = scene.intact[operand]
+def _moved(
+    context: OpContext, arguments: Arguments, shares: dict[Value, list[NanShare]]
+) -> Iterator[NanShare]:
+    for operand, held in shares.items():
+        tensor = context.intact[operand]
         for trail, where in held:
-            if scene.is_elementwise:
-                yield Claim(trail, where & scene.selects(tensor))
+            if context.is_elementwise:
+                yield NanShare(trail, where & context.selects(tensor))
             else:
-                yield Claim(trail, _picked(scene, arguments, tensor, where))
+                yield NanShare(trail, _picked(context, arguments, tensor, where))
 
 
 def _picked(
-    scene: Scene, arguments: Arguments, operand: torch.Tensor, where: torch.Tensor
+    context: OpContext, arguments: Arguments, operand: torch.Tensor, where: torch.Tensor
 ) -> torch.Tensor:
     """Run the op again on flags in place of numbers."""
 
@@ -61,5 +70,5 @@ def _picked(
         return torch.empty_like(tensor).copy_(where if tensor is operand else torch.tensor(0))
 
     args, kwargs = mapped(arguments, torch.Tensor, flags, objects=False)
-    picked: torch.Tensor = scene.step.func(*args, **kwargs)
+    picked: torch.Tensor = context.step.func(*args, **kwargs)
     return picked.bool()

@@ -1,7 +1,7 @@
 """Follows every NaN and inf as the model runs, while the operands can still be looked at.
 
 A finite step costs one look at its statistics. For the others, each output gets a trail that
-leads back to a birth: the step that computed it from finite operands, a tensor from outside, or
+leads back to its origin: the step that computed it from finite operands, a tensor from outside, or
 an infinite constant, which is a mask and no fault until some step turns it into NaN.
 """
 
@@ -16,10 +16,10 @@ import torch
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.numerics import masks, mixed_origins, origins
 from tensorscope.checks.numerics.grad_audit import GradientAudit
-from tensorscope.checks.numerics.mixed_origins import Claim
-from tensorscope.checks.numerics.op_context import Scene, bad
+from tensorscope.checks.numerics.mixed_origins import NanShare
+from tensorscope.checks.numerics.op_context import OpContext, nonfinite_at
 from tensorscope.checks.numerics.reasons import Reason
-from tensorscope.checks.numerics.trails import Birth, Kind, Trail
+from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind, Trail
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
 from tensorscope.torch_compat.internals import (
     no_torch_function,
@@ -32,7 +32,7 @@ from tensorscope.tracing.ops import UNINITIALISED, Op, identify
 from tensorscope.tracing.statistics import first_position, is_readable, statistics
 from tensorscope.tracing.tracer import Tracer
 
-Live = dict[Value, torch.Tensor]
+LiveOperands = dict[Value, torch.Tensor]
 
 KINDS = ("nan", "inf")
 
@@ -46,19 +46,27 @@ _OPERAND_KEYWORDS = ("input", "other", "exponent")
 
 
 class NonfiniteTracker(Observer):
+    """Follows each NaN and inf of a run from where it first appears.
+
+    Attributes:
+        trails: The way that each non-finite value came, by value and "nan" or "inf".
+        overflows: The origins at which a finite result did not fit its dtype.
+        audit: Checks `.grad` after each backward pass of the user's.
+    """
+
     def __init__(self, replaying: bool = False) -> None:
         """Only in a replay may it make an accelerator wait."""
         self._replaying = replaying
-        self.trails: dict[tuple[Value, str], Trail] = {}  # by value, and "nan" or "inf"
-        self.overflows: list[Birth] = []
+        self.trails: dict[tuple[Value, str], Trail] = {}
+        self.overflows: list[NonfiniteOrigin] = []
         self.audit = GradientAudit()
-        self._shared: dict[Value, list[Claim]] = {}  # values with NaNs from several births
+        self._shared: dict[Value, list[NanShare]] = {}  # values with NaNs from several origins
         self._stored: dict[tuple[int, str], Trail] = {}  # writes by storage, for its other views
 
     def trail(self, value: Value) -> Trail | None:
         """How this value came to be non-finite; None if it is finite or merely masked."""
         found = (self.trails.get((value, kind)) for kind in KINDS)
-        return next((x for x in found if x and x.birth.kind is not Kind.MASK), None)
+        return next((x for x in found if x and x.origin.kind is not OriginKind.MASK), None)
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         """A tensor from outside that an op is about to overwrite has to be measured first."""
@@ -75,14 +83,14 @@ class NonfiniteTracker(Observer):
                     self._follow(tracer.record, step, arguments, result)
                     return result
                 with _inspecting(tracer.record):
-                    self._follow_blindly(step)
+                    self._follow_by_statistics(step)
                 return result
         if step.op == "backward":
             with guarded(tracer.record, "The check of `.grad`"):
                 self.audit.after_backward(step, tracer.names, tracer.record)
         if self.overflows and step.outputs and _absorbs(step):
             for trail in filter(None, map(self.trail, step.operands)):
-                trail.birth.absorbed_by = trail.birth.absorbed_by or step
+                trail.origin.absorbed_by = trail.origin.absorbed_by or step
         return result
 
     def after_outermost(self, tracer: Tracer, call: ModuleCall, output: Any) -> None:
@@ -95,7 +103,7 @@ class NonfiniteTracker(Observer):
                 value.stats = value.stats or statistics(tensor)
                 step = tracer.record.steps[value.step]
                 for kind in KINDS if value.stats else ():
-                    if trail := self._adopt(tracer.record, step, value, tensor, kind):
+                    if trail := self._trail_of_unmeasured(tracer.record, step, value, tensor, kind):
                         self.trails[value, kind] = trail
 
     def _follow(self, record: Record, step: Step, arguments: Arguments, result: Any) -> None:
@@ -105,7 +113,7 @@ class NonfiniteTracker(Observer):
         # An op that only takes its dtype or shape from a tensor may be given a freed one.
         lost = {id(x) for x in (*written, *itertools.filterfalse(is_readable, operands))}
         if not all(map(_is_dense, (*operands, *main_tensors(result)))):
-            self._follow_blindly(step)
+            self._follow_by_statistics(step)
             return
         live = dict(zip(step.operands, operands, strict=False))
         intact = {value: x for value, x in live.items() if id(x) not in lost}
@@ -115,50 +123,54 @@ class NonfiniteTracker(Observer):
             for kind in KINDS:
                 if value.stats is None or not getattr(value.stats, kind):
                     continue
-                scene = Scene(step, args, intact, bool(written), value, output, kind)
-                self.trails[value, kind] = self._trail_out(record, scene, arguments, live)
+                context = OpContext(step, args, intact, bool(written), value, output, kind)
+                self.trails[value, kind] = self._trail_of_output(record, context, arguments, live)
                 if written:
                     self._stored[storage_key(output), kind] = self.trails[value, kind]
 
-    def _trail_out(self, record: Record, scene: Scene, arguments: Arguments, live: Live) -> Trail:
-        carried = self._carried(record, scene, live, scene.kind)
-        if scene.kind == "nan":
-            if carried and (trail := self._share_out(scene, arguments, carried)):
+    def _trail_of_output(
+        self, record: Record, context: OpContext, arguments: Arguments, live: LiveOperands
+    ) -> Trail:
+        carried = self._carried(record, context, live, context.kind)
+        if context.kind == "nan":
+            if carried and (trail := self._earliest_share(context, arguments, carried)):
                 return trail
-            carried = carried or self._carried(record, scene, live, "inf")
+            carried = carried or self._carried(record, context, live, "inf")
         earlier = min(carried.values(), key=lambda trail: trail.precedence, default=None)
-        if earlier is not None and earlier.birth.kind is not Kind.MASK:
-            return Trail(earlier.birth, scene.step, scene.value, earlier)
-        birth = origins.judge(scene, earlier.birth if earlier else None)
-        if birth.reason and birth.reason.overflow:
-            self.overflows.append(birth)
-        is_old_mask = earlier is not None and earlier.birth is birth
-        return Trail(birth, scene.step, scene.value, earlier if is_old_mask else None)
+        if earlier is not None and earlier.origin.kind is not OriginKind.MASK:
+            return Trail(earlier.origin, context.step, context.value, earlier)
+        origin = origins.classify(context, earlier.origin if earlier else None)
+        if origin.reason and origin.reason.overflow:
+            self.overflows.append(origin)
+        is_old_mask = earlier is not None and earlier.origin is origin
+        return Trail(origin, context.step, context.value, earlier if is_old_mask else None)
 
-    def _share_out(
-        self, scene: Scene, arguments: Arguments, carried: dict[Value, Trail]
+    def _earliest_share(
+        self, context: OpContext, arguments: Arguments, carried: dict[Value, Trail]
     ) -> Trail | None:
-        """The earliest of several births that has NaNs in the output. None if there is but one."""
-        if not (mixed_origins.can_pass(scene) and carried.keys() <= scene.intact.keys()):
+        """The earliest of several origins with NaNs in the output. None if there is only one."""
+        if not (mixed_origins.can_pass(context) and carried.keys() <= context.intact.keys()):
             return None
-        new = scene.new_nans()
-        identities = {trail.birth for trail in carried.values()}
+        new = context.new_nans()
+        identities = {trail.origin for trail in carried.values()}
         if new is None and len(identities) == 1 and self._shared.keys().isdisjoint(carried):
             return None
         held = {
-            value: self._shared.get(value) or [Claim(trail, scene.intact[value].isnan())]
+            value: self._shared.get(value) or [NanShare(trail, context.intact[value].isnan())]
             for value, trail in carried.items()
         }
-        passed = mixed_origins.passed_on(scene, arguments, held)
+        passed = mixed_origins.passed_on(context, arguments, held)
         if new is not None:
-            passed.append(Claim(Trail(origins.computed(scene, new), scene.step, scene.value), new))
+            passed.append(
+                NanShare(Trail(origins.computed(context, new), context.step, context.value), new)
+            )
         if len(passed) > 1:
-            self._shared[scene.value] = passed
+            self._shared[context.value] = passed
             if len(self._shared) > _MAX_SHARED:
                 del self._shared[next(iter(self._shared))]
         return passed[0].trail if passed else None
 
-    def _follow_blindly(self, step: Step) -> None:
+    def _follow_by_statistics(self, step: Step) -> None:
         """By the statistics alone, which say where it first appears but not why."""
         operands = [value for operand in step.operands for value in operand.history()]
         earlier = next(filter(None, map(self.trail, operands)), None)
@@ -168,27 +180,33 @@ class NonfiniteTracker(Observer):
         for value in step.outputs:
             for kind in KINDS:
                 if value.stats and getattr(value.stats, kind):
-                    nature = Kind.MASK if is_masked and kind == "inf" else Kind.FAULT
-                    birth = Birth(nature, step, value, reason=Reason(""))
+                    origin_kind = (
+                        OriginKind.MASK if is_masked and kind == "inf" else OriginKind.FAULT
+                    )
+                    origin = NonfiniteOrigin(origin_kind, step, value, reason=Reason(""))
                     self.trails[value, kind] = Trail(
-                        earlier.birth if earlier else birth, step, value, earlier
+                        earlier.origin if earlier else origin, step, value, earlier
                     )
 
-    def _carried(self, record: Record, scene: Scene, live: Live, kind: str) -> dict[Value, Trail]:
+    def _carried(
+        self, record: Record, context: OpContext, live: LiveOperands, kind: str
+    ) -> dict[Value, Trail]:
         """The trails that the output may take over from its operands."""
         trails = {x: self.trails[x, kind] for x in live if (x, kind) in self.trails}
         # Once a fault is on its way, measuring every weight that it meets would be waste.
-        if mixed_origins.can_pass(scene) or all(
-            x.birth.kind is not Kind.FAULT for x in trails.values()
+        if mixed_origins.can_pass(context) or all(
+            x.origin.kind is not OriginKind.FAULT for x in trails.values()
         ):
             for value in [x for x in live if x not in trails and _is_unmeasured(x, record)]:
-                if value.stats is None and value in scene.intact:
+                if value.stats is None and value in context.intact:
                     value.stats = statistics(live[value])
-                if trail := self._adopt(record, scene.step, value, live[value], kind):
+                if trail := self._trail_of_unmeasured(
+                    record, context.step, value, live[value], kind
+                ):
                     trails[value] = trail
-        return {value: trail for value, trail in trails.items() if scene.takes(value, kind)}
+        return {value: trail for value, trail in trails.items() if context.takes(value, kind)}
 
-    def _adopt(
+    def _trail_of_unmeasured(
         self, record: Record, reader: Step, value: Value, tensor: torch.Tensor, kind: str
     ) -> Trail | None:
         """Find or start a trail for a value that no measured step gave."""
@@ -202,18 +220,24 @@ class NonfiniteTracker(Observer):
         if stored and value.before and stored.step.index >= (first.step or 0):
             trails.append(stored)
         if first.step is not None and (maker := record.steps[first.step]).op in UNINITIALISED:
-            birth = Birth(Kind.UNINITIALISED, maker, first, reason=Reason("some was never written"))
-            trails.append(Trail(birth, maker, first))
+            origin = NonfiniteOrigin(
+                OriginKind.UNINITIALISED, maker, first, reason=Reason("some was never written")
+            )
+            trails.append(Trail(origin, maker, first))
         if trails or value.stats is None or not is_readable(tensor):
             return min(trails, key=lambda trail: trail.precedence, default=None)
         if kind == "inf" and masks.is_mask_from_outside(value, tensor):
-            self.trails[value, kind] = Trail(Birth(Kind.MASK, reader, value), reader, value)
+            self.trails[value, kind] = Trail(
+                NonfiniteOrigin(OriginKind.MASK, reader, value), reader, value
+            )
             return self.trails[value, kind]
         if first.step is None and value is not first and not any(x.replaced_at for x in history):
             first.stats, value = value.stats, first  # the writes to its views brought none
         # A fault is not remembered, so that each reader starts its own path.
-        birth = Birth(Kind.FAULT, reader, value, first_position(bad(tensor, kind)))
-        return Trail(birth, reader, value)
+        origin = NonfiniteOrigin(
+            OriginKind.FAULT, reader, value, first_position(nonfinite_at(tensor, kind))
+        )
+        return Trail(origin, reader, value)
 
 
 @contextmanager

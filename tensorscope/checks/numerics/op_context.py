@@ -1,4 +1,4 @@
-"""Looks at the live elements round a non-finite result."""
+"""Looks at the live elements around a non-finite result."""
 
 import re
 from dataclasses import dataclass
@@ -16,15 +16,15 @@ _ELEMENTWISE = re.compile(
 )
 
 
-def bad(tensor: torch.Tensor, kind: str) -> torch.Tensor:
+def nonfinite_at(tensor: torch.Tensor, kind: str) -> torch.Tensor:
     """Where the tensor is "nan" or "inf"."""
     tensor = tensor.float() if tensor.element_size() == 1 else tensor
     return tensor.isnan() if kind == "nan" else tensor.isinf()
 
 
 @dataclass(frozen=True)
-class Scene:
-    """One non-finite output, with the live tensors round it."""
+class OpContext:
+    """One non-finite output, with the live tensors around it."""
 
     step: Step
     args: list[Any]  # in written order, None for those that the op overwrote
@@ -45,7 +45,7 @@ class Scene:
             return True
         if re.match("to$|type", self.step.op):  # any second tensor only lends its dtype
             return operand is self.step.operands[0]
-        shared = bad(tensor, kind) & bad(self.output, self.kind)
+        shared = nonfinite_at(tensor, kind) & nonfinite_at(self.output, self.kind)
         return bool((shared & self.selects(tensor)).any())
 
     def new_infinities(self) -> torch.Tensor | None:

@@ -1,4 +1,4 @@
-"""Judges a NaN or inf that no operand's fault accounts for."""
+"""Classifies a NaN or inf that no operand's fault accounts for."""
 
 import math
 import re
@@ -6,33 +6,35 @@ import re
 import torch
 
 from tensorscope.checks.numerics import masks
-from tensorscope.checks.numerics.op_context import Scene, bad
+from tensorscope.checks.numerics.op_context import OpContext, nonfinite_at
 from tensorscope.checks.numerics.reasons import reason
-from tensorscope.checks.numerics.trails import Birth, Kind
+from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind
 from tensorscope.tracing.statistics import first_position
 
 
-def judge(scene: Scene, mask: Birth | None) -> Birth:
+def classify(context: OpContext, mask: NonfiniteOrigin | None) -> NonfiniteOrigin:
     """A new fault, a new mask, or the old `mask` that an operand brought."""
-    step = scene.step
+    step = context.step
     has_constant = masks.has_infinite_constant(step)
     if not has_constant and mask is None:
-        return computed(scene, bad(scene.output, scene.kind))
-    if scene.kind == "nan" and not has_constant and (where := scene.new_nans()) is not None:
-        return computed(scene, where)
-    if scene.kind == "nan" or re.search("loss|entropy", step.op):
-        birth = computed(scene, bad(scene.output, scene.kind), masked=True)
-        birth.mask = mask
-        return birth
-    if not has_constant and (where := scene.new_infinities()) is not None:
-        return computed(scene, where)
-    return mask or Birth(Kind.MASK, step, scene.value)
+        return computed(context, nonfinite_at(context.output, context.kind))
+    if context.kind == "nan" and not has_constant and (where := context.new_nans()) is not None:
+        return computed(context, where)
+    if context.kind == "nan" or re.search("loss|entropy", step.op):
+        origin = computed(context, nonfinite_at(context.output, context.kind), masked=True)
+        origin.mask = mask
+        return origin
+    if not has_constant and (where := context.new_infinities()) is not None:
+        return computed(context, where)
+    return mask or NonfiniteOrigin(OriginKind.MASK, step, context.value)
 
 
-def computed(scene: Scene, where: torch.Tensor, masked: bool = False) -> Birth:
-    """The birth of these elements, from operands that were finite or, if `masked`, masks."""
-    position, result = first_position(where), math.nan if scene.kind == "nan" else math.inf
-    why = reason(scene.step, result, scene.arguments_at(position), masked)
-    if why.overflow and scene.kind == "inf" and masks.overflows_as_mask(scene, where):
-        return Birth(Kind.MASK, scene.step, scene.value)
-    return Birth(Kind.FAULT, scene.step, scene.value, position, scene.operands_at(position), why)
+def computed(context: OpContext, where: torch.Tensor, masked: bool = False) -> NonfiniteOrigin:
+    """The origin of these elements, from operands that were finite or, if `masked`, masks."""
+    position, result = first_position(where), math.nan if context.kind == "nan" else math.inf
+    why = reason(context.step, result, context.arguments_at(position), masked)
+    if why.overflow and context.kind == "inf" and masks.overflows_as_mask(context, where):
+        return NonfiniteOrigin(OriginKind.MASK, context.step, context.value)
+    return NonfiniteOrigin(
+        OriginKind.FAULT, context.step, context.value, position, context.operands_at(position), why
+    )

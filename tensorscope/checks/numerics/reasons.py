@@ -19,15 +19,21 @@ _DIVISIONS = {"div", "divide", "true_divide", "floor_divide", "remainder", "fmod
 
 
 class Reason(NamedTuple):
+    """Why an op gave NaN or inf, as a clause, and what to try."""
+
     text: str
     hint: str = ""
     overflow: bool = False  # the true result is finite, but the dtype cannot hold it
 
 
 def reason(step: Step, result: float, samples: Sequence[float | None], masked: bool) -> Reason:
-    """`samples` are the arguments there, in written order, None where one was overwritten.
+    """Say why a step gave NaN or inf.
 
-    `masked` says that an operand held infinite constants.
+    Args:
+        step: The step.
+        result: Its first non-finite element.
+        samples: Its arguments there, in written order, None where one was overwritten.
+        masked: Whether an operand held infinite constants.
     """
     op, is_nan = step.op.rstrip("_"), math.isnan(result)
     if masked and op != "scaled_dot_product_attention":  # which gives 0 for a masked row

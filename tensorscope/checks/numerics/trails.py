@@ -1,4 +1,4 @@
-"""The way that a NaN or inf has come since it was born."""
+"""The way that a NaN or inf has come since it first appeared."""
 
 from dataclasses import dataclass
 from enum import IntEnum
@@ -7,8 +7,8 @@ from tensorscope.checks.numerics.reasons import Reason
 from tensorscope.record.steps import Step, Value
 
 
-class Kind(IntEnum):
-    """Where several trails meet, the lowest wins."""
+class OriginKind(IntEnum):
+    """What sort of origin it is. Where several trails meet, the lowest wins."""
 
     FAULT = 0
     UNINITIALISED = 1
@@ -16,24 +16,28 @@ class Kind(IntEnum):
 
 
 @dataclass(eq=False)
-class Birth:
-    kind: Kind
+class NonfiniteOrigin:
+    """Where a NaN or inf first appears, and why."""
+
+    kind: OriginKind
     step: Step  # for a tensor from outside, the step that read it
     value: Value  # the first to be non-finite
     position: tuple[int, ...] = ()
     samples: tuple[tuple[int, float], ...] = ()  # an operand's index, and its element there
     reason: Reason | None = None  # None for a tensor from outside
-    mask: "Birth | None" = None  # the constant that it was made from
+    mask: "NonfiniteOrigin | None" = None  # the constant that it was made from
     absorbed_by: Step | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Trail:
-    birth: Birth
+    """One non-finite value, linked to the earlier ones on the way from its origin."""
+
+    origin: NonfiniteOrigin
     step: Step
     value: Value
     earlier: "Trail | None" = None
 
     @property
-    def precedence(self) -> tuple[Kind, int]:
-        return self.birth.kind, self.birth.step.index
+    def precedence(self) -> tuple[OriginKind, int]:
+        return self.origin.kind, self.origin.step.index

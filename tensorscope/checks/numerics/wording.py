@@ -8,14 +8,14 @@ from tensorscope.checks.lineage.search import MAX_REPEATED_STEPS, SKIPPED_LINKS
 from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
 from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.numerics.stable_forms import stable_form
-from tensorscope.checks.numerics.trails import Birth, Kind, Trail
+from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind, Trail
 from tensorscope.checks.operand_names import operand_names
 from tensorscope.checks.operands import element_text
 from tensorscope.record.findings import Cause, Finding, Link
 from tensorscope.record.notation import listed, nonfinite_text, number_text, shape_text
 from tensorscope.record.steps import Record, Step, Value
 
-NONFINITE = define("nonfinite", "A NaN or inf was born here and reaches the output.")
+NONFINITE = define("nonfinite", "The first NaN or inf appears here, and reaches the output.")
 NONFINITE_SOURCE = define(
     "nonfinite-source", "An input, parameter or buffer holds a NaN or inf that reaches the output."
 )
@@ -25,37 +25,42 @@ ABSORBED = define(
 
 
 @dataclass(frozen=True)
-class Narrator:
+class FindingWriter:
+    """Turns trails and origins into findings about the user's trace."""
+
     record: Record  # the one that the trails lead through, which may be a replay's
     original: Callable[[Step], Step] = lambda step: step  # a step's twin in the user's trace
 
-    def reaching(self, trail: Trail, goal: str, overflow: Birth | None = None) -> Finding:
-        """`overflow` is an absorbed one that the birth's operands depend on."""
-        birth, chain = trail.birth, self.chain(trail)
-        if trail.value.stats is None or (trail.step is birth.step and birth.reason):
+    def reaching(self, trail: Trail, goal: str, overflow: NonfiniteOrigin | None = None) -> Finding:
+        """The finding for a NaN or inf that reaches `goal`, such as "the output".
+
+        `overflow` is an absorbed one that the origin's operands depend on.
+        """
+        origin, chain = trail.origin, self.chain(trail)
+        if trail.value.stats is None or (trail.step is origin.step and origin.reason):
             arrival = ""
         else:
             arrival = f"It reaches {goal} as {nonfinite_text(trail.value.stats)}."
-        if birth.reason is not None:
-            return self._born(NONFINITE, birth, arrival, chain, overflow)
-        value, source = birth.value, outside_phrase(birth.value)
-        details = f"{source[0].upper()}{source[1:]} has {_extent(birth)}. {arrival}"
+        if origin.reason is not None:
+            return self._computed(NONFINITE, origin, arrival, chain, overflow)
+        value, source = origin.value, outside_phrase(origin.value)
+        details = f"{source[0].upper()}{source[1:]} has {_extent(origin)}. {arrival}"
         cause = Cause(f"It came from {source}.", value.step, value.origin, chain)
-        return at_step(finding(NONFINITE_SOURCE(details), cause=cause), self.original(birth.step))
+        return at_step(finding(NONFINITE_SOURCE(details), cause=cause), self.original(origin.step))
 
-    def absorbed(self, births: Sequence[Birth]) -> Finding:
-        """The births are all at one line."""
-        birth = births[0]
-        assert birth.absorbed_by is not None
-        absorber = self.original(birth.absorbed_by)
-        fate = f"Then {step_phrase(absorber)} made it finite, so no NaN shows the damage."
-        if len(births) > 1:
-            fate += f" This happened {len(births)} times."
+    def absorbed(self, origins: Sequence[NonfiniteOrigin]) -> Finding:
+        """The warning for overflows, all at one line, that later ops made finite."""
+        origin = origins[0]
+        assert origin.absorbed_by is not None
+        absorber = self.original(origin.absorbed_by)
+        outcome = f"Then {step_phrase(absorber)} made it finite, so no NaN shows the damage."
+        if len(origins) > 1:
+            outcome += f" This happened {len(origins)} times."
         chain = (
-            link(self.original(birth.step), birth.value, nonfinite_text(birth.value.stats)),
-            link(absorber, birth.absorbed_by.outputs[0], "Absorbed"),
+            link(self.original(origin.step), origin.value, nonfinite_text(origin.value.stats)),
+            link(absorber, origin.absorbed_by.outputs[0], "Absorbed"),
         )
-        return self._born(ABSORBED, birth, fate, chain)
+        return self._computed(ABSORBED, origin, outcome, chain)
 
     def chain(self, trail: Trail | None, shown: set[Value] | None = None) -> tuple[Link, ...]:
         """The links from the origin on. A long chain skips what is in `shown`, and adds to it."""
@@ -65,7 +70,7 @@ class Narrator:
             if shown is not None:
                 if len(links) > MAX_REPEATED_STEPS and trail.value in shown and trail.earlier:
                     links[-1] = replace(links[-1], effect=SKIPPED_LINKS)
-                    links.append(self._link(trail.birth.step, trail.birth.value))
+                    links.append(self._link(trail.origin.step, trail.origin.value))
                     break
                 shown.add(trail.value)
             trail = trail.earlier
@@ -75,46 +80,46 @@ class Narrator:
         effect = nonfinite_text(value.stats) if value.stats else "Uninitialised"
         return link(None if value.position is None else self.original(step), value, effect)
 
-    def _born(
+    def _computed(
         self,
         check: Check,
-        birth: Birth,
-        fate: str,
+        origin: NonfiniteOrigin,
+        outcome: str,
         chain: tuple[Link, ...],
-        overflow: Birth | None = None,
+        overflow: NonfiniteOrigin | None = None,
     ) -> Finding:
-        assert birth.reason is not None
-        step = self.original(birth.step)
+        assert origin.reason is not None
+        step = self.original(origin.step)
         names = operand_names(step)
-        there = listed(f"`{names[index]}` is {element_text(x)}" for index, x in birth.samples)
-        details = f"`{step.op}` gave {_extent(birth)}" + (f", where {there}" if there else "")
-        details += f": {birth.reason.text}." if birth.reason.text else "."
-        if birth.reason.overflow and not there:
-            details += _magnitudes(birth.step, names)
-        cause = Cause(self._birthplace(birth, names), step.index, chain=chain)
+        there = listed(f"`{names[index]}` is {element_text(x)}" for index, x in origin.samples)
+        details = f"`{step.op}` gave {_extent(origin)}" + (f", where {there}" if there else "")
+        details += f": {origin.reason.text}." if origin.reason.text else "."
+        if origin.reason.overflow and not there:
+            details += _magnitudes(origin.step, names)
+        cause = Cause(self._origin_text(origin, names), step.index, chain=chain)
         if overflow is not None:
             where = step_phrase(self.original(overflow.step))
             text = f"{cause.text} An earlier overflow, at {where}, went into its operands."
             cause = replace(cause, text=text, hint="Fix that overflow first.")
-        hint = stable_form(birth.step, self.record.steps) or birth.reason.hint
-        violation = check(f"{details} {fate}".strip(), hint=hint)
+        hint = stable_form(origin.step, self.record.steps) or origin.reason.hint
+        violation = check(f"{details} {outcome}".strip(), hint=hint)
         return at_step(finding(violation, cause=cause), step)
 
-    def _birthplace(self, birth: Birth, names: Sequence[str]) -> str:
-        if birth.kind is Kind.UNINITIALISED:
+    def _origin_text(self, origin: NonfiniteOrigin, names: Sequence[str]) -> str:
+        if origin.kind is OriginKind.UNINITIALISED:
             return "It was in memory already, and nothing overwrote it."
-        if birth.mask is not None:
-            source = self._source(birth.mask.value)
-            return f"It was born here, from the infinite constants of {source}."
-        if birth.step.op == "grad":
-            return "It was born in a backward pass, which is not traced."
-        if not birth.step.operands:
-            return "It was born here."
-        index = _operand_at_fault(birth)
-        whence = "" if index is None else self._whence(birth.step, index, names[index])
-        return f"It was born here, from finite operands{whence and '; '}{whence}."
+        if origin.mask is not None:
+            source = self._source(origin.mask.value)
+            return f"It first appears here, from the infinite constants of {source}."
+        if origin.step.op == "grad":
+            return "It first appears in a backward pass, which is not traced."
+        if not origin.step.operands:
+            return "It first appears here."
+        index = _operand_at_fault(origin)
+        source = "" if index is None else self._operand_source(origin.step, index, names[index])
+        return f"It first appears here, from finite operands{source and '; '}{source}."
 
-    def _whence(self, step: Step, index: int, name: str) -> str:
+    def _operand_source(self, step: Step, index: int, name: str) -> str:
         """Where an operand came from, unless its name says as much."""
         value = step.operands[index]
         if value.step is None and name == value.name:
@@ -146,12 +151,12 @@ def unexplained(value: Value, record: Record) -> Finding:
     return at_step(finding(NONFINITE(details), cause=cause), step)
 
 
-def _operand_at_fault(birth: Birth) -> int | None:
+def _operand_at_fault(origin: NonfiniteOrigin) -> int | None:
     """The largest in an overflow, else one that was 0 there, as a divisor is."""
-    if birth.reason and birth.reason.overflow and (largest := _largest(birth.step)):
+    if origin.reason and origin.reason.overflow and (largest := _largest(origin.step)):
         return largest[0][1]
-    only = 0 if birth.samples or len(birth.step.operands) == 1 else None
-    return next((index for index, element in birth.samples[::-1] if element == 0), only)
+    only = 0 if origin.samples or len(origin.step.operands) == 1 else None
+    return next((index for index, element in origin.samples[::-1] if element == 0), only)
 
 
 def _magnitudes(step: Step, names: Sequence[str]) -> str:
@@ -166,11 +171,11 @@ def _largest(step: Step) -> list[tuple[float, int]]:
     return sorted(((max(-stats.min, stats.max), index) for stats, index in known), reverse=True)
 
 
-def _extent(birth: Birth) -> str:
-    value = birth.value
+def _extent(origin: NonfiniteOrigin) -> str:
+    value = origin.value
     if value.stats is None:
         return f"uninitialised memory of shape {shape_text(value.shape)}"
     count = value.stats.nan + value.stats.inf
     first = "at" if count == 1 else "the first at"
-    where = f" in {shape_text(value.shape)}, {first} {shape_text(birth.position)}"
-    return nonfinite_text(value.stats) + (where if birth.position else "")
+    where = f" in {shape_text(value.shape)}, {first} {shape_text(origin.position)}"
+    return nonfinite_text(value.stats) + (where if origin.position else "")

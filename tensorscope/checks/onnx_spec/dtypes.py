@@ -37,7 +37,10 @@ class _Formal:
 
 
 def mistyped_nodes(model: ir.Model) -> list[Mistyped]:
-    """Local functions are left out: what they declare need not hold for each call."""
+    """The nodes whose dtypes break their operator's constraints.
+
+    Local functions are left out: what they declare need not hold for each call.
+    """
     faults: list[Mistyped] = []
     doubtful: set[ir.Value] = set()  # after a fault, a value's type is anyone's guess
     for node in model.graph.all_nodes():

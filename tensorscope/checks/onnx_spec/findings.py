@@ -26,8 +26,16 @@ MAX_SHOWN = 20
 def standard_findings(
     record: Record, generated: Generated, mistyped: Sequence[Mistyped]
 ) -> list[Finding]:
-    """A runtime refuses the whole file for one mistyped node, so those that did not run count too.
-    They are shown when no other is: those that ran have a cause, and may be theirs."""
+    """Findings for the nodes that break the ONNX standard.
+
+    A runtime refuses the whole file for one mistyped node, so those that did not run count too.
+    They are shown when no other is: those that ran have a cause, and may be theirs.
+
+    Args:
+        record: A run of the file.
+        generated: The code that ran.
+        mistyped: The file's `mistyped_nodes`.
+    """
     steps: defaultdict[str, list[Step]] = defaultdict(list)
     for step in record.steps:
         if step.site.file == generated.filename:  # a recording can hold other models too

@@ -15,14 +15,14 @@ from tensorscope.record.steps import Step
 
 ONNX_SHAPE = define("onnx-shape", "ONNX forbids this shape here, although torch takes it.")
 
-Rule = Callable[[SourceNode, Step, list[Operand]], Violations]
-RULES: dict[tuple[str, str], Rule] = {}  # by the operator and the torch op
+NodeRule = Callable[[SourceNode, Step, list[Operand]], Violations]
+RULES: dict[tuple[str, str], NodeRule] = {}  # by the operator and the torch op
 
 _SPLIT_MAY_BE_UNEVEN, _GEMM_TAKES_BATCHES = 18, 29  # from these opsets
 
 
-def _rule(op_types: str, ops: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _rule(op_types: str, ops: str) -> Callable[[NodeRule], NodeRule]:
+    def register(rule: NodeRule) -> NodeRule:
         RULES.update({(op_type, op): rule for op_type in op_types.split() for op in ops.split()})
         return rule
 

@@ -11,7 +11,7 @@ from tensorscope.checks.lineage.axes import RECURRENT, RESHAPES
 from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.checks.probing.blame import affected_path, blamed, producer
 from tensorscope.checks.probing.determinism import nondeterminism, train_mode_hint, unseeded_outputs
-from tensorscope.checks.probing.fingerprints import Fingerprints, Layout, has_changes
+from tensorscope.checks.probing.fingerprints import Fingerprints, SampleLayout, has_changes
 from tensorscope.checks.probing.leaks import AxisProbe, Leak, confining
 from tensorscope.checks.probing.perturbing import data_inputs
 from tensorscope.checks.probing.trials import TrialError, TrialRunner
@@ -144,7 +144,7 @@ class _AxisExperiment:
             text = f"The probe for {self._subject} skipped {which}: it {reason}."
             self._record.add_gap(Gap("skipped", text))
 
-    def _layouts(self, value: Value, leak: Leak, whole: bool = False) -> set[Layout]:
+    def _layouts(self, value: Value, leak: Leak, whole: bool = False) -> set[SampleLayout]:
         """Where the samples lie in this value; empty if they are mixed.
 
         With `whole`, only where they have an axis to themselves.

@@ -20,7 +20,9 @@ from tensorscope.tracing.statistics import is_readable
 from tensorscope.tracing.tracer import Tracer
 
 Profile = list[torch.Tensor]  # a vector for each axis
-Layout = tuple[int, int]  # an axis, and how many neighbours on it share each sample or position
+SampleLayout = tuple[
+    int, int
+]  # an axis, and how many neighbours on it share each sample or position
 OutputKey = tuple[Hashable, int]  # a step's key, and a position among its outputs
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -91,10 +93,11 @@ def profile(changed: torch.Tensor) -> Profile:
 
 
 def has_changes(changes: Profile) -> bool:
+    """Whether any slice differs."""
     return any(changed.any() for changed in changes)
 
 
-def confining_layouts(changes: Profile, touched: torch.Tensor) -> set[Layout]:
+def confining_layouts(changes: Profile, touched: torch.Tensor) -> set[SampleLayout]:
     """The ways in which the touched samples could lie in a tensor that changed like this.
 
     After a reshape they may be merged into a longer axis, outermost, innermost or in between.

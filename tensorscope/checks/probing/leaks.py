@@ -5,16 +5,21 @@ from dataclasses import dataclass
 
 import torch
 
-from tensorscope.checks.probing.fingerprints import Layout, Profile, confining_layouts, profile
+from tensorscope.checks.probing.fingerprints import (
+    Profile,
+    SampleLayout,
+    confining_layouts,
+    profile,
+)
 from tensorscope.checks.probing.perturbing import data_inputs, inputs_along, perturbed, resized
 from tensorscope.checks.probing.rounding import RoundingRemover
 from tensorscope.checks.probing.trials import Trial, TrialError, TrialRunner
 
-Tensors = Sequence[torch.Tensor]
+TensorList = Sequence[torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Change:
+class Perturbation:
     """Two trials, between which the `touched` slices of the inputs got other values."""
 
     touched: torch.Tensor
@@ -27,7 +32,7 @@ class Leak:
     """An output that changed in untouched places, even with rounding taken out."""
 
     output: int  # its number among the model's outputs
-    changes: Sequence[Change]
+    changes: Sequence[Perturbation]
     rounding_from: int | None  # the step from which the budget left rounding in, if it did
 
 
@@ -38,11 +43,11 @@ class AxisProbe:
         compared: The outputs that kept their shape, so that they could be compared.
     """
 
-    def __init__(self, runner: TrialRunner, axis: int, selections: Tensors) -> None:
+    def __init__(self, runner: TrialRunner, axis: int, selections: TensorList) -> None:
         self.compared: set[int] = set()
         self._runner, self._axis, self._selections = runner, axis, selections
         self._size = len(selections[0])
-        self._without_rounding: dict[int, list[tuple[list[Change], int | None]]] = {}
+        self._without_rounding: dict[int, list[tuple[list[Perturbation], int | None]]] = {}
 
     def leak(self, outputs: Collection[int]) -> Leak | None:
         """The first of these outputs to leak.
@@ -68,14 +73,16 @@ class AxisProbe:
                 return leak
         return None
 
-    def _changes(self, inputs: Tensors) -> list[Change]:
+    def _changes(self, inputs: TensorList) -> list[Perturbation]:
         runner = self._runner
         return [
-            Change(x, runner.base, runner.once(perturbed(runner.arguments, inputs, self._axis, x)))
+            Perturbation(
+                x, runner.base, runner.once(perturbed(runner.arguments, inputs, self._axis, x))
+            )
             for x in self._selections
         ]
 
-    def _confirmed(self, index: int, inputs: Tensors, is_merged: bool = False) -> Leak | None:
+    def _confirmed(self, index: int, inputs: TensorList, is_merged: bool = False) -> Leak | None:
         """`is_merged` says that the samples lie in a longer axis of that output."""
         if len(inputs) not in self._without_rounding:
             self._without_rounding[len(inputs)] = list(self._changes_without_rounding(inputs))
@@ -86,8 +93,8 @@ class AxisProbe:
         return None
 
     def _changes_without_rounding(
-        self, inputs: Tensors
-    ) -> Iterator[tuple[list[Change], int | None]]:
+        self, inputs: TensorList
+    ) -> Iterator[tuple[list[Perturbation], int | None]]:
         """First without anything as small as rounding, since a large leak matters more."""
         runner, reference = self._runner, self._runner.new_reference()
         before = runner.once(runner.arguments, reference)
@@ -96,13 +103,13 @@ class AxisProbe:
             for touched in self._selections:
                 remover = RoundingRemover(reference, touched, keeps_small_leaks)
                 arguments = perturbed(runner.arguments, inputs, self._axis, touched)
-                changes.append(Change(touched, before, runner.once(arguments, remover)))
+                changes.append(Perturbation(touched, before, runner.once(arguments, remover)))
                 hid_small_leak |= remover.hid_small_leak
             yield changes, reference.stop
             if not hid_small_leak:
                 return
 
-    def _suspects(self, changes: Sequence[Change]) -> dict[int, set[Layout]]:
+    def _suspects(self, changes: Sequence[Perturbation]) -> dict[int, set[SampleLayout]]:
         """Outputs that changed in untouched places, each with the other layouts that would do.
 
         An output with no axis of that length, such as a loss, is meant to combine them.
@@ -121,7 +128,7 @@ class AxisProbe:
                     suspects[index] = layouts
         return suspects
 
-    def _resized_shape(self, index: int, inputs: Tensors) -> tuple[int, ...] | None:
+    def _resized_shape(self, index: int, inputs: TensorList) -> tuple[int, ...] | None:
         """That output's shape when these inputs have another length; None if the model refuses."""
         try:
             trial = self._runner.once(resized(self._runner.arguments, inputs, self._axis))
@@ -137,7 +144,7 @@ class AxisProbe:
         return -len(shape) <= self._axis < len(shape) and shape[self._axis] == self._size
 
 
-def confining(profiles: Sequence[Profile], changes: Sequence[Change]) -> set[Layout]:
+def confining(profiles: Sequence[Profile], changes: Sequence[Perturbation]) -> set[SampleLayout]:
     """The layouts under which every one of these changes stayed within its touched samples."""
     pairs = zip(profiles, changes, strict=True)
     return set.intersection(*(confining_layouts(found, change.touched) for found, change in pairs))

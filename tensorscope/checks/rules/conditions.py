@@ -50,6 +50,7 @@ def has_rank(x: Operand, *ranks: int, layout: str = "") -> Violations:
 
 
 def has_rank_at_least(x: Operand, rank: int) -> Violations:
+    """`x` has `rank` axes or more."""
     if x.ndim < rank:
         yield RANK(
             f"{x.is_shape}, with {counted(x.ndim, 'axis', 'axes')}; expected at least {rank}.",
@@ -117,12 +118,14 @@ def computed_dtype(x: Operand) -> torch.dtype:
 
 
 def has_dtype(x: Operand, *dtypes: torch.dtype) -> Violations:
+    """`x` has one of these dtypes."""
     if x.dtype not in dtypes:
         expected = listed(map(dtype_text, dtypes), "or")
         yield DTYPE_UNSUPPORTED(f"{x.is_dtype}; expected {expected}.", Dtype(x, wanted=dtypes[0]))
 
 
 def is_floating(x: Operand, complex_too: bool = False) -> Violations:
+    """`x` has a floating-point dtype or, with `complex_too`, a complex one."""
     if not (x.dtype.is_floating_point or (complex_too and x.dtype.is_complex)):
         yield DTYPE_UNSUPPORTED(
             f"{x.is_dtype}; expected a floating-point dtype.", Dtype(x, wanted=torch.float32)
@@ -137,7 +140,7 @@ def first_outside(x: Operand, low: float, high: float, ignore: int | None = None
     if elements.is_floating_point() and elements.itemsize == 1:
         elements = elements.float()  # float8 has no comparisons
     if not elements.is_floating_point():
-        elements = elements.long()  # so that the limits do not wrap round
+        elements = elements.long()  # so that the limits do not wrap around
     outside = ~((elements >= low) & (elements <= high))
     if ignore is not None:
         outside &= elements != ignore

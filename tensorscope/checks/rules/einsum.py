@@ -21,7 +21,7 @@ LABEL_SIZE = define("einsum-size", "The axes that share a label must have the sa
 
 # A letter, or for an axis under the ellipsis its place from the end of the ellipsis.
 Label = str | int
-Labelled = tuple[Operand, list[Label]]
+LabelledOperand = tuple[Operand, list[Label]]
 
 _LETTERS = ascii_uppercase + ascii_lowercase
 _TERM = re.compile(r"[a-zA-Z ]*(\.\.\.)?[a-zA-Z ]*")
@@ -108,7 +108,7 @@ def _labels(x: Operand, term: str) -> list[Label]:
     return [*before, *range(len(before) + len(after) - x.ndim, 0), *after]
 
 
-def _label_sizes(labelled: Sequence[Labelled]) -> Violations:
+def _label_sizes(labelled: Sequence[LabelledOperand]) -> Violations:
     """A size of 1 broadcasts between operands, but not along a diagonal within one."""
     known: dict[Label, tuple[Operand, int]] = {}
     clashes: dict[Label, tuple[Operand, int, Operand, int]] = {}
@@ -131,7 +131,7 @@ def _label_sizes(labelled: Sequence[Labelled]) -> Violations:
         )
 
 
-def _contracted_dtypes(labelled: Sequence[Labelled], output: str) -> Violations:
+def _contracted_dtypes(labelled: Sequence[LabelledOperand], output: str) -> Violations:
     """Operands are combined from left to right. Dtypes promote unless a shared axis is summed."""
     if not all(x.numel for x, _ in labelled):
         return

@@ -101,7 +101,7 @@ def take_along_dim(input: Operand, indices: Operand, dim: int | None = None) -> 
     ]
     for axis in clashes:
         yield _clash(input, indices, axis, "which do not broadcast")
-    if not input.shape[dim]:  # on any other axis, the indices wrap round
+    if not input.shape[dim]:  # on any other axis, the indices wrap around
         yield from along_axis(indices, input, dim)
 
 
@@ -153,5 +153,6 @@ def _clash(x: Operand, index: Operand, axis: int, remark: str) -> Violation:
 
 
 def known_reduction(reduce: str, *known: str) -> Violations:
+    """The name of the reduction is one of these."""
     if reduce not in known:
         yield REDUCTION(f"`reduce` is {reduce!r}; expected {listed(map(repr, known[:5]), 'or')}.")

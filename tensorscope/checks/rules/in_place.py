@@ -27,6 +27,7 @@ def any_in_place_op(op: str, operands: Sequence[Operand]) -> Violations:
 
 
 def autograd_allows_writing(target: Operand) -> Violations:
+    """Neither autograd nor inference mode forbids a write to `target`."""
     tensor = target.tensor
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         yield PROTECTED(
@@ -70,6 +71,7 @@ def keeps_shape(target: Operand, sources: Sequence[Operand]) -> Violations:
 
 
 def takes_dtype(target: Operand, result: torch.dtype, sources: Sequence[Operand]) -> Violations:
+    """`target` can hold a result of this dtype, which `sources` gave."""
     if not torch.can_cast(result, target.dtype):
         wider = [x for x in sources if not torch.can_cast(x.dtype, target.dtype)]
         yield CAST(

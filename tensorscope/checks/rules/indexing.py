@@ -24,7 +24,7 @@ from tensorscope.checks.rules.joining import tensor_list
 from tensorscope.checks.rules.placement import DEVICE_MISMATCH, one_device
 from tensorscope.checks.rules.promotion import constant_fits
 from tensorscope.checks.rules.sizes import names_real_axes
-from tensorscope.checks.rules.subscripts import Selection, subscript
+from tensorscope.checks.rules.subscripts import SubscriptResult, subscript
 
 _NUMBER = int | float | complex | Integral | torch.SymInt | torch.SymFloat | torch.SymBool
 
@@ -110,13 +110,13 @@ def _beside(x: Operand, others: Sequence[Operand]) -> Violations:
     return (found for found in one_device("", [x, *others]) if found.check is DEVICE_MISMATCH)
 
 
-def _fills(value: Operand, selection: Selection, x: Operand, squeeze: bool) -> Violations:
+def _fills(value: Operand, selection: SubscriptResult, x: Operand, squeeze: bool) -> Violations:
     shape = [axis.size for axis in selection.axes]
     sources = [axis.source for axis in selection.axes]
     return expands_to(value, shape, f"the selection from {x}", squeeze=squeeze, sources=sources)
 
 
-def _is_masked_fill(selection: Selection, value: Operand) -> bool:
+def _is_masked_fill(selection: SubscriptResult, value: Operand) -> bool:
     """Whether torch takes the value as a plain number, whatever its dtype."""
     indices = [pick.index for pick in selection.picks]
     by_mask = len(indices) == 1 and is_mask(indices[0]) and indices[0].ndim > 0

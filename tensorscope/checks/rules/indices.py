@@ -29,12 +29,14 @@ class Temporary(Operand):
 
 
 def without_temporaries(violations: Violations) -> Violations:
+    """The violations, less the suspects that exist only inside the op and have no lineage."""
     for found in violations:
         real = tuple(x for x in found.suspects if not isinstance(x.operand, Temporary))
         yield replace(found, suspects=real)
 
 
 def is_mask(item: Any) -> bool:
+    """Whether this item of a subscript selects by being true."""
     return isinstance(item, Operand) and item.dtype in _MASK_DTYPES
 
 
@@ -84,6 +86,7 @@ def _plain(item: Any) -> Any:
 
 
 def can_index(item: Any) -> Violations:
+    """This is something that torch takes as one item of a subscript."""
     if isinstance(item, Operand):
         if item.ndim or item.dtype.is_floating_point or item.dtype.is_complex:
             yield from index_dtype(item, torch.int64, torch.int32, *_MASK_DTYPES)

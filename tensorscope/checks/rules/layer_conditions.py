@@ -27,10 +27,12 @@ def spatial_rank(op: str) -> int:
 
 
 def as_list(setting: Any) -> list[Any]:
+    """A setting's numbers, whether it was given as one or as several."""
     return list(setting) if isinstance(setting, Sequence) else [setting]
 
 
 def per_axis(setting: PerAxis, axes: int) -> list[int]:
+    """A number for each of that many axes. A single one stands for all."""
     numbers = [int(number) for number in as_list(setting)]
     return numbers * axes if len(numbers) == 1 else numbers
 
@@ -47,17 +49,20 @@ def valid_per_axis(axes: int, least: int, **settings: PerAxis) -> Violations:
 
 
 def is_positive(**settings: float) -> Violations:
+    """Each of these settings is more than 0."""
     for name, setting in settings.items():
         if setting <= 0:
             yield SETTING(f"`{name}` is {setting}; expected more than 0.")
 
 
 def is_probability(name: str, setting: float) -> Violations:
+    """The setting lies from 0 to 1."""
     if not 0 <= setting <= 1:
         yield SETTING(f"`{name}` is {setting}; expected a probability from 0 to 1.")
 
 
 def is_one_of(name: str, setting: object, choices: Sequence[object]) -> Violations:
+    """The setting is one of these choices."""
     if setting not in choices:
         yield SETTING(f"`{name}` is {setting!r}; expected {listed(map(repr, choices), 'or', 9)}.")
 
@@ -69,6 +74,7 @@ def has_spatial_axes(x: Operand, axes: int) -> Violations:
 
 
 def not_empty(x: Operand, axes: Iterable[int]) -> Violations:
+    """None of these axes of `x` has size 0."""
     for axis in axes:
         if x.shape[axis] == 0:
             yield EMPTY_AXIS(f"{x.is_shape}: its axis {axis % x.ndim} is empty.", Size(x, axis))

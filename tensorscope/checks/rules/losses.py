@@ -159,6 +159,7 @@ def known_reduction(
 
 
 def same_shape(input: Operand, target: Operand) -> Violations:
+    """The prediction and its target have one shape."""
     if input.shape != target.shape:
         hint = ""
         if [size for size in input.shape if size != 1] == [s for s in target.shape if s != 1]:

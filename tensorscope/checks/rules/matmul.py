@@ -138,6 +138,7 @@ def _product(op: str, left: Operand, right: Operand, added: Operand | None = Non
 
 
 def equal_batches(left: Operand, right: Operand, axes: range) -> Violations:
+    """Both operands have the same size on each of these axes."""
     for axis in axes:
         ours, theirs = left.shape[axis], right.shape[axis]
         if ours != theirs:

@@ -1,4 +1,4 @@
-"""Padding with a constant, or by reflecting, replicating or wrapping round."""
+"""Padding with a constant, or by reflecting, replicating or wrapping around."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ from tensorscope.record.notation import counted
 
 PAD_AXES = define("pad-axes", "Padding needs two amounts for each axis that it pads.")
 PAD_AMOUNT = define(
-    "pad-amount", "Padding cannot reflect, wrap round or crop more than the axis holds."
+    "pad-amount", "Padding cannot reflect, wrap around or crop more than the axis holds."
 )
 
 _EDGE_MODES = ("reflect", "replicate")

@@ -29,6 +29,7 @@ def by_op(table: dict[tuple[str, ...], str]) -> dict[str, tuple[str, ...]]:
 
 
 def kind_of(dtype: torch.dtype) -> str:
+    """Whether the dtype is boolean, integer, floating-point or complex."""
     if dtype.is_complex:
         return COMPLEX
     if dtype.is_floating_point:
@@ -37,6 +38,7 @@ def kind_of(dtype: torch.dtype) -> str:
 
 
 def is_number(argument: Any) -> bool:
+    """Whether it is a Python or NumPy number, as opposed to a tensor."""
     return isinstance(argument, numbers.Complex)
 
 
@@ -55,6 +57,7 @@ def promoted(arguments: Sequence[Any]) -> torch.dtype | None:
 
 
 def has_kind(x: Operand, kinds: Collection[str], hint: str = "") -> Violations:
+    """The dtype of `x` is of one of these kinds."""
     if kind_of(x.dtype) not in kinds:
         yield DTYPE_UNSUPPORTED(
             f"{x.is_dtype}; expected {kinds_text(kinds)}.",
@@ -72,6 +75,7 @@ def computes_in(x: Operand, dtype: Any, kinds: Collection[str]) -> Violations:
 
 
 def kinds_text(kinds: Collection[str]) -> str:
+    """As in: an integer or boolean dtype."""
     text = listed(kinds, "or")
     return f"{'an' if text.startswith(INTEGER) else 'a'} {text} dtype"
 

@@ -30,6 +30,7 @@ def integers(written: Any) -> list[int] | None:
 
 
 def no_float_sizes(written: Any) -> Violations:
+    """None of the sizes, however they are written, is a float."""
     for item in _items(written):
         if isinstance(item, float):
             hint = "`/` always gives a float; `//` gives an integer." if item.is_integer() else ""
@@ -37,6 +38,7 @@ def no_float_sizes(written: Any) -> Violations:
 
 
 def valid_sizes(written: Any) -> Violations:
+    """Each of the sizes is an integer and not negative."""
     yield from no_float_sizes(written)
     sizes = integers(written) or []
     if min(sizes, default=0) < 0:

@@ -33,12 +33,16 @@ class Pick:
 
 
 @dataclass(frozen=True)
-class Selection:
+class SubscriptResult:
+    """The axes that a subscript selects, and the index tensors that it does so with."""
+
     axes: Sequence[Axis]
     picks: Sequence[Pick]  # none for a subscript that gives a view
 
 
-def subscript(x: Operand, items: Sequence[Any]) -> Generator[Violation, None, Selection | None]:
+def subscript(
+    x: Operand, items: Sequence[Any]
+) -> Generator[Violation, None, SubscriptResult | None]:
     """Yield what is wrong with `x[items]`. Return what it selects, if that can be told."""
     items = [as_torch_reads(item) for item in items]
     if wrong := [found for item in items for found in can_index(item)] or [*_fits_rank(x, items)]:
@@ -69,7 +73,7 @@ def subscript(x: Operand, items: Sequence[Any]) -> Generator[Violation, None, Se
         axis += _width(item)
     picks = [part for part in parts if isinstance(part, Pick)]
     wrong = wrong or [*_picks_broadcast(picks)]
-    selection = None if wrong else Selection(_arranged(parts), picks)
+    selection = None if wrong else SubscriptResult(_arranged(parts), picks)
     yield from wrong
     yield from _picks_exist(x, picks, selection)
     return selection
@@ -142,7 +146,9 @@ def _arranged(parts: Sequence[Axis | Pick]) -> list[Axis]:
     return [*axes[:start], *picked, *axes[start:]]
 
 
-def _picks_exist(x: Operand, picks: Sequence[Pick], selection: Selection | None) -> Violations:
+def _picks_exist(
+    x: Operand, picks: Sequence[Pick], selection: SubscriptResult | None
+) -> Violations:
     """Torch reads no index for an empty selection, but does refuse to pick from an empty axis."""
     if not all(axis.size for pick in picks for axis in pick.axes):
         return

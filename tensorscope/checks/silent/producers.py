@@ -1,4 +1,4 @@
-"""Looks round a step in a finished record."""
+"""Reads the operands of a step in a finished record, and what produced them."""
 
 import torch
 
@@ -26,6 +26,7 @@ def unrearranged(value: Value, record: Record, also: frozenset[str] = frozenset(
 
 
 def named_operands(step: Step) -> list[Operand]:
+    """The step's operands under the user's names. Their elements cannot be read."""
     nothing = torch.empty(0, device="meta")  # the run is over, and these checks read no elements
     return [
         Operand(name, x, nothing)

@@ -105,7 +105,7 @@ def test_a_composites_own_clash_is_not_pinned_on_its_operands():
     assert common_refusal(RuntimeError(message.format(9)), operands) == []
 
 
-def test_an_op_that_refuses_a_nan_names_its_birth():
+def test_an_op_that_refuses_a_nan_names_its_origin():
     trace = ts.trace(lambda x: torch.multinomial((x.sqrt() + 1).softmax(-1), 1), -ones(2, 3))
     assert verdict(trace) == "multinomial <- sqrt"
     assert list(trace.lineage(0).op) == ["sqrt", "add", "softmax"]
