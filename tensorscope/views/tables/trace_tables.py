@@ -12,7 +12,6 @@ from tensorscope.record.gradients import Gradients
 from tensorscope.record.memory import memory_of
 from tensorscope.record.notation import dtype_text
 from tensorscope.record.steps import Record, Statistics, Step, Value
-from tensorscope.views.tables.findings_table import findings_table as findings_table
 from tensorscope.views.tables.typed_frame import Columns, table
 
 if TYPE_CHECKING:
