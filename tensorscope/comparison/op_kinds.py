@@ -30,7 +30,7 @@ def family(name: str) -> str:
 
 
 def only_moves(operation: Operation) -> bool:
-    """Whether it hands elements on without arithmetic, as exporters feel free to leave out."""
+    """Whether it passes elements on without arithmetic, as exporters feel free to leave out."""
     kind = family(operation.name)
     if kind == "dropout":
         return not (operation.attributes.get("training") and operation.attributes.get("p"))

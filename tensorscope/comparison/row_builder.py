@@ -14,7 +14,7 @@ from tensorscope.comparison.result import Row, Unpaired
 from tensorscope.comparison.statuses import INHERITED, NEW, RAISED, Distances
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import shortened
-from tensorscope.record.steps import NOWHERE, Site
+from tensorscope.record.steps import NOWHERE, Site, Statistics
 
 
 def pair_rows(
@@ -38,8 +38,8 @@ def pair_rows(
         rows[pair] = replace(
             located(measured(row, total[pair]), site),
             new_error=isolated[pair].rel_error if pair in isolated else math.nan,
-            reference_nonfinite=_nonfinite(ours),
-            candidate_nonfinite=_nonfinite(theirs),
+            reference_nonfinite=nonfinite(ours.stats),
+            candidate_nonfinite=nonfinite(theirs.stats),
             candidate=_label(theirs.producer, pairing.candidate) if theirs.producer else end,
             step=ours.producer.index if ours.producer else None,
             shape=ours.shape,
@@ -63,6 +63,10 @@ def in_order(pairing: Pairing, rows: Mapping[Pair, Row]) -> tuple[list[Row], lis
 
 def measured(row: Row, distance: Distance) -> Row:
     return replace(row, **vars(distance))
+
+
+def nonfinite(stats: Statistics | None) -> int:
+    return stats.nan + stats.inf if stats else 0
 
 
 def located(row: Row, site: Site) -> Row:
@@ -112,10 +116,6 @@ def _why_unpaired(call: OutlineCall, other: RunOutline, pairing: Pairing) -> str
 def _passed_through(row: Row, module: str, op: str) -> Row:
     status = INHERITED if row.status == NEW else row.status
     return replace(row, module=module, op=op, status=status, new_error=math.nan, cause="")
-
-
-def _nonfinite(activation: Activation) -> int:
-    return activation.stats.nan + activation.stats.inf if activation.stats else 0
 
 
 def _label(producer: Operation, run: RunOutline) -> str:

@@ -17,9 +17,10 @@ from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.metrics.distance import Distance, incomparable, measure
 from tensorscope.comparison.outline import Activation, Crash, RunOutline
 from tensorscope.comparison.result import Caveat, Row
-from tensorscope.comparison.row_builder import measured
+from tensorscope.comparison.row_builder import measured, nonfinite
 from tensorscope.comparison.statuses import INHERITED, NEW, OK
 from tensorscope.torch_compat.compiled_code import compiled_frames
+from tensorscope.tracing.statistics import statistics
 
 _CAUSES = {
     "compiled": "The {}'s compiled code gives other values than the same code run eagerly.",
@@ -134,9 +135,8 @@ def _row(
 ) -> Row:
     tolerances, ends = pairing.tolerances, (pair.reference, pair.candidate)
     tolerance = tolerances.between(*ends)
-    real = {x: traced.get(x) for x in ends} | {
-        x.own(pair): x.outputs.get(x.own(pair)) for x in sides
-    }
+    real = {x: traced.get(x) for x in ends}
+    real |= {side.own(pair): side.outputs.get(side.own(pair)) for side in sides}
     ours, theirs = (real[x] for x in ends)
     if ours is None or theirs is None:
         distance = incomparable(tolerance)
@@ -144,23 +144,20 @@ def _row(
         distance = pair.measure(ours, theirs, tolerance)
     culprit = max(reversed(sides), key=lambda x: (x.added[pair].rel_error, x.kind == "compiled"))
     changed = [x for x in sides if tolerances.exceeds_rounding(x.added[pair])]
-    # If both sides change, as two fused encoders do, an earlier fault can be all that differs.
+    # If both sides change alike, as two fused encoders do, all that differs came earlier.
     earlier = pair.measure(traced[pair.reference], traced[pair.candidate], tolerance)
-    is_explained = len(changed) == 2 and tolerances.exceeds_drift(earlier)
+    has_grown = tolerances.exceeds_drift(distance) and not tolerances.exceeds_drift(earlier)
+    is_explained = len(changed) == 2 and earlier.fails and not has_grown
     is_new = distance.fails and bool(changed) and not is_explained
     row = Row(
         "",
         f"{culprit.kind} {name}",
         NEW if is_new else INHERITED if distance.fails else OK,
         new_error=culprit.added[pair].rel_error,
-        reference_nonfinite=_nonfinite(ours),
-        candidate_nonfinite=_nonfinite(theirs),
+        reference_nonfinite=0 if ours is None else nonfinite(statistics(ours)),
+        candidate_nonfinite=0 if theirs is None else nonfinite(statistics(theirs)),
         cause=_CAUSES[culprit.kind].format(culprit.name) if is_new else "",
         candidate=pair.candidate.name or "output",
         shape=pair.reference.shape,
     )
     return measured(row, distance)
-
-
-def _nonfinite(tensor: torch.Tensor | None) -> int:
-    return 0 if tensor is None else int((~tensor.isfinite()).sum())

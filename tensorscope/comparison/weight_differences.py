@@ -60,7 +60,7 @@ def _partners(pairing: Pairing) -> dict[Use, UsedWeight]:
 
 
 def _difference(ours: UsedWeight, theirs: UsedWeight, one_format: bool) -> str:
-    """An exporter or a port may store a weight in another shape, which is then not compared."""
+    """Another implementation may store a weight in another shape, which is then not compared."""
     if ours.shape != theirs.shape:
         if not one_format or math.prod(ours.shape) == math.prod(theirs.shape):
             return ""

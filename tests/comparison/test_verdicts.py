@@ -138,6 +138,14 @@ def test_fused_attention_is_judged_on_what_it_returns(encoder, x):
     assert headline(ts.compare(encoder, copy.deepcopy(encoder), x, kwargs=padded)) == "they agree"
 
 
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+def test_what_fusion_does_to_both_sides_is_no_fault(encoder, x):
+    padded = {"src_key_padding_mask": torch.tensor([[False] * 5, [False] * 3 + [True] * 2])}
+    diff = ts.compare(encoder, changed(encoder, "layers.0.norm1", eps=0.1), x, kwargs=padded)
+    assert blamed(diff) == ["layers.0.norm1"]
+    assert diff.table.iloc[-1][["op", "status"]].tolist() == ["fused output", "inherited"]
+
+
 def test_traces_have_only_statistics(net, x):
     check_partly(ts.compare(ts.trace(net, x), ts.trace(net, x)), "only statistics were compared")
 

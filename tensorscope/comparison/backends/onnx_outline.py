@@ -37,16 +37,16 @@ def onnx_outline(
         inputs = [seen[x] for x in reads(node) if x in seen]
         used = [weights[x] for x in reads(node) if x in weights]
         operation = Operation(index, nodes[node], calls[nodes[node].cluster], site, inputs, used)
-        run.calls += reversed(
-            [x for x in operation.call.with_parents() if not x.operations and x.parent]
-        )
+        entered = [x for x in operation.call.with_parents() if x.parent and not x.operations]
+        run.calls += reversed(entered)
         run.add(operation)
         for value in node.outputs:
             operation.outputs.append(seen.setdefault(value, Activation((), torch.bool, None)))
             seen[value].producer = operation
     run.root.outputs = {output_label(x.name): seen[x] for x in model.graph.outputs if x in seen}
+    results = set(run.root.outputs.values())
     for call in run.calls:
-        _find_boundary(call, set(run.root.outputs.values()))
+        _find_boundary(call, results)
     return run
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from tensorscope.comparison.matching.similarity import both_float_or_neither, could_pair, nearest
+from tensorscope.comparison.matching.similarity import could_pair, floats_alike, nearest
 from tensorscope.comparison.metrics.tolerances import Tolerances
 from tensorscope.comparison.outline import Activation
 
@@ -18,33 +18,29 @@ def paired_call_tensors(
     pairs: list[tuple[Activation, Activation]] = []
 
     def take(choose: Callable[[str, Activation], Activation | None]) -> None:
-        for label, activation in list(mine.items()):
-            if (other := choose(label, activation)) is not None:
+        for label, own in list(mine.items()):
+            if (other := choose(label, own)) is not None:
                 pairs.append((mine.pop(label), other))
                 del others[next(key for key, x in others.items() if x is other)]
 
     def first(fits: Callable[[Activation], bool]) -> Activation | None:
         return next(filter(fits, others.values()), None)
 
-    def same_label(label: str, activation: Activation) -> Activation | None:
+    def same_label(label: str, own: Activation) -> Activation | None:
         other = others.get(label)
-        fits = (
-            other
-            and other.shape == activation.shape
-            and (force or both_float_or_neither(activation, other))
-        )
+        fits = other and other.shape == own.shape and (force or floats_alike(own, other))
         return other if fits else None
 
     take(same_label)
     if ordered and len(mine) == len(others):
         take(lambda _, x: first(lambda y: force or could_pair(x, y)))
     take(lambda _, x: nearest(x, others.values(), tolerances))
-    take(lambda _, x: first(lambda y: x.shape == y.shape and both_float_or_neither(x, y)))
+    take(lambda _, x: first(lambda y: x.shape == y.shape and floats_alike(x, y)))
     if not pairs and mine and others:
-        activation = next(iter(mine.values()))
-        other = first(lambda y: could_pair(activation, y))
-        if other := other or (
-            first(lambda y: ordered or both_float_or_neither(activation, y)) if force else None
-        ):
-            pairs.append((activation, other))
+        own = next(iter(mine.values()))
+        other = first(lambda y: could_pair(own, y))
+        if other is None and force:
+            other = first(lambda y: ordered or floats_alike(own, y))
+        if other is not None:
+            pairs.append((own, other))
     return pairs

@@ -44,7 +44,7 @@ def _searched(
 ) -> Iterator[tuple[Operation, Operation]]:
     """First by names in a file, by weights and by values, which hold in any order. Those pairs
     then anchor an alignment of the rest by op and size."""
-    ours, theirs = ([x for x in side if _counts(x)] for side in (ours, theirs))
+    ours, theirs = ([x for x in side if _is_worth_pairing(x)] for side in (ours, theirs))
     if len(ours) * len(theirs) > _MAX_PRODUCT:
         return
     anchors = _by_name(ours, theirs)
@@ -64,7 +64,7 @@ def _searched(
                 yield x, y
 
 
-def _counts(operation: Operation) -> bool:
+def _is_worth_pairing(operation: Operation) -> bool:
     """Two authors, or an author and an exporter, agree on the arithmetic and not on the views."""
     readable = bool(operation.outputs) and operation.outputs[0].stats is not None
     return readable and (computes(operation) or bool(operation.weights) > only_moves(operation))

@@ -9,7 +9,7 @@ from tensorscope.comparison.outline import Activation
 
 
 def statistics_distance(ours: Activation, theirs: Activation, tolerances: Tolerances) -> float:
-    """Infinite unless they may be."""
+    """Infinite unless the two may be the same tensor."""
     if ours.stats is None or theirs.stats is None or not could_pair(ours, theirs):
         return math.inf
     distance = estimate(ours.stats, theirs.stats, tolerances.default(ours, theirs))
@@ -26,8 +26,9 @@ def nearest(
 
 
 def could_pair(ours: Activation, theirs: Activation) -> bool:
-    return ours.numel == theirs.numel and both_float_or_neither(ours, theirs)
+    return ours.numel == theirs.numel and floats_alike(ours, theirs)
 
 
-def both_float_or_neither(ours: Activation, theirs: Activation) -> bool:
+def floats_alike(ours: Activation, theirs: Activation) -> bool:
+    """Whether both are floating-point tensors, or neither is."""
     return ours.dtype.is_floating_point == theirs.dtype.is_floating_point
