@@ -20,7 +20,7 @@ _FORGET = """\
 import os, torch
 from tensorscope.jupyter.current import current
 from tensorscope.session.workspace import workspace
-from tensorscope.jupyter.recent import recent
+from tensorscope.jupyter.history import recent
 if current.debugger is not None:
     current.debugger.stop()
 recent.__init__()

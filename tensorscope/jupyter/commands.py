@@ -14,8 +14,8 @@ from tensorscope.errors import UsageError
 from tensorscope.hooks.runner import Hook
 from tensorscope.jupyter.cell import Cell
 from tensorscope.jupyter.current import current
+from tensorscope.jupyter.history import recent
 from tensorscope.jupyter.options import Line, unquoted
-from tensorscope.jupyter.recent import recent
 from tensorscope.jupyter.registry import COMMANDS, command, find_command
 from tensorscope.loading.files import MODEL_SUFFIXES
 from tensorscope.record.notation import counted, listed, suggestion

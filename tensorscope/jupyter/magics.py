@@ -13,11 +13,11 @@ from IPython.display import display
 from tensorscope.api.scope import setup_of
 from tensorscope.api.trace import Trace
 from tensorscope.errors import LoadError, ReplayError, UsageError
-from tensorscope.jupyter import commands, comparing_commands, sidebar, stepping_commands  # noqa: F401
+from tensorscope.jupyter import commands, compare_command, sidebar, stepping_commands  # noqa: F401
 from tensorscope.jupyter.cell import Cell
 from tensorscope.jupyter.completion import complete
 from tensorscope.jupyter.current import current
-from tensorscope.jupyter.following import follow
+from tensorscope.jupyter.kernel_events import follow
 from tensorscope.jupyter.registry import COMMANDS, find_command
 from tensorscope.loading.sources import Loaded
 from tensorscope.record.notation import shortened

@@ -13,7 +13,7 @@ from tensorscope.errors import TensorscopeError
 from tensorscope.jupyter.interrupting import interruptible
 from tensorscope.jupyter.panels import (
     compare,
-    cutting,
+    extraction,
     findings,
     graph,
     hooks,
@@ -22,7 +22,7 @@ from tensorscope.jupyter.panels import (
     steps,
     tensor,
 )
-from tensorscope.jupyter.subject import Subject
+from tensorscope.jupyter.viewer import Subject
 
 PROTOCOL = 1  # the sidebar and the kernel can come from different environments
 Send = Callable[[dict[str, Any], Sequence[bytes]], None]

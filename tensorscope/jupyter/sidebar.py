@@ -6,7 +6,7 @@ from typing import Any
 import comm
 
 from tensorscope.jupyter.service import Service
-from tensorscope.jupyter.subject import Subject
+from tensorscope.jupyter.viewer import Subject
 
 _MAX_PAGES = 8  # a page that is reloaded or closed cannot say goodbye
 

@@ -6,8 +6,8 @@ from tensorscope.errors import UsageError
 from tensorscope.jupyter.cell import Cell
 from tensorscope.jupyter.commands import current_scope
 from tensorscope.jupyter.current import current
+from tensorscope.jupyter.history import recent
 from tensorscope.jupyter.options import Line, unquoted
-from tensorscope.jupyter.recent import recent
 from tensorscope.jupyter.registry import command
 from tensorscope.stepping.breakpoints import NONFINITE
 from tensorscope.views.report import Report

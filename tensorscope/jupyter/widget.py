@@ -7,10 +7,10 @@ from typing import Any
 import anywidget
 from IPython.core.getipython import get_ipython
 
-from tensorscope.jupyter.following import follow
-from tensorscope.jupyter.recent import recent
+from tensorscope.jupyter.history import recent
+from tensorscope.jupyter.kernel_events import follow
 from tensorscope.jupyter.service import Service
-from tensorscope.jupyter.subject import Subject
+from tensorscope.jupyter.viewer import Subject
 from tensorscope.views.assets import asset
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"

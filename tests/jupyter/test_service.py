@@ -14,7 +14,7 @@ import tensorscope as ts
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.interrupting import interrupt
 from tensorscope.jupyter.service import Service
-from tensorscope.jupyter.subject import Subject
+from tensorscope.jupyter.viewer import Subject
 from tensorscope.session.workspace import workspace
 
 

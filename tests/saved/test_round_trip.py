@@ -9,7 +9,7 @@ from torch import nn
 
 import tensorscope as ts
 from tensorscope.jupyter.panels import findings, steps, tensor
-from tensorscope.jupyter.subject import Subject
+from tensorscope.jupyter.viewer import Subject
 from tests.saved.sameness import assert_same_views, reopened
 
 

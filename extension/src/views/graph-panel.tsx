@@ -1,7 +1,7 @@
 import { useCallback } from "preact/hooks";
 import { Service } from "../service";
 import { useActor, useKernel, useSelect } from "./context";
-import { useCutting } from "./cutting";
+import { useCutting } from "./extraction";
 import { GraphTarget, GraphView } from "./graph";
 import { Progress, Remark } from "./parts/text";
 

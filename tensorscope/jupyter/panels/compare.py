@@ -7,8 +7,8 @@ from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.panels.model import loaded_as, scope_of
-from tensorscope.jupyter.panels.wire import Json, place_json
-from tensorscope.jupyter.subject import Subject, serial
+from tensorscope.jupyter.panels.serialization import Json, place_json
+from tensorscope.jupyter.viewer import Subject, serial
 from tensorscope.session.workspace import workspace
 from tensorscope.tracing.source import line_text
 from tensorscope.views.comparison_text import error_text, size, summary, verdict

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorscope.api.trace import run_of
-from tensorscope.jupyter.panels.wire import Json, place_json
-from tensorscope.jupyter.subject import Subject
+from tensorscope.jupyter.panels.serialization import Json, place_json
+from tensorscope.jupyter.viewer import Subject
 from tensorscope.record.findings import Finding, Link, Sketch
 from tensorscope.record.notation import shape_text
 

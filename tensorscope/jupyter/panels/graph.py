@@ -7,7 +7,7 @@ from tensorscope.api.graph import explorer_of
 from tensorscope.api.trace import Trace
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.panels.compare import latest_comparison
-from tensorscope.jupyter.subject import Subject
+from tensorscope.jupyter.viewer import Subject
 from tensorscope.views.assets import asset
 
 

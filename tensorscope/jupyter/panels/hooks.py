@@ -7,8 +7,8 @@ from tensorscope.hooks.patterns import near_names
 from tensorscope.jupyter.commands import current_scope
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.options import unquoted
-from tensorscope.jupyter.panels.wire import Json
-from tensorscope.jupyter.subject import Subject, serial
+from tensorscope.jupyter.panels.serialization import Json
+from tensorscope.jupyter.viewer import Subject, serial
 from tensorscope.views.scope_html import hook_summary
 
 _MAX_NAMES = 50

@@ -16,8 +16,8 @@ from tensorscope.errors import UsageError
 from tensorscope.jupyter import commands
 from tensorscope.jupyter.cell import typed
 from tensorscope.jupyter.current import current
-from tensorscope.jupyter.panels.wire import Json
-from tensorscope.jupyter.subject import Subject, serial
+from tensorscope.jupyter.panels.serialization import Json
+from tensorscope.jupyter.viewer import Subject, serial
 from tensorscope.loading.files import MODEL_SUFFIXES
 from tensorscope.loading.input_files import INPUT_SUFFIXES
 from tensorscope.record.notation import dtype_text, listed, shape_text

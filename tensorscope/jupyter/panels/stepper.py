@@ -12,8 +12,8 @@ from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.options import unquoted
 from tensorscope.jupyter.panels.model import scope_of
-from tensorscope.jupyter.panels.wire import Json, place_json, value_json
-from tensorscope.jupyter.subject import Subject, serial
+from tensorscope.jupyter.panels.serialization import Json, place_json, value_json
+from tensorscope.jupyter.viewer import Subject, serial
 from tensorscope.record.notation import dtype_text, shape_text, shortened
 from tensorscope.session.workspace import workspace
 from tensorscope.stepping.breakpoints import NONFINITE

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from tensorscope.api.trace import Trace, run_of
 from tensorscope.extraction.reproducing.planning import can_be_reproduced
-from tensorscope.jupyter.panels.wire import Json, place_json, value_json
-from tensorscope.jupyter.subject import Subject
+from tensorscope.jupyter.panels.serialization import Json, place_json, value_json
+from tensorscope.jupyter.viewer import Subject
 from tensorscope.record.notation import seconds_text
 from tensorscope.record.steps import Step
 

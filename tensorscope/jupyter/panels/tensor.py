@@ -9,8 +9,8 @@ import torch
 from tensorscope.api.debugger import session_of
 from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
-from tensorscope.jupyter.panels.wire import Json, value_json
-from tensorscope.jupyter.subject import Subject
+from tensorscope.jupyter.panels.serialization import Json, value_json
+from tensorscope.jupyter.viewer import Subject
 from tensorscope.record.notation import number_text
 from tensorscope.record.steps import Step
 from tensorscope.torch_compat.nesting import main_tensors

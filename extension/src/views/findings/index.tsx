@@ -3,7 +3,7 @@ import { useActor, useAnswer, useKernel, useSelect } from "../context";
 import { TextField } from "../parts/fields";
 import { Icon } from "../parts/icons";
 import { Badge, Failure, Path, Prose, Remark } from "../parts/text";
-import { Story } from "./story";
+import { Story } from "./details";
 
 interface Row {
   number: number;

@@ -1,6 +1,6 @@
 import { Place } from "../../protocol";
 import { useAnswer, useKernel, useSelect } from "../context";
-import { useCutting } from "../cutting";
+import { useCutting } from "../extraction";
 import { counted, Failure, Path, PlaceLink, Prose } from "../parts/text";
 
 interface Operand {

@@ -3,7 +3,7 @@
 from IPython.core.interactiveshell import InteractiveShell
 
 from tensorscope.jupyter import service
-from tensorscope.jupyter.recent import recent
+from tensorscope.jupyter.history import recent
 
 
 def follow(shell: InteractiveShell) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 from IPython.core.interactiveshell import InteractiveShell
 
 from tensorscope.api.trace import run_of
-from tensorscope.jupyter.panels.wire import Json, place_json
-from tensorscope.jupyter.subject import Subject
+from tensorscope.jupyter.panels.serialization import Json, place_json
+from tensorscope.jupyter.viewer import Subject
 from tensorscope.record.steps import Site
 
 

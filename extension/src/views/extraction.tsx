@@ -14,7 +14,7 @@ export function useCutting() {
   const [outcome, setOutcome] = useState<Outcome>();
   const cut = (method: "extract" | "reproduce", params: object) => {
     setOutcome(undefined);
-    act<Outcome>(`cutting.${method}`, params, setOutcome);
+    act<Outcome>(`extraction.${method}`, params, setOutcome);
   };
   const notice = (
     <>
