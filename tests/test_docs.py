@@ -20,10 +20,10 @@ _FORGET = """\
 import os, torch
 from tensorscope.jupyter.current import current
 from tensorscope.session.workspace import workspace
-from tensorscope.jupyter.history import recent
+from tensorscope.jupyter.history import history
 if current.debugger is not None:
     current.debugger.stop()
-recent.__init__()
+history.__init__()
 workspace.clear()
 for magics in get_ipython().magics_manager.magics.values():
     magics.pop("tensorscope", None)

@@ -30,7 +30,7 @@ function activate(
   restorer: ILayoutRestorer | null,
 ): void {
   const [connection, sections] = [new Connection(tracker), new Sections()];
-  const complain = (error: Error) => void Notification.error(error.message, { autoClose: 6000 });
+  const notifyError = (error: Error) => void Notification.error(error.message, { autoClose: 6000 });
   const host: Host = {
     reveal: (panel) => {
       if (panel === "Graph") return openGraph();
@@ -39,7 +39,7 @@ function activate(
       sections.set(panel, true);
     },
     jump: (place) =>
-      connection.notebook && void jump(app, connection.notebook, place).catch(complain),
+      connection.notebook && void jump(app, connection.notebook, place).catch(notifyError),
   };
 
   const sidebar = new Mount(
@@ -78,7 +78,7 @@ function activate(
   command("sidebar", "Show the Tensorscope sidebar", () => host.reveal("Model"));
   command("graph", "Open the Tensorscope graph", openGraph);
   for (const { how, label } of MOVES) {
-    const execute = () => connection.service?.request("stepper.move", { how }).catch(complain);
+    const execute = () => connection.service?.request("stepper.move", { how }).catch(notifyError);
     command(how, label, execute, () => canMove(connection.service?.state?.debugger, how));
   }
   for (const [how, key] of [

@@ -1,6 +1,6 @@
 /** What the kernel sends. `tensorscope/jupyter/panels/` has the other half of each type. */
 
-export const PROTOCOL = 1;
+export const PROTOCOL = 2;
 
 export interface Statistics {
   min: string;
@@ -36,12 +36,17 @@ export interface ScopeState {
   dtype: string;
 }
 
+/** One claim of a verdict. Only a run that was fully checked is "good". */
+export type Claim = [level: "error" | "warning" | "incomplete" | "good", text: string];
+
 export interface TraceState {
   name: string;
   steps: number;
   time: string;
-  errors: number;
-  warnings: number;
+  findings: number;
+  badges: Claim[];
+  /** What was not checked. */
+  gaps: string[];
   notes: string[];
   canBackward: boolean;
   canReplay: boolean;
@@ -77,10 +82,11 @@ export interface State {
   hooks: { id: number; pattern: string; summary: string }[];
   debugger: DebuggerState | null;
   trace: TraceState | null;
-  comparison: { id: number; verdict: string; parts: boolean } | null;
+  comparison: { id: number; badge: Claim } | null;
   selection: Selection;
 }
 
 export type Message =
   | { state: State | { protocol: number; failure: string } }
+  | { started: string }
   | { id: string; result?: unknown; error?: string };

@@ -1,9 +1,21 @@
 import { Message, PROTOCOL, State } from "./protocol";
 
+/** Milliseconds for which a busy kernel is not worth a message. */
+export const BUSY_DELAY = 600;
+
 interface Pending {
   resolve(result: unknown): void;
   reject(error: Error): void;
+  method: string;
+  hasStarted: boolean;
+  isLate: boolean;
 }
+
+/** `answered` settles when the reply has come, or the kernel has gone. It never rejects. */
+type Send = (
+  request: { id: string; method: string; params: object },
+  answered: Promise<unknown>,
+) => void;
 
 /** A conversation with the kernel, over a comm or a widget. The kernel holds all the state. */
 export class Service {
@@ -16,26 +28,39 @@ export class Service {
   private readonly prefix = Math.random().toString(36).slice(2);
   private sent = 0;
 
-  constructor(
-    private readonly send: (request: { id: string; method: string; params: object }) => void,
-  ) {}
+  constructor(private readonly send: Send) {}
 
-  get isWaiting(): boolean {
-    return this.pending.size > 0;
+  /** Why a reply is late: a request of ours is running, or they all wait for the user's code. */
+  get delay(): "running" | "waiting" | null {
+    const requests = [...this.pending.values()];
+    if (!requests.some(({ isLate }) => isLate)) return null;
+    return requests.some(({ hasStarted }) => hasStarted) ? "running" : "waiting";
+  }
+
+  /** Whether the reply to one of these methods is late. */
+  isAwaiting(methods: string[]): boolean {
+    return [...this.pending.values()].some((x) => x.isLate && methods.includes(x.method));
   }
 
   request<Result = void>(method: string, params: object = {}): Promise<Result> {
     const id = `${this.prefix}-${this.sent++}`;
-    return new Promise((resolve, reject) => {
-      this.pending.set(id, { resolve, reject });
-      this.send({ id, method, params });
+    const reply = new Promise<Result>((resolve, reject) => {
+      this.pending.set(id, { resolve, reject, method, hasStarted: false, isLate: false });
     });
+    setTimeout(() => this.update(id, { isLate: true }), BUSY_DELAY);
+    try {
+      this.send({ id, method, params }, Promise.allSettled([reply]));
+    } catch (error) {
+      this.receive({ id, error: (error as Error).message });
+    }
+    return reply;
   }
 
   receive(message: Message, buffers: readonly (ArrayBuffer | ArrayBufferView)[] = []): void {
     if ("state" in message) return this.adopt(message.state);
+    if ("started" in message) return this.update(message.started, { hasStarted: true });
     const pending = this.pending.get(message.id);
-    this.pending.delete(message.id);
+    this.update(message.id, null);
     if (message.error !== undefined) pending?.reject(new Error(message.error));
     else pending?.resolve(buffers[0] ? new TextDecoder().decode(buffers[0]) : message.result);
   }
@@ -50,12 +75,24 @@ export class Service {
     this.pending.clear();
   }
 
+  /** Null ends the request. */
+  private update(id: string, change: Partial<Pending> | null): void {
+    const [before, request] = [this.delay, this.pending.get(id)];
+    if (change) Object.assign(request ?? {}, change);
+    else this.pending.delete(id);
+    if (request?.isLate || this.delay !== before) this.notify();
+  }
+
   private adopt(state: State | { protocol: number; failure: string }): void {
     this.failure = "failure" in state ? state.failure : "";
     if (state.protocol !== PROTOCOL) {
       this.failure = "JupyterLab and the kernel have different versions of Tensorscope.";
     }
     this.state = this.failure ? null : (state as State);
+    this.notify();
+  }
+
+  private notify(): void {
     for (const listener of this.listeners) listener();
   }
 }

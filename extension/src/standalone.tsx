@@ -5,19 +5,19 @@ import { GraphView } from "./views/graph";
 import { answersFrom, Everything } from "./views/graph/offline";
 
 /** The text of an element that holds it gzipped, in base64. */
-function unpacked(id: string): Promise<string> {
+function decompressed(id: string): Promise<string> {
   const packed = atob(document.getElementById(id)!.textContent);
   const bytes = new Uint8Array(packed.length).map((_, index) => packed.charCodeAt(index));
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
   return new Response(stream).text();
 }
 
-const answers = unpacked("graph").then((text) => answersFrom(JSON.parse(text) as Everything));
+const answers = decompressed("graph").then((text) => answersFrom(JSON.parse(text) as Everything));
 render(
   <div class="tsp-root">
     <GraphView
       request={async (method, params) => (await answers)(method, params)}
-      layoutWorker={() => unpacked("layout-worker")}
+      layoutWorker={() => decompressed("layout-worker")}
       version="saved"
       selection={{ step: null, node: null }}
       onSelect={() => {}}

@@ -16,6 +16,7 @@ from IPython.utils.text import DollarFormatter
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.options import unquoted
 from tensorscope.loading.input_files import is_input_file, with_files_read
+from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import suggestion
 
 T = TypeVar("T")
@@ -23,7 +24,7 @@ T = TypeVar("T")
 _CALLEE = "_tensorscope_callee"
 _STRINGS = re.compile(r"""\[\s*(('[^']*'|"[^"]*")\s*(,\s*)?)+\]""")
 _BARE_WORDS = re.compile(r"""'[^']*'|"[^"]*"|(?P<bare>[^\s,=()'"][^,=()'"]*?)(?=\s*(?:[,)]|$))""")
-_typings = itertools.count()
+_sidebar_inputs = itertools.count()
 
 
 def _quoted_if_file(word: re.Match[str]) -> str:
@@ -31,7 +32,7 @@ def _quoted_if_file(word: re.Match[str]) -> str:
 
 
 class Cell:
-    """The place of one magic: its variables, its cell number and its line."""
+    """Where one magic was typed: its variables, its cell number and its line."""
 
     def __init__(self, shell: InteractiveShell, caller: FrameType) -> None:
         self._shell = shell
@@ -56,6 +57,7 @@ class Cell:
         return texts
 
     def evaluate(self, code: str) -> Any:
+        """The value of an expression, among the cell's variables."""
         try:
             tree, file = self._parse(code, "eval")
         except SyntaxError as error:
@@ -113,16 +115,16 @@ class Cell:
                 raise
             name = error.name if isinstance(error, NameError) else None
             near = suggestion(name, self.variables) if name else ""
-            raise UsageError(f"{type(error).__name__}: {error}.{near}") from None
+            raise UsageError(f"{type(error).__name__}: {message_of(error)}.{near}") from None
 
 
-class _Typed(Cell):
+class _SidebarCell(Cell):
     def _parse(self, code: str, mode: str) -> tuple[Any, str]:
-        file = f"{next(_typings)}/sidebar"  # it is shown by its last part
+        file = f"{next(_sidebar_inputs)}/sidebar"  # it is shown by its last part
         linecache.cache[file] = (len(code), None, f"{code}\n".splitlines(keepends=True), file)
         return ast.parse(code, file, mode), file
 
 
-def typed() -> Cell:
-    """For Python that was typed in the sidebar, and so belongs to no cell."""
-    return _Typed(InteractiveShell.instance(), sys._getframe())
+def sidebar_cell() -> Cell:
+    """Stands in for a cell, for Python that was typed in the sidebar."""
+    return _SidebarCell(InteractiveShell.instance(), sys._getframe())

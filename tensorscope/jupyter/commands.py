@@ -6,26 +6,28 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from IPython.display import display
 
 from tensorscope.api import scope as scopes
 from tensorscope.api.scope import Scope, setup_of
-from tensorscope.api.trace import Trace
+from tensorscope.api.trace import Trace, run_of
 from tensorscope.errors import UsageError
 from tensorscope.hooks.runner import Hook
 from tensorscope.jupyter.cell import Cell
 from tensorscope.jupyter.current import current
-from tensorscope.jupyter.history import recent
-from tensorscope.jupyter.options import Line, unquoted
+from tensorscope.jupyter.history import history
+from tensorscope.jupyter.options import CommandLine, unquoted
 from tensorscope.jupyter.registry import COMMANDS, command, find_command
 from tensorscope.loading.files import MODEL_SUFFIXES
 from tensorscope.record.notation import counted, listed, suggestion
 from tensorscope.session.postmortem import rerun_crashed_call
 from tensorscope.session.workspace import workspace
-from tensorscope.views.report import Report
+from tensorscope.views.reports.parts import PlainText
+from tensorscope.views.verdict import run_verdict
 
 
 @command("load MODEL [--device DEVICE] [--dtype DTYPE] [--no-stats] [--trust]")
-def load(line: Line, cell: Cell) -> Scope:
+def load(line: CommandLine, cell: Cell) -> Scope:
     """Load a variable, an expression, a file or hf:NAME."""
     if not line.words:
         raise UsageError("Say what to load: a variable, a file or hf:NAME.")
@@ -39,7 +41,7 @@ def load(line: Line, cell: Cell) -> Scope:
 
 
 @command("hook PATTERN... [--exclude PATTERN] [--on input|output|grad] [--every] [--callback F]")
-def hook(line: Line, cell: Cell) -> object:
+def hook(line: CommandLine, cell: Cell) -> object:
     """Keep the tensors that match, or call F(name, tensor, layer_index) with them."""
     scope, callback = current_scope(), line.option("callback")
     handle = scope.hook(
@@ -56,7 +58,7 @@ def hook(line: Line, cell: Cell) -> object:
 
 
 @command("unhook [HOOKED...]")
-def unhook(line: Line, cell: Cell) -> Report:
+def unhook(line: CommandLine, cell: Cell) -> PlainText:
     """Remove the hooks that have these patterns, or all of them."""
     hooks, wanted = setup_of(current_scope()).hooks, set(cell.texts(line.words))
     present = {pattern for hook in hooks for pattern in patterns_of(hook)}
@@ -65,58 +67,63 @@ def unhook(line: Line, cell: Cell) -> Report:
         raise UsageError(f"No hook has the pattern {min(unknown)!r}.{others}")
     before = len(hooks)
     hooks[:] = [hook for hook in hooks if wanted and wanted.isdisjoint(patterns_of(hook))]
-    return Report(f"Removed {counted(before - len(hooks), 'hook')}.")
+    return PlainText(f"Removed {counted(before - len(hooks), 'hook')}.")
 
 
 @command("run ARGUMENTS")
-def run(line: Line, cell: Cell) -> Trace:
+def run(line: CommandLine, cell: Cell) -> Trace:
     """Trace one call, with arguments as in Python: x, mask=m."""
     return cell.call(current_scope().run, line.words[0])
 
 
 @command("checks")
-def checks(line: Line, cell: Cell) -> object:
+def checks(line: CommandLine, cell: Cell) -> object:
     """Show the findings of the latest trace."""
     if current.trace is None:
         raise UsageError("There is no trace yet. Make one with %tensorscope run or %%tensorscope.")
+    verdict = run_verdict(run_of(current.trace))
+    if not verdict.is_complete:  # which an empty table would not say
+        display(PlainText("\n".join([verdict.text, *(gap.text for gap in verdict.gaps)])))
     return current.trace.findings
 
 
 @command("graph")
-def graph(line: Line, cell: Cell) -> object:
+def graph(line: CommandLine, cell: Cell) -> object:
     """Explore the graph of the latest trace, or of an ONNX file that has not run."""
-    if (source := current.unrun or current.trace) is None:
+    if (source := current.untraced_onnx or current.trace) is None:
         raise UsageError("There is no graph yet. Run a model, or load an ONNX file.")
     return source.graph
 
 
 @command("why")
-def why(line: Line, cell: Cell) -> Trace:
+def why(line: CommandLine, cell: Cell) -> Trace:
     """Explain the last crash. If it was not traced, its module call is run again."""
     latest = current.trace
-    if latest is not None and latest.error is not None and not recent.crashed_since(latest):
+    if latest is not None and latest.error is not None and not history.crashed_since(latest):
         return latest
-    if recent.crash is None:
+    if history.crash is None:
         raise UsageError("No cell has crashed yet.")
-    return workspace.announce(Trace(rerun_crashed_call(recent.crash)))
+    return workspace.announce(Trace(rerun_crashed_call(history.crash)))
 
 
 @command("help [COMMAND]")
-def help_(line: Line, cell: Cell) -> Report:
+def help_(line: CommandLine, cell: Cell) -> PlainText:
     """Show this list, or one command."""
     if line.words:
-        return Report("\n".join(find_command(word).help() for word in line.words))
+        return PlainText("\n".join(find_command(word).help() for word in line.words))
     whole = "%%tensorscope [NAME]\n    Trace whatever the cell runs, and store the trace as NAME."
-    return Report("\n".join([*(each.help() for each in COMMANDS.values()), whole]))
+    return PlainText("\n".join([*(each.help() for each in COMMANDS.values()), whole]))
 
 
 def current_scope() -> Scope:
+    """The current scope. Raises `UsageError` if there is none."""
     if current.scope is None:
         raise UsageError("No model is loaded. Start with: %tensorscope load MODEL")
     return current.scope
 
 
 def patterns_of(hook: Hook) -> list[str]:
+    """A hook's patterns, as they were typed."""
     return [pattern.text for pattern in hook.target.selector.patterns]
 
 

@@ -7,7 +7,7 @@ from tensorscope.api import comparison
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.cell import Cell
 from tensorscope.jupyter.commands import model_named
-from tensorscope.jupyter.options import Line, split_words
+from tensorscope.jupyter.options import CommandLine, split_words
 from tensorscope.jupyter.registry import command
 
 _OPTIONS = ("kwargs", "mapping", "rtol", "atol")
@@ -15,8 +15,8 @@ _FLAG = re.compile(rf"[\s,]*--({'|'.join(_OPTIONS)})[\s=]+")
 
 
 @command("compare REFERENCE CANDIDATE ARGUMENTS")
-def compare(line: Line, cell: Cell) -> comparison.Comparison:
-    """Find where two models part. Name each as for `load`: compare net net.onnx x, mask=m."""
+def compare(line: CommandLine, cell: Cell) -> comparison.Comparison:
+    """Find where two models diverge. Name each as for `load`: compare net net.onnx x, mask=m."""
     rest = line.words[0]
     words = split_words(rest)[:2]
     if len(words) < 2:

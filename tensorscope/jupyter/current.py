@@ -7,7 +7,9 @@ from tensorscope.api.trace import Trace
 from tensorscope.session.workspace import workspace
 
 
-class Current:
+class CurrentObjects:
+    """The workspace's latest object of each kind."""
+
     @property
     def scope(self) -> Scope | None:
         return workspace.latest(Scope)
@@ -25,7 +27,7 @@ class Current:
         return workspace.latest(Comparison)
 
     @property
-    def unrun(self) -> Scope | None:
+    def untraced_onnx(self) -> Scope | None:
         """An ONNX file that was loaded after the latest trace. It has a graph already."""
         scope, debugger = self.scope, self.debugger
         if scope is None or (setup := setup_of(scope)).loaded.onnx is None or setup.seen:
@@ -35,4 +37,4 @@ class Current:
         return scope if self.trace is None or workspace.latest(Scope, Trace) is scope else None
 
 
-current = Current()
+current = CurrentObjects()

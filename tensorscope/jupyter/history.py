@@ -10,43 +10,45 @@ from tensorscope.errors import LoadError, UsageError
 from tensorscope.jupyter.current import current
 from tensorscope.session.workspace import workspace
 
-# A slip or an interrupt on the way to `%tensorscope why` should not replace the crash.
+# A typo or an interrupt on the way to `%tensorscope why` should not replace the crash.
 _NOT_CRASHES = (ipython_errors.UsageError, LoadError, UsageError, SyntaxError, KeyboardInterrupt)
 
 
-class Recent:
+class CellHistory:
+    """Keeps the latest crash, and keeps the current objects alive."""
+
     def __init__(self) -> None:
         self.crash: BaseException | None = None
-        self.compact: object = None  # what the running cell shows without a widget
+        self.shown_without_widget: object = None  # by the running cell
         self._trace_is_newer = False  # than the crash
         self._held: dict[type, object] = {}  # the workspace is weak, and a magic has no variable
 
-    def follow(self, shell: InteractiveShell) -> None:
+    def attach(self, shell: InteractiveShell) -> None:
         """Start from what there is: people often load the extension only after a crash."""
-        if self._became_current in workspace.listeners:
+        if self._on_current in workspace.listeners:
             return
-        self._became_current(current.scope)
-        self._became_current(current.trace)
-        self._became_current(current.debugger)
-        self._failed(getattr(sys, "last_value", None))
-        workspace.listeners.append(self._became_current)
-        shell.events.register("post_run_cell", self._cell_ran)
+        self._on_current(current.scope)
+        self._on_current(current.trace)
+        self._on_current(current.debugger)
+        self._on_error(getattr(sys, "last_value", None))
+        workspace.listeners.append(self._on_current)
+        shell.events.register("post_run_cell", self._after_cell)
 
     def crashed_since(self, latest: Trace) -> bool:
         """Whether a cell crashed after the latest trace began, and with another error."""
         return not self._trace_is_newer and self.crash is not latest.error
 
-    def _became_current(self, latest: object) -> None:
+    def _on_current(self, latest: object) -> None:
         self._held[Trace if isinstance(latest, Trace) else type(latest)] = latest
         self._trace_is_newer |= isinstance(latest, Trace)
 
-    def _cell_ran(self, result: ExecutionResult | None) -> None:
-        self.compact = None
-        self._failed(result.error_in_exec if result else None)
+    def _after_cell(self, result: ExecutionResult | None) -> None:
+        self.shown_without_widget = None
+        self._on_error(result.error_in_exec if result else None)
 
-    def _failed(self, error: BaseException | None) -> None:
+    def _on_error(self, error: BaseException | None) -> None:
         if error is not None and not isinstance(error, _NOT_CRASHES):
             self.crash, self._trace_is_newer = error, False
 
 
-recent = Recent()
+history = CellHistory()

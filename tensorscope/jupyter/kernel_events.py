@@ -1,12 +1,16 @@
-"""Ties the workspace to the cells of a kernel."""
+"""Ties the workspace and the front ends to the cells of a kernel."""
 
+from ipykernel.kernelbase import Kernel
 from IPython.core.interactiveshell import InteractiveShell
 
 from tensorscope.jupyter import service
-from tensorscope.jupyter.history import recent
+from tensorscope.jupyter.history import history
+from tensorscope.jupyter.scheduler import scheduler
 
 
-def follow(shell: InteractiveShell) -> None:
-    """It can be called any number of times."""
-    recent.follow(shell)
-    shell.events.register("post_run_cell", service.cell_ran)
+def attach(shell: InteractiveShell) -> None:
+    """Follow the shell's cells from now on. Further calls do nothing."""
+    if isinstance(kernel := getattr(shell, "kernel", None), Kernel):  # a terminal has none
+        scheduler.install(kernel)
+    history.attach(shell)
+    shell.events.register("post_run_cell", service.after_cell)

@@ -17,7 +17,7 @@ from tensorscope.jupyter import commands, compare_command, sidebar, stepping_com
 from tensorscope.jupyter.cell import Cell
 from tensorscope.jupyter.completion import complete
 from tensorscope.jupyter.current import current
-from tensorscope.jupyter.kernel_events import follow
+from tensorscope.jupyter.kernel_events import attach
 from tensorscope.jupyter.registry import COMMANDS, find_command
 from tensorscope.loading.sources import Loaded
 from tensorscope.record.notation import shortened
@@ -26,7 +26,7 @@ from tensorscope.session.setup import Setup
 from tensorscope.session.workspace import workspace
 from tensorscope.tracing.sites import is_machinery
 
-_ASKING = ("-h", "--help")
+_HELP_FLAGS = ("-h", "--help")
 
 
 @magics_class
@@ -48,8 +48,9 @@ class TensorscopeMagics(Magics):
 
 
 def register(shell: InteractiveShell) -> None:
+    """Add the magics, their completion and the sidebar's comm to a shell."""
     shell.register_magics(TensorscopeMagics(shell))
-    follow(shell)
+    attach(shell)
     sidebar.listen()
     if complete not in shell.Completer.custom_matchers:
         shell.Completer.custom_matchers.append(complete)
@@ -57,9 +58,9 @@ def register(shell: InteractiveShell) -> None:
 
 def _run_command(line: str, cell: Cell) -> object:
     name, rest = re.findall(r"(?s)\s*([^\s(]*)\s*(.*)", line.rstrip("; "))[0]
-    if not name or name in _ASKING:
+    if not name or name in _HELP_FLAGS:
         name = "help"
-    elif rest in _ASKING:
+    elif rest in _HELP_FLAGS:
         name, rest = "help", name
     try:
         result = find_command(name)(rest, cell)

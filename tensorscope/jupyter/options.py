@@ -14,19 +14,20 @@ _LAMBDA = re.compile(r"([\w-]+=)?lambda\b(?![^\s:])")
 
 
 @dataclass
-class Line:
+class CommandLine:
     """The words and the options' values as they were typed, quotes included."""
 
     words: list[str] = field(default_factory=list)
     options: dict[str, list[str]] = field(default_factory=dict)
 
     def option(self, name: str) -> str | None:
+        """The last value that an option was given."""
         return self.options[name][-1] if name in self.options else None
 
 
-def parse(text: str, known: Mapping[str, str]) -> Line:
+def parse(text: str, known: Mapping[str, str]) -> CommandLine:
     """A known option with a placeholder takes a value: `--on grad`, `--on=grad` or `on=grad`."""
-    line, words = Line(), iter(split_words(text))
+    line, words = CommandLine(), iter(split_words(text))
     for word in words:
         option = re.fullmatch(r"--?([a-zA-Z][\w-]*)(?:=(.*))?|([a-zA-Z]\w*)=(.*)", word)
         if option is None:
@@ -52,10 +53,12 @@ def parse(text: str, known: Mapping[str, str]) -> Line:
 
 
 def unquoted(word: str) -> str:
+    """The word without the quotes around it, if it has any."""
     return word[1:-1] if len(word) > 1 and word[0] == word[-1] and word[0] in "'\"" else word
 
 
 def split_words(text: str) -> list[str]:
+    """Split at spaces and commas that are outside quotes, brackets and lambdas."""
     words, depth = [""], 0
     for match in _PIECE.finditer(text):
         piece = match[0]

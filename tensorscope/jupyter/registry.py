@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.cell import Cell
-from tensorscope.jupyter.options import Line, parse
+from tensorscope.jupyter.options import CommandLine, parse
 from tensorscope.record.notation import listed, suggestion
 
-Action = Callable[[Line, Cell], object]
+Action = Callable[[CommandLine, Cell], object]
 
 
 @dataclass(frozen=True)
 class Command:
+    """One subcommand: its function, and what its usage line allows."""
+
     action: Action
     usage: str
     operand: str  # the placeholder of its last words, or "" if it takes none
@@ -22,7 +24,7 @@ class Command:
 
     def __call__(self, text: str, cell: Cell) -> object:
         if self.operand == "ARGUMENTS":
-            return self.action(Line([text]), cell)
+            return self.action(CommandLine([text]), cell)
         line = parse(text, self.options)
         if line.words and not self.operand:
             raise UsageError(f"{line.words[0]!r} is not expected. Use: %tensorscope {self.usage}")
@@ -55,6 +57,7 @@ def command(usage: str) -> Callable[[Action], Action]:
 
 
 def find_command(name: str) -> Command:
+    """The command of this name. Raises `UsageError`, with a near name, if there is none."""
     if name not in COMMANDS:
         advice = suggestion(name, COMMANDS) or f" Use {listed(COMMANDS, 'or', most=20)}."
         raise UsageError(f"%tensorscope has no command {name!r}.{advice}")

@@ -6,58 +6,58 @@ from tensorscope.errors import UsageError
 from tensorscope.jupyter.cell import Cell
 from tensorscope.jupyter.commands import current_scope
 from tensorscope.jupyter.current import current
-from tensorscope.jupyter.history import recent
-from tensorscope.jupyter.options import Line, unquoted
+from tensorscope.jupyter.history import history
+from tensorscope.jupyter.options import CommandLine, unquoted
 from tensorscope.jupyter.registry import command
 from tensorscope.stepping.breakpoints import NONFINITE
-from tensorscope.views.report import Report
+from tensorscope.views.reports.parts import PlainText
 
 
 @command("debug ARGUMENTS")
-def debug(line: Line, cell: Cell) -> Debugger:
+def debug(line: CommandLine, cell: Cell) -> Debugger:
     """Start a call, and pause it after its first op."""
     return cell.call(current_scope().debug, line.words[0])
 
 
 @command("step [COUNT] [--into]")
-def step(line: Line, cell: Cell) -> Debugger:
+def step(line: CommandLine, cell: Cell) -> Debugger:
     """Run one op, or several. With --into, open the op that just ran."""
     debugger, count = _debugger(), _number(line.words[0]) if line.words else 1
     if "into" in line.options:
-        return _compact(debugger.into())
-    return _compact(debugger if debugger.done else debugger.goto(debugger.position + count))
+        return _static(debugger.into())
+    return _static(debugger if debugger.done else debugger.goto(debugger.position + count))
 
 
 @command("next")
-def next_(line: Line, cell: Cell) -> Debugger:
+def next_(line: CommandLine, cell: Cell) -> Debugger:
     """Run over the next module."""
-    return _compact(_debugger().next())
+    return _static(_debugger().next())
 
 
 @command("out")
-def out(line: Line, cell: Cell) -> Debugger:
+def out(line: CommandLine, cell: Cell) -> Debugger:
     """Run to the end of this module."""
-    return _compact(_debugger().out())
+    return _static(_debugger().out())
 
 
 @command("back [COUNT]")
-def back(line: Line, cell: Cell) -> Debugger:
+def back(line: CommandLine, cell: Cell) -> Debugger:
     """Go back one op, or several."""
     debugger, count = _debugger(), _number(line.words[0]) if line.words else 1
-    return _compact(debugger.goto(max(debugger.position - count, 0)))
+    return _static(debugger.goto(max(debugger.position - count, 0)))
 
 
 @command("continue [--back]")
-def continue_(line: Line, cell: Cell) -> Debugger:
+def continue_(line: CommandLine, cell: Cell) -> Debugger:
     """Run to the next breakpoint, or back to the previous one."""
-    return _compact(_debugger().resume(backwards="back" in line.options))
+    return _static(_debugger().resume(backwards="back" in line.options))
 
 
 @command(
     "break [PATTERN...] [--when F|nonfinite] [--hit N] [--entry] [--exclude PATTERN] "
     "[--disable N] [--enable N] [--remove N]"
 )
-def break_(line: Line, cell: Cell) -> object:
+def break_(line: CommandLine, cell: Cell) -> object:
     """Set a breakpoint or change one. With nothing after it, list them."""
     debugger, when, hit = _debugger(), line.option("when"), line.option("hit")
     if line.words or when or hit:
@@ -74,18 +74,18 @@ def break_(line: Line, cell: Cell) -> object:
             _breakpoint(debugger, word).enabled = enabled
     for word in line.options.get("remove", []):
         _breakpoint(debugger, word).remove()
-    return Report("\n".join(map(repr, debugger.breakpoints)) or "There are no breakpoints.")
+    return PlainText("\n".join(map(repr, debugger.breakpoints)) or "There are no breakpoints.")
 
 
 @command("stop")
-def stop(line: Line, cell: Cell) -> Debugger:
+def stop(line: CommandLine, cell: Cell) -> Debugger:
     """Abandon the paused call."""
-    return _compact(_debugger().stop())
+    return _static(_debugger().stop())
 
 
-def _compact(debugger: Debugger) -> Debugger:
+def _static(debugger: Debugger) -> Debugger:
     """The cell shows where the command left it, and unlike the live view, stays so."""
-    recent.compact = debugger
+    history.shown_without_widget = debugger
     return debugger
 
 

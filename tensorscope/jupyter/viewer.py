@@ -10,28 +10,31 @@ from tensorscope.api.graph import Graph
 from tensorscope.api.trace import Trace, run_of
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.current import current
-from tensorscope.session.workspace import Selection, workspace
+from tensorscope.session.workspace import ViewSelection, workspace
 
 T = TypeVar("T")
 
 _serials = itertools.count(1)
-_numbers: dict[int, int] = {}
+_serials_by_id: dict[int, int] = {}
 
 
 def serial(thing: object) -> int:
     """A number for an object that, unlike its id, is never given to another."""
-    if id(thing) not in _numbers:
-        _numbers[id(thing)] = next(_serials)
-        weakref.finalize(thing, _numbers.pop, id(thing))
-    return _numbers[id(thing)]
+    if id(thing) not in _serials_by_id:
+        _serials_by_id[id(thing)] = next(_serials)
+        weakref.finalize(thing, _serials_by_id.pop, id(thing))
+    return _serials_by_id[id(thing)]
 
 
-class Subject:
-    """The workspace, for the sidebar; one object, for a widget. It keeps neither alive."""
+class Viewer:
+    """One front end's view: of the workspace for the sidebar, of one object for a widget.
+
+    It keeps neither alive.
+    """
 
     def __init__(self, shown: object = None) -> None:
         self._shown = None if shown is None else weakref.ref(shown)
-        self._remembered: dict[str, tuple[object, Any]] = {}
+        self._cache: dict[str, tuple[object, Any]] = {}
 
     @property
     def debugger(self) -> Debugger | None:
@@ -40,14 +43,16 @@ class Subject:
 
     @property
     def trace(self) -> Trace | None:
-        shown = self._shown() if self._shown else current.unrun or current.trace
+        shown = self._shown() if self._shown else current.untraced_onnx or current.trace
         if isinstance(shown, Debugger):
             return trace_now(shown)
         return shown if isinstance(shown, Trace) else None
 
     @property
     def graph_source(self) -> Trace | Graph | None:
-        shown = self._shown() if self._shown else current.unrun and current.unrun.graph
+        shown = (
+            self._shown() if self._shown else current.untraced_onnx and current.untraced_onnx.graph
+        )
         return shown if isinstance(shown, Graph) else self.trace
 
     @property
@@ -56,12 +61,9 @@ class Subject:
         source = self.graph_source
         if not isinstance(source, Trace):
             return "" if source is None else str(serial(source))
-        gradients, paused = run_of(source).diagnosis.gradients, self.paused
-        progress = (
-            len(run_of(source).record.steps),
-            run_of(source).finished,
-            len(run_of(source).findings()),
-        )
+        run = run_of(source)
+        gradients, paused = run.diagnosis.gradients, self.paused
+        progress = (len(run.record.steps), run.finished, len(run.findings()))
         pause = paused and session_of(paused).pause
         moment = pause and pause.event.moment
         return f"{serial(source)} {progress} {moment} {gradients and serial(gradients)}"
@@ -78,34 +80,38 @@ class Subject:
         )
 
     @property
-    def selection(self) -> Selection:
+    def selection(self) -> ViewSelection:
         """The user's choice. Without one, where the debugger is, or else the first finding."""
         version, trace = self.version, self.trace
         if workspace.selection.version == version or trace is None:
-            return workspace.selection if workspace.selection.version == version else Selection("")
+            return (
+                workspace.selection if workspace.selection.version == version else ViewSelection("")
+            )
         if self.paused and run_of(trace).record.steps:
-            return Selection(version, len(run_of(trace).record.steps) - 1)
-        return Selection(version, next((found.step for found in run_of(trace).findings()), None))
+            return ViewSelection(version, len(run_of(trace).record.steps) - 1)
+        return ViewSelection(
+            version, next((found.step for found in run_of(trace).findings()), None)
+        )
 
     def select(self, step: int | None, node: str | None, kept: str | None) -> None:
-        """The other views follow, so this also makes the subject the current one."""
+        """The other views follow, so this also makes the trace the current one."""
         if self.trace is not None and self.trace is not current.trace:
             workspace.announce(self.trace)
-        workspace.selection = Selection(self.version, step, node, kept)
+        workspace.selection = ViewSelection(self.version, step, node, kept)
 
-    def required_trace(self) -> Trace:
+    def require_trace(self) -> Trace:
         if self.trace is None:
             raise UsageError("That trace is no longer in the kernel.")
         return self.trace
 
-    def remembered(self, topic: str, key: object, compute: Callable[[], T]) -> T:
+    def cached(self, topic: str, key: object, compute: Callable[[], T]) -> T:
         """The latest answer on a topic, while the key and the version stay the same."""
         stamp = (self.version, key)
-        if topic not in self._remembered or self._remembered[topic][0] != stamp:
-            self._remembered.pop(topic, None)
-            self._remembered[topic] = (stamp, compute())
-        answer: T = self._remembered[topic][1]
+        if topic not in self._cache or self._cache[topic][0] != stamp:
+            self._cache.pop(topic, None)
+            self._cache[topic] = (stamp, compute())
+        answer: T = self._cache[topic][1]
         return answer
 
-    def forget(self) -> None:
-        self._remembered.clear()
+    def clear_cache(self) -> None:
+        self._cache.clear()

@@ -7,10 +7,11 @@ from typing import Any
 import anywidget
 from IPython.core.getipython import get_ipython
 
-from tensorscope.jupyter.history import recent
-from tensorscope.jupyter.kernel_events import follow
+from tensorscope.jupyter.history import history
+from tensorscope.jupyter.kernel_events import attach
+from tensorscope.jupyter.scheduler import scheduler
 from tensorscope.jupyter.service import Service
-from tensorscope.jupyter.viewer import Subject
+from tensorscope.jupyter.viewer import Viewer
 from tensorscope.views.assets import asset
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -25,11 +26,11 @@ class _Widget(anywidget.AnyWidget):  # type: ignore[misc]
 
 
 def mime_bundle(shown: object) -> dict[str, Any]:
-    """Only the widget. IPython adds the object's HTML and text."""
+    """The MIME bundle of an object's widget, to which IPython adds its HTML and text."""
     shell = get_ipython()
-    if shell is None or not hasattr(shell, "kernel") or shown is recent.compact:
+    if shell is None or not hasattr(shell, "kernel") or shown is history.shown_without_widget:
         return {}
-    follow(shell)
+    attach(shell)
     widget = next((x for held, x, _ in _widgets if held() is shown), None) or _make(shown)
     return {
         _WIDGET: {"version_major": 2, "version_minor": 0, "model_id": widget.model_id},
@@ -39,7 +40,8 @@ def mime_bundle(shown: object) -> dict[str, Any]:
 
 def _make(shown: object) -> Any:
     widget = _Widget()
-    service = Service(Subject(shown), widget.send)
+    service = Service(Viewer(shown), widget.send)
+    scheduler.adopt(widget.model_id)
     widget.on_msg(lambda _, request, buffers: service.handle(request))
     _widgets.append((weakref.ref(shown), widget, service))
     if len(_widgets) > _MAX_WIDGETS:

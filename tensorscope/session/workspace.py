@@ -9,10 +9,10 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Selection:
+class ViewSelection:
     """What every view of one trace or graph has in focus."""
 
-    version: str  # of the thing that it was made in; it lapses when that moves on
+    version: str  # of the trace or graph that it was made in, and is valid for
     step: int | None = None
     node: str | None = None  # a node or cluster of the graph
     kept: str | None = None  # a name in `trace.tensors`
@@ -26,7 +26,7 @@ class Workspace:
 
     def __init__(self) -> None:
         self.listeners: list[Callable[[object], None]] = []  # each is told what becomes current
-        self.selection = Selection("")
+        self.selection = ViewSelection("")
         self._held: dict[type, weakref.ref[object]] = {}  # the latest last
 
     def announce(self, current: T) -> T:
@@ -38,6 +38,7 @@ class Workspace:
         return current
 
     def clear(self) -> None:
+        """Forget what was latest."""
         self._held.clear()
 
     def latest(self, *kinds: type[T]) -> T | None:

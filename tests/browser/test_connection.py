@@ -3,6 +3,25 @@
 from playwright.sync_api import expect
 
 RUN = "import torch, tensorscope as ts\ntrace = ts.trace(torch.nn.{}, torch.ones(2, 3))"
+TRAINING = """
+import os, time, torch, tensorscope as ts
+calls = []
+
+def forward():
+    calls.append(1)
+    print("going forward")
+    return torch.ones(2).sin().cos()
+
+def train():
+    calls.clear()
+    print("training", flush=True)
+    while not os.path.exists("enough"):
+        time.sleep(0.01)
+    print(len(calls), "calls beside")
+
+trace = ts.trace(forward)
+trace
+"""
 
 
 def test_it_follows_the_active_notebook_through_a_reload_and_a_restart(lab):
@@ -44,6 +63,29 @@ def test_it_waits_for_a_busy_kernel_and_can_interrupt_it(lab):
     expect(lab.sidebar).to_contain_text("begun")
     lab.sidebar.get_by_role("button", name="Interrupt").click()
     expect(model.get_by_role("alert")).to_have_text("Interrupted.")
+
+
+def test_clicks_wait_for_a_running_cell(lab):
+    lab.open("training.ipynb")
+    inline = lab.run(TRAINING)
+    lab.show_sidebar()
+    steps, tensor, model = (lab.section(name) for name in ("Steps", "Tensor", "Model"))
+    model.get_by_role("combobox", name="Model").select_option("forward")
+    expect(model.get_by_label("Inputs")).to_be_visible()
+    cell = lab.start("train()")
+    expect(cell.locator(".jp-OutputArea")).to_contain_text("training")
+    for place in (steps, inline.locator(".tsp-live")):
+        place.get_by_role("row").filter(has_text="sin").click()
+    model.get_by_role("button", name="Run").click()
+    for place in (lab.sidebar, inline):
+        expect(place).to_contain_text("This panel waits until it is free")
+    (lab.server.folder / "enough").touch()
+    expect(cell.locator(".jp-OutputArea")).to_contain_text("0 calls beside")
+    expect(lab.sidebar.get_by_label("Printed by the model")).to_contain_text("going forward")
+    steps.get_by_role("row").filter(has_text="sin").click()
+    expect(tensor.get_by_role("group", name="Tensor")).to_contain_text("sin")
+    for place in (lab.sidebar, inline):
+        expect(place).not_to_contain_text("The kernel is busy")
 
 
 def test_a_kernel_without_the_package(lab):

@@ -128,6 +128,31 @@ def test_inline_views_share_the_selection_and_outlive_their_kernel(net):
     expect(inline.locator(".tsp-saved")).to_contain_text("matmul-inner-size")
 
 
+def test_only_a_run_that_was_fully_checked_is_green(net):
+    model, findings = net.section("Model"), net.section("Findings")
+    model.get_by_label("Inputs").fill("square")
+    press(model, "Run")
+    expect(findings.locator(".tsp-good")).to_have_text("no findings")
+    press(model, "Debug")
+    expect(findings.locator(".tsp-badge")).to_have_text("not fully checked (paused)")
+    press(net.section("Stepper"), "Stop debugging")
+    expect(findings.locator(".tsp-badge")).to_have_text("not fully checked (stopped)")
+    press(model, "Run")
+    expect(findings.locator(".tsp-good")).to_have_text("no findings")
+
+    net.run("import time\nnet.head.register_forward_hook(lambda *_: time.sleep(600));")
+    press(model, "Run")
+    expect(findings.locator(".tsp-badge")).to_have_text("in progress")
+    press(net.sidebar, "Interrupt")
+    expect(model.get_by_role("alert")).to_have_text("Interrupted.")
+    inline = net.run("from tensorscope.jupyter.current import current\ncurrent.trace")
+    for view in (findings, inline.locator(".tsp-live")):
+        expect(view.locator(".tsp-incomplete")).to_have_text("not fully checked (interrupted)")
+        expect(view.locator(".tsp-gap")).to_contain_text("KeyboardInterrupt")
+        expect(view.locator(".tsp-good")).to_have_count(0)
+        expect(view).not_to_contain_text("No check has failed")
+
+
 def test_names_stay_text(lab):
     lab.open("hostile.ipynb")
     lab.show_sidebar()
@@ -169,14 +194,14 @@ def test_an_onnx_file_and_a_file_of_inputs(lab):
     expect(lab.section("Stepper")).to_contain_text("node Abs, line")
 
 
-def test_comparing_and_cutting_out(net):
+def test_comparing_and_extracting(net):
     net.run("import copy\nother = copy.deepcopy(net)\nother.blocks[1].mlp.weight.data += 1")
     model, compare = net.section("Model"), net.section("Compare")
     model.get_by_label("Inputs").fill("square")
     press(model, "Run")
     compare.get_by_label("Candidate").select_option("other")
     compare.locator("form button").click()
-    expect(compare).to_contain_text("they part")
+    expect(compare).to_contain_text("they diverge")
     expect(compare.locator(".tsp-line")).to_contain_text("blocks.1.mlp")
     expect(model.get_by_role("combobox", name="Model")).to_have_value("net")
     press(compare, "Show in graph")

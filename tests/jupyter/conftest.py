@@ -19,8 +19,8 @@ x, bad = torch.ones(2, 4), torch.ones(2, 3)
 _FORGET = """\
 from tensorscope.jupyter.current import current
 from tensorscope.session.workspace import workspace
-from tensorscope.jupyter.history import recent
-recent.__init__()
+from tensorscope.jupyter.history import history
+history.__init__()
 workspace.clear()
 """
 

@@ -167,6 +167,26 @@ def test_run_takes_files_of_inputs(kernel, typed):
     assert kernel.value("torch.equal(trace.output, model(x))")
 
 
+def test_checks_says_what_was_not_checked(kernel):
+    kernel.run("%tensorscope load model\n%tensorscope run x")
+    assert "not fully checked" not in kernel.run("%tensorscope checks").text
+    interrupted = kernel.attempt("%%tensorscope\nmodel(x)\nraise KeyboardInterrupt")
+    for shown in (interrupted, kernel.run("%tensorscope checks")):
+        assert "not fully checked (interrupted)" in shown.text
+        assert "no findings" not in (shown.text + shown.html).lower()
+
+
+def test_the_sidebar_says_how_to_trust_a_file(kernel):
+    kernel.run("torch.jit.trace(model, x).save('my script.pt')")
+    with kernel.main_shell() as front_end:
+        params = {"source": "my script.pt", "device": "", "dtype": ""}
+        request = {"id": "load", "method": "model.load", "params": params}
+        front_end.send("comm_msg", comm_id=front_end.open_comm("tensorscope"), data=request)
+        reply = front_end.await_message(lambda x: "error" in x["content"].get("data", {}))
+    kernel.run(reply["content"]["data"]["error"].split("`")[-2])
+    assert kernel.value("torch.equal(current.scope.run(x).output, model(x))")
+
+
 def test_the_sidebar_runs_what_its_variable_holds_now(kernel):
     kernel.run("from tensorscope.jupyter.panels import model as panel")
     kernel.run("panel.load(None, 'model', '', 'float64'); current.scope.hook('0');")

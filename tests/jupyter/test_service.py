@@ -3,7 +3,6 @@
 import gc
 import json
 import math
-import threading
 import weakref
 
 import pytest
@@ -11,16 +10,18 @@ import torch
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.api.trace import run_of
 from tensorscope.jupyter.current import current
-from tensorscope.jupyter.interrupting import interrupt
 from tensorscope.jupyter.service import Service
-from tensorscope.jupyter.viewer import Subject
+from tensorscope.jupyter.viewer import Viewer
+from tensorscope.record.steps import Gap
 from tensorscope.session.workspace import workspace
+from tensorscope.tracing import tracer
 
 
 class FrontEnd:
     def __init__(self, shown=None):
-        self.service = Service(Subject(shown), self.receive)
+        self.service, self.state = Service(Viewer(shown), self.receive), None
         self.ask("connect")
 
     def receive(self, message, buffers):
@@ -112,25 +113,42 @@ def test_an_error_is_the_answer(connect):
         connect(trace).ask("findings.backward")
 
 
-def test_a_request_on_a_thread_can_be_interrupted(connect):
-    replaying, over = threading.Event(), threading.Event()
+def _interrupted(x):
+    x.sin()
+    raise KeyboardInterrupt
 
-    def model(x):
-        while threading.current_thread() is not threading.main_thread() and not over.wait(0.01):
-            replaying.set()
-        return x.sin().cos()
 
-    trace = ts.trace(model, torch.ones(2))
-    view = connect(trace)
-    view.ask("steps.select", step=0)
-    request = {"id": "0", "method": "tensor.view"}
-    thread = threading.Thread(target=view.service.handle, args=[request])
-    thread.start()
-    replaying.wait(30)
-    interrupt()
-    thread.join(30)
-    over.set()
-    assert view.reply["error"] == "Interrupted."
+def test_only_a_run_that_was_fully_checked_is_good(connect, held, monkeypatch):
+    scope, x, view = ts.load(lambda x: x.sin().cos().exp()), torch.ones(2), connect()
+
+    def verdict():
+        view.ask("connect")
+        return view.state["trace"]["badges"], len(view.state["trace"]["gaps"])
+
+    scope.run(x)
+    assert verdict() == ([["good", "no findings"]], 0)
+    with scope.debug(x):
+        assert verdict() == ([["incomplete", "not fully checked (paused)"]], 0)
+    assert verdict() == ([["incomplete", "not fully checked (stopped)"]], 1)
+    with pytest.raises(KeyboardInterrupt):
+        ts.trace(_interrupted, x)
+    assert verdict() == ([["incomplete", "not fully checked (interrupted)"]], 1)
+    run_of(scope.run(x)).record.add_gap(Gap("crashed", "The NaN check crashed."))
+    assert verdict() == ([["incomplete", "not fully checked (a check crashed)"]], 1)
+    assert view.state["trace"]["notes"] == []
+    monkeypatch.setattr(tracer, "MAX_STEPS", 2)
+    scope.run(x)
+    assert verdict() == ([["incomplete", "not fully checked (truncated)"]], 1)
+
+
+def test_a_comparison_says_what_it_left_out(connect, held):
+    x = torch.ones(2)
+    ts.compare(torch.sin, torch.sin, x)
+    assert connect().state["comparison"]["badge"] == ["good", "they agree"]
+    ts.compare(ts.trace(torch.sin, x), ts.trace(lambda x: {"a": x.sin(), "b": x}, x))
+    view = connect()
+    assert view.state["comparison"]["badge"] == ["warning", "partly checked"]
+    assert view.ask("compare.details")["caveats"]
 
 
 def test_a_view_keeps_no_trace_alive(connect):

@@ -37,7 +37,7 @@ def test_slips_after_the_crash_do_not_replace_it(kernel):
 def test_the_extension_can_be_loaded_after_the_crash(kernel):
     kernel.run(
         "workspace.listeners.clear()\n"
-        "get_ipython().events.unregister('post_run_cell', recent._cell_ran)"
+        "get_ipython().events.unregister('post_run_cell', history._after_cell)"
     )
     kernel.attempt("model(bad)")
     assert "matmul-inner-size" in kernel.run("%reload_ext tensorscope\n%tensorscope why").text

@@ -9,7 +9,7 @@ from torch import nn
 
 import tensorscope as ts
 from tensorscope.jupyter.panels import findings, steps, tensor
-from tensorscope.jupyter.viewer import Subject
+from tensorscope.jupyter.viewer import Viewer
 from tests.saved.sameness import assert_same_views, reopened
 
 
@@ -136,13 +136,13 @@ def test_an_opened_trace_is_plotted_and_fills_the_panels(tmp_path):
     assert opened.plot().to_json() == trace.plot().to_json()
 
     def panels(shown):
-        subject = Subject(shown)
-        subject.select(None, None, "embedded")
-        rows = steps.page(subject, "", False, 0, 99)
-        return rows, findings.story(subject, 0), tensor.view(subject)
+        viewer = Viewer(shown)
+        viewer.select(None, None, "embedded")
+        rows = steps.page(viewer, "", False, 0, 99)
+        return rows, findings.details(viewer, 0), tensor.view(viewer)
 
     assert panels(opened) == panels(trace)
-    assert steps.state(Subject(opened))["errors"] == 1
+    assert steps.state(Viewer(opened))["badges"] == (("error", "1 error"),)
 
 
 def test_a_trace_is_saved_only_once_its_run_has_ended(tmp_path):

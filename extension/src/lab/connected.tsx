@@ -1,7 +1,8 @@
 import { ComponentChildren } from "preact";
 import { useEffect, useState } from "preact/hooks";
+import { BUSY_DELAY } from "../service";
 import { Host, KernelContext, useUpdates } from "../views/context";
-import { Failure, Remark } from "../views/parts/text";
+import { Failure, Remark, WAITING } from "../views/parts/text";
 import { Connection } from "./connection";
 
 interface Props {
@@ -10,15 +11,14 @@ interface Props {
   children: ComponentChildren;
 }
 
-const PATIENCE = 600; // milliseconds for which a busy kernel is not worth a word
-
 /** Shows its children once the kernel can answer them, and otherwise says what is missing. */
 export function Connected({ connection, host, children }: Props) {
   useUpdates(connection);
   const { service, status } = connection;
   const state = status === "ready" && service?.state;
-  // In JupyterLab 4.4 an answer on a thread makes the kernel look idle while a cell runs.
-  const isBusy = connection.kernel?.status === "busy" || status === "connecting";
+  // In JupyterLab 4.4 to 4.6 a message to a subshell makes the kernel look idle while a cell runs.
+  const isBusy =
+    connection.kernel?.status === "busy" || status === "connecting" || !!service?.delay;
   return (
     <>
       {service && state ? (
@@ -26,8 +26,8 @@ export function Connected({ connection, host, children }: Props) {
           {children}
         </KernelContext.Provider>
       ) : (
-        <div class="tsp-absent" role="status">
-          <Absence connection={connection} />
+        <div class="tsp-unavailable" role="status">
+          <Unavailable connection={connection} />
         </div>
       )}
       {isBusy && <Busy connection={connection} />}
@@ -35,7 +35,7 @@ export function Connected({ connection, host, children }: Props) {
   );
 }
 
-function Absence({ connection }: { connection: Connection }) {
+function Unavailable({ connection }: { connection: Connection }) {
   const { status, notebook } = connection;
   const failure = connection.service?.failure || connection.failure;
   if (status === "no notebook") return <Remark>Open a notebook to debug its models.</Remark>;
@@ -68,13 +68,14 @@ function Absence({ connection }: { connection: Connection }) {
 function Busy({ connection }: { connection: Connection }) {
   const [isLong, setLong] = useState(false);
   useEffect(() => {
-    const timer = setTimeout(() => setLong(true), PATIENCE);
+    const timer = setTimeout(() => setLong(true), BUSY_DELAY);
     return () => clearTimeout(timer);
   }, []);
-  return isLong ? (
+  const delay = connection.service?.delay;
+  return isLong || delay ? (
     <div class="tsp-busy" role="status">
-      <span class="tsp-grow">The kernel is busy.</span>
-      <button class="tsp-link" onClick={() => void connection.interrupt()}>
+      <span class="tsp-grow">{delay === "waiting" ? WAITING : "The kernel is busy."}</span>
+      <button class="tsp-link" onClick={() => void connection.kernel?.interrupt()}>
         Interrupt
       </button>
     </div>

@@ -7,7 +7,6 @@ export type Status = "no notebook" | "no kernel" | "connecting" | "not python" |
 
 // Unlike %load_ext, this leaves the user's own %load_ext with nothing to complain of.
 const LOAD = '__import__("tensorscope").load_ipython_extension(get_ipython())';
-const INTERRUPT = '__import__("tensorscope").jupyter.interrupting.interrupt()';
 
 export function isGone(status: Kernel.Status): boolean {
   return ["restarting", "autorestarting", "dead"].includes(status);
@@ -63,12 +62,6 @@ export class Connection {
     }
   }
 
-  async interrupt(): Promise<void> {
-    const { kernel, service } = this;
-    await kernel?.interrupt();
-    if (service?.isWaiting) kernel?.requestExecute({ code: INTERRUPT, silent: true });
-  }
-
   dismissPrinted(): void {
     this.printed = "";
     this.changed();
@@ -111,10 +104,13 @@ export class Connection {
 
   private open(kernel: Kernel.IKernelConnection): Service {
     const comm = (this.comm = kernel.createComm("tensorscope"));
-    const service = (this.service = new Service((request) => {
+    const service = (this.service = new Service((request, answered) => {
       let printed = "";
       if (["model.load", "model.start"].includes(request.method)) this.dismissPrinted();
-      comm.send(request as object as Record<string, string>).onIOPub = ({ header, content }) => {
+      // A request that has to wait prints after its message is done, so the future must last.
+      const future = comm.send(request as object as Record<string, string>, {}, [], false);
+      void Promise.allSettled([future.done, answered]).then(() => future.dispose());
+      future.onIOPub = ({ header, content }) => {
         if (header.msg_type !== "stream") return;
         this.printed = printed = (printed + (content as { text: string }).text).slice(-20_000);
         this.changed();

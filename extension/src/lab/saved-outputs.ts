@@ -14,7 +14,7 @@ const PARTS = {
  * too, and the style sheet shows that unless the widget has something to show.
  */
 export function showSavedOutputs({ content: { rendermime }, sessionContext }: NotebookPanel): void {
-  class Both extends Panel implements IRenderMime.IRenderer {
+  class LiveOrSaved extends Panel implements IRenderMime.IRenderer {
     constructor() {
       super();
       const dropLive = () => this.widgets.find((part) => part.hasClass("tsp-live"))?.dispose();
@@ -36,5 +36,8 @@ export function showSavedOutputs({ content: { rendermime }, sessionContext }: No
       void sessionContext.ready.then(() => setTimeout(() => void draw("tsp-live")));
     }
   }
-  rendermime.addFactory({ safe: false, mimeTypes: [LIVE], createRenderer: () => new Both() }, -20);
+  rendermime.addFactory(
+    { safe: false, mimeTypes: [LIVE], createRenderer: () => new LiveOrSaved() },
+    -20,
+  );
 }

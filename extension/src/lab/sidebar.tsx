@@ -1,12 +1,12 @@
 import { ComponentChildren } from "preact";
 import { useEffect, useRef } from "preact/hooks";
 import { ComparePanel } from "../views/compare";
-import { PanelName, useKernel, useUpdates } from "../views/context";
+import { PanelName, useKernel, useUpdates, useVerdicts } from "../views/context";
 import { FindingsPanel } from "../views/findings";
 import { HooksPanel } from "../views/hooks";
 import { ModelPanel } from "../views/model";
 import { Icon, IconButton } from "../views/parts/icons";
-import { Badge, Verdict } from "../views/parts/text";
+import { Verdict } from "../views/parts/text";
 import { StepperPanel } from "../views/stepper";
 import { StepsPanel } from "../views/steps";
 import { TensorPanel } from "../views/tensor";
@@ -36,7 +36,8 @@ export function Sidebar({ connection, sections }: { connection: Connection; sect
   useUpdates(connection);
   useUpdates(sections);
   const { state, reveal } = useKernel();
-  const { trace, hooks, comparison } = state;
+  const { trace, hooks } = state;
+  const verdicts = useVerdicts();
   const pausedId = state.debugger && !state.debugger.done ? state.debugger.id : null;
   useEffect(() => {
     if (pausedId !== null) sections.set("Stepper", true);
@@ -58,7 +59,7 @@ export function Sidebar({ connection, sections }: { connection: Connection; sect
         <Section name="Stepper" sections={sections}>
           <StepperPanel />
         </Section>
-        <Section name="Findings" sections={sections} aside={trace && <Verdict trace={trace} />}>
+        <Section name="Findings" sections={sections} aside={<Verdict badges={verdicts.trace} />}>
           <FindingsPanel />
         </Section>
         <Section
@@ -76,11 +77,7 @@ export function Sidebar({ connection, sections }: { connection: Connection; sect
         <Section
           name="Compare"
           sections={sections}
-          aside={
-            comparison && (
-              <Badge kind={comparison.parts ? "error" : "good"}>{comparison.verdict}</Badge>
-            )
-          }
+          aside={<Verdict badges={verdicts.comparison} />}
         >
           <ComparePanel cells={connection.cells} />
         </Section>

@@ -1,6 +1,6 @@
 import { createContext } from "preact";
 import { useCallback, useContext, useEffect, useRef, useState } from "preact/hooks";
-import { Place, Selection, State } from "../protocol";
+import { Claim, Place, Selection, State } from "../protocol";
 import { Service } from "../service";
 
 export type PanelName =
@@ -81,7 +81,7 @@ export function useAnswer<Result>(
   return { result: answer.result, error: stale ? undefined : answer.error, stale };
 }
 
-export interface Actor {
+export interface Action {
   /** `then` is called if it succeeded. */
   act: <Result>(method: string, params?: object, then?: (result: Result) => void) => void;
   error?: string;
@@ -89,7 +89,7 @@ export interface Actor {
 }
 
 /** For requests that change something. The change itself arrives as new state. */
-export function useActor(): Actor {
+export function useAction(): Action {
   const { service } = useKernel();
   const [error, setError] = useState<string>();
   const [count, setCount] = useState(0);
@@ -107,8 +107,21 @@ export function useActor(): Actor {
   return { act, error, busy: count > 0 };
 }
 
+const IN_PROGRESS: Claim[] = [["incomplete", "in progress"]];
+
+/** The verdicts to show. One that a request is about to replace would pass for that request's. */
+export function useVerdicts(): { trace: Claim[]; comparison: Claim[] } {
+  const { service, state } = useKernel();
+  const isChecking = service.isAwaiting(["model.start", "findings.backward"]);
+  const isComparing = service.isAwaiting(["compare.start"]);
+  return {
+    trace: isChecking ? IN_PROGRESS : (state.trace?.badges ?? []),
+    comparison: isComparing ? IN_PROGRESS : state.comparison ? [state.comparison.badge] : [],
+  };
+}
+
 export function useSelect(): (selection: Partial<Selection>, show?: PanelName) => void {
   const { reveal } = useKernel();
-  const { act } = useActor();
+  const { act } = useAction();
   return (selection, show) => act("steps.select", selection, show && (() => reveal(show)));
 }

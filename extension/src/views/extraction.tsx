@@ -1,6 +1,6 @@
 import { useState } from "preact/hooks";
 import { Place } from "../protocol";
-import { useActor } from "./context";
+import { useAction } from "./context";
 import { PlaceLink, Progress, Prose } from "./parts/text";
 
 interface Outcome {
@@ -9,10 +9,10 @@ interface Outcome {
 }
 
 /** Extracts a function or writes a reproducer. `notice` says where it went. */
-export function useCutting() {
-  const { act, error, busy } = useActor();
+export function useExtraction() {
+  const { act, error, busy } = useAction();
   const [outcome, setOutcome] = useState<Outcome>();
-  const cut = (method: "extract" | "reproduce", params: object) => {
+  const request = (method: "extract" | "reproduce", params: object) => {
     setOutcome(undefined);
     act<Outcome>(`extraction.${method}`, params, setOutcome);
   };
@@ -26,5 +26,5 @@ export function useCutting() {
       )}
     </>
   );
-  return { cut, notice };
+  return { request, notice };
 }

@@ -1,7 +1,7 @@
 import { useCallback } from "preact/hooks";
 import { Service } from "../service";
-import { useActor, useKernel, useSelect } from "./context";
-import { useCutting } from "./extraction";
+import { useAction, useKernel, useSelect } from "./context";
+import { useExtraction } from "./extraction";
 import { GraphTarget, GraphView } from "./graph";
 import { Progress, Remark } from "./parts/text";
 
@@ -32,7 +32,7 @@ function useSource(method: string) {
 export function DifferencesPanel() {
   const { comparison } = useKernel().state;
   const source = useSource("graph.ask_comparison");
-  if (!comparison) return <Remark>Compare two models to see where they part.</Remark>;
+  if (!comparison) return <Remark>Compare two models to see where they diverge.</Remark>;
   return (
     <div class="tsp-graph">
       <div>
@@ -51,7 +51,11 @@ export function DifferencesPanel() {
 /** The graph explorer, joined to the kernel and to the other panels. */
 export function GraphPanel() {
   const { state, reveal } = useKernel();
-  const [select, { act, error, busy }, { cut, notice }] = [useSelect(), useActor(), useCutting()];
+  const [select, { act, error, busy }, { request: extract, notice }] = [
+    useSelect(),
+    useAction(),
+    useExtraction(),
+  ];
   const source = useSource("graph.ask");
   if (!state.version) return <Remark>Run a model to see its graph.</Remark>;
   const findingAt = ({ step }: GraphTarget) =>
@@ -80,12 +84,12 @@ export function GraphPanel() {
       label: "Extract",
       offered: ({ step }: GraphTarget) => step !== null && !!state.trace?.canReplay,
       run: ({ step, node, isCluster }: GraphTarget) =>
-        cut("extract", isCluster ? { cluster: node } : { step }),
+        extract("extract", isCluster ? { cluster: node } : { step }),
     },
     {
       label: "Write a reproducer",
       offered: (target: GraphTarget) => findingAt(target) !== undefined,
-      run: (target: GraphTarget) => cut("reproduce", { number: findingAt(target) }),
+      run: (target: GraphTarget) => extract("reproduce", { number: findingAt(target) }),
     },
   ];
   return (

@@ -1,10 +1,10 @@
 import { useState } from "preact/hooks";
 import { Service } from "../service";
-import { KernelContext, PanelName, useKernel, useUpdates } from "./context";
+import { KernelContext, PanelName, useKernel, useUpdates, useVerdicts } from "./context";
 import { FindingsPanel } from "./findings";
 import { GraphPanel } from "./graph-panel";
 import "./panels.css";
-import { counted, Failure, Remark, Verdict } from "./parts/text";
+import { counted, Failure, Notes, Remark, Verdict, WAITING } from "./parts/text";
 import { StepperPanel } from "./stepper";
 import { StepsPanel } from "./steps";
 import { TensorPanel } from "./tensor";
@@ -16,12 +16,12 @@ export function Inline({ service }: { service: Service }) {
   const [inspecting, setInspecting] = useState(false);
   const { state, failure } = service;
   if (!state?.version) {
-    const absence = state
+    const reason = state
       ? "This is no longer in the kernel. Keep it in a variable."
       : "Waiting for the kernel…";
-    return failure ? <Failure text={failure} /> : <Remark>{absence}</Remark>;
+    return failure ? <Failure text={failure} /> : <Remark>{reason}</Remark>;
   }
-  const hasFindings = !!state.trace && state.trace.errors + state.trace.warnings > 0;
+  const hasFindings = !!state.trace && state.trace.findings > 0;
   const tab = chosen ?? (state.debugger ? "Stepper" : hasFindings ? "Findings" : "Steps");
   const reveal = (panel: PanelName) => {
     setInspecting(inspecting || panel === "Tensor");
@@ -35,6 +35,11 @@ export function Inline({ service }: { service: Service }) {
           <Tabs tab={tab} inspecting={inspecting} onToggle={() => setInspecting(!inspecting)} />
         ) : (
           <GraphPanel />
+        )}
+        {service.delay === "waiting" && (
+          <p class="tsp-waiting" role="status">
+            {WAITING}
+          </p>
         )}
       </div>
     </KernelContext.Provider>
@@ -50,17 +55,18 @@ const PANELS = {
 
 function Tabs(props: { tab: PanelName; inspecting: boolean; onToggle: () => void }) {
   const { state, reveal } = useKernel();
-  const trace = state.trace!;
+  const [trace, verdicts] = [state.trace!, useVerdicts()];
   const names = Object.keys(PANELS).slice(state.debugger ? 0 : 1) as PanelName[];
   const Panel = PANELS[props.tab as keyof typeof PANELS];
   return (
     <>
       <div class="tsp-heading">
         <b class="tsp-title">{trace.name}</b>
-        <Verdict trace={trace} />
+        <Verdict badges={verdicts.trace} />
         <span class="tsp-muted">{counted(trace.steps, "step")}</span>
         <span class="tsp-muted">{trace.time}</span>
       </div>
+      {props.tab !== "Findings" && <Notes texts={trace.gaps} areGaps />}
       <nav class="tsp-tabs" aria-label="Views">
         {names.map((name) => (
           <button aria-pressed={name === props.tab} onClick={() => reveal(name)}>
@@ -72,7 +78,7 @@ function Tabs(props: { tab: PanelName; inspecting: boolean; onToggle: () => void
         </button>
       </nav>
       <Panel />
-      {props.tab !== "Findings" && trace.notes.map((note) => <p class="tsp-note">{note}</p>)}
+      {props.tab !== "Findings" && <Notes texts={trace.notes} />}
       {props.inspecting && <TensorPanel />}
     </>
   );

@@ -8,10 +8,10 @@ from tensorscope.errors import UsageError
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.panels.model import loaded_as, scope_of
 from tensorscope.jupyter.panels.serialization import Json, place_json
-from tensorscope.jupyter.viewer import Subject, serial
+from tensorscope.jupyter.viewer import Viewer, serial
 from tensorscope.session.workspace import workspace
 from tensorscope.tracing.source import line_text
-from tensorscope.views.comparison_text import error_text, size, summary, verdict
+from tensorscope.views.reports.comparison import error_text, size, summary
 
 _MAX_ROWS = 100
 _MAX_POINTS = 150
@@ -21,13 +21,13 @@ _LEAD = 2  # rows before the first that adds error
 def state() -> Json | None:
     if (diff := current.comparison) is None:
         return None
-    brief = verdict(result_of(diff)).partition(" at ")[0]  # the place would not fit in a badge
-    return {"id": serial(diff), "verdict": brief, "parts": diff.first is not None}
+    verdict = result_of(diff).verdict
+    return {"id": serial(diff), "badge": (verdict.level, verdict.badge)}
 
 
-def start(subject: Subject, source: str | None, device: str, dtype: str) -> None:
+def start(viewer: Viewer, source: str | None, device: str, dtype: str) -> None:
     """The reference is the model of the latest trace, with its inputs."""
-    model, (args, kwargs) = run_of(subject.required_trace()).require_replayer().first_call()
+    model, (args, kwargs) = run_of(viewer.require_trace()).require_replayer().first_call()
     before = current.scope
     try:
         reference = scope_of(model)
@@ -37,13 +37,15 @@ def start(subject: Subject, source: str | None, device: str, dtype: str) -> None
             workspace.announce(before)  # loading made the candidate current
 
 
-def story(subject: Subject) -> Json:
+def details(viewer: Viewer) -> Json:
     result = result_of(latest_comparison())
     first, rows = result.first, result.rows
     at = next((number for number, row in enumerate(rows) if row is first), None)
     shown = [*enumerate(rows)][max((at or 0) - _LEAD, 0) :][:_MAX_ROWS]
     return {
         "title": f"{result.reference} against {result.candidate}",
+        "headline": result.verdict.headline,
+        "caveats": [caveat.text for caveat in result.caveats],
         "first": first
         and {
             "op": first.op,
@@ -78,4 +80,4 @@ def _curve(errors: list[float]) -> list[float]:
     return [max(errors[start : start + width]) for start in range(0, len(errors), width)]
 
 
-REQUESTS = (start, story)
+REQUESTS = (start, details)

@@ -1,4 +1,4 @@
-"""Cutting a function or a reproducer out of the trace. Neither replaces anything of the user's."""
+"""Extracts a function or writes a reproducer. Neither replaces anything of the user's."""
 
 import itertools
 from collections.abc import Callable
@@ -8,31 +8,31 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from tensorscope.api.trace import run_of
 from tensorscope.jupyter.panels.serialization import Json, place_json
-from tensorscope.jupyter.viewer import Subject
+from tensorscope.jupyter.viewer import Viewer
 from tensorscope.record.steps import Site
 
 
-def extract(subject: Subject, cluster: str | None = None, step: int = 0) -> Json:
+def extract(viewer: Viewer, cluster: str | None = None, step: int = 0) -> Json:
     """A cluster, or all that leads to a step. For one that raised, all that leads to its inputs."""
-    trace, variables = subject.required_trace(), InteractiveShell.instance().user_ns
+    trace, variables = viewer.require_trace(), InteractiveShell.instance().user_ns
     if cluster is None:
         last = run_of(trace).record.steps[step]
         function = trace.extract(outputs=last.sources if last.failed else [step])
     else:
         function = trace.extract(cluster)
-    name = _free("fn", variables.__contains__)
+    name = _unused_name("fn", variables.__contains__)
     variables[name] = function
     return {"text": f"The variable `{name}` now holds `{function.signature}`.", "place": None}
 
 
-def reproduce(subject: Subject, number: int) -> Json:
-    folder = Path.cwd() / _free("repro", lambda name: Path(name).exists())
-    script = subject.required_trace().reproducer(folder, number)
+def reproduce(viewer: Viewer, number: int) -> Json:
+    folder = Path.cwd() / _unused_name("repro", lambda name: Path(name).exists())
+    script = viewer.require_trace().reproducer(folder, number)
     text = f"The folder `{folder.name}` has a script that fails the same way, and its data."
     return {"text": text, "place": place_json(Site(str(script), 1))}
 
 
-def _free(stem: str, is_taken: Callable[[str], bool]) -> str:
+def _unused_name(stem: str, is_taken: Callable[[str], bool]) -> str:
     names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
     return next(name for name in names if not is_taken(name))
 

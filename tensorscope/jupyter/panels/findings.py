@@ -1,11 +1,11 @@
-"""The findings, sorted and filtered, and the whole story of one."""
+"""The findings, sorted and filtered, and the details of one."""
 
 from collections.abc import Callable
 from typing import Any
 
 from tensorscope.api.trace import run_of
 from tensorscope.jupyter.panels.serialization import Json, place_json
-from tensorscope.jupyter.viewer import Subject
+from tensorscope.jupyter.viewer import Viewer
 from tensorscope.record.findings import Finding, Link, Sketch
 from tensorscope.record.notation import shape_text
 
@@ -18,15 +18,15 @@ _ORDERS: dict[str, Callable[[Finding], Any]] = {
 }
 
 
-def page(subject: Subject, text: str, order: str, descending: bool) -> Json:
-    numbered = enumerate(run_of(subject.required_trace()).findings())
+def page(viewer: Viewer, text: str, order: str, descending: bool) -> Json:
+    numbered = enumerate(run_of(viewer.require_trace()).findings())
     rows = [(number, found) for number, found in numbered if _mentions(found, text)]
     rows.sort(key=lambda row: _ORDERS[order](row[1]), reverse=descending)
     return {"total": len(rows), "rows": [_row(*row) for row in rows[:_MAX_ROWS]]}
 
 
-def story(subject: Subject, number: int) -> Json:
-    found = run_of(subject.required_trace()).findings()[number]
+def details(viewer: Viewer, number: int) -> Json:
+    found = run_of(viewer.require_trace()).findings()[number]
     chain, skipped = list(found.cause.chain), max(len(found.cause.chain) - _MAX_LINKS, 0)
     del chain[_MAX_LINKS // 2 : _MAX_LINKS // 2 + skipped]
     return {
@@ -40,8 +40,8 @@ def story(subject: Subject, number: int) -> Json:
     }
 
 
-def backward(subject: Subject) -> None:
-    subject.required_trace().backward()
+def backward(viewer: Viewer) -> None:
+    viewer.require_trace().backward()
 
 
 def _mentions(found: Finding, text: str) -> bool:
@@ -64,4 +64,4 @@ def _link(link: Link) -> Json:
     return {"shape": shape_text(link.shape)} | {name: getattr(link, name) for name in names}
 
 
-REQUESTS = (page, story, backward)
+REQUESTS = (page, details, backward)

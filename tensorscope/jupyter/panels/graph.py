@@ -1,4 +1,4 @@
-"""Passes the explorer's questions on to the graph."""
+"""Passes the graph explorer's requests on to the graph."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,23 +7,23 @@ from tensorscope.api.graph import explorer_of
 from tensorscope.api.trace import Trace
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.panels.compare import latest_comparison
-from tensorscope.jupyter.viewer import Subject
+from tensorscope.jupyter.viewer import Viewer
 from tensorscope.views.assets import asset
 
 
-def ask(subject: Subject, method: str, params: Mapping[str, Any]) -> Any:
-    source = subject.graph_source
+def ask(viewer: Viewer, method: str, params: Mapping[str, Any]) -> Any:
+    source = viewer.graph_source
     if source is None:
         raise UsageError("That graph is no longer in the kernel.")
     graph = source.graph if isinstance(source, Trace) else source
     return explorer_of(graph).answer(method, dict(params))
 
 
-def ask_comparison(subject: Subject, method: str, params: Mapping[str, Any]) -> Any:
-    return latest_comparison().graph._explorer.answer(method, dict(params))
+def ask_comparison(viewer: Viewer, method: str, params: Mapping[str, Any]) -> Any:
+    return explorer_of(latest_comparison().graph).answer(method, dict(params))
 
 
-def worker(subject: Subject) -> bytes:
+def worker(viewer: Viewer) -> bytes:
     """The layout worker. It is large, so a page asks for it once."""
     return asset("elk-worker.min.js").encode()
 

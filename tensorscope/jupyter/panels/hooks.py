@@ -8,8 +8,8 @@ from tensorscope.jupyter.commands import current_scope
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.options import unquoted
 from tensorscope.jupyter.panels.serialization import Json
-from tensorscope.jupyter.viewer import Subject, serial
-from tensorscope.views.scope_html import hook_summary
+from tensorscope.jupyter.viewer import Viewer, serial
+from tensorscope.views.reports.scope import hook_summary
 
 _MAX_NAMES = 50
 
@@ -22,15 +22,15 @@ def state() -> list[Json]:
     ]
 
 
-def match(subject: Subject, pattern: str) -> Json:
+def match(viewer: Viewer, pattern: str) -> Json:
     """Modules are known at once. Ops and taps are known from the latest trace."""
     setup, pattern = setup_of(current_scope()), unquoted(pattern.strip())
     try:
         target = setup.target(pattern, None)
     except UsageError as error:
         return {"total": 0, "names": [], "remark": str(error), "usable": False}
-    steps = run_of(subject.trace).record.steps if subject.trace else []
-    ops = subject.remembered("ops", None, lambda: [*{f"{x.module}:{x.op}": 0 for x in steps}])
+    steps = run_of(viewer.trace).record.steps if viewer.trace else []
+    ops = viewer.cached("ops", None, lambda: [*{f"{x.module}:{x.op}": 0 for x in steps}])
     for name in sorted(setup.seen):
         target.name_for("tap" if ":" in name else "module", name)
     if (first := target.selector.patterns[0]).reaches_ops:
@@ -41,14 +41,14 @@ def match(subject: Subject, pattern: str) -> Json:
     return {"total": len(names), "names": names[:_MAX_NAMES], "remark": remark, "usable": True}
 
 
-def add(subject: Subject, pattern: str, on: str = "output") -> None:
+def add(viewer: Viewer, pattern: str, on: str = "output") -> None:
     scope, pattern = current_scope(), unquoted(pattern.strip())
     keepers = (x for x in setup_of(scope).hooks if x.callback is None and x.expectation is None)
     if (pattern, on) not in [(str(x.target.selector), x.on) for x in keepers]:
         scope.hook(pattern, on=on)
 
 
-def remove(subject: Subject, id: int) -> None:
+def remove(viewer: Viewer, id: int) -> None:
     hooks = setup_of(current_scope()).hooks
     hooks[:] = [hook for hook in hooks if serial(hook) != id]
 

@@ -14,18 +14,20 @@ from tensorscope.api import scope as scopes
 from tensorscope.api.scope import Scope, setup_of
 from tensorscope.errors import UsageError
 from tensorscope.jupyter import commands
-from tensorscope.jupyter.cell import typed
+from tensorscope.jupyter.cell import sidebar_cell
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.panels.serialization import Json
-from tensorscope.jupyter.viewer import Subject, serial
+from tensorscope.jupyter.viewer import Viewer, serial
 from tensorscope.loading.files import MODEL_SUFFIXES
 from tensorscope.loading.input_files import INPUT_SUFFIXES
 from tensorscope.record.notation import dtype_text, listed, shape_text
 from tensorscope.session.workspace import workspace
-from tensorscope.views.scope_html import scope_facts
+from tensorscope.views.reports.scope import scope_facts
 
 _MAX_CHOICES = 50
-_picks = weakref.WeakKeyDictionary[Scope, tuple[str, int | None]]()  # a source, and what it named
+_picked_sources = weakref.WeakKeyDictionary[
+    Scope, tuple[str, int | None]
+]()  # a source, and what it named
 _originals = weakref.WeakKeyDictionary[Scope, Scope]()  # a cast copy cannot be cast back exactly
 
 
@@ -42,7 +44,7 @@ def state() -> Json | None:
     }
 
 
-def choices(subject: Subject) -> Json:
+def choices(viewer: Viewer) -> Json:
     models = [{"name": name, "kind": type(x).__name__} for name, x in _variables() if _is_model(x)]
     models.sort(key=lambda model: model["kind"] == "function")
     return {
@@ -54,14 +56,14 @@ def choices(subject: Subject) -> Json:
     }
 
 
-def load(subject: Subject, source: str | None, device: str, dtype: str) -> None:
+def load(viewer: Viewer, source: str | None, device: str, dtype: str) -> None:
     """With no source it is the current model. Loading a model again keeps its hooks."""
     before = current.scope
     again = before is not None and source == _source_of(before)
     chosen = source or _originals.get(scope := commands.current_scope(), scope)
     after = workspace.announce(loaded_as(chosen, device, dtype))
     if isinstance(chosen, str):
-        _picks[after] = chosen, _serial_of(chosen)
+        _picked_sources[after] = chosen, _serial_of(chosen)
     elif chosen is not after:
         _originals[after] = chosen
     if again and before is not None and before is not after:
@@ -71,12 +73,12 @@ def load(subject: Subject, source: str | None, device: str, dtype: str) -> None:
         )
 
 
-def start(subject: Subject, inputs: str, debug: bool) -> None:
+def start(viewer: Viewer, inputs: str, debug: bool) -> None:
     """A variable that was picked may since have been given a new model, by a cell run again."""
-    source, then = _picks.get(scope := commands.current_scope(), ("", None))
+    source, then = _picked_sources.get(scope := commands.current_scope(), ("", None))
     if _serial_of(source) not in (then, None):
-        load(subject, source, **_placement(scope))
-    scope, cell = commands.current_scope(), typed()
+        load(viewer, source, **_placement(scope))
+    scope, cell = commands.current_scope(), sidebar_cell()
     if not inputs.strip() and (needed := _parameters(required=True)):
         raise UsageError(f"The model needs an input for {listed(needed)}.")
     cell.variables = {"torch": torch, "example_inputs": scope.example_inputs, **cell.variables}
@@ -85,7 +87,7 @@ def start(subject: Subject, inputs: str, debug: bool) -> None:
 
 def loaded_as(source: str | Scope, device: str, dtype: str) -> Scope:
     """`source` is a scope, or what `%tensorscope load` takes, or the name of a scope."""
-    cell = typed()
+    cell = sidebar_cell()
     chosen = source if isinstance(source, Scope) else cell.variables.get(source)
     if isinstance(chosen, Scope):
         loaded = setup_of(chosen).loaded
@@ -120,8 +122,8 @@ def _serial_of(variable: str) -> int | None:
 
 def _source_of(scope: Scope) -> str | None:
     """What was picked to get it, or else the variable that holds its model."""
-    if scope in _picks:
-        return _picks[scope][0]
+    if scope in _picked_sources:
+        return _picked_sources[scope][0]
     if setup_of(scope).loaded.onnx:
         return None
     return next((name for name, value in _variables() if value is scope.model), None)

@@ -13,12 +13,12 @@ from tensorscope.errors import UsageError
 from tensorscope.jupyter.options import unquoted
 from tensorscope.jupyter.panels.model import scope_of
 from tensorscope.jupyter.panels.serialization import Json, place_json, value_json
-from tensorscope.jupyter.viewer import Subject, serial
+from tensorscope.jupyter.viewer import Viewer, serial
 from tensorscope.record.notation import dtype_text, shape_text, shortened
 from tensorscope.session.workspace import workspace
 from tensorscope.stepping.breakpoints import NONFINITE
 from tensorscope.tracing.sites import site_at
-from tensorscope.views import debugger_view
+from tensorscope.views.reports.debugger import excerpt_of, position_of, reasons_of, tensors_of
 
 _MOVES: dict[str, Callable[[Debugger], object]] = {
     "step": Debugger.step,
@@ -33,24 +33,24 @@ _MOVES: dict[str, Callable[[Debugger], object]] = {
 _MAX_LOCALS = 50
 
 
-def state(subject: Subject) -> Json | None:
-    if (debugger := subject.debugger) is None:
+def state(viewer: Viewer) -> Json | None:
+    if (debugger := viewer.debugger) is None:
         return None
     session = session_of(debugger)
     frame = session.pause.frame if session.pause else None
-    title, where = debugger_view.position_of(session)
+    title, where = position_of(session)
     calls = session.pause.event.call.stack() if session.pause and session.pause.event.call else []
     return {
         "id": serial(debugger),
         "title": title,
         "where": where,
-        "reasons": [reason.strip("[]") for reason in debugger_view.reasons_of(session)],
+        "reasons": [reason.strip("[]") for reason in reasons_of(session)],
         "done": session.pause is None,
         "stopped": session.stopped,
         "stack": [{"module": call.path, "kind": call.kind} for call in calls if call.kind],
         "place": frame and place_json(site_at(frame, frame.f_lineno, frame.f_lasti)),
-        "source": [(n, text[:400], here) for n, text, here in debugger_view.excerpt_of(frame)],
-        "tensors": [(label, value_json(x)) for label, x in debugger_view.tensors_of(session)],
+        "source": [(n, text[:400], here) for n, text, here in excerpt_of(frame)],
+        "tensors": [(label, value_json(x)) for label, x in tensors_of(session)],
         "locals": _locals(frame),
         "breakpoints": [
             {"number": x.number, "enabled": x.enabled, "text": _condition(x)} for x in session.traps
@@ -58,30 +58,30 @@ def state(subject: Subject) -> Json | None:
     }
 
 
-def move(subject: Subject, how: str) -> None:
-    debugger = _debugger(subject)
+def move(viewer: Viewer, how: str) -> None:
+    debugger = _debugger(viewer)
     workspace.announce(debugger)
     workspace.announce(debugger.trace)
     _MOVES[how](debugger)
 
 
-def add(subject: Subject, pattern: str, nonfinite: bool = False) -> None:
+def add(viewer: Viewer, pattern: str, nonfinite: bool = False) -> None:
     pattern = unquoted(pattern.strip())
     if not (pattern or nonfinite):
         raise UsageError("Type a pattern, such as *.attn.")
-    _debugger(subject).break_at(pattern or "*:*", when=NONFINITE if nonfinite else None)
+    _debugger(viewer).break_at(pattern or "*:*", when=NONFINITE if nonfinite else None)
 
 
-def run_to(subject: Subject, pattern: str, step: int | None = None) -> None:
+def run_to(viewer: Viewer, pattern: str, step: int | None = None) -> None:
     """Break there. If nothing is paused, the trace's call is made again, up to that point.
 
     An op gives its `step`, since its pattern may fit an earlier op of its module too.
     """
-    if paused := subject.paused:
+    if paused := viewer.paused:
         if pattern not in map(_condition, session_of(paused).traps):
             paused.break_at(pattern)
         return
-    model, (args, kwargs) = run_of(subject.required_trace()).require_replayer().first_call()
+    model, (args, kwargs) = run_of(viewer.require_trace()).require_replayer().first_call()
     debugger = scope_of(model).debug(*args, **kwargs)
     if step is not None:
         debugger.goto(step)
@@ -90,19 +90,19 @@ def run_to(subject: Subject, pattern: str, step: int | None = None) -> None:
         debugger.resume()
 
 
-def change(subject: Subject, number: int, enabled: bool | None) -> None:
+def change(viewer: Viewer, number: int, enabled: bool | None) -> None:
     """None removes the breakpoint."""
-    for point in (x for x in _debugger(subject).breakpoints if x.number == number):
+    for point in (x for x in _debugger(viewer).breakpoints if x.number == number):
         if enabled is None:
             point.remove()
         else:
             point.enabled = enabled
 
 
-def _debugger(subject: Subject) -> Debugger:
-    if subject.debugger is None:
+def _debugger(viewer: Viewer) -> Debugger:
+    if viewer.debugger is None:
         raise UsageError("Nothing is being debugged. Press Debug first.")
-    return subject.debugger
+    return viewer.debugger
 
 
 def _condition(trap: Any) -> str:

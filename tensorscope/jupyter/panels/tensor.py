@@ -10,7 +10,7 @@ from tensorscope.api.debugger import session_of
 from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.panels.serialization import Json, value_json
-from tensorscope.jupyter.viewer import Subject
+from tensorscope.jupyter.viewer import Viewer
 from tensorscope.record.notation import number_text
 from tensorscope.record.steps import Step
 from tensorscope.torch_compat.nesting import main_tensors
@@ -23,23 +23,23 @@ _MAX_NAMES = 1000
 _UNDRAWN: Json = {"sizes": [], "histogram": None, "heat": None}
 
 
-def kept(subject: Subject) -> list[str]:
-    return list(subject.required_trace().tensors)[:_MAX_NAMES]
+def kept(viewer: Viewer) -> list[str]:
+    return list(viewer.require_trace().tensors)[:_MAX_NAMES]
 
 
 def view(
-    subject: Subject,
+    viewer: Viewer,
     output: int = 0,
     axes: Sequence[int | None] | None = None,
     index: Sequence[int] | None = None,
     spans: Sequence[Sequence[int]] | None = None,
 ) -> Json:
     """What is left out is chosen so that the first NaN or inf is in view."""
-    selection = subject.selection
-    trace = subject.trace
+    selection = viewer.selection
+    trace = viewer.trace
     if trace is not None and run_of(trace).replayer is None and selection.step is not None:
         return _recorded(run_of(trace).record.steps[selection.step], output)
-    title, tensors = subject.remembered("tensors", selection, lambda: _selected(subject))
+    title, tensors = viewer.cached("tensors", selection, lambda: _selected(viewer))
     tensor = tensors[output]
     value = describe(tensor)
     stats = value.stats = statistics(tensor)
@@ -77,8 +77,8 @@ def _title(step: Step) -> str:
     return f"Inputs of {title}" if step.failed else title
 
 
-def _selected(subject: Subject) -> tuple[str, list[torch.Tensor]]:
-    trace, selection, paused = subject.required_trace(), subject.selection, subject.paused
+def _selected(viewer: Viewer) -> tuple[str, list[torch.Tensor]]:
+    trace, selection, paused = viewer.require_trace(), viewer.selection, viewer.paused
     if selection.kept is not None:
         return selection.kept, [trace.tensors[selection.kept]]
     if selection.step is None:
@@ -86,17 +86,17 @@ def _selected(subject: Subject) -> tuple[str, list[torch.Tensor]]:
     step = run_of(trace).record.steps[selection.step]
     title = _title(step)
     if step.failed:
-        return title, _inputs_of_failure(subject, step.index)
+        return title, _inputs_of_failure(viewer, step.index)
     pause = paused and session_of(paused).pause
-    if paused and pause and pause.event.step is step and (at_hand := main_tensors(paused.output)):
-        return title, at_hand
+    if paused and pause and pause.event.step is step and (held := main_tensors(paused.output)):
+        return title, held
     return title, main_tensors(trace.value(step.index))
 
 
-def _inputs_of_failure(subject: Subject, index: int) -> list[torch.Tensor]:
-    paused, trace = subject.paused, subject.required_trace()
-    if paused and paused.position == index and (at_hand := main_tensors(paused.inputs)):
-        return at_hand
+def _inputs_of_failure(viewer: Viewer, index: int) -> list[torch.Tensor]:
+    paused, trace = viewer.paused, viewer.require_trace()
+    if paused and paused.position == index and (held := main_tensors(paused.inputs)):
+        return held
     made = (x for x in run_of(trace).record.steps[index].operands if x.position is not None)
     tensors = [main_tensors(trace.value(x.step or 0))[x.position or 0] for x in made]
     if not tensors:

@@ -1,13 +1,16 @@
 import { useState } from "preact/hooks";
 import { Place } from "../../protocol";
-import { useActor, useAnswer, useKernel } from "../context";
+import { useAction, useAnswer, useKernel } from "../context";
 import { Choices, Placement, SourceOptions } from "../model/choices";
 import { Choice, Form } from "../parts/fields";
-import { counted, Failure, Path, PlaceLink, Progress, Prose, Remark } from "../parts/text";
+import { counted, Failure, Notes, Path, PlaceLink, Progress, Prose, Remark } from "../parts/text";
 import { Curve } from "./curve";
 
-interface Told {
+interface ComparisonDetails {
   title: string;
+  headline: string;
+  /** What was not compared. */
+  caveats: string[];
   first: {
     op: string;
     module: string;
@@ -24,11 +27,11 @@ interface Told {
   total: number;
 }
 
-const TONES: Record<string, string> = { new: "error", raised: "error", inherited: "warning" };
+const LEVELS: Record<string, string> = { new: "error", raised: "error", inherited: "warning" };
 
 export function ComparePanel({ cells }: { cells: number }) {
   const { trace, comparison } = useKernel().state;
-  const { act, error, busy } = useActor();
+  const { act, error, busy } = useAction();
   const { result: choices } = useAnswer<Choices>("model.choices", {}, cells);
   const [wanted, setWanted] = useState({ source: "", device: "", dtype: "" });
   const change = (part: Partial<typeof wanted>) => setWanted({ ...wanted, ...part });
@@ -62,13 +65,15 @@ export function ComparePanel({ cells }: { cells: number }) {
 
 function Outcome({ id }: { id: number }) {
   const { reveal } = useKernel();
-  const { result: told, error } = useAnswer<Told>("compare.story", {}, id);
-  if (!told) return <Failure text={error} />;
-  const { first, rows, total } = told;
-  const sentences = [first?.size, ...told.summary].filter(Boolean).join(" ");
+  const { result: details, error } = useAnswer<ComparisonDetails>("compare.details", {}, id);
+  if (!details) return <Failure text={error} />;
+  const { first, rows, total } = details;
+  const sentences = [first?.size, ...details.summary].filter(Boolean).join(" ");
   return (
-    <div class="tsp-story" role="group" aria-label="Comparison">
-      <b>{told.title}</b>
+    <div class="tsp-details" role="group" aria-label="Comparison">
+      <b>{details.title}</b>
+      {details.caveats.length > 0 && <p class="tsp-headline">{details.headline}.</p>}
+      <Notes texts={details.caveats} areGaps />
       {first && (
         <>
           <span class="tsp-line tsp-mono">
@@ -88,12 +93,8 @@ function Outcome({ id }: { id: number }) {
       <p>
         <Prose text={sentences} />
       </p>
-      {told.notes.map((note) => (
-        <p class="tsp-note">
-          <Prose text={note} />
-        </p>
-      ))}
-      <Curve errors={told.curve} marker={told.marker} />
+      <Notes texts={details.notes} />
+      <Curve errors={details.curve} marker={details.marker} />
       <div class="tsp-links">
         {first?.place && <PlaceLink place={first.place} />}
         <button class="tsp-link" onClick={() => reveal("Differences")}>
@@ -107,7 +108,7 @@ function Outcome({ id }: { id: number }) {
             <li title={`Row ${number}: ${status}`}>
               <b>{op}</b>
               <Path text={module} />
-              <span class={`tsp-${TONES[status] ?? "muted"}`}>{error || status}</span>
+              <span class={`tsp-${LEVELS[status] ?? "muted"}`}>{error || status}</span>
             </li>
           ))}
         </ol>

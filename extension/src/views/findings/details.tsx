@@ -1,6 +1,6 @@
 import { Place } from "../../protocol";
 import { useAnswer, useKernel, useSelect } from "../context";
-import { useCutting } from "../extraction";
+import { useExtraction } from "../extraction";
 import { counted, Failure, Path, PlaceLink, Prose } from "../parts/text";
 
 interface Operand {
@@ -19,7 +19,7 @@ interface Link {
   effect: string;
 }
 
-interface Told {
+interface FindingDetails {
   details: string;
   cause: string;
   hint: string;
@@ -30,36 +30,40 @@ interface Told {
 }
 
 /** Everything about one finding. */
-export function Story({ number, step }: { number: number; step: number | null }) {
+export function FindingView({ number, step }: { number: number; step: number | null }) {
   const select = useSelect();
   const { version, trace } = useKernel().state;
-  const { cut, notice } = useCutting();
-  const { result: told, error } = useAnswer<Told>("findings.story", { number }, version);
-  if (!told) return <Failure text={error} />;
+  const { request: extract, notice } = useExtraction();
+  const { result: details, error } = useAnswer<FindingDetails>(
+    "findings.details",
+    { number },
+    version,
+  );
+  if (!details) return <Failure text={error} />;
   return (
-    <div class="tsp-story">
+    <div class="tsp-details">
       <p>
-        <Prose text={told.details} />
+        <Prose text={details.details} />
       </p>
-      {told.place?.text && (
+      {details.place?.text && (
         <div class="tsp-source tsp-wrap">
-          <div>{told.place.text}</div>
+          <div>{details.place.text}</div>
         </div>
       )}
-      {told.operands.length > 0 && <Diagram operands={told.operands} />}
-      {told.cause && (
+      {details.operands.length > 0 && <Diagram operands={details.operands} />}
+      {details.cause && (
         <p>
-          <b class="tsp-label">Cause</b> <Prose text={told.cause} />
+          <b class="tsp-label">Cause</b> <Prose text={details.cause} />
         </p>
       )}
-      {told.chain.length > 1 && <Chain chain={told.chain} skipped={told.skipped} />}
-      {told.hint && (
+      {details.chain.length > 1 && <Chain chain={details.chain} skipped={details.skipped} />}
+      {details.hint && (
         <p>
-          <b class="tsp-label">Try</b> <Prose text={told.hint} />
+          <b class="tsp-label">Try</b> <Prose text={details.hint} />
         </p>
       )}
       <div class="tsp-links">
-        {told.place && <PlaceLink place={told.place} />}
+        {details.place && <PlaceLink place={details.place} />}
         {step !== null && (
           <>
             <button class="tsp-link" onClick={() => select({ step }, "Graph")}>
@@ -71,12 +75,12 @@ export function Story({ number, step }: { number: number; step: number | null })
           </>
         )}
         {step !== null && trace?.canReplay && (
-          <button class="tsp-link" onClick={() => cut("extract", { step })}>
+          <button class="tsp-link" onClick={() => extract("extract", { step })}>
             Extract
           </button>
         )}
         {trace?.reproducible.some(([which]) => which === number) && (
-          <button class="tsp-link" onClick={() => cut("reproduce", { number })}>
+          <button class="tsp-link" onClick={() => extract("reproduce", { number })}>
             Write a reproducer
           </button>
         )}
@@ -122,7 +126,7 @@ function Diagram({ operands }: { operands: Operand[] }) {
   );
 }
 
-function Chain({ chain, skipped }: Pick<Told, "chain" | "skipped">) {
+function Chain({ chain, skipped }: Pick<FindingDetails, "chain" | "skipped">) {
   const select = useSelect();
   const { selection } = useKernel().state;
   return (

@@ -1,9 +1,9 @@
 import { useState } from "preact/hooks";
-import { useActor, useAnswer, useKernel, useSelect } from "../context";
+import { useAction, useAnswer, useKernel, useSelect, useVerdicts } from "../context";
 import { TextField } from "../parts/fields";
 import { Icon } from "../parts/icons";
-import { Badge, Failure, Path, Prose, Remark } from "../parts/text";
-import { Story } from "./details";
+import { Badge, Failure, Notes, Path, Prose, Remark } from "../parts/text";
+import { FindingView } from "./details";
 
 interface Row {
   number: number;
@@ -19,18 +19,19 @@ const COLUMNS = ["severity", "check", "step"];
 
 export function FindingsPanel() {
   const { trace, version } = useKernel().state;
-  const { act, error, busy } = useActor();
+  const { act, error, busy } = useAction();
+  const badges = useVerdicts().trace;
   if (!trace) return <Remark>Run a model to check it.</Remark>;
+  const isClean = badges.every(([level]) => level === "good");
   return (
     <div class="tsp-panel">
-      {trace.errors + trace.warnings ? (
-        <Table key={version} isLong={trace.errors + trace.warnings > 1} />
-      ) : (
-        <Remark>No check has failed{trace.time ? "" : " so far"}.</Remark>
+      {isClean && <Remark>No check has failed.</Remark>}
+      {badges[0]?.[0] === "incomplete" && !trace.findings && (
+        <Remark>The checks are incomplete. Those that ran found nothing.</Remark>
       )}
-      {trace.notes.map((note) => (
-        <p class="tsp-note">{note}</p>
-      ))}
+      <Notes texts={trace.gaps} areGaps />
+      {trace.findings > 0 && <Table key={version} isLong={trace.findings > 1} />}
+      <Notes texts={trace.notes} />
       {trace.canBackward && (
         <div class="tsp-row">
           <button class="tsp-button" disabled={busy} onClick={() => act("findings.backward")}>
@@ -105,7 +106,7 @@ function Table({ isLong }: { isLong: boolean }) {
                     <Prose text={row.description} />
                   </b>
                 </button>
-                {row.number === open && <Story number={row.number} step={row.step} />}
+                {row.number === open && <FindingView number={row.number} step={row.step} />}
               </td>
             </tr>
           </tbody>

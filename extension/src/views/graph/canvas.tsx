@@ -15,7 +15,7 @@ interface CanvasProps {
 }
 
 export function Canvas({ explorer, scale, prefix }: CanvasProps) {
-  const { picture, aim, selected } = explorer;
+  const { picture, viewportTarget, selected } = explorer;
   const [surface, layer] = [useRef<HTMLDivElement>(null), useRef<SVGGElement>(null)];
   const [viewport, setViewport] = useState<Viewport>();
   useLayoutEffect(() => {
@@ -33,7 +33,10 @@ export function Canvas({ explorer, scale, prefix }: CanvasProps) {
     for (const element of [whole, surface.current!]) observer.observe(element);
     return () => observer.disconnect();
   }, [surface, layer, explorer]);
-  useLayoutEffect(() => picture && viewport?.follow(picture, aim), [viewport, picture, aim]);
+  useLayoutEffect(
+    () => picture && viewport?.follow(picture, viewportTarget),
+    [viewport, picture, viewportTarget],
+  );
 
   const boxes = [...(picture?.boxes.values() ?? [])];
   const chosen = picture?.boxes.get(selected ?? "");

@@ -3,7 +3,7 @@ import ELK, { ElkNode } from "elkjs/lib/elk-api.js";
 
 export type Engine = (graph: ElkNode) => Promise<ElkNode>;
 
-const MAX_REMEMBERED = 500;
+const MAX_CACHED = 500;
 
 // Each widget has its own copy of this module, so the worker that they share is on the page.
 const page = globalThis as { tensorscopeLayoutEngine?: Promise<Engine> };
@@ -25,11 +25,11 @@ function start(script: string): Engine {
   const refused = new Promise<never>((_, reject) => {
     worker.onerror = () => reject(new Error("This page does not let the layout worker run."));
   });
-  const remembered = new Map<string, Promise<ElkNode>>();
+  const cache = new Map<string, Promise<ElkNode>>();
   return (graph) => {
     const key = JSON.stringify(graph);
-    if (remembered.size > MAX_REMEMBERED) remembered.clear();
-    if (!remembered.has(key)) remembered.set(key, Promise.race([elk.layout(graph), refused]));
-    return remembered.get(key)!;
+    if (cache.size > MAX_CACHED) cache.clear();
+    if (!cache.has(key)) cache.set(key, Promise.race([elk.layout(graph), refused]));
+    return cache.get(key)!;
   };
 }

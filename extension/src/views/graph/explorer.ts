@@ -1,18 +1,18 @@
 /** What is open and selected, and the picture of it. Changes are made one at a time. */
 import { layoutEngine } from "./engine";
 import { Picture, pictureOf } from "./picture";
-import { Box, Details, GraphProps, Overview, Questions, Wanted } from "./protocol";
+import { Box, Details, GraphProps, Overview, Requests, Locator } from "./protocol";
 import { descendants, pathTo, ROOT, unfold } from "./scene";
 
 const MAX_DRAWN = 2000;
 const TOO_MANY = "At most 2,000 boxes are drawn at once. Collapse some first.";
 
 /** Where the viewport should go. Each new one is acted on once. */
-export interface Aim {
+export interface ViewportTarget {
   /** Start again, and do not try to keep the place. */
-  afresh?: boolean;
+  reset?: boolean;
   /** The box that stays where it is while the others move. */
-  hold?: string;
+  anchor?: string;
   /** A box to bring into view, and maybe another, if both fit. */
   show?: (string | null | undefined)[];
 }
@@ -20,7 +20,7 @@ export interface Aim {
 export class Explorer {
   overview?: Overview;
   picture?: Picture;
-  aim: Aim = {};
+  viewportTarget: ViewportTarget = {};
   selected: string | null = null;
   details?: Details;
   withArithmetic = false;
@@ -34,7 +34,7 @@ export class Explorer {
   private readonly listeners = new Set<() => void>();
   private queue = Promise.resolve();
   /** The host's selection as last seen, then those sent to it that have not come back yet. */
-  private echoes = [""];
+  private sentSelections = [""];
   private isSelectionNew = false;
 
   constructor(private host: GraphProps) {}
@@ -44,17 +44,17 @@ export class Explorer {
     return () => this.listeners.delete(listener);
   }
 
-  ask<Method extends keyof Questions>(method: Method, params: Questions[Method][0]) {
-    return this.host.request(method, params) as Promise<Questions[Method][1]>;
+  ask<Method extends keyof Requests>(method: Method, params: Requests[Method][0]) {
+    return this.host.request(method, params) as Promise<Requests[Method][1]>;
   }
 
   /** Takes the latest props. Versions that pass while one is being drawn are skipped. */
   follow(host: GraphProps): void {
-    const isVersionNew = host.version !== this.host.version || !this.echoes[0];
+    const isVersionNew = host.version !== this.host.version || !this.sentSelections[0];
     const key = selectionKey(host.selection);
-    const echo = isVersionNew ? -1 : this.echoes.indexOf(key);
+    const echo = isVersionNew ? -1 : this.sentSelections.indexOf(key);
     this.host = host;
-    this.echoes = echo < 0 ? [key] : this.echoes.slice(echo);
+    this.sentSelections = echo < 0 ? [key] : this.sentSelections.slice(echo);
     if (echo >= 0) return;
     this.isSelectionNew = true;
     this.change(async () => {
@@ -65,12 +65,12 @@ export class Explorer {
     });
   }
 
-  select(id: string | null, aim?: Aim): void {
-    this.aim = aim ?? this.aim;
+  select(id: string | null, viewportTarget?: ViewportTarget): void {
+    this.viewportTarget = viewportTarget ?? this.viewportTarget;
     this.describe(id, true);
   }
 
-  /** Opens the boxes round it, and selects it. */
+  /** Opens the boxes around it, and selects it. */
   reveal(id: string | null): void {
     this.change(() => this.goTo({ id }, true));
   }
@@ -79,23 +79,23 @@ export class Explorer {
     this.change(async () => {
       const open = new Set(this.open);
       if (!open.delete(id)) open.add(id);
-      await this.draw(open, { hold: id, show: [id] });
+      await this.draw(open, { anchor: id, show: [id] });
     });
   }
 
   /** One level more, of the selected box or else of the whole graph. */
-  deepen(): void {
+  expandOneLevel(): void {
     this.change(async () => {
       const shown = [...(this.picture?.boxes.values() ?? [])].map(({ item }) => item);
       const chosen = shown.find(({ box }) => box.id === this.selected && box.opens);
       const within = chosen ? [chosen, ...descendants(chosen)] : shown;
       const ids = within.filter(({ box }) => box.opens).map(({ box }) => box.id);
-      await this.draw(new Set([...this.open, ...ids]), { hold: chosen?.box.id });
+      await this.draw(new Set([...this.open, ...ids]), { anchor: chosen?.box.id });
     });
   }
 
   collapse(): void {
-    this.change(() => this.draw(new Set(this.overview?.open), { afresh: true }));
+    this.change(() => this.draw(new Set(this.overview?.open), { reset: true }));
   }
 
   toggleArithmetic(): void {
@@ -113,17 +113,17 @@ export class Explorer {
     });
   }
 
-  private async reload(version: string, selection: Wanted): Promise<void> {
+  private async reload(version: string, selection: Locator): Promise<void> {
     const engine = layoutEngine(this.host.layoutWorker);
     const [overview] = await Promise.all([this.ask("overview", {}), engine]);
     const before = this.overview?.name === overview.name ? this.overview : undefined;
     const [finding] = overview.findings;
-    const news = finding?.effect.id === before?.findings[0]?.effect.id ? undefined : finding;
+    const newFinding = finding?.effect.id === before?.findings[0]?.effect.id ? undefined : finding;
     // A block that was open may since have been folded into a repeat, which then opens too.
     const wasOpen = [...(before ? (this.picture?.boxes.values() ?? []) : [])]
       .filter(({ item }) => item.children.length && !item.children.some((x) => x.children.length))
       .map(({ item }) => item.box.id);
-    const wanted = [news?.effect.id, news?.cause?.id, ...wasOpen].map((id) => ({ id }));
+    const wanted = [newFinding?.effect.id, newFinding?.cause?.id, ...wasOpen].map((id) => ({ id }));
     const [chosen = [], effect = [], cause = [], ...kept] = await Promise.all(
       [selection, ...wanted].map((each) => this.locate(each)),
     );
@@ -133,36 +133,44 @@ export class Explorer {
     const target = chosen.at(-1) ?? effect.at(-1);
     const show = [target, target === effect.at(-1) ? cause.at(-1) : null];
     this.levels.clear();
-    await this.drawWith(needed, open, { afresh: !before, show });
+    await this.drawWith(needed, open, { reset: !before, show });
     [this.overview, this.version] = [overview, version];
     const selected = target ?? (before && this.selected);
     this.describe(selected && this.picture?.boxes.has(selected) ? selected : null);
   }
 
-  private async goTo(wanted: Wanted, tellsHost = false): Promise<void> {
+  private async goTo(wanted: Locator, tellsHost = false): Promise<void> {
     const path = await this.locate(wanted);
     const id = path.pop();
     if (!id) return;
-    const aim = { show: [id] };
-    if (this.picture?.boxes.has(id)) this.aim = aim;
+    const viewportTarget = { show: [id] };
+    if (this.picture?.boxes.has(id)) this.viewportTarget = viewportTarget;
     else {
       await this.fetchLevels(path);
       const box = this.levels.get(path.at(-1) ?? "")?.find((each) => each.id === id);
       this.withArithmetic ||= !!box?.isArithmetic;
-      await this.drawWith(path, this.open, aim);
+      await this.drawWith(path, this.open, viewportTarget);
     }
     if (this.picture?.boxes.has(id)) this.describe(id, tellsHost);
   }
 
   /** The others are given up if there is no room for them. */
-  private async drawWith(needed: string[], others: Iterable<string>, aim: Aim): Promise<void> {
-    if (await this.draw(new Set([...needed, ...others]), aim)) return;
-    if (await this.draw(new Set(needed), aim)) {
+  private async drawWith(
+    needed: string[],
+    others: Iterable<string>,
+    viewportTarget: ViewportTarget,
+  ): Promise<void> {
+    if (await this.draw(new Set([...needed, ...others]), viewportTarget)) return;
+    if (await this.draw(new Set(needed), viewportTarget)) {
       this.notice = "At most 2,000 boxes are drawn at once, so others were collapsed.";
-    } else await this.draw(new Set(), aim);
+    } else await this.draw(new Set(), viewportTarget);
   }
 
-  private async draw(open: Set<string>, aim: Aim, withArithmetic = this.withArithmetic) {
+  private async draw(
+    open: Set<string>,
+    viewportTarget: ViewportTarget,
+    withArithmetic = this.withArithmetic,
+  ) {
     await this.fetchLevels([ROOT.id, ...open]);
     let count = 0;
     const root = unfold(ROOT, (box) => {
@@ -179,7 +187,7 @@ export class Explorer {
     const engine = await layoutEngine(this.host.layoutWorker);
     const picture = await pictureOf(root, withArithmetic, engine);
     const chosen = this.picture?.boxes.get(this.selected ?? "");
-    Object.assign(this, { open, aim, withArithmetic, picture });
+    Object.assign(this, { open, viewportTarget, withArithmetic, picture });
     if (chosen && !picture.boxes.has(chosen.item.box.id)) {
       const around = pathTo(chosen.item).findLast(({ box }) => picture.boxes.has(box.id));
       this.describe(around?.box.id ?? null);
@@ -196,7 +204,7 @@ export class Explorer {
       [this.details, this.failure] = [details, failure];
       if (tellsHost && details?.target) {
         const key = selectionKey(details.target);
-        if (key !== this.echoes.at(-1)) this.echoes.push(key);
+        if (key !== this.sentSelections.at(-1)) this.sentSelections.push(key);
         this.host.onSelect(details.target);
       }
       this.notify();
@@ -212,7 +220,7 @@ export class Explorer {
     await this.fetchLevels(ids);
   }
 
-  private async locate({ id, node, step }: Wanted): Promise<string[]> {
+  private async locate({ id, node, step }: Locator): Promise<string[]> {
     if ((id ?? node ?? step ?? null) === null) return [];
     return (await this.ask("locate", { id, node, step })).path;
   }
@@ -222,6 +230,6 @@ export class Explorer {
   }
 }
 
-function selectionKey({ step, node }: Wanted): string {
+function selectionKey({ step, node }: Locator): string {
   return JSON.stringify([step, node]);
 }

@@ -52,7 +52,7 @@ export function GraphView(props: GraphProps) {
           icon="expand"
           label="Expand one level"
           shortcut="*"
-          onClick={() => explorer.deepen()}
+          onClick={() => explorer.expandOneLevel()}
         />
         <IconButton icon="collapse" label="Collapse all" onClick={() => explorer.collapse()} />
         {!!overview?.arithmetic && (

@@ -29,7 +29,7 @@ export function actionOf(event: KeyboardEvent, explorer: Explorer, viewport: Vie
     End: () => go(items.at(-1)),
     Enter: toggle,
     " ": toggle,
-    "*": () => explorer.deepen(),
+    "*": () => explorer.expandOneLevel(),
     "+": () => viewport.zoomBy(ZOOM),
     "=": () => viewport.zoomBy(ZOOM),
     "-": () => viewport.zoomBy(1 / ZOOM),

@@ -11,7 +11,7 @@ const PADDING = 16;
 const PORT_GAP = 14;
 const MAX_PASSED = 1500; // boxes that wires are routed past, which is what ELK's time grows with
 const SHORT = 4; // past that many, only wires that pass no more than this are routed
-const MAX_POLISHED = 300; // boxes and passings; beyond it a quicker placement is used
+const MAX_OPTIMIZED = 300; // boxes and passings; beyond it a quicker placement is used
 
 export interface Rect {
   x: number;
@@ -87,7 +87,7 @@ export async function layOut(item: Item, engine: Engine): Promise<Level> {
 }
 
 function options(item: Item, passed: number): Record<string, string> {
-  const isQuick = passed + item.children.length > MAX_POLISHED;
+  const isQuick = passed + item.children.length > MAX_OPTIMIZED;
   return {
     "elk.algorithm": "layered",
     "elk.direction": "DOWN",

@@ -3,7 +3,7 @@ import { Box, Details, GraphProps, Matches, Overview } from "./protocol";
 
 const MAX_MATCHES = 50;
 
-type Asked = { id: string; ids: string[]; text: string };
+type Params = { id: string; ids: string[]; text: string };
 
 export interface Everything {
   overview: Overview;
@@ -18,13 +18,13 @@ export function answersFrom({
   details,
   terms,
 }: Everything): GraphProps["request"] {
-  const homes = new Map<string, { box: Box; parent: string }>();
+  const placesById = new Map<string, { box: Box; parent: string }>();
   for (const [parent, boxes] of Object.entries(levels)) {
-    for (const box of boxes) homes.set(box.id, { box, parent });
+    for (const box of boxes) placesById.set(box.id, { box, parent });
   }
   const pathTo = (id: string): string[] => {
-    const home = homes.get(id);
-    return home ? [...pathTo(home.parent), id] : [];
+    const place = placesById.get(id);
+    return place ? [...pathTo(place.parent), id] : [];
   };
   const search = (text: string): Matches => {
     const fits = globTest(/[*?]/.test(text) ? text : `*${text}*`);
@@ -32,11 +32,11 @@ export function answersFrom({
     found.sort((a, b) => +b[1].includes(text) - +a[1].includes(text));
     const matches = found
       .slice(0, MAX_MATCHES)
-      .map(([id]) => ({ ...homes.get(id)!.box, name: details[id]!.name }));
+      .map(([id]) => ({ ...placesById.get(id)!.box, name: details[id]!.name }));
     return { matches, total: found.length };
   };
   return (method, params) => {
-    const { id = "", ids = [], text = "" } = params as Partial<Asked>;
+    const { id = "", ids = [], text = "" } = params as Partial<Params>;
     const answers: Record<string, () => unknown> = {
       overview: () => overview,
       levels: () => ({ levels: Object.fromEntries(ids.map((id) => [id, levels[id] ?? []])) }),

@@ -44,7 +44,7 @@ function place(level: Level, left: number, top: number, picture: Picture): void 
     const moved = points.map(({ x, y }) => ({ x: left + x, y: top + y }));
     const end = moved.at(-1)!;
     const hasArrow = !!wire.to && !wire.to.children.length;
-    const arrow = hasArrow ? `M${spelled(end)}l-3.5,-6h7z` : "";
+    const arrow = hasArrow ? `M${pointText(end)}l-3.5,-6h7z` : "";
     if (hasArrow) end.y -= 4;
     picture.edges.push({ wire, line: rounded(moved), arrow });
   }
@@ -53,17 +53,17 @@ function place(level: Level, left: number, top: number, picture: Picture): void 
 function rounded(points: ElkPoint[]): string {
   const pieces = points.map((point, index) => {
     const [before, after] = [points[index - 1], points[index + 1]];
-    if (!before || !after) return `${before ? "L" : "M"}${spelled(point)}`;
-    return `L${towards(point, before)}Q${spelled(point)} ${towards(point, after)}`;
+    if (!before || !after) return `${before ? "L" : "M"}${pointText(point)}`;
+    return `L${towards(point, before)}Q${pointText(point)} ${towards(point, after)}`;
   });
   return pieces.join("");
 }
 
 function towards({ x, y }: ElkPoint, other: ElkPoint): string {
   const share = Math.min(BEND / Math.hypot(other.x - x, other.y - y), 0.5);
-  return spelled({ x: x + (other.x - x) * share, y: y + (other.y - y) * share });
+  return pointText({ x: x + (other.x - x) * share, y: y + (other.y - y) * share });
 }
 
-function spelled({ x, y }: ElkPoint): string {
+function pointText({ x, y }: ElkPoint): string {
   return `${x.toFixed(1)},${y.toFixed(1)}`;
 }

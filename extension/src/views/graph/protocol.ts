@@ -23,7 +23,7 @@ export interface Box extends Heading {
   undrawn: number;
 }
 
-export interface Stop {
+export interface FindingPlace {
   id: string | null;
   role: Role;
   text: string;
@@ -35,7 +35,7 @@ export interface Overview {
   arithmetic: number;
   measures: Measure[];
   open: string[];
-  findings: { effect: Stop; cause: Stop | null }[];
+  findings: { effect: FindingPlace; cause: FindingPlace | null }[];
 }
 
 export interface GraphTarget {
@@ -61,18 +61,18 @@ export interface Matches {
   total: number;
 }
 
-export interface Wanted {
+export interface Locator {
   id?: string | null;
   node?: string | null;
   step?: number | null;
 }
 
-export interface Questions {
+export interface Requests {
   overview: [object, Overview];
   /** The children of each. The answer may stop short, to stay small. */
   levels: [{ ids: string[] }, { levels: Record<string, Box[]> }];
   details: [{ id: string }, Details];
-  locate: [Wanted, { path: string[] }];
+  locate: [Locator, { path: string[] }];
   search: [{ text: string }, Matches];
 }
 

@@ -66,7 +66,7 @@ export function connect(root: Item, withArithmetic: boolean): void {
     const bundle = new Set(reads.map((x) => x.signal)).size > MAX_ARROWS ? { label: "" } : null;
     for (const { source, signal, isBlamed } of reads) {
       const arrives = bundle ?? signal;
-      for (const [home, from, to] of legs(source, reader)) {
+      for (const [container, from, to] of segments(source, reader)) {
         const leaves = from === source ? signal : arrives;
         from?.outputs.add(leaves);
         to?.inputs.add(arrives);
@@ -76,7 +76,7 @@ export function connect(root: Item, withArithmetic: boolean): void {
           wire = { from, to, leaves, arrives, joins: new Set(), isBlamed };
           known.set(leaves, wires);
           wires.push(wire);
-          home.wires.push(wire);
+          container.wires.push(wire);
         }
         wire.joins.add(source).add(reader);
         wire.isBlamed ||= isBlamed;
@@ -101,9 +101,9 @@ function signalOf(source: Item, label: string): Signal {
 }
 
 /** Out of the boxes round the source, across the one that holds both, and in to the reader. */
-function legs(from: Item, to: Item): [home: Item, from: Item | null, to: Item | null][] {
+function segments(from: Item, to: Item): [container: Item, from: Item | null, to: Item | null][] {
   if (from.parent === to.parent) return [[from.parent!, from, to]];
   return from.depth > to.depth
-    ? [[from.parent!, from, null], ...legs(from.parent!, to)]
-    : [...legs(from, to.parent!), [to.parent!, null, to]];
+    ? [[from.parent!, from, null], ...segments(from.parent!, to)]
+    : [...segments(from, to.parent!), [to.parent!, null, to]];
 }

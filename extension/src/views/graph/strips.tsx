@@ -3,7 +3,7 @@ import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { IconButton } from "../parts/icons";
 import { counted, Prose } from "../parts/text";
 import { Explorer } from "./explorer";
-import { Overview, Stop } from "./protocol";
+import { Overview, FindingPlace } from "./protocol";
 import { pathTo } from "./scene";
 
 interface StripProps {
@@ -21,7 +21,7 @@ export function Findings({ explorer, overview: { findings } }: StripProps) {
     setWanted(next);
     explorer.reveal(findings[next]!.effect.id);
   };
-  const row = ({ id, role, text }: Stop) => (
+  const row = ({ id, role, text }: FindingPlace) => (
     <button class={`tsg-stop tsg-${role}`} title={text} onClick={() => explorer.reveal(id)}>
       <b>{role}</b>
       <span class="tsp-grow">
@@ -60,7 +60,7 @@ export function Breadcrumbs({ explorer, overview }: StripProps) {
   return (
     <footer class="tsg-footer">
       <nav ref={trail} aria-label="Breadcrumbs">
-        <button onClick={() => explorer.select(null, { afresh: true })}>{overview.name}</button>
+        <button onClick={() => explorer.select(null, { reset: true })}>{overview.name}</button>
         {(chosen ? pathTo(chosen.item) : []).map(({ box: { id, title } }) => (
           <button
             aria-current={id === selected}

@@ -1,7 +1,7 @@
 /** Pans and zooms. It writes the transform itself, so that nothing is rendered while it moves. */
 import { select } from "d3-selection";
 import { D3ZoomEvent, zoom, zoomIdentity, ZoomTransform } from "d3-zoom";
-import { Aim } from "./explorer";
+import { ViewportTarget } from "./explorer";
 import { Rect } from "./level";
 import { Picture } from "./picture";
 
@@ -13,8 +13,8 @@ const LINE = 16; // pixels, for a wheel that counts in lines
 export class Viewport {
   private at = zoomIdentity;
   private picture?: Picture;
-  /** An aim that came while the view was hidden. */
-  private postponed?: Aim;
+  /** A target that came while the view was hidden. */
+  private postponed?: ViewportTarget;
   private readonly surface;
   private readonly behaviour = zoom<HTMLElement, unknown>()
     .scaleExtent([0.01, 3])
@@ -41,21 +41,24 @@ export class Viewport {
     return !!this.element.closest(".tsp-inline");
   }
 
-  follow(picture: Picture, aim: Aim): void {
+  follow(picture: Picture, viewportTarget: ViewportTarget): void {
     const before = this.picture;
     this.picture = picture;
     if (!this.element.clientWidth || !this.element.clientHeight) {
-      this.postponed = { ...aim, afresh: aim.afresh || this.postponed?.afresh };
+      this.postponed = { ...viewportTarget, reset: viewportTarget.reset || this.postponed?.reset };
       return;
     }
     this.postponed = undefined;
-    const isKept = !aim.afresh && before && (before === picture || this.hold(before, aim.hold));
+    const isKept =
+      !viewportTarget.reset &&
+      before &&
+      (before === picture || this.anchor(before, viewportTarget.anchor));
     if (!isKept) this.start(picture);
-    const [first, second] = (aim.show ?? []).map((id) => picture.boxes.get(id ?? ""));
+    const [first, second] = (viewportTarget.show ?? []).map((id) => picture.boxes.get(id ?? ""));
     if (!first) return;
     const both = second && union(first, second);
     if (both && this.scaleFor(both) >= READABLE) this.centre(both, this.scaleFor(both), !!isKept);
-    else if (isKept) this.show(first, !aim.hold);
+    else if (isKept) this.show(first, !viewportTarget.anchor);
     else this.centre(first, Math.max(this.scaleFor(first), READABLE), false);
   }
 
@@ -95,7 +98,7 @@ export class Viewport {
   }
 
   /** Keeps one box in its place: the given one, or else the one nearest the middle. */
-  private hold(before: Picture, id?: string): boolean {
+  private anchor(before: Picture, id?: string): boolean {
     const { x, y, k } = this.at;
     const middle = this.at.invert([this.element.clientWidth / 2, this.element.clientHeight / 2]);
     const distance = (rect: Rect) =>

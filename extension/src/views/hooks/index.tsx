@@ -1,5 +1,5 @@
 import { useState } from "preact/hooks";
-import { useActor, useAnswer, useKernel } from "../context";
+import { useAction, useAnswer, useKernel } from "../context";
 import { Choice, Form, TextField } from "../parts/fields";
 import { IconButton } from "../parts/icons";
 import { counted, Failure, Path, Remark } from "../parts/text";
@@ -13,7 +13,7 @@ interface Matches {
 
 export function HooksPanel() {
   const { state } = useKernel();
-  const { act, error } = useActor();
+  const { act, error } = useAction();
   const [pattern, setPattern] = useState("");
   const [on, setOn] = useState("output");
   const asked = state.scope && pattern.trim() ? { pattern } : null;

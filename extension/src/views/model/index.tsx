@@ -1,5 +1,5 @@
 import { useState } from "preact/hooks";
-import { useActor, useAnswer, useKernel } from "../context";
+import { useAction, useAnswer, useKernel } from "../context";
 import { Choice, Form, TextField } from "../parts/fields";
 import { Progress, Remark } from "../parts/text";
 import { Choices, Placement, SourceOptions } from "./choices";
@@ -11,7 +11,7 @@ const [CURRENT, OTHER] = ["/current", "/other"];
 export function ModelPanel({ cells }: { cells: number }) {
   const { state, reveal } = useKernel();
   const { scope } = state;
-  const { act, error, busy } = useActor();
+  const { act, error, busy } = useAction();
   const { result: choices } = useAnswer<Choices>("model.choices", {}, [cells, scope?.id]);
   const [typed, setTyped] = useState<string | null>(null);
   const [inputs, setInputs] = useState("");

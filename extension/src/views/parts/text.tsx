@@ -1,6 +1,8 @@
 import { ComponentChildren } from "preact";
-import { Place, Statistics, TraceState } from "../../protocol";
+import { Claim, Place, Statistics } from "../../protocol";
 import { useKernel } from "../context";
+
+export const WAITING = "The kernel is busy. This panel waits until it is free.";
 
 export function counted(count: number, noun: string): string {
   return `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
@@ -24,7 +26,7 @@ export function Failure({ text }: { text?: string }) {
   ) : null;
 }
 
-/** How a request is getting on. */
+/** A bar while a request runs, and its error if it fails. */
 export function Progress({ busy, error }: { busy: boolean; error?: string }) {
   return (
     <>
@@ -38,12 +40,25 @@ export function Badge({ kind, children }: { kind: string; children: ComponentChi
   return <span class={`tsp-badge tsp-${kind}`}>{children}</span>;
 }
 
-export function Verdict({ trace }: { trace: TraceState }) {
+export function Verdict({ badges }: { badges: Claim[] }) {
   return (
     <>
-      {trace.errors > 0 && <Badge kind="error">{counted(trace.errors, "error")}</Badge>}
-      {trace.warnings > 0 && <Badge kind="warning">{counted(trace.warnings, "warning")}</Badge>}
-      {!trace.errors && !trace.warnings && <Badge kind="good">no findings</Badge>}
+      {badges.map(([level, text]) => (
+        <Badge kind={level}>{text}</Badge>
+      ))}
+    </>
+  );
+}
+
+/** Sentences under a verdict. Those of a gap say what was not checked. */
+export function Notes({ texts, areGaps }: { texts: string[]; areGaps?: boolean }) {
+  return (
+    <>
+      {texts.map((text) => (
+        <p class={areGaps ? "tsp-note tsp-gap" : "tsp-note"}>
+          <Prose text={text} />
+        </p>
+      ))}
     </>
   );
 }

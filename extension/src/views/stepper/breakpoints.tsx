@@ -1,12 +1,12 @@
 import { useState } from "preact/hooks";
 import { DebuggerState } from "../../protocol";
-import { useActor } from "../context";
+import { useAction } from "../context";
 import { Check, Form, TextField } from "../parts/fields";
 import { IconButton } from "../parts/icons";
 import { Failure } from "../parts/text";
 
 export function Breakpoints({ breakpoints }: Pick<DebuggerState, "breakpoints">) {
-  const { act, error } = useActor();
+  const { act, error } = useAction();
   const [pattern, setPattern] = useState("");
   const [nonfinite, setNonfinite] = useState(false);
   return (

@@ -1,5 +1,5 @@
 import { DebuggerState } from "../../protocol";
-import { useActor, useKernel } from "../context";
+import { useAction, useKernel } from "../context";
 import { IconButton } from "../parts/icons";
 import { Badge, Nonfinite, Path, PlaceLink, Progress, Remark } from "../parts/text";
 import { Breakpoints } from "./breakpoints";
@@ -7,7 +7,7 @@ import { canMove, Move, MOVES } from "./moves";
 
 export function StepperPanel() {
   const state = useKernel().state.debugger;
-  const { act, error, busy } = useActor();
+  const { act, error, busy } = useAction();
   if (!state) return <Remark>Press Debug to pause the model after its first op.</Remark>;
   const move = (how: Move) => canMove(state, how) && act("stepper.move", { how });
   const onKeyDown = (event: KeyboardEvent) => {

@@ -2,7 +2,7 @@ import { useCallback, useLayoutEffect, useRef, useState } from "preact/hooks";
 
 const ROW_HEIGHT = 22;
 // Browsers cannot lay out an element much taller. Past it, a pixel of scrolling skips rows.
-const TALLEST = 8_000_000;
+const MAX_HEIGHT = 8_000_000;
 
 /** Which rows of a long list are in view, under a header of one row. */
 export function useScrolling(total: number) {
@@ -19,7 +19,7 @@ export function useScrolling(total: number) {
   }, [measure]);
 
   const full = total * ROW_HEIGHT;
-  const height = Math.min(full, TALLEST);
+  const height = Math.min(full, MAX_HEIGHT);
   const speed = full > height ? (full - box.height) / (height - box.height) : 1;
   const offset = box.top * speed;
   return {

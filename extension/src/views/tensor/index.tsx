@@ -17,21 +17,21 @@ interface View {
   heat: Heat | null;
 }
 
-type Wish = Partial<Plane> & { output?: number };
+type ViewOptions = Partial<Plane> & { output?: number };
 
 export function TensorPanel() {
   const { trace, version, selection, debugger: paused } = useKernel().state;
   const select = useSelect();
   const kept = useAnswer<string[]>("tensor.kept", trace && {}, version).result ?? [];
   const subject = JSON.stringify([version, selection.step, selection.kept, paused?.tensors]);
-  const [wished, setWished] = useState<{ subject: string; wish: Wish }>();
-  const wish = wished?.subject === subject ? wished.wish : {};
+  const [chosen, setChosen] = useState<{ subject: string; options: ViewOptions }>();
+  const options = chosen?.subject === subject ? chosen.options : {};
   const isChosen = trace && (selection.step !== null || selection.kept !== null);
   const {
     result: view,
     error,
     stale,
-  } = useAnswer<View>("tensor.view", isChosen ? wish : null, subject);
+  } = useAnswer<View>("tensor.view", isChosen ? options : null, subject);
   return (
     <div class="tsp-panel">
       {kept.length > 0 && (
@@ -50,14 +50,28 @@ export function TensorPanel() {
       )}
       {!isChosen && <Remark>Select a step or a node to see its tensor.</Remark>}
       <Progress busy={stale} error={error} />
-      {view && <Tensor view={view} wish={wish} onWish={(wish) => setWished({ subject, wish })} />}
+      {view && (
+        <Tensor
+          view={view}
+          options={options}
+          onChange={(options) => setChosen({ subject, options })}
+        />
+      )}
     </div>
   );
 }
 
-function Tensor({ view, wish, onWish }: { view: View; wish: Wish; onWish: (wish: Wish) => void }) {
+function Tensor({
+  view,
+  options,
+  onChange,
+}: {
+  view: View;
+  options: ViewOptions;
+  onChange: (options: ViewOptions) => void;
+}) {
   const { value, heat, histogram } = view;
-  const { output = 0 } = wish;
+  const { output = 0 } = options;
   return (
     <div class="tsp-tensor" role="group" aria-label="Tensor">
       <div class="tsp-panel">
@@ -69,7 +83,7 @@ function Tensor({ view, wish, onWish }: { view: View; wish: Wish; onWish: (wish:
           <Choice
             label="Which tensor"
             value={String(output)}
-            onChange={(output) => onWish({ output: +output })}
+            onChange={(output) => onChange({ output: +output })}
           >
             {Array.from({ length: view.outputs }, (_, index) => (
               <option value={index}>{`tensor ${index + 1} of ${view.outputs}`}</option>
@@ -99,12 +113,12 @@ function Tensor({ view, wish, onWish }: { view: View; wish: Wish; onWish: (wish:
         <div class="tsp-panel">
           <AxisPickers
             sizes={view.sizes}
-            plane={{ ...heat, index: wish.index ?? heat.index }}
-            onChange={(plane) => onWish({ output, ...plane })}
+            plane={{ ...heat, index: options.index ?? heat.index }}
+            onChange={(plane) => onChange({ output, ...plane })}
           />
           <HeatMap
             heat={heat}
-            onZoom={(spans) => onWish({ output, axes: heat.axes, index: heat.index, spans })}
+            onZoom={(spans) => onChange({ output, axes: heat.axes, index: heat.index, spans })}
           />
         </div>
       )}
