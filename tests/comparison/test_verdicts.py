@@ -61,6 +61,18 @@ def test_tensors_in_an_object_beside_the_output_are_compared(x):
     check_partly(diff, "1 output was not compared")
 
 
+def test_caches_of_two_kinds_pair_only_where_their_values_do(x):
+    def ours(x):
+        return x.sin(), SimpleNamespace(keys=x.cos(), values=x.exp())
+
+    def theirs(x):
+        return x.sin(), SimpleNamespace(v=x.exp(), unrotated=x + 9)
+
+    diff = ts.compare(ours, theirs, x)
+    check_partly(diff, "2 outputs were not compared")
+    assert list(diff.unpaired.module) == ["output[1].keys", "output[1].unrotated"]
+
+
 def test_strings_are_compared(x):
     def labelled(text):
         return lambda x: {"scores": x.sin(), "label": text}

@@ -1,6 +1,6 @@
 """Pairs the tensors that two calls take or return."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from tensorscope.comparison.matching.similarity import could_pair, floats_alike, nearest
 from tensorscope.comparison.metrics.tolerances import Tolerances
@@ -44,3 +44,16 @@ def paired_call_tensors(
         if other is not None:
             pairs.append((own, other))
     return pairs
+
+
+def surely_paired(
+    ours: Labelled, theirs: Labelled, tolerances: Tolerances
+) -> Iterator[tuple[Activation, Activation]]:
+    """Of one shape, and by label or by value only: two caches need not hold the same things."""
+    others = {label: x for label, x in theirs.items() if label not in ours}
+    for label, own in ours.items():
+        fitting = (x for x in others.values() if x.shape == own.shape)
+        other = theirs.get(label) or nearest(own, fitting, tolerances)
+        if other is not None and other.shape == own.shape:
+            others = {key: x for key, x in others.items() if x is not other}
+            yield own, other

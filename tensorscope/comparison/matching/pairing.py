@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from tensorscope.comparison.matching.call_tensors import paired_call_tensors
+from tensorscope.comparison.matching.call_tensors import paired_call_tensors, surely_paired
 from tensorscope.comparison.matching.layouts import Adapter
 from tensorscope.comparison.matching.module_paths import ModulePaths
 from tensorscope.comparison.matching.name_mapping import NameLink, expanded, named_activations
@@ -135,11 +135,9 @@ class Pairing:
         ours, runs = self.reference.root, self.sides.values()
         main = [{k: x for k, x in y.root.outputs.items() if k not in y.in_objects} for y in runs]
         found = paired_call_tensors(main[0], main[1], self.tolerances, ordered=True, force=True)
-        # Two caches may be laid out differently, so their tensors pair only where shapes agree.
         taken = {x for pair in found for x in pair}
         rest = [{k: x for k, x in y.root.outputs.items() if x not in taken} for y in runs]
-        more = paired_call_tensors(rest[0], rest[1], self.tolerances, ordered=False, force=False)
-        for x, y in (*found, *((x, y) for x, y in more if x.shape == y.shape)):
+        for x, y in (*found, *surely_paired(rest[0], rest[1], self.tolerances)):
             is_new = x.producer is not None and x not in self._partners
             if pair := self._add(x, y, x.producer.call if x.producer and is_new else ours):
                 pair.is_guess, pair.is_boundary, pair.is_output = False, True, True
