@@ -50,6 +50,11 @@ class ReplayError(TensorscopeError, RuntimeError):
     """The run cannot be repeated faithfully, so no value from a replay is given."""
 
 
+class Refused(BaseException):
+    """Ends a replay from inside the model, whose `except Exception` cannot catch it. The user gets
+    it as a `ReplayError`."""
+
+
 class NonFiniteError(TensorscopeError, FloatingPointError):
     """A watch met a NaN or inf in the loss or a gradient, and kept it from the weights."""
 

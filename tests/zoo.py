@@ -1,5 +1,6 @@
 """Small models, and plain torch as the oracle for what a trace should say."""
 
+import itertools
 import math
 
 import pytest
@@ -141,3 +142,8 @@ def ops(trace):
 
 def noted(trace, words):
     return any(words in note for note in trace.notes)
+
+
+def unseen_counter():
+    """A function that counts its calls from 0, where no snapshot can put that back."""
+    return itertools.count().__next__

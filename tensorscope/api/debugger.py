@@ -25,7 +25,7 @@ from tensorscope.stepping.frames import frame_to_show
 from tensorscope.stepping.session import Session
 from tensorscope.tracing.observer import Arguments, Observer
 from tensorscope.tracing.sites import invoker, is_machinery, is_users
-from tensorscope.views.debugger_view import debugger_html, debugger_text, source_text
+from tensorscope.views.reports.debugger import debugger_report, source_text
 
 
 class Debugger(Live):
@@ -53,8 +53,12 @@ class Debugger(Live):
         self._live = Session(arguments, set_up, perform)
         self._trace = Trace(self._live.run.run)
         weakref.finalize(self, self._live.stop)  # the thread holds the session, but never this
-        with self._moving() as session:
-            session.start()
+        try:
+            with self._moving() as session:
+                session.start()
+        except BaseException:  # nobody gets the debugger, so nobody else can stop it
+            self._live.stop()
+            raise
 
     def step(self) -> Self:
         """Run one op."""
@@ -222,11 +226,11 @@ class Debugger(Live):
 
     def __repr__(self) -> str:
         with self._live.held():
-            return debugger_text(self._live, self._frame(), self._live.run.run.findings())
+            return debugger_report(self._live, self._frame()).text()
 
     def _repr_html_(self) -> str:
         with self._live.held():
-            return debugger_html(self._live, self._frame(), self._live.run.run.findings())
+            return debugger_report(self._live, self._frame()).html()
 
     @property
     def _session(self) -> Session[Recording]:

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 import pandas as pd
@@ -23,6 +22,7 @@ from tensorscope.session.rerun import add_gradients, step_value
 from tensorscope.session.run import Run
 from tensorscope.session.saving import save_run
 from tensorscope.session.workspace import workspace
+from tensorscope.torch_compat.undo import ExitThrough
 from tensorscope.views.reports.parts import PlainText
 from tensorscope.views.reports.trace import trace_report
 from tensorscope.views.reports.tree import Report
@@ -297,10 +297,4 @@ class TraceBlock:
         self._recording.start(sys._getframe(1))
         return trace
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        self._recording.__exit__(kind, error, traceback)
+    __exit__ = ExitThrough(lambda self: self._recording.undo)

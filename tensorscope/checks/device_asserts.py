@@ -25,10 +25,10 @@ from tensorscope.record.steps import Record, Step
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.internals import no_torch_function, unobserved
 from tensorscope.torch_compat.nesting import mapped
-from tensorscope.torch_compat.patches import running
 from tensorscope.tracing import tracer
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.observer import Arguments
+from tensorscope.tracing.tracer import active_tracer
 
 DEVICE_ASSERT = define("device-assert", "A CUDA kernel failed, and the GPU can no longer be used.")
 
@@ -56,7 +56,7 @@ def check_before_kernel(step: Step, arguments: Arguments) -> None:
     if (getattr(step.func, "__module__", None) or "torch") not in _TORCHS_OWN:
         return
     violation = None
-    record = running.tracer.record if running.tracer else Record()
+    record = tracer.record if (tracer := active_tracer()) else Record()
     check = f"The check of {step.op} before its kernel"
     with guarded(record, check), no_torch_function(), unobserved(), torch.no_grad():
         violation = _violation(step.func, arguments)

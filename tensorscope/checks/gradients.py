@@ -1,35 +1,29 @@
 """Ties what a backward pass showed to the forward steps and the parameters."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 
 from tensorscope.checks.catalog import define
+from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.wording import outside_phrase, step_phrase
 from tensorscope.checks.located import at_step, finding
+from tensorscope.record.exceptions import message_of
 from tensorscope.record.findings import Cause, Finding, Link
 from tensorscope.record.gradients import Gradients, ParameterGradient
 from tensorscope.record.notation import listed, nonfinite_text, shape_text, shortened
 from tensorscope.record.steps import Record, Statistics, Step
-from tensorscope.replay.replayer import Replay, Replayer
+from tensorscope.replay.replayer import Replayer
 from tensorscope.torch_compat.internals import autograd_number
-from tensorscope.torch_compat.process_groups import no_collectives
 from tensorscope.tracing.backward import (
     BackwardPass,
     Node,
+    StepOf,
     Taint,
-    is_reentrant,
-    run_backward,
-    seeds_for,
-    step_finder,
-    without_reentrant_checkpoints,
 )
-from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import REARRANGING, identify
 
 NONFINITE_GRADIENT = define(
@@ -38,7 +32,6 @@ NONFINITE_GRADIENT = define(
 )
 BACKWARD_ERROR = define("backward-error", "The backward of this op raised an error.")
 
-StepOf = Callable[[Node], Step | None]
 
 _VIEWS = (REARRANGING - {"clone", "flip", "roll"}) | {"getitem", "split", "chunk"}
 _STEEP = {
@@ -52,53 +45,15 @@ _STEEP = {
 }
 
 
-def differentiate(
-    replayer: Replayer,
-    output: Any,
-    loss: Callable[[Any], torch.Tensor] | None,
-    observers: Sequence[Observer],
-) -> Gradients | None:
-    """None if nothing is differentiable. `observers` join the replay, if one is needed."""
-    calls = [segment for segment in replayer.tape.segments if segment.call]
-    last = next(
-        (x for x in calls[::-1] if x.call and not x.call.path), calls[-1] if calls else None
-    )
-    if last is None or last.state is None:
-        return None
-    replayer.tape.loss = loss
-    with ExitStack() as stack:
-        stack.enter_context(no_collectives(last.state.members()))
-        stack.enter_context(replace(last.modes, grad=True, inference=False, autocast=()).entered())
-        stack.enter_context(last.state.borrowed())  # checkpointing runs modules again
-        seeds = seeds_for(output, loss) if last.modes.grad else []
-        parameters = [x for _, x in replayer.names.parameters()]
-        result = run_backward(seeds, parameters) if seeds and not is_reentrant(seeds) else None
-        step_of = step_finder(replayer.record)
-        if result is None or "a second time" in str(result.error):  # the user's own freed the graph
-            stack.enter_context(without_reentrant_checkpoints())
-            replay = stack.enter_context(replayer.replaying([last], observers=observers, grad=True))
-            if not (seeds := seeds_for(replay.output, loss)):
-                return None
-            if replayer.tape.edits.made:
-                replayer.record.note("Gradients come from a replay, and stop at replaced values.")
-            result, step_of = run_backward(seeds, parameters), _through(replay)
-    return gradients_of(result, step_of, replayer)
-
-
 def gradients_of(result: BackwardPass, step_of: StepOf, replayer: Replayer) -> Gradients:
     parameters = dict(replayer.names.parameters())
-    findings = [
-        *_error_findings(result, step_of, replayer.record),
-        *_taint_findings(result, step_of, parameters),
-    ]
+    findings: list[Finding] = []
+    with guarded(replayer.record, "The explanation of the backward pass's error"):
+        findings += _error_findings(result, step_of, replayer.record)
+    with guarded(replayer.record, "The gradient check"):
+        findings += _taint_findings(result, step_of, parameters)
     rows = [] if result.error else list(_parameter_rows(result, parameters.items()))
     return Gradients(_by_step(result, step_of, replayer.record), rows, findings)
-
-
-def _through(replay: Replay) -> StepOf:
-    """From a replay's nodes to the steps of the user's trace."""
-    step_of = step_finder(replay.record)
-    return lambda node: (step := step_of(node)) and replay.follower.original(step)
 
 
 def _by_step(result: BackwardPass, step_of: StepOf, record: Record) -> dict[int, Statistics]:
@@ -161,7 +116,7 @@ def _taint_findings(
             f"It reaches the gradient of {listed(dict.fromkeys(victims), most=3)}."
         )
         if step is None:
-            cause = Cause("It was born outside the traced steps, as in the `loss` function.")
+            cause = Cause("It first appears outside the traced steps, as in the `loss` function.")
         else:
             chain = tuple({x.step: x for taint in path if (x := _link(taint, step_of))}.values())
             cause = replace(_cause(step), chain=chain)
@@ -174,7 +129,7 @@ def _cause(step: Step) -> Cause:
     for value in step.operands:
         if value.step is None and value.stats and value.stats.nan:
             return Cause(f"It came from the NaN in {outside_phrase(value)}.", None, value.origin)
-    return Cause("It was born here, from a finite incoming gradient.", step.index)
+    return Cause("It first appears here, from a finite incoming gradient.", step.index)
 
 
 def _why(step: Step | None) -> tuple[str, str]:
@@ -200,7 +155,7 @@ def _error_findings(result: BackwardPass, step_of: StepOf, record: Record) -> It
     if result.error is None:
         return
     step = None if result.running is None else step_of(result.running)
-    message = shortened(str(result.error).partition(" Hint:")[0], 300).replace("`", "'")
+    message = shortened(message_of(result.error).partition(" Hint:")[0], 300).replace("`", "'")
     cause = Cause()
     if step is not None and "inplace" in message and (writer := overwriter(step, record)):
         hint = f"Use the out-of-place form of `{writer.op}`, or clone first."

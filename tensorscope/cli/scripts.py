@@ -9,15 +9,16 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
 
-from tensorscope.api.watch import Watch
 from tensorscope.cli.console import say
 from tensorscope.errors import MissingFileError, UsageError
 from tensorscope.loading.sources import Loaded
 from tensorscope.record.file.container import file_path, require_writable
 from tensorscope.record.notation import counted
 from tensorscope.session.setup import Setup
+from tensorscope.session.watching import WatchSession
 from tensorscope.tracing.sites import is_machinery
 from tensorscope.training.incidents import Incident
+from tensorscope.views.reports.findings import FindingList
 
 
 class Script:
@@ -32,7 +33,8 @@ class Script:
     def run(self) -> None:
         """An exception goes on to the interpreter, which knows how to print it and to exit."""
         try:
-            with self._watch:
+            with self._watch.undo:
+                self._watch.start()
                 self._execute()
         except BaseException:
             _leave_out_our_frames()
@@ -56,49 +58,45 @@ class Script:
         exec(compile(self._source, self._file, "exec", dont_inherit=True), vars(main))
 
 
-class _ScriptWatch(Watch):
+class _ScriptWatch(WatchSession):
     """Its user has no `watch` variable, only a terminal."""
 
     def __init__(self, name: str, out: Path, stop: bool) -> None:
-        super().__init__(Setup(Loaded(lambda: None, name)), out, stop)
+        setup = Setup(Loaded(lambda: None, name))
+        super().__init__(setup, out.absolute(), stop, lambda found: FindingList(found).text())
         self._out = out  # as it was typed, wherever the script goes
         require_writable(next(filter(os.path.lexists, [out, *out.absolute().parents])))
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def conclude(self, error: BaseException | None) -> None:
         if not isinstance(error, SystemExit):
-            super().__exit__(kind, error, traceback)
+            super().conclude(error)
         elif not error.code:
-            super().__exit__(None, None, None)
-        else:  # Hydra and the like print the exception themselves, and exit in its handler
-            super().__exit__(kind, error.__context__ or error, traceback)
-            if self._failed and error.__context__ is not None:
-                sys.stderr.write(f"Tensorscope: {self._story}\n")
+            super().conclude(None)
+        elif error.__context__ is not None:  # Hydra prints the exception, and exits in its handler
+            super().conclude(error.__context__)
+            if self.failed:
+                self.warn(self.failure)
 
-    def _prepare_directory(self) -> None:
+    def prepare_directory(self) -> None:
         """It is made only for a failure, so that a healthy run leaves nothing behind."""
 
-    def _report(self, incident: Incident) -> None:
+    def report(self, incident: Incident) -> None:
         # An error from before any model ran, such as a typing mistake, is none of our business.
-        if incident.goals or self._watcher.modules.calls or self._watcher.job.world_size > 1:
-            super()._report(incident)
+        if incident.goals or self.watcher.modules.calls or self.job.world_size > 1:
+            super().report(incident)
 
-    def _whereabouts(self) -> str:
-        if self._path is None:
+    def whereabouts(self) -> str:
+        if self.path is None:
             return ""
-        shown = Path(self._out, "" if self._watcher.job.world_size > 1 else self._path.name)
+        shown = Path(self._out, "" if self.job.world_size > 1 else self.path.name)
         return f" Its trace is saved: tensorscope report {shlex.quote(str(shown))}"
 
-    def _warn(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         sys.stderr.write(f"Tensorscope: {message}\n")
 
-    def _tell_what_did_not_run(self) -> None:
-        watcher = self._watcher
-        if self._failed or watcher.job.rank:
+    def tell_what_did_not_run(self) -> None:
+        watcher = self.watcher
+        if self.failed or self.job.rank:
             return
         if watcher.metrics.steps:
             say(f"No failure in {counted(watcher.metrics.iteration, 'iteration')}.")

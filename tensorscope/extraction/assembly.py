@@ -1,8 +1,7 @@
 """Makes the parts of a function from a region, and checks that they reproduce the run."""
 
-import sys
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,8 +24,9 @@ from tensorscope.hooks.kept import Budget
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import listed, shortened
 from tensorscope.record.steps import Value
-from tensorscope.replay.isolation import rehearsal
+from tensorscope.replay.isolation import isolated_run
 from tensorscope.replay.replayer import Replayer
+from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.replay.tape import Tape
 from tensorscope.replay.verifier import statistics_difference
 from tensorscope.torch_compat.global_state import Modes
@@ -35,7 +35,6 @@ from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.ops import UNINITIALISED
 from tensorscope.tracing.source import place
 from tensorscope.tracing.statistics import statistics
-from tensorscope.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
@@ -74,16 +73,11 @@ def assemble(replayer: Replayer, region: Region, name: str) -> FunctionParts:
 def flattened(body: nn.Module, examples: Sequence[torch.Tensor], name: str) -> nn.Module:
     """The ops that a body runs for these inputs, with none of the Python between them."""
     names, tape = Names(body), Tape(Edits(Budget(0)), has_body=False)
-    tracer = Tracer(names, None, [tape])
-    with rehearsal(body):
-        try:
-            tracer.start(sys._getframe())
-            body(*examples)
-        finally:
-            tracer.stop()
-            tracer.flow.forget()
-    region = cluster_region(tracer.record, "", name)
-    recorder = _record_region(Replayer(tracer.record, tape, names), region)
+    with isolated_run([tape], names=names) as run:
+        run.isolation.undo.callback(tape.close)
+        run.call(CallSnapshot.take(body, tuple(examples), {}))
+    region = cluster_region(run.record, "", name)
+    recorder = _record_region(Replayer(run.record, tape, names), region)
     assert recorder.entry is not None
     inputs, outputs = recorder.entry.variables, [output.variable for output in recorder.outputs]
     _warn_of_value_reads(name, recorder, inputs)
@@ -95,7 +89,7 @@ def flattened(body: nn.Module, examples: Sequence[torch.Tensor], name: str) -> n
 def _record_region(replayer: Replayer, region: Region) -> RegionRecorder:
     """Only with gradients on does it show where the model itself turns them off."""
     has_module = region.call is not None and region.call.kind
-    had_gradients = all(segment.modes.grad for segment in replayer.tape.segments)
+    had_gradients = all(segment.snapshot.modes.grad for segment in replayer.tape.segments)
     if not (has_module or had_gradients or ran_fused(replayer.record)):
         with suppress(ReplayError):  # the model may take another path with them
             (recorder := RegionRecorder(replayer, region)).record(grad=True)
@@ -204,13 +198,12 @@ def _difference(parts: FunctionParts, recorder: RegionRecorder) -> str:
     grad = entry.modes.grad if entry else any(x.modes.grad for x in statements)
     plain = tuple((kind, False, dtype) for kind, _, dtype in Modes.now().autocast)
     try:
-        with rehearsal(parts.body), Modes(grad, False, plain).entered(), ExitStack() as undo:
-            for member in (x for module in parts.body.modules() for x in vars(module).values()):
-                if isinstance(member, torch.Generator):
-                    undo.callback(member.set_state, member.get_state())
-            if entry:
-                entry.rng.restore()
-            results = main_tensors(parts.body(*parts.examples))
+        snapshot = CallSnapshot.take(
+            parts.body, parts.examples, {}, rng=entry.rng if entry else None
+        )
+        with isolated_run() as run:
+            output = run.call(snapshot, modes=Modes(grad, False, plain), traced=False)
+            results = [x.detach().clone() for x in main_tensors(output)]
     except Exception as error:
         return f"they raise {type(error).__name__}: {shortened(message_of(error), 200)}"
     if [x.shape for x in results if not x.is_nested] != [
@@ -222,5 +215,5 @@ def _difference(parts: FunctionParts, recorder: RegionRecorder) -> str:
     if is_random or any(x.step.op in UNINITIALISED for x in statements[-1:]):
         return ""
     pairs = zip(parts.listing.outputs, parts.outputs, results, strict=True)
-    differences = (statistics_difference(name, x.repeatable, statistics(y)) for name, x, y in pairs)
+    differences = (statistics_difference(name, x, statistics(y)) for name, x, y in pairs)
     return next(filter(None, differences), "")

@@ -26,12 +26,12 @@ from tensorscope.replay.verifier import check_repeats, live_operands
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import no_torch_function, storage_key
 from tensorscope.torch_compat.nesting import mapped, tensors_in
-from tensorscope.torch_compat.patches import running
-from tensorscope.tracing.backward import without_reentrant_checkpoints
+from tensorscope.torch_compat.patches import inline_reentrant_checkpoints
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.observer import Arguments, Observer
 from tensorscope.tracing.ops import Op, identify
 from tensorscope.tracing.statistics import statistics
-from tensorscope.tracing.tracer import Tracer
+from tensorscope.tracing.tracer import Tracer, active_tracer
 
 
 @dataclass
@@ -82,10 +82,12 @@ class OpRecorder(Observer):
         ]
         with ExitStack() as stack:
             stack.callback(self._by_memory.clear)  # `swap_tensors` refuses a weak reference
-            stack.enter_context(without_reentrant_checkpoints())
+            inline_reentrant_checkpoints(stack.enter_context(UndoStack()))
             if not self.opens_custom_functions:
                 stack.enter_context(intercept_custom_functions(self._apply))
-            yield stack.enter_context(replayer.replaying(segments, observers=[self], grad=grad))
+            yield stack.enter_context(
+                replayer.replaying(segments, observers=[self], grad=grad, purpose="replay")
+            )
 
     def position(self, tracer: Tracer) -> int:
         """The number in the user's trace of the step that is running, or else of the next."""
@@ -192,7 +194,7 @@ class OpRecorder(Observer):
     def _apply(
         self, kind: type, arguments: Arguments, modes: Modes, apply: Callable[[], Any]
     ) -> Any:
-        tracer = running.tracer
+        tracer = active_tracer()
         if tracer is None or tracer.paused or self not in tracer.observers or self._custom_call:
             return apply()
         custom_call = self._custom_call = _CustomFunctionCall(kind, arguments, modes)
@@ -244,7 +246,7 @@ class OpRecorder(Observer):
     def _from_outside(
         self, tracer: Tracer, tensor: torch.Tensor, value: Value, hint: str
     ) -> Variable:
-        origin, name = tracer.calls.locate(tensor)
+        origin, name = tracer.flow.locate(tensor)
         first = next((x for x in value.history() if x.replaced_at), [*value.history()][-1])
         if origin not in ("parameter", "buffer"):
             origin, name = first.origin if first.step is None else "input", first.name
@@ -255,7 +257,7 @@ class OpRecorder(Observer):
         if first.step is not None and origin == "input":
             name = "replaced" if first.replaced_at else _hint(self._producer(tracer, first))
         if value.position is not None:
-            check_repeats(f"step {value.step}", value.repeatable, statistics(tensor))
+            check_repeats(f"step {value.step}", value, statistics(tensor))
         captured = CapturedTensor.of(tensor, origin)
         return Variable(hint or name or origin or "constant", value, captured=captured)
 

@@ -21,14 +21,13 @@ from tensorscope.replay.verifier import check_repeats
 from tensorscope.torch_compat.global_state import Modes, RngState
 from tensorscope.torch_compat.internals import no_torch_function
 from tensorscope.torch_compat.nesting import main_tensors, mapped, tensors_in
-from tensorscope.torch_compat.patches import running
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.module_names import argument_names
 from tensorscope.tracing.observer import Arguments, Stopped
 from tensorscope.tracing.ops import FUSED, identify
 from tensorscope.tracing.sites import users_site
 from tensorscope.tracing.statistics import statistics
-from tensorscope.tracing.tracer import Tracer
+from tensorscope.tracing.tracer import Tracer, active_tracer
 
 _VALUE_READS = {"item", "tolist", "bool", "int", "float", "index", "numpy", "array"}
 _VALUE_READS |= {"equal", "allclose", "contains", "is_nonzero"}
@@ -125,7 +124,7 @@ class RegionRecorder(OpRecorder):
                     for tensor in main_tensors(output)
                 ]
             if self.outputs and self.region.call and self.region.call.output:
-                before = self.region.call.output.repeatable
+                before = self.region.call.output
                 check_repeats(self.region.title, before, self.outputs[0].value.stats)
             raise Stopped
         return output
@@ -146,7 +145,7 @@ class RegionRecorder(OpRecorder):
                 self._outputs_by_value[value] = self._output(variable, tensor)
                 check_repeats(
                     f"step {value.step}",
-                    value.repeatable,
+                    value,
                     self._outputs_by_value[value].value.stats,
                 )
         if ran >= self._ends:
@@ -178,7 +177,7 @@ class _ValueReads(TorchFunctionMode):
         self._reads = reads
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tracer, op = running.tracer, identify(func)
+        tracer, op = active_tracer(), identify(func)
         if (
             tracer
             and op.name in _VALUE_READS

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tensorscope.record.steps import Step, Value
-from tensorscope.replay.snapshot import Saved
+from tensorscope.replay.saved_tensors import Saved
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import no_torch_function, unobserved
 from tensorscope.tracing.observer import Arguments
@@ -95,4 +95,5 @@ def copied(tensor: torch.Tensor) -> torch.Tensor:
     with no_torch_function(), torch.inference_mode(False), unobserved():
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             return tensor.detach().clone()
-        return Saved(tensor.detach(), "", copy=True).restored()
+        saved = Saved(tensor.detach(), "")
+        return saved.restored() if saved.copy() else tensor.detach().clone()

@@ -1,15 +1,15 @@
 """Named points that users put inside their own forward."""
 
 import inspect
-from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType
+from collections.abc import Iterable
+from types import FunctionType
 from typing import TypeVar
 
 import torch
 
 from tensorscope.errors import UsageError
 from tensorscope.torch_compat.patches import running
-from tensorscope.tracing.sites import is_users
+from tensorscope.tracing.sites import is_users, nested_code
 
 TensorT = TypeVar("TensorT")
 
@@ -24,8 +24,8 @@ def tap(name: str, tensor: TensorT) -> TensorT:
     if torch.compiler.is_dynamo_compiling():
         return tensor
     tracer = running.tracer
-    if tracer is None and running.watcher is not None:
-        return running.watcher.tap(name, tensor)  # type: ignore[no-any-return]
+    if tracer is None and running.loop is not None:
+        return running.loop.tap(name, tensor)  # type: ignore[no-any-return]
     if tracer is None or tracer.paused:
         return tensor
     return tracer.tap(name, tensor)  # type: ignore[arg-type, return-value]
@@ -61,16 +61,9 @@ def _strings_near_taps(kind: type) -> set[str] | None:
         if (inner := inspect.unwrap(function)) is not function:
             functions.append(inner)
         if is_users(function.__code__.co_filename):
-            for code in _with_nested(function.__code__):
+            for code in nested_code(function.__code__):
                 used = [function.__globals__.get(name) for name in code.co_names]
                 taps |= "tap" in code.co_names or any(member is tap for member in used)
                 strings.update(x for x in code.co_consts if isinstance(x, str) and len(x) < 100)
                 functions += used
     return strings if taps else None
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)

@@ -118,7 +118,10 @@ class ModuleCall:
 
     def stack(self) -> list[ModuleCall]:
         """The calls that were open, from the outermost to this one."""
-        return [*self.parent.stack(), self] if self.parent else [self]
+        calls = [self]
+        while (parent := calls[-1].parent) is not None:
+            calls.append(parent)
+        return calls[::-1]
 
 
 @dataclass(slots=True, eq=False)
@@ -160,17 +163,31 @@ class Step:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
 
+GapKind = Literal[
+    "interrupted",
+    "stopped",
+    "truncated",
+    "crashed",
+    "skipped",
+    "unreadable",
+    "uncalled",
+    "missing",
+    "no-gradients",
+]
+
+
 @dataclass(frozen=True, slots=True)
 class Gap:
     """A part of a run that was not checked. It changes the verdict, where a note would not.
 
     Attributes:
-        kind: How the run ended early ("interrupted", "stopped" or "truncated"), or what became of
-            a check ("crashed" or "skipped").
+        kind: How the run ended early ("interrupted", "stopped" or "truncated"), what became of a
+            check ("crashed", "skipped" or "unreadable"), or what there was none of: a call of the
+            model ("uncalled"), a rank's file ("missing") or an optimizer step ("no-gradients").
         text: A sentence that says what was left out, and why.
     """
 
-    kind: Literal["interrupted", "stopped", "truncated", "crashed", "skipped"]
+    kind: GapKind
     text: str
 
 

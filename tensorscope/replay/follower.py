@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from tensorscope.errors import Refused
 from tensorscope.hooks.edits import Edits
 from tensorscope.record.steps import Record, Step, Value
 from tensorscope.replay.tape import Segment
-from tensorscope.replay.verifier import Diverged, difference
+from tensorscope.replay.verifier import NOT_DETERMINISTIC, difference, statistics_difference
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.observer import Arguments, PointObserver, Stopped
 from tensorscope.tracing.ops import FUSED, identify
@@ -26,9 +27,9 @@ class Follower(PointObserver):
         edits: Edits,
         segments: Sequence[Segment],
         goal: Step | None,
-        unfused: bool,
+        grad: bool,
     ) -> None:
-        """With `unfused`, a layer that ran as one fused step may now show its ops."""
+        """With `grad`, gradients are on, so a layer that ran fused may now show its ops."""
         self._original, self._edits, self._goal = original, edits, goal
         self._last_use = {value: segment for segment in segments for value in segment.needs}
         self._taken: dict[Value, torch.Tensor] = {}
@@ -36,8 +37,15 @@ class Follower(PointObserver):
         self._clock = 0  # the original number of the next step
         self._numbers: list[int] = []  # the original number of each replayed step
         self._over = False
-        self.strict = not (unfused and any(step.op in FUSED for step in original.steps))
+        self.strict = not (grad and any(step.op in FUSED for step in original.steps))
+        self.other_kernels = grad and not all(x.snapshot.modes.grad for x in segments)
+        self._verified = _steps_to_verify(original, segments, goal) if self.strict else set()
+        self.divergence: object = None  # if it has diverged, something that tells how
         self.goal_tensors: list[torch.Tensor] = []
+
+    @property
+    def compares_statistics(self) -> bool:
+        return bool(self._verified)
 
     @property
     def position(self) -> int:
@@ -93,6 +101,11 @@ class Follower(PointObserver):
         original = self._original.steps[self._clock]
         if how := difference(original, step):
             self._diverge(how)
+        if original.index in self._verified:
+            for before, now in zip(original.outputs, step.outputs, strict=True):
+                what = f"step {original.index} ({original.op})"
+                if how := statistics_difference(what, before, now.stats, self.other_kernels):
+                    self._diverge(how, now.stats)
         self._numbers.append(self._clock)
         self._clock += 1
         return original
@@ -123,9 +136,27 @@ class Follower(PointObserver):
                 self._over = True
                 raise Stopped
 
-    def _diverge(self, how: str) -> None:
-        self._over = True
-        raise Diverged(f"The model does not repeat: on replay {how}.")
+    def _diverge(self, how: str, evidence: object = None) -> None:
+        self._over, self.divergence = True, (how, repr(evidence))
+        raise Refused(f"{NOT_DETERMINISTIC}: on replay {how}. Keep the value with a hook instead.")
+
+
+def _steps_to_verify(original: Record, segments: Sequence[Segment], goal: Step | None) -> set[int]:
+    """The steps with statistics that the result depends on. One alone would not do: behind a mask
+    or an `argmax`, very different values have the same statistics."""
+    steps = original.steps
+    if goal is not None:
+        pending = [goal.index]
+    else:
+        ends = (min(x.steps.stop, len(steps)) - 1 for x in segments if x.start < len(steps))
+        pending = [*ends, *(x.step for x in original.results if x.step is not None)]
+    found = {index for index in pending if index >= 0}
+    pending = list(found)
+    while pending:
+        new = set(steps[pending.pop()].sources) - found
+        found |= new
+        pending += new
+    return {index for index in found if any(x.stats for x in steps[index].outputs)}
 
 
 def ran_unfused(original: Record, clock: int, path: str) -> bool:

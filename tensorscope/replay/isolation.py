@@ -1,38 +1,311 @@
-"""Runs a model for Tensorscope's own purposes, leaving it as it was found."""
+"""Runs the user's model for Tensorscope's own purposes, and leaves everything as it was found."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Literal, NoReturn, Self
 
 import torch
 
-from tensorscope.replay.snapshot import ModuleState, Safe
-from tensorscope.replay.verifier import Undoer
-from tensorscope.torch_compat.global_state import RngState
-from tensorscope.torch_compat.nesting import mapped
-from tensorscope.torch_compat.process_groups import no_collectives
-from tensorscope.tracing.dataflow import describe
-from tensorscope.tracing.observer import Arguments
+from tensorscope.errors import Refused, ReplayError
+from tensorscope.record.steps import ModuleCall, Record
+from tensorscope.replay.containers import restore, swap
+from tensorscope.replay.object_kinds import Kind
+from tensorscope.replay.saved_tensors import Saved
+from tensorscope.replay.snapshot import COPY_LIMIT, CallSnapshot
+from tensorscope.replay.state import FOR_A_RERUN, Resource, State
+from tensorscope.replay.writes import WriteLog
+from tensorscope.torch_compat import cuda, internals, process_groups
+from tensorscope.torch_compat.global_state import Modes, RngState
+from tensorscope.torch_compat.nesting import Arguments
+from tensorscope.torch_compat.undo import ExitThrough, UndoStack
+from tensorscope.tracing.module_names import Names, root_module
+from tensorscope.tracing.observer import Observer
+from tensorscope.tracing.ops import identify
+from tensorscope.tracing.statistics import Meter
+from tensorscope.tracing.tracer import Tracer, active_tracer
+
+# Why the model runs: the user asked for new runs, as of a probe; for an old one again, as for a
+# value; or for neither, and a display, a watch or a finding wants it.
+Purpose = Literal["experiment", "replay", "unasked"]
+
+_FORBIDDEN = {
+    "experiment": (),
+    "replay": (Kind.ITERATOR,),
+    "unasked": (Kind.ITERATOR, Kind.CHANNEL),
+}
 
 
-@contextmanager
-def rehearsal(root: torch.nn.Module | None) -> Iterator[Undoer]:
-    """Trace with the observer that this yields. Buffers, attributes and the RNG are put back."""
-    state, safe = ModuleState(), Safe()
-    if root is not None:
-        state.include(root, lambda buffer: safe.save(describe(buffer), buffer))
-    with ExitStack() as undo:
-        undo.enter_context(no_collectives(state.members()))
-        undo.callback(RngState.now().restore)
-        undo.enter_context(state.borrowed())
-        yield Undoer(undo)
+class Isolation(WriteLog):
+    """Inside its `with` block the model may run, and when that ends nothing has changed.
 
+    It is an observer: give it to every tracer of the block, so that it can protect each module as
+    it is met. No collective starts. What cannot be put back is swapped for a stand-in that refuses
+    to be used, as far as the purpose demands.
 
-def copy_args(arguments: Arguments, clone: bool = False) -> Arguments:
-    """The same tensors in fresh containers, so that a KV cache of the user's does not grow.
-
-    With `clone`, for several runs in one rehearsal, the tensors are fresh too.
+    Attributes:
+        undo: Closes with the block. Patches and modes that have to last as long go here.
     """
-    twin = functools.cache(torch.clone) if clone else lambda tensor: tensor
-    copies: Arguments = mapped(arguments, torch.Tensor, twin, copy_all=True)
-    return copies
+
+    def __init__(self, purpose: Purpose = "experiment") -> None:
+        self.undo = UndoStack()
+        super().__init__(self.undo)
+        self.purpose = purpose
+        self._forbidden = _FORBIDDEN[purpose]
+        self._tensors: list[torch.Tensor] = []  # found, and not yet dealt with
+        reach = replace(FOR_A_RERUN, code=purpose == "unasked")
+        self._state = State(reach, functools.partial(_collect, self._tensors))
+        self._room_for_backups = COPY_LIMIT
+
+    def __enter__(self) -> Self:
+        self.undo.callback(self._translate_refusal)
+        self.undo.callback(RngState.now().restore)
+        self.undo.callback(Modes.now().set_flags)
+        process_groups.stop_collectives(self.undo)
+        cuda.wait()
+        self.undo.callback(cuda.wait)  # it may have stopped on a stream of the model's own
+        return self
+
+    __exit__ = ExitThrough(lambda self: self.undo)
+
+    @property
+    def met(self) -> list[object]:
+        """The modules, written tensors and generators so far, for a later block to `protect`."""
+        return [*self._state.modules, *self.written, *self.generators]
+
+    def protect(self, *roots: object) -> None:
+        """Whatever these lead to will be put back, even if no traced op changes it."""
+        self._protect(roots, backs_up=True)
+
+    def restore(
+        self,
+        snapshot: CallSnapshot,
+        made: Mapping[Any, torch.Tensor] | None = None,
+        differentiable: bool = False,
+    ) -> Arguments:
+        """Put the model and the generators as the snapshot has them, and return fresh arguments.
+
+        Args:
+            snapshot: Of the call that is about to be made again, in its modes.
+            made: The tensors that earlier calls of a replay gave, by their slots' `source`.
+            differentiable: Whether the floating-point inputs are to require gradients.
+        """
+        made = made or {}
+        with internals.no_torch_function():
+            tensors = snapshot.tensors(made, differentiable)
+            self._apply(snapshot, tensors)
+            return snapshot.arguments(made, tensors)
+
+    def protect_modules(self, snapshot: CallSnapshot) -> None:
+        """For running the snapshot's modules with no tracer. As far as can be, they are as then."""
+        self.protect(*snapshot.modules)
+        with internals.no_torch_function(), suppress(ReplayError):
+            self._apply(snapshot, snapshot.tensors(dict.fromkeys(x.source for x in snapshot.slots)))  # type: ignore[arg-type]
+
+    def hide_gradients(self) -> None:
+        """With no tracer to see it coming, a backward pass would add to them in place."""
+        for parameter in self._state.parameters:
+            if parameter.is_leaf:
+                parameter.grad = None
+
+    def before_call(
+        self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
+    ) -> Arguments:
+        if target not in self._state:
+            self._protect([target], backs_up=True)
+        if call.parent is not None and not call.parent.kind:  # a function may hand on a KV cache
+            self._protect([*arguments[0], *arguments[1].values()], backs_up=False)
+        return arguments
+
+    def _apply(self, snapshot: CallSnapshot, tensors: Mapping[Saved, torch.Tensor]) -> None:
+        self.ignore(tensor for saved, tensor in tensors.items() if saved.is_copy)
+        if (state := snapshot.state) is not None:
+            self._protect([snapshot.target, *state.modules], backs_up=False)
+            # The snapshot may have containers that the model has let go of since.
+            held = [container for container, _ in (*state.saved, *state.lengths)]
+            self._protect(held, backs_up=False, as_containers=True)
+        snapshot.apply(tensors)
+        if state is not None:
+            self._forbid([*self._state.resources, *state.resources])
+
+    def _protect(
+        self, roots: Iterable[object], backs_up: bool, as_containers: bool = False
+    ) -> None:
+        state, undo = self._state, self.undo
+        parts = state.modules, state.saved, state.empty, state.parameters, state.resources
+        known = [len(part) for part in parts]
+        with internals.no_torch_function():
+            (state.include_containers if as_containers else state.include)(*roots)
+            modules, saved, empty, parameters, resources = (
+                part[count:] for part, count in zip(parts, known, strict=True)
+            )
+            tensors = self._tensors.copy()
+            self._tensors.clear()
+            process_groups.require_standalone(modules)
+            if saved or empty:
+                undo.callback(_restore_containers, saved, empty)
+            self._protect_parameters(parameters)
+            self.watch(tensors)
+            # A custom kernel or compiled code writes to its buffers unseen.
+            for tensor in tensors if backs_up else ():
+                if (
+                    not tensor.is_nested
+                    and (size := tensor.numel() * tensor.element_size()) <= self._room_for_backups
+                ):
+                    self._room_for_backups -= size
+                    self.back_up(tensor)
+        process_groups.bypass_ddp(modules, undo)
+        self._forbid(resources)
+
+    def _protect_parameters(self, parameters: Sequence[torch.Tensor]) -> None:
+        before = [(x, x.grad, x.requires_grad) for x in parameters if x.is_leaf]
+        if before:
+            self.undo.callback(_restore_parameters, before, internals.next_hook_id())
+            self.watch(gradient for _, gradient, _ in before if gradient is not None)
+
+    def _forbid(self, resources: Iterable[Resource]) -> None:
+        for container, key, member, kind in resources:
+            if kind in self._forbidden and container is not None:
+                swap(container, key, member, _Forbidden(member, key))
+
+    def _translate_refusal(self) -> None:
+        if isinstance(self.undo.error, Refused):
+            raise ReplayError(str(self.undo.error)) from None
+
+
+class IsolatedRun:
+    """An `Isolation` with a tracer. `isolated_run` makes one.
+
+    Attributes:
+        tracer: It records every traced call of the block, and nothing between them.
+    """
+
+    def __init__(self, isolation: Isolation, tracer: Tracer) -> None:
+        """The tracer has the isolation as its first observer."""
+        self.isolation, self.tracer = isolation, tracer
+
+    @property
+    def record(self) -> Record:
+        return self.tracer.record
+
+    def __enter__(self) -> Self:
+        self.isolation.__enter__()
+        self.isolation.undo.callback(self.tracer.flow.forget)
+        return self
+
+    __exit__ = ExitThrough(lambda self: self.isolation.undo)
+
+    def call(
+        self,
+        snapshot: CallSnapshot,
+        made: Mapping[Any, torch.Tensor] | None = None,
+        *,
+        modes: Modes | None = None,
+        differentiable: bool = False,
+        traced: bool = True,
+    ) -> Any:
+        """Make the snapshot's call, and return or raise what it does.
+
+        The model stays as the call left it until the block ends, for a backward pass to follow.
+
+        Args:
+            snapshot: What to call, and from which state.
+            made: The tensors that earlier calls of a replay gave, by their slots' `source`.
+            modes: The grad and autocast modes, in place of the snapshot's.
+            differentiable: Whether the floating-point inputs are to require gradients.
+            traced: Without, torch is not patched and compiled code runs as compiled. Only the
+                modules that the snapshot has, or that this block has met, are then protected.
+        """
+        tracer, target = self.tracer, snapshot.target
+        with UndoStack() as undo:
+            cuda.use_stream(snapshot.stream, undo)
+            (modes or snapshot.modes).enter(undo)
+            if self.isolation.purpose != "experiment":  # the user has seen them once
+                silence_warnings(undo)
+            if not traced:
+                self.isolation.protect(target, *snapshot.modules)
+            args, kwargs = self.isolation.restore(snapshot, made, differentiable)
+            if not traced:
+                self.isolation.hide_gradients()
+                return target(*args, **kwargs)
+            if active_tracer() is not tracer:
+                tracer.start(undo, sys._getframe())
+            undo.callback(setattr, tracer, "paused", True)
+            tracer.paused = snapshot.state is None
+            if snapshot.state is not None:
+                return tracer.run(target, args, kwargs)
+            return tracer.run_op(identify(target), target, (args, kwargs), sys._getframe())
+
+
+def isolated_run(
+    observers: Sequence[Observer] = (),
+    *,
+    names: Names | Callable[..., Any] | None = None,
+    meter: Meter | None = None,
+    purpose: Purpose = "experiment",
+) -> IsolatedRun:
+    """A `with` block in which snapshots can be called, after which nothing has changed.
+
+    Args:
+        observers: They take part in each traced call.
+        names: The paths of the modules, or the model whose own paths are to be used.
+        meter: Measures each step's statistics, if given.
+        purpose: Why the model runs, which decides what may not be touched.
+
+    >>> with isolated_run(observers, names=model) as run:
+    ...     output = run.call(CallSnapshot.take(model, args, kwargs))
+    """
+    known = names if isinstance(names, Names) else Names(root_module(names))
+    isolation = Isolation(purpose)
+    return IsolatedRun(isolation, Tracer(known, meter, [isolation, *observers]))
+
+
+def silence_warnings(undo: UndoStack) -> None:
+    undo.callback(setattr, warnings, "filters", warnings.filters)
+    warnings.filters = [("ignore", None, Warning, None, 0)]
+
+
+class _Forbidden:
+    """Stands where an iterator or a file was. Any use of it ends the run."""
+
+    def __init__(self, member: object, key: object) -> None:
+        name = f" `{key}`" if isinstance(key, str) else ""
+        self._reason = (
+            f"The model uses the {type(member).__name__}{name}, which cannot be put back as it "
+            "was, so it was not run again."
+        )
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise Refused(self._reason)
+
+    __getattr__ = __call__ = __iter__ = __next__ = __enter__ = __exit__ = _refuse
+
+
+def _collect(found: list[torch.Tensor], tensor: torch.Tensor, is_buffer: bool) -> torch.Tensor:
+    found.append(tensor)
+    return tensor
+
+
+def _restore_containers(saved: Sequence[tuple[Any, Any]], empty: Sequence[Any]) -> None:
+    with internals.no_torch_function():
+        for container, held in saved:
+            restore(container, held)
+    for container in filter(None, empty):
+        container.clear()
+
+
+def _restore_parameters(
+    before: Sequence[tuple[torch.Tensor, torch.Tensor | None, bool]], first_hook_id: int
+) -> None:
+    with internals.no_torch_function():
+        for parameter, gradient, requires_grad in before:
+            if parameter.grad is not gradient:
+                parameter.grad = gradient
+            if parameter.requires_grad != requires_grad:
+                parameter.requires_grad = requires_grad
+            for hooks in internals.tensor_hooks(parameter):
+                for key in [key for key in hooks if key >= first_hook_id]:
+                    del hooks[key]

@@ -1,43 +1,29 @@
 """Runs a trace, or the part that one step needs, again."""
 
 import bisect
-import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-import torch
+from typing import Any, Self
 
 from tensorscope.errors import ReplayError, TensorscopeError
-from tensorscope.record.steps import Opaque, Record, Step, Value
-from tensorscope.replay.attributes import undone
+from tensorscope.record.exceptions import message_of
+from tensorscope.record.steps import Record, Step
 from tensorscope.replay.follower import Follower
-from tensorscope.replay.tape import Segment, Slot, Tape
-from tensorscope.replay.verifier import Diverged, Undoer, check_repeats
-from tensorscope.torch_compat import cuda
-from tensorscope.torch_compat.global_state import RngState
-from tensorscope.torch_compat.nesting import main_tensors, mapped
-from tensorscope.torch_compat.process_groups import no_collectives
-from tensorscope.tracing.module_names import Names, joined
-from tensorscope.tracing.observer import Arguments, Observer, Stopped
-from tensorscope.tracing.ops import identify
+from tensorscope.replay.isolation import Purpose, isolated_run
+from tensorscope.replay.tape import Segment, Tape
+from tensorscope.replay.verifier import NOT_DETERMINISTIC, check_repeats
+from tensorscope.torch_compat.nesting import Arguments, main_tensors
+from tensorscope.torch_compat.patches import inline_reentrant_checkpoints
+from tensorscope.torch_compat.undo import ExitThrough
+from tensorscope.tracing.module_names import Names
+from tensorscope.tracing.observer import Observer, Stopped
 from tensorscope.tracing.statistics import Meter, statistics
-from tensorscope.tracing.tracer import Tracer
-
-
-@dataclass
-class Replay:
-    """What a finished replay gave."""
-
-    record: Record
-    follower: Follower
-    output: Any = None  # of the last segment
 
 
 @dataclass(frozen=True)
 class Replayer:
+    """What it takes to run a finished or paused run again."""
+
     record: Record
     tape: Tape
     names: Names
@@ -45,10 +31,8 @@ class Replayer:
     def value(self, index: int) -> Any:
         """The output of a step: a tensor, or a tuple if it had several."""
         step = self.record.steps[index]
-        with self.replaying([self._segment_of(step)], goal=step) as replay:
+        with self.replaying([self._segment_of(step)], step, purpose="replay") as replay:
             tensors = replay.follower.goal_tensors
-        for value, tensor in zip(step.outputs, tensors, strict=True):
-            check_repeats(f"step {index} ({step.op})", value.repeatable, statistics(tensor))
         return tensors[0] if len(tensors) == 1 else tuple(tensors)
 
     def first_call(self) -> tuple[Callable[..., Any], Arguments]:
@@ -56,9 +40,9 @@ class Replayer:
         segment = next((x for x in self.tape.segments if x.call is not None), None)
         if segment is None or segment.needs:
             raise ReplayError("This run did not begin with a call of the model.")
-        return segment.target, self._arguments(segment, {}, grad=False)
+        snapshot = segment.snapshot
+        return snapshot.target, snapshot.arguments({}, snapshot.tensors({}))
 
-    @contextmanager
     def replaying(
         self,
         wanted: Iterable[Segment],
@@ -66,102 +50,31 @@ class Replayer:
         observers: Sequence[Observer] = (),
         stats: bool = False,
         grad: bool = False,
-    ) -> Iterator[Replay]:
-        """Replay these segments and those that they depend on. The block sees the result, and
-        when it ends the model and the random generators are as they were."""
-        segments = self._with_needs(wanted)
-        follower = Follower(self.record, self.tape.edits, segments, goal, unfused=grad)
-        with ExitStack() as undo:
-            undo.enter_context(
-                no_collectives(y for x in segments if x.state for y in x.state.members())
-            )
-            undo.callback(RngState.now().restore)
-            meter = Meter(defer=False) if stats else None
-            tracer = Tracer(self.names, meter, [Undoer(undo), *observers, follower])
-            tracer.record.opened = self.record.opened
-            replay = Replay(tracer.record, follower)
-            cuda.wait()
-            try:
-                with warnings.catch_warnings(action="ignore"):  # the user has seen them once
-                    tracer.start(sys._getframe())
-                    for segment in segments:
-                        replay.output = None
-                        with cuda.on_stream(segment.stream):
-                            replay.output = self._repeat(tracer, segment, follower, grad)
-            except Stopped:
-                pass
-            except Diverged as divergence:
-                raise ReplayError(str(divergence)) from None
-            finally:
-                tracer.stop()
-                tracer.flow.forget()
-                cuda.wait()  # it may have stopped on a stream of the model's own
-            yield replay
+        purpose: Purpose = "unasked",
+    ) -> "Replay":
+        """A `with` block that begins by replaying these segments and those that they depend on.
 
-    def _repeat(self, tracer: Tracer, segment: Segment, follower: Follower, grad: bool) -> Any:
-        modes = replace(segment.modes, grad=True, inference=False) if grad else segment.modes
-        tracer.paused, output = True, None
-        self._check_unchanged(segment)
-        borrowed = segment.state.borrowed() if segment.state else nullcontext()
-        with modes.entered(), undone(segment.changes), borrowed:
-            args, kwargs = self._arguments(segment, follower.begin(segment), grad)
-            if segment.rng:
-                segment.rng.restore()
-            try:
-                if segment.call is None:
-                    tracer.run_op(
-                        identify(segment.target), segment.target, (args, kwargs), sys._getframe()
-                    )
-                else:
-                    tracer.paused = False
-                    output = tracer.run(segment.target, args, kwargs)
-            except TensorscopeError:
-                raise
-            except Exception as error:
-                if not (segment.call or self.record.steps[segment.start]).failed:
-                    reason = f"the replay raised {type(error).__name__}: {error}"
-                    raise ReplayError(f"The model does not repeat: {reason}") from error
-            finally:
-                tracer.paused = True
-        follower.end()
-        if follower.strict:
-            for result, tensor in zip(segment.results, main_tensors(output), strict=False):
-                check_repeats("the output", result.stats, statistics(tensor))
-        return output
+        Args:
+            wanted: Segments of the tape.
+            goal: A step whose outputs to take. The replay stops there if it can.
+            observers: They take part in the replay.
+            stats: Whether its steps get statistics even if the run's had none.
+            grad: Whether gradients are on, whatever they were in the run.
+            purpose: "replay" if the user has asked for it.
 
-    def _check_unchanged(self, segment: Segment) -> None:
-        if changed := segment.state and segment.state.changed_parameter():
-            name = joined(self.names.of(changed[0]).path, changed[1])
-            raise ReplayError(
-                f"The model has changed since the run began: {name} was written to or replaced. "
-                "Run it again, or keep the value with a hook."
-            )
+        Raises:
+            ReplayError: On entering, if the replay would not be, or has not been, the same.
+        """
+        return Replay(self, self._with_needs(wanted), goal, observers, stats, grad, purpose)
 
-    def _arguments(
-        self, segment: Segment, tensors: dict[Value, torch.Tensor], grad: bool
-    ) -> Arguments:
-        # With nothing to train, the gradient is that of the inputs: those that ask, else all.
-        differentiable = grad and segment.state is not None and not segment.state.trains
-        differentiable &= not any(saved.requires_grad for saved in segment.saved.values())
-        tensors |= {value: saved.restored(differentiable) for value, saved in segment.saved.items()}
-        if segment.call is not None:
-            if segment.arguments is None:
-                raise ReplayError("The model's arguments could not be copied for a replay.")
-            arguments: Arguments = mapped(
-                segment.arguments, Slot, lambda slot: tensors[slot.value], copy_all=True
-            )
-            return arguments
-        step = self.record.steps[segment.start]
-        if step.op in ("backward", "grad"):
-            raise _refusal(step, "depends on a backward pass")
-
-        def fill(argument: Value | Opaque) -> torch.Tensor:
-            if isinstance(argument, Opaque):
-                raise _refusal(step, f"took a {argument.kind}, which was not kept")
-            return tensors[argument]
-
-        args, kwargs = mapped((step.args, step.kwargs), (Value, Opaque), fill, objects=False)
-        return args, kwargs
+    def require_same_weights(self, segments: Iterable[Segment]) -> None:
+        """Refuse if the weights have changed since these calls ended."""
+        for segment in segments:
+            if how := segment.snapshot.changed_weights(self.names):
+                raise ReplayError(
+                    f"The model has changed since the run: {how}. Run it again, or keep the value "
+                    "with a hook."
+                )
 
     def _with_needs(self, wanted: Iterable[Segment]) -> list[Segment]:
         needed, pending = set(), list(wanted)
@@ -177,8 +90,83 @@ class Replayer:
         return segments[bisect.bisect_right(segments, step.index, key=lambda x: x.start) - 1]
 
 
-def _refusal(step: Step, reason: str) -> ReplayError:
-    return ReplayError(
-        f"Step {step.index} ({step.op}) ran outside the model and {reason}, so it cannot be "
-        f"replayed. Keep values with a hook, as in scope.hook(':{step.op}')."
-    )
+class Replay:
+    """A verified replay. Inside its block the model is as the replay left it.
+
+    Attributes:
+        output: Of the last segment.
+    """
+
+    def __init__(
+        self,
+        replayer: Replayer,
+        segments: Sequence[Segment],
+        goal: Step | None,
+        observers: Sequence[Observer],
+        stats: bool,
+        grad: bool,
+        purpose: Purpose,
+    ) -> None:
+        original = replayer.record
+        self.follower = Follower(original, replayer.tape.edits, segments, goal, grad)
+        self.output: Any = None
+        self._replayer, self._segments, self._grad = replayer, segments, grad
+        meter = Meter(defer=False) if stats or self.follower.compares_statistics else None
+        everyone = [*observers, self.follower]
+        self.run = isolated_run(everyone, names=replayer.names, meter=meter, purpose=purpose)
+        self.record = self.run.record
+        self.record.opened = original.opened
+
+    def __enter__(self) -> Self:
+        self.run.__enter__()
+        undo = self.run.isolation.undo
+        try:
+            self._replayer.require_same_weights(self._segments)
+            if self._grad:
+                inline_reentrant_checkpoints(undo)
+            for segment in self._segments:
+                self.output = None
+                self.output = self._repeat(segment)
+        except Stopped:
+            pass
+        except BaseException as error:
+            undo.close(error)
+            raise
+        return self
+
+    __exit__ = ExitThrough(lambda self: self.run.isolation.undo)
+
+    def _repeat(self, segment: Segment) -> Any:
+        snapshot, follower, output = segment.snapshot, self.follower, None
+        self._require_weights_of_the_start(segment)
+        modes = replace(snapshot.modes, grad=True, inference=False) if self._grad else None
+        # With nothing to train, the gradient is that of the inputs: those that ask, else all.
+        inputs = (slot.saved for slot in snapshot.slots if slot.saved is not None)
+        trains = any(x.requires_grad for x in snapshot.parameters)
+        trains = trains or any(x.requires_grad for x in inputs)
+        differentiable = self._grad and segment.call is not None and not trains
+        try:
+            made = follower.begin(segment)
+            output = self.run.call(snapshot, made, modes=modes, differentiable=differentiable)
+        except TensorscopeError:
+            raise
+        except Exception as error:
+            if not (segment.call or self._replayer.record.steps[segment.start]).failed:
+                reason = f"the replay raised {type(error).__name__}: {message_of(error)}"
+                raise ReplayError(f"{NOT_DETERMINISTIC}: {reason}") from error
+        follower.end()
+        if follower.strict:
+            for result, tensor in zip(segment.results, main_tensors(output), strict=False):
+                check_repeats("the output", result, statistics(tensor), follower.other_kernels)
+        return output
+
+    def _require_weights_of_the_start(self, segment: Segment) -> None:
+        """A call may write to its weights and leave them as they matter, as when it masks them.
+        Only the statistics of its steps can show that."""
+        for before, after in zip(segment.weights_before, segment.snapshot.weights, strict=False):
+            is_counted = before.first_written(after) is not None
+            if is_counted or not (self.follower.compares_statistics or before.matches(after)):
+                raise ReplayError(
+                    "The model has changed since the run began: the call itself wrote to its "
+                    "weights. Keep the value with a hook."
+                )

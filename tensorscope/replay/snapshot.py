@@ -1,134 +1,240 @@
-"""What a call started from: its arguments, and the buffers and modes of its modules."""
+"""All that one call started from, so that it can be made again."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from tensorscope.errors import ReplayError
-from tensorscope.record.steps import Value
-from tensorscope.replay.attributes import Attributes
+from tensorscope.replay.containers import restore, truncate
+from tensorscope.replay.saved_tensors import SMALL, Saved
+from tensorscope.replay.state import AT_A_CALL, State, TupleOf
+from tensorscope.replay.weights import WeightsChecksum
+from tensorscope.torch_compat.cuda import current_stream
+from tensorscope.torch_compat.global_state import Modes, RngState
 from tensorscope.torch_compat.internals import (
+    MODULE_HOOKS,
+    next_hook_id,
     no_torch_function,
-    own_buffers,
-    own_children,
-    own_parameters,
     unobserved,
-    version,
 )
-from tensorscope.tracing.statistics import without_repeats
+from tensorscope.torch_compat.nesting import Arguments, mapped
+from tensorscope.tracing.module_names import Names, joined
 
-COPY_LIMIT = 256 << 20  # per trace; tensors beyond it are only watched for changes
-
-
-class Saved:
-    """A tensor from outside the trace: a copy of it, or the tensor itself and its version."""
-
-    def __init__(self, tensor: torch.Tensor, label: str, copy: bool) -> None:
-        self._label = label
-        self._version = version(tensor)
-        self._layout: tuple[torch.Size, tuple[int, ...]] | None = None
-        self.requires_grad, self._is_leaf = tensor.requires_grad, tensor.is_leaf
-        self._tensor = tensor
-        if copy:
-            self._tensor = without_repeats(tensor.detach()).clone()
-            self._layout = (tensor.shape, tensor.stride())
-
-    def restored(self, differentiable: bool = False) -> torch.Tensor:
-        """The tensor as it was, with the same strides: a `view` may depend on them."""
-        if self._layout is None:
-            if version(self._tensor) != self._version:
-                raise ReplayError(f"{self._label} has changed since the run. Run it again.")
-            return self._tensor
-        tensor = self._tensor.new_empty_strided(*self._layout)
-        without_repeats(tensor).copy_(self._tensor)
-        if self.requires_grad or (differentiable and tensor.is_floating_point()):
-            tensor.requires_grad_()
-        # The model may write to its input, which autograd allows on anything but a leaf.
-        return (
-            tensor
-            if self._is_leaf and tensor.requires_grad == self.requires_grad
-            else tensor.clone()
-        )
+COPY_LIMIT = 256 << 20  # bytes for one store; tensors beyond it are only watched for changes
 
 
-class Safe:
-    """Saves each value once, and copies no more than `COPY_LIMIT` in all."""
+@dataclass(eq=False, slots=True)
+class Slot:
+    """Stands for a tensor among the arguments.
+
+    Attributes:
+        source: Names the tensor of an earlier call that a replay is to pass, if there is one.
+        saved: Its value, for where there is none or the replay has not made it.
+    """
+
+    source: Hashable | None
+    saved: Saved | None
+
+
+class TensorStore:
+    """Decides how a snapshot holds its tensors. This one copies each once, up to a limit."""
 
     def __init__(self) -> None:
-        self._saved: dict[Value, Saved] = {}
-        self._room = COPY_LIMIT
+        self.room = COPY_LIMIT
+        self._saved: dict[Hashable, Saved] = {}
 
-    def save(self, value: Value, tensor: torch.Tensor) -> Saved:
-        if value not in self._saved:
-            label = f"The {value.origin or 'tensor'} {value.name}".rstrip()
-            with no_torch_function(), unobserved():
-                size = tensor.numel() * tensor.element_size()
-                plain = type(tensor) is torch.Tensor and value.stride is not None
-                copy = plain and not tensor.is_quantized and size <= self._room
-                try:
-                    self._saved[value] = Saved(tensor, label, copy)
-                    self._room -= size * copy
-                except RuntimeError:  # no memory for a copy is no reason to fail the model
-                    self._saved[value] = Saved(tensor, label, copy=False)
-        return self._saved[value]
+    def argument(self, tensor: torch.Tensor) -> Slot:
+        return Slot(None, self.save(tensor, tensor, "An input", copy=True))
+
+    def member(self, tensor: torch.Tensor, is_buffer: bool) -> Saved:
+        """For a tensor in a module or an object."""
+        return self.save(tensor, tensor, "A tensor of the model", is_buffer)
+
+    def save(self, key: Hashable, tensor: torch.Tensor, label: str, copy: bool) -> Saved:
+        """Without `copy`, only a small tensor is copied."""
+        if (saved := self._saved.get(key)) is None:
+            saved = self._saved[key] = Saved(tensor, label)
+            if copy or saved.size <= SMALL:
+                self.copy(saved)
+        return saved
+
+    def copy(self, saved: Saved) -> None:
+        if not saved.is_copy and saved.size <= self.room and saved.copy():
+            self.room -= saved.size
 
 
-class ModuleState:
-    """The modes, buffers and parameter versions of the modules that one call uses."""
+class CallSnapshot:
+    """The modes, random state, arguments, buffers and attributes that one call started from.
 
-    def __init__(self) -> None:
-        self.modules: dict[int, tuple[nn.Module, bool | None]] = {}
-        self.buffers: list[tuple[nn.Module, str, Saved]] = []
-        self._parameters: list[tuple[nn.Module, str, nn.Parameter, int]] = []
+    The weights are not copied. Their checksums tell whether they are still the same.
 
-    def include(self, module: nn.Module, save: Callable[[torch.Tensor], Saved]) -> None:
-        """Add a module and all below it."""
-        self.modules[id(module)] = (module, getattr(module, "training", None))
-        for key, parameter in own_parameters(module).items():
-            if parameter is not None:
-                self._parameters.append((module, key, parameter, version(parameter)))
-        for key, buffer in own_buffers(module).items():
-            if buffer is not None:
-                self.buffers.append((module, key, save(buffer)))
-        for child in own_children(module).values():
-            if child is not None and id(child) not in self.modules:
-                self.include(child, save)
+    Attributes:
+        slots: One for each tensor among the arguments.
+        state: What the target leads to; None for a lone op.
+        obstacle: Why the call cannot be made again, if it cannot.
+    """
 
-    def members(self) -> list[nn.Module]:
-        return [module for module, _ in self.modules.values()]
+    def __init__(self, target: Callable[..., Any], rng: RngState | None) -> None:
+        self.target, self.rng = target, rng
+        self.modes, self.stream = Modes.now(), current_stream()
+        self.slots: list[Slot] = []
+        self.state: State | None = None
+        self.obstacle = ""
+        self.weights: list[WeightsChecksum] = []
+        self._arguments: Any = None
+        self._hook_ids = range(next_hook_id(), 0)  # of the hooks that the call itself registers
+
+    @classmethod
+    def take(
+        cls,
+        target: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        store: TensorStore | None = None,
+        rng: RngState | None = None,
+    ) -> Self:
+        """The snapshot of a call that is about to be made. It never raises.
+
+        Args:
+            target: A module or a function.
+            args: The call's positional arguments.
+            kwargs: Its keyword arguments.
+            store: Holds the tensors. Snapshots that share one share their copies.
+            rng: The random state, if the caller has it already.
+        """
+        snapshot, store = cls(target, rng or RngState.now()), store or TensorStore()
+        snapshot.hold_arguments((args, dict(kwargs)), store)
+        snapshot.state = State(AT_A_CALL, store.member)
+        snapshot.include(target, *(snapshot._arguments or ()))
+        return snapshot
 
     @property
-    def trains(self) -> bool:
-        return any(parameter.requires_grad for _, _, parameter, _ in self._parameters)
+    def modules(self) -> list[nn.Module]:
+        return self.state.modules if self.state else []
 
-    def changed_parameter(self) -> tuple[nn.Module, str] | None:
-        for module, key, parameter, count in self._parameters:
-            if getattr(module, key, None) is not parameter or version(parameter) != count:
-                return module, key
-        return None
+    @property
+    def parameters(self) -> list[torch.Tensor]:
+        return self.state.parameters if self.state else []
 
-    @contextmanager
-    def borrowed(self) -> Iterator[None]:
-        """Put the modules as they were for a while, and undo what a forward then does to them.
+    def hold_arguments(
+        self, arguments: Arguments, store: TensorStore, objects: bool = True
+    ) -> None:
+        """An object that refuses to be copied costs the replay, never the run."""
+        slots: dict[int, Slot] = {}
 
-        Buffers are swapped for copies, not overwritten, so a pending backward is not disturbed.
+        def slot(tensor: torch.Tensor) -> Slot:
+            if id(tensor) not in slots:  # attention treats `query is key` specially
+                slots[id(tensor)] = store.argument(tensor)
+            return slots[id(tensor)]
+
+        try:
+            with no_torch_function(), unobserved():
+                listed = list(arguments[0]), arguments[1]
+                self._arguments = mapped(listed, torch.Tensor, slot, objects, copy_all=True)
+            self.slots = list(slots.values())
+        except Exception:
+            self.obstacle = "The call's arguments could not be copied for a replay."
+
+    def include(self, *roots: object) -> None:
+        """Add a module that the call is about to use for the first time."""
+        try:
+            with no_torch_function(), unobserved():
+                if self.state is not None:
+                    self.state.include(*roots)
+        except Exception as error:
+            self.obstacle = f"The model's state could not be copied ({type(error).__name__})."
+
+    def add_checksums(self) -> None:
+        """For the parameters that have been included since the last time."""
+        if new := self.parameters[sum(len(x.parameters) for x in self.weights) :]:
+            self.weights.append(WeightsChecksum(new))
+
+    def seal(self) -> None:
+        """The call has ended."""
+        self._hook_ids = range(self._hook_ids.start, next_hook_id())
+        if self.state is not None:
+            self.state.seal()
+
+    def changed_weights(self, names: Names) -> str:
+        """What has become of the weights since their checksums, if anything has."""
+        for module, members, held in self.state.structure if self.state else ():
+            now = dict(members.items())
+            for key in (key for key, member in held.items() if now.get(key) is not member):
+                return f"{joined(names.of(module).path, key)} was replaced"
+        for checksum in self.weights:
+            if (parameter := checksum.first_written()) is not None:
+                return f"{names.locate(parameter, ())[1] or 'a parameter'} was written to"
+        if not all(x.matches(WeightsChecksum(x.parameters)) for x in self.weights):
+            return "its weights were written to, as by a fused optimizer or through `.data`"
+        return ""
+
+    def tensors(
+        self, made: Mapping[Any, torch.Tensor], differentiable: bool = False
+    ) -> dict[Saved, torch.Tensor]:
+        """Fresh copies of the inputs and of the state's tensors, which may share their memory.
+
+        Args:
+            made: The tensors that earlier calls of the replay gave, by their slots' `source`.
+            differentiable: Whether the floating-point inputs are to require gradients.
         """
-        with ExitStack() as undo:
-            attributes = Attributes()
-            undo.callback(attributes.restore)
-            for module, training in self.modules.values():
-                attributes.include(module)
-                if training is not None and training != module.training:
-                    undo.callback(setattr, module, "training", module.training)
-                    module.training = training
-            copies: dict[Saved, torch.Tensor] = {}
-            for module, key, saved in self.buffers:
-                buffers = own_buffers(module)
-                if key in buffers:
-                    undo.callback(buffers.__setitem__, key, buffers[key])
-                    if saved not in copies:
-                        copies[saved] = saved.restored()
-                    buffers[key] = copies[saved]
-            yield
+        if self.obstacle:
+            raise ReplayError(self.obstacle)
+        missing = [slot.saved for slot in self.slots if slot.source not in made]
+        inputs = [saved for saved in missing if saved is not None]
+        if len(inputs) < len(missing):
+            raise ReplayError("An earlier call returned fewer tensors than it had in the run.")
+        members: list[Saved] = []
+        for _, held in self.state.saved if self.state else ():
+            _filled(held, members.append)
+        return Saved.all_restored([*inputs, *members], inputs if differentiable else ())
+
+    def arguments(
+        self, made: Mapping[Any, torch.Tensor], tensors: Mapping[Any, torch.Tensor]
+    ) -> Arguments:
+        """The arguments in fresh containers, so that a KV cache of the user's does not grow."""
+
+        def fill(slot: Slot) -> torch.Tensor:
+            return made[slot.source] if slot.source in made else tensors[slot.saved]
+
+        args, kwargs = mapped(self._arguments, Slot, fill, copy_all=True)
+        return tuple(args), kwargs
+
+    def apply(self, tensors: Mapping[Saved, torch.Tensor]) -> None:
+        """Write the state into the user's objects. Only an `Isolation` may, as it can undo that.
+
+        Tensors are swapped for copies, not overwritten, so a pending backward is not disturbed.
+        """
+        if self.state is not None:
+            for container, held in self.state.saved:
+                restore(container, _filled(held, tensors.__getitem__))
+            for container, length in self.state.lengths:
+                truncate(container, length)
+            self._remove_own_hooks()
+        if self.rng is not None:
+            self.rng.restore()
+
+    def _remove_own_hooks(self) -> None:
+        """Many models install hooks on their first call, and set a flag that says so. Taking back
+        the flag alone would have them installed twice."""
+        for module in self.modules if self._hook_ids else ():
+            for hooks in filter(None, map(vars(module).get, MODULE_HOOKS)):
+                for key in [key for key in hooks if key in self._hook_ids]:
+                    del hooks[key]
+
+
+def _filled(held: Any, fill: Callable[[Saved], Any]) -> Any:
+    """A container's saved contents, with `fill` applied to the tensors in it."""
+
+    def member(item: Any) -> Any:
+        if type(item) is TupleOf:
+            return getattr(item.kind, "_make", item.kind)([member(x) for x in item.members])
+        return fill(item) if type(item) is Saved else item
+
+    members = held.values() if type(held) is dict else held if type(held) is list else ()
+    if {Saved, TupleOf}.isdisjoint(map(type, members)):
+        return held
+    filled = map(member, members)
+    return dict(zip(held, filled, strict=True)) if type(held) is dict else list(filled)

@@ -1,80 +1,73 @@
-"""Notes, during a run, what a replay will need.
+"""A run's snapshots, indexed by step.
 
 A run is a row of segments: its outermost calls and, in a `with` body, the ops between them. A
 segment's arguments name earlier steps where they can, and only tensors from outside are copied.
 So `generate` keeps no KV cache per token: a replay computes it again.
 """
 
-import contextlib
-import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from tensorscope.hooks.edits import Edits
-from tensorscope.record.steps import ModuleCall, Step, Value
-from tensorscope.replay.attributes import Attributes, Change
-from tensorscope.replay.snapshot import ModuleState, Safe, Saved
-from tensorscope.torch_compat.cuda import current_stream
-from tensorscope.torch_compat.global_state import Modes, RngState
-from tensorscope.torch_compat.internals import no_torch_function
-from tensorscope.torch_compat.nesting import main_tensors, mapped, tensors_in
-from tensorscope.tracing.module_names import root_module
-from tensorscope.tracing.observer import Arguments, Observer
-from tensorscope.tracing.ops import Op
+from tensorscope.record.steps import ModuleCall, Opaque, Step, Value
+from tensorscope.replay.saved_tensors import Saved
+from tensorscope.replay.snapshot import CallSnapshot, Slot, TensorStore
+from tensorscope.replay.weights import WeightsChecksum
+from tensorscope.torch_compat.global_state import RngState
+from tensorscope.torch_compat.internals import no_torch_function, storage_key, unobserved
+from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped
+from tensorscope.tracing.dataflow import Dataflow
+from tensorscope.tracing.observer import Observer
+from tensorscope.tracing.ops import Op, draws_random_numbers
 from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
-
-RANDOM_OPS = re.compile(
-    r"rand|bernoulli|multinomial|normal|uniform|dropout|poisson|exponential|gumbel"
-)
-
-
-@dataclass(frozen=True, slots=True)
-class Slot:
-    """Stands for a tensor in a segment's arguments."""
-
-    value: Value
 
 
 @dataclass(eq=False, slots=True)
 class Segment:
+    """One outermost call, or one op outside any.
+
+    Attributes:
+        call: None for a lone op.
+        results: The call's outputs, with statistics even if the steps have none.
+        weights_before: If the call may have written to its own weights, their checksums at its
+            start. The snapshot then has those at its end.
+    """
+
     start: int
-    target: Callable[..., Any]
-    modes: Modes
-    call: ModuleCall | None = None  # None for a lone op
-    arguments: Any = None  # with a `Slot` for each tensor; None if they could not be copied
-    needs: list[Value] = field(default_factory=list)  # outputs of earlier steps
-    saved: dict[Value, Saved] = field(default_factory=dict)  # tensors from outside
-    rng: RngState | None = None
-    state: ModuleState | None = None
-    changes: list[Change] = field(default_factory=list)  # by a model's first call, to its modules
-    results: list[Value] = field(default_factory=list)  # with statistics, even if steps have none
-    stream: torch.cuda.Stream | None = field(default_factory=current_stream)
+    snapshot: CallSnapshot
+    call: ModuleCall | None = None
+    results: list[Value] = field(default_factory=list)
+    weights_before: Sequence[WeightsChecksum] = ()
 
     @property
     def steps(self) -> range:
         stop = self.start + 1 if self.call is None else self.call.stop
         return range(self.start, sys.maxsize if stop is None else stop)
 
+    @property
+    def needs(self) -> list[Value]:
+        """The outputs of earlier steps that it takes."""
+        return [slot.source for slot in self.snapshot.slots if isinstance(slot.source, Value)]
+
 
 class Tape(Observer):
+    """Takes a snapshot at each segment of a run."""
+
     def __init__(self, edits: Edits, has_body: bool) -> None:
         """Only a `with` body has ops outside the calls."""
-        self._has_body = has_body
         self.segments: list[Segment] = []
         self.edits = edits
         self.meter = Meter()
         self.loss: Callable[[Any], torch.Tensor] | None = None  # of the latest `backward`
-        self._safe = Safe()
+        self._has_body = has_body
+        self._store: _StepStore | None = None
         self._rng: RngState | None = None
-        self._state = ModuleState()  # of the latest outermost call
-        self._lone: Segment | None = None
-        self._met: set[int] = set()
-        self._attributes = Attributes()  # of the modules that the running call is the first to use
+        self._running: Segment | None = None
 
     def listens(self, event: str) -> bool:
         return super().listens(event) and (self._has_body or event not in ("op_starts", "after_op"))
@@ -82,74 +75,130 @@ class Tape(Observer):
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         if step.call is not None or not tracer.record.complete:
             return
-        segment = Segment(step.index, step.func, Modes.now())
-        with no_torch_function():
-            for _, tensor in tensors_in(arguments, objects=False):
-                self._slot(tracer, segment, tensor)
-        if RANDOM_OPS.search(step.op):
-            segment.rng = self._rng = RngState.now(self._rng)
-        self._lone = segment
+        snapshot = CallSnapshot(
+            step.func, self._random_state() if draws_random_numbers(step.op) else None
+        )
+        opaque: list[Opaque] = []
+        mapped((step.args, step.kwargs), Opaque, opaque.append, objects=False)
+        if step.op in ("backward", "grad") or opaque:
+            why = f"took a {opaque[0].kind}, which was not kept" if opaque else _NEEDS_BACKWARD
+            snapshot.obstacle = (
+                f"Step {step.index} ({step.op}) ran outside the model and {why}, so it cannot be "
+                f"replayed. Keep values with a hook, as in scope.hook(':{step.op}')."
+            )
+        else:
+            snapshot.hold_arguments(arguments, self._store_for(tracer), objects=False)
+        self._running = Segment(step.index, snapshot)
+
+    def before_write(self, tracer: Tracer, tensors: Sequence[torch.Tensor]) -> None:
+        if self._store is not None and self._store.uncopied:
+            self._store.copy_before_write(tensors)
 
     def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
-        if step.call is None and self._lone is not None:
-            self.segments.append(self._lone)
-            self._lone = None
+        if step.call is None and self._running is not None:
+            self.segments.append(self._running)
+            self._running = None
         return result
 
     def op_failed(self, tracer: Tracer, step: Step, arguments: Arguments, error: Exception) -> None:
         self.after_op(tracer, step, arguments, None)
 
+    def before_outermost(
+        self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
+    ) -> None:
+        self._running = None
+        if tracer.record.complete:
+            store, rng = self._store_for(tracer), self._random_state()
+            self._running = Segment(
+                call.start, CallSnapshot.take(target, *arguments, store, rng), call
+            )
+            self._running.snapshot.add_checksums()
+            self.segments.append(self._running)
+
     def before_call(
         self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
     ) -> Arguments:
-        if id(target) not in self._state.modules and tracer.record.complete:
-            module = root_module(target)
-            if module is not None:
-                self._state.include(module, lambda x: self._safe.save(tracer.flow.read(x), x))
-                if id(module) not in self._met:
-                    for key in self._state.modules.keys() - self._met:
-                        self._attributes.include(self._state.modules[key][0])
-                        self._met.add(key)
+        if self._running is not None and call.kind:
+            snapshot = self._running.snapshot
+            if snapshot.state is not None and target not in snapshot.state:
+                snapshot.include(target)
+                snapshot.add_checksums()
         return arguments
 
     def after_outermost(self, tracer: Tracer, call: ModuleCall, output: Any) -> None:
-        self._note_changes()
-        if tracer.meter is None and tracer.record.complete:
+        segment = self._end_call(tracer)
+        if segment is not None and tracer.meter is None:
             with no_torch_function():
                 for tensor in main_tensors(output):
                     result = Value(None, tensor.dtype, tensor.device, None)
                     self.meter.measure(result, tensor)
-                    self.segments[-1].results.append(result)
+                    segment.results.append(result)
 
     def outermost_failed(self, tracer: Tracer, call: ModuleCall, error: Exception) -> None:
-        self._note_changes()
+        self._end_call(tracer)
 
-    def before_outermost(
-        self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
-    ) -> None:
-        if not tracer.record.complete:
-            return
-        self._state = ModuleState()
+    def close(self) -> None:
+        """The run has ended, perhaps in the middle of a call."""
+        if self._running is not None:
+            self._running.snapshot.seal()
+        self._running = self._store = None
+        self.meter.fetch()
+
+    def _end_call(self, tracer: Tracer) -> Segment | None:
+        segment, self._running = self._running, None
+        if segment is not None:
+            snapshot = segment.snapshot
+            snapshot.seal()
+            if tracer.flow.was_written(snapshot.parameters) or any(
+                x.first_written() is not None for x in snapshot.weights
+            ):
+                segment.weights_before = snapshot.weights
+                snapshot.weights = [WeightsChecksum(x.parameters) for x in snapshot.weights]
+        return segment
+
+    def _random_state(self) -> RngState:
         self._rng = RngState.now(self._rng)
-        segment = Segment(call.start, target, Modes.now(), call)
-        segment.rng, segment.state = self._rng, self._state
-        self.segments.append(segment)
-        # An object that refuses to be copied costs the replay, never the run.
-        with no_torch_function(), contextlib.suppress(Exception):
-            segment.arguments = mapped(
-                arguments, torch.Tensor, lambda x: self._slot(tracer, segment, x), copy_all=True
-            )
+        return self._rng
 
-    def _note_changes(self) -> None:
-        """Later calls are left out: their old attributes would keep a call's tensors each."""
-        attributes, self._attributes = self._attributes, Attributes()
-        if made := attributes.changes():
-            self.segments[-1].changes = made
+    def _store_for(self, tracer: Tracer) -> "_StepStore":
+        self._store = self._store or _StepStore(tracer.flow)
+        return self._store
 
-    def _slot(self, tracer: Tracer, segment: Segment, tensor: torch.Tensor) -> Slot:
-        value = tracer.flow.read(tensor)
-        if value.position is None:
-            segment.saved[value] = self._safe.save(value, tensor)
-        else:
-            segment.needs.append(value)
-        return Slot(value)
+
+_NEEDS_BACKWARD = "depends on a backward pass"
+
+
+class _StepStore(TensorStore):
+    """Saves each value of a run once, and none that an earlier step can make again."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        super().__init__()
+        self.uncopied: dict[int, set[Saved]] = {}  # by storage
+        self._flow = flow
+
+    def argument(self, tensor: torch.Tensor) -> Slot:
+        value = self._flow.read(tensor)
+        if value.position is not None:
+            return Slot(value, None)
+        return Slot(None, self.save(value, tensor, _label(value), copy=True))
+
+    def member(self, tensor: torch.Tensor, is_buffer: bool) -> Saved:
+        value = self._flow.read(tensor)
+        # A cache that grows by `cat` is a new tensor at each call, and would never be freed.
+        is_activation = value.position is not None and not is_buffer
+        saved = self.save(value, tensor, _label(value), copy=is_buffer or is_activation)
+        if is_activation and not saved.is_copy and saved.size > self.room:
+            saved.drop()
+        elif not saved.is_copy:
+            self.uncopied.setdefault(storage_key(tensor), set()).add(saved)
+        return saved
+
+    def copy_before_write(self, tensors: Sequence[torch.Tensor]) -> None:
+        with no_torch_function(), unobserved():
+            for tensor in tensors:
+                for saved in self.uncopied.pop(storage_key(tensor), ()):
+                    self.copy(saved)
+
+
+def _label(value: Value) -> str:
+    return f"The {value.origin or 'tensor'} {value.name}".rstrip()

@@ -1,6 +1,5 @@
 """Explains an error that happened with no tracer running."""
 
-import traceback
 from types import FrameType
 
 import torch
@@ -8,11 +7,13 @@ from torch import nn
 
 from tensorscope.errors import HookError, UsageError
 from tensorscope.loading.sources import Loaded
-from tensorscope.replay.isolation import copy_args, rehearsal
+from tensorscope.record.exceptions import exception_chain, message_of, traceback_entries
+from tensorscope.replay.isolation import Isolation
+from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.session.recording import Recording
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
-from tensorscope.torch_compat.internals import MODULE_CALL
+from tensorscope.torch_compat.internals import module_call_in
 from tensorscope.torch_compat.nesting import tensors_in
 from tensorscope.tracing.observer import Arguments
 from tensorscope.tracing.sites import invoker, is_users
@@ -24,19 +25,16 @@ def rerun_crashed_call(error: BaseException) -> Run:
     """Trace the outermost module call in the error's traceback once more."""
     if isinstance(error, HookError):
         raise UsageError(f"The last error came from a callback, not from the model. {error}")
-    error, caller, call = _crashed_call(error)
-    if "self" not in call.f_locals:  # a trace drops the variables of the error that it keeps
-        raise UsageError("The last error came from an earlier trace. Its findings explain it.")
-    module, arguments = call.f_locals["self"], (call.f_locals["args"], call.f_locals["kwargs"])
+    error, caller, module, arguments = _crashed_call(error)
     # The grad mode is gone. Without gradients takes less memory, but some errors need them.
     inference = any(tensor.is_inference() for _, tensor in tensors_in(arguments))
     with torch.inference_mode() if inference else torch.no_grad():
         run = _rerun(module, arguments, caller)
-    if repr(run.error) == repr(error):
+    if _is_same(run.error, error):
         return run
     with torch.enable_grad():
         with_gradients = _rerun(module, arguments, caller)
-    if repr(with_gradients.error) == repr(error):
+    if _is_same(with_gradients.error, error):
         return with_gradients
     run.record.note(
         f"The rerun did not raise the same error ({type(error).__name__}). It may depend on "
@@ -45,29 +43,36 @@ def rerun_crashed_call(error: BaseException) -> Run:
     return run
 
 
-def _crashed_call(error: BaseException) -> tuple[BaseException, FrameType, FrameType]:
-    """The error that left a module, the user's frame above the module's call, and that call's."""
-    links = [error]
-    for link in links:
-        frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
+def _crashed_call(error: BaseException) -> tuple[BaseException, FrameType, nn.Module, Arguments]:
+    """The error that left a module, the user's frame above the module's call, and that call."""
+    for link in exception_chain(error):
+        frames = [entry.tb_frame for entry in traceback_entries(link)]
         for depth, frame in enumerate(frames):
-            if frame.f_code is MODULE_CALL:
+            if call := module_call_in(frame):
+                module, args, kwargs = call
+                if module is None:  # a trace drops the variables of the error that it keeps
+                    raise UsageError(
+                        "The last error came from an earlier trace. Its findings explain it."
+                    )
                 users = (x for x in reversed(frames[:depth]) if is_users(x.f_code.co_filename))
-                return link, next(users, frame), frame
-        if (earlier := link.__cause__ or link.__context__) and earlier not in links:
-            links.append(earlier)
+                return link, next(users, frame), module, (args, kwargs)
     raise UsageError(
         f"The last error ({type(error).__name__}) did not come from inside a module call. {_ADVICE}"
     )
+
+
+def _is_same(ours: BaseException | None, theirs: BaseException) -> bool:
+    return ours is not None and (type(ours), message_of(ours)) == (type(theirs), message_of(theirs))
 
 
 def _rerun(module: nn.Module, arguments: Arguments, caller: FrameType) -> Run:
     name = getattr(module, "original_name", type(module).__name__)
     # A model made only of torch's modules has no line of the user's but the one that called it.
     from_callers_line = invoker(caller)
-    with rehearsal(module) as undoer:
-        recording = Recording(Setup(Loaded(module, name)), [undoer])
-        from_callers_line(recording.call, (module, *copy_args(arguments)), {})
+    with Isolation() as isolation:
+        recording = Recording(Setup(Loaded(module, name)), [isolation])
+        copies = isolation.restore(CallSnapshot.take(module, *arguments))
+        from_callers_line(recording.call, (module, *copies), {})
     recording.tracer.record.note(
         f"This is a rerun of the {name} call that crashed, on the arguments that it had."
     )

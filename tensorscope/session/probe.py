@@ -6,7 +6,8 @@ from tensorscope.checks.probing.experiments import run_experiments
 from tensorscope.checks.probing.fingerprints import Fingerprints
 from tensorscope.checks.probing.trials import Trial, TrialRunner
 from tensorscope.record.steps import Gap
-from tensorscope.replay.isolation import copy_args, rehearsal
+from tensorscope.replay.isolation import Isolation
+from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.session.recording import Recording
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
@@ -28,9 +29,9 @@ def probe(
         The first run, with the experiments' findings.
     """
     model, root, prints = setup.loaded.model, setup.loaded.root, Fingerprints()
-    with rehearsal(root) as undoer:
-        recording = Recording(replace(setup, hooks=[]), [undoer, prints])
-        run = recording.call(model, *copy_args(arguments, clone=True))
+    with Isolation() as isolation:
+        recording = Recording(replace(setup, hooks=[]), [isolation, prints])
+        run = recording.call(model, *isolation.restore(CallSnapshot.take(model, *arguments)))
         base = Trial.of(prints, run.output)
     if run.error is not None or not run.record.complete:
         text = "The probe made no experiment, since the first run was not recorded to its end."

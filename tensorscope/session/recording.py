@@ -2,23 +2,25 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any
 
 from tensorscope.checks.crashes.explain import explain
 from tensorscope.checks.diagnosis import Diagnosis
 from tensorscope.checks.expectations import Inspector
+from tensorscope.checks.guard import guarded
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
-from tensorscope.errors import UsageError, warn
+from tensorscope.errors import Refused, UsageError, warn
 from tensorscope.hooks.edits import Edits
 from tensorscope.hooks.kept import Budget, KeptTensors
 from tensorscope.hooks.runner import HookRunner
 from tensorscope.record.notation import bytes_text, counted
-from tensorscope.record.steps import NOWHERE, Gap
+from tensorscope.record.steps import NOWHERE, Gap, GapKind
 from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.tape import Tape
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
+from tensorscope.torch_compat.undo import ExitThrough, UndoStack
 from tensorscope.tracing.cuda_memory import CudaMemoryObserver
 from tensorscope.tracing.failure import hide_tracer_frames, read_failure, release_frames
 from tensorscope.tracing.module_names import Names
@@ -41,7 +43,7 @@ class Recording:
         """`has_body` is for use in a `with` statement, as opposed to `call`."""
         self._setup = setup
         self._expects_model = expects_model
-        self.caller = NOWHERE
+        self.caller, self.undo = NOWHERE, UndoStack()
         self._budget = Budget(setup.budget)
         edits, tensors, names = (
             Edits(self._budget),
@@ -90,50 +92,52 @@ class Recording:
         self.run.error = error
 
     def start(self, frame: FrameType) -> None:
-        """Begin tracing what `frame` goes on to run."""
+        """Begin tracing what `frame` goes on to run, until `undo` closes."""
         if self.caller is not NOWHERE:
             raise UsageError("A recording can be entered once. Call scope.record() again.")
         self.caller = users_site(frame)
-        try:
-            self.tracer.start(frame)
-        except BaseException:
-            self.tracer.stop()
-            raise
+        self.undo.callback_once(self._complain)
+        self.undo.callback(self._finish)
+        self.undo.callback_once(self._explain)
+        self.undo.callback(self.hooks.close)
+        self.tracer.start(self.undo, frame)
 
     def __enter__(self) -> Run:
         self.start(sys._getframe(1))
         return self.run
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
-        try:
-            self.tracer.stop()
-        finally:
-            self.hooks.close()
-        self._tape.meter.fetch()
-        record = self.tracer.record
-        self._setup.seen.update(self.hooks.taps, (call.path for call in record.calls))
-        self.diagnosis.observed += self._inspector.findings
+    __exit__ = ExitThrough(lambda self: self.undo)
+
+    def _explain(self) -> None:
+        error, record = self.undo.error, self.tracer.record
         if isinstance(error, Exception) and self.hooks.error is None:
             failure = read_failure(error, self.tracer, self.caller)
-            crash = explain(failure, record, self.tracer.flow)
-            self.diagnosis.crash = self._setup.loaded.explained(crash, record)
+            self.diagnosis.crash = explain(failure, record, self.tracer.flow)
+            with guarded(record, "The explanation by the model's file"):
+                self.diagnosis.crash = self._setup.loaded.explained(self.diagnosis.crash, record)
+
+    def _finish(self) -> None:
+        error, record = self.undo.error, self.tracer.record
+        self._tape.close()
         self.tracer.flow.forget()
+        self._setup.seen.update(self.hooks.taps, (call.path for call in record.calls))
+        self.diagnosis.observed = list(self._inspector.findings)
         if error is not None:
             hide_tracer_frames(error)
-        models_error = None if self.hooks.error else error
-        if isinstance(error, Stopped):
+        if isinstance(error, Stopped | Refused):
             record.add_gap(Gap("stopped", "The run was stopped before its end."))
-            models_error = None
+        elif self.hooks.error is not None and error is not None:
+            record.add_gap(Gap("stopped", "A callback failed, which ended the run."))
         elif not isinstance(error, Exception | None):
             record.add_gap(Gap("interrupted", f"A {type(error).__name__} ended the run."))
-        self.run.finish(self._outputs.take(), models_error, returned=error is None)
-        if self.hooks.error not in (None, error) and isinstance(error, Exception | None):
-            raise self.hooks.error  # the model caught it, or failed because of it
+        if not self.run.finished:
+            is_ours = self.hooks.error is not None or isinstance(error, Stopped | Refused)
+            self.run.finish(self._outputs.take(), None if is_ours else error, error is None)
+
+    def _complain(self) -> None:
+        error, ours = self.undo.error, self.hooks.error
+        if ours is not None and ours is not error and isinstance(error, Exception | None):
+            raise ours  # the model caught it, or failed because of it
         if self._budget.refused:
             self._tell(
                 f"{counted(self._budget.refused, 'tensor')} did not fit in the budget of "
@@ -150,18 +154,20 @@ class Recording:
         ):
             if self._expects_model and (loaded.model is loaded.root or not self._tape.segments):
                 advice = " It is a copy of your model: call scope.model." if loaded.is_copy else ""
-                self._tell(f"scope.model was never called in this run.{advice}")
+                self._tell(f"scope.model was never called in this run.{advice}", "uncalled")
             return
         for hook in self._setup.hooks:
             if hook not in self.hooks.fired:
                 reason = hook.target.why_silent(record, self.hooks.taps)
-                self._tell(f"The hook {str(hook.target.selector)!r} {reason}")
+                text = f"The hook {str(hook.target.selector)!r} {reason}"
+                self._tell(text, None if hook.expectation is None else "skipped")
             elif hook.on == "grad" and hook not in self.hooks.awaiting:
                 record.note(
                     f"The tensors of the hook {str(hook.target.selector)!r} do not require "
                     "gradients. trace.backward() replays the run with them."
                 )
 
-    def _tell(self, message: str) -> None:
-        self.tracer.record.note(message)
+    def _tell(self, message: str, gap: GapKind | None = None) -> None:
+        record = self.tracer.record
+        record.add_gap(Gap(gap, message)) if gap else record.note(message)
         warn(message)

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from tensorscope.checks.gradients import differentiate
+from tensorscope.checks.gradients import gradients_of
 from tensorscope.errors import UsageError, warn
 from tensorscope.record.gradients import Gradients
 from tensorscope.record.notation import counted
+from tensorscope.replay.backward import differentiate
 from tensorscope.session.run import Run
 
 
@@ -39,9 +40,9 @@ def add_gradients(run: Run, loss: Callable[[Any], torch.Tensor] | None) -> None:
         raise UsageError("`loss` is a function of the output, as in lambda out: out.sum().")
     hooks.sides = ["grad"]
     try:
-        gradients = differentiate(replayer, run.output, loss, [hooks])
+        found = differentiate(replayer, run.output, loss, [hooks])
     finally:
         hooks.close()
-    if gradients is None:
+    if found is None:
         warn("No output of the model can be differentiated, so there are no gradients.")
-    run.diagnosis.gradients = gradients or Gradients()
+    run.diagnosis.gradients = gradients_of(*found, replayer) if found else Gradients()

@@ -2,8 +2,6 @@
 
 import bisect
 import time
-import warnings
-from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
@@ -12,12 +10,13 @@ from tqdm.auto import tqdm
 from tensorscope.checks.crashes.explain import explain
 from tensorscope.checks.gradients import gradients_of
 from tensorscope.errors import ReplayError
+from tensorscope.record.exceptions import exception_chain
 from tensorscope.record.file.contents import Contents, Provenance
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.gradients import Gradients
 from tensorscope.record.notation import number_text, shortened
-from tensorscope.record.steps import NOWHERE, Record
-from tensorscope.replay.verifier import Undoer
+from tensorscope.record.steps import NOWHERE, Gap, Record
+from tensorscope.replay.isolation import IsolatedRun, Isolation, silence_warnings
 from tensorscope.session.recording import Recording
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
@@ -39,11 +38,11 @@ _RECEIVED = Cause(
 _ASK_THE_OTHERS = "Open the directory that the ranks saved in, which names the one at fault."
 _NOT_REPEATED = (
     "The replay did not show the fault. It may come from the loop's own code between the calls, "
-    "from state that the replay does not have, or from kernels that do not repeat."
+    "from state that the replay does not have, or from kernels that are not deterministic."
 )
 
 
-def retrace(setup: Setup, watcher: Watcher, incident: Incident) -> Run:
+def replay_iteration(setup: Setup, watcher: Watcher, incident: Incident) -> Run:
     """The first suspect whose replay shows the fault. Failing that, whatever was seen."""
     # Callbacks have seen this batch. Only those that change values are needed again.
     hooks = [x for x in setup.hooks if x.callback is None or x in watcher.hooks.replacing]
@@ -88,21 +87,21 @@ def retrace(setup: Setup, watcher: Watcher, incident: Incident) -> Run:
 def _replayed(setup: Setup, watcher: Watcher, incident: Incident, goal: Entry | None) -> Run:
     if goal is None:
         raise ReplayError("Its inputs were not kept.")
-    with ExitStack() as undo, warnings.catch_warnings(action="ignore"):
-        log_replay, seeds = LogReplay(goal, undo), []
-        observers = [log_replay, Undoer(undo)]
-        recording = Recording(setup, observers, True, expects_model=False)
+    log_replay, seeds = LogReplay(goal), []
+    with Isolation("unasked") as isolation:
+        silence_warnings(isolation.undo)
+        recording = Recording(setup, [isolation, log_replay], True, expects_model=False)
         run, replayer = recording.run, recording.diagnosis.replayer
         watcher.modules.extended(replayer.names)
         try:
             with recording:
                 recording.caller = goal.site
-                seeds = log_replay.run(recording.tracer)
+                seeds = log_replay.run(IsolatedRun(isolation, recording.tracer))
         except Exception as error:
-            if not any(type(error) is type(x) for x in _with_causes(incident.error)):
+            if type(error) not in map(type, exception_chain(incident.error, explicit=True)):
                 raise
-        if seeds and incident.kind != "loss" and goal.recipe is not None:
-            with goal.recipe.modes.entered():
+        if seeds and incident.kind != "loss" and goal.snapshot is not None:
+            with goal.snapshot.modes.entered():
                 result = run_backward(
                     [(x, torch.ones_like(x) if y is None else y) for x, y in seeds]
                 )
@@ -132,7 +131,8 @@ def _add_what_was_seen(
     record, observed = run.record, run.diagnosis.observed
     if obstacle:
         kept = " Its module calls are in trace.modules." * bool(record.calls and not record.steps)
-        record.note(f"Iteration {incident.iteration} was not replayed in full. {obstacle}{kept}")
+        text = f"Iteration {incident.iteration} was not replayed in full. {obstacle}{kept}"
+        record.add_gap(Gap("skipped", text))
     elif incident.goals and incident.error is None and first_fault.stage != "received":
         record.note(_NOT_REPEATED)
     if first_fault.finding is not None:
@@ -163,11 +163,3 @@ def _explained(error: Exception, watcher: Watcher) -> list[Finding]:
     """From the traceback alone."""
     idle = Tracer(watcher.modules.names, None)
     return explain(read_failure(error, idle, NOWHERE), Record(), idle.flow)
-
-
-def _with_causes(error: BaseException | None) -> list[BaseException]:
-    links = [error] if error is not None else []
-    for link in links:
-        if link.__cause__ is not None and link.__cause__ not in links:
-            links.append(link.__cause__)
-    return links

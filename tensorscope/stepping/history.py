@@ -67,8 +67,6 @@ class History:
             if versions.get(name, count) != count:
                 return f"step {step.index} ({step.op}) read {name}, which has been written to since"
         for before, now in zip(original.outputs, step.outputs, strict=True):
-            if how := statistics_difference(
-                f"step {step.index} ({step.op})", before.repeatable, now.stats
-            ):
+            if how := statistics_difference(f"step {step.index} ({step.op})", before, now.stats):
                 return how
         return ""

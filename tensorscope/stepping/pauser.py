@@ -13,7 +13,7 @@ from tensorscope.errors import HookError, ReplayError, TensorscopeError
 from tensorscope.hooks.edits import Edits
 from tensorscope.hooks.runner import HookRunner
 from tensorscope.record.steps import ModuleCall, Step
-from tensorscope.replay.verifier import live_operands
+from tensorscope.replay.verifier import NOT_DETERMINISTIC, live_operands
 from tensorscope.stepping import events
 from tensorscope.stepping.breakpoints import Trap
 from tensorscope.stepping.events import Event, Goal
@@ -144,7 +144,7 @@ class Pauser(Observer):
                 complaint = error
         reached = order.goal(event) or (traps and order.obeys_traps) or self._is_urgent()
         if reached or complaint or (event.error and not order.is_replay):
-            frames = model_frames(sys._getframe(), self.run.tracer.calls.boundary)
+            frames = model_frames(sys._getframe(), self.run.tracer.boundary)
             is_fatal = event.error is not None and not will_be_caught(event.error, frames)
             if reached or complaint or is_fatal:
                 return self._wait(Pause(event, frame_to_show(frames), traps, complaint, is_fatal))
@@ -177,8 +177,7 @@ class Pauser(Observer):
             trap.forget_after(self.moment)
         self.run.tracer.record.note(f"This is not the run that you stepped through before: {how}.")
         return ReplayError(
-            f"The model has changed or does not repeat: on replay {how}. The debugger is now "
-            "there, in a different run."
+            f"{NOT_DETERMINISTIC}: on replay {how}. The debugger is now there, in a different run."
         )
 
 

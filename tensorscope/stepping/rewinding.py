@@ -6,57 +6,69 @@ other cells did meanwhile has to stay, so the pass's changes are noted turn by t
 """
 
 from collections.abc import Callable, Collection, Iterable
-from contextlib import ExitStack
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from torch import nn
+import torch
 
 from tensorscope.record.steps import ModuleCall
-from tensorscope.replay.attributes import Container, changes, containers_of, identical
-from tensorscope.replay.verifier import Undoer
-from tensorscope.torch_compat.internals import no_torch_function, unobserved, version
-from tensorscope.torch_compat.nesting import containers_in
-from tensorscope.tracing.module_names import root_module
-from tensorscope.tracing.observer import Arguments
+from tensorscope.replay.containers import Container, changes, contents, identical
+from tensorscope.replay.saved_tensors import SMALL
+from tensorscope.replay.state import FOR_A_RERUN, State
+from tensorscope.replay.writes import WriteLog
+from tensorscope.torch_compat.internals import no_torch_function, unobserved, versions
+from tensorscope.torch_compat.nesting import Arguments
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.tracer import Tracer
 
+_EMPTY: tuple[dict[Any, Any], list[Any]] = {}, []
+_AT_EACH_STEP = replace(FOR_A_RERUN, objects=2000, array_bytes=SMALL)
 
-class Rewinder(Undoer):
+
+class Rewinder(WriteLog):
+    """Notes what one pass changes, and can take that back."""
+
     def __init__(self, arguments: Arguments) -> None:
-        self._stack = ExitStack()
+        self._stack = UndoStack()
         super().__init__(self._stack)
-        self._seen: dict[int, nn.Module] = {}
-        self._containers: list[Container] = []
-        self._copies: list[Container] = []  # as the last hand-over left them
+        self._state = State(_AT_EACH_STEP, lambda tensor, is_buffer: tensor)
+        self._containers: list[Container] = []  # the lists and dicts
+        self._copies: list[Any] = []  # as the last hand-over left them
+        self._others: list[tuple[Container, Any]] = []  # generators, arrays and so on, likewise
         self._empty: list[Container] = []  # most are: torch's dicts of hooks
         self._views: list[Collection[Any]] = []  # of the members of each of the others, live
         self._members: list[Any] = []  # of all of them at that hand-over, in one row
         self._sizes: list[int] = []
+        self._trained: list[torch.Tensor] = []
+        self._gradients: list[torch.Tensor | None] = []  # of those, at that hand-over
         self._versions: list[int] = []  # of the written tensors, as the last turn left them
         self._others_wrote = False
-        self._watch(containers_in(arguments))
+        self._include(*arguments)
 
     def before_call(
         self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
     ) -> Arguments:
-        module = root_module(target)
-        if module is not None and id(module) not in self._seen:
-            for member in module.modules():
-                if id(member) not in self._seen:
-                    self._watch(containers_of(member))
-                self._seen[id(member)] = member
+        if target not in self._state:
+            self._include(target)
         return arguments
 
     def begin_turn(self) -> None:
         self._catch_up()
-        self._others_wrote |= self._versions != list(map(version, self.written))
+        self._others = [(container, contents(container)) for container, _ in self._others]
+        self._gradients = self._gradients_now()
+        self._others_wrote |= self._versions != versions(self.written)
 
     def end_turn(self) -> None:
-        self._versions = list(map(version, self.written))
-        for container, old in self._catch_up():
-            for change in changes(container, old):
-                self._stack.callback(change.undo)
+        self._versions = versions(self.written)
+        with no_torch_function():
+            for container, old in (*self._catch_up(), *self._others):
+                for change in changes(container, old):
+                    self._stack.callback(change.undo)
+        if not identical(now := self._gradients_now(), self._gradients):
+            for parameter, new, old in zip(self._trained, now, self._gradients, strict=True):
+                if new is not old:
+                    self._stack.callback(setattr, parameter, "grad", old)
 
     def rewind(self) -> bool:
         """Whether that overwrote what other cells had written to the same tensors."""
@@ -65,10 +77,28 @@ class Rewinder(Undoer):
             self._stack.close()
         return self._others_wrote
 
+    def _include(self, *roots: object) -> None:
+        state = self._state
+        with no_torch_function():
+            state.include(*roots)
+            self._watch([*(x for x, _ in state.saved if isinstance(x, list | dict)), *state.empty])
+            self._others += [x for x in state.saved if not isinstance(x[0], list | dict)]
+            trained = [x for x in state.parameters if x.is_leaf]
+            self._trained += trained
+            self._gradients += [x.grad for x in trained]
+        self.watch(x for x in self._gradients if x is not None)
+        state.saved, state.empty, state.parameters = [], [], []
+
+    def _gradients_now(self) -> list[torch.Tensor | None]:
+        with no_torch_function():
+            return [parameter.grad for parameter in self._trained]
+
     def _watch(self, containers: Iterable[Container]) -> None:
         for container in containers:
             self._containers.append(container)
-            self._copies.append(_copy(container))
+            self._copies.append(
+                contents(container) if container else _EMPTY[isinstance(container, list)]
+            )
             if not container:
                 self._empty.append(container)
                 continue
@@ -76,7 +106,7 @@ class Rewinder(Undoer):
             self._members += self._views[-1]
             self._sizes.append(len(self._views[-1]))
 
-    def _catch_up(self) -> Iterable[tuple[Container, Container]]:
+    def _catch_up(self) -> Iterable[tuple[Container, Any]]:
         """If anything has changed, each container with what it held before.
 
         This looks at every attribute of the model twice a step, so the usual case loops in C.
@@ -89,7 +119,3 @@ class Rewinder(Undoer):
         self._views, self._members, self._sizes = [], [], []
         self._watch(containers)
         return zip(containers, old, strict=True)
-
-
-def _copy(container: Container) -> Container:
-    return list(container) if isinstance(container, list) else dict(container)

@@ -1,14 +1,13 @@
 """What torch keeps per thread, carried over to the thread that runs the pass."""
 
 import contextvars
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from tensorscope.torch_compat import cuda, internals
 from tensorscope.torch_compat.global_state import Modes
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.tracer import Tracer
 
 
@@ -23,20 +22,18 @@ class Surroundings:
         self._saved_tensor_hooks = internals.saved_tensor_hooks()
         self._stream = cuda.current_stream()
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            torch.init_num_threads()  # another count would add in another order
-            stack.enter_context(self._modes.entered())
-            if self._saved_tensor_hooks:
-                hooks = torch.autograd.graph.saved_tensors_hooks(*self._saved_tensor_hooks)
-                stack.enter_context(hooks)
-            stack.enter_context(cuda.on_stream(self._stream))
-            stack.callback(internals.set_function_modes, [])
-            stack.callback(internals.set_dispatch_modes, [])
-            internals.set_function_modes(self._function_modes)
-            internals.set_dispatch_modes(self._dispatch_modes)
-            yield
+    def enter(self, undo: UndoStack) -> None:
+        torch.init_num_threads()  # another count would add in another order
+        self._modes.enter(undo)
+        if self._saved_tensor_hooks:
+            hooks = torch.autograd.graph.saved_tensors_hooks(*self._saved_tensor_hooks)
+            hooks.__enter__()
+            undo.callback_once(hooks.__exit__)
+        cuda.use_stream(self._stream, undo)
+        undo.callback(internals.set_function_modes, [])
+        undo.callback(internals.set_dispatch_modes, [])
+        internals.set_function_modes(self._function_modes)
+        internals.set_dispatch_modes(self._dispatch_modes)
 
 
 def output_routes() -> dict[contextvars.ContextVar[Any], Any]:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from tensorscope.stepping.surroundings import Surroundings, output_routes
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.global_state import RngState
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.observer import Stopped
 
 _GRACE = 1  # seconds for a stopped pass to come to an op, before it is stopped where it is
@@ -25,7 +26,7 @@ class Worker:
         self.finished = False
         self.interrupted = False  # the caller wants the turn back at the next chance
         self._seed = self._own = self._callers = seed
-        self._running = self._stopping = self._unwinding = False
+        self._has_thread = self._running = self._stopping = self._unwinding = False
         self._error: BaseException | None = None
         self._routes = output_routes()
         self._turn = threading.Condition()
@@ -35,7 +36,6 @@ class Worker:
             name="tensorscope-debugger",
             daemon=True,
         )
-        self._thread.start()
 
     @property
     def has_turn(self) -> bool:
@@ -48,6 +48,8 @@ class Worker:
     def advance(self) -> None:
         """Let the work run until it pauses or ends, and raise whatever it raised."""
         try:
+            if not (self._has_thread or self._stopping):
+                self._start_thread()
             with self._turn:
                 self._routes, self.interrupted = output_routes(), False
                 self._running = not self.finished
@@ -69,9 +71,10 @@ class Worker:
     def stop(self) -> None:
         with self._turn:
             self._stopping = self.interrupted = True
+            self.finished = self.finished or not self._has_thread
             self._running = not self.finished
             self._turn.notify_all()
-        if self.is_this_thread:  # the collector can run anywhere
+        if self.is_this_thread or not self._has_thread:  # the collector can run anywhere
             return
         self._thread.join(_GRACE)
         with self._turn:
@@ -91,16 +94,25 @@ class Worker:
             self._turn.notify_all()
         self._take_turn()
 
+    def _start_thread(self) -> None:
+        """A thread that comes up only after an interrupt finds itself stopped, and ends."""
+        try:
+            self._thread.start()
+            self._has_thread = True
+        except BaseException:
+            self.stop()
+            raise
+
     def _await_turn(self) -> None:
         with self._turn:
             while self._running:
                 self._turn.wait(0.1)  # on Windows, only a timed wait can be interrupted
-        if self.finished:
+        if self.finished and self._has_thread:
             self._thread.join()
 
     def _take_turn(self) -> None:
         with self._turn:
-            self._turn.wait_for(lambda: self._running)
+            self._turn.wait_for(lambda: self._running or self._stopping)
             self._unwinding = self._stopping
         for route, value in self._routes.items():
             route.set(value)
@@ -113,7 +125,8 @@ class Worker:
     def _main(self, work: Callable[[], None], surroundings: Surroundings) -> None:
         try:
             self._take_turn()
-            with surroundings.entered():
+            with UndoStack() as undo:
+                surroundings.enter(undo)
                 work()
         except Stopped:
             pass

@@ -1,9 +1,10 @@
 """What a run asks of CUDA itself. None of it starts CUDA, or touches a GPU that is not in use."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 
 import torch
+
+from tensorscope.torch_compat.undo import UndoStack
 
 
 def current_stream() -> torch.cuda.Stream | None:
@@ -11,18 +12,15 @@ def current_stream() -> torch.cuda.Stream | None:
     return torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
 
-@contextmanager
-def on_stream(stream: torch.cuda.Stream | None) -> Iterator[None]:
+def use_stream(stream: torch.cuda.Stream | None, undo: UndoStack) -> None:
     """Make a stream and its device current. Its work overlaps no other's at either end."""
-    if stream is None or stream == torch.cuda.current_stream():
-        yield
+    if stream is None or stream == (before := torch.cuda.current_stream()):
         return
-    with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-        wait()
-        try:
-            yield
-        finally:
-            wait()
+    undo.callback(torch.cuda.set_stream, before)
+    undo.callback(torch.cuda.set_stream, torch.cuda.current_stream(stream.device))
+    undo.callback(wait)
+    torch.cuda.set_stream(stream)
+    wait()
 
 
 def wait() -> None:

@@ -1,15 +1,14 @@
 """The state outside a model that decides what a call computes: modes and random generators."""
 
 import random
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import torch
 
-from tensorscope.torch_compat.internals import no_torch_function
+from tensorscope.torch_compat.internals import enter_inference_mode, no_torch_function
+from tensorscope.torch_compat.undo import ExitThrough, UndoStack
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,15 +25,36 @@ class Modes:
         )
         return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
 
-    @contextmanager
-    def entered(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.enter_context(torch.inference_mode(self.inference))
-            stack.enter_context(torch.set_grad_enabled(self.grad))
-            for kind, enabled, dtype in self.autocast:
-                if enabled or torch.is_autocast_enabled(kind):
-                    stack.enter_context(torch.autocast(kind, dtype, enabled))
-            yield
+    def enter(self, undo: UndoStack) -> None:
+        """Put this thread in these modes until the stack closes."""
+        before = Modes.now()
+        if not any(enabled for _, enabled, _ in before.autocast):
+            undo.callback(torch.clear_autocast_cache)  # the casts of the weights
+        undo.callback(before.set_flags)
+        if self.inference != before.inference:
+            enter_inference_mode(self.inference, undo)
+        self.set_flags()
+
+    def entered(self) -> "_InModes":
+        """For a `with` statement."""
+        return _InModes(self)
+
+    def set_flags(self) -> None:
+        with no_torch_function():
+            torch.set_grad_enabled(self.grad)
+        for kind, enabled, dtype in self.autocast:
+            torch.set_autocast_enabled(kind, enabled)
+            torch.set_autocast_dtype(kind, dtype)
+
+
+class _InModes:
+    def __init__(self, modes: Modes) -> None:
+        self._modes, self._undo = modes, UndoStack()
+
+    def __enter__(self) -> None:
+        self._modes.enter(self._undo)
+
+    __exit__ = ExitThrough(lambda self: self._undo)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +80,11 @@ class RngState:
         with no_torch_function():
             pairs = zip([self.cpu, *self.cuda], [other.cpu, *other.cuda], strict=False)
             same_in_torch = all(ours.equal(theirs) for ours, theirs in pairs)
-        return same_in_torch and self.python == other.python and _equal(self.numpy, other.numpy)
+        return (
+            same_in_torch
+            and self.python == other.python
+            and same_rng_state(self.numpy, other.numpy)
+        )
 
     def restore(self, current: Self | None = None) -> None:
         """Given the `current` state, it skips NumPy's generator if that is right: it is slow."""
@@ -71,14 +95,18 @@ class RngState:
             for generator in torch.cuda.default_generators:
                 generator.manual_seed(generator.initial_seed())
         random.setstate(self.python)
-        if current is None or not _equal(self.numpy, current.numpy):
+        if current is None or not same_rng_state(self.numpy, current.numpy):
             np.random.set_state(self.numpy)
 
 
-def _equal(ours: Any, theirs: Any) -> bool:
-    """For NumPy's states, which are dicts of numbers and arrays."""
+def same_rng_state(ours: Any, theirs: Any) -> bool:
+    """For the states of any generator. NumPy's are dicts of numbers and arrays."""
+    if isinstance(ours, torch.Tensor):
+        return ours.equal(theirs)
     if isinstance(ours, dict):
-        return ours.keys() == theirs.keys() and all(_equal(ours[x], theirs[x]) for x in ours)
+        return ours.keys() == theirs.keys() and all(
+            same_rng_state(ours[x], theirs[x]) for x in ours
+        )
     return bool(
         ours.tobytes() == theirs.tobytes() if isinstance(ours, np.ndarray) else ours == theirs
     )

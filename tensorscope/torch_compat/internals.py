@@ -1,14 +1,22 @@
 """Every private torch API that Tensorscope uses, each with its reason."""
 
+import importlib
+import itertools
+import operator
 import sys
-from collections.abc import Callable, Iterable, MutableMapping
+from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import AbstractContextManager, suppress
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.hooks import RemovableHandle
+
+from tensorscope.torch_compat.undo import UndoStack
 
 # Reading a shape is itself a torch function. Neither the tracer nor a subclass should see ours.
 no_torch_function: Any = torch._C.DisableTorchFunction
@@ -16,8 +24,12 @@ no_torch_function: Any = torch._C.DisableTorchFunction
 # Autograd numbers its nodes as it makes them, which ties each to the op that was running.
 next_autograd_number = torch._C._autograd._get_sequence_nr
 
-# The frame in a traceback that has a module call's `self`, `args` and `kwargs` as they were given.
-MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+# The getter behind `version`, which a function mode sees like any other.
+VERSION_GETTER = "_version"
+
+# What every module has in its `__dict__`: its parameters, buffers, children and hooks.
+MODULE_MEMBERS = frozenset(vars(torch.nn.Module()))
+MODULE_HOOKS = tuple(name for name in MODULE_MEMBERS if "_hooks" in name)
 
 _Key: Any = torch._C.DispatchKey
 _OBSERVING_KEYS = torch._C.DispatchKeySet(_Key.Python)
@@ -48,6 +60,15 @@ def version(tensor: torch.Tensor) -> int:
             return tensor._version
     except RuntimeError:
         return 0
+
+
+def versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """`version` of each, several times faster."""
+    try:
+        with no_torch_function():
+            return [tensor._version for tensor in tensors]
+    except RuntimeError:
+        return list(map(version, tensors))
 
 
 def set_version(tensor: torch.Tensor, count: int) -> None:
@@ -134,11 +155,13 @@ def function_modes() -> list[TorchFunctionMode]:
     return list(torch.overrides._get_current_function_mode_stack())
 
 
-def set_function_modes(modes: Iterable[TorchFunctionMode]) -> None:
+def set_function_modes(modes: Sequence[TorchFunctionMode]) -> None:
     """Replace the stack. A mode's own `__exit__` can only pop whichever is on top."""
-    while torch._C._len_torch_function_stack():
+    present = function_modes()
+    kept = _common_length(present, modes)
+    for _ in present[kept:]:
         torch._C._pop_torch_function_stack()
-    for mode in modes:
+    for mode in modes[kept:]:
         torch._C._push_on_torch_function_stack(mode)
 
 
@@ -147,11 +170,83 @@ def dispatch_modes() -> list[TorchDispatchMode]:
     return list(_python_dispatch._get_current_dispatch_mode_stack())
 
 
-def set_dispatch_modes(modes: Iterable[TorchDispatchMode]) -> None:
-    for mode in reversed(dispatch_modes()):
+def set_dispatch_modes(modes: Sequence[TorchDispatchMode]) -> None:
+    present = dispatch_modes()
+    kept = _common_length(present, modes)
+    for mode in reversed(present[kept:]):
         _python_dispatch._pop_mode(getattr(mode, "_mode_key", None))
-    for mode in modes:
+    for mode in modes[kept:]:
         _python_dispatch._push_mode(mode)
+
+
+def push_dispatch_mode(mode: TorchDispatchMode, undo: UndoStack) -> None:
+    present = dispatch_modes()
+    undo.callback(set_dispatch_modes, present)
+    set_dispatch_modes([*present, mode])
+
+
+def _common_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
+    return len(list(itertools.takewhile(bool, map(operator.is_, ours, theirs))))
+
+
+def enter_inference_mode(enabled: bool, undo: UndoStack) -> None:
+    """Unlike the public context manager, this guard can be left without having been entered."""
+    guard = torch._C._InferenceMode(enabled)
+    undo.callback(guard.__exit__, None, None, None)
+    guard.__enter__()
+
+
+def eval_frame() -> ModuleType:
+    """Where dynamo keeps its stance. `set_stance` gives the old one back only once it is too late
+    to be sure of restoring it."""
+    return importlib.import_module("torch._dynamo.eval_frame")
+
+
+def remove_optimizer_hooks(*hooks: Callable[..., Any]) -> None:
+    """Global step hooks, by function: an interrupt can come between registering and the handle."""
+    for registry in (_global_optimizer_pre_hooks, _global_optimizer_post_hooks):
+        for key in [key for key, hook in registry.items() if hook in hooks]:
+            del registry[key]
+
+
+def next_hook_id() -> int:
+    """Torch numbers hooks as they are registered, and keeps each under its number."""
+    return RemovableHandle.next_id
+
+
+def tensor_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    found = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks)
+    return [hooks for hooks in found if hooks is not None]
+
+
+def module_call_in(frame: FrameType) -> tuple[torch.nn.Module | None, Any, Any] | None:
+    """For a frame of `Module.__call__`: the module and its arguments as they were given, or three
+    times None if the frame has been cleared."""
+    if frame.f_code is not torch.nn.Module._wrapped_call_impl.__code__:
+        return None
+    variables = frame.f_locals
+    return variables.get("self"), variables.get("args"), variables.get("kwargs")
+
+
+def script_attribute_names(module: torch.jit.ScriptModule) -> list[str]:
+    """What a scripted module keeps in C++, besides its children, parameters and buffers."""
+    members = torch._C._jit_debug_module_iterators(module._c)  # type: ignore[attr-defined]
+    taken = {*module._modules.keys(), *module._parameters.keys(), *module._buffers.keys()}
+    return [name for name, _ in members["named_attributes"] if name not in taken]
+
+
+def flattened(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """The elements of tensors of one dtype and device in a row, with no Python call for each."""
+    flat: torch.Tensor = torch._C._nn.flatten_dense_tensors(tensors)
+    return flat
+
+
+def operator_path(op: Any) -> str | None:
+    """How an aten or custom op is written in code, as `torch.ops.aten.add.Tensor`."""
+    namespace = getattr(op, "__module__", None) or ""
+    if not namespace.startswith("torch._ops."):
+        return None
+    return f"torch.ops.{namespace.removeprefix('torch._ops.')}.{op.__name__}"
 
 
 def is_distributed(kind: type) -> bool:

@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
 _DEEPEST_OBJECT = 4  # an argument can lead to the whole program, if followed far enough
 _NOT_DATA = (ModuleType, enum.Enum, logging.Logger, torch.Tensor)
 
@@ -22,7 +24,21 @@ def tensors_in(
     structure: Any, path: str = "", objects: bool = True
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Each tensor with its path, such as `batch['ids']` or `cache.layers[0].keys`."""
-    yield from _walk(structure, path, _DEEPEST_OBJECT if objects else 0, set())
+    pending, seen = [(structure, path, _DEEPEST_OBJECT if objects else 0)], set()
+    while pending:  # a parse tree can be nested deeper than the stack allows
+        item, path, depth = pending.pop()
+        if isinstance(item, torch.Tensor):
+            yield path, item
+            continue
+        members, depth = _members(item, depth)
+        if members is not None and id(item) not in seen:
+            seen.add(id(item))
+            indexed = isinstance(item, tuple | list | dict)
+            pending += [
+                (member, f"{path}[{key!r}]" if indexed else f"{path}.{key}", depth)
+                for key, member in members
+                if not isinstance(member, int | float | str | None)
+            ][::-1]
 
 
 def main_tensors(structure: Any) -> list[torch.Tensor]:
@@ -48,21 +64,6 @@ def with_main_tensor(structure: Any, position: int, tensor: torch.Tensor) -> Any
         lambda old: old if next(places) else tensor,
         objects=not any(tensors_in(structure, objects=False)),
     )
-
-
-def containers_in(structure: Any) -> list[list[Any] | dict[Any, Any]]:
-    """Every list and dict in it, and the attributes of every object."""
-    found: dict[int, Any] = {}
-    pending = [(structure, _DEEPEST_OBJECT)]
-    while pending:
-        item, depth = pending.pop()
-        members, depth = _members(item, depth)
-        if members is not None and id(item) not in found:
-            found[id(item)] = (
-                item if isinstance(item, list | dict) else getattr(item, "__dict__", None)
-            )
-            pending += [(member, depth) for _, member in members]
-    return [container for container in found.values() if container is not None]
 
 
 def mapped(
@@ -98,20 +99,6 @@ class _Mapper:
             if changes or self.copy_all:
                 self.done[id(item)] = _rebuilt(item, changes)
         return self.done[id(item)]
-
-
-def _walk(item: Any, path: str, depth: int, seen: set[int]) -> Iterator[tuple[str, torch.Tensor]]:
-    if isinstance(item, torch.Tensor):
-        yield path, item
-        return
-    members, depth = _members(item, depth)
-    if members is not None and id(item) not in seen:
-        seen.add(id(item))
-        indexed = isinstance(item, tuple | list | dict)
-        for key, member in members:
-            if not isinstance(member, int | float | str | None):
-                suffix = f"[{key!r}]" if indexed else f".{key}"
-                yield from _walk(member, path + suffix, depth, seen)
 
 
 def _members(item: Any, depth: int) -> tuple[Iterable[tuple[Any, Any]] | None, int]:

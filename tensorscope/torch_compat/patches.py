@@ -1,129 +1,148 @@
-"""The few things in torch that a trace replaces, only while it runs and only for its thread.
+"""Every patch of torch. Each is in place only while it is needed, and acts only on the thread that
+needs it, unless it says otherwise.
 
 Module hooks would survive `deepcopy`, break pickling and be refused by scripted modules, and
 global hooks miss keyword arguments. So `nn.Module.__call__` is wrapped, as torch.fx does.
 """
 
-from __future__ import annotations
-
+import functools
+import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
-
-from tensorscope.errors import TensorscopeError
-from tensorscope.torch_compat.internals import (
-    SurfaceAtenOps,
-    function_modes,
-    has_compiler,
-    set_function_modes,
+import torch.utils.checkpoint
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
 )
 
-if TYPE_CHECKING:
-    from tensorscope.tracing.observer import Arguments
-    from tensorscope.tracing.tracer import Tracer
+from tensorscope.errors import TensorscopeError
+from tensorscope.record.exceptions import message_of
+from tensorscope.torch_compat import internals
+from tensorscope.torch_compat.nesting import Arguments
+from tensorscope.torch_compat.patching import Patch
+from tensorscope.torch_compat.undo import UndoStack
+
+Function = Callable[..., Any]
 
 
-class Watcher(Protocol):
-    """It is handed the module calls and taps that happen while no tracer runs."""
+class TracerEvents(Protocol):
+    """What the patches tell the tracer of their thread."""
 
-    def call(
-        self, module: torch.nn.Module, arguments: Arguments, original: Callable[..., Any]
+    paused: bool
+
+    def run_call(
+        self, target: Any, args: Any, kwargs: Any, module_call: Function | None
     ) -> Any: ...
+
+    def tap(self, name: str, tensor: torch.Tensor) -> torch.Tensor: ...
+
+    def at_node(self, name: str, side: str, payload: Any) -> Any: ...
+
+    def must_unfuse(self) -> bool: ...
+
+    def note(self, text: str) -> None: ...
+
+
+class LoopEvents(Protocol):
+    """What they tell the watch of their thread, while no tracer runs."""
+
+    def call(self, module: torch.nn.Module, arguments: Arguments, original: Function) -> Any: ...
 
     def tap(self, name: str, tensor: Any) -> Any: ...
 
+    def scale(self, scaler: GradScaler, original: Function, outputs: Any) -> Any: ...
+
+    def scaler_step(self, scaler: GradScaler, optimizer: Optimizer, step: Function) -> Any: ...
+
+    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None: ...
+
+    def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None: ...
+
 
 class _Running(threading.local):
-    tracer: Tracer | None = None
-    watcher: Watcher | None = None
+    tracer: TracerEvents | None = None
+    loop: LoopEvents | None = None
+    inlines_checkpoints = False
 
 
 running = _Running()
 
-
-class Patch:
-    """A process-wide replacement that is there from its first user until after its last."""
-
-    def __init__(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
-        self._owner, self._name, self._wrap = owner, name, wrap
-        self._lock = threading.RLock()
-        self._uses: list[tuple[object, object]] = []
-        self._original: Any = None
-
-    def acquire(self, user: object, purpose: object = None) -> None:
-        with self._lock:
-            self._uses.append((user, purpose))
-            if self._original is None:
-                self._original = vars(self._owner)[self._name]
-                setattr(self._owner, self._name, self._wrap(self._original))
-
-    def purposes(self, user: object) -> list[object]:
-        return [purpose for other, purpose in self._uses if other is user]
-
-    def release(self, user: object, purpose: object = None) -> None:
-        """With no purpose, for all of them. Calling it again finishes an interrupted call."""
-        with self._lock:
-            self._uses = [x for x in self._uses if x[0] is not user or purpose not in (None, x[1])]
-            if not self._uses and self._original is not None:
-                setattr(self._owner, self._name, self._original)
-                self._original = None
+# A DataLoader's worker is a copy of the watched thread, but it is not the loop.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(running, "loop", None))
 
 
-class EagerStance:
-    """Compiled code would be compiled again for the tracer, so it runs eagerly for the while."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._users: set[object] = set()
-        self._stance: Any = None
-
-    def acquire(self, user: object) -> None:
-        with self._lock:
-            self._users.add(user)
-            if has_compiler():  # the stance would load it
-                self.set()
-
-    def set(self) -> None:
-        with self._lock:
-            if self._users and self._stance is None:
-                self._stance = torch.compiler.set_stance("force_eager")
-
-    def release(self, user: object) -> None:
-        with self._lock:
-            self._users.discard(user)
-            if not self._users and self._stance is not None:
-                self._stance.__exit__(None, None, None)
-                self._stance = None
+def watching_loop() -> LoopEvents | None:
+    """The watch of this thread, unless a trace or the compiler has taken over."""
+    if torch.compiler.is_dynamo_compiling() or running.tracer is not None:
+        return None
+    return running.loop
 
 
-def _seeing_modules(original: Callable[..., Any]) -> Callable[..., Any]:
+def acquire_for_tracer(tracer: TracerEvents) -> None:
+    for patch in (_MODULE_CALLS, *_TORCHSCRIPT):
+        patch.acquire(tracer)
+    # Compiled code would be compiled again for the tracer. Setting the stance loads the compiler.
+    (_EAGER_STANCE if internals.has_compiler() else _FIRST_COMPILE).acquire(tracer)
+
+
+def release_for_tracer(tracer: TracerEvents) -> None:
+    for patch in (FUSED_PATHS, _FIRST_COMPILE, _EAGER_STANCE, _MODULE_CALLS, *_TORCHSCRIPT):
+        patch.release(tracer)
+
+
+def hold_for_loop(loop: LoopEvents, undo: UndoStack) -> None:
+    undo.callback(setattr, running, "loop", running.loop)
+    running.loop = loop
+    for patch in (_MODULE_CALLS, _SCALE, _SCALER_STEP):
+        patch.hold(undo)
+    before, after = loop.before_step, loop.after_step
+    undo.callback(internals.remove_optimizer_hooks, before, after)
+    register_optimizer_step_pre_hook(before)
+    register_optimizer_step_post_hook(after)
+
+
+def inline_reentrant_checkpoints(undo: UndoStack) -> None:
+    """Checkpointed code runs as plain code, which has the same gradients and shows its nodes."""
+    undo.callback(setattr, running, "inlines_checkpoints", running.inlines_checkpoints)
+    running.inlines_checkpoints = True
+    _CHECKPOINTS.hold(undo)
+
+
+def disable_attention_fast_path(undo: UndoStack) -> None:
+    """`MultiheadAttention` and the encoder layers run op by op. This holds for every thread."""
+    _NO_FAST_PATH.hold(undo)
+
+
+def _seeing_modules(original: Function) -> Function:
     def __call__(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # a watch leaves compiled code as it is
             return original(module, *args, **kwargs)
         tracer = running.tracer
-        if tracer is None and running.watcher is not None:
-            return running.watcher.call(module, (args, kwargs), original)
+        if tracer is None and running.loop is not None:
+            return running.loop.call(module, (args, kwargs), original)
         if tracer is None or tracer.paused:
             return original(module, *args, **kwargs)
-        return tracer.calls.run(tracer, module, args, kwargs, original)
+        return tracer.run_call(module, args, kwargs, original)
 
     return __call__
 
 
-def _seeing_torchscript(original: Callable[..., Any]) -> Callable[..., Any]:
+def _seeing_torchscript(original: Function) -> Function:
     def __call__(script: Any, /, *args: Any, **kwargs: Any) -> Any:
         tracer = running.tracer
         if tracer is None or tracer.paused:
             return original(script, *args, **kwargs)
-        tracer.record.note(
-            "TorchScript shows its aten ops, but not its submodules or its source lines."
-        )
-        mode = SurfaceAtenOps()  # type: ignore[no-untyped-call]
+        tracer.note("TorchScript shows its aten ops, but not its submodules or its source lines.")
+        mode = internals.SurfaceAtenOps()  # type: ignore[no-untyped-call]
         try:
-            with mode:
+            with UndoStack() as undo:
+                internals.push_dispatch_mode(mode, undo)
                 return original(script, *args, **kwargs)
         except RuntimeError as error:
             if mode.error is not None and mode.error is not error:
@@ -131,8 +150,8 @@ def _seeing_torchscript(original: Callable[..., Any]) -> Callable[..., Any]:
                     mode.error, Exception
                 ):
                     raise mode.error from mode.error.__cause__
-                if str(mode.error) not in str(error):
-                    error.args = (f"{str(error).rstrip()} {mode.error}\n",)
+                if (message := message_of(mode.error)) not in str(error):
+                    error.args = (f"{str(error).rstrip()} {message}\n",)
                 error.__cause__ = mode.error
             raise
 
@@ -145,59 +164,65 @@ def _ignoring_tracer(original: Callable[..., bool]) -> Callable[..., bool]:
 
     def has_torch_function(arguments: Any) -> bool:
         tracer = running.tracer
-        if tracer is None or (not tracer.paused and tracer.calls.must_unfuse(tracer)):
+        if tracer is None or (not tracer.paused and tracer.must_unfuse()):
             return original(arguments)
-        modes = function_modes()
-        try:
-            set_function_modes(mode for mode in modes if not isinstance(mode, type(tracer)))
+        modes = internals.function_modes()
+        with UndoStack() as undo:
+            undo.callback(internals.set_function_modes, modes)
+            internals.set_function_modes([x for x in modes if not isinstance(x, type(tracer))])
             return original(arguments)
-        finally:
-            set_function_modes(modes)
 
     return has_torch_function
 
 
-def _compiling_eagerly(original: Callable[..., Any]) -> Callable[..., Any]:
+def _compiling_eagerly(original: Function) -> Function:
     def compile(*args: Any, **kwargs: Any) -> Any:
-        _STANCE.set()
+        for tracer in _FIRST_COMPILE.users():
+            _EAGER_STANCE.acquire(tracer)
         return original(*args, **kwargs)
 
     return compile
 
 
-_STANCE = EagerStance()
-MODULE_CALLS = Patch(torch.nn.Module, "__call__", _seeing_modules)
-_ALWAYS = (
-    MODULE_CALLS,
-    Patch(torch.jit.ScriptFunction, "__call__", _seeing_torchscript),
-    Patch(torch.ScriptMethod, "__call__", _seeing_torchscript),
-    _STANCE,
+def _seeing_scale(original: Function) -> Function:
+    def scale(scaler: GradScaler, outputs: Any) -> Any:
+        loop = watching_loop() if scaler.is_enabled() else None
+        return loop.scale(scaler, original, outputs) if loop else original(scaler, outputs)
+
+    return scale
+
+
+def _seeing_scaler_step(original: Function) -> Function:
+    def step(scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        loop = watching_loop() if scaler.is_enabled() else None
+        run = functools.partial(original, scaler, optimizer, *args, **kwargs)
+        return loop.scaler_step(scaler, optimizer, run) if loop else run()
+
+    return step
+
+
+def _inlining(original: Any) -> type:
+    def apply(function: Function, preserve_rng: bool, *args: Any) -> Any:
+        if not running.inlines_checkpoints:
+            return original.apply(function, preserve_rng, *args)
+        # As under a real checkpoint, nothing inside gets a gradient unless an argument needs one.
+        is_needed = any(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
+        with torch.set_grad_enabled(is_needed and torch.is_grad_enabled()):
+            return function(*args)
+
+    return type(original.__name__, (original,), {"apply": staticmethod(apply)})
+
+
+_MODULE_CALLS = Patch(lambda: torch.nn.Module, "__call__", _seeing_modules)
+_TORCHSCRIPT = (
+    Patch(lambda: torch.jit.ScriptFunction, "__call__", _seeing_torchscript),
+    Patch(lambda: torch.ScriptMethod, "__call__", _seeing_torchscript),
 )
-_FIRST_COMPILE = Patch(torch, "compile", _compiling_eagerly)
-# Only round the layers that have such a path.
-FUSED_PATHS = Patch(torch.overrides, "has_torch_function", _ignoring_tracer)
-
-
-def acquire(tracer: Tracer) -> None:
-    for patch in _ALWAYS:
-        patch.acquire(tracer)
-    if not has_compiler():
-        _FIRST_COMPILE.acquire(tracer)
-
-
-def release(tracer: Tracer) -> None:
-    for patch in (FUSED_PATHS, _FIRST_COMPILE, *_ALWAYS):
-        patch.release(tracer)
-
-
-@contextmanager
-def lifted(tracer: Tracer) -> Iterator[None]:
-    """While a run is paused, torch is as it was."""
-    purposes = FUSED_PATHS.purposes(tracer)
-    release(tracer)
-    try:
-        yield
-    finally:
-        acquire(tracer)
-        for purpose in purposes:
-            FUSED_PATHS.acquire(tracer, purpose)
+FUSED_PATHS = Patch(lambda: torch.overrides, "has_torch_function", _ignoring_tracer)
+_FIRST_COMPILE = Patch(lambda: torch, "compile", _compiling_eagerly)
+# Torch has one stance for all threads.
+_EAGER_STANCE = Patch(internals.eval_frame, "_stance", lambda stance: type(stance)("force_eager"))
+_SCALE = Patch(lambda: GradScaler, "scale", _seeing_scale)
+_SCALER_STEP = Patch(lambda: GradScaler, "step", _seeing_scaler_step)
+_CHECKPOINTS = Patch(lambda: torch.utils.checkpoint, "CheckpointFunction", _inlining)
+_NO_FAST_PATH = Patch(lambda: torch.backends.mha, "_is_fastpath_enabled", lambda enabled: False)

@@ -5,29 +5,26 @@ its numbers. So sharded models are refused, DDP is stepped round, and the rest i
 """
 
 import functools
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from tensorscope.errors import ReplayError
+from tensorscope.errors import Refused, ReplayError
 from tensorscope.torch_compat.internals import (
     StopCollectives,
     clones_its_output,
     is_distributed,
     own_parameters,
+    push_dispatch_mode,
 )
 from tensorscope.torch_compat.nesting import mapped
+from tensorscope.torch_compat.undo import UndoStack
 
 _WRAPPERS = {"torch.distributed.fsdp": "FSDP", "torch.distributed._composable": "replicate()"}
 _bypassing: set[nn.Module] = set()  # one block may be inside another
-
-
-class _Stopped(BaseException):
-    """The model's `except Exception` cannot catch it."""
 
 
 def has_group() -> bool:
@@ -38,23 +35,29 @@ def has_peers() -> bool:
     return has_group() and torch.distributed.get_world_size() > 1
 
 
-@contextmanager
-def no_collectives(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """For a block that runs these modules again, or differentiates what they gave. It raises
-    `ReplayError` rather than talk to another rank. `modules` has those inside each, too."""
-    with ExitStack() as undo:
-        # The group may be gone by now, as after a `finally` in the user's code.
-        for module in modules if torch.distributed.is_available() else ():
-            if reason := _obstacle(module):
-                raise _refusal(reason)
-            if isinstance(module, DistributedDataParallel) and module not in _bypassing:
-                undo.enter_context(_bypassed(module))
-        if has_group():
-            undo.enter_context(StopCollectives(_stop))
-        try:
-            yield
-        except _Stopped as stopped:
-            raise _refusal(str(stopped)) from None
+def require_standalone(modules: Iterable[nn.Module]) -> None:
+    """Refuse modules that cannot run, or be differentiated, without the other ranks."""
+    for module in modules if torch.distributed.is_available() else ():
+        if reason := _obstacle(module):
+            raise _refusal(reason)
+
+
+def bypass_ddp(modules: Iterable[nn.Module], undo: UndoStack) -> None:
+    """The group may be gone by now, as after a `finally` in the user's code."""
+    for module in modules:
+        if isinstance(module, DistributedDataParallel) and module not in _bypassing:
+            _bypass(module, undo)
+
+
+def stop_collectives(undo: UndoStack) -> None:
+    """Until the stack closes, a collective in this thread raises `Refused` before it starts."""
+    if has_group():
+        push_dispatch_mode(StopCollectives(_stop), undo)
+
+
+def is_wrapper(kind: type) -> bool:
+    """Whether this class is DDP's or FSDP's, whose attributes keep the ranks in step."""
+    return issubclass(kind, DistributedDataParallel) or bool(_wrapper(kind))
 
 
 def _obstacle(module: nn.Module) -> str:
@@ -72,8 +75,7 @@ def _wrapper(kind: type) -> str:
     return next((name for x, name in _WRAPPERS.items() if any(y.startswith(x) for y in homes)), "")
 
 
-@contextmanager
-def _bypassed(ddp: DistributedDataParallel) -> Iterator[None]:
+def _bypass(ddp: DistributedDataParallel, undo: UndoStack) -> None:
     """DDP's own forward broadcasts buffers, and arms the all-reduce of the next backward pass."""
     clones = clones_its_output(ddp)
 
@@ -85,19 +87,18 @@ def _bypassed(ddp: DistributedDataParallel) -> Iterator[None]:
         return mapped(output, torch.Tensor, torch.clone, objects=False) if clones else output
 
     members = vars(ddp)
-    with ExitStack() as undo:
-        undo.callback(members.update, {x: members[x] for x in members if x == "forward"})
-        undo.callback(members.pop, "forward", None)
-        # With a static graph, even `autograd.grad` would start the first iteration's all-reduce.
-        undo.callback(members.update, static_graph=ddp.static_graph)
-        undo.callback(_bypassing.discard, ddp)
-        _bypassing.add(ddp)
-        members.update(forward=forward, static_graph=False)
-        yield
+    undo.callback(
+        members.update, {x: members[x] for x in ("forward", "static_graph") if x in members}
+    )
+    undo.callback(members.pop, "forward", None)
+    undo.callback(_bypassing.discard, ddp)
+    _bypassing.add(ddp)
+    # With a static graph, even `autograd.grad` would start the first iteration's all-reduce.
+    members.update(forward=forward, static_graph=False)
 
 
 def _stop(what: str) -> None:
-    raise _Stopped(f"uses {what}")
+    raise Refused(str(_refusal(f"uses {what}")))
 
 
 def _refusal(reason: str) -> ReplayError:

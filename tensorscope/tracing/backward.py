@@ -2,23 +2,22 @@
 
 import bisect
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.utils.checkpoint
 
 from tensorscope.errors import HookError, UsageError
 from tensorscope.record.steps import Record, Statistics, Step
 from tensorscope.torch_compat.internals import autograd_number
 from tensorscope.torch_compat.nesting import main_tensors
-from tensorscope.torch_compat.patches import Patch
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.statistics import first_position, statistics
 
 Node = Any  # torch.autograd.graph.Node, whose stub lacks most of its members
 Seeds = list[tuple[torch.Tensor, torch.Tensor]]  # outputs, each with its cotangent
+StepOf = Callable[[Node], Step | None]
 Gradient = torch.Tensor | None
 
 
@@ -83,15 +82,9 @@ def is_reentrant(seeds: Seeds) -> bool:
     return any(node.name() == "CheckpointFunctionBackward" for node in nodes)
 
 
-@contextmanager
-def without_reentrant_checkpoints() -> Iterator[None]:
-    """Checkpointed code runs as plain code, which has the same gradients and shows its nodes."""
-    user = object()
-    _CHECKPOINTS.acquire(user)
-    try:
-        yield
-    finally:
-        _CHECKPOINTS.release(user)
+def is_custom(node: Node) -> bool:
+    """Whether it is the context of a custom `autograd.Function`."""
+    return isinstance(node, torch.autograd.function.FunctionCtx)
 
 
 def run_backward(seeds: Seeds, parameters: Iterable[torch.Tensor] = ()) -> BackwardPass:
@@ -102,9 +95,9 @@ def run_backward(seeds: Seeds, parameters: Iterable[torch.Tensor] = ()) -> Backw
     leaves = [node.variable for node in nodes if hasattr(node, "variable")]
     result = BackwardPass()
     taints: dict[Node, Taint] = {}  # by the node that it flows into
-    is_custom = any(isinstance(x, torch.autograd.function.FunctionCtx) for x in nodes)
-    exposed = [x for x in parameters if x.requires_grad and x.is_leaf] if is_custom else []
-    with ExitStack() as hooks:
+    has_custom = any(map(is_custom, nodes))
+    exposed = [x for x in parameters if x.requires_grad and x.is_leaf] if has_custom else []
+    with UndoStack() as hooks:
         for parameter in exposed:
             hooks.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
@@ -135,7 +128,7 @@ def run_backward(seeds: Seeds, parameters: Iterable[torch.Tensor] = ()) -> Backw
     return result
 
 
-def step_finder(record: Record) -> Callable[[Node], Step | None]:
+def step_finder(record: Record) -> StepOf:
     """Finds the step that made an autograd node, or None for one made outside the run."""
     steps = [step for step in record.steps if not step.failed]
 
@@ -145,24 +138,9 @@ def step_finder(record: Record) -> Callable[[Node], Step | None]:
         index = bisect.bisect_right(steps, number, key=lambda step: step.stop_node)
         if index == len(steps) or number < steps[index].first_node - 1:
             return None
-        is_custom = isinstance(node, torch.autograd.function.FunctionCtx)
-        return steps[index] if number >= steps[index].first_node or is_custom else None
+        return steps[index] if number >= steps[index].first_node or is_custom(node) else None
 
     return step_of
-
-
-def _run_plainly(function: Callable[..., Any], preserve_rng: bool, *args: Any) -> Any:
-    # As under a real checkpoint, nothing inside gets a gradient unless an argument needs one.
-    is_needed = any(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
-    with torch.set_grad_enabled(is_needed and torch.is_grad_enabled()):
-        return function(*args)
-
-
-_CHECKPOINTS = Patch(
-    torch.utils.checkpoint,
-    "CheckpointFunction",
-    lambda original: type(original.__name__, (original,), {"apply": staticmethod(_run_plainly)}),
-)
 
 
 def _cotangent(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

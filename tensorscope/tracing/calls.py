@@ -1,44 +1,79 @@
-"""Records module calls, and knows which are running. This too is the hot path."""
-
-from __future__ import annotations
+"""The half of the tracer that records module calls. This too is the hot path."""
 
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from time import perf_counter
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
+from torch.overrides import TorchFunctionMode
 
-from tensorscope.record.steps import ModuleCall
-from tensorscope.torch_compat import patches
-from tensorscope.torch_compat.nesting import first_tensor, main_tensors, tensors_in
+from tensorscope.record.steps import ModuleCall, Record, Step
+from tensorscope.torch_compat.global_state import Modes
+from tensorscope.torch_compat.nesting import Arguments, first_tensor, main_tensors, tensors_in
+from tensorscope.torch_compat.patches import FUSED_PATHS
+from tensorscope.tracing.dataflow import Dataflow
+from tensorscope.tracing.frame_notes import FrameNotes
 from tensorscope.tracing.module_names import Named, Names, argument_names
-from tensorscope.tracing.observer import Observer, handlers
-
-if TYPE_CHECKING:
-    from tensorscope.tracing.tracer import Tracer
+from tensorscope.tracing.recursion import SHALLOW, recursion_limit
 
 
-class CallStack:
-    """It is handed the tracer at each call, since holding it would make a cycle."""
+class Subscriber(Protocol):
+    """An `Observer`, whose methods are named after the tracer's events."""
 
-    def __init__(self, names: Names, observers: Sequence[Observer]) -> None:
+    def listens(self, event: str) -> bool: ...
+
+
+class FailedCall(NamedTuple):
+    """An op or a module call that an error is leaving, with its live arguments."""
+
+    call: ModuleCall | None
+    arguments: Arguments
+    target: Callable[..., Any] | None = None
+    step: Step | None = None
+    modes: Modes | None = None  # at the op: the model's own `with` blocks end before it is read
+
+
+class CallTracer(TorchFunctionMode):
+    """Records module calls, and knows which are running.
+
+    Attributes:
+        paused: Whether it lets everything pass: when stopped, and while an op or an observer runs.
+        current: The innermost running call.
+        boundary: Frames above this one are not searched for the names of modules.
+        failures: By the frames of an error's traceback, what was running in each.
+        idle: The seconds spent suspended.
+    """
+
+    def __init__(self, names: Names, observers: Sequence[Subscriber]) -> None:
+        self.record, self.names, self.observers = Record(), names, observers
+        self.paused = True
         self.current: ModuleCall | None = None
         self.boundary: FrameType | None = None
-        self._names = names
+        self.failures: FrameNotes[FailedCall] = FrameNotes()
+        self.idle = 0.0
         self._running: list[Named] = []
-        self._before_outermost = handlers(observers, "before_outermost")
-        self._before_call = handlers(observers, "before_call")
-        self._after_call = handlers(observers, "after_call")
-        self._after_outermost = handlers(observers, "after_outermost")
+        self._deepest = SHALLOW
+        # A bound method would make a cycle, which keeps the run alive until the next collection.
+        self.flow = Dataflow(self.record.steps, functools.partial(_locate, names, self._running))
+        self._before_outermost = self._handlers("before_outermost")
+        self._before_call = self._handlers("before_call")
+        self._after_call = self._handlers("after_call")
+        self._after_outermost = self._handlers("after_outermost")
 
-    def run(
+    @property
+    def path(self) -> str:
+        return self.current.path if self.current else ""
+
+    def note(self, text: str) -> None:
+        self.record.note(text)
+
+    def run_call(
         self,
-        tracer: Tracer,
         target: Any,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -48,12 +83,15 @@ class CallStack:
         if (
             module_call
             and hasattr(type(target), "kernel_layer_name")
-            and not self._names.knows(target)
+            and not self.names.knows(target)
         ):
             return module_call(target, *args, **kwargs)  # a function that `kernels` has dressed up
-        parent, record, depth = self.current, tracer.record, len(self._running)
-        tracer.paused = True
-        named = self._names.of(target, self._frames) if module_call else Named.function(target)
+        parent, record, depth = self.current, self.record, len(self._running)
+        self.paused = True
+        if depth > self._deepest:
+            self._deepest = depth
+            recursion_limit.make_room(self, depth)
+        named = self.names.of(target, self._frames) if module_call else Named.function(target)
         training = getattr(target, "training", False)  # a frozen script module has no mode
         call = ModuleCall(
             named.path, named.kind, parent, training, named.builtin, len(record.steps)
@@ -64,82 +102,96 @@ class CallStack:
             if named.kind and record.complete:
                 record.calls.append(call)
             if parent is None:
-                self._begin_outermost(tracer, call, target, args, kwargs)
+                self._begin_outermost(call, target, args, kwargs)
             for handler in self._before_call:
-                args, kwargs = handler(tracer, call, target, (args, kwargs))
+                args, kwargs = handler(self, call, target, (args, kwargs))
             # Only here does the user's line name arguments that torch's own code goes on to use.
             if named.builtin and not (parent and parent.builtin):
-                _note_arguments(tracer, call, args, kwargs)
+                self._note_arguments(call, args, kwargs)
             if named.compiled:
                 record.note(
                     "Compiled code ran eagerly, so rounding can differ from a compiled run."
                 )
             if named.fusable:
-                patches.FUSED_PATHS.acquire(tracer, call)
+                FUSED_PATHS.acquire(self, call)
             if module_call and isinstance(target, LazyModuleMixin):
-                module_call = functools.partial(_initialise_unseen, tracer, module_call)
+                module_call = functools.partial(self._initialise_unseen, module_call)
 
-            tracer.paused, began = False, perf_counter() - tracer.idle
+            self.paused, began = False, perf_counter() - self.idle
             output = (
                 module_call(target, *args, **kwargs) if module_call else target(*args, **kwargs)
             )
-            call.seconds, call.stop = perf_counter() - tracer.idle - began, len(record.steps)
-            tracer.paused, call.failed = True, False
+            call.seconds, call.stop = perf_counter() - self.idle - began, len(record.steps)
+            self.paused, call.failed = True, False
 
             tensor = output if isinstance(output, torch.Tensor) else first_tensor(output)
-            call.output = None if tensor is None else tracer.flow.read(tensor)
+            call.output = None if tensor is None else self.flow.read(tensor)
             for handler in self._after_call:
-                output = handler(tracer, call, output)
+                output = handler(self, call, output)
             if parent is None:
-                self._end_outermost(tracer, call, output)
+                self._end_outermost(call, output)
             return output
         except Exception as error:
+            self.paused = True
+            _pinned = self.failures.pin(FailedCall(call, (args, kwargs), target))
             if not call.args:
-                _note_arguments(tracer, call, args, kwargs)
-            if parent is None:
-                tracer.paused = True
-                for observer in tracer.observers:
-                    observer.outermost_failed(tracer, call, error)
+                self._note_arguments(call, args, kwargs)
+            for handler in self._handlers("outermost_failed") if parent is None else ():
+                handler(self, call, error)
             raise
         finally:
             del self._running[depth:]
-            call.stop, self.current, tracer.paused = len(record.steps), parent, False
+            call.stop, self.current, self.paused = len(record.steps), parent, False
             if named.fusable:
-                patches.FUSED_PATHS.release(tracer, call)
+                FUSED_PATHS.release(self, call)
 
-    def must_unfuse(self, tracer: Tracer) -> bool:
+    def must_unfuse(self) -> bool:
         """Like torch's own hooks, ours take an encoder layer off its fused path."""
         layer = self._running[-1].target if self._running else None
         if not isinstance(layer, nn.TransformerEncoderLayer):
             return False
-        if not any(observer.looks_inside(tracer.path, layer) for observer in tracer.observers):
+        if not any(asks(self.path, layer) for asks in self._handlers("looks_inside")):
             return False
-        tracer.record.note(
+        self.note(
             "Encoder layers that have a hook inside ran unfused, as they do with torch's own "
             "hooks. Their results can differ from the fused kernel's."
         )
         return True
 
-    def locate(self, tensor: torch.Tensor) -> tuple[str, str]:
-        """The origin and name of a tensor that no step made."""
-        origin, name = self._names.locate(tensor, self._running)
-        return origin or ("" if self.current else "input"), name
+    def _handlers(self, event: str) -> list[Callable[..., Any]]:
+        return [getattr(x, event) for x in self.observers if x.listens(event)]
 
-    def _begin_outermost(
-        self, tracer: Tracer, call: ModuleCall, target: Any, args: Any, kwargs: Any
-    ) -> None:
+    def _begin_outermost(self, call: ModuleCall, target: Any, args: Any, kwargs: Any) -> None:
         named = zip(argument_names(target, len(args)), args, strict=True)
         for name, argument in (*named, *kwargs.items()):
             for path, tensor in tensors_in(argument, name):
-                tracer.flow.read(tensor, input_name=path)
+                self.flow.read(tensor, input_name=path)
         for handler in self._before_outermost:
-            handler(tracer, call, target, (args, kwargs))
+            handler(self, call, target, (args, kwargs))
 
-    def _end_outermost(self, tracer: Tracer, call: ModuleCall, output: Any) -> None:
-        if tracer.record.complete:
-            tracer.record.results += [tracer.flow.read(tensor) for tensor in main_tensors(output)]
+    def _end_outermost(self, call: ModuleCall, output: Any) -> None:
+        if self.record.complete:
+            self.record.results += [self.flow.read(tensor) for tensor in main_tensors(output)]
         for handler in self._after_outermost:
-            handler(tracer, call, output)
+            handler(self, call, output)
+
+    def _note_arguments(self, call: ModuleCall, args: Any, kwargs: Any) -> None:
+        call.args = self.flow.templates(args, [])
+        if kwargs:
+            call.kwargs = self.flow.keyword_templates(kwargs, [])
+
+    def _initialise_unseen(
+        self, module_call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """A lazy module makes its parameters in a pre-hook. As steps, that would be taken back by
+        a rewind, and would give its first call other step numbers than the rest."""
+        with (
+            module.register_forward_pre_hook(
+                lambda *_: setattr(self, "paused", True), prepend=True
+            ),
+            module.register_forward_pre_hook(lambda *_: setattr(self, "paused", False)),
+        ):
+            return module_call(module, *args, **kwargs)
 
     def _frames(self) -> Iterator[FrameType]:
         """The stack inwards from the running call, or from the boundary if there is none."""
@@ -147,25 +199,18 @@ class CallStack:
         frame = sys._getframe(1)
         while frame is not self.boundary and frame.f_back:
             frame = frame.f_back
-            if frame.f_code is CallStack.run.__code__ and frames:
+            if is_call_frame(frame) and frames:
                 break
             frames.append(frame)
         return reversed(frames)
 
 
-def _initialise_unseen(
-    tracer: Tracer, module_call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any
-) -> Any:
-    """A lazy module makes its parameters in a pre-hook. As steps, that would be taken back by a
-    rewind, and would give its first call other step numbers than the rest."""
-    with (
-        module.register_forward_pre_hook(lambda *_: setattr(tracer, "paused", True), prepend=True),
-        module.register_forward_pre_hook(lambda *_: setattr(tracer, "paused", False)),
-    ):
-        return module_call(module, *args, **kwargs)
+def is_call_frame(frame: FrameType) -> bool:
+    """Whether this is the tracer's frame round a call of a module or of the traced function."""
+    return frame.f_code is CallTracer.run_call.__code__
 
 
-def _note_arguments(tracer: Tracer, call: ModuleCall, args: Any, kwargs: Any) -> None:
-    call.args = tracer.flow.templates(args, [])
-    if kwargs:
-        call.kwargs = tracer.flow.keyword_templates(kwargs, [])
+def _locate(names: Names, running: Sequence[Named], tensor: torch.Tensor) -> tuple[str, str]:
+    """The origin and name of a tensor that no step made."""
+    origin, name = names.locate(tensor, running)
+    return origin or ("" if running else "input"), name

@@ -19,6 +19,7 @@ from tensorscope.torch_compat.internals import (
 _PLAIN = {int, float, bool, complex, str, type(None), type(...), type, range}
 _PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
 _LONGEST_LITERAL = 4096  # a longer list of numbers is data, and the record keeps no data
+_DEEPEST_LITERAL = 16  # a list may be a parse tree, or contain itself
 
 
 def describe(tensor: torch.Tensor, step: int | None = None, position: int | None = None) -> Value:
@@ -38,7 +39,7 @@ class Dataflow:
 
     def __init__(self, steps: Sized, locate: Callable[[torch.Tensor], tuple[str, str]]) -> None:
         self._steps = steps
-        self._locate = locate  # the origin and name of a tensor from outside
+        self.locate = locate  # the origin and name of a tensor from outside
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], Value, int]] = {}
         self._last_write: dict[int, int] = {}
 
@@ -50,7 +51,7 @@ class Dataflow:
                 return wrapper
             with no_torch_function():
                 value = describe(tensor)
-            value.origin, value.name = ("input", input_name) if input_name else self._locate(tensor)
+            value.origin, value.name = ("input", input_name) if input_name else self.locate(tensor)
             return self.assign(tensor, value, len(self._steps) - 1)
         _, value, seen = entry
         if self._last_write and (step := self._last_write.get(storage_key(tensor), -1)) > seen:
@@ -72,6 +73,10 @@ class Dataflow:
     def wrote(self, tensor: torch.Tensor, step: int) -> None:
         self._last_write[storage_key(tensor)] = step
 
+    def was_written(self, tensors: Iterable[torch.Tensor]) -> bool:
+        """Whether a step may have written to any of these, which were there before the run."""
+        return bool(self._last_write) and any(storage_key(x) in self._last_write for x in tensors)
+
     def replace(self, old: torch.Tensor, new: torch.Tensor, point: str) -> Value:
         """Note that the user put `new` in place of `old`, or edited it in place."""
         before = self.read(old)
@@ -79,7 +84,9 @@ class Dataflow:
         value.before, value.replaced_at = before, point
         return self.assign(new, value, len(self._steps) - 1)
 
-    def templates(self, arguments: Iterable[Any], operands: list[Value]) -> tuple[Any, ...]:
+    def templates(
+        self, arguments: Iterable[Any], operands: list[Value], depth: int = 0
+    ) -> tuple[Any, ...]:
         """The arguments with a value for each tensor, which is also added to `operands`."""
         result = []
         for argument in arguments:
@@ -90,11 +97,13 @@ class Dataflow:
                 operands.append(value)
                 result.append(value)
             else:
-                result.append(self._nested_template(argument, operands))
+                result.append(self._nested_template(argument, operands, depth + 1))
         return tuple(result)
 
-    def keyword_templates(self, kwargs: Mapping[str, Any], operands: list[Value]) -> dict[str, Any]:
-        return dict(zip(kwargs, self.templates(kwargs.values(), operands), strict=True))
+    def keyword_templates(
+        self, kwargs: Mapping[str, Any], operands: list[Value], depth: int = 0
+    ) -> dict[str, Any]:
+        return dict(zip(kwargs, self.templates(kwargs.values(), operands, depth), strict=True))
 
     def live(self) -> list[tuple[torch.Tensor, Value]]:
         """The tensors that the run has seen and that something still holds, the oldest first."""
@@ -117,15 +126,17 @@ class Dataflow:
         value.before, value.stats = source, source.stats
         return self.assign(tensor, value, len(self._steps) - 1)
 
-    def _nested_template(self, argument: Any, operands: list[Value]) -> Any:
+    def _nested_template(self, argument: Any, operands: list[Value], depth: int) -> Any:
+        if depth > _DEEPEST_LITERAL:
+            return _opaque(type(argument).__name__)
         if isinstance(argument, tuple | list):
             if len(argument) <= _LONGEST_LITERAL or isinstance(argument[0], torch.Tensor):
-                items = self.templates(argument, operands)
+                items = self.templates(argument, operands, depth)
                 return list(items) if isinstance(argument, list) else items
         elif type(argument) is slice:
             return slice(*self.templates((argument.start, argument.stop, argument.step), operands))
         elif type(argument) is dict:
-            return self.keyword_templates(argument, operands)
+            return self.keyword_templates(argument, operands, depth)
         elif isinstance(argument, np.generic):
             return argument.item()
         return _opaque(type(argument).__name__)

@@ -1,17 +1,17 @@
 """Reads where an error happened from its traceback.
 
 The tracer keeps nothing about a failed call, since the model may catch the error and go on. If the
-error does get out, the tracer's own frames in the traceback still hold the live arguments.
+error does get out, the tracer's frames in the traceback still hold the live arguments.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Any
 
+from tensorscope.record.exceptions import exception_chain, traceback_entries
 from tensorscope.record.steps import NOWHERE, ModuleCall, Site, Step
 from tensorscope.torch_compat.global_state import Modes
-from tensorscope.tracing.calls import CallStack
 from tensorscope.tracing.observer import Arguments
 from tensorscope.tracing.sites import is_machinery, is_users, site_at
 from tensorscope.tracing.tracer import Tracer
@@ -35,20 +35,20 @@ class Failure:
 def read_failure(error: BaseException, tracer: Tracer, caller: Site) -> Failure:
     """`caller` is the line that started the run, for a model made only of torch's modules."""
     failure = Failure(error, Modes.now(), site=caller)
-    for entry in _entries(error):
+    links = exception_chain(error, explicit=True)
+    for entry in (entry for link in links for entry in traceback_entries(link)):
         frame = entry.tb_frame
         code = frame.f_code
-        if code is Tracer.run_op.__code__ and frame.f_locals["self"] is tracer:
-            step = frame.f_locals.get("step")
-            if step is not None and step.failed:
-                failure.step, failure.arguments = step, frame.f_locals["arguments"]
-                failure.call, failure.site = step.call, step.site
-                failure.modes = tracer.modes_at_failure
+        if failed := tracer.failures.at(frame):
+            failure.call, failure.arguments = failed.call, failed.arguments
+            if failed.step is not None and failed.modes is not None:
+                failure.step, failure.site, failure.modes = (
+                    failed.step,
+                    failed.step.site,
+                    failed.modes,
+                )
                 break
-        elif code is CallStack.run.__code__ and frame.f_locals["tracer"] is tracer:
-            members = frame.f_locals
-            failure.call, failure.target = members.get("call"), members["target"]
-            failure.arguments = (members["args"], members["kwargs"])
+            failure.target = failed.target
         elif not is_machinery(code):
             failure.frame = frame
             failure.raised_at = site_at(frame, entry.tb_lineno, entry.tb_lasti)
@@ -59,7 +59,7 @@ def read_failure(error: BaseException, tracer: Tracer, caller: Site) -> Failure:
 
 def hide_tracer_frames(error: BaseException) -> None:
     """Leave the traceback as it would be without the tracer. Its head has to stay."""
-    for link in _chain(error):
+    for link in exception_chain(error):
         entry = link.__traceback__
         while entry is not None:
             following = entry.tb_next
@@ -72,8 +72,8 @@ def hide_tracer_frames(error: BaseException) -> None:
 def release_frames(error: BaseException) -> None:
     """Keep the traceback's lines but drop its variables, which hold the model's activations."""
     cleared = set()
-    for link in _chain(error):
-        for entry in _own_entries(link):
+    for link in exception_chain(error):
+        for entry in traceback_entries(link):
             # The tracer's frames are out of the traceback, but still the callers of those in it.
             frame: FrameType | None = entry.tb_frame
             while frame is not None and frame not in cleared:
@@ -84,29 +84,3 @@ def release_frames(error: BaseException) -> None:
                 frame.f_locals  # noqa: B018  before Python 3.13, this refreshes a stale copy
                 cleared.add(frame)
                 frame = frame.f_back
-
-
-def _entries(error: BaseException) -> Iterator[TracebackType]:
-    """The traceback, continued into the error that it was explicitly raised from."""
-    link: BaseException | None = error
-    seen = set()
-    while link is not None and id(link) not in seen:
-        seen.add(id(link))
-        yield from _own_entries(link)
-        link = link.__cause__
-
-
-def _own_entries(error: BaseException) -> Iterator[TracebackType]:
-    entry = error.__traceback__
-    while entry is not None:
-        yield entry
-        entry = entry.tb_next
-
-
-def _chain(error: BaseException) -> list[BaseException]:
-    links = [error]
-    for link in links:
-        following = link.__cause__ or link.__context__
-        if following is not None and all(following is not seen for seen in links):
-            links.append(following)
-    return links

@@ -1,19 +1,14 @@
 """How hooks, replay and the checks take part in a run without the tracer knowing them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from tensorscope.record.steps import ModuleCall, Step
+from tensorscope.torch_compat.nesting import Arguments as Arguments
 from tensorscope.tracing.ops import Op, identify
-
-if TYPE_CHECKING:
-    from tensorscope.tracing.tracer import Tracer
-
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from tensorscope.tracing.tracer import Tracer
 
 
 class Stopped(BaseException):
@@ -34,6 +29,9 @@ class Observer:
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         """The arguments are final. The call may yet turn out to be no step, as `item` does."""
+
+    def before_write(self, tracer: Tracer, tensors: Sequence[torch.Tensor]) -> None:
+        """The op that is starting will write to these."""
 
     def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
         return result
@@ -70,10 +68,6 @@ class Observer:
     def looks_inside(self, path: str, module: torch.nn.Module) -> bool:
         """Whether it needs the submodules of a layer that torch could run as one fused op."""
         return False
-
-
-def handlers(observers: Sequence[Observer], event: str) -> list[Callable[..., Any]]:
-    return [getattr(observer, event) for observer in observers if observer.listens(event)]
 
 
 def writes_in_place(step: Step) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tensorscope.record.steps import Step
-from tensorscope.torch_compat.internals import written_arguments
+from tensorscope.torch_compat.internals import VERSION_GETTER, written_arguments
 
 _RENAMED = {
     "and": "bitwise_and",
@@ -31,7 +31,7 @@ _NAMESPACES = ("linalg_", "special_", "fft_")
 # Most calls in a model are these. They return no tensor and change none, so they are not steps.
 _QUERIES = {"size", "dim", "ndimension", "numel", "nelement", "stride", "len", "element_size"}
 _QUERIES |= {"shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn", "data_ptr"}
-_QUERIES |= {"storage_offset", "_version", "_set_grad_enabled", "hash", "repr", "format"}
+_QUERIES |= {"storage_offset", VERSION_GETTER, "_set_grad_enabled", "hash", "repr", "format"}
 _QUERIES |= {"item", "tolist", "bool", "int", "float", "equal", "allclose", "contains"}
 
 # These keep every element exactly once, so their statistics are their input's.
@@ -71,6 +71,26 @@ _ASSERTING |= {"nll_loss", "nll_loss_nd", "nll_loss_forward", "cross_entropy", "
 _ASSERTING |= {"linear_cross_entropy", "multi_margin_loss", "multilabel_margin_loss"}
 _ASSERTING |= {"binary_cross_entropy", "multinomial", "index_reduce", "put"}
 
+_RANDOM: tuple[str, ...] = (
+    "rand",
+    "bernoulli",
+    "multinomial",
+    "normal",
+    "uniform",
+    "dropout",
+    "poisson",
+)
+_RANDOM += (
+    "exponential",
+    "gumbel",
+    "rrelu",
+    "cauchy",
+    "geometric",
+    "gamma",
+    "dirichlet",
+    "binomial",
+)
+
 # The flag that makes each of these update its running mean and variance.
 _RUNNING_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
 
@@ -87,7 +107,11 @@ class Op:
     may_assert: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        writes = self.in_place or bool(self.declared) or self.name.endswith("batch_norm")
+        writes = (
+            self.in_place
+            or bool(self.declared)
+            or self.name.endswith(("batch_norm", "obs_fake_quant"))
+        )
         object.__setattr__(self, "may_write", writes)
         object.__setattr__(self, "may_assert", self.name.removesuffix("_") in _ASSERTING)
 
@@ -106,6 +130,8 @@ class Op:
             targets = list(args[3:5])  # aten's order
         elif self.name in _RUNNING_STATISTICS and kwargs.get(_RUNNING_STATISTICS[self.name]):
             targets = [*args[1:3], kwargs.get("running_mean"), kwargs.get("running_var")]
+        elif self.name == "fused_moving_avg_obs_fake_quant":
+            targets = list(args[3:7])  # the observer's range, scale and zero point
         elif self.name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
             targets = args[1]
         else:
@@ -113,6 +139,11 @@ class Op:
         if not isinstance(targets, list | tuple):
             targets = [targets]
         return [target for target in targets if isinstance(target, torch.Tensor)]
+
+
+@functools.lru_cache(maxsize=4096)
+def draws_random_numbers(op: str) -> bool:
+    return any(word in op for word in _RANDOM)
 
 
 def args_as_written(step: Step) -> tuple[Any, ...]:
@@ -134,13 +165,13 @@ def identify(func: Callable[..., Any]) -> Op:
 
     if name in ("float", "int", "bool") and not isinstance(func, type):
         return Op(name, cast=True)
-    if name.startswith("__") and name.endswith("__"):
+    if is_dunder := name.startswith("__") and name.endswith("__"):
         name = name[2:-2]
     elif name in ("and_", "or_"):  # from the operator module
         name = name[:-1]
     elif name == "rsub":
         return Op(name)
-    if name[:1] == "r" and name[1:] in _OPERATORS:
+    if is_dunder and name[:1] == "r" and name[1:] in _OPERATORS:
         return Op(_RENAMED.get(name[1:], name[1:]), reflected=True)
     if name[:1] == "i" and name[1:] in _OPERATORS:
         return Op(_RENAMED.get(name[1:], name[1:]) + "_", in_place=True)

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+import sysconfig
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from site import getsitepackages, getusersitepackages
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -19,6 +21,7 @@ NODE_BY_LINE, ONNX_OPERATORS = ".nodes", "<onnx operators>"
 
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _TENSORSCOPE = str(Path(__file__).parents[1]) + os.sep
+_INSTALLED = (sysconfig.get_path("stdlib"), *getsitepackages(), getusersitepackages())
 _REDISPATCH = torch.overrides.handle_torch_function.__code__
 # One line, so that moving its first line moves all of it.
 _INVOKE = (lambda func, args, kwargs: func(*args, **kwargs)).__code__.replace(co_name="<op>")
@@ -29,6 +32,12 @@ def is_users(file: str) -> bool:
     # `<eval_with_key>` is the code that torch.fx generates, and decorators go through contextlib.
     others = (_TORCH, _TENSORSCOPE, "<eval_with_key>", contextlib.__file__, ONNX_OPERATORS)
     return not file.startswith(others)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_own(file: str) -> bool:
+    """Whether the user wrote this file, as opposed to installing it."""
+    return is_users(file) and not file.startswith(_INSTALLED)
 
 
 def site_at(frame: FrameType, line: int, offset: int) -> Site:
@@ -43,6 +52,14 @@ def is_machinery(code: CodeType) -> bool:
         or code.co_name == _INVOKE.co_name
         or code is _REDISPATCH
     )
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """The code, and that of every function and comprehension inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
 
 
 def users_site(frame: FrameType | None) -> Site:

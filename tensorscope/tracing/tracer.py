@@ -8,18 +8,18 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from tensorscope.record.steps import NO_KEYWORDS, Gap, ModuleCall, Record, Step, Value
+from tensorscope.record.steps import NO_KEYWORDS, Gap, Step, Value
 from tensorscope.torch_compat import composites, internals, patches
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import next_autograd_number, no_torch_function
-from tensorscope.torch_compat.nesting import tensors_in
-from tensorscope.tracing.calls import CallStack
-from tensorscope.tracing.dataflow import Dataflow, describe
+from tensorscope.torch_compat.nesting import Arguments, tensors_in
+from tensorscope.torch_compat.undo import UndoStack
+from tensorscope.tracing.calls import CallTracer, FailedCall, Subscriber
+from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.module_names import Names
-from tensorscope.tracing.observer import Arguments, Observer, handlers
 from tensorscope.tracing.ops import FUSED, PRESERVING, REARRANGING, UNINITIALISED, Op, identify
+from tensorscope.tracing.recursion import recursion_limit
 from tensorscope.tracing.sites import Sites
 from tensorscope.tracing.statistics import Meter
 
@@ -29,83 +29,67 @@ MAX_STEPS = 2_000_000
 guards: list[Callable[[Step, Arguments], None]] = []
 
 
-class Tracer(TorchFunctionMode):
-    """Records what its thread does between `start` and `stop`."""
+class Tracer(CallTracer):
+    """Records what its thread does from `start` until the stack that it was given closes."""
 
     def __init__(
-        self, names: Names, meter: Meter | None, observers: Sequence[Observer] = ()
+        self, names: Names, meter: Meter | None, observers: Sequence[Subscriber] = ()
     ) -> None:
-        self.record = Record()
-        self.names = names
+        super().__init__(names, observers)
         self.meter = meter
-        self.observers = observers
-        self.calls = CallStack(names, observers)
-        self.flow = Dataflow(self.record.steps, self.calls.locate)
-        self.paused = True  # also while an op or an observer runs
-        self.modes_at_failure = Modes.now()
-        self.idle = 0.0  # seconds spent suspended
         self._sites = Sites()
+        self._began: float | None = None
         self._exposed = False  # NumPy has some tensor's memory, and can write to it unseen
-        self._outer: tuple[Tracer, bool] | None = None
-        self._before_op = handlers(observers, "before_op")
-        self._op_starts = handlers(observers, "op_starts")
-        self._after_op = handlers(observers, "after_op")
-        self._at_node = handlers(observers, "at_node")
+        self._before_op = self._handlers("before_op")
+        self._op_starts = self._handlers("op_starts")
+        self._before_write = self._handlers("before_write")
+        self._after_op = self._handlers("after_op")
+        self._at_node = self._handlers("at_node")
 
-    @property
-    def current(self) -> ModuleCall | None:
-        """The innermost running call."""
-        return self.calls.current
+    def start(self, undo: UndoStack, boundary: FrameType | None, ops: bool = True) -> None:
+        """Begin to record.
 
-    @property
-    def path(self) -> str:
-        return self.calls.current.path if self.calls.current else ""
-
-    def start(self, boundary: FrameType | None) -> None:
-        """Begin. Frames above `boundary` are not searched for the names of modules."""
-        self.calls.boundary = boundary
+        Args:
+            undo: Closing it stops the tracer and leaves torch as it was.
+            boundary: Frames above this one are not searched for the names of modules.
+            ops: Without, it sees only taps and the module calls that a watch hands it.
+        """
+        undo.callback(self._finish)
         if outer := patches.running.tracer:
-            outer.record.note("Another trace ran inside this one and has the ops of that part.")
-            self._outer, outer.paused = (outer, outer.paused), True
-        patches.running.tracer = self
-        patches.acquire(self)
-        internals.set_function_modes([*internals.function_modes(), self])
-        self.paused = False
-        self.record.seconds -= perf_counter()
-
-    def stop(self) -> None:
-        """Undo `start`, however far it got."""
-        self.record.seconds += perf_counter()
-        self.paused = True
-        internals.set_function_modes([m for m in internals.function_modes() if m is not self])
-        patches.release(self)
-        patches.running.tracer = self._outer[0] if self._outer else None
-        if self._outer:
-            self._outer[0].paused = self._outer[1]
-        self.calls.boundary = self._outer = None
-        if self.meter:
-            self.meter.fetch()
-            if self.meter.saw_shards:
-                self.record.note("The statistics of a DTensor cover only this rank's part of it.")
+            outer.note("Another trace ran inside this one and has the ops of that part.")
+            undo.callback(setattr, outer, "paused", outer.paused)
+            outer.paused = True
+        undo.callback(setattr, patches.running, "tracer", outer)
+        patches.running.tracer, self.boundary = self, boundary
+        if ops:
+            undo.callback(self._leave_torch)
+            patches.acquire_for_tracer(self)
+            internals.set_function_modes([*internals.function_modes(), self])
+        self.paused, self._began = False, perf_counter() - self.idle
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """For an observer that is about to wait. The time does not count."""
-        began, self.record.suspended = perf_counter(), True
-        self.record.seconds += began
+        """For an observer that is about to wait. Meanwhile torch is as it was, and the time does
+        not count."""
+        began, fused = perf_counter(), patches.FUSED_PATHS.purposes(self)
+        self._count_time()
+        self.record.suspended = True
+        patches.release_for_tracer(self)
         try:
-            with patches.lifted(self):
-                yield
+            yield
         finally:
-            self.record.suspended, ended = False, perf_counter()
-            self.record.seconds -= ended
-            self.idle += ended - began
+            patches.acquire_for_tracer(self)
+            for call in fused:
+                patches.FUSED_PATHS.acquire(self, call)
+            self.record.suspended = False
+            self.idle += perf_counter() - began
+            self._began = perf_counter() - self.idle
 
     def run(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a module or a function, as an outermost call."""
         if isinstance(model, torch.nn.Module):
             return model(*args, **kwargs)
-        return self.calls.run(self, model, args, kwargs, None)
+        return self.run_call(model, args, kwargs, None)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or NO_KEYWORDS
@@ -146,11 +130,14 @@ class Tracer(TorchFunctionMode):
             flow.templates(args, operands),
             flow.keyword_templates(kwargs, operands) if kwargs else NO_KEYWORDS,
             operands,
-            self.calls.current,
+            self.current,
             site,
         )
         for handler in self._op_starts:
             handler(self, step, op, arguments)
+        written = op.written(args, kwargs) if op.may_write or kwargs else ()
+        for handler in self._before_write if written else ():
+            handler(self, written)
 
         step.first_node = next_autograd_number()
         try:
@@ -160,14 +147,14 @@ class Tracer(TorchFunctionMode):
             began = perf_counter()
             result = invoke(func, args, kwargs)
         except Exception as error:
-            step.failed, self.modes_at_failure = True, Modes.now()
+            step.failed = True
+            _pinned = self.failures.pin(FailedCall(step.call, arguments, None, step, Modes.now()))
             self._append(step)
-            for observer in self.observers:
-                observer.op_failed(self, step, arguments, error)
+            for handler in self._handlers("op_failed"):
+                handler(self, step, arguments, error)
             raise
         step.seconds, step.stop_node = perf_counter() - began, next_autograd_number()
 
-        written = op.written(args, kwargs) if op.may_write or kwargs else ()
         tensors = (result,) if isinstance(result, torch.Tensor) else _tensors_of(result) or written
         if not tensors and op.name != "backward":
             self._exposed |= op.name in ("numpy", "array", "dlpack")
@@ -181,8 +168,8 @@ class Tracer(TorchFunctionMode):
     def tap(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         self.paused = True
         try:
-            for observer in self.observers:
-                tensor = observer.at_tap(self, name, tensor)
+            for handler in self._handlers("at_tap"):
+                tensor = handler(self, name, tensor)
             return tensor
         finally:
             self.paused = False
@@ -202,6 +189,26 @@ class Tracer(TorchFunctionMode):
             value = self.flow.replace(old, new, point)
             if self.meter:
                 self.meter.measure(value, new)
+
+    def _leave_torch(self) -> None:
+        self.paused = True
+        internals.set_function_modes([x for x in internals.function_modes() if x is not self])
+        patches.release_for_tracer(self)
+
+    def _finish(self) -> None:
+        self.paused, self.boundary = True, None
+        self._count_time()
+        patches.FUSED_PATHS.release(self)
+        recursion_limit.release(self)
+        if self.meter:
+            self.meter.fetch()
+            if self.meter.saw_shards:
+                self.note("The statistics of a DTensor cover only this rank's part of it.")
+
+    def _count_time(self) -> None:
+        began, self._began = self._began, None
+        if began is not None:
+            self.record.seconds += perf_counter() - self.idle - began
 
     def _opens(self, op: Op, func: Callable[..., Any]) -> bool:
         place = (len(self.record.steps), op.name)
@@ -263,6 +270,12 @@ class Tracer(TorchFunctionMode):
                 "Some steps have no statistics: the elements of meta, vmapped and wrapper "
                 "tensors, and of bit-packed dtypes, cannot be read."
             )
+
+
+def active_tracer() -> Tracer | None:
+    """The tracer that is recording this thread."""
+    tracer = patches.running.tracer
+    return tracer if isinstance(tracer, Tracer) else None
 
 
 def _tensors_of(result: Any) -> Sequence[torch.Tensor]:

@@ -1,65 +1,63 @@
-"""Makes a journal's calls again under a tracer, and leaves the loop's state as it was."""
+"""Makes the calls of a replay log again, under a tracer and in isolation."""
 
 import sys
-from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import nn
 
 from tensorscope.errors import ReplayError
 from tensorscope.record.steps import NOWHERE, Step
-from tensorscope.torch_compat.global_state import RngState
+from tensorscope.replay.isolation import IsolatedRun
+from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.torch_compat.internals import (
     autograd_number,
     next_autograd_number,
     no_torch_function,
 )
-from tensorscope.torch_compat.nesting import main_tensors, mapped
-from tensorscope.torch_compat.process_groups import no_collectives
-from tensorscope.tracing.backward import Seeds, without_reentrant_checkpoints
-from tensorscope.tracing.observer import Arguments, Observer
-from tensorscope.tracing.ops import Op, identify
+from tensorscope.torch_compat.nesting import Arguments, main_tensors
+from tensorscope.torch_compat.patches import inline_reentrant_checkpoints
+from tensorscope.tracing.backward import Seeds
+from tensorscope.tracing.observer import Observer
+from tensorscope.tracing.ops import Op
 from tensorscope.tracing.sites import users_site
 from tensorscope.tracing.tracer import Tracer
-from tensorscope.training.replay_log import Entry, Inner, Output, Recipe, Slot, outputs_of
+from tensorscope.training.replay_log import Entry, Inner, Output, outputs_of
 
 
 class LogReplay(Observer):
-    """The modules stay as they were at their calls until `undo` closes: checkpointing runs them
-    again in a backward pass."""
+    """Repeats all that led to one entry, and hands each call the tensors of the earlier ones."""
 
-    def __init__(self, goal: Entry, undo: ExitStack) -> None:
-        self._undo = undo
-        entries = goal.ancestry()
-        states = [x.recipe.state for x in entries if x.recipe and x.recipe.state]
-        undo.enter_context(no_collectives(module for state in states for module in state.members()))
-        self._recipes = {entry: _usable(entry) for entry in entries}
-        self._tensors: dict[Output | Inner, torch.Tensor] = {}
-        self._wanted: set[Output | Inner | None] = set()
-        for recipe in self._recipes.values():
-            mapped(recipe.arguments, Slot, lambda slot: self._wanted.add(slot.source))
+    def __init__(self, goal: Entry) -> None:
+        self._snapshots = {entry: _snapshot_of(entry) for entry in goal.ancestry()}
+        self._wanted = {slot.source for x in self._snapshots.values() for slot in x.slots}
+        self._made: dict[object, torch.Tensor] = {}
         self._entry, self._first_node, self._here = goal, 0, NOWHERE
+        self._arguments: Arguments = ((), {})  # of the op that is running
 
-    def run(self, tracer: Tracer) -> Seeds:
+    def run(self, run: IsolatedRun) -> Seeds:
         """If the goal is a backward pass, return what it was given. That pass is not run."""
-        self._here = users_site(sys._getframe())
-        self._undo.callback(RngState.now().restore)
-        self._undo.enter_context(without_reentrant_checkpoints())
-        for entry, recipe in self._recipes.items():
-            self._entry, tracer.paused = entry, True
-            with recipe.modes.entered():
-                arguments = self._prepare(tracer, recipe)
-                if recipe.target is torch.autograd.backward:
-                    return list(arguments[0])
-                self._first_node = next_autograd_number()
-                result = _call(tracer, recipe.target, arguments)
-            tracer.paused = True
-            for position, tensor in enumerate(outputs_of(recipe.target, arguments, result)):
+        tracer = run.tracer
+        tracer.paused, self._here = True, users_site(sys._getframe())
+        for snapshot in self._snapshots.values():
+            if how := snapshot.changed_weights(tracer.names):
+                raise ReplayError(f"The weights have changed since its forward pass: {how}.")
+        inline_reentrant_checkpoints(run.isolation.undo)
+        for entry, snapshot in self._snapshots.items():
+            self._entry = entry
+            self._stand_in_for_untraced(entry, tracer)
+            if snapshot.target is torch.autograd.backward:
+                return list(run.isolation.restore(snapshot, self._made)[0])
+            result = run.call(snapshot, self._made)
+            for position, tensor in enumerate(outputs_of(snapshot, self._arguments, result)):
                 self._keep(Output(entry, position), tensor)
         return []
 
+    def before_outermost(self, *event: Any) -> None:
+        self._first_node = next_autograd_number()
+
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
+        if step.call is None:
+            self._arguments = arguments
         if step.site == self._here:  # the user's line that made this call has long returned
             step.site = self._entry.site
 
@@ -73,49 +71,21 @@ class LogReplay(Observer):
 
     def _keep(self, source: Output | Inner, tensor: torch.Tensor) -> None:
         if source in self._wanted:
-            self._tensors[source] = tensor
+            self._made[source] = tensor
 
-    def _prepare(self, tracer: Tracer, recipe: Recipe) -> Arguments:
-        if recipe.state is not None:
-            self._undo.enter_context(recipe.state.borrowed())
-        for module, attributes in recipe.attributes:
-            vars(module).update(attributes)
-        filled: dict[Slot, torch.Tensor] = {}
-
-        def fill(slot: Slot) -> torch.Tensor:
-            if slot not in filled:
-                filled[slot] = self._filled(tracer, slot)
-            return filled[slot]
-
-        arguments: Arguments = mapped(recipe.arguments, Slot, fill, copy_all=True)
-        if recipe.rng is not None:
-            recipe.rng.restore()
-        return arguments
-
-    def _filled(self, tracer: Tracer, slot: Slot) -> torch.Tensor:
-        if slot.source is not None and slot.source in self._tensors:
-            return self._tensors[slot.source]
-        if slot.saved is None:
-            raise ReplayError("A call returned fewer tensors than it had in the loop.")
-        if not slot.unseen:
-            return slot.saved.restored()
-        tracer.record.note(
-            f"A tensor was made out of the watch's sight, by {slot.unseen}. The replay takes it "
-            "as an input, and gradients stop there."
-        )
-        return slot.saved.restored().detach().requires_grad_().clone()
+    def _stand_in_for_untraced(self, entry: Entry, tracer: Tracer) -> None:
+        for slot, node in entry.untraced.items():
+            if slot.source not in self._made and slot.saved is not None:
+                tracer.note(
+                    f"A tensor was made outside the traced calls, by {node}. The replay takes it "
+                    "as an input, and gradients stop there."
+                )
+                with torch.enable_grad():
+                    stand_in = slot.saved.restored().detach().requires_grad_().clone()
+                self._made[slot.source] = stand_in
 
 
-def _usable(entry: Entry) -> Recipe:
-    if entry.recipe is None:
+def _snapshot_of(entry: Entry) -> CallSnapshot:
+    if entry.snapshot is None:
         raise ReplayError("Its inputs were not kept.")
-    if entry.recipe.is_stale:
-        raise ReplayError("The weights have changed since its forward pass.")
-    return entry.recipe
-
-
-def _call(tracer: Tracer, target: Any, arguments: Arguments) -> Any:
-    if not isinstance(target, nn.Module):
-        return tracer.run_op(identify(target), target, arguments, sys._getframe())
-    tracer.paused = False
-    return tracer.run(target, *arguments)
+    return entry.snapshot

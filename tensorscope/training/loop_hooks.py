@@ -5,7 +5,6 @@ import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -19,10 +18,10 @@ from tensorscope.hooks.runner import Hook, HookRunner
 from tensorscope.record.notation import nonfinite_text, number_text
 from tensorscope.record.steps import Statistics
 from tensorscope.torch_compat.internals import local_part, no_torch_function
-from tensorscope.torch_compat.patches import running
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.observer import Observer
-from tensorscope.tracing.statistics import Summary, summarise
+from tensorscope.tracing.statistics import PendingStatistics, summarise
 from tensorscope.tracing.tracer import Tracer
 from tensorscope.training.readings import Transfer
 
@@ -35,8 +34,8 @@ class LoopHooks(HookRunner):
         super().__init__(hooks, KeptTensors(nothing), Edits(nothing), self._expect, has_body=False)
         self.replacing: set[Hook] = set()  # callbacks that a replay cannot do without
         self._measuring = True  # not during an evaluation, whose batches are not the iteration's
-        self._summaries: dict[str, deque[Summary]] = {}
-        self._expected: dict[tuple[Expectation, str], deque[Summary]] = {}
+        self._summaries: dict[str, deque[PendingStatistics]] = {}
+        self._expected: dict[tuple[Expectation, str], deque[PendingStatistics]] = {}
         self._broken: dict[tuple[Expectation, str], str] = {}
         self._inspector = Inspector(NonfiniteTracker())  # it reports each breach once
         self._last: tuple[Key, weakref.ref[torch.Tensor]] | None = None
@@ -49,22 +48,15 @@ class LoopHooks(HookRunner):
     def reach_ops(self) -> bool:
         return any(x.reaches_ops for hook in self._hooks for x in hook.target.selector.patterns)
 
-    @contextmanager
-    def tracer(self, names: Names, observers: Sequence[Observer] = ()) -> Iterator[Tracer]:
+    def start_tracer(
+        self, undo: UndoStack, names: Names, observers: Sequence[Observer] = ()
+    ) -> Tracer:
         """For one outermost call. Unless a hook names an op, it sees only modules and taps."""
         tracer = Tracer(names, None, [self, *observers])
         self._measuring = torch.is_grad_enabled()
-        try:
-            if self.reach_ops:
-                tracer.start(sys._getframe())
-            else:
-                running.tracer, tracer.paused = tracer, False
-            yield tracer
-        finally:
-            tracer.stop()
-            tracer.flow.forget()
-            self._edits.made.clear()
-            self._last = None
+        undo.callback(self._end_call, tracer)
+        tracer.start(undo, sys._getframe(1), ops=self.reach_ops)
+        return tracer
 
     def readings(self) -> Iterator[object]:
         for summaries in (*self._summaries.values(), *self._expected.values()):
@@ -81,6 +73,11 @@ class LoopHooks(HookRunner):
         broken = self._broken
         self._summaries, self._expected, self._broken, self._last = {}, {}, {}, None
         return found, broken
+
+    def _end_call(self, tracer: Tracer) -> None:
+        tracer.flow.forget()
+        self._edits.made.clear()
+        self._last = None
 
     def _fire(self, hook: Hook, key: Key, tensor: torch.Tensor, kind: str) -> torch.Tensor | None:
         # Two hooks on one point make one measurement.
@@ -106,7 +103,7 @@ class LoopHooks(HookRunner):
                 self._broken[expected, name] = found.details
 
 
-def _measure(store: dict[Any, deque[Summary]], key: object, tensor: torch.Tensor) -> None:
+def _measure(store: dict[Any, deque[PendingStatistics]], key: object, tensor: torch.Tensor) -> None:
     with no_torch_function():
         if (summary := summarise(local_part(tensor))) is not None:
             store.setdefault(key, deque(maxlen=_MAX_CALLS)).append(summary)

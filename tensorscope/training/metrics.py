@@ -63,8 +63,8 @@ class Metrics:
         self, loss: torch.Tensor, entry: Entry | None, site: Site, is_scaled: bool
     ) -> None:
         ancestry = entry.ancestry() if entry else []
-        for recipe in filter(None, (x.recipe for x in ancestry)):
-            self._reached |= dict.fromkeys(x for x in recipe.parameters if x.is_leaf)
+        for snapshot in filter(None, (x.snapshot for x in ancestry)):
+            self._reached |= dict.fromkeys(x for x in snapshot.parameters if x.is_leaf)
         self._passes.append(Pass(loss, entry, site, held_by(ancestry), is_scaled))
         excess = sum(x.size for x in self._passes) - MAX_HELD
         for earlier in self._passes[:-1] if excess > 0 else ():

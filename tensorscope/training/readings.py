@@ -7,7 +7,7 @@ import torch
 
 from tensorscope.record.steps import Statistics
 from tensorscope.torch_compat.internals import local_part, norms
-from tensorscope.tracing.statistics import Part, Summary, combine, statistics
+from tensorscope.tracing.statistics import PendingStatistics, combine, statistics
 
 Reading = float | torch.Tensor
 
@@ -32,15 +32,9 @@ class Transfer:
     def number(self, reading: Reading) -> float:
         return self._numbers[id(reading)][0] if isinstance(reading, torch.Tensor) else reading
 
-    def statistics(self, summaries: Iterable[Summary]) -> Statistics:
+    def statistics(self, summaries: Iterable[PendingStatistics]) -> Statistics:
         """Of several tensors taken as one."""
-        parts: list[Part | torch.Tensor] = []
-        for summary in summaries:
-            for part in summary.parts:
-                x = part if isinstance(part, Part) else Part._make(self._numbers[id(part)])
-                counts = ("finite", "spread", "nan", "inf")
-                parts.append(x._replace(**{k: getattr(x, k) * summary.repeats for k in counts}))
-        return combine(Summary(parts))
+        return combine(*summaries, read=lambda part: self._numbers[id(part)])
 
 
 def own_part(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Notes what it would take to compute a loss again: the module calls and ops that led to it.
+"""A loop's snapshots, indexed by autograd node: the module calls and ops that led to a loss.
 
 An entry hangs on the autograd nodes of its outputs. So it lives as long as their graph, a call that
 is never differentiated costs nothing once its result is gone, and no activation is held.
@@ -14,62 +14,51 @@ import torch
 from torch import nn
 
 from tensorscope.record.steps import Site
-from tensorscope.replay.snapshot import ModuleState, Saved
-from tensorscope.replay.tape import RANDOM_OPS
-from tensorscope.torch_compat.global_state import Modes, RngState
+from tensorscope.replay.saved_tensors import SMALL, Saved
+from tensorscope.replay.snapshot import CallSnapshot, Slot, TensorStore
+from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.internals import (
     autograd_number,
     next_autograd_number,
     no_torch_function,
-    own_parameters,
-    unobserved,
-    version,
     view_base,
 )
-from tensorscope.torch_compat.nesting import mapped, tensors_in
+from tensorscope.torch_compat.nesting import tensors_in
 from tensorscope.tracing.observer import Arguments
-from tensorscope.tracing.ops import identify
+from tensorscope.tracing.ops import draws_random_numbers, identify
 
 _KEY = "tensorscope"
 _LARGEST_COPY = 32 << 20  # bytes; a larger tensor is held as it is, and watched for changes
 _STEPS_KEPT = 4  # a GAN differentiates its generator's output after the discriminator's step
-_SCALARS = {bool, int, float, str, type(None)}
-
-
-@dataclass(eq=False)
-class Recipe:
-    """How to make one call again."""
-
-    target: Callable[..., Any]
-    modes: Modes
-    arguments: Any = None  # with a `Slot` for each tensor
-    needs: list["Entry"] = field(default_factory=list)
-    rng: RngState | None = None
-    state: ModuleState | None = None
-    attributes: list[tuple[nn.Module, dict[str, Any]]] = field(default_factory=list)
-    parameters: list[nn.Parameter] = field(default_factory=list)
-    writes: int = 0  # to those parameters, by the end of the call
-    size: int = 0  # bytes held
-
-    @property
-    def is_stale(self) -> bool:
-        return sum(map(version, self.parameters)) != self.writes
 
 
 @dataclass(eq=False)
 class Entry:
+    """One call of a module, or one op between the calls.
+
+    Attributes:
+        step: How many times an optimizer had stepped.
+        snapshot: None once it has lapsed.
+        nodes: The numbers of the autograd nodes that it made.
+        needs: The entries whose outputs it takes.
+        untraced: For each argument that no entry has as an output, the node that made it.
+        size: The bytes that it holds.
+    """
+
     number: int
-    step: int  # how many times an optimizer had stepped
+    step: int
     site: Site
-    recipe: Recipe | None  # None once it has lapsed
-    nodes: range  # the numbers of the autograd nodes that it made
+    snapshot: CallSnapshot | None = None
+    nodes: range = range(0)
+    needs: list["Entry"] = field(default_factory=list)
+    untraced: dict[Slot, str] = field(default_factory=dict)
+    size: int = 0
 
     def ancestry(self) -> list["Entry"]:
         """All that it needs and then itself, in the order in which they ran."""
         found, pending = {self}, [self]
         while pending:
-            recipe = pending.pop().recipe
-            new = set(recipe.needs if recipe else ()) - found
+            new = set(pending.pop().needs) - found
             found |= new
             pending += new
         return sorted(found, key=lambda entry: entry.number)
@@ -89,18 +78,6 @@ class Inner(NamedTuple):
     position: int  # among that node's outputs
 
 
-class Slot:
-    """Stands for a tensor. It has a source, or a saved value, or both in case the source fails."""
-
-    __slots__ = ("saved", "source", "unseen")
-
-    def __init__(
-        self, source: Output | Inner | None, saved: Saved | None, unseen: str = ""
-    ) -> None:
-        self.source, self.saved = source, saved
-        self.unseen = unseen  # the autograd node that made it, if no entry has it as an output
-
-
 class ReplayLog:
     def __init__(self) -> None:
         self._entries: weakref.WeakSet[Entry] = weakref.WeakSet()
@@ -110,29 +87,33 @@ class ReplayLog:
 
     def begin(self, target: Callable[..., Any], arguments: Arguments, site: Site) -> Entry:
         """Before the call. If it cannot be noted, that costs the replay and never the loop."""
-        recipe: Recipe | None
-        modes = Modes.now()  # out here, since `unobserved` switches autocast off
-        try:
-            with no_torch_function(), unobserved():
-                recipe = self._recipe(target, arguments, modes)
-        except Exception:
-            recipe = None
         self._count += 1
-        first = next_autograd_number()
-        entry = Entry(self._count, self._steps, site, recipe, range(first, first))
+        entry = Entry(self._count, self._steps, site)
+        store, is_module = _EntryStore(entry, self._calls), isinstance(target, nn.Module)
+        rng = None
+        if is_module or draws_random_numbers(identify(target).name):
+            rng = self._rng = RngState.now(self._rng)
+        if is_module:
+            entry.snapshot = CallSnapshot.take(target, *arguments, store, rng)
+        else:
+            entry.snapshot = CallSnapshot(target, rng)
+            entry.snapshot.hold_arguments(arguments, store, objects=False)
+        entry.nodes = range(first := next_autograd_number(), first)
         self._entries.add(entry)
         return entry
 
     def end(self, entry: Entry, arguments: Arguments, result: Any) -> None:
+        """After the call, also if it has failed. The weights count as it has left them."""
         entry.nodes = range(entry.nodes.start, next_autograd_number())
-        if (recipe := entry.recipe) is None:
+        if (snapshot := entry.snapshot) is None:
             return
-        if recipe.state is not None:
+        if snapshot.state is not None:
             self._calls.add(entry)
-            recipe.writes = sum(map(version, recipe.parameters))
+            snapshot.add_checksums()
+            snapshot.seal()
         # Asking for `grad_fn` raises for a view that autograd has given up on.
         with no_torch_function(), suppress(RuntimeError):
-            for position, tensor in enumerate(outputs_of(recipe.target, arguments, result)):
+            for position, tensor in enumerate(outputs_of(snapshot, arguments, result)):
                 if (node := tensor.grad_fn) is not None:
                     made = _tags(node).setdefault(_KEY, {})
                     made.setdefault(tensor.output_nr, Output(entry, position))
@@ -149,50 +130,53 @@ class ReplayLog:
     def lapse(self, entries: Iterable[Entry] | None = None) -> None:
         """Let go of what these hold, or all. The user may keep a graph alive for ever."""
         for entry in list(self._entries if entries is None else entries):
-            entry.recipe = None
+            entry.snapshot, entry.needs, entry.untraced, entry.size = None, [], {}, 0
             self._entries.discard(entry)
             self._calls.discard(entry)
 
-    def _recipe(self, target: Callable[..., Any], arguments: Arguments, modes: Modes) -> Recipe:
-        recipe, is_module = Recipe(target, modes), isinstance(target, nn.Module)
-        slots: dict[int, Slot] = {}
 
-        def slot(tensor: torch.Tensor) -> Slot:
-            if id(tensor) not in slots:  # attention treats `query is key` specially
-                slots[id(tensor)] = self._slot(recipe, tensor)
-            return slots[id(tensor)]
+class _EntryStore(TensorStore):
+    """Holds the tensors of one entry. What is being trained is not copied: a gradient has to reach
+    the tensor itself."""
 
-        recipe.arguments = mapped(arguments, torch.Tensor, slot, objects=is_module, copy_all=True)
-        if is_module or RANDOM_OPS.search(identify(target).name):
-            recipe.rng = self._rng = RngState.now(self._rng)
-        if isinstance(target, nn.Module):
-            recipe.state = ModuleState()
-            recipe.state.include(target, lambda buffer: _saved(recipe, buffer))
-            for module, _ in recipe.state.modules.values():
-                recipe.attributes.append((module, _plain_attributes(module)))
-                recipe.parameters += (x for x in own_parameters(module).values() if x is not None)
-            recipe.writes = sum(map(version, recipe.parameters))
-        return recipe
+    def __init__(self, entry: Entry, calls: Iterable[Entry]) -> None:
+        super().__init__()
+        self._entry, self._calls = entry, calls
 
-    def _slot(self, recipe: Recipe, tensor: torch.Tensor) -> Slot:
+    def argument(self, tensor: torch.Tensor) -> Slot:
+        entry = self._entry
         if (node := tensor.grad_fn) is None:
-            return Slot(None, _saved(recipe, tensor))
+            return Slot(None, self._held(tensor, _LARGEST_COPY, is_input=True))
         output: Output | None = _tags(node).get(_KEY, {}).get(tensor.output_nr)
-        if output is not None and output.entry.recipe is not None:
-            recipe.needs.append(output.entry)
+        if output is not None and output.entry.snapshot is not None:
+            entry.needs.append(output.entry)
             return Slot(output, None)
-        number, inner = autograd_number(node), None
-        if call := next((entry for entry in self._calls if number in entry.nodes), None):
-            inner = Inner(call, number - call.nodes.start, node.name(), tensor.output_nr)
-        recipe.needs += [call] if call else _entries_behind(node)
-        return Slot(inner, _saved(recipe, tensor.detach()), node.name())
+        number, source = autograd_number(node), object()
+        if call := next((x for x in self._calls if number in x.nodes), None):
+            source = Inner(call, number - call.nodes.start, node.name(), tensor.output_nr)
+        entry.needs += [call] if call else _entries_behind(node)
+        slot = Slot(source, self._held(tensor.detach(), _LARGEST_COPY, is_input=True))
+        entry.untraced[slot] = node.name()
+        return slot
+
+    def member(self, tensor: torch.Tensor, is_buffer: bool) -> Saved:
+        if tensor.grad_fn is not None and tensor.numel() * tensor.element_size() > SMALL:
+            tensor = tensor.detach()  # its graph would keep activations alive
+        return self._held(tensor, _LARGEST_COPY if is_buffer else SMALL, is_input=False)
+
+    def _held(self, tensor: torch.Tensor, largest: int, is_input: bool) -> Saved:
+        saved = Saved(tensor, "A tensor that the iteration read")
+        is_trained = tensor.requires_grad and tensor.is_leaf
+        if not is_trained and ((saved.size <= largest and saved.copy()) or is_input):
+            self._entry.size += saved.size
+        return saved
 
 
-def outputs_of(target: Callable[..., Any], arguments: Arguments, result: Any) -> list[torch.Tensor]:
+def outputs_of(snapshot: CallSnapshot, arguments: Arguments, result: Any) -> list[torch.Tensor]:
     """What a call returned, what an op wrote to, and the tensors that those are views of."""
-    if isinstance(target, nn.Module):
+    if snapshot.state is not None:
         return [tensor for _, tensor in tensors_in(result)]
-    written = identify(target).written(*arguments)
+    written = identify(snapshot.target).written(*arguments)
     bases = [base for base in map(view_base, written) if base is not None]
     return [*(tensor for _, tensor in tensors_in(result, objects=False)), *written, *bases]
 
@@ -205,28 +189,7 @@ def is_differentiated(arguments: Arguments, parameters: Iterable[torch.Tensor] =
 
 
 def held_by(entries: Sequence[Entry]) -> int:
-    return sum(entry.recipe.size for entry in entries if entry.recipe)
-
-
-def _saved(recipe: Recipe, tensor: torch.Tensor) -> Saved:
-    """What is being trained is not copied: a gradient has to reach the tensor itself."""
-    label = "A tensor that the iteration read"
-    if tensor.requires_grad:
-        return Saved(tensor, label, copy=False)
-    size = tensor.numel() * tensor.element_size()
-    recipe.size += size
-    plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
-    plain = plain and not (tensor.is_quantized or tensor.is_nested)
-    return Saved(tensor, label, copy=plain and size <= _LARGEST_COPY)
-
-
-def _plain_attributes(module: nn.Module) -> dict[str, Any]:
-    """Counters, flags and carried state. A tensor with a graph would keep activations alive."""
-    return {
-        key: member
-        for key, member in vars(module).items()
-        if type(member) in _SCALARS or (type(member) is torch.Tensor and member.grad_fn is None)
-    }
+    return sum(entry.size for entry in entries)
 
 
 def _tags(node: Any) -> dict[str, dict[int, Output]]:
@@ -235,12 +198,12 @@ def _tags(node: Any) -> dict[str, dict[int, Output]]:
 
 
 def _entries_behind(node: Any) -> Iterator[Entry]:
-    """The nearest entries on the far side of nodes that were made out of sight."""
+    """The nearest entries on the far side of nodes that were made outside the traced calls."""
     seen, pending = {node}, [node]
     while pending:
         node = pending.pop()
         if made := _tags(node).get(_KEY):
-            yield from (output.entry for output in made.values() if output.entry.recipe)
+            yield from (output.entry for output in made.values() if output.entry.snapshot)
             continue
         new = {following for following, _ in node.next_functions if following is not None} - seen
         seen |= new

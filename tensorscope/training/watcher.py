@@ -1,8 +1,6 @@
 """Turns a loop's events into iterations, and says when one has gone wrong."""
 
-import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
 from types import FrameType
 from typing import Any
 
@@ -12,7 +10,10 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from tensorscope.hooks.runner import Hook
+from tensorscope.record.exceptions import exception_chain, traceback_entries
 from tensorscope.torch_compat.internals import no_torch_function, unobserved
+from tensorscope.torch_compat.undo import UndoStack
+from tensorscope.tracing.frame_notes import FrameNotes
 from tensorscope.tracing.observer import Arguments
 from tensorscope.tracing.ops import Op
 from tensorscope.tracing.sites import Sites
@@ -43,6 +44,7 @@ class Watcher:
         self.is_logging = True  # until there is nothing more to explain
         self._report = report
         self._log, self._sites = ReplayLog(), Sites()
+        self._running: FrameNotes[Entry] = FrameNotes()  # for `crash` to find
         self._scaled: tuple[Any, Any] = (None, None)  # a loss, and what a GradScaler made of it
 
     def call(self, module: nn.Module, arguments: Arguments, original: Run, frame: FrameType) -> Any:
@@ -54,8 +56,9 @@ class Watcher:
             if not (observers or self.hooks.wanted):
                 return original(module, *arguments[0], **arguments[1])
             self.outline.site = self._sites.users(frame)
-            with self.hooks.tracer(self.modules.names, observers) as tracer:
-                return tracer.calls.run(tracer, module, *arguments, original)
+            with UndoStack() as undo:
+                tracer = self.hooks.start_tracer(undo, self.modules.names, observers)
+                return tracer.run_call(module, *arguments, original)
 
         return self._noted(module, arguments, frame, trains, run)
 
@@ -68,15 +71,16 @@ class Watcher:
         def run() -> Any:
             if not self.hooks.reach_ops:
                 return invoke(func, *arguments)
-            with self.hooks.tracer(self.modules.names) as tracer:
+            with UndoStack() as undo:
+                tracer = self.hooks.start_tracer(undo, self.modules.names)
                 tracer.paused = True
                 return tracer.run_op(op, func, arguments, frame)
 
         return self._noted(func, arguments, frame, trains, run)
 
     def tap(self, name: str, tensor: Any) -> Any:
-        with self.hooks.tracer(self.modules.names) as tracer:
-            return tracer.tap(name, tensor)
+        with UndoStack() as undo:
+            return self.hooks.start_tracer(undo, self.modules.names).tap(name, tensor)
 
     def scaled(self, loss: Any, result: Any) -> None:
         self._scaled = loss, result
@@ -96,13 +100,10 @@ class Watcher:
     def crash(self, error: Exception) -> Incident:
         """The traceback has the entry, so an error that the loop catches is never held."""
         self.job.notice()
-        entry, link, seen = None, error, set()
-        while entry is None and link is not None and id(link) not in seen:
-            seen.add(id(link))
-            for frame, _ in traceback.walk_tb(link.__traceback__):
-                if frame.f_code in _RUNNING and frame.f_locals.get("self") is self:
-                    entry = frame.f_locals.get("entry")
-            link = link.__cause__  # type: ignore[assignment]
+        entry = None
+        for link in exception_chain(error, explicit=True):
+            found = (self._running.at(x.tb_frame) for x in traceback_entries(link))
+            entry = entry or next(filter(None, reversed(list(found))), None)
         entry = entry or self._log.latest()
         return Incident(self.metrics.iteration, "error", [entry] if entry else [], error=error)
 
@@ -125,7 +126,9 @@ class Watcher:
         try:
             result = run()
         except Exception:
-            entry = entry or self._begin(target, arguments, frame)  # for `crash` to find
+            if entry := entry or self._begin(target, arguments, frame):
+                self._log.end(entry, arguments, None)
+                _pinned = self._running.pin(entry)
             raise
         if entry is not None:
             self._log.end(entry, arguments, result)
@@ -158,8 +161,14 @@ class Watcher:
             loss = loss_of(seeds)
         site = self.outline.site = self._sites.users(frame)
         losses = [tensor for tensor, _ in seeds]
-        with self.outline.backward(losses, loss) if self._is_outlining() else nullcontext():
-            result = run()
+        with UndoStack() as undo:
+            if self._is_outlining():
+                self.outline.before_backward(undo, losses, loss)
+            try:
+                result = run()
+            except Exception:
+                _pinned = entry and self._running.pin(entry)
+                raise
         self.hooks.close()
         with no_torch_function(), unobserved():
             self.metrics.backward(loss, entry, site, is_scaled)
@@ -180,6 +189,3 @@ class Watcher:
             self._log.stepped()
             self.outline.clear()
             self.modules.let_go()
-
-
-_RUNNING = (Watcher._noted.__code__, Watcher._backward.__code__)

@@ -26,13 +26,18 @@ class Backend:
     """Compiles a graph to itself, with `damage` done to its first result."""
 
     def __init__(self, damage=lambda y: y):
-        self.damage, self.compilations, self.runs = damage, 0, 0
+        self.damage, self.compilations, runs = damage, 0, []
+        self.note_run, self.count_runs = runs.append, runs.__len__  # where no rerun resets them
+
+    @property
+    def runs(self):
+        return self.count_runs()
 
     def __call__(self, graph, inputs):
         self.compilations += 1
 
         def run(*args):
-            self.runs += 1
+            self.note_run(None)
             first, *rest = graph(*args)
             return self.damage(first), *rest
 

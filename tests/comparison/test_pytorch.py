@@ -15,6 +15,7 @@ from torch import nn
 import tensorscope as ts
 from tensorscope.jupyter.current import current
 from tests.comparison.models import RMSNorm, blamed, changed, convnet, transposed
+from tests.zoo import unseen_counter
 
 FAULTS = {
     "epsilon": (
@@ -239,11 +240,10 @@ def test_uninitialised_memory_and_first_calls_raise_no_alarm(x):
 
 
 def test_a_model_that_runs_other_ops_each_time_is_refused(x):
-    calls = []
+    count = unseen_counter()
 
     def function(x):
-        calls.append(None)
-        for _ in calls:
+        for _ in range(count() + 1):
             x = x.sin()
         return x.cos()
 

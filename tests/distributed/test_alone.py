@@ -6,7 +6,7 @@ import torch.distributed as dist
 from torch import nn
 
 import tensorscope as ts
-from tensorscope.torch_compat.process_groups import no_collectives
+from tensorscope.replay.isolation import Isolation
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_no_collective_starts_even_if_the_model_catches_everything(group, talk):
             pytest.fail("The model could have gone on with a wrong value.")
 
     before = group._get_sequence_number_for_group()
-    with pytest.raises(ts.ReplayError, match="collective"), no_collectives([]):
+    with pytest.raises(ts.ReplayError, match="collective"), Isolation():
         careless()
     assert group._get_sequence_number_for_group() == before
     talk()

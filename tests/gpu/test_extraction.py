@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import tensorscope as ts
-from tests.extraction.failures import rehearsed
+from tests.extraction.failures import run_in_process
 from tests.zoo import Lambda, noisy
 
 
@@ -22,7 +22,7 @@ def test_an_index_out_of_range_is_reproduced_on_the_cpu(device, tmp_path):
         return net.table(ids + torch.arange(3, device=device))
 
     model = Lambda(forward, table=nn.Embedding(3, 2)).to(device)
-    text, error = rehearsed(
+    text, error = run_in_process(
         ts.trace(model, torch.ones(3, dtype=torch.long, device=device)), tmp_path
     )
     assert "cuda" not in text.partition("\ndata = ")[2]

@@ -1,7 +1,6 @@
 """What CUDA changes in the engine's order of work, with a stand-in for the few calls into it."""
 
 import math
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -94,19 +93,19 @@ def test_only_gpus_in_use_are_waited_for_and_a_dead_one_raises_nothing(monkeypat
 def test_replay_and_stepping_run_inside_the_stream_of_the_call(monkeypatch):
     entered, seen = [], []
 
-    @contextmanager
-    def on_stream(stream):
+    def use_stream(stream, undo):
         entered.append(stream)
-        yield
-        entered.pop()
+        undo.callback(entered.clear)
+
+    note, copy = seen.append, entered.copy  # a replay would put back the lists themselves
 
     def model(x):
-        seen.append(list(entered))
+        note(copy())
         return x * 2
 
     trace = ts.trace(model, torch.ones(2))
-    run_of(trace).require_replayer().tape.segments[0].stream = "of the run"
-    monkeypatch.setattr(cuda, "on_stream", on_stream)
+    run_of(trace).require_replayer().tape.segments[0].snapshot.stream = "of the run"
+    monkeypatch.setattr(cuda, "use_stream", use_stream)
     monkeypatch.setattr(cuda, "current_stream", lambda: "of the cell")
     ts.load(model).debug(torch.ones(2)).resume()
     trace.value(0)

@@ -11,7 +11,18 @@ import torch
 from torch import nn
 
 import tensorscope as ts
-from tests.zoo import Block, Lambda, Net, marks, noisy, ops, same, tiny_gpt, witnessed
+from tests.zoo import (
+    Block,
+    Lambda,
+    Net,
+    marks,
+    noisy,
+    ops,
+    same,
+    tiny_gpt,
+    unseen_counter,
+    witnessed,
+)
 
 either_way = pytest.mark.parametrize("stats", [True, False], ids=["stats", "no stats"])
 
@@ -106,11 +117,10 @@ def test_inputs_keep_their_strides_and_identity(make, stats):
     check_values(ts.load(model, stats=stats).run(*make(x.clone())), witnessed(model, *make(x)))
 
 
-def test_inputs_that_share_memory_are_replayed_or_refused():
+def test_inputs_that_share_memory_do_so_in_the_replay():
     base = torch.zeros(4)
     trace = ts.trace(lambda a, b: (a.add_(1), b.sum()), base, base[:2])
-    with contextlib.suppress(ts.ReplayError):
-        assert trace.value(1).item() == 2
+    assert trace.value(1).item() == 2
     same(base, torch.ones(4))
 
 
@@ -156,15 +166,15 @@ def test_a_recording_with_several_calls_and_ops_between(stats):
 
 
 @either_way
-def test_an_input_refilled_through_numpy_is_replayed_or_refused(stats):
+def test_an_input_refilled_through_numpy_is_refused(stats):
     model, array = nn.Tanh(), np.zeros(2, np.float32)
     x = torch.from_numpy(array)
     with ts.load(model, stats=stats).record() as trace:
         model(x)
         array += 1
-        expected = model(x)
-    with contextlib.suppress(ts.ReplayError):
-        same(trace.value(1), expected)
+        model(x)
+    with pytest.raises(ts.ReplayError, match="on replay the min"):
+        trace.value(1)
 
 
 @pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 2}], ids=str)
@@ -288,8 +298,7 @@ def test_a_generator_of_the_users_is_left_alone():
     generator = torch.Generator().manual_seed(1)
     trace = ts.trace(lambda x: x + torch.randn(3, generator=generator), torch.ones(3))
     state = generator.get_state()
-    with contextlib.suppress(ts.ReplayError):
-        same(trace.value(1), trace.output)
+    same(trace.value(1), trace.output)
     same(generator.get_state(), state)
 
 
@@ -340,7 +349,7 @@ def test_a_changed_model_is_refused(change, stats):
     model = Block()
     trace = ts.load(model, stats=stats).run(torch.randn(5, 4))
     change(model)
-    with pytest.raises(ts.ReplayError, match=r"has changed|does not repeat"):
+    with pytest.raises(ts.ReplayError, match="has changed"):
         trace.value(4)
 
 
@@ -356,10 +365,10 @@ UNREPEATABLE = {
 
 @either_way
 @pytest.mark.parametrize("function", UNREPEATABLE.values(), ids=UNREPEATABLE)
-def test_a_model_that_does_not_repeat_is_refused(function, stats):
-    counter = itertools.count()
-    trace = ts.load(lambda x: function(x, next(counter)), stats=stats).run(torch.arange(3.0))
-    with pytest.raises(ts.ReplayError, match="does not repeat"):
+def test_a_model_that_is_not_deterministic_is_refused(function, stats):
+    count = unseen_counter()
+    trace = ts.load(lambda x: function(x, count()), stats=stats).run(torch.arange(3.0))
+    with pytest.raises(ts.ReplayError, match="is not deterministic"):
         trace.value(0)
 
 

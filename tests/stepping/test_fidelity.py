@@ -127,7 +127,7 @@ def test_a_replay_that_differs_is_reported(stats, change):
 
     dbg = ts.load(model, stats=stats).debug(torch.ones(1))
     dbg.step().step().step()
-    with pytest.raises(ts.ReplayError, match="does not repeat"):
+    with pytest.raises(ts.ReplayError, match="is not deterministic"):
         dbg.back()
     assert "not the run that you stepped through" in repr(dbg)
     assert dbg.resume().done

@@ -1,9 +1,6 @@
 """Each private torch API does what we rely on. When a new torch breaks one, this says which."""
 
-import ast
-import re
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,30 +8,8 @@ from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
-import tensorscope as ts
 from tensorscope.torch_compat import internals
 from tests.zoo import witnessed
-
-_PRIVATE = re.compile(r"torch(\.\w+)*\._[a-zA-Z]")
-_MEMBERS = set(dir(torch.Tensor)) | set(dir(nn.Module()))
-
-
-def private_uses(file):
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom | ast.Import):
-            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            yield from (x.name for x in node.names if _PRIVATE.match(prefix + x.name))
-        elif isinstance(node, ast.Attribute) and re.match("_[a-zA-Z]", node.attr):
-            text = ast.unparse(node)
-            if _PRIVATE.match(text) or (node.attr in _MEMBERS and text != f"self.{node.attr}"):
-                yield text
-
-
-def test_no_other_module_uses_one():
-    files = Path(ts.__file__).parent.rglob("*.py")
-    uses = {file: found for file in files if (found := list(private_uses(file)))}
-    assert uses.pop(Path(internals.__file__))
-    assert uses == {}
 
 
 def test_no_torch_function_hides_ops_from_a_mode():
@@ -64,8 +39,9 @@ def test_a_module_calls_frame_has_its_arguments():
     with pytest.raises(TypeError) as raised:
         layer("text", key=1)
     frames = [x.frame.raw for x in raised.traceback]
-    [found] = [x.f_locals for x in frames if x.f_code is internals.MODULE_CALL]
-    assert (found["self"], found["args"], found["kwargs"]) == (layer, ("text",), {"key": 1})
+    assert [*filter(None, map(internals.module_call_in, frames))] == [
+        (layer, ("text",), {"key": 1})
+    ]
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

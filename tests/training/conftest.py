@@ -8,7 +8,7 @@ from tensorscope.torch_compat.patches import running
 def _state():
     scaler = vars(torch.amp.GradScaler)
     hooks = (optimizer._global_optimizer_pre_hooks, optimizer._global_optimizer_post_hooks)
-    return scaler["step"], scaler["scale"], [*map(len, hooks)], running.watcher, running.tracer
+    return scaler["step"], scaler["scale"], [*map(len, hooks)], running.loop, running.tracer
 
 
 @pytest.fixture(autouse=True)

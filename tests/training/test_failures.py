@@ -344,7 +344,7 @@ def test_the_replay_has_the_autocast_that_the_loop_had():
 
 
 def test_the_model_need_not_be_known_in_advance():
-    with pytest.raises(FloatingPointError), ts.Watch(None, None, True) as watch:
+    with pytest.raises(FloatingPointError), ts.load(lambda: None).watch() as watch:
         loops.plain(Net(), batches(3, {1: BAD_LOSS}))
     assert (first(watch).op, first(watch).module) == ("log", "model.gate")
 

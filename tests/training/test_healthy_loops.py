@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import tensorscope as ts
+from tensorscope.api.watch import watch_session_of
 from tensorscope.training import history, metrics
 from tensorscope.training.history import History
 from tests.training import loops
@@ -135,7 +136,7 @@ def test_nothing_piles_up_in_a_loop_that_keeps_its_graphs_or_never_steps(monkeyp
     model, ((x, y),), total = Net(), batches(1), 0
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with ts.load(model).watch() as watch:
-        entries = watch._watcher._log._entries
+        entries = watch_session_of(watch).watcher._log._entries
         for _ in range(50):
             loss = F.cross_entropy(model(x), y)
             loss.backward()
@@ -157,7 +158,7 @@ def test_a_watch_holds_no_activation_and_no_model_that_the_loop_drops():
         loops.plain(model, batches(2))
         return weakref.ref(model(batches(1)[0][0])), weakref.ref(model.head.weight)
 
-    with ts.Watch(None, None, True) as watch:
+    with ts.load(lambda: None).watch() as watch:
         output, dropped = fold()
         assert output() is None
         gc.collect()

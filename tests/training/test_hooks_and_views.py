@@ -136,7 +136,7 @@ def test_the_figure_has_layers_against_iterations(failed):
 
 def test_a_watch_can_be_shown_before_it_has_run():
     watch = ts.load(Net()).watch()
-    assert repr(watch) == "Watch of Net: 0 iterations, no failure."
-    assert "no failure" in watch._repr_html_()
+    assert repr(watch) == "Watch of Net: 0 iterations, not fully checked (no iteration ran)."
+    assert "no iteration ran" in watch._repr_html_()
     assert list(watch.history) == ["loss", "grad_norm", "skipped"]
     assert len(watch.plot().data) == 2

@@ -1,7 +1,5 @@
 """Runs the model for a probe, each time from the state that the user left it in."""
 
-import sys
-import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +12,11 @@ from tensorscope.checks.probing.rounding import Reference, changed_elements
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import shortened
 from tensorscope.record.steps import Record
-from tensorscope.replay.isolation import copy_args, rehearsal
+from tensorscope.replay.isolation import IsolatedRun, Isolation, silence_warnings
+from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.module_names import Names
-from tensorscope.tracing.observer import Arguments, Observer
+from tensorscope.tracing.observer import Arguments
 from tensorscope.tracing.tracer import Tracer
 
 
@@ -73,31 +72,29 @@ class TrialRunner:
 
     def once(self, arguments: Arguments, prints: Fingerprints | None = None) -> Trial:
         """Run from the same state and random numbers as the first run."""
-        with rehearsal(self.root) as undoer:
-            return self._run(copy_args(arguments), prints or Fingerprints(), undoer)
+        with Isolation() as isolation:
+            return self._run(arguments, prints or Fingerprints(), isolation)
 
     def twice(self, first: Fingerprints, second: Fingerprints) -> tuple[Trial, Trial]:
         """The second run follows straight after the first, as the user's own next call would."""
-        with rehearsal(self.root) as undoer:
-            before = self._run(copy_args(self.arguments, clone=True), first, undoer)
-            return before, self._run(copy_args(self.arguments, clone=True), second, undoer)
+        with Isolation() as isolation:
+            before = self._run(self.arguments, first, isolation)
+            return before, self._run(self.arguments, second, isolation)
 
     def new_reference(self) -> Reference:
         return Reference(self.base.prints, self.budget)
 
-    def _run(self, arguments: Arguments, prints: Fingerprints, undoer: Observer) -> Trial:
-        tracer = Tracer(Names(self.root), None, [undoer, prints])
+    def _run(self, arguments: Arguments, prints: Fingerprints, isolation: Isolation) -> Trial:
+        tracer = Tracer(Names(self.root), None, [isolation, prints])
+        silence_warnings(isolation.undo)  # the first run has shown them
         try:
-            with warnings.catch_warnings(action="ignore"):  # the first run has shown them
-                tracer.start(sys._getframe())
-                output = tracer.run(self.model, *arguments)
+            output = IsolatedRun(isolation, tracer).call(CallSnapshot.take(self.model, *arguments))
         except Exception as error:
             if is_check_crash(error):
                 raise
             message = shortened(message_of(error), 200).rstrip(".")
             raise TrialError(f"the model raised {type(error).__name__}: {message}") from None
         finally:
-            tracer.stop()
             tracer.flow.forget()
             for gap in tracer.record.gaps:
                 self.record.add_gap(gap)

@@ -1,14 +1,10 @@
 """Runs a PyTorch callable for a comparison, and leaves it as it was found."""
 
 import sys
-import warnings
 from collections.abc import Callable, Collection
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
-
-import torch
-from torch.backends import mha
 
 from tensorscope.comparison.backends.activation_observers import (
     Address,
@@ -22,15 +18,13 @@ from tensorscope.comparison.backends.record_outline import RAN_EAGERLY, RecordOu
 from tensorscope.comparison.metrics.distance import on_cpu
 from tensorscope.comparison.outline import Activation, Crash, RunOutline
 from tensorscope.record.exceptions import message_of
-from tensorscope.record.steps import NOWHERE, ModuleCall, Record
-from tensorscope.replay.isolation import copy_args, rehearsal
-from tensorscope.replay.verifier import Undoer
-from tensorscope.torch_compat.global_state import RngState
-from tensorscope.torch_compat.internals import no_torch_function
-from tensorscope.torch_compat.nesting import tensors_in
+from tensorscope.record.steps import NOWHERE, Record
+from tensorscope.replay.isolation import isolated_run, silence_warnings
+from tensorscope.replay.snapshot import CallSnapshot
+from tensorscope.torch_compat.global_state import Modes, RngState
+from tensorscope.torch_compat.patches import disable_attention_fast_path
 from tensorscope.tracing.failure import hide_tracer_frames, read_failure, release_frames
-from tensorscope.tracing.module_names import Names, root_module
-from tensorscope.tracing.observer import Arguments, Observer, Stopped
+from tensorscope.tracing.observer import Arguments, Stopped
 from tensorscope.tracing.sites import users_site
 from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
@@ -55,9 +49,7 @@ class TorchBackend:
         self._readable: list[str] = []  # the labels of the outputs that have values
         self._needs_grad = False
         self._rng_after = RngState.now()
-        self._modules: list[torch.nn.Module] = []
-        self._written: list[torch.Tensor] = []
-        self._generators: list[torch.Generator] = []
+        self._met: list[object] = []  # by the traced call
 
     def outline(self) -> RunOutline:
         observer = OutlineObserver()
@@ -91,24 +83,13 @@ class TorchBackend:
         self._trace(VisitObserver({self._addresses[x]: x for x in activations}, visit), None)
 
     def run_untraced(self, in_callers_modes: bool) -> UntracedOutputs | Crash:
-        with ExitStack() as undo:
-            undo.callback(RngState.now().restore)
-            for module in self._modules:
-                undo.enter_context(rehearsal(module))
-            for tensor in self._written:
-                undo.callback(tensor.data.copy_, tensor.data.clone())
-            for generator in self._generators:
-                undo.callback(generator.set_state, generator.get_state())
-            if not in_callers_modes:
-                undo.enter_context(torch.inference_mode(False))
-                undo.enter_context(torch.set_grad_enabled(self._needs_grad))
-            undo.enter_context(warnings.catch_warnings(action="ignore"))  # seen once already
-            # Compiled code is specialised on the inputs' strides, which a copy may not have.
-            args, kwargs = copy_args(self._arguments)
-            for _, tensor in tensors_in(self._arguments):
-                undo.callback(_restore, tensor.data, tensor.data.clone())
+        with isolated_run() as run:
+            silence_warnings(run.isolation.undo)  # seen once already
+            run.isolation.protect(*self._met)
+            snapshot = CallSnapshot.take(self._model, *self._arguments)
+            modes = None if in_callers_modes else self._modes()
             try:
-                output = self._model(*args, **kwargs)
+                output = run.call(snapshot, modes=modes, traced=False)
             except Exception as error:
                 release_frames(error)
                 return Crash(error)
@@ -117,44 +98,29 @@ class TorchBackend:
             return UntracedOutputs(tensors, not RngState.now().same_as(self._rng_after))
 
     def _trace(self, observer: AddressObserver, meter: Meter | None) -> _Traced:
-        with ExitStack() as undo:
-            undo.callback(RngState.now().restore)
-            undo.enter_context(torch.inference_mode(False))
-            undo.enter_context(torch.set_grad_enabled(self._needs_grad))
+        with isolated_run([observer], names=self._model, meter=meter) as run:
+            undo, traced = run.isolation.undo, _Traced(run.record)
             # The fused kernels hide their layers. The untraced run has them.
-            undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-            mha.set_fastpath_enabled(False)
+            disable_attention_fast_path(undo)
+            self._modes().enter(undo)
             if meter is None:
-                undo.enter_context(warnings.catch_warnings(action="ignore"))  # seen once already
-            args, kwargs = copy_args(self._arguments, clone=True)
-            keeper, undoer = _Keeper(undo), Undoer(undo)
-            tracer = Tracer(Names(root_module(self._model)), meter, [keeper, undoer, observer])
-            traced = _Traced(tracer.record)
+                silence_warnings(undo)  # seen once already
             try:
-                tracer.start(sys._getframe())
                 with suppress(Stopped):
-                    output = tracer.run(self._model, args, kwargs)
-                    tracer.paused = True
+                    output = run.call(CallSnapshot.take(self._model, *self._arguments))
                     tensors, traced.in_objects, texts = output_tensors(output)
                     traced.texts = texts.items()
-                    observer.at_boundary(tracer, None, "outputs", tensors)
+                    observer.at_boundary(run.tracer, None, "outputs", tensors)
             except Exception as error:
-                tracer.paused = True
                 if observer.is_busy:
                     raise
-                traced.crash = _crash(error, tracer)
-            finally:
-                tracer.stop()
-                tracer.flow.forget()
+                traced.crash = _crash(error, run.tracer)
             if meter is not None:
-                self._rng_after, self._modules = RngState.now(), keeper.modules
-                self._written, self._generators = undoer.written, keeper.generators
+                self._rng_after, self._met = RngState.now(), run.isolation.met
         return traced
 
-
-def _restore(tensor: torch.Tensor, before: torch.Tensor) -> None:
-    if tensor.layout == torch.strided and 0 not in tensor.stride() and not tensor.is_inference():
-        tensor.copy_(before)
+    def _modes(self) -> Modes:
+        return replace(Modes.now(), grad=self._needs_grad, inference=False)
 
 
 def _is_for_lack_of_grad(crash: Crash) -> bool:
@@ -167,28 +133,3 @@ def _crash(error: Exception, tracer: Tracer) -> Crash:
     hide_tracer_frames(error)
     release_frames(error)
     return Crash(error, module, step.op if step else "", step.index if step else None, failure.site)
-
-
-class _Keeper(Observer):
-    """Protects each model as it is met, since a function does not say which it will call."""
-
-    def __init__(self, undo: ExitStack) -> None:
-        self.modules: list[torch.nn.Module] = []
-        self.generators: list[torch.Generator] = []
-        self._undo = undo
-        self._kept: set[torch.nn.Module] = set()
-
-    def before_op(self, tracer: Tracer, op: Any, arguments: Arguments) -> Arguments:
-        if isinstance(generator := arguments[1].get("generator"), torch.Generator):
-            self.generators.append(generator)
-        return arguments
-
-    def before_call(
-        self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
-    ) -> Arguments:
-        if (module := root_module(target)) is not None and module not in self._kept:
-            self._kept.update(module.modules())
-            self.modules.append(module)
-            with no_torch_function():
-                self._undo.enter_context(rehearsal(module))
-        return arguments

@@ -19,7 +19,7 @@ from tensorscope.replay.replayer import Replayer
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.nesting import mapped
 from tensorscope.tracing.backward import BackwardPass, run_backward, seeds_for, step_finder
-from tensorscope.tracing.calls import CallStack
+from tensorscope.tracing.calls import is_call_frame
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.failure import read_failure
 from tensorscope.tracing.observer import Arguments, Stopped
@@ -169,8 +169,6 @@ class _BackwardRecorder(OpRecorder):
         wanted = [*self.chosen, *([loss.step] if loss and loss.step is not None else [])]
         with self.replaying(wanted, grad=True) as replay, ExitStack() as stack:
             stack.enter_context(Modes(True, False, ()).entered())
-            for state in [x.state for x in tape.segments if x.state][-1:]:
-                stack.enter_context(state.borrowed())  # checkpointing runs modules again
             seeds = (
                 seeds_for(self._live_loss, None) if loss else seeds_for(replay.output, tape.loss)
             )
@@ -201,7 +199,7 @@ class _BackwardRecorder(OpRecorder):
 
 def _users_frame(frame: FrameType | None) -> FrameType | None:
     """The innermost frame of the user's code, if that is inside the innermost call."""
-    while frame is not None and frame.f_code is not CallStack.run.__code__:
+    while frame is not None and not is_call_frame(frame):
         if is_users(frame.f_code.co_filename):
             return frame
         frame = frame.f_back

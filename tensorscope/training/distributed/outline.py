@@ -7,8 +7,8 @@ rank that meets a NaN first is the one where it was born.
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from tensorscope.record.gradients import Gradients, ParameterGradient
 from tensorscope.record.steps import NOWHERE, ModuleCall, Record, Site, Value
 from tensorscope.torch_compat.internals import local_part, no_torch_function, own_parameters
 from tensorscope.torch_compat.nesting import first_tensor, tensors_in
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.backward import autograd_graph
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.module_names import joined
@@ -98,17 +99,16 @@ class Outline(Observer):
             edge.returned_by, edge.given_to = call, None
         return output
 
-    @contextmanager
-    def backward(self, losses: Sequence[torch.Tensor], loss: torch.Tensor) -> Iterator[None]:
-        """Round a backward pass from `losses`, for which `loss` is the one number."""
+    def before_backward(
+        self, undo: UndoStack, losses: Sequence[torch.Tensor], loss: torch.Tensor
+    ) -> None:
+        """For a backward pass from `losses`, for which `loss` is the one number."""
         self._see(Sight("loss", self.moment, self.site, total=loss))
-        with ExitStack() as hooks:
-            with no_torch_function():
-                leaves = [x for x in autograd_graph(losses) if hasattr(x, "variable")]
-            for node in leaves:
-                see = functools.partial(self._see_leaf, node.variable)
-                hooks.callback(node.register_prehook(see).remove)
-            yield
+        with no_torch_function():
+            leaves = [x for x in autograd_graph(losses) if hasattr(x, "variable")]
+        for node in leaves:
+            see = functools.partial(self._see_leaf, node.variable)
+            undo.callback(node.register_prehook(see).remove)
 
     def record(self) -> Record:
         self._meter.fetch()

@@ -1,0 +1,96 @@
+"""Sorts the objects that a model refers to by what a call can do to them."""
+
+import collections
+import enum
+import functools
+import io
+import queue
+import random
+import socket
+import sys
+import threading
+from argparse import Namespace
+from collections.abc import Callable
+from types import (
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+
+import numpy as np
+import torch
+from torch import nn
+
+from tensorscope.replay.containers import GENERATORS
+from tensorscope.tracing.sites import nested_code
+
+
+class Kind(enum.Enum):
+    FIXED = enum.auto()  # immutable, or none of the model's state
+    TENSOR = enum.auto()
+    MODULE = enum.auto()
+    TUPLE = enum.auto()
+    COLLECTION = enum.auto()
+    ARRAY = enum.auto()
+    GENERATOR = enum.auto()
+    OBJECT = enum.auto()  # its state is in its attributes
+    FUNCTION = enum.auto()
+    ITERATOR = enum.auto()  # this and the next have state that cannot be put back
+    CHANNEL = enum.auto()  # a file, a socket, a queue or a thread
+
+
+ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device})
+
+_BY_BASE: tuple[tuple[Kind, type | tuple[type, ...]], ...] = (
+    (Kind.TENSOR, torch.Tensor),
+    (Kind.MODULE, nn.Module),
+    (Kind.FIXED, (torch.Size, np.memmap, random.SystemRandom, enum.Enum, BaseException)),
+    (Kind.FIXED, (type, ModuleType, str, int, float, torch.utils.data.Dataset)),
+    (Kind.TUPLE, tuple),
+    (Kind.COLLECTION, (list, dict, set, collections.deque, bytearray)),
+    (Kind.ARRAY, np.ndarray),
+    (Kind.GENERATOR, (*GENERATORS, np.random.Generator)),
+    (Kind.FUNCTION, (FunctionType, MethodType, functools.partial)),
+    (Kind.CHANNEL, (io.IOBase, socket.socket, queue.Queue, queue.SimpleQueue, threading.Thread)),
+    (Kind.OBJECT, (SimpleNamespace, Namespace, collections.UserDict, collections.UserList)),
+)
+_STATEFUL_IN_TORCH = ("torch.optim", "torch.amp", "torch.nn.", "torch.ao", "torch.distributions")
+
+
+def _kind_of(cls: type) -> Kind:
+    for kind, bases in _BY_BASE:
+        if issubclass(cls, bases):
+            return kind
+    if _is_plain(cls):
+        return Kind.OBJECT
+    return Kind.ITERATOR if hasattr(cls, "__next__") else Kind.FIXED
+
+
+def _slot_names(cls: type) -> tuple[str, ...]:
+    bases = (base for base in cls.__mro__ if "__slots__" in vars(base))
+    members = ((name, x) for base in bases for name, x in vars(base).items())
+    return tuple(name for name, x in members if isinstance(x, MemberDescriptorType))
+
+
+# Asked of the class, since an instance's `__getattr__` may do anything.
+kind_of: Callable[[type], Kind] = functools.lru_cache(maxsize=4096)(_kind_of)
+slot_names: Callable[[type], tuple[str, ...]] = functools.lru_cache(maxsize=4096)(_slot_names)
+
+
+@functools.lru_cache(maxsize=4096)
+def global_names(code: CodeType) -> tuple[str, ...]:
+    """Those that the code, or any inside it, may use. Names of attributes are among them."""
+    return tuple(dict.fromkeys(name for x in nested_code(code) for name in x.co_names))
+
+
+def _is_plain(cls: type) -> bool:
+    """Loggers, process groups, compilers and the like have attributes too, but are no model's."""
+    home = str(getattr(cls, "__module__", ""))
+    package = home.partition(".")[0]
+    if package in ("torch", "tensorscope"):
+        return home.startswith(_STATEFUL_IN_TORCH) and bool(cls.__dictoffset__)
+    is_standard = package in sys.stdlib_module_names and package != "builtins"
+    return not is_standard and bool(cls.__dictoffset__ or slot_names(cls))

@@ -1,0 +1,303 @@
+"""Finds the state that a call can reach: modules, and the containers and objects inside them."""
+
+import functools
+import math
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from types import FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+
+from tensorscope.replay.containers import Attributes, Container, Variables, contents
+from tensorscope.replay.object_kinds import ATOMS, Kind, global_names, kind_of, slot_names
+from tensorscope.torch_compat.internals import (
+    MODULE_HOOKS,
+    MODULE_MEMBERS,
+    own_buffers,
+    own_children,
+    own_parameters,
+    script_attribute_names,
+)
+from tensorscope.torch_compat.process_groups import is_wrapper
+from tensorscope.tracing.sites import is_own
+
+# It is given a tensor and whether that is a buffer, and returns what to hold in its place.
+Keep = Callable[[torch.Tensor, bool], Any]
+
+
+@dataclass(frozen=True)
+class Reach:
+    """How far to look. An attribute can lead to the whole program, as Lightning's trainer does.
+
+    Attributes:
+        depth: How many objects deep, below a module.
+        objects: How many containers and objects in all, besides a few for each module.
+        length: A longer collection is not looked into.
+        array_bytes: A larger array is not copied.
+        machinery: Whether torch's own dicts of hooks count, and optimizers.
+        code: Whether the variables of the user's methods and hooks count, and class attributes.
+    """
+
+    depth: int
+    objects: int
+    length: float
+    array_bytes: int
+    machinery: bool
+    code: bool = False
+
+
+# Paid at every call. What it misses makes a replay differ, which is then refused.
+AT_A_CALL = Reach(depth=3, objects=256, length=256, array_bytes=1 << 20, machinery=False)
+# Paid when a call is made again. What it missed would stay changed.
+FOR_A_RERUN = Reach(depth=8, objects=50_000, length=math.inf, array_bytes=256 << 20, machinery=True)
+
+_OBJECTS_PER_MODULE = 8
+_DEEPEST_TUPLE = 4
+
+
+class Resource(NamedTuple):
+    """Something that cannot be put back once it has been used, and where it is."""
+
+    container: Container
+    key: Any
+    member: object
+    kind: Kind
+
+
+class State:
+    """What is reachable from some roots, each part with a copy of what it holds now.
+
+    Attributes:
+        saved: Each container with its `contents`, in which `keep` has stood in for the tensors.
+        empty: Torch's dicts of hooks that hold nothing, which most do.
+        lengths: The lists and dicts that are too long to copy.
+        parameters: Also any other tensor that is being trained.
+        structure: Each module's dicts of parameters and of children, with a copy.
+    """
+
+    def __init__(self, reach: Reach, keep: Keep) -> None:
+        self.modules: list[nn.Module] = []
+        self.saved: list[tuple[Container, Any]] = []
+        self.empty: list[Container] = []
+        self.lengths: list[tuple[Container, int]] = []
+        self.parameters: list[torch.Tensor] = []
+        self.structure: list[tuple[nn.Module, Container, dict[str, Any]]] = []
+        self.resources: list[Resource] = []
+        self._reach, self._keep = reach, keep
+        self._seen: dict[int, object] = {}  # held, so that no id is used again
+        self._pending: deque[tuple[Any, Kind, int]] = deque()
+        self._entered = 0
+
+    def __contains__(self, item: object) -> bool:
+        return id(item) in self._seen
+
+    def include(self, *roots: object) -> None:
+        """Add what these lead to, the nearest first. A function leads to its outer variables."""
+        for root in roots:
+            if (kind := kind_of(type(root))) is Kind.FUNCTION:
+                self._queue(root, kind, 0)
+            else:
+                self._member(None, None, root, 0)
+        pending, reach = self._pending, self._reach
+        while pending:
+            item, kind, depth = pending.popleft()
+            if kind is Kind.MODULE:
+                self._module_tree(item)
+            elif self._entered < reach.objects + _OBJECTS_PER_MODULE * len(self.modules):
+                self._entered += 1
+                self._enter(item, kind, depth)
+
+    def include_containers(self, *containers: Container) -> None:
+        """Add what another state has saved, whether or not anything still leads to it."""
+        for container in containers:
+            if id(container) not in self._seen:
+                self._seen[id(container)] = container
+                self.saved.append((container, contents(container)))
+
+    def seal(self) -> None:
+        """Nothing more will be included, so let go of what is needed only for that."""
+        self._seen, self._keep = {}, _unkept
+
+    def _module_tree(self, root: nn.Module) -> None:
+        seen, reach, modules = self._seen, self._reach, [root]
+        for module in modules:  # grows as it goes
+            members = vars(module)
+            parameters, children = own_parameters(module), own_children(module)
+            if parameters:
+                held: dict[str, Any] = dict(parameters.items())
+                self.structure.append((module, parameters, held))
+                self.parameters += [x for x in held.values() if x is not None]
+            if children:
+                held = dict(children.items())
+                self.structure.append((module, children, held))
+                for child in held.values():
+                    if child is not None and id(child) not in seen:
+                        seen[id(child)] = child
+                        modules.append(child)
+            style = _style(type(module))  # type: ignore[arg-type]
+            if style == "lazy":
+                continue  # it changes class when it makes its parameters, and cannot go back
+            if buffers := own_buffers(module):
+                self._buffers(module, buffers, style)
+            if style == "scripted":
+                self._collection(Attributes(module, script_attribute_names(module)), 0)  # type: ignore[arg-type]
+            elif style == "plain":
+                held = members.copy()
+                self.saved.append((members, held))
+                seen[id(members)] = members
+                for key in members.keys() - MODULE_MEMBERS:
+                    if type(held[key]) not in ATOMS:
+                        held[key] = self._member(members, key, held[key], 0)
+                if reach.machinery:
+                    self._machinery(module)
+        self.modules += modules
+
+    def _buffers(self, module: nn.Module, buffers: Container, style: str) -> None:
+        held = {key: x if x is None else self._tensor(x, True) for key, x in buffers.items()}
+        self.saved.append((Attributes(module, held) if style == "scripted" else buffers, held))
+
+    def _machinery(self, module: nn.Module) -> None:
+        members = vars(module)
+        for key in MODULE_MEMBERS:
+            if isinstance(own := members.get(key), dict):
+                if not own:
+                    self.empty.append(own)
+                elif own is not own_buffers(module):
+                    self.saved.append((own, contents(own)))
+        if self._reach.code:
+            for hook in (x for key in MODULE_HOOKS for x in members.get(key, {}).values()):
+                self._member(None, None, hook, 0)
+            self._class(type(module), 0)
+
+    def _member(
+        self, container: Container, key: Any, item: Any, depth: int, nested: int = 0
+    ) -> Any:
+        """Note one member of a container, and return what to hold in its place."""
+        kind = kind_of(type(item))
+        if kind is Kind.TENSOR:
+            return self._tensor(item, False)
+        if kind is Kind.TUPLE:
+            if nested > _DEEPEST_TUPLE or len(item) > self._reach.length or _all_atoms(item):
+                return item
+            held = [self._member(None, None, x, depth, nested + 1) for x in item]
+            is_same = all(x is y for x, y in zip(held, item, strict=True))
+            return item if is_same else TupleOf(type(item), held)
+        if kind is Kind.OBJECT and _owns_a_channel(item):
+            kind = Kind.CHANNEL  # another thread may be changing its attributes
+        if kind is Kind.ITERATOR or kind is Kind.CHANNEL:
+            self.resources.append(Resource(container, key, item, kind))
+        elif kind is not Kind.FIXED and (kind is not Kind.FUNCTION or self._follows(container)):
+            self._queue(item, kind, depth)
+        return item
+
+    def _tensor(self, tensor: torch.Tensor, is_buffer: bool) -> Any:
+        if isinstance(tensor, nn.Parameter) or (tensor.requires_grad and tensor.is_leaf):
+            self.parameters.append(tensor)
+            return tensor
+        return self._keep(tensor, is_buffer)
+
+    def _follows(self, container: Container) -> bool:
+        return self._reach.code or isinstance(container, Variables)
+
+    def _queue(self, item: object, kind: Kind, depth: int) -> None:
+        if id(item) not in self._seen and (kind is Kind.MODULE or depth <= self._reach.depth):
+            self._seen[id(item)] = item
+            self._pending.append((item, kind, depth))
+
+    def _enter(self, item: Any, kind: Kind, depth: int) -> None:
+        if kind is Kind.COLLECTION:
+            self._collection(item, depth)
+        elif kind is Kind.FUNCTION:
+            self._function(item, depth)
+        elif kind is Kind.GENERATOR:
+            generator = item.bit_generator if isinstance(item, np.random.Generator) else item
+            self.saved.append((generator, contents(generator)))
+        elif kind is Kind.ARRAY:
+            if item.flags.writeable and item.nbytes <= self._reach.array_bytes:
+                self.saved.append((item, contents(item)))
+        elif self._reach.machinery or not isinstance(item, torch.optim.Optimizer):
+            self._object(item, depth + 1)
+
+    def _object(self, item: object, depth: int) -> None:
+        if type(item).__dictoffset__:
+            self._collection(object.__getattribute__(item, "__dict__"), depth)
+        if slots := slot_names(type(item)):
+            self._collection(Attributes(item, slots), depth)
+        if self._reach.code:
+            self._class(type(item), depth)
+
+    def _collection(self, container: Container, depth: int) -> None:
+        if isinstance(container, list | dict | set | deque) and len(container) > self._reach.length:
+            if isinstance(container, list | dict):
+                self.lengths.append((container, len(container)))
+            return
+        held = contents(container)
+        self._seen[id(container)] = container
+        self.saved.append((container, held))
+        is_mapping = isinstance(held, dict)
+        if not _all_atoms(held.values() if is_mapping else held):
+            place = None if isinstance(container, set) else container
+            for key, member in held.items() if is_mapping else enumerate(held):
+                if type(member) not in ATOMS:
+                    held[key] = self._member(place, key, member, depth)
+
+    def _function(self, function: Any, depth: int) -> None:
+        if isinstance(function, MethodType):
+            self._member(None, None, function.__self__, depth)
+        elif isinstance(function, functools.partial):
+            self._queue(function.func, kind_of(type(function.func)), depth)
+            for argument in (*function.args, *function.keywords.values()):
+                self._member(None, None, argument, depth)
+        elif is_own(function.__code__.co_filename):
+            self._collection(Variables(function, global_names(function.__code__)), depth + 1)
+            for default in (
+                *(function.__defaults__ or ()),
+                *(function.__kwdefaults__ or {}).values(),
+            ):
+                self._member(None, None, default, depth)
+        elif isinstance(inner := getattr(function, "__wrapped__", None), FunctionType):
+            self._queue(inner, Kind.FUNCTION, depth)
+
+    def _class(self, cls: type, depth: int) -> None:
+        for base in cls.__mro__:
+            methods = [x for x in vars(base).values() if isinstance(x, FunctionType)]
+            if id(base) not in self._seen and any(is_own(x.__code__.co_filename) for x in methods):
+                self._seen[id(base)] = base
+                data = [k for k, x in vars(base).items() if not hasattr(x, "__get__")]
+                self._collection(Attributes(base, (x for x in data if x[:2] != "__")), depth)
+                for method in methods:
+                    self._queue(method, Kind.FUNCTION, depth)
+
+
+class TupleOf(NamedTuple):
+    """Stands for a tuple in which `keep` has stood in for a tensor."""
+
+    kind: type[tuple[Any, ...]]
+    members: list[Any]
+
+
+@functools.lru_cache(maxsize=4096)
+def _style(cls: type[nn.Module]) -> str:
+    if issubclass(cls, LazyModuleMixin):
+        return "lazy"
+    if issubclass(cls, torch.jit.ScriptModule):
+        return "scripted"
+    return "wrapper" if is_wrapper(cls) else "plain"  # a wrapper's attributes are the job's
+
+
+def _all_atoms(members: Iterable[object]) -> bool:
+    return ATOMS.issuperset(map(type, members))
+
+
+def _owns_a_channel(item: object) -> bool:
+    members = object.__getattribute__(item, "__dict__") if type(item).__dictoffset__ else {}
+    return Kind.CHANNEL in map(kind_of, map(type, members.values()))
+
+
+def _unkept(tensor: torch.Tensor, is_buffer: bool) -> torch.Tensor:
+    return tensor

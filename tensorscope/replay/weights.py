@@ -1,0 +1,74 @@
+"""Tells whether weights have changed, without keeping a copy of them.
+
+Version counters miss fused optimizers and writes through `.data`, so the values have a checksum
+too. It covers a small tensor whole and an even sample of a large one, and stays on its device.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import torch
+from torch import nn
+
+from tensorscope.torch_compat import cuda
+from tensorscope.torch_compat.internals import flattened, no_torch_function, unobserved, versions
+
+_SAMPLE = 1024  # elements of one tensor
+_AS_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_PLAIN = (nn.Parameter, torch.Tensor)
+
+
+class WeightsChecksum:
+    """Some parameters as they are now."""
+
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self.parameters = parameters
+        self._versions = versions(parameters)
+        self._sums = _checksums(parameters)
+
+    def first_written(self, later: "WeightsChecksum | None" = None) -> torch.Tensor | None:
+        """A parameter whose version has risen, by now or by a later checksum."""
+        now = versions(self.parameters) if later is None else later._versions
+        if now == self._versions:
+            return None
+        triples = zip(self.parameters, self._versions, now, strict=True)
+        return next(parameter for parameter, old, new in triples if old != new)
+
+    def matches(self, other: "WeightsChecksum") -> bool:
+        """Whether the values are the same. On a GPU it waits."""
+        with no_torch_function(), unobserved():
+            if self._sums is None or other._sums is None:
+                return True
+            pairs = ((x, other._sums[key]) for key, x in self._sums.items())
+            return self._sums.keys() == other._sums.keys() and all(x.equal(y) for x, y in pairs)
+
+
+def _checksums(parameters: Sequence[torch.Tensor]) -> dict[object, torch.Tensor] | None:
+    """One for each dtype and device; None if they cannot be had, as under `vmap`."""
+    if cuda.is_capturing():
+        return None
+    groups: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
+    with no_torch_function(), unobserved(), torch.no_grad(), suppress(RuntimeError):
+        for tensor in parameters:
+            if type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
+                continue
+            if not tensor.untyped_storage().nbytes():  # an offloader has freed it
+                continue
+            if (count := tensor.numel()) > _SAMPLE:
+                tensor = _sample(tensor, count)
+            groups.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+        return {key: _checksum(flattened(x)) for key, x in groups.items() if key[1].type != "meta"}
+    return None
+
+
+def _sample(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    """In memory order. An odd stride does not keep to one column."""
+    if not tensor.is_contiguous():
+        count = sum((x - 1) * y for x, y in zip(tensor.shape, tensor.stride(), strict=True)) + 1
+    stride = count // _SAMPLE | 1
+    return tensor.as_strided((count // stride,), (stride,))
+
+
+def _checksum(flat: torch.Tensor) -> torch.Tensor:
+    """The sum of running sums depends on the order too."""
+    return flat.view(_AS_BITS[min(flat.element_size(), 8)]).cumsum(0).sum()

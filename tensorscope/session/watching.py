@@ -1,0 +1,182 @@
+"""One watch from start to end: when it stops the loop, and what it keeps and tells."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tensorscope.errors import HookError, NonFiniteError, SaveError, UsageError, warn
+from tensorscope.record.exceptions import add_note
+from tensorscope.record.file.container import require_writable, unused_path
+from tensorscope.record.findings import Finding
+from tensorscope.record.steps import Gap, Record
+from tensorscope.session.run import Run
+from tensorscope.session.saving import save_run
+from tensorscope.session.setup import Setup
+from tensorscope.session.watch_replay import replay_iteration
+from tensorscope.torch_compat.undo import UndoStack
+from tensorscope.tracing.failure import hide_tracer_frames
+from tensorscope.tracing.tracer import active_tracer
+from tensorscope.training.distributed.job import Job
+from tensorscope.training.incidents import Incident
+from tensorscope.training.loop import Loop
+from tensorscope.training.watcher import Watcher
+
+_UNDER_COMPILE = " What a function does under torch.compile cannot be seen."
+
+
+class WatchSession:
+    """Watches a loop from `start` until `undo` closes.
+
+    Attributes:
+        run: The iteration that failed or, until one does, the first to break an expectation.
+        path: Where that was saved, if it was.
+        events: What it has told its user, in order.
+        gaps: What it has not checked.
+        failure: The message about the failed iteration, with its first finding.
+    """
+
+    def __init__(
+        self,
+        setup: Setup,
+        directory: Path | None,
+        stop: bool,
+        describe: Callable[[Sequence[Finding]], str],
+        on_run: Callable[[Run], None] = lambda run: None,
+    ) -> None:
+        """`describe` words findings for a message, and `on_run` is given each run that is kept."""
+        self.setup, self.undo = setup, UndoStack()
+        self.job = Job(directory)
+        self.watcher = Watcher(setup.loaded.root, setup.hooks, self.job, self.report)
+        self.run: Run | None = None
+        self.path: Path | None = None
+        self.events: list[str] = []
+        self.gaps: list[Gap] = []
+        self.failed, self.failure = False, ""
+        self.has_started = self.has_ended = False
+        self._directory, self._stop = directory, stop
+        self._describe, self._on_run = describe, on_run
+
+    def start(self) -> None:
+        if self.has_started:
+            raise UsageError("A watch can be entered once. Call scope.watch() again.")
+        if active_tracer() is not None:
+            raise UsageError("A watch cannot start inside a trace, which already sees every op.")
+        self.prepare_directory()
+        self.has_started = True
+        self.undo.callback(self._close)
+        self.undo.callback_once(lambda: self.conclude(self.undo.error))
+        Loop(self.watcher).start(self.undo)
+
+    def conclude(self, error: BaseException | None) -> None:
+        """Judge how the loop has ended. Torch is as it was by now."""
+        if error is None:
+            self._finish()
+            self.tell_what_did_not_run()
+        elif isinstance(error, HookError):
+            self.gaps.append(Gap("stopped", "A callback failed, which ended the loop."))
+        elif isinstance(error, Exception):
+            self.report(self.watcher.crash(error))
+
+    def report(self, incident: Incident) -> None:
+        """Keep and tell what has gone wrong, and stop the loop if that is due."""
+        job, subject = self.job, f"Iteration {incident.iteration}"
+        if incident.kind == "expectation":
+            if not self.failed:
+                message = f"{subject} broke an expectation. {incident.text}"
+                is_first = self.run is None and bool(incident.goals)
+                self._tell(message + self._keep(incident) if is_first else message)
+            return
+        error, is_first = incident.error, not self.failed
+        stops = self._stop and error is None
+        if stops and not is_first and job.last_iteration is None:  # the loop caught one and went on
+            self.failure = f"{subject} failed too. {incident.text}"
+        stops_now = stops and job.stops_at(incident.iteration)
+        if is_first:
+            self._fail(incident)
+        if stops_now:
+            job.stop()
+            raise NonFiniteError(self.failure)
+        if error is not None and (is_first or job.last_iteration is not None):
+            add_note(error, f"\nTensorscope: {self.failure}")
+        elif is_first and not stops:
+            self.warn(self.failure)
+
+    def prepare_directory(self) -> None:
+        if self._directory is not None:
+            require_writable(self._directory)
+
+    def whereabouts(self) -> str:
+        """A sentence that says where the trace is."""
+        return f" Its trace is watch.trace{f', saved as {self.path}' if self.path else ''}."
+
+    def warn(self, message: str) -> None:
+        warn(message)
+
+    def tell_what_did_not_run(self) -> None:
+        loaded, watcher = self.setup.loaded, self.watcher
+        if loaded.root is not None and not watcher.modules.root_ran:
+            advice = " It is a copy of your model: train scope.model." if loaded.is_copy else ""
+            text = f"scope.model was never called in this watch.{advice or _UNDER_COMPILE}"
+            self._tell(text, Gap("uncalled", text))
+            return
+        if not watcher.metrics.steps:
+            text = (
+                f"No optimizer stepped in this watch, so no gradient was checked.{_UNDER_COMPILE}"
+            )
+            self._tell(text, Gap("no-gradients", text))
+        for hook in self.setup.hooks:
+            if hook not in watcher.hooks.fired:
+                reason = hook.target.why_silent(Record(), watcher.hooks.taps)
+                if watcher.modules.compiled_ran:
+                    reason = "did not fire. A watch does not reach inside compiled code."
+                text = f"The hook {str(hook.target.selector)!r} {reason}"
+                self._tell(text, None if hook.expectation is None else Gap("skipped", text))
+
+    def _finish(self) -> None:
+        if self._stop:
+            self.job.finish()
+        self.watcher.finish()
+        if self.job.last_iteration is not None:  # the ranks agreed on a step that never came
+            self.job.stop()
+            raise NonFiniteError(self.failure)
+
+    def _close(self) -> None:
+        error, self.has_ended = self.undo.error, True
+        self.watcher.close()
+        if error is not None:
+            hide_tracer_frames(error)
+            is_exit = isinstance(error, SystemExit) and not error.code
+            if not (isinstance(error, Exception) or is_exit):
+                self.gaps.append(Gap("interrupted", f"A {type(error).__name__} ended the loop."))
+
+    def _fail(self, incident: Incident) -> None:
+        self.failed, job = True, self.job
+        where = f" on rank {job.rank}" * (job.world_size > 1)
+        what = incident.text or f"It raised {type(incident.error).__name__}."
+        with job.saving():
+            message = f"Iteration {incident.iteration} failed{where}. {what}{self._keep(incident)}"
+        self.watcher.is_logging = False
+        self.events.append(message)
+        found = self._describe(self.run.findings()[:1]) if self.run else ""
+        self.failure = "\n\n".join(filter(None, [message, found]))
+
+    def _keep(self, incident: Incident) -> str:
+        """Make the run and save it. Return a sentence that says where it is."""
+        try:
+            run = self.run = replay_iteration(self.setup, self.watcher, incident)
+        except Exception as bug:  # it must not stand in for the loop's own trouble
+            text = f"Tensorscope failed while tracing iteration {incident.iteration}: {bug!r}"
+            self.gaps.append(Gap("crashed", text))
+            return f" {text}"
+        self._on_run(run)
+        self.path, stem = None, f"iteration-{incident.iteration}-rank-{run.provenance.rank}"
+        try:
+            if self._directory is not None:
+                self.path = save_run(run, unused_path(self._directory, stem), ())
+        except SaveError as error:
+            return f"{self.whereabouts()} {error}"
+        return self.whereabouts()
+
+    def _tell(self, message: str, gap: Gap | None = None) -> None:
+        self.events.append(message)
+        self.gaps += [gap] if gap else []
+        self.warn(message)
