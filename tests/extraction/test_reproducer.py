@@ -21,7 +21,7 @@ from tests.extraction.failures import run_in_process
 from tests.zoo import Block, marks
 
 X = noise(4, 4)
-NONFINITE = numerics.BORN | numerics.FROM_OUTSIDE | numerics.ABSORBED
+NONFINITE = numerics.COMPUTED | numerics.FROM_OUTSIDE | numerics.ABSORBED
 
 
 class Refusal(ValueError):

@@ -23,6 +23,7 @@ import onnx_ir as ir
 import torch
 
 import tensorscope as ts
+from tensorscope.api.trace import run_of
 from tensorscope.errors import LoadError, UnsupportedError
 from tensorscope.onnx.model_file import read_model
 from tensorscope.onnx.reader.weights import to_torch
@@ -149,7 +150,7 @@ def _judge(case, atol):
                 trace = scope.run(*given)
                 assert_same(list(trace.output), expected, case.rtol, atol, values)
                 assert not trace.findings.check.isin(["onnx-type", "onnx-shape"]).any()
-                assert "Tensorscope failed" not in str(trace.notes)
+                assert not run_of(trace).record.gaps, trace.notes
                 assert_same(given, as_torch(inputs), 0, 0)  # no operator writes to its input
                 assert_same(run(module, *given), expected, case.rtol, atol, values)
     except UnsupportedError as error:
