@@ -14,7 +14,7 @@ from tensorscope.errors import UsageError
 from tensorscope.loading.input_files import INPUT_SUFFIXES, is_input_file, with_files_read
 from tensorscope.record.file.container import SUFFIX, file_path, unused_path
 from tensorscope.record.notation import listed, shape_text
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.views.graph_page import write_page
 from tensorscope.views.report_page import report_page
 from tensorscope.views.verdict import run_verdict
