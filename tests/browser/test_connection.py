@@ -75,14 +75,14 @@ def test_clicks_wait_for_a_running_cell(lab):
     cell = lab.start("train()")
     expect(cell.locator(".jp-OutputArea")).to_contain_text("training")
     for place in (steps, inline.locator(".tsp-live")):
-        place.get_by_role("row").filter(has_text="sin").click()
+        place.get_by_role("row", name="1 sin").click()
     model.get_by_role("button", name="Run").click()
     for place in (lab.sidebar, inline):
         expect(place).to_contain_text("This panel waits until it is free")
     (lab.server.folder / "enough").touch()
     expect(cell.locator(".jp-OutputArea")).to_contain_text("0 calls beside")
     expect(lab.sidebar.get_by_label("Printed by the model")).to_contain_text("going forward")
-    steps.get_by_role("row").filter(has_text="sin").click()
+    steps.get_by_role("row", name="1 sin").click()
     expect(tensor.get_by_role("group", name="Tensor")).to_contain_text("sin")
     for place in (lab.sidebar, inline):
         expect(place).not_to_contain_text("The kernel is busy")
