@@ -171,6 +171,3 @@ def _is_number(node: ast.expr) -> bool:
         case ast.UnaryOp(_, operand):
             return _is_number(operand)
     return isinstance(node, ast.Constant) or bool(_NUMBER.fullmatch(ast.unparse(node)))
-
-
-spell_arguments = names_in_call

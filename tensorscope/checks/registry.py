@@ -203,6 +203,3 @@ def _misses_tensor(parameter: inspect.Parameter, argument: object) -> bool:
 
 def _state_name(value: Value) -> str:
     return value.name if value.origin in ("parameter", "buffer") else ""
-
-
-Target = RuleTarget
