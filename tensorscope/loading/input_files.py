@@ -9,6 +9,7 @@ import numpy as np
 from safetensors.torch import load_file
 
 from tensorscope.errors import LoadError, MissingFileError
+from tensorscope.loading.arrays import with_tensors
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import counted, listed
 from tensorscope.tracing.observer import Arguments
@@ -22,7 +23,7 @@ def is_input_file(argument: object) -> bool:
 
 
 def with_files_read(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Arguments:
-    """Each path is replaced by what it holds. Named arrays become keyword arguments."""
+    """Each path is replaced by the tensors in it. Those with names become keyword arguments."""
     positional: list[Any] = []
     named = {name: _only(x) if is_input_file(x) else x for name, x in kwargs.items()}
     for argument in args:
@@ -61,4 +62,4 @@ def _read(path: str | Path) -> dict[str, Any]:
     for name, array in arrays.items():
         if not isinstance(array, np.ndarray):  # NumPy opens any zip file
             raise LoadError(f"{problem}: it holds {name!r}.")
-    return arrays
+    return dict(with_tensors(arrays))

@@ -4,16 +4,15 @@ import copy
 import io
 import itertools
 import warnings
-from collections import UserDict
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from tensorscope.errors import LoadError
+from tensorscope.loading.arrays import with_tensors
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import counted, shortened
 from tensorscope.torch_compat.internals import (
@@ -141,29 +140,23 @@ def placed(
 
 
 def placed_inputs(inputs: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:
-    """Arrays become tensors. Whatever is already in place stays the very same object."""
+    """As `moved_inputs`, and NumPy arrays become tensors."""
+    return moved_inputs(with_tensors(inputs), device, dtype)
+
+
+def moved_inputs(inputs: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:
+    """The inputs with their tensors on that device and dtype, however they are nested.
+
+    A tensor that is in place stays the very same object, as does a container with only such.
+    """
     done: dict[int, Any] = {}  # one tensor passed twice must stay one
 
-    def convert(item: Any) -> Any:
+    def move(item: Any) -> Any:
         if id(item) not in done:
-            is_array = isinstance(item, np.ndarray)
-            done[id(item)] = _as_tensor(item) if is_array else _moved(item, device, dtype)
+            done[id(item)] = _moved(item, device, dtype)
         return done[id(item)]
 
-    def convert_arrays(item: Any) -> Any:
-        """An object's own arrays stay, but a tokenizer's batch is a container in all but type."""
-        if isinstance(item, UserDict):
-            return mapped(item, np.ndarray, convert)
-        return convert(item)
-
-    tensors = mapped(inputs, (np.ndarray, UserDict), convert_arrays, objects=False)
-    return mapped(tensors, (torch.Tensor, PackedSequence), convert) if device or dtype else tensors
-
-
-def _as_tensor(array: np.ndarray[Any, Any]) -> Any:
-    if array.dtype.kind not in "biufc":
-        return array
-    return torch.from_numpy(np.array(array, dtype=array.dtype.newbyteorder("="), order="C"))
+    return mapped(inputs, (torch.Tensor, PackedSequence), move) if device or dtype else inputs
 
 
 def _moved(item: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:

@@ -13,12 +13,14 @@ import torch
 from torch import nn
 
 from tensorscope.errors import LoadError
+from tensorscope.loading.arrays import has_arrays, isolated_attempt
 from tensorscope.loading.exported import as_module, copied_program
 from tensorscope.loading.files import UntrustedFileError, is_onnx, open_file, state_dict_error
 from tensorscope.loading.hub import open_pretrained
 from tensorscope.loading.placement import (
     device_of,
     is_placed,
+    moved_inputs,
     parse_device,
     parse_dtype,
     placed,
@@ -27,12 +29,15 @@ from tensorscope.loading.placement import (
 )
 from tensorscope.record.findings import Finding
 from tensorscope.record.steps import Record
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.tracing.module_names import root_module
 
 if TYPE_CHECKING:
     from tensorscope.loading.onnx_files import OnnxFile
 
 Source = Callable[..., Any] | str | os.PathLike[str] | torch.export.ExportedProgram
+
+_GRAPHS = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.export.UnflattenedModule)
 
 
 @dataclass(eq=False, repr=False)
@@ -58,8 +63,29 @@ class Loaded:
         """Where the model is now: the user may have moved it since it was loaded."""
         return (device_of(self.root) if self.root is not None else None) or self.device
 
-    def prepare(self, inputs: Any) -> Any:
+    @property
+    def takes_only_tensors(self) -> bool:
+        """Whether the model is a fixed graph, in which no NumPy code can run."""
+        return isinstance(self.model, _GRAPHS)
+
+    def moved(self, inputs: Arguments) -> Any:
+        """The inputs with their tensors on the model's device, and their arrays as they are."""
+        return moved_inputs(inputs, self.current_device(), self.dtype)
+
+    def converted(self, inputs: Arguments) -> Any:
+        """The inputs with their arrays as tensors, and all on the model's device."""
         return placed_inputs(inputs, self.current_device(), self.dtype)
+
+    def prepare(self, inputs: Arguments) -> Any:
+        """The inputs as the model takes them. If they hold arrays, isolated runs find that out."""
+        if self.takes_only_tensors:
+            return self.converted(inputs)
+        given = self.moved(inputs)
+        if has_arrays(given) and (first := isolated_attempt(self.model, given)).may_need_tensors:
+            converted = self.converted(inputs)
+            if isolated_attempt(self.model, converted).is_better_than(first):
+                return converted
+        return given
 
     def taking(self, keywords: Collection[str]) -> "Loaded":
         """The variant of the model that takes these keywords. Only ONNX files have any."""
@@ -89,8 +115,12 @@ class _LoadedOnnx(Loaded):
     def onnx(self) -> "OnnxFile":
         return self._file
 
-    def prepare(self, inputs: Any) -> Any:
-        return super().prepare(self._file.bind(inputs))
+    @property
+    def takes_only_tensors(self) -> bool:
+        return True
+
+    def converted(self, inputs: Arguments) -> Any:
+        return super().converted(self._file.bind(inputs))
 
     def taking(self, keywords: Collection[str]) -> Loaded:
         variant = self._file.taking(keywords)

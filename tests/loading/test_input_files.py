@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 import tensorscope as ts
 from tensorscope.loading.input_files import with_files_read
 
-A, B = np.arange(3.0), np.eye(2)
+A, B = torch.arange(3.0), torch.eye(2)
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +16,7 @@ def files(tmp_path, monkeypatch):
         np.save(stream, A)
     np.savez("plain.npz", A, B)
     np.savez_compressed("named.npz", x=A, mask=B)
-    save_file({"x": torch.tensor(A)}, "one.safetensors")
+    save_file({"x": A}, "one.safetensors")
     np.save("objects.npy", np.array([{}]))
     (tmp_path / "empty.npz").touch()
     (tmp_path / "text.safetensors").write_text("1, 2, 3")
@@ -28,7 +28,7 @@ def files(tmp_path, monkeypatch):
         (["MY X.NPY", 3, "text"], {}, ((A, 3, "text"), {})),
         (["plain.npz"], {"scale": 2}, ((A, B), {"scale": 2})),
         (["named.npz"], {}, ((), {"x": A, "mask": B})),
-        ([], {"ids": "one.safetensors"}, ((), {"ids": torch.tensor(A)})),
+        ([], {"ids": "one.safetensors"}, ((), {"ids": A})),
     ],
 )
 def test_files_become_arguments(args, kwargs, expected):

@@ -148,13 +148,13 @@ def test_a_model_that_is_copied_by_saving_it_cannot_have_freed_tensors():
 
 def test_nested_and_keyword_inputs_follow():
     scope = ts.load(lambda *args, **kwargs: (args, kwargs), device="meta", dtype="half")
-    x, batch = torch.ones(2), {"ids": [np.arange(3)], "label": "cat"}
+    x, batch = torch.ones(2), {"ids": [torch.arange(3)], "label": "cat"}
     (first, moved), keywords = scope.run(x, batch, again=x).output
     assert (first.device, first.dtype) == (META, torch.float16)
     assert keywords["again"] is first
     assert (moved["ids"][0].device, moved["ids"][0].dtype) == (META, torch.int64)
     assert moved["label"] == "cat"
-    assert isinstance(batch["ids"][0], np.ndarray)
+    assert batch["ids"][0].is_cpu
 
 
 def test_inputs_follow_a_model_that_the_user_moves_later():
