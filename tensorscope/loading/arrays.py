@@ -87,6 +87,7 @@ def _with_each_array(inputs: Any, change: Callable[[Array], Any]) -> Any:
         # An object's own arrays stay, but a tokenizer's batch is a container in all but type.
         if isinstance(item, UserDict):
             return mapped(item, np.ndarray, visit)
-        return change(item) if item.dtype.kind in "biufc" else item
+        is_numeric = item.dtype.kind in "biufc" and item.dtype.char not in "gG"  # no long doubles
+        return change(item) if is_numeric else item
 
     return mapped(inputs, (np.ndarray, UserDict), visit, objects=False)

@@ -16,7 +16,7 @@ LENGTHS = np.array([2, 3])
 
 def debugged(model, *args):
     debugger = ts.load(model).debug(*args)
-    debugger.cont()
+    debugger.resume()
     return debugger.trace
 
 
@@ -94,6 +94,7 @@ FAILING = {
     "a module's own check": (nn.LSTM(5, 2), ARRAY, RuntimeError, "input_size"),
     "later TypeError": (lambda x: x.relu() + None, ARRAY, TypeError, "NoneType"),
     "NumPy's own": (lambda x: (x + 1).astype(int)[9], ARRAY, IndexError, "out of bounds"),
+    "no such tensor": (lambda x: x[9], ARRAY.astype(np.longdouble), IndexError, "out of bounds"),
     "after NumPy": (lambda x: torch.from_numpy(x * 2).view(5), ARRAY, RuntimeError, "invalid"),
     "TypeError after NumPy": (lambda x: torch.from_numpy(x) + None, ARRAY, TypeError, "NoneType"),
 }
