@@ -18,7 +18,7 @@ from tensorscope.errors import LoadError
 from tensorscope.loading.placement import check_not_freed, is_placed
 from tensorscope.loading.pt2_safety.containers import TRANSFORMERS_OUTPUT
 from tensorscope.record.notation import dtype_text, listed
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments
 
 
 def read_program(file: IO[bytes]) -> ExportedProgram:

@@ -12,7 +12,7 @@ from tensorscope.errors import LoadError, MissingFileError
 from tensorscope.loading.arrays import with_tensors
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import counted, listed
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments
 
 INPUT_SUFFIXES = (".npy", ".npz", ".safetensors")
 

@@ -24,7 +24,7 @@ from tensorscope.record.findings import Finding
 from tensorscope.record.graph import Structure
 from tensorscope.record.steps import Record
 from tensorscope.torch_compat.internals import no_torch_function
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments
 
 
 class OnnxFile:

@@ -33,10 +33,6 @@ class PendingStatistics(NamedTuple):
     repeats: int = 1  # how often an expanded tensor shows each element
 
 
-Part = Moments
-Summary = PendingStatistics
-
-
 class Meter:
     """Fills in the statistics of values. Those on an accelerator wait there until `fetch`."""
 

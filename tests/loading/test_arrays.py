@@ -136,3 +136,17 @@ def test_a_probe_takes_both():
     model = Lambda(lambda m, x, n: x * n.astype(int).max())
     assert ts.load(model).probe(torch.randn(3, 4), LENGTHS).findings.empty
     assert ts.load(nn.Linear(4, 2)).probe(ARRAY).findings.empty
+
+
+@pytest.mark.parametrize("use", [lambda x: x.astype(int), lambda x: x.long()])
+def test_gradients_accumulate_once_and_in_place(use):
+    layer = nn.Linear(1, 1)
+    held = layer.weight.grad = torch.ones(1, 1)
+
+    def step(array):
+        layer(torch.ones(1)).sum().backward()
+        return use(array)
+
+    assert ts.trace(step, ARRAY).error is None
+    assert layer.weight.grad is held
+    assert (held.item(), layer.bias.grad.item()) == (2, 1)
