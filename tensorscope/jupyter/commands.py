@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from IPython.display import display
 
 from tensorscope.api import scope as scopes
 from tensorscope.api.scope import Scope, setup_of
-from tensorscope.api.trace import Trace, run_of
+from tensorscope.api.trace import Trace
 from tensorscope.errors import UsageError
 from tensorscope.hooks.runner import Hook
 from tensorscope.jupyter.cell import Cell
@@ -23,7 +22,6 @@ from tensorscope.record.notation import counted, listed, suggestion
 from tensorscope.session.postmortem import rerun_crashed_call
 from tensorscope.session.workspace import workspace
 from tensorscope.views.reports.parts import PlainText
-from tensorscope.views.verdict import run_verdict
 
 
 @command("load MODEL [--device DEVICE] [--dtype DTYPE] [--no-stats] [--trust]")
@@ -81,9 +79,6 @@ def checks(line: CommandLine, cell: Cell) -> object:
     """Show the findings of the latest trace."""
     if current.trace is None:
         raise UsageError("There is no trace yet. Make one with %tensorscope run or %%tensorscope.")
-    verdict = run_verdict(run_of(current.trace))
-    if not verdict.is_complete:  # which an empty table would not say
-        display(PlainText("\n".join([verdict.text, *(gap.text for gap in verdict.gaps)])))
     return current.trace.findings
 
 

@@ -23,6 +23,7 @@ from tensorscope.tracing.module_names import joined
 
 @context_matcher()  # type: ignore[untyped-decorator]
 def complete(context: CompletionContext) -> SimpleMatcherResult:
+    """IPython's matcher for a line that starts with `%tensorscope`."""
     typed = re.search(r"(?<!%)%tensorscope\s+(.*)$", context.text_until_cursor)
     if typed is None:
         return {"completions": []}

@@ -31,6 +31,8 @@ _HELP_FLAGS = ("-h", "--help")
 
 @magics_class
 class TensorscopeMagics(Magics):
+    """The line and cell magic, as IPython registers them."""
+
     shell: InteractiveShell
 
     @no_var_expand

@@ -31,6 +31,7 @@ class Command:
         return self.action(line, cell)
 
     def help(self) -> str:
+        """The usage line, and what the command does."""
         return f"%tensorscope {self.usage}\n    {inspect.getdoc(self.action)}"
 
 

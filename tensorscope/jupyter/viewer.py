@@ -38,11 +38,13 @@ class Viewer:
 
     @property
     def debugger(self) -> Debugger | None:
+        """The debugger in view, if there is one."""
         shown = self._shown() if self._shown else current.debugger
         return shown if isinstance(shown, Debugger) else None
 
     @property
     def trace(self) -> Trace | None:
+        """The trace in view. A debugger's changes whenever it rewinds."""
         shown = self._shown() if self._shown else current.untraced_onnx or current.trace
         if isinstance(shown, Debugger):
             return trace_now(shown)
@@ -50,6 +52,7 @@ class Viewer:
 
     @property
     def graph_source(self) -> Trace | Graph | None:
+        """What the graph is drawn from: a trace, or an ONNX file that has not run."""
         shown = (
             self._shown() if self._shown else current.untraced_onnx and current.untraced_onnx.graph
         )
@@ -100,6 +103,7 @@ class Viewer:
         workspace.selection = ViewSelection(self.version, step, node, kept)
 
     def require_trace(self) -> Trace:
+        """The trace in view. Raises `UsageError` if it has been freed."""
         if self.trace is None:
             raise UsageError("That trace is no longer in the kernel.")
         return self.trace
@@ -114,4 +118,5 @@ class Viewer:
         return answer
 
     def clear_cache(self) -> None:
+        """Drop the cached answers, and the tensors that they hold."""
         self._cache.clear()

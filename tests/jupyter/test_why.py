@@ -22,7 +22,7 @@ def test_a_model_of_torchs_own_modules_is_placed_at_its_call(kernel):
     assert f"linear in 0 (In[{crashed.count}]:2)" in kernel.run("%tensorscope why").text
 
 
-def test_slips_after_the_crash_do_not_replace_it(kernel):
+def test_typos_after_the_crash_do_not_replace_it(kernel):
     for cell in (
         "model(bad)",
         "%tensorscope wyh",

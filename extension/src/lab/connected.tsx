@@ -74,7 +74,7 @@ function Busy({ connection }: { connection: Connection }) {
   const delay = connection.service?.delay;
   return isLong || delay ? (
     <div class="tsp-busy" role="status">
-      <span class="tsp-grow">{delay === "waiting" ? WAITING : "The kernel is busy."}</span>
+      <span>{delay === "waiting" ? WAITING : "The kernel is busy."}</span>
       <button class="tsp-link" onClick={() => void connection.kernel?.interrupt()}>
         Interrupt
       </button>

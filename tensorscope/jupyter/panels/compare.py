@@ -19,6 +19,7 @@ _LEAD = 2  # rows before the first that adds error
 
 
 def state() -> Json | None:
+    """The latest comparison's badge."""
     if (diff := current.comparison) is None:
         return None
     verdict = result_of(diff).verdict
@@ -26,7 +27,7 @@ def state() -> Json | None:
 
 
 def start(viewer: Viewer, source: str | None, device: str, dtype: str) -> None:
-    """The reference is the model of the latest trace, with its inputs."""
+    """Compare `source` with the latest trace's model, on that trace's inputs."""
     model, (args, kwargs) = run_of(viewer.require_trace()).require_replayer().first_call()
     before = current.scope
     try:
@@ -38,6 +39,7 @@ def start(viewer: Viewer, source: str | None, device: str, dtype: str) -> None:
 
 
 def details(viewer: Viewer) -> Json:
+    """The headline, the first divergence and the rows around it."""
     result = result_of(latest_comparison())
     first, rows = result.first, result.rows
     at = next((number for number, row in enumerate(rows) if row is first), None)
@@ -68,6 +70,7 @@ def details(viewer: Viewer) -> Json:
 
 
 def latest_comparison() -> Comparison:
+    """The latest comparison. Raises `UsageError` if it has been freed."""
     if current.comparison is None:
         raise UsageError("That comparison is no longer in the kernel.")
     return current.comparison

@@ -13,7 +13,10 @@ from tensorscope.record.steps import Site
 
 
 def extract(viewer: Viewer, cluster: str | None = None, step: int = 0) -> Json:
-    """A cluster, or all that leads to a step. For one that raised, all that leads to its inputs."""
+    """Put a cluster, or all that leads to a step, in a new variable as a function.
+
+    For a step that raised, it is all that leads to its inputs.
+    """
     trace, variables = viewer.require_trace(), InteractiveShell.instance().user_ns
     if cluster is None:
         last = run_of(trace).record.steps[step]
@@ -26,6 +29,7 @@ def extract(viewer: Viewer, cluster: str | None = None, step: int = 0) -> Json:
 
 
 def reproduce(viewer: Viewer, number: int) -> Json:
+    """Write a finding's reproducer into a new folder beside the notebook."""
     folder = Path.cwd() / _unused_name("repro", lambda name: Path(name).exists())
     script = viewer.require_trace().reproducer(folder, number)
     text = f"The folder `{folder.name}` has a script that fails the same way, and its data."

@@ -19,6 +19,7 @@ _ORDERS: dict[str, Callable[[Finding], Any]] = {
 
 
 def page(viewer: Viewer, text: str, order: str, descending: bool) -> Json:
+    """The findings that mention every word of `text`, sorted by the column `order`."""
     numbered = enumerate(run_of(viewer.require_trace()).findings())
     rows = [(number, found) for number, found in numbered if _mentions(found, text)]
     rows.sort(key=lambda row: _ORDERS[order](row[1]), reverse=descending)
@@ -26,6 +27,7 @@ def page(viewer: Viewer, text: str, order: str, descending: bool) -> Json:
 
 
 def details(viewer: Viewer, number: int) -> Json:
+    """One finding's explanation, operands and cause chain."""
     found = run_of(viewer.require_trace()).findings()[number]
     chain, skipped = list(found.cause.chain), max(len(found.cause.chain) - _MAX_LINKS, 0)
     del chain[_MAX_LINKS // 2 : _MAX_LINKS // 2 + skipped]
@@ -41,6 +43,7 @@ def details(viewer: Viewer, number: int) -> Json:
 
 
 def backward(viewer: Viewer) -> None:
+    """Check the trace's gradients."""
     viewer.require_trace().backward()
 
 

@@ -12,6 +12,7 @@ from tensorscope.views.assets import asset
 
 
 def ask(viewer: Viewer, method: str, params: Mapping[str, Any]) -> Any:
+    """Answer a request about the graph in view."""
     source = viewer.graph_source
     if source is None:
         raise UsageError("That graph is no longer in the kernel.")
@@ -20,6 +21,7 @@ def ask(viewer: Viewer, method: str, params: Mapping[str, Any]) -> Any:
 
 
 def ask_comparison(viewer: Viewer, method: str, params: Mapping[str, Any]) -> Any:
+    """Answer a request about the latest comparison's graph."""
     return explorer_of(latest_comparison().graph).answer(method, dict(params))
 
 

@@ -15,6 +15,7 @@ _MAX_NAMES = 50
 
 
 def state() -> list[Json]:
+    """The current scope's hooks."""
     hooks = setup_of(current.scope).hooks if current.scope else []
     return [
         {"id": serial(x), "pattern": str(x.target.selector), "summary": hook_summary(x)}
@@ -23,7 +24,7 @@ def state() -> list[Json]:
 
 
 def match(viewer: Viewer, pattern: str) -> Json:
-    """Modules are known at once. Ops and taps are known from the latest trace."""
+    """What a pattern would match. Ops and taps are known only from the latest trace."""
     setup, pattern = setup_of(current_scope()), unquoted(pattern.strip())
     try:
         target = setup.target(pattern, None)
@@ -42,6 +43,7 @@ def match(viewer: Viewer, pattern: str) -> Json:
 
 
 def add(viewer: Viewer, pattern: str, on: str = "output") -> None:
+    """Keep the tensors that match, unless a hook does so already."""
     scope, pattern = current_scope(), unquoted(pattern.strip())
     keepers = (x for x in setup_of(scope).hooks if x.callback is None and x.expectation is None)
     if (pattern, on) not in [(str(x.target.selector), x.on) for x in keepers]:
@@ -49,6 +51,7 @@ def add(viewer: Viewer, pattern: str, on: str = "output") -> None:
 
 
 def remove(viewer: Viewer, id: int) -> None:
+    """Remove the hook that has this `id` in the state."""
     hooks = setup_of(current_scope()).hooks
     hooks[:] = [hook for hook in hooks if serial(hook) != id]
 

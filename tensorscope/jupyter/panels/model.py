@@ -32,6 +32,7 @@ _originals = weakref.WeakKeyDictionary[Scope, Scope]()  # a cast copy cannot be 
 
 
 def state() -> Json | None:
+    """The current scope, and where it came from."""
     if (scope := current.scope) is None:
         return None
     loaded = setup_of(scope).loaded
@@ -45,6 +46,7 @@ def state() -> Json | None:
 
 
 def choices(viewer: Viewer) -> Json:
+    """The models, devices and inputs that the notebook and its folder offer."""
     models = [{"name": name, "kind": type(x).__name__} for name, x in _variables() if _is_model(x)]
     models.sort(key=lambda model: model["kind"] == "function")
     return {
@@ -57,7 +59,7 @@ def choices(viewer: Viewer) -> Json:
 
 
 def load(viewer: Viewer, source: str | None, device: str, dtype: str) -> None:
-    """With no source it is the current model. Loading a model again keeps its hooks."""
+    """Load `source`, or with None the current model. Loading a model again keeps its hooks."""
     before = current.scope
     again = before is not None and source == _source_of(before)
     chosen = source or _originals.get(scope := commands.current_scope(), scope)
@@ -74,7 +76,7 @@ def load(viewer: Viewer, source: str | None, device: str, dtype: str) -> None:
 
 
 def start(viewer: Viewer, inputs: str, debug: bool) -> None:
-    """A variable that was picked may since have been given a new model, by a cell run again."""
+    """Run or debug the current model, or the new one that a cell has given its variable."""
     source, then = _picked_sources.get(scope := commands.current_scope(), ("", None))
     if _serial_of(source) not in (then, None):
         load(viewer, source, **_placement(scope))
@@ -86,7 +88,7 @@ def start(viewer: Viewer, inputs: str, debug: bool) -> None:
 
 
 def loaded_as(source: str | Scope, device: str, dtype: str) -> Scope:
-    """`source` is a scope, or what `%tensorscope load` takes, or the name of a scope."""
+    """A scope on this device and dtype, from a scope, its name, or what the magic can load."""
     cell = sidebar_cell()
     chosen = source if isinstance(source, Scope) else cell.variables.get(source)
     if isinstance(chosen, Scope):
@@ -100,7 +102,7 @@ def loaded_as(source: str | Scope, device: str, dtype: str) -> Scope:
 
 
 def scope_of(model: Callable[..., Any]) -> Scope:
-    """The current scope, if it is this model's."""
+    """The current scope if it is this model's, and otherwise a new one."""
     scope = current.scope
     return scope if scope and setup_of(scope).seen and scope.model is model else scopes.load(model)
 

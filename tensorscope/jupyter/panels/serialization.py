@@ -13,6 +13,7 @@ Json = dict[str, Any]
 
 
 def value_json(value: Value | None) -> Json | None:
+    """A value's shape, dtype, device and statistics."""
     if value is None:
         return None
     stats = None
@@ -29,7 +30,7 @@ def value_json(value: Value | None) -> Json | None:
 
 
 def place_json(site: Site) -> Json | None:
-    """`cell` or `path` is set if the front end can go there."""
+    """A source line. `cell` or `path` is set if the front end can go there."""
     if not site.file:
         return None
     cell, file = re.fullmatch(r"In\[(\d+)\]", file_label(site.file)), Path(site.file)

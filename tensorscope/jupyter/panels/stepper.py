@@ -34,6 +34,7 @@ _MAX_LOCALS = 50
 
 
 def state(viewer: Viewer) -> Json | None:
+    """The debugger's position, frame and breakpoints."""
     if (debugger := viewer.debugger) is None:
         return None
     session = session_of(debugger)
@@ -59,6 +60,7 @@ def state(viewer: Viewer) -> Json | None:
 
 
 def move(viewer: Viewer, how: str) -> None:
+    """Move the debugger. `how` is a key of `_MOVES`."""
     debugger = _debugger(viewer)
     workspace.announce(debugger)
     workspace.announce(debugger.trace)
@@ -66,6 +68,7 @@ def move(viewer: Viewer, how: str) -> None:
 
 
 def add(viewer: Viewer, pattern: str, nonfinite: bool = False) -> None:
+    """Set a breakpoint at a pattern, at NaN and inf, or at both together."""
     pattern = unquoted(pattern.strip())
     if not (pattern or nonfinite):
         raise UsageError("Type a pattern, such as *.attn.")
@@ -91,7 +94,7 @@ def run_to(viewer: Viewer, pattern: str, step: int | None = None) -> None:
 
 
 def change(viewer: Viewer, number: int, enabled: bool | None) -> None:
-    """None removes the breakpoint."""
+    """Enable or disable a breakpoint, or with None remove it."""
     for point in (x for x in _debugger(viewer).breakpoints if x.number == number):
         if enabled is None:
             point.remove()

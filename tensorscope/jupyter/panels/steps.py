@@ -19,6 +19,7 @@ _MAX_ROWS = 300
 
 
 def state(viewer: Viewer) -> Json | None:
+    """The trace's size, verdict and notes, and what can be done with it."""
     if (trace := viewer.trace) is None:
         return None
     run = run_of(trace)
@@ -39,6 +40,7 @@ def state(viewer: Viewer) -> Json | None:
 
 
 def page(viewer: Viewer, text: str, nonfinite: bool, start: int, count: int) -> Json:
+    """`count` of the steps that pass the filter, from row `start`."""
     rows = _matching(viewer, text, nonfinite)
     findings = run_of(viewer.require_trace()).findings()
     marks = {found.cause.step: "cause" for found in findings}
@@ -61,6 +63,7 @@ def locate(viewer: Viewer, text: str, nonfinite: bool, step: int) -> int | None:
 def select(
     viewer: Viewer, step: int | None = None, node: str | None = None, kept: str | None = None
 ) -> None:
+    """Put a step, a node or a kept tensor in focus, in every view."""
     viewer.select(step, node, kept)
 
 

@@ -24,6 +24,7 @@ _UNDRAWN: Json = {"sizes": [], "histogram": None, "heat": None}
 
 
 def kept(viewer: Viewer) -> list[str]:
+    """The names of the tensors that hooks kept."""
     return list(viewer.require_trace().tensors)[:_MAX_NAMES]
 
 
@@ -34,7 +35,7 @@ def view(
     index: Sequence[int] | None = None,
     spans: Sequence[Sequence[int]] | None = None,
 ) -> Json:
-    """What is left out is chosen so that the first NaN or inf is in view."""
+    """The selected tensor's summary. By default its plane has the first NaN or inf in view."""
     selection = viewer.selection
     trace = viewer.trace
     if trace is not None and run_of(trace).replayer is None and selection.step is not None:

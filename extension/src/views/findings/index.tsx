@@ -26,7 +26,7 @@ export function FindingsPanel() {
   return (
     <div class="tsp-panel">
       {isClean && <Remark>No check has failed.</Remark>}
-      {badges[0]?.[0] === "incomplete" && !trace.findings && (
+      {badges === trace.badges && badges[0]?.[0] === "incomplete" && (
         <Remark>The checks are incomplete. Those that ran found nothing.</Remark>
       )}
       <Notes texts={trace.gaps} areGaps />

@@ -100,7 +100,7 @@ function signalOf(source: Item, label: string): Signal {
   return signal;
 }
 
-/** Out of the boxes round the source, across the one that holds both, and in to the reader. */
+/** Out of the boxes around the source, across the one that holds both, and in to the reader. */
 function segments(from: Item, to: Item): [container: Item, from: Item | null, to: Item | null][] {
   if (from.parent === to.parent) return [[from.parent!, from, to]];
   return from.depth > to.depth
