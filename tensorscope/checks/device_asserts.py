@@ -24,10 +24,9 @@ from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import Record, Step
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.internals import no_torch_function, unobserved
-from tensorscope.torch_compat.nesting import mapped
+from tensorscope.torch_compat.nesting import Arguments, mapped
 from tensorscope.tracing import tracer
 from tensorscope.tracing.dataflow import describe
-from tensorscope.tracing.observer import Arguments
 from tensorscope.tracing.tracer import active_tracer
 
 DEVICE_ASSERT = define("device-assert", "A CUDA kernel failed, and the GPU can no longer be used.")

@@ -13,7 +13,6 @@ from tensorscope.checks.lineage.search import SearchCache, find_cause
 from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.numerics.findings import nonfinite_cause
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
-from tensorscope.checks.numerics.op_context import nonfinite_at
 from tensorscope.checks.operands import Dtype, Operand, Rank, Size, Values
 from tensorscope.checks.rules.conditions import first_outside
 from tensorscope.errors import UsageError
@@ -148,11 +147,7 @@ class Inspector:
             return
         is_dense = x.value.stride is not None and not x.tensor.is_quantized
         if expected.finite and not stats.finite:
-            where = (
-                first_position(nonfinite_at(x.elements, "nan") | nonfinite_at(x.elements, "inf"))
-                if is_dense
-                else ()
-            )
+            where = first_position(~x.elements.isfinite()) if is_dense else ()
             first = f", the first at {shape_text(where)}" if where else ""
             yield EXPECTED_FINITE(f"{x} has {nonfinite_text(stats)}{first}.")
         if expected.range is not None and x.dtype.is_complex:

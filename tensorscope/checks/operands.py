@@ -15,6 +15,11 @@ class UnreadableError(Exception):
     """Ends a rule that needs elements which are not there. What it has yielded stands."""
 
 
+def widened(tensor: torch.Tensor) -> torch.Tensor:
+    """A float8 tensor, which has next to no ops, as bfloat16. Any other as it is."""
+    return tensor.bfloat16() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
 def element_text(element: float) -> str:
     """An element at fault, with enough digits that one just past 1 does not read as 1."""
     text = str(element) if isinstance(element, int) else number_text(element)
@@ -42,7 +47,7 @@ class Operand:
         """The tensor, for reading. Raises `UnreadableError` unless it `is_readable`."""
         if not self.is_readable:
             raise UnreadableError(f"The elements of {self} cannot be read.")
-        return self.tensor.detach()
+        return widened(self.tensor.detach())
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -28,7 +28,7 @@ from tensorscope.checks.catalog import Violation
 from tensorscope.checks.crashes.non_tensor_args import NonTensorViolation, not_a_tensor
 from tensorscope.checks.operands import Operand, UnreadableError
 from tensorscope.record.steps import Value
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.tracing.ops import Op, identify
 
 Violations = Iterator[Violation]

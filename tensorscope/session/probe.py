@@ -11,7 +11,7 @@ from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.session.recording import Recording
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments
 
 
 def probe(

@@ -254,3 +254,30 @@ def test_the_range_of_an_unusual_tensor_is_checked(convert):
     scope = ts.load(nn.Sequential(Net(lambda m, x: convert(x))))
     scope.expect("0", range=(0, 1))
     assert list(scope.run(X).findings.check) == ["expected-range"]
+
+
+UNUSUAL = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e5m2fnuz, torch.complex64]
+WITH_A_NAN = X.index_fill(0, torch.tensor(1), torch.nan)
+
+
+@pytest.mark.parametrize("dtype", UNUSUAL)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.to(torch.complex128),
+        lambda x: torch.cat([x, x.clone()])[1:],
+        lambda x: torch.where(X > -1, x, x.flip(0) if x.is_complex() else x.clone()),
+        lambda x: x.T.contiguous()[0].to(torch.complex128).to(x.dtype),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Casting complex")
+def test_a_nan_of_an_unusual_dtype_is_followed(function, dtype):
+    trace = ts.trace(function, WITH_A_NAN.to(dtype))
+    assert (list(trace.findings.check), gaps(trace)) == (["nonfinite-source"], [])
+
+
+@pytest.mark.parametrize("dtype", UNUSUAL[:3])
+def test_float8_is_probed(dtype):
+    scope = ts.load(lambda x: x.float().to(dtype).float().cumsum(0).to(dtype))
+    trace = scope.probe(X.to(dtype))
+    assert (verdicts(trace), gaps(trace)) == (["batch-leak cumsum"], [])

@@ -193,6 +193,26 @@ def test_the_model_inputs_and_generator_are_left_alone():
     assert not hasattr(net, "last")
 
 
+def test_a_function_leaves_the_modules_that_it_calls_alone():
+    def body(m, x):
+        m.total.mul_(0.9).add_(x.detach().mean((0, 1)), alpha=0.1)
+        m.seen["inputs"].append(x)
+        return m.fc(x).softmax(0) + m.total
+
+    def step(x):
+        net.zero_grad()
+        (out := net(x)).square().sum().backward()
+        return out
+
+    net = model(body)
+    net.seen, net.fc.weight.grad = {"inputs": []}, (grad := torch.ones(4, 4))
+    found = verdicts(ts.load(lambda x: step(x)).probe(X))
+    assert found == ["not-repeatable mul_", "batch-leak mean"]
+    assert net.fc.weight.grad is grad
+    assert (grad == 1).all()
+    assert (net.fc.bias.grad, net.seen, net.total.any()) == (None, {"inputs": []}, False)
+
+
 def skipped(body, *args, **options):
     """The findings, and the texts of the gaps."""
     trace = ts.load(model(body)).probe(*args, **options)

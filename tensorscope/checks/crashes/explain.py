@@ -1,5 +1,6 @@
 """Turns the error that ended a run into findings."""
 
+import copy
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -42,7 +43,7 @@ def explain(failure: Failure, record: Record, flow: Dataflow) -> list[Finding]:
         At least one finding, whatever the error.
     """
     if is_check_crash(failure.error):
-        raise failure.error
+        raise copy.copy(failure.error) from failure.error  # the same one would count as the model's
     # Some rules read the grad mode or autocast.
     with guarded(record, "The explanation of the error"), failure.modes.entered():
         if failure.step is not None:

@@ -4,6 +4,7 @@ import torch
 
 from tensorscope.checks.gradients import NONFINITE_GRADIENT
 from tensorscope.checks.located import at_step, finding
+from tensorscope.checks.operands import widened
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import listed
 from tensorscope.record.steps import Gap, Record, Step
@@ -68,4 +69,4 @@ def _dense_elements(grad: torch.Tensor) -> torch.Tensor | None:
         grad = (grad.coalesce() if grad.is_sparse else grad).values()
     if grad.is_complex():
         return torch.view_as_real(grad.resolve_conj())
-    return grad.float() if grad.itemsize == 1 else grad
+    return widened(grad)

@@ -5,10 +5,9 @@ leads back to its origin: the step that computed it from finite operands, a tens
 an infinite constant, which is a mask and no fault until some step turns it into NaN.
 """
 
+import functools
 import itertools
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,14 +19,15 @@ from tensorscope.checks.numerics.mixed_origins import NanShare
 from tensorscope.checks.numerics.op_context import OpContext, nonfinite_at
 from tensorscope.checks.numerics.reasons import Reason
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind, Trail
+from tensorscope.checks.operands import widened
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
 from tensorscope.torch_compat.internals import (
     no_torch_function,
     storage_key,
     unobserved,
 )
-from tensorscope.torch_compat.nesting import main_tensors, tensors_in
-from tensorscope.tracing.observer import Arguments, Observer
+from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped, tensors_in
+from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import UNINITIALISED, Op, identify
 from tensorscope.tracing.statistics import first_position, is_readable, statistics
 from tensorscope.tracing.tracer import Tracer
@@ -41,6 +41,7 @@ _DISCARDS = re.compile(
     r"where|masked_|[gs]etitem|tri[ul]|split|chunk|narrow|select|gather|index_|unbind|diag"
     r"|zero_|fill_|copy_|new_|.*_(like|as)$|to$"
 )
+_CHECK = "The NaN check"
 _MAX_SHARED = 32  # each costs a flag per element, and nearly all are read again soon or never
 _OPERAND_KEYWORDS = ("input", "other", "exponent")
 
@@ -79,10 +80,11 @@ class NonfiniteTracker(Observer):
         for value in step.outputs:
             stats = value.stats
             if stats is not None and (stats.nan or stats.inf):
-                with _inspecting(tracer.record):
+                guard = guarded(tracer.record, _CHECK)
+                with guard, no_torch_function(), unobserved(), torch.no_grad():
                     self._follow(tracer.record, step, arguments, result)
                     return result
-                with _inspecting(tracer.record):
+                with guard:
                     self._follow_by_statistics(step)
                 return result
         if step.op == "backward":
@@ -95,7 +97,7 @@ class NonfiniteTracker(Observer):
 
     def after_outermost(self, tracer: Tracer, call: ModuleCall, output: Any) -> None:
         """No op may have read a result since a hook replaced it or a view of it was written to."""
-        with _inspecting(tracer.record):
+        with guarded(tracer.record, _CHECK), no_torch_function(), unobserved(), torch.no_grad():
             for tensor in main_tensors(output):
                 value = tracer.flow.read(tensor)
                 if value.before is None or value.step is None or value.stride is None:
@@ -116,14 +118,18 @@ class NonfiniteTracker(Observer):
             self._follow_by_statistics(step)
             return
         live = dict(zip(step.operands, operands, strict=False))
-        intact = {value: x for value, x in live.items() if id(x) not in lost}
+        # One copy of each, since operands are told apart by identity.
+        widen = functools.cache(lambda x: x if id(x) in lost else widened(x))
+        if any(x.itemsize == 1 for x in operands):
+            arguments = mapped(arguments, torch.Tensor, widen, objects=False)
+        intact = {value: widen(x) for value, x in live.items() if id(x) not in lost}
         given = [*arguments[0], *(arguments[1][x] for x in _OPERAND_KEYWORDS if x in arguments[1])]
         args = [None if id(x) in lost else x for x in (given[::-1] if op.reflected else given)]
         for value, output in zip(step.outputs, main_tensors(result) or written, strict=False):
             for kind in KINDS:
                 if value.stats is None or not getattr(value.stats, kind):
                     continue
-                context = OpContext(step, args, intact, bool(written), value, output, kind)
+                context = OpContext(step, args, intact, bool(written), value, widened(output), kind)
                 self.trails[value, kind] = self._trail_of_output(record, context, arguments, live)
                 if written:
                     self._stored[storage_key(output), kind] = self.trails[value, kind]
@@ -226,7 +232,7 @@ class NonfiniteTracker(Observer):
             trails.append(Trail(origin, maker, first))
         if trails or value.stats is None or not is_readable(tensor):
             return min(trails, key=lambda trail: trail.precedence, default=None)
-        if kind == "inf" and masks.is_mask_from_outside(value, tensor):
+        if kind == "inf" and masks.is_mask_from_outside(value, widened(tensor)):
             self.trails[value, kind] = Trail(
                 NonfiniteOrigin(OriginKind.MASK, reader, value), reader, value
             )
@@ -238,12 +244,6 @@ class NonfiniteTracker(Observer):
             OriginKind.FAULT, reader, value, first_position(nonfinite_at(tensor, kind))
         )
         return Trail(origin, reader, value)
-
-
-@contextmanager
-def _inspecting(record: Record) -> Iterator[None]:
-    with guarded(record, "The NaN check"), no_torch_function(), unobserved(), torch.no_grad():
-        yield
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tensorscope.checks.operands import widened
 from tensorscope.record.steps import Step, Value
 
 _ELEMENTWISE = re.compile(
@@ -18,7 +19,7 @@ _ELEMENTWISE = re.compile(
 
 def nonfinite_at(tensor: torch.Tensor, kind: str) -> torch.Tensor:
     """Where the tensor is "nan" or "inf"."""
-    tensor = tensor.float() if tensor.element_size() == 1 else tensor
+    tensor = widened(tensor)
     return tensor.isnan() if kind == "nan" else tensor.isinf()
 
 

@@ -9,6 +9,7 @@ from tensorscope.checks.catalog import define
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.axes import RECURRENT, RESHAPES
 from tensorscope.checks.lineage.tracked import shape_of
+from tensorscope.checks.operands import widened
 from tensorscope.checks.probing.blame import affected_path, blamed, producer
 from tensorscope.checks.probing.determinism import nondeterminism, train_mode_hint, unseeded_outputs
 from tensorscope.checks.probing.fingerprints import Fingerprints, SampleLayout, has_changes
@@ -77,7 +78,7 @@ class _AxisExperiment:
         if self._size < 2:
             noun = "samples" if subject == _BATCH else "positions"
             raise TrialError(f"it needs an input with two or more {noun} on axis {axis}")
-        if not any(x.isfinite().any() for x in inputs):
+        if not any(widened(x).isfinite().any() for x in inputs):
             raise TrialError("the input has no finite value to change")
         count = len(runner.base.outputs)
         along = [index for index in range(count) if self._size in runner.base.shape(index)]

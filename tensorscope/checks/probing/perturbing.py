@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import torch
 
+from tensorscope.checks.operands import widened
 from tensorscope.checks.probing.fingerprints import is_plain
 from tensorscope.record.masks import may_be_mask
-from tensorscope.torch_compat.nesting import main_tensors, mapped
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped
 
 
 def inputs_along(arguments: Arguments, axis: int) -> list[torch.Tensor]:
@@ -66,7 +66,7 @@ def _perturbed(
     tensor: torch.Tensor, axis: int, touched: torch.Tensor, generator: torch.Generator
 ) -> torch.Tensor:
     """New values are drawn from the tensor's own, so token ids stay in the vocabulary."""
-    old = tensor.detach().cpu()
+    old = widened(tensor.detach().cpu())
     distinct = old[old.isfinite()].unique()
     if len(distinct) > 1:
         shift = torch.randint(1, len(distinct), old.shape, generator=generator, device="cpu")
@@ -84,5 +84,6 @@ def _perturbed(
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:
+    tensor = widened(tensor)
     zero = tensor == 0
     return bool((zero | (tensor == 1)).all() or (zero | may_be_mask(tensor.float())).all())

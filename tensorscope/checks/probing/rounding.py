@@ -18,8 +18,7 @@ from tensorscope.checks.probing.fingerprints import (
 from tensorscope.record.masks import may_be_mask
 from tensorscope.record.steps import Step
 from tensorscope.torch_compat.internals import storage_key
-from tensorscope.torch_compat.nesting import main_tensors
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.tracing.ops import identify
 
 # Each element of their result is fixed by the same elements of their operands, whatever the kernel.

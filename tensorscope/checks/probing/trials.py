@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tensorscope.checks.guard import is_check_crash
+from tensorscope.checks.operands import widened
 from tensorscope.checks.probing.fingerprints import Fingerprints, is_plain
 from tensorscope.checks.probing.rounding import Reference, changed_elements
 from tensorscope.record.exceptions import message_of
@@ -14,9 +15,8 @@ from tensorscope.record.notation import shortened
 from tensorscope.record.steps import Record
 from tensorscope.replay.isolation import IsolatedRun, Isolation, silence_warnings
 from tensorscope.replay.snapshot import CallSnapshot
-from tensorscope.torch_compat.nesting import main_tensors
+from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.tracing.module_names import Names
-from tensorscope.tracing.observer import Arguments
 from tensorscope.tracing.tracer import Tracer
 
 
@@ -35,9 +35,7 @@ class Trial:
     def of(cls, prints: Fingerprints, output: Any) -> "Trial":
         tensors = (x.detach() for x in main_tensors(output))
         reals = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in tensors)
-        return cls(
-            prints, [x.to(_comparable(x), copy=True) if is_plain(x) else None for x in reals]
-        )
+        return cls(prints, [widened(x).clone() if is_plain(x) else None for x in reals])
 
     def shape(self, index: int) -> tuple[int, ...]:
         """The shape of an output; () if there is no such output, or it cannot be compared."""
@@ -99,8 +97,3 @@ class TrialRunner:
             for gap in tracer.record.gaps:
                 self.record.add_gap(gap)
         return Trial.of(prints, output)
-
-
-def _comparable(tensor: torch.Tensor) -> torch.dtype:
-    """The float8 dtypes have next to no arithmetic."""
-    return torch.bfloat16 if tensor.is_floating_point() and tensor.itemsize == 1 else tensor.dtype

@@ -137,8 +137,6 @@ def first_outside(x: Operand, low: float, high: float, ignore: int | None = None
     if not x.is_readable:
         return ""
     elements = x.elements
-    if elements.is_floating_point() and elements.itemsize == 1:
-        elements = elements.float()  # float8 has no comparisons
     if not elements.is_floating_point():
         elements = elements.long()  # so that the limits do not wrap around
     outside = ~((elements >= low) & (elements <= high))

@@ -126,6 +126,8 @@ def _is_masked_fill(selection: SubscriptResult, value: Operand) -> bool:
 def _copies_safely(x: Operand, items: Sequence[Any], value: Operand) -> Violations:
     if x.value.stride is None or any(isinstance(item, Operand) for item in items):
         return
-    target = Temporary.of(f"{x.name}[...]", x.elements[tuple(items)])
+    if not x.is_readable:
+        return
+    target = Temporary.of(f"{x.name}[...]", x.tensor.detach()[tuple(items)])
     if value.ndim:  # a 0-d value is read once, before anything is written
         yield from owns_its_memory(target, [value] if value.shape == target.shape else [])
