@@ -162,7 +162,6 @@ COMPUTED = {
         net(lambda m, x: m.fc(x.masked_fill(ROW[0], -inf).amax(0)), fc=linear()), "linear", "inf"),
 }  # fmt: skip
 
-BORN = COMPUTED
 FROM_OUTSIDE = {
     "input": (net(lambda m, x: m.fc(x), GAPS, fc=linear()), "linear input"),
     "infinite input": (
