@@ -5,7 +5,6 @@ and onnxruntime's graph optimisations. Users get none of those runs, so the outp
 """
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -19,7 +18,6 @@ from tensorscope.comparison.outline import Activation, Crash, RunOutline
 from tensorscope.comparison.result import Caveat, Row
 from tensorscope.comparison.row_builder import measured, nonfinite
 from tensorscope.comparison.statuses import INHERITED, NEW, OK
-from tensorscope.torch_compat.compiled_code import compiled_frames
 from tensorscope.tracing.statistics import statistics
 
 _CAUSES = {
@@ -83,14 +81,13 @@ class _UntracedSide:
         self.caveat: Caveat | None = None
         self.outputs: Tensors = {}
         self.added: dict[Pair, Distance] = {}
-        with compiled_frames() if self._run.is_compiled else nullcontext([]) as ran:
-            result = backend.run_untraced(in_callers_modes)
+        result = backend.run_untraced(in_callers_modes)
         if isinstance(result, Crash):
             self.crash = replace(result, op=f"{self.kind} run")
             return
         self.outputs = self._by_activation(result)
         self.added = self._distances(traced, self.outputs)
-        if self._run.is_compiled and not ran:
+        if self._run.is_compiled and not result.ran_compiled:
             self.caveat = caveats.ran_eagerly(name, in_trace=False)
         elif self.differs:
             again = backend.run_untraced(in_callers_modes)

@@ -13,8 +13,8 @@ from tensorscope.hooks.kept import DEFAULT_BUDGET
 from tensorscope.loading.placement import placed_inputs
 from tensorscope.loading.sources import Loaded
 from tensorscope.session.run import Run
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.tracing.module_names import argument_names
-from tensorscope.tracing.observer import Arguments
 
 
 def compare_loaded(

@@ -1,13 +1,13 @@
 """Tells which code belongs to a `torch.compile` call, and whether it really ran compiled."""
 
 import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import CodeType, FrameType
 
 import torch
 
+from tensorscope.torch_compat.undo import UndoStack
+
+_SPARE_COMPILATIONS = 8
 _DYNAMO = os.path.join("torch", "_dynamo", "eval_frame.py")
 # These call `torch.compile` for their own sake, on code that the user has not compiled.
 _TORCHS_OWN = (os.path.join("torch", "_higher_order_ops"), os.path.join("torch", "nn", "attention"))
@@ -24,19 +24,18 @@ def is_in_compiled_code(frame: FrameType | None) -> bool:
     return False
 
 
-@contextmanager
-def compiled_frames() -> Iterator[list[CodeType]]:
-    """Collects the code that dynamo runs compiled in this block.
-
-    The recompile limits are lifted meanwhile: reaching one turns the compiler off for good for
-    that function, which a call that the user did not make must never do.
-    """
+def collect_compiled_frames(undo: UndoStack) -> list[CodeType]:
+    """A list that gains the code that dynamo runs compiled, until the stack closes."""
     hooks, ran = torch._C._dynamo.eval_frame, list[CodeType]()
-    limits = dict.fromkeys(("recompile_limit", "accumulated_recompile_limit"), sys.maxsize)
-    previous = hooks.get_bytecode_debugger_callback()
-    try:
-        hooks.set_bytecode_debugger_callback(ran.append)
-        with torch._dynamo.config.patch(limits):
-            yield ran
-    finally:
-        hooks.set_bytecode_debugger_callback(previous)
+    undo.callback(hooks.set_bytecode_debugger_callback, hooks.get_bytecode_debugger_callback())
+    hooks.set_bytecode_debugger_callback(ran.append)
+    return ran
+
+
+def raise_recompile_limits(undo: UndoStack) -> None:
+    """Reaching a limit turns the compiler off for good for that function, which one more call of
+    ours must not do. There is still a limit, for code that compiles anew at each turn of a loop."""
+    config = torch._dynamo.config
+    for name in ("recompile_limit", "accumulated_recompile_limit"):
+        undo.callback(setattr, config, name, limit := getattr(config, name))
+        setattr(config, name, limit + _SPARE_COMPILATIONS)

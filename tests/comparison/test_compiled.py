@@ -9,7 +9,7 @@ from torch import nn
 
 import tensorscope as ts
 from tensorscope.api.comparison import result_of
-from tests.comparison.models import blamed, changed, headline
+from tests.comparison.models import blamed, changed, convnet, headline
 
 ONLY_OUTPUTS = "only the outputs of compiled code were compared"
 RAN_EAGERLY = "no difference was found, but the candidate's compiled code ran eagerly"
@@ -26,18 +26,22 @@ class Backend:
     """Compiles a graph to itself, with `damage` done to its first result."""
 
     def __init__(self, damage=lambda y: y):
-        self.damage, self.compilations, runs = damage, 0, []
-        self.note_run, self.count_runs = runs.append, runs.__len__  # where no rerun resets them
+        self.damage, events = damage, []
+        self._note, self._count = events.append, events.count  # where no isolated run resets them
 
     @property
     def runs(self):
-        return self.count_runs()
+        return self._count("run")
+
+    @property
+    def compilations(self):
+        return self._count("compilation")
 
     def __call__(self, graph, inputs):
-        self.compilations += 1
+        self._note("compilation")
 
         def run(*args):
-            self.note_run(None)
+            self._note("run")
             first, *rest = graph(*args)
             return self.damage(first), *rest
 
@@ -187,24 +191,25 @@ def test_the_model_and_dynamo_are_left_as_they_were(x):
     class Counting(nn.Module):
         def __init__(self):
             super().__init__()
-            self.norm, self.drop, self.seen = nn.BatchNorm1d(5), nn.Dropout(), []
+            self.norm, self.drop, self.seen = nn.BatchNorm1d(5), nn.Dropout(), {"sums": []}
 
         def forward(self, x):
-            self.seen.append(x.sum())
+            self.seen["sums"].append(x.sum())
             total.add_(1)
             return self.drop(self.norm(x.mul_(2))) + torch.rand(8, generator=generator)
 
     def state():
         tensors = [x, total, generator.get_state(), torch.get_rng_state(), *model.buffers()]
         dynamo = torch._dynamo.eval_frame._stance, torch._dynamo.config.get_config_copy()
-        return [y.tolist() for y in tensors], len(model.seen), dynamo
+        return [y.tolist() for y in tensors], len(model.seen["sums"]), dynamo
 
     model, total, generator, backend = Counting(), torch.zeros(()), torch.Generator(), Backend()
     compiled = torch.compile(model, backend=backend)
     before = state()
     assert ts.compare(model, lambda x: compiled(x), x).first is None
-    assert backend.runs
+    assert backend.runs == backend.compilations > 0
     assert state() == before
+    assert torch._C._dynamo.eval_frame.get_bytecode_debugger_callback() is None
 
 
 def test_the_users_stance_holds(model, x):
@@ -226,6 +231,15 @@ def test_a_comparison_does_not_run_into_the_recompile_limit(model, x):
         assert torch._dynamo.config.recompile_limit == 1
     compiled(x[:1])
     assert backend.compilations == 3
+
+
+def test_buffers_cause_no_new_compilation():
+    backend, x = Backend(), torch.randn(2, 3, 6, 6)
+    compiled = torch.compile(model := convnet(), backend=backend)
+    compiled(x)
+    assert ts.compare(model, compiled, x).first is None
+    compiled(x)
+    assert (backend.compilations, backend.runs) == (1, 3)
 
 
 def test_code_that_dynamo_has_given_up_on_is_not_said_to_agree(model, x):

@@ -15,8 +15,8 @@ from tensorscope.record.steps import ModuleCall, Statistics, Step, Value
 from tensorscope.replay.verifier import live_operands
 from tensorscope.torch_compat.compiled_code import is_in_compiled_code
 from tensorscope.torch_compat.internals import no_torch_function, storage_key, unobserved
-from tensorscope.torch_compat.nesting import tensors_in
-from tensorscope.tracing.observer import Arguments, Observer, Stopped
+from tensorscope.torch_compat.nesting import Arguments, tensors_in
+from tensorscope.tracing.observer import Observer, Stopped
 from tensorscope.tracing.ops import Op, identify
 from tensorscope.tracing.statistics import statistics
 from tensorscope.tracing.tracer import Tracer

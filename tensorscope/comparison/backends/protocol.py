@@ -17,15 +17,17 @@ class UntracedOutputs:
 
     Attributes:
         tensors: On the CPU, under the labels of the outline's outputs.
+        ran_compiled: Dynamo ran some of the call compiled.
         other_rng: The call drew other random numbers than it does op by op.
     """
 
     tensors: Mapping[str, torch.Tensor]
+    ran_compiled: bool = False
     other_rng: bool = False
 
 
 class Backend(Protocol):
-    """Runs one side on its inputs. Every run starts from the same state and leaves no trace."""
+    """Runs one side on its inputs. Every run starts from the same state and changes nothing."""
 
     def outline(self) -> RunOutline:
         """Run op by op, keeping no tensor."""

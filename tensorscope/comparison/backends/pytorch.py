@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tensorscope.comparison.backends.activation_observers import (
@@ -21,10 +21,12 @@ from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import NOWHERE, Record
 from tensorscope.replay.isolation import isolated_run, silence_warnings
 from tensorscope.replay.snapshot import CallSnapshot
+from tensorscope.torch_compat.compiled_code import collect_compiled_frames, raise_recompile_limits
 from tensorscope.torch_compat.global_state import Modes, RngState
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.patches import disable_attention_fast_path
 from tensorscope.tracing.failure import hide_tracer_frames, read_failure, release_frames
-from tensorscope.tracing.observer import Arguments, Stopped
+from tensorscope.tracing.observer import Stopped
 from tensorscope.tracing.sites import users_site
 from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
@@ -36,8 +38,8 @@ class _Traced:
 
     record: Record
     crash: Crash | None = None
-    in_objects: Collection[str] = ()
-    texts: Collection[tuple[str, str]] = ()
+    in_objects: set[str] = field(default_factory=set)
+    texts: dict[str, str] = field(default_factory=dict)
 
 
 class TorchBackend:
@@ -47,9 +49,10 @@ class TorchBackend:
         self._name, self._model, self._arguments = name, model, arguments
         self._addresses: dict[Activation, Address] = {}
         self._readable: list[str] = []  # the labels of the outputs that have values
-        self._needs_grad = False
+        self._needs_grad = self._is_compiled = False
+        # Of the call that gave the outline: the random state after it, and all that it touched.
         self._rng_after = RngState.now()
-        self._met: list[object] = []  # by the traced call
+        self._met: list[object] = []
 
     def outline(self) -> RunOutline:
         observer = OutlineObserver()
@@ -70,10 +73,11 @@ class TorchBackend:
         for operation in run.operations:
             if operation.site == caller:  # torch's own modules have no line but the comparison's
                 operation.site = NOWHERE
-        for label, text in traced.texts:
+        for label, text in traced.texts.items():
             run.root.outputs[label].text = text
-        run.crash, run.in_objects = traced.crash, set(traced.in_objects)
-        run.is_compiled, run.is_fusable = observer.met_compiled_code, observer.met_fusable_layer
+        run.crash, run.in_objects = traced.crash, traced.in_objects
+        run.is_compiled = self._is_compiled = observer.met_compiled_code
+        run.is_fusable = observer.met_fusable_layer
         # A caveat says more exactly what became of compiled code.
         run.notes = [x for x in traced.record.notes if not x.startswith(RAN_EAGERLY)]
         self._readable = [label for label, x in run.root.outputs.items() if x.stats]
@@ -84,7 +88,11 @@ class TorchBackend:
 
     def run_untraced(self, in_callers_modes: bool) -> UntracedOutputs | Crash:
         with isolated_run() as run:
-            silence_warnings(run.isolation.undo)  # seen once already
+            undo, compiled_frames = run.isolation.undo, []
+            silence_warnings(undo)  # seen once already
+            if self._is_compiled:
+                raise_recompile_limits(undo)
+                compiled_frames = collect_compiled_frames(undo)
             run.isolation.protect(*self._met)
             snapshot = CallSnapshot.take(self._model, *self._arguments)
             modes = None if in_callers_modes else self._modes()
@@ -95,7 +103,8 @@ class TorchBackend:
                 return Crash(error)
             found = output_tensors(output).tensors
             tensors = {x: on_cpu(found[x]).clone() for x in self._readable if x in found}
-            return UntracedOutputs(tensors, not RngState.now().same_as(self._rng_after))
+            other_rng = not RngState.now().same_as(self._rng_after)
+            return UntracedOutputs(tensors, bool(compiled_frames), other_rng)
 
     def _trace(self, observer: AddressObserver, meter: Meter | None) -> _Traced:
         with isolated_run([observer], names=self._model, meter=meter) as run:
@@ -108,8 +117,7 @@ class TorchBackend:
             try:
                 with suppress(Stopped):
                     output = run.call(CallSnapshot.take(self._model, *self._arguments))
-                    tensors, traced.in_objects, texts = output_tensors(output)
-                    traced.texts = texts.items()
+                    tensors, traced.in_objects, traced.texts = output_tensors(output)
                     observer.at_boundary(run.tracer, None, "outputs", tensors)
             except Exception as error:
                 if observer.is_busy:
