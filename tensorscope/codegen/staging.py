@@ -3,10 +3,11 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tensorscope.errors import SaveError
+from tensorscope.torch_compat.undo import UndoStack
 
 
 @contextmanager
@@ -41,18 +42,27 @@ def nearest_existing(path: Path) -> Path:
 
 
 def _move_all(source: Path, folder: Path, backup: Path) -> None:
-    with ExitStack() as undo:
-        for level in (*reversed(folder.parents), folder):
-            if not level.is_dir():
-                level.mkdir(exist_ok=True)
-                undo.callback(level.rmdir)
-        *others, last = sorted(os.listdir(source), reverse=True)
+    """The move of the last file commits. Until then, an error or an interrupt undoes the rest."""
+    *others, last = sorted(os.listdir(source), reverse=True)
+    missing = [level for level in (folder, *folder.parents) if not os.path.lexists(level)]
+    replaced = {x for x in others if os.path.isfile(folder / x) or os.path.islink(folder / x)}
+
+    def roll_back() -> None:
+        if not (source / last).exists():
+            return
         for name in others:
-            target = folder / name
-            if target.is_file() or target.is_symlink():
-                target.replace(backup / name)
-                undo.callback(os.replace, backup / name, target)
-            (source / name).replace(target)
-            undo.callback(target.unlink)
-        (source / last).replace(folder / last)
-        undo.pop_all()
+            if os.path.lexists(backup / name):
+                (backup / name).replace(folder / name)
+            elif name not in replaced and not (source / name).exists():
+                (folder / name).unlink(missing_ok=True)
+        for level in missing:
+            with suppress(OSError):
+                level.rmdir()
+
+    with UndoStack() as undo:
+        undo.callback(roll_back)
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in (*others, last):
+            if name in replaced:
+                (folder / name).replace(backup / name)
+            (source / name).replace(folder / name)

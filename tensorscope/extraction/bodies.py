@@ -13,8 +13,7 @@ from tensorscope.codegen.compiling import executed
 from tensorscope.extraction.listing import FunctionListing
 from tensorscope.extraction.statements import Variable, copied
 from tensorscope.torch_compat.global_state import Modes
-from tensorscope.torch_compat.nesting import main_tensors, mapped
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped
 
 
 class GeneratedBody(nn.Module):

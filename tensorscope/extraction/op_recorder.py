@@ -7,8 +7,7 @@ code that runs.
 
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,19 +15,19 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from tensorscope.errors import ReplayError
-from tensorscope.extraction.custom_functions import intercept_custom_functions
 from tensorscope.extraction.statements import CapturedTensor, OpStatement, Variable
 from tensorscope.extraction.torch_calls import torch_path
 from tensorscope.record.steps import ModuleCall, Step, Value
 from tensorscope.replay.follower import Follower
 from tensorscope.replay.replayer import Replay, Replayer
 from tensorscope.replay.verifier import check_repeats, live_operands
+from tensorscope.torch_compat.custom_functions import intercept_custom_functions
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import no_torch_function, storage_key
-from tensorscope.torch_compat.nesting import mapped, tensors_in
+from tensorscope.torch_compat.nesting import Arguments, mapped, tensors_in
 from tensorscope.torch_compat.patches import inline_reentrant_checkpoints
 from tensorscope.torch_compat.undo import UndoStack
-from tensorscope.tracing.observer import Arguments, Observer
+from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import Op, identify
 from tensorscope.tracing.statistics import statistics
 from tensorscope.tracing.tracer import Tracer, active_tracer
@@ -64,11 +63,13 @@ class OpRecorder(Observer):
     ) -> None:
         """`made` has the tensor of each variable in `statement.makes`."""
 
-    @contextmanager
     def replaying(
-        self, steps: Iterable[int], grad: bool, calls: Collection[ModuleCall] = ()
-    ) -> Iterator[Replay]:
-        """Replay the outermost calls and lone ops that have these steps, and these calls."""
+        self, undo: UndoStack, steps: Iterable[int], grad: bool, calls: Collection[ModuleCall] = ()
+    ) -> Replay:
+        """A replay of the outermost calls and lone ops that have these steps, and of these calls.
+
+        Enter it inside the block of `undo`, which holds the patches that it needs.
+        """
         replayer = self.replayer
         if not replayer.record.complete:
             raise ReplayError("This trace stopped at the limit of steps, so it cannot be replayed.")
@@ -80,14 +81,11 @@ class OpRecorder(Observer):
             if segment.call in calls
             or not wanted.isdisjoint(range(segment.start, min(segment.steps.stop, stop)))
         ]
-        with ExitStack() as stack:
-            stack.callback(self._by_memory.clear)  # `swap_tensors` refuses a weak reference
-            inline_reentrant_checkpoints(stack.enter_context(UndoStack()))
-            if not self.opens_custom_functions:
-                stack.enter_context(intercept_custom_functions(self._apply))
-            yield stack.enter_context(
-                replayer.replaying(segments, observers=[self], grad=grad, purpose="replay")
-            )
+        undo.callback(self._by_memory.clear)  # `swap_tensors` refuses a weak reference
+        inline_reentrant_checkpoints(undo)
+        if not self.opens_custom_functions:
+            intercept_custom_functions(self._apply, undo)
+        return replayer.replaying(segments, observers=[self], grad=grad, purpose="replay")
 
     def position(self, tracer: Tracer) -> int:
         """The number in the user's trace of the step that is running, or else of the next."""

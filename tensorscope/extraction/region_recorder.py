@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Callable, Collection
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,11 +18,12 @@ from tensorscope.record.steps import ModuleCall, Record, Site, Value
 from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.verifier import check_repeats
 from tensorscope.torch_compat.global_state import Modes, RngState
-from tensorscope.torch_compat.internals import no_torch_function
-from tensorscope.torch_compat.nesting import main_tensors, mapped, tensors_in
+from tensorscope.torch_compat.internals import function_modes, no_torch_function, set_function_modes
+from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped, tensors_in
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.module_names import argument_names
-from tensorscope.tracing.observer import Arguments, Stopped
+from tensorscope.tracing.observer import Stopped
 from tensorscope.tracing.ops import FUSED, identify
 from tensorscope.tracing.sites import users_site
 from tensorscope.tracing.statistics import statistics
@@ -71,12 +71,14 @@ class RegionRecorder(OpRecorder):
 
     def record(self, grad: bool) -> None:
         call = self.region.call
-        # Under one more mode, torch would leave its fused path.
-        with (
-            nullcontext() if ran_fused(self.replayer.record) else _ValueReads(self.value_reads),
-            self.replaying(self.chosen, grad, call.stack()[:1] if call else ()) as replay,
-        ):
-            self.replayed = replay.record
+        with UndoStack() as undo:
+            if not ran_fused(self.replayer.record):  # one more mode would turn that path off
+                undo.callback(set_function_modes, modes := function_modes())
+                set_function_modes([*modes, _ValueReads(self.value_reads)])
+            with self.replaying(
+                undo, self.chosen, grad, call.stack()[:1] if call else ()
+            ) as replay:
+                self.replayed = replay.record
 
     def sites_that_read(self, inputs: Collection[Variable]) -> list[Site]:
         """Where Python, in the region, read the value of a tensor that depends on the inputs."""

@@ -12,7 +12,7 @@ from tensorscope.record.steps import Step, Value
 from tensorscope.replay.saved_tensors import Saved
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import no_torch_function, unobserved
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments
 
 
 class Variable:

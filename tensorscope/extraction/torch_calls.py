@@ -13,7 +13,8 @@ import torch
 
 from tensorscope.codegen.expressions import Code, ExpressionWriter
 from tensorscope.extraction.statements import OpStatement, Variable
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.internals import operator_path
+from tensorscope.torch_compat.nesting import Arguments
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "truediv": "/", "floordiv": "//"}
 _OPERATORS |= {"mod": "%", "pow": "**", "matmul": "@", "and": "&", "or": "|", "xor": "^"}
@@ -105,8 +106,8 @@ def torch_path(thing: Any) -> str | None:
     name, home = getattr(thing, "__name__", None), str(getattr(thing, "__module__", ""))
     if not isinstance(name, str):
         return None
-    if home.startswith("torch._ops."):
-        return f"torch.ops.{home.removeprefix('torch._ops.')}.{name}"
+    if path := operator_path(thing):
+        return path
     stems = (name, name.partition("_")[2], name.replace("_", ""), name.lstrip("_"))
     for space in (*_NAMESPACES, "nn", "nn.init", "torch.Tensor", home):
         for stem in stems:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Collection
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any
@@ -17,12 +16,13 @@ from tensorscope.record.exceptions import traceback_entries
 from tensorscope.record.steps import NOWHERE, ModuleCall, Site, Statistics, Step, Value
 from tensorscope.replay.replayer import Replayer
 from tensorscope.torch_compat.global_state import Modes
-from tensorscope.torch_compat.nesting import mapped
+from tensorscope.torch_compat.nesting import Arguments, mapped
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.backward import BackwardPass, run_backward, seeds_for, step_finder
 from tensorscope.tracing.calls import is_call_frame
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.failure import read_failure
-from tensorscope.tracing.observer import Arguments, Stopped
+from tensorscope.tracing.observer import Stopped
 from tensorscope.tracing.ops import Op
 from tensorscope.tracing.sites import is_users
 from tensorscope.tracing.statistics import statistics
@@ -42,15 +42,11 @@ class FailureCase:
 
 
 def raising_op(replayer: Replayer, steps: Collection[int], failing: int) -> FailureCase:
-    recorder = _FailingOpRecorder(replayer, {*steps, failing})
-    with recorder.replaying(recorder.chosen, grad=False):
-        return recorder.recorded_case()
+    return _FailingOpRecorder(replayer, {*steps, failing}).record()
 
 
 def raising_code(replayer: Replayer, steps: Collection[int], outermost: ModuleCall) -> FailureCase:
-    recorder = _FailingCodeRecorder(replayer, steps)
-    with recorder.replaying(steps, grad=False, calls=[outermost]):
-        return recorder.recorded_case()
+    return _FailingCodeRecorder(replayer, steps).record([outermost])
 
 
 def raising_body(error: BaseException) -> FailureCase:
@@ -76,8 +72,7 @@ def nonfinite_op(replayer: Replayer, steps: Collection[int], first: int) -> Fail
     """It ends at the first of the steps from `first` on that gives a NaN or inf."""
     recorder = _NonfiniteRecorder(replayer, steps)
     recorder.first = first
-    with recorder.replaying(steps, grad=False):
-        return recorder.recorded_case()
+    return recorder.record()
 
 
 def backward_of(
@@ -111,7 +106,9 @@ class _FailureRecorder(OpRecorder):
         self.case = case
         raise Stopped
 
-    def recorded_case(self) -> FailureCase:
+    def record(self, calls: Collection[ModuleCall] = ()) -> FailureCase:
+        with UndoStack() as undo, self.replaying(undo, self.chosen, grad=False, calls=calls):
+            pass  # entering it has run the replay
         if self.case is None:
             raise ReplayError("The model is not deterministic: on replay it did not fail.")
         return self.case
@@ -167,8 +164,11 @@ class _BackwardRecorder(OpRecorder):
     def differentiate(self) -> tuple[BackwardPass, Step | None]:
         tape, loss = self.replayer.tape, self._loss
         wanted = [*self.chosen, *([loss.step] if loss and loss.step is not None else [])]
-        with self.replaying(wanted, grad=True) as replay, ExitStack() as stack:
-            stack.enter_context(Modes(True, False, ()).entered())
+        with (
+            UndoStack() as undo,
+            self.replaying(undo, wanted, grad=True) as replay,
+            Modes(True, False, ()).entered(),
+        ):
             seeds = (
                 seeds_for(self._live_loss, None) if loss else seeds_for(replay.output, tape.loss)
             )
