@@ -25,6 +25,3 @@ def run_in_process(trace, directory, row=None):
     assert reproducer.failure.search(message), f"{text}\n{message}\n{trace.error!r}"
     assert len(text.splitlines()) < 40, text
     return text, raised.value
-
-
-rehearsed = run_in_process
