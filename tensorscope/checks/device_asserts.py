@@ -27,7 +27,6 @@ from tensorscope.torch_compat.internals import no_torch_function, unobserved
 from tensorscope.torch_compat.nesting import Arguments, mapped
 from tensorscope.tracing import tracer
 from tensorscope.tracing.dataflow import describe
-from tensorscope.tracing.tracer import active_tracer
 
 DEVICE_ASSERT = define("device-assert", "A CUDA kernel failed, and the GPU can no longer be used.")
 
@@ -55,7 +54,7 @@ def check_before_kernel(step: Step, arguments: Arguments) -> None:
     if (getattr(step.func, "__module__", None) or "torch") not in _TORCHS_OWN:
         return
     violation = None
-    record = tracer.record if (tracer := active_tracer()) else Record()
+    record = running.record if (running := tracer.active_tracer()) else Record()
     check = f"The check of {step.op} before its kernel"
     with guarded(record, check), no_torch_function(), unobserved(), torch.no_grad():
         violation = _violation(step.func, arguments)
