@@ -21,6 +21,7 @@ from tensorscope.hooks.patterns import Selector
 from tensorscope.hooks.runner import Callback, Hook
 from tensorscope.loading.sources import Source, load_source, load_untrusted
 from tensorscope.session.adding_hooks import add_expectation, add_hook
+from tensorscope.session.calling import traced_call
 from tensorscope.session.probe import probe
 from tensorscope.session.recording import Recording
 from tensorscope.session.setup import Setup
@@ -191,7 +192,8 @@ class Scope:
         >>> scope.run(ids, attention_mask=mask).findings
 
         Args:
-            *args: The model's positional arguments. They are moved to its device.
+            *args: The model's positional arguments. They are moved to its device. NumPy arrays
+                become tensors only if the call fails with them.
             **kwargs: Its keyword arguments, likewise.
 
         Returns:
@@ -201,7 +203,7 @@ class Scope:
             HookError: A hook's callback failed.
         """
         workspace.announce(self)
-        return _run(self._setup, args, kwargs)
+        return traced_call(self._setup, (args, kwargs), Trace)
 
     def record(self) -> AbstractContextManager[Trace, None]:
         """Trace whatever a `with` block runs. An error is explained, and then raised as usual.
@@ -221,7 +223,8 @@ class Scope:
         >>> dbg = scope.debug(ids)
 
         Args:
-            *args: The model's positional arguments. They are moved to its device.
+            *args: The model's positional arguments. They are moved to its device. NumPy arrays
+                become tensors only if the call fails with them.
             **kwargs: Its keyword arguments, likewise.
 
         Returns:
@@ -334,7 +337,8 @@ def trace(model: Source, /, *args: Any, **kwargs: Any) -> Trace:
 
     Args:
         model: Whatever `ts.load` takes without `trust`.
-        *args: The model's positional arguments. They are moved to its device.
+        *args: The model's positional arguments. They are moved to its device. NumPy arrays
+            become tensors only if the call fails with them.
         **kwargs: Its keyword arguments, likewise.
 
     Returns:
@@ -343,17 +347,9 @@ def trace(model: Source, /, *args: Any, **kwargs: Any) -> Trace:
     Raises:
         LoadError: The model cannot be loaded.
     """
-    return _run(Setup(load_untrusted(model)), args, kwargs)
+    return traced_call(Setup(load_untrusted(model)), (args, kwargs), Trace)
 
 
 def setup_of(scope: Scope) -> Setup:
     """The engine's side of a scope."""
     return scope._setup
-
-
-def _run(setup: Setup, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Trace:
-    setup, arguments = setup.prepared(args, kwargs)
-    recording = Recording(setup)
-    trace = workspace.announce(Trace(recording.run))
-    recording.call(setup.loaded.model, *arguments)
-    return trace
