@@ -70,7 +70,8 @@ def test_a_models_own_code_needs_trust(tmp_path):
 @pytest.mark.parametrize("ids", [IDS, np.array([[1, 2, 3]])])
 def test_a_tokenizers_batch_follows(ids):
     batch = transformers.BatchEncoding({"input_ids": ids})
-    moved = ts.load(lambda batch: batch, device="meta").run(batch).output
+    scope = ts.load(lambda batch: (batch, batch["input_ids"].long()), device="meta")
+    moved, _ = scope.run(batch).output
     assert isinstance(moved, transformers.BatchEncoding)
     assert moved["input_ids"].is_meta
     assert batch["input_ids"] is ids
