@@ -169,10 +169,10 @@ def test_run_takes_files_of_inputs(kernel, typed):
 
 def test_checks_says_what_was_not_checked(kernel):
     kernel.run("%tensorscope load model\n%tensorscope run x")
-    assert "not fully checked" not in kernel.run("%tensorscope checks").text
+    assert "not fully checked" not in kernel.run("%tensorscope checks").text.lower()
     interrupted = kernel.attempt("%%tensorscope\nmodel(x)\nraise KeyboardInterrupt")
     for shown in (interrupted, kernel.run("%tensorscope checks")):
-        assert "not fully checked (interrupted)" in shown.text
+        assert "not fully checked (interrupted)" in shown.text.lower()
         assert "no findings" not in (shown.text + shown.html).lower()
 
 
