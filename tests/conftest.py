@@ -3,10 +3,13 @@ import sys
 
 import pytest
 import torch
+import torch.utils.checkpoint
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 import tensorscope as ts
+from tensorscope.torch_compat.patches import running
 from tests.zoo import Net
 
 
@@ -18,6 +21,14 @@ def torch_state():
         "ScriptFunction.__call__": vars(torch.jit.ScriptFunction)["__call__"],
         "ScriptMethod.__call__": vars(torch.ScriptMethod)["__call__"],
         "has_torch_function": torch.overrides.has_torch_function,
+        "compile": torch.compile,
+        "checkpoint": torch.utils.checkpoint.CheckpointFunction,
+        "custom functions": [vars(x).get("apply") for x in torch.autograd.Function.__mro__],
+        "scaler": (torch.amp.GradScaler.scale, torch.amp.GradScaler.step),
+        "step hooks": (len(_global_optimizer_pre_hooks), len(_global_optimizer_post_hooks)),
+        "fast path": torch.backends.mha.get_fastpath_enabled(),
+        "running": (running.tracer, running.loop, running.inlines_checkpoints),
+        "recursion limit": sys.getrecursionlimit(),
         "function modes": _get_current_function_mode_stack(),
         "dispatch modes": _get_current_dispatch_mode_stack(),
         "torch functions": torch._C._is_torch_function_enabled(),

@@ -1,0 +1,186 @@
+"""Changes that no version counter shows, and a backward pass that leaves the user's graph alone."""
+
+import ctypes
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tensorscope as ts
+from tests.zoo import Lambda, noisy, same, unseen_counter
+
+either_way = pytest.mark.parametrize("stats", [True, False], ids=["stats", "no stats"])
+
+
+def fused_step(model):
+    for parameter in model.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.AdamW(model.parameters(), 1e-3, fused=True).step()
+
+
+UNCOUNTED = {
+    "fused optimizer": fused_step,
+    "scaled through data": lambda model: model[0].weight.data.mul_(1.001),
+    "rows swapped": lambda model: model[0].weight.data.copy_(model[0].weight.data.flip(0)),
+    "data assigned": lambda model: setattr(model[0].bias, "data", model[0].bias.data + 1e-3),
+    "through NumPy": lambda model: model[0].weight.detach().numpy().fill(0.1),
+}
+ENDINGS = {
+    "plain": lambda m, x: x,
+    "masked": lambda m, x: x.masked_fill(torch.arange(x.shape[-1]) > 1, -1e9),
+    "saturated": lambda m, x: (x * 1e4).tanh(),
+}
+
+
+@either_way
+@pytest.mark.parametrize("width", [4, 200], ids=["whole", "sampled"])
+@pytest.mark.parametrize("ending", ENDINGS.values(), ids=ENDINGS)
+@pytest.mark.parametrize("change", UNCOUNTED.values(), ids=UNCOUNTED)
+def test_weights_that_changed_uncounted_are_refused(change, ending, width, stats):
+    model = nn.Sequential(nn.Linear(width, width), Lambda(ending))
+    trace = ts.load(model, stats=stats).run(torch.randn(3, width))
+    change(model)
+    for action in (lambda: trace.value(-1), trace.backward, lambda: trace.extract("0")):
+        with pytest.raises(ts.ReplayError, match="The model has changed"):
+            action()
+
+
+def test_one_element_that_the_sample_misses_shows_in_the_steps():
+    model = nn.Sequential(nn.Linear(200, 200), Lambda(ENDINGS["masked"]))
+    trace = ts.trace(model, torch.randn(3, 200))
+    model[0].weight.data[0, 1] += 1
+    for action in (lambda: trace.value(-1), trace.backward):
+        with pytest.raises(ts.ReplayError, match=r"of step 0 \(linear\)"):
+            action()
+
+
+@either_way
+@pytest.mark.parametrize("wider", [lambda x: x.where(x < 3, -1e9), lambda x: x + 1e4])
+def test_neither_a_mask_nor_an_offset_widens_the_tolerance(wider, stats):
+    count, numbers = unseen_counter(), np.arange(4.0, dtype=np.float32)
+    model = Lambda(lambda m, x: torch.from_numpy(wider(x).numpy() + 0.05 * count()).neg().neg())
+    trace = ts.load(model, stats=stats).run(torch.from_numpy(numbers))
+    with pytest.raises(ts.ReplayError, match="is not deterministic"):
+        trace.value(-1)
+
+
+@either_way
+def test_a_layer_that_masks_its_own_weights_is_replayed(stats):
+    def forward(module, x):
+        module.inner.weight.data *= torch.ones(4, 4).tril()
+        return module.inner(x)
+
+    scope = ts.load(Lambda(forward, inner=nn.Linear(4, 4)), stats=stats)
+    first, second = scope.run(torch.ones(4)), scope.run(torch.ones(4))
+    same(second.value(-1), second.output)
+    if stats:
+        same(first.value(-1), first.output)
+    else:
+        with pytest.raises(ts.ReplayError, match="the call itself wrote to its weights"):
+            first.value(-1)
+
+
+def test_a_watch_does_not_replay_with_the_weights_of_a_later_fused_step():
+    first, second = nn.Linear(2, 2), nn.Linear(2, 1)
+    optimizers = [torch.optim.AdamW(x.parameters(), fused=True) for x in (first, second)]
+
+    def train():
+        hidden = first(torch.ones(2))
+        first(torch.ones(2)).sum().backward()
+        optimizers[0].step()
+        (second(hidden) / 0).sum().backward()
+        optimizers[1].step()
+
+    with pytest.raises(ts.NonFiniteError), ts.load(first).watch() as watch:
+        train()
+    assert "The weights have changed" in repr(watch)
+
+
+def norms(trace):
+    return pytest.approx(list(trace.gradients.norm), rel=1e-4, abs=1e-6)
+
+
+def own_norms(model, loss):
+    return [x.norm().item() for x in torch.autograd.grad(loss, list(model.parameters()))]
+
+
+def test_backward_has_the_running_statistics_of_the_run():
+    model, x = noisy().eval(), torch.randn(5, 4)
+    trace = ts.trace(model, x)
+    expected = own_norms(model, model(x).square().sum())
+    model.train()(x * 5)
+    assert expected == norms(trace.backward(lambda y: y.square().sum()))
+
+
+def raw(tensor):
+    memory = (ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr())
+    return np.ctypeslib.as_array(memory)
+
+
+class Overwriting(torch.autograd.Function):
+    """As fused kernels do, it makes the gradient in the memory of what it saved."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        ctx.factor = [2]
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        (x,), gradient = ctx.saved_tensors, gradient.contiguous()
+        raw(x)[:] = ctx.factor.pop() * raw(x) * raw(gradient)
+        return x
+
+
+@pytest.mark.parametrize("way", ["replay", "replaced value", "not deterministic", "own loss"])
+def test_the_users_graph_gives_the_same_gradient_afterwards(way):
+    def gradient(looks):
+        torch.manual_seed(0)
+        count = unseen_counter() if way == "not deterministic" else int
+        model = nn.Sequential(nn.Linear(4, 4), Lambda(lambda m, x: Overwriting.apply(x + count())))
+        scope = ts.load(model)
+        if way == "replaced value":
+            scope.hook("0", lambda name, x, layer: x * 2)
+        trace = scope.run(torch.randn(3, 4))
+        loss = trace.output.sum()
+        if looks:
+            trace.backward((lambda y: loss) if way == "own loss" else torch.sum)
+        loss.backward()
+        assert not looks or [x.grad.norm().item() for x in model.parameters()] == norms(trace)
+        return model[0].weight.grad
+
+    same(gradient(looks=True), gradient(looks=False))
+
+
+def test_a_retained_gradient_of_the_users_is_left_alone():
+    trace = ts.trace(nn.Linear(2, 2), torch.ones(2))
+    trace.output.retain_grad()
+    assert trace.backward().output.grad is None
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_backward_through_a_checkpoint_leaves_its_buffers(reentrant):
+    def forward(module, x):
+        return checkpoint(module.inner, module.first(x), use_reentrant=reentrant)
+
+    model = Lambda(forward, first=nn.Linear(4, 4), inner=noisy())
+    trace = ts.trace(model, torch.randn(5, 4))
+    before = [x.clone() for x in model.buffers()]
+    assert set(trace.backward().gradients.status) <= {"ok", "zero"}
+    same(list(model.buffers()), before)
+
+
+@pytest.mark.parametrize(
+    ("model", "x"),
+    [
+        (lambda: nn.LazyLinear(2), torch.ones(3)),
+        (lambda: nn.Embedding(4, 8, max_norm=0.1), torch.arange(2)),
+    ],
+    ids=["lazy", "max_norm"],
+)
+def test_a_call_that_makes_its_weights_has_gradients(model, x):
+    trace = ts.trace(model := model(), x).backward(torch.sum)
+    assert own_norms(model, trace.output.sum()) == norms(trace)
