@@ -85,7 +85,11 @@ class Debugger(Live):
         return self
 
     def resume(self, *, backwards: bool = False) -> Self:
-        """Run to the next breakpoint or the end; backwards, to the previous one or step 0."""
+        """Run to the next breakpoint or the end; backwards, to the previous one or step 0.
+
+        Args:
+            backwards: Whether to go back, which replays the pass.
+        """
         with self._moving() as session:
             if not backwards:
                 session.resume()
@@ -101,7 +105,11 @@ class Debugger(Live):
         return self
 
     def goto(self, step: int) -> Self:
-        """Pause after that step. Going back replays the pass, and drops any edits made later."""
+        """Pause after that step. Going back replays the pass, and drops any edits made later.
+
+        Args:
+            step: The step's number, counted from 0.
+        """
         with self._moving() as session:
             if not hasattr(step, "__index__") or step < 0 or (self.done and step > self.position):
                 known = counted(self.position + 1, "step")
@@ -126,8 +134,15 @@ class Debugger(Live):
     ) -> Breakpoint:
         """Pause after the ops and taps that match, or as a matching module returns.
 
-        `when` is a function of the first tensor, or "nonfinite". `hit=3` pauses only the third
-        time. With `on="entry"`, a module pauses before it runs.
+        Args:
+            pattern: A glob, or several, as for `scope.hook`. By default it is every op.
+            when: A function of the first tensor there, or "nonfinite". It pauses only if that holds.
+            hit: Pause only at that match, counted from 1.
+            on: "return", or "entry" to pause before a module runs.
+            exclude: Globs for what is not to match.
+
+        Returns:
+            The breakpoint, which can be disabled or removed.
 
         >>> dbg.break_at("*.mlp", when=lambda t: t.abs().max() > 50)
         """

@@ -15,7 +15,14 @@ TensorT = TypeVar("TensorT")
 
 
 def tap(name: str, tensor: TensorT) -> TensorT:
-    """Name a tensor so that hooks can reach it. Returns the tensor, or a hook's replacement.
+    """Name a tensor so that hooks can reach it.
+
+    Args:
+        name: What patterns call it, after its module's path and a colon.
+        tensor: A value inside your `forward`.
+
+    Returns:
+        The tensor, or a hook's replacement.
 
     >>> q = ts.tap("q_after_rope", q)
     """

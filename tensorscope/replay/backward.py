@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from tensorscope.errors import ReplayError
 from tensorscope.replay.isolation import Isolation
@@ -59,7 +60,13 @@ def differentiate(
         return None
     last, replayer.tape.loss = (roots or calls)[-1], loss
     replayer.require_same_weights(calls)
-    if replayer.tape.edits.made and (found := _through_own_graph(replayer, last, output, loss)):
+    # A replay would make new parameters of its own where the call has made the model's.
+    has_grown = any(
+        isinstance(x[key], nn.Module | nn.Parameter) for x, key in last.snapshot.additions()
+    )
+    if (replayer.tape.edits.made or has_grown) and (
+        found := _through_own_graph(replayer, last, output, loss)
+    ):
         return found
     divergences = []
     while True:

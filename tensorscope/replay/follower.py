@@ -10,7 +10,12 @@ from tensorscope.errors import Refused
 from tensorscope.hooks.edits import Edits
 from tensorscope.record.steps import Record, Step, Value
 from tensorscope.replay.tape import Segment
-from tensorscope.replay.verifier import NOT_DETERMINISTIC, difference, statistics_difference
+from tensorscope.replay.verifier import (
+    NOT_DETERMINISTIC,
+    difference,
+    signature,
+    statistics_difference,
+)
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.observer import Arguments, PointObserver, Stopped
 from tensorscope.tracing.ops import FUSED, identify
@@ -100,7 +105,7 @@ class Follower(PointObserver):
             self._diverge(f"it went on past step {self._clock - 1} with {step.op}")
         original = self._original.steps[self._clock]
         if how := difference(original, step):
-            self._diverge(how)
+            self._diverge(how, signature(step))
         if original.index in self._verified:
             for before, now in zip(original.outputs, step.outputs, strict=True):
                 what = f"step {original.index} ({original.op})"
@@ -156,7 +161,15 @@ def _steps_to_verify(original: Record, segments: Sequence[Segment], goal: Step |
         new = set(steps[pending.pop()].sources) - found
         found |= new
         pending += new
-    return {index for index in found if any(x.stats for x in steps[index].outputs)}
+    # The rest of a cache that is written to need not be the same, nor a weight before it is masked.
+    kept = (steps[index] for index in found)
+    return {
+        x.index for x in kept if any(y.stats for y in x.outputs) and (x is goal or _computes(x))
+    }
+
+
+def _computes(step: Step) -> bool:
+    return step.op not in ("data", "detach", "setitem", "index_copy_", "index_put_", "copy_")
 
 
 def ran_unfused(original: Record, clock: int, path: str) -> bool:

@@ -164,9 +164,13 @@ class Replay:
         """A call may write to its weights and leave them as they matter, as when it masks them.
         Only the statistics of its steps can show that."""
         for before, after in zip(segment.weights_before, segment.snapshot.weights, strict=False):
-            is_counted = before.first_written(after) is not None
-            if is_counted or not (self.follower.compares_statistics or before.matches(after)):
-                raise ReplayError(
-                    "The model has changed since the run began: the call itself wrote to its "
-                    "weights. Keep the value with a hook."
-                )
+            if (parameter := before.first_written(after)) is not None:
+                what = f"{self._replayer.names.locate(parameter, ())[1]}. Run it again, or keep"
+            elif self.follower.compares_statistics or before.matches(after):
+                continue
+            else:
+                what = "its weights. Keep"
+            raise ReplayError(
+                f"The model has changed since the run began: the call itself wrote to {what} the "
+                "value with a hook."
+            )

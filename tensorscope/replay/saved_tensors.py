@@ -1,7 +1,7 @@
 """The tensors that a snapshot holds, and how they come back as they were."""
 
-import itertools
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
@@ -12,6 +12,23 @@ from tensorscope.tracing.statistics import is_readable, without_repeats
 SMALL = 1 << 20  # bytes; a larger tensor in a plain attribute is most likely a constant
 
 
+class Layout(NamedTuple):
+    """Where a tensor lay in memory. `start` and `stop` count elements of its storage."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    storage: int
+    start: int
+
+    @property
+    def stop(self) -> int:
+        return (
+            self.start + 1 + sum((x - 1) * y for x, y in zip(self.shape, self.strides, strict=True))
+        )
+
+
 class Saved:
     """A copy of a tensor or, where that costs too much, the tensor itself and its version."""
 
@@ -20,13 +37,12 @@ class Saved:
         self.size = 0 if tensor.is_nested else tensor.numel() * tensor.element_size()
         self._is_inference = tensor.is_inference()
         self._tensor, self._label, self._version = tensor, label, version(tensor)
-        self._layout: tuple[torch.Size, tuple[int, ...]] | None = None
-        self._storage = self._start = self._stop = 0
+        self.layout: Layout | None = None  # once it is a copy
         self._is_dropped = False
 
     @property
     def is_copy(self) -> bool:
-        return self._layout is not None
+        return self.layout is not None
 
     def copy(self) -> bool:
         """Copy it now, if that can be done. No memory for it is no reason to fail the model."""
@@ -44,9 +60,8 @@ class Saved:
             self._tensor = without_repeats(tensor.detach()).clone()
         except RuntimeError:
             return False
-        self._layout = shape, strides = tensor.shape, tensor.stride()
-        self._storage, self._start = storage_key(tensor), int(tensor.storage_offset())
-        self._stop = self._start + sum((x - 1) * y for x, y in zip(shape, strides, strict=True)) + 1
+        place = storage_key(tensor), int(tensor.storage_offset())
+        self.layout = Layout(tensor.shape, tensor.stride(), tensor.dtype, tensor.device, *place)
         return True
 
     def drop(self) -> None:
@@ -57,49 +72,49 @@ class Saved:
         """The tensor as it was, with the same strides: a `view` may depend on them."""
         if self._is_dropped:
             raise ReplayError(f"{self._label} was too large to keep for a replay.")
-        if self._layout is None:
+        if self.layout is None:
             if version(self._tensor) != self._version:
                 raise ReplayError(f"{self._label} has changed since the run. Run it again.")
             return self._tensor
         if torch.is_inference_mode_enabled() and not self._is_inference:
             with torch.inference_mode(False):  # compiled code is specialised on the difference
                 return self.restored(differentiable)
-        tensor = self._filled(self._tensor.new_empty_strided(*self._layout))
+        tensor = self.filled(self._tensor.new_empty_strided(self.layout.shape, self.layout.strides))
         if self.requires_grad or (differentiable and tensor.is_floating_point()):
             tensor.requires_grad_()
         # The model may write to its input, which autograd allows on anything but a leaf.
         is_as_it_was = self._is_leaf and tensor.requires_grad == self.requires_grad
         return tensor if is_as_it_was else tensor.clone()
 
-    @staticmethod
-    def all_restored(
-        saved: Iterable["Saved"], differentiable: Iterable["Saved"] = ()
-    ) -> dict["Saved", torch.Tensor]:
-        """Each `restored`. Those that overlapped in memory do so again."""
-        wanted, marked = dict.fromkeys(saved), set(differentiable)
-        tensors: dict[Saved, torch.Tensor] = {}
-        for group in Saved._overlapping(x for x in wanted if x.is_copy and x.size):
-            if len(group) > 1 and not any(x.requires_grad or x in marked for x in group):
-                start, stop = group[0]._start, max(x._stop for x in group)
-                memory = group[0]._tensor.new_empty(stop - start)
-                for x in group:
-                    assert x._layout is not None
-                    tensors[x] = x._filled(memory.as_strided(*x._layout, x._start - start))
-        return tensors | {x: x.restored(x in marked) for x in wanted if x not in tensors}
-
-    def _filled(self, tensor: torch.Tensor) -> torch.Tensor:
+    def filled(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor, which has this one's layout, with this one's elements."""
         without_repeats(tensor).copy_(self._tensor)
         return tensor
 
-    @staticmethod
-    def _overlapping(saved: Iterable["Saved"]) -> Iterable[list["Saved"]]:
-        ordered = sorted(saved, key=lambda x: (x._storage, str(x._tensor.dtype), x._start))
-        for _, sharing in itertools.groupby(ordered, lambda x: (x._storage, x._tensor.dtype)):
-            groups: list[list[Saved]] = []
-            stop = -1
-            for x in sharing:
-                if x._start >= stop:
-                    groups.append([])
-                groups[-1].append(x)
-                stop = max(stop, x._stop)
-            yield from groups
+
+def all_restored(
+    saved: Iterable[Saved], differentiable: Iterable[Saved] = ()
+) -> dict[Saved, torch.Tensor]:
+    """Each `restored`. Those that overlapped in memory do so again."""
+    wanted, marked = dict.fromkeys(saved), set(differentiable)
+    tensors: dict[Saved, torch.Tensor] = {}
+    for group in _overlapping((x.layout, x) for x in wanted if x.layout and x.size):
+        if len(group) > 1 and not any(x.requires_grad or x in marked for _, x in group):
+            first, stop = group[0][0], max(layout.stop for layout, _ in group)
+            memory = torch.empty(stop - first.start, dtype=first.dtype, device=first.device)
+            for layout, x in group:
+                view = memory.as_strided(layout.shape, layout.strides, layout.start - first.start)
+                tensors[x] = x.filled(view)
+    return tensors | {x: x.restored(x in marked) for x in wanted if x not in tensors}
+
+
+def _overlapping(saved: Iterable[tuple[Layout, Saved]]) -> list[list[tuple[Layout, Saved]]]:
+    groups: list[list[tuple[Layout, Saved]]] = []
+    memory, stop = None, 0
+    for layout, x in sorted(saved, key=lambda x: (x[0].storage, str(x[0].dtype), x[0].start)):
+        if (layout.storage, layout.dtype) != memory or layout.start >= stop:
+            groups.append([])
+            memory, stop = (layout.storage, layout.dtype), 0
+        groups[-1].append((layout, x))
+        stop = max(stop, layout.stop)
+    return groups

@@ -9,7 +9,7 @@ from torch import nn
 
 from tensorscope.errors import ReplayError
 from tensorscope.replay.containers import restore, truncate
-from tensorscope.replay.saved_tensors import SMALL, Saved
+from tensorscope.replay.saved_tensors import SMALL, Saved, all_restored
 from tensorscope.replay.state import AT_A_CALL, State, TupleOf
 from tensorscope.replay.weights import WeightsChecksum
 from tensorscope.torch_compat.cuda import current_stream
@@ -171,6 +171,14 @@ class CallSnapshot:
             return "its weights were written to, as by a fused optimizer or through `.data`"
         return ""
 
+    def additions(self) -> list[tuple[Any, str]]:
+        """The parameters, buffers and children that the modules have gained, as dict and key."""
+        if self.state is None:
+            return []
+        known = [(x, held) for _, x, held in self.state.structure if type(x) is dict]
+        known += [(members, {}) for members in filter(None, self.state.empty)]
+        return [(members, key) for members, held in known for key in members if key not in held]
+
     def tensors(
         self, made: Mapping[Any, torch.Tensor], differentiable: bool = False
     ) -> dict[Saved, torch.Tensor]:
@@ -189,7 +197,7 @@ class CallSnapshot:
         members: list[Saved] = []
         for _, held in self.state.saved if self.state else ():
             _filled(held, members.append)
-        return Saved.all_restored([*inputs, *members], inputs if differentiable else ())
+        return all_restored([*inputs, *members], inputs if differentiable else ())
 
     def arguments(
         self, made: Mapping[Any, torch.Tensor], tensors: Mapping[Any, torch.Tensor]
@@ -212,6 +220,8 @@ class CallSnapshot:
                 restore(container, _filled(held, tensors.__getitem__))
             for container, length in self.state.lengths:
                 truncate(container, length)
+            for members, key in self.additions():
+                del members[key]
             self._remove_own_hooks()
         if self.rng is not None:
             self.rng.restore()

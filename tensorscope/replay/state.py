@@ -74,7 +74,7 @@ class State:
 
     Attributes:
         saved: Each container with its `contents`, in which `keep` has stood in for the tensors.
-        empty: Torch's dicts of hooks that hold nothing, which most do.
+        empty: Those of torch's dicts in the modules that hold nothing, which most do.
         lengths: The lists and dicts that are too long to copy.
         parameters: Also any other tensor that is being trained.
         structure: Each module's dicts of parameters and of children, with a copy.
@@ -124,7 +124,7 @@ class State:
         self._seen, self._keep = {}, _unkept
 
     def _module_tree(self, root: nn.Module) -> None:
-        seen, reach, modules = self._seen, self._reach, [root]
+        seen, reach, empty, modules = self._seen, self._reach, self.empty, [root]
         for module in modules:  # grows as it goes
             members = vars(module)
             parameters, children = own_parameters(module), own_children(module)
@@ -132,6 +132,8 @@ class State:
                 held: dict[str, Any] = dict(parameters.items())
                 self.structure.append((module, parameters, held))
                 self.parameters += [x for x in held.values() if x is not None]
+            elif type(parameters) is dict:
+                empty.append(parameters)
             if children:
                 held = dict(children.items())
                 self.structure.append((module, children, held))
@@ -139,11 +141,15 @@ class State:
                     if child is not None and id(child) not in seen:
                         seen[id(child)] = child
                         modules.append(child)
+            elif type(children) is dict:
+                empty.append(children)
             style = _style(type(module))  # type: ignore[arg-type]
             if style == "lazy":
                 continue  # it changes class when it makes its parameters, and cannot go back
             if buffers := own_buffers(module):
                 self._buffers(module, buffers, style)
+            elif type(buffers) is dict:
+                empty.append(buffers)
             if style == "scripted":
                 self._collection(Attributes(module, script_attribute_names(module)), 0)  # type: ignore[arg-type]
             elif style == "plain":
@@ -163,12 +169,12 @@ class State:
 
     def _machinery(self, module: nn.Module) -> None:
         members = vars(module)
-        for key in MODULE_MEMBERS:
-            if isinstance(own := members.get(key), dict):
-                if not own:
-                    self.empty.append(own)
-                elif own is not own_buffers(module):
-                    self.saved.append((own, contents(own)))
+        for hooks in (members.get(key) for key in MODULE_HOOKS):
+            if hooks:
+                self.saved.append((hooks, contents(hooks)))
+            elif hooks is not None:
+                self.empty.append(hooks)
+        self.saved += [(x, x.copy()) for x in (own_parameters(module), own_children(module)) if x]  # type: ignore[attr-defined]
         if self._reach.code:
             for hook in (x for key in MODULE_HOOKS for x in members.get(key, {}).values()):
                 self._member(None, None, hook, 0)

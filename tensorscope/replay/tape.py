@@ -22,7 +22,7 @@ from tensorscope.torch_compat.internals import no_torch_function, storage_key, u
 from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped
 from tensorscope.tracing.dataflow import Dataflow
 from tensorscope.tracing.observer import Observer
-from tensorscope.tracing.ops import Op, draws_random_numbers
+from tensorscope.tracing.ops import EXPOSING, Op, draws_random_numbers
 from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
 
@@ -73,6 +73,8 @@ class Tape(Observer):
         return super().listens(event) and (self._has_body or event not in ("op_starts", "after_op"))
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
+        if op.name in EXPOSING:
+            self._store_for(tracer).exposed.add(storage_key(arguments[0][0]))
         if step.call is not None or not tracer.record.complete:
             return
         snapshot = CallSnapshot(
@@ -174,24 +176,30 @@ class _StepStore(TensorStore):
     def __init__(self, flow: Dataflow) -> None:
         super().__init__()
         self.uncopied: dict[int, set[Saved]] = {}  # by storage
+        self.exposed: set[int] = set()  # storages that may have changed with no new value
         self._flow = flow
 
     def argument(self, tensor: torch.Tensor) -> Slot:
         value = self._flow.read(tensor)
         if value.position is not None:
             return Slot(value, None)
-        return Slot(None, self.save(value, tensor, _label(value), copy=True))
+        return Slot(None, self.save(self._key(value, tensor), tensor, _label(value), copy=True))
 
     def member(self, tensor: torch.Tensor, is_buffer: bool) -> Saved:
         value = self._flow.read(tensor)
         # A cache that grows by `cat` is a new tensor at each call, and would never be freed.
         is_activation = value.position is not None and not is_buffer
-        saved = self.save(value, tensor, _label(value), copy=is_buffer or is_activation)
+        saved = self.save(
+            self._key(value, tensor), tensor, _label(value), copy=is_buffer or is_activation
+        )
         if is_activation and not saved.is_copy and saved.size > self.room:
             saved.drop()
         elif not saved.is_copy:
             self.uncopied.setdefault(storage_key(tensor), set()).add(saved)
         return saved
+
+    def _key(self, value: Value, tensor: torch.Tensor) -> object:
+        return object() if self.exposed and storage_key(tensor) in self.exposed else value
 
     def copy_before_write(self, tensors: Sequence[torch.Tensor]) -> None:
         with no_torch_function(), unobserved():

@@ -23,24 +23,24 @@ class WeightsChecksum:
 
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         self.parameters = parameters
-        self._versions = versions(parameters)
-        self._sums = _checksums(parameters)
+        self.versions = versions(parameters)
+        self.sums = _checksums(parameters)
 
     def first_written(self, later: "WeightsChecksum | None" = None) -> torch.Tensor | None:
         """A parameter whose version has risen, by now or by a later checksum."""
-        now = versions(self.parameters) if later is None else later._versions
-        if now == self._versions:
+        now = versions(self.parameters) if later is None else later.versions
+        if now == self.versions:
             return None
-        triples = zip(self.parameters, self._versions, now, strict=True)
+        triples = zip(self.parameters, self.versions, now, strict=True)
         return next(parameter for parameter, old, new in triples if old != new)
 
     def matches(self, other: "WeightsChecksum") -> bool:
         """Whether the values are the same. On a GPU it waits."""
         with no_torch_function(), unobserved():
-            if self._sums is None or other._sums is None:
+            if self.sums is None or other.sums is None:
                 return True
-            pairs = ((x, other._sums[key]) for key, x in self._sums.items())
-            return self._sums.keys() == other._sums.keys() and all(x.equal(y) for x, y in pairs)
+            pairs = ((x, other.sums[key]) for key, x in self.sums.items())
+            return self.sums.keys() == other.sums.keys() and all(x.equal(y) for x, y in pairs)
 
 
 def _checksums(parameters: Sequence[torch.Tensor]) -> dict[object, torch.Tensor] | None:

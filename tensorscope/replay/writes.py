@@ -12,7 +12,7 @@ from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.backward import autograd_graph
 from tensorscope.tracing.observer import Observer
-from tensorscope.tracing.ops import Op
+from tensorscope.tracing.ops import EXPOSING, Op
 from tensorscope.tracing.statistics import is_readable, without_repeats
 from tensorscope.tracing.tracer import Tracer
 
@@ -64,9 +64,15 @@ class WriteLog(Observer):
                 self._covered.add(id(generator))
                 self.generators.append(generator)
                 self._undo.callback(generator.set_state, generator.get_state())
-        if op.name == "backward":
+        if op.name in EXPOSING and internals.storage_key(arguments[0][0]) in self._outside:
+            self.before_exposure(arguments[0][0])
+        elif op.name == "backward":
             with internals.no_torch_function():
                 self._set_gradients_aside(main_tensors(arguments[0][0]))
+
+    def before_exposure(self, tensor: torch.Tensor) -> None:
+        """NumPy is about to get the memory of one of the user's tensors."""
+        self.back_up(tensor)
 
     def before_write(self, tracer: Tracer, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors:

@@ -6,6 +6,7 @@ other cells did meanwhile has to stay, so the pass's changes are noted turn by t
 """
 
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -44,6 +45,8 @@ class Rewinder(WriteLog):
         self._gradients: list[torch.Tensor | None] = []  # of those, at that hand-over
         self._versions: list[int] = []  # of the written tensors, as the last turn left them
         self._others_wrote = False
+        self._exposed: list[torch.Tensor] = []
+        self._start_turn()
         self._include(*arguments)
 
     def before_call(
@@ -53,7 +56,16 @@ class Rewinder(WriteLog):
             self._include(target)
         return arguments
 
+    def before_exposure(self, tensor: torch.Tensor) -> None:
+        """It may only be read, and then what other cells write to it has to stay."""
+        with no_torch_function(), unobserved(), suppress(TypeError, RuntimeError):
+            if tensor.nbytes <= SMALL and all(tensor is not x for x in self._exposed):
+                array = tensor.detach().numpy()
+                self._others.append((array, contents(array)))
+                self._exposed.append(tensor)
+
     def begin_turn(self) -> None:
+        self._start_turn()
         self._catch_up()
         self._others = [(container, contents(container)) for container, _ in self._others]
         self._gradients = self._gradients_now()
@@ -64,11 +76,11 @@ class Rewinder(WriteLog):
         with no_torch_function():
             for container, old in (*self._catch_up(), *self._others):
                 for change in changes(container, old):
-                    self._stack.callback(change.undo)
+                    self._turn.callback(change.undo)
         if not identical(now := self._gradients_now(), self._gradients):
             for parameter, new, old in zip(self._trained, now, self._gradients, strict=True):
                 if new is not old:
-                    self._stack.callback(setattr, parameter, "grad", old)
+                    self._turn.callback(setattr, parameter, "grad", old)
 
     def rewind(self) -> bool:
         """Whether that overwrote what other cells had written to the same tensors."""
@@ -76,6 +88,11 @@ class Rewinder(WriteLog):
         with no_torch_function(), unobserved():
             self._stack.close()
         return self._others_wrote
+
+    def _start_turn(self) -> None:
+        """What is found changed at a turn's end is undone after the turn's own writes."""
+        self._turn = UndoStack()
+        self._stack.callback(self._turn.close)
 
     def _include(self, *roots: object) -> None:
         state = self._state

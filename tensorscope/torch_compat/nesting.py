@@ -17,6 +17,7 @@ import torch
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _DEEPEST_OBJECT = 4  # an argument can lead to the whole program, if followed far enough
+_DEEPEST_NESTING = 100  # what lies deeper in a parse tree is not copied, or the stack would end
 _NOT_DATA = (ModuleType, enum.Enum, logging.Logger, torch.Tensor)
 
 
@@ -86,15 +87,15 @@ class _Mapper:
     copy_all: bool
     done: dict[int, Any] = dataclasses.field(default_factory=dict)
 
-    def visit(self, item: Any, depth: int) -> Any:
+    def visit(self, item: Any, depth: int, level: int = 0) -> Any:
         if isinstance(item, self.leaf):
             return self.change(item)
         members, depth = _members(item, depth)
-        if members is None:
+        if members is None or level > _DEEPEST_NESTING:
             return item
         if id(item) not in self.done:
             self.done[id(item)] = item  # a cycle leads back to the original
-            new = {key: (old, self.visit(old, depth)) for key, old in members}
+            new = {key: (old, self.visit(old, depth, level + 1)) for key, old in members}
             changes = {key: now for key, (old, now) in new.items() if now is not old}
             if changes or self.copy_all:
                 self.done[id(item)] = _rebuilt(item, changes)

@@ -63,6 +63,9 @@ PRESERVING |= {
     for suffix in ("", "_")
 }
 
+# These hand a tensor's memory to code whose writes no mode sees.
+EXPOSING = {"numpy", "array", "dlpack"}
+
 # On CUDA their kernels check indices, labels or probabilities with a device-side assert.
 _ASSERTING = {"embedding", "embedding_bag", "getitem", "setitem", "index", "index_put", "one_hot"}
 _ASSERTING |= {"gather", "scatter", "scatter_add", "scatter_reduce", "take", "take_along_dim"}

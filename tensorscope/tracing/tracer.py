@@ -18,7 +18,15 @@ from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.calls import CallTracer, FailedCall, Subscriber
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.module_names import Names
-from tensorscope.tracing.ops import FUSED, PRESERVING, REARRANGING, UNINITIALISED, Op, identify
+from tensorscope.tracing.ops import (
+    EXPOSING,
+    FUSED,
+    PRESERVING,
+    REARRANGING,
+    UNINITIALISED,
+    Op,
+    identify,
+)
 from tensorscope.tracing.recursion import recursion_limit
 from tensorscope.tracing.sites import Sites
 from tensorscope.tracing.statistics import Meter
@@ -157,7 +165,7 @@ class Tracer(CallTracer):
 
         tensors = (result,) if isinstance(result, torch.Tensor) else _tensors_of(result) or written
         if not tensors and op.name != "backward":
-            self._exposed |= op.name in ("numpy", "array", "dlpack")
+            self._exposed |= op.name in EXPOSING
             return result
         if self._append(step):
             self._track(step, args, tensors, written)

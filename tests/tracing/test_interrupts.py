@@ -1,4 +1,4 @@
-"""One interrupt, at any call of any feature, leaves torch, the threads and the model as they were."""
+"""One interrupt, at any call of any feature, leaves torch, threads and model as they were."""
 
 import contextlib
 import gc
@@ -54,7 +54,7 @@ def moments(action):
 
 
 def debugger_threads():
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + 5
     while (found := [x for x in threading.enumerate() if "tensorscope" in x.name]) and (
         time.monotonic() < deadline
     ):
