@@ -19,8 +19,9 @@ and an example. This page is written by `generate_api.py`.
 - Such a program is broken only where users gain by it, and [CHANGELOG.md](../CHANGELOG.md) then
   gives the upgrade step.
 - Everything else changes freely.
-- Whatever you saved with a release opens, whole, in every later release, either unchanged or through
-  a tested migration. There is one format version so far: [`.tscope` 1](saving.md#the-format)."""
+- Whatever you saved with a release opens, whole, in every later release, either unchanged or
+  through a tested migration. The only format version is
+  [`.tscope` 1](saving.md#the-format)."""
 PROPERTIES = (property, functools.cached_property)
 
 

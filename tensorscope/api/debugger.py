@@ -136,7 +136,7 @@ class Debugger(Live):
 
         Args:
             pattern: A glob, or several, as for `scope.hook`. By default it is every op.
-            when: A function of the first tensor there, or "nonfinite". It pauses only if that holds.
+            when: A function of the first tensor there, or "nonfinite". Pause only if that holds.
             hit: Pause only at that match, counted from 1.
             on: "return", or "entry" to pause before a module runs.
             exclude: Globs for what is not to match.

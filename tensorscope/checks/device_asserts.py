@@ -23,6 +23,7 @@ from tensorscope.checks.rules.sampling import WEIGHTS
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import Record, Step
 from tensorscope.torch_compat import cuda
+from tensorscope.torch_compat.global_state import grad_mode
 from tensorscope.torch_compat.internals import no_torch_function, unobserved
 from tensorscope.torch_compat.nesting import Arguments, mapped
 from tensorscope.tracing import tracer
@@ -56,7 +57,7 @@ def check_before_kernel(step: Step, arguments: Arguments) -> None:
     violation = None
     record = running.record if (running := tracer.active_tracer()) else Record()
     check = f"The check of {step.op} before its kernel"
-    with guarded(record, check), no_torch_function(), unobserved(), torch.no_grad():
+    with guarded(record, check), no_torch_function(), unobserved(), grad_mode(False):
         violation = _violation(step.func, arguments)
     if violation is not None:
         raise OutOfRangeError(f"{step.op}: {violation.details}")

@@ -39,6 +39,7 @@ RuleT = TypeVar("RuleT", bound=Rule)
 EVERY_OP = "*"  # such a rule is called as rule(op, operands)
 RULES: defaultdict[RuleTarget, list[Rule]] = defaultdict(list)
 
+_DEEPEST_LIST = 32  # a list may contain itself
 _KEPT_WHOLE = (torch.Size, torch.nn.utils.rnn.PackedSequence)
 _OTHER_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}
 _OTHER_SPELLINGS |= {"x1": "input", "x2": "other", "self": "input", "tensor": "input"}
@@ -67,7 +68,7 @@ class Call:
     module: torch.nn.Module | None = None  # set if the module itself refused the call
     operands: dict[int, Operand] = field(default_factory=dict)
 
-    def wrap(self, argument: Any, fallback: str) -> Any:
+    def wrap(self, argument: Any, fallback: str, depth: int = 0) -> Any:
         """The argument with an `Operand` for each tensor in it."""
         name = self.names.get(id(argument), fallback)
         if isinstance(argument, torch.Tensor):
@@ -77,7 +78,12 @@ class Call:
                 self.operands[id(argument)] = Operand(name, value, argument)
             return self.operands[id(argument)]
         if isinstance(argument, list | tuple) and not isinstance(argument, _KEPT_WHOLE):
-            items = [self.wrap(item, f"{name}[{index}]") for index, item in enumerate(argument)]
+            if depth > _DEEPEST_LIST:
+                return argument
+            items = [
+                self.wrap(item, f"{name}[{index}]", depth + 1)
+                for index, item in enumerate(argument)
+            ]
             return items if isinstance(argument, list) else tuple(items)
         return argument
 

@@ -29,7 +29,7 @@ from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.replay.tape import Tape
 from tensorscope.replay.verifier import statistics_difference
-from tensorscope.torch_compat.global_state import Modes
+from tensorscope.torch_compat.global_state import Modes, inference_mode
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.ops import UNINITIALISED
@@ -56,7 +56,7 @@ def assemble(replayer: Replayer, region: Region, name: str) -> FunctionParts:
             f"{region.title} gives no tensor. Choose some of its steps with outputs=[...]."
         )
     statements, outputs = _with_copies(recorder.statements, recorder.outputs)
-    with torch.inference_mode(False):
+    with inference_mode(False):
         if (entry := recorder.entry) and entry.module is not None:
             parts = _with_module_copy(name, recorder, entry, statements, outputs)
             if not _difference(parts, recorder):

@@ -12,7 +12,7 @@ from torch import nn
 from tensorscope.codegen.compiling import executed
 from tensorscope.extraction.listing import FunctionListing
 from tensorscope.extraction.statements import Variable, copied
-from tensorscope.torch_compat.global_state import Modes
+from tensorscope.torch_compat.global_state import Modes, inference_mode
 from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped
 
 
@@ -86,7 +86,7 @@ def copy_of(module: nn.Module) -> nn.Module | None:
     # `deepcopy` refuses a tensor that a forward has left on a module.
     memo: dict[int, Any] = {id(x): copied(x) for x in members if type(x) is torch.Tensor}
     try:
-        with torch.inference_mode(False):
+        with inference_mode(False):
             return copy.deepcopy(module, memo)
     except Exception:
         return None

@@ -1,7 +1,6 @@
 """Fires hooks during a run."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +11,11 @@ from tensorscope.hooks.edits import Edit, Edits, WriteWatch
 from tensorscope.hooks.kept import SIDES, KeptTensors, Key, point_name
 from tensorscope.hooks.patterns import layer_index
 from tensorscope.hooks.targets import Target
+from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import Step
 from tensorscope.torch_compat.internals import saved_tensor_hooks, view_base
 from tensorscope.torch_compat.nesting import main_tensors
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.observer import Arguments, PointObserver
 from tensorscope.tracing.ops import Op
 from tensorscope.tracing.tracer import Tracer
@@ -48,7 +49,7 @@ class HookRunner(PointObserver):
         self._hooks = hooks
         self.tensors = tensors
         self._edits = edits
-        self._leaf_hooks = ExitStack()
+        self._leaf_hooks = UndoStack()
         self.sides: Sequence[str] = SIDES  # a replay for a backward pass fires gradient hooks only
         self.muted = False  # while a debugger repeats what the callbacks have already seen
         self.on_edit: Callable[[str, str, Edit], None] = lambda name, side, edit: None
@@ -120,12 +121,13 @@ class HookRunner(PointObserver):
             return None
         name, watch = point_name(key.name, key.position), WriteWatch(tensor)
         try:
-            with _outside_checkpointing():
+            with UndoStack() as undo:
+                _leave_checkpointing(undo)
                 result = hook.callback(name, tensor, layer_index(key.name))
         except Exception as error:
             self.error = HookError(
                 f"The hook on {str(hook.target.selector)!r} failed at {name!r} with "
-                f"{type(error).__name__}: {error}"
+                f"{type(error).__name__}: {message_of(error)}"
             )
             raise self.error from error
         if isinstance(result, torch.Tensor) and result is not tensor:
@@ -166,10 +168,9 @@ def _is_reshape_of(view: torch.Tensor, base: torch.Tensor) -> bool:
     return view.numel() == base.numel() and view.is_contiguous() and base.is_contiguous()
 
 
-@contextmanager
-def _outside_checkpointing() -> Iterator[None]:
+def _leave_checkpointing(undo: UndoStack) -> None:
     """Checkpointing counts the tensors that are saved, and would not see a callback's again."""
-    with ExitStack() as stack:
-        if saved_tensor_hooks():
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x))
-        yield
+    if saved_tensor_hooks():
+        plain = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x)
+        plain.__enter__()
+        undo.callback_once(plain.__exit__)

@@ -7,7 +7,7 @@ Besides lists, dicts, sets and deques these are random generators and arrays. An
 import operator
 import random
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, MutableMapping
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -146,6 +146,14 @@ def swap(container: Container, key: Any, old: object, new: object) -> None:
             container[key] = new
     elif key in container and _base(container).__getitem__(container, key) is old:
         Change(container, key, new).undo()
+
+
+def live_members(container: list[Any] | dict[Any, Any]) -> Collection[Any]:
+    """A view of the members of a list or dict, in order."""
+    members: Collection[Any] = (
+        container if isinstance(container, list) else _base(container).values(container)
+    )
+    return members
 
 
 def identical(ours: Iterable[Any], theirs: Iterable[Any]) -> bool:

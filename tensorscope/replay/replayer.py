@@ -165,12 +165,12 @@ class Replay:
         Only the statistics of its steps can show that."""
         for before, after in zip(segment.weights_before, segment.snapshot.weights, strict=False):
             if (parameter := before.first_written(after)) is not None:
-                what = f"{self._replayer.names.locate(parameter, ())[1]}. Run it again, or keep"
+                what = self._replayer.names.locate(parameter, ())[1]
             elif self.follower.compares_statistics or before.matches(after):
                 continue
             else:
-                what = "its weights. Keep"
+                what = "a weight"
             raise ReplayError(
-                f"The model has changed since the run began: the call itself wrote to {what} the "
-                "value with a hook."
+                f"The model has changed since the run began: {what} was written to by the call "
+                "itself. Run it again, or keep the value with a hook."
             )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from tensorscope.errors import ReplayError
+from tensorscope.torch_compat.global_state import inference_mode
 from tensorscope.torch_compat.internals import storage_key, version
 from tensorscope.tracing.statistics import is_readable, without_repeats
 
@@ -77,7 +78,7 @@ class Saved:
                 raise ReplayError(f"{self._label} has changed since the run. Run it again.")
             return self._tensor
         if torch.is_inference_mode_enabled() and not self._is_inference:
-            with torch.inference_mode(False):  # compiled code is specialised on the difference
+            with inference_mode(False):  # compiled code is specialised on the difference
                 return self.restored(differentiable)
         tensor = self.filled(self._tensor.new_empty_strided(self.layout.shape, self.layout.strides))
         if self.requires_grad or (differentiable and tensor.is_floating_point()):

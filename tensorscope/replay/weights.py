@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from tensorscope.torch_compat import cuda
+from tensorscope.torch_compat.global_state import grad_mode
 from tensorscope.torch_compat.internals import flattened, no_torch_function, unobserved, versions
 
 _SAMPLE = 1024  # elements of one tensor
@@ -48,7 +49,7 @@ def _checksums(parameters: Sequence[torch.Tensor]) -> dict[object, torch.Tensor]
     if cuda.is_capturing():
         return None
     groups: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
-    with no_torch_function(), unobserved(), torch.no_grad(), suppress(RuntimeError):
+    with no_torch_function(), unobserved(), grad_mode(False), suppress(RuntimeError):
         for tensor in parameters:
             if type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
                 continue

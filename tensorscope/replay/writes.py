@@ -8,6 +8,7 @@ import torch
 from tensorscope.record.steps import Step
 from tensorscope.replay.verifier import live_operands
 from tensorscope.torch_compat import internals
+from tensorscope.torch_compat.global_state import grad_mode, inference_mode
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.backward import autograd_graph
@@ -106,13 +107,13 @@ class WriteLog(Observer):
 
 
 def _restore_elements(data: torch.Tensor, before: torch.Tensor) -> None:
-    with internals.no_torch_function(), torch.inference_mode(data.is_inference()), torch.no_grad():
+    with internals.no_torch_function(), inference_mode(data.is_inference()), grad_mode(False):
         if is_readable(data):
             data.copy_(before)
 
 
 def _restore_metadata(tensor: torch.Tensor, data: torch.Tensor, count: int, was_leaf: bool) -> None:
-    with internals.no_torch_function(), torch.inference_mode(tensor.is_inference()):
+    with internals.no_torch_function(), inference_mode(tensor.is_inference()):
         if was_leaf and not tensor.is_leaf and internals.view_base(tensor) is None:
             tensor.detach_()  # it was assigned something that has a graph
         if not tensor.is_nested:

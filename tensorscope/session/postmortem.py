@@ -2,7 +2,6 @@
 
 from types import FrameType
 
-import torch
 from torch import nn
 
 from tensorscope.errors import HookError, UsageError
@@ -13,6 +12,7 @@ from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.session.recording import Recording
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
+from tensorscope.torch_compat.global_state import grad_mode, inference_mode
 from tensorscope.torch_compat.internals import module_call_in
 from tensorscope.torch_compat.nesting import tensors_in
 from tensorscope.tracing.observer import Arguments
@@ -28,11 +28,11 @@ def rerun_crashed_call(error: BaseException) -> Run:
     error, caller, module, arguments = _crashed_call(error)
     # The grad mode is gone. Without gradients takes less memory, but some errors need them.
     inference = any(tensor.is_inference() for _, tensor in tensors_in(arguments))
-    with torch.inference_mode() if inference else torch.no_grad():
+    with inference_mode(True) if inference else grad_mode(False):
         run = _rerun(module, arguments, caller)
     if _is_same(run.error, error):
         return run
-    with torch.enable_grad():
+    with grad_mode(True):
         with_gradients = _rerun(module, arguments, caller)
     if _is_same(with_gradients.error, error):
         return with_gradients

@@ -12,7 +12,7 @@ from tensorscope.errors import HookError
 from tensorscope.hooks.targets import Target
 from tensorscope.record.steps import Record
 from tensorscope.stepping.events import Event
-from tensorscope.torch_compat.global_state import RngState
+from tensorscope.torch_compat.global_state import RngState, grad_mode
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.statistics import statistics
 from tensorscope.tracing.tracer import Tracer
@@ -75,7 +75,7 @@ class Trap:
             return any(_is_faulty(tensor, event, tracer, tracker) for tensor in tensors)
         rng = RngState.now()  # a condition that draws numbers must not change dropout
         try:
-            with torch.no_grad():
+            with grad_mode(False):
                 verdict = self.when(tensors[0]) if tensors else False
             return bool(verdict.any() if isinstance(verdict, torch.Tensor) else verdict)
         except Exception as error:

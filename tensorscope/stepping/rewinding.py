@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tensorscope.record.steps import ModuleCall
-from tensorscope.replay.containers import Container, changes, contents, identical
+from tensorscope.replay.containers import Container, changes, contents, identical, live_members
 from tensorscope.replay.saved_tensors import SMALL
 from tensorscope.replay.state import FOR_A_RERUN, State
 from tensorscope.replay.writes import WriteLog
@@ -119,7 +119,7 @@ class Rewinder(WriteLog):
             if not container:
                 self._empty.append(container)
                 continue
-            self._views.append(container if isinstance(container, list) else dict.values(container))
+            self._views.append(live_members(container))
             self._members += self._views[-1]
             self._sizes.append(len(self._views[-1]))
 

@@ -29,7 +29,9 @@ class Worker:
         self._has_thread = self._running = self._stopping = self._unwinding = False
         self._error: BaseException | None = None
         self._routes = output_routes()
-        self._turn = threading.Condition()
+        # Only the lock's own `__exit__` is no Python function, which an interrupt could skip.
+        self._lock = threading.RLock()
+        self._turn = threading.Condition(self._lock)
         self._thread = threading.Thread(
             target=surroundings.context.copy().run,
             args=(self._main, work, surroundings),
@@ -50,10 +52,9 @@ class Worker:
         try:
             if not (self._has_thread or self._stopping):
                 self._start_thread()
-            with self._turn:
+            with self._lock:
                 self._routes, self.interrupted = output_routes(), False
                 self._running = not self.finished
-                self._turn.notify_all()
             self._await_turn()
         except KeyboardInterrupt:
             self.interrupted = True
@@ -69,7 +70,7 @@ class Worker:
             self._await_turn()
 
     def stop(self) -> None:
-        with self._turn:
+        with self._lock:
             self._stopping = self.interrupted = True
             self.finished = self.finished or not self._has_thread
             self._running = not self.finished
@@ -77,7 +78,7 @@ class Worker:
         if self.is_this_thread or not self._has_thread:  # the collector can run anywhere
             return
         self._thread.join(_GRACE)
-        with self._turn:
+        with self._lock:
             if not self._unwinding:  # a loop with no op in it would never pause
                 self._unwinding = True
                 thread = ctypes.c_ulong(self._thread.ident or 0)
@@ -89,7 +90,7 @@ class Worker:
         cuda.wait()  # each side may be on a stream of its own, and reads what the other wrote
         self._own = RngState.now()
         self._callers.restore(self._own)
-        with self._turn:
+        with self._lock:
             self._running = self._stopping
             self._turn.notify_all()
         self._take_turn()
@@ -104,14 +105,15 @@ class Worker:
             raise
 
     def _await_turn(self) -> None:
-        with self._turn:
+        with self._lock:
+            self._turn.notify_all()
             while self._running:
                 self._turn.wait(0.1)  # on Windows, only a timed wait can be interrupted
         if self.finished and self._has_thread:
             self._thread.join()
 
     def _take_turn(self) -> None:
-        with self._turn:
+        with self._lock:
             self._turn.wait_for(lambda: self._running or self._stopping)
             self._unwinding = self._stopping
         for route, value in self._routes.items():
@@ -133,12 +135,12 @@ class Worker:
         except BaseException as error:
             self._error = error
         finally:
-            with self._turn:
+            with self._lock:
                 self._unwinding = True
             cuda.wait()
             # If nothing else drew numbers meanwhile, the generators end as after a plain call.
             if self._stopping or not self._callers.same_as(self._seed):
                 self._callers.restore()
-            with self._turn:
+            with self._lock:
                 self.finished, self._running = True, False
                 self._turn.notify_all()

@@ -25,10 +25,14 @@ class Modes:
         )
         return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
 
+    @property
+    def is_autocast(self) -> bool:
+        return any(enabled for _, enabled, _ in self.autocast)
+
     def enter(self, undo: UndoStack) -> None:
         """Put this thread in these modes until the stack closes."""
         before = Modes.now()
-        if not any(enabled for _, enabled, _ in before.autocast):
+        if self.is_autocast and not before.is_autocast:
             undo.callback(torch.clear_autocast_cache)  # the casts of the weights
         undo.callback(before.set_flags)
         if self.inference != before.inference:
@@ -55,6 +59,17 @@ class _InModes:
         self._modes.enter(self._undo)
 
     __exit__ = ExitThrough(lambda self: self._undo)
+
+
+def grad_mode(enabled: bool) -> _InModes:
+    """As `torch.set_grad_enabled`, whose `__exit__` an interrupt can skip."""
+    now = Modes.now()
+    return _InModes(Modes(enabled, now.inference, now.autocast))
+
+
+def inference_mode(enabled: bool) -> _InModes:
+    """Likewise, as `torch.inference_mode`."""
+    return _InModes(Modes(not enabled, enabled, Modes.now().autocast))
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from tensorscope.errors import ReplayError
 from tensorscope.record.steps import NOWHERE, Step
 from tensorscope.replay.isolation import IsolatedRun
 from tensorscope.replay.snapshot import CallSnapshot
+from tensorscope.torch_compat.global_state import grad_mode
 from tensorscope.torch_compat.internals import (
     autograd_number,
     next_autograd_number,
@@ -80,7 +81,7 @@ class LogReplay(Observer):
                     f"A tensor was made outside the traced calls, by {node}. The replay takes it "
                     "as an input, and gradients stop there."
                 )
-                with torch.enable_grad():
+                with grad_mode(True):
                     stand_in = slot.saved.restored().detach().requires_grad_().clone()
                 self._made[slot.source] = stand_in
 

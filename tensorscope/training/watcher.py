@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from tensorscope.hooks.runner import Hook
 from tensorscope.record.exceptions import exception_chain, traceback_entries
+from tensorscope.torch_compat.global_state import grad_mode
 from tensorscope.torch_compat.internals import no_torch_function, unobserved
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.frame_notes import FrameNotes
@@ -178,7 +179,7 @@ class Watcher:
 
     def _settle(self, judge: Callable[[], list[Incident]]) -> None:
         try:
-            with no_torch_function(), unobserved(), torch.no_grad():
+            with no_torch_function(), unobserved(), grad_mode(False):
                 incidents = judge()
             if all(x.kind == "expectation" for x in incidents) and self.job.is_stopping():
                 text = "Another rank met a NaN or inf, so this one stops with it."

@@ -261,14 +261,18 @@ def test_a_cache_is_copied_a_few_times_however_often_it_is_written(where, way):
 
 
 def bytes_copied(action, at_least):
-    sizes, clone = [], torch.Tensor.clone
+    sizes = []
 
-    def counting(tensor, *args, **kwargs):
-        sizes.append(tensor.numel() * tensor.element_size())
-        return clone(tensor, *args, **kwargs)
+    def counting(make):
+        def made(*args, **kwargs):
+            sizes.append((tensor := make(*args, **kwargs)).nbytes)
+            return tensor
+
+        return made
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.Tensor, "clone", counting)
+        for name in ("clone", "new_empty_strided"):
+            patch.setattr(torch.Tensor, name, counting(getattr(torch.Tensor, name)))
         action()
     assert max(sizes) >= at_least
     return sum(size for size in sizes if size >= at_least)

@@ -78,7 +78,7 @@ def test_a_layer_that_masks_its_own_weights_is_replayed(stats):
     if stats:
         same(first.value(-1), first.output)
     else:
-        with pytest.raises(ts.ReplayError, match="the call itself wrote to its weights"):
+        with pytest.raises(ts.ReplayError, match="written to by the call itself"):
             first.value(-1)
 
 

@@ -107,7 +107,7 @@ RERUNS = {
 
 @pytest.mark.parametrize("rerun", RERUNS.values(), ids=RERUNS)
 def test_a_rerun(rerun):
-    model = nn.Sequential(nn.Linear(4, 4), KINDS["containers"](), KINDS["buffer"](), nn.Dropout())
+    model = nn.Sequential(KINDS["containers"](), KINDS["buffer"](), nn.Dropout(), nn.Linear(4, 4))
     scope, x = ts.load(model), torch.randn(3, 4)
     with torch.inference_mode(), torch.autocast("cpu"):
         trace = scope.run(x)

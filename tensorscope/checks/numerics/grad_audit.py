@@ -8,6 +8,7 @@ from tensorscope.checks.operands import widened
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import listed
 from tensorscope.record.steps import Gap, Record, Step
+from tensorscope.torch_compat.global_state import grad_mode
 from tensorscope.torch_compat.internals import local_part, no_torch_function, unobserved
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.statistics import is_readable
@@ -23,7 +24,7 @@ class GradientAudit:
     def after_backward(self, step: Step, names: Names, record: Record) -> None:
         """Note which gradients this `backward` step has left non-finite."""
         unread = []
-        with no_torch_function(), unobserved(), torch.no_grad():
+        with no_torch_function(), unobserved(), grad_mode(False):
             for name, parameter in names.parameters():
                 grad = parameter.grad if parameter.is_leaf else None
                 if grad is None or grad.is_meta:

@@ -21,6 +21,7 @@ from tensorscope.checks.numerics.reasons import Reason
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind, Trail
 from tensorscope.checks.operands import widened
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
+from tensorscope.torch_compat.global_state import grad_mode
 from tensorscope.torch_compat.internals import (
     no_torch_function,
     storage_key,
@@ -29,7 +30,7 @@ from tensorscope.torch_compat.internals import (
 from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped, tensors_in
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import UNINITIALISED, Op, identify
-from tensorscope.tracing.statistics import first_position, is_readable, statistics
+from tensorscope.tracing.statistics import first_position, is_readable, statistics, without_repeats
 from tensorscope.tracing.tracer import Tracer
 
 LiveOperands = dict[Value, torch.Tensor]
@@ -81,7 +82,7 @@ class NonfiniteTracker(Observer):
             stats = value.stats
             if stats is not None and (stats.nan or stats.inf):
                 guard = guarded(tracer.record, _CHECK)
-                with guard, no_torch_function(), unobserved(), torch.no_grad():
+                with guard, no_torch_function(), unobserved(), grad_mode(False):
                     self._follow(tracer.record, step, arguments, result)
                     return result
                 with guard:
@@ -97,7 +98,7 @@ class NonfiniteTracker(Observer):
 
     def after_outermost(self, tracer: Tracer, call: ModuleCall, output: Any) -> None:
         """No op may have read a result since a hook replaced it or a view of it was written to."""
-        with guarded(tracer.record, _CHECK), no_torch_function(), unobserved(), torch.no_grad():
+        with guarded(tracer.record, _CHECK), no_torch_function(), unobserved(), grad_mode(False):
             for tensor in main_tensors(output):
                 value = tracer.flow.read(tensor)
                 if value.before is None or value.step is None or value.stride is None:
@@ -241,7 +242,10 @@ class NonfiniteTracker(Observer):
             first.stats, value = value.stats, first  # the writes to its views brought none
         # A fault is not remembered, so that each reader starts its own path.
         origin = NonfiniteOrigin(
-            OriginKind.FAULT, reader, value, first_position(nonfinite_at(tensor, kind))
+            OriginKind.FAULT,
+            reader,
+            value,
+            first_position(nonfinite_at(without_repeats(tensor), kind)),
         )
         return Trail(origin, reader, value)
 
