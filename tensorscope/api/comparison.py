@@ -151,7 +151,7 @@ def compare(
 
 def result_of(diff: Comparison) -> Result:
     """The engine's side of a comparison."""
-    return diff._result
+    return diff._result  # noqa: SLF001
 
 
 def _opened(side: Scope | Trace | Source) -> Scope | Trace | Source:

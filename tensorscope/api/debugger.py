@@ -284,13 +284,13 @@ class Debugger(Live):
 
 def session_of(debugger: Debugger) -> Session[Recording]:
     """The engine's side of a debugger. It does not wait for a pass that is running."""
-    return debugger._live
+    return debugger._live  # noqa: SLF001
 
 
 def trace_now(debugger: Debugger) -> Trace:
     """`debugger.trace`, without waiting for a pass that is running."""
-    return debugger._trace_of(debugger._live.run.run)
+    return debugger._trace_of(debugger._live.run.run)  # noqa: SLF001
 
 
 def debugger_setup(debugger: Debugger) -> Setup:
-    return debugger._setup
+    return debugger._setup  # noqa: SLF001

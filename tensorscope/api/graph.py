@@ -178,4 +178,4 @@ class Graph(Live):
 
 def explorer_of(graph: Graph) -> Explorer:
     """What answers the front end's questions about a graph."""
-    return graph._explorer
+    return graph._explorer  # noqa: SLF001

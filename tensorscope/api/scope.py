@@ -352,4 +352,4 @@ def trace(model: Source, /, *args: Any, **kwargs: Any) -> Trace:
 
 def setup_of(scope: Scope) -> Setup:
     """The engine's side of a scope."""
-    return scope._setup
+    return scope._setup  # noqa: SLF001

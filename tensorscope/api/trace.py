@@ -283,7 +283,7 @@ class Trace(Live):
 
 def run_of(trace: Trace) -> Run:
     """The engine's side of a trace."""
-    return trace._run
+    return trace._run  # noqa: SLF001
 
 
 class TraceBlock:

@@ -94,4 +94,4 @@ class Watch:
 
 def watch_session_of(watch: Watch) -> WatchSession:
     """The engine's side of a watch."""
-    return watch._session
+    return watch._session  # noqa: SLF001

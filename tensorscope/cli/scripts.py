@@ -51,7 +51,7 @@ class Script:
             )
         if self._file is None:
             # What `python -m` itself calls. `run_module` would put the old `__main__` back.
-            runpy._run_module_as_main(self._argv[0])  # type: ignore[attr-defined]
+            runpy._run_module_as_main(self._argv[0])  # type: ignore[attr-defined]  # noqa: SLF001
             return
         loader = SourceFileLoader("__main__", self._file)
         vars(main).update(__file__=self._file, __cached__=None, __loader__=loader)
