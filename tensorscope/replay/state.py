@@ -1,6 +1,7 @@
 """Finds the state that a call can reach: modules, and the containers and objects inside them."""
 
 import functools
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -18,9 +19,7 @@ from tensorscope.replay.object_kinds import ATOMS, Kind, global_names, kind_of, 
 from tensorscope.torch_compat.internals import (
     MODULE_HOOKS,
     MODULE_MEMBERS,
-    own_buffers,
-    own_children,
-    own_parameters,
+    own_members,
     script_attribute_names,
 )
 from tensorscope.torch_compat.process_groups import is_wrapper
@@ -124,35 +123,31 @@ class State:
         self._seen, self._keep = {}, _unkept
 
     def _module_tree(self, root: nn.Module) -> None:
-        seen, reach, empty, modules = self._seen, self._reach, self.empty, [root]
+        seen, reach, modules = self._seen, self._reach, [root]
+        structure, trained, empty = self.structure, self.parameters, self.empty
         for module in modules:  # grows as it goes
             members = vars(module)
-            parameters, children = own_parameters(module), own_children(module)
+            parameters, children, buffers = own_members(members)
+            style = _style(type(module))
             if parameters:
-                held: dict[str, Any] = dict(parameters.items())
-                self.structure.append((module, parameters, held))
-                self.parameters += [x for x in held.values() if x is not None]
-            elif type(parameters) is dict:
-                empty.append(parameters)
+                held = parameters.copy() if style != "scripted" else dict(parameters.items())
+                structure.append((module, parameters, held))
+                trained += [x for x in held.values() if x is not None]
             if children:
-                held = dict(children.items())
-                self.structure.append((module, children, held))
+                held = children.copy() if style != "scripted" else dict(children.items())
+                structure.append((module, children, held))
                 for child in held.values():
                     if child is not None and id(child) not in seen:
                         seen[id(child)] = child
                         modules.append(child)
-            elif type(children) is dict:
-                empty.append(children)
-            style = _style(type(module))  # type: ignore[arg-type]
             if style == "lazy":
                 continue  # it changes class when it makes its parameters, and cannot go back
-            if buffers := own_buffers(module):
+            if buffers:
                 self._buffers(module, buffers, style)
-            elif type(buffers) is dict:
-                empty.append(buffers)
             if style == "scripted":
                 self._collection(Attributes(module, script_attribute_names(module)), 0)  # type: ignore[arg-type]
             elif style == "plain":
+                empty += itertools.filterfalse(None, (parameters, children, buffers))
                 held = members.copy()
                 self.saved.append((members, held))
                 seen[id(members)] = members
@@ -174,7 +169,7 @@ class State:
                 self.saved.append((hooks, contents(hooks)))
             elif hooks is not None:
                 self.empty.append(hooks)
-        self.saved += [(x, x.copy()) for x in (own_parameters(module), own_children(module)) if x]  # type: ignore[attr-defined]
+        self.saved += [(x, x.copy()) for x in own_members(members)[:2] if x]
         if self._reach.code:
             for hook in (x for key in MODULE_HOOKS for x in members.get(key, {}).values()):
                 self._member(None, None, hook, 0)
@@ -287,13 +282,15 @@ class TupleOf(NamedTuple):
     members: list[Any]
 
 
-@functools.lru_cache(maxsize=4096)
-def _style(cls: type[nn.Module]) -> str:
+def _style_of(cls: type) -> str:
     if issubclass(cls, LazyModuleMixin):
         return "lazy"
     if issubclass(cls, torch.jit.ScriptModule):
         return "scripted"
     return "wrapper" if is_wrapper(cls) else "plain"  # a wrapper's attributes are the job's
+
+
+_style: Callable[[type], str] = functools.lru_cache(maxsize=4096)(_style_of)
 
 
 def _all_atoms(members: Iterable[object]) -> bool:

@@ -6,7 +6,7 @@ So `generate` keeps no KV cache per token: a replay computes it again.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from tensorscope.replay.snapshot import CallSnapshot, Slot, TensorStore
 from tensorscope.replay.weights import WeightsChecksum
 from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.internals import no_torch_function, storage_key, unobserved
-from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped
+from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.tracing.dataflow import Dataflow
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import EXPOSING, Op, draws_random_numbers
@@ -80,8 +80,7 @@ class Tape(Observer):
         snapshot = CallSnapshot(
             step.func, self._random_state() if draws_random_numbers(step.op) else None
         )
-        opaque: list[Opaque] = []
-        mapped((step.args, step.kwargs), Opaque, opaque.append, objects=False)
+        opaque = _opaque_among((*step.args, *step.kwargs.values()))
         if step.op in ("backward", "grad") or opaque:
             why = f"took a {opaque[0].kind}, which was not kept" if opaque else _NEEDS_BACKWARD
             snapshot.obstacle = (
@@ -206,6 +205,11 @@ class _StepStore(TensorStore):
             for tensor in tensors:
                 for saved in self.uncopied.pop(storage_key(tensor), ()):
                     self.copy(saved)
+
+
+def _opaque_among(arguments: Iterable[object]) -> list[Opaque]:
+    found = [x for x in arguments if type(x) is Opaque]
+    return found + [y for x in arguments if type(x) in (list, tuple) for y in _opaque_among(x)]  # type: ignore[arg-type]
 
 
 def _label(value: Value) -> str:

@@ -11,10 +11,15 @@ import torch
 from torch import nn
 
 from tensorscope.torch_compat import cuda
-from tensorscope.torch_compat.global_state import grad_mode
-from tensorscope.torch_compat.internals import flattened, no_torch_function, unobserved, versions
+from tensorscope.torch_compat.internals import (
+    flattened,
+    no_autograd,
+    no_torch_function,
+    unobserved,
+    versions,
+)
 
-_SAMPLE = 1024  # elements of one tensor
+_WHOLE, _SAMPLE = 1024, 256  # elements of one tensor
 _AS_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN = (nn.Parameter, torch.Tensor)
 
@@ -49,13 +54,13 @@ def _checksums(parameters: Sequence[torch.Tensor]) -> dict[object, torch.Tensor]
     if cuda.is_capturing():
         return None
     groups: dict[tuple[torch.dtype, torch.device], list[torch.Tensor]] = {}
-    with no_torch_function(), unobserved(), grad_mode(False), suppress(RuntimeError):
+    with no_torch_function(), unobserved(), no_autograd(), suppress(RuntimeError):
         for tensor in parameters:
             if type(tensor) not in _PLAIN or tensor.layout is not torch.strided:
                 continue
             if not tensor.untyped_storage().nbytes():  # an offloader has freed it
                 continue
-            if (count := tensor.numel()) > _SAMPLE:
+            if (count := tensor.numel()) > _WHOLE:
                 tensor = _sample(tensor, count)
             groups.setdefault((tensor.dtype, tensor.device), []).append(tensor)
         return {key: _checksum(flattened(x)) for key, x in groups.items() if key[1].type != "meta"}

@@ -1,7 +1,6 @@
 """Takes back what ops do in place to the user's own tensors, gradients and generators."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 
@@ -67,9 +66,11 @@ class WriteLog(Observer):
                 self._undo.callback(generator.set_state, generator.get_state())
         if op.name in EXPOSING and internals.storage_key(arguments[0][0]) in self._outside:
             self.before_exposure(arguments[0][0])
+        elif op.name in ("grad", "set_grad") and isinstance(arguments[0][0], torch.Tensor):
+            self._protect_gradient(arguments[0][0])
         elif op.name == "backward":
             with internals.no_torch_function():
-                self._set_gradients_aside(main_tensors(arguments[0][0]))
+                self._back_up_gradients(main_tensors(arguments[0][0]))
 
     def before_exposure(self, tensor: torch.Tensor) -> None:
         """NumPy is about to get the memory of one of the user's tensors."""
@@ -97,13 +98,19 @@ class WriteLog(Observer):
             data = data.new_empty(0, dtype=torch.uint8).set_(storage)
         self._undo.callback(_restore_elements, data, data.clone())
 
-    def _set_gradients_aside(self, outputs: Sequence[torch.Tensor]) -> None:
+    def _back_up_gradients(self, outputs: Sequence[torch.Tensor]) -> None:
         for node in autograd_graph([x for x in outputs if x.requires_grad]):
-            leaf: Any = getattr(node, "variable", None)
-            if leaf is not None and (place := ("grad", id(leaf))) not in self._covered:
+            if (leaf := getattr(node, "variable", None)) is not None:
+                self._protect_gradient(leaf)
+                if leaf.grad is not None and internals.storage_key(leaf.grad) in self._outside:
+                    self.back_up(leaf.grad)
+
+    def _protect_gradient(self, leaf: torch.Tensor) -> None:
+        with internals.no_torch_function():
+            if leaf.is_leaf and (place := ("grad", id(leaf))) not in self._covered:
                 self._covered.add(place)
                 self._undo.callback(setattr, leaf, "grad", leaf.grad)
-                leaf.grad = None if leaf.grad is None else leaf.grad.clone()
+                self.watch([] if leaf.grad is None else [leaf.grad])
 
 
 def _restore_elements(data: torch.Tensor, before: torch.Tensor) -> None:

@@ -43,6 +43,13 @@ def unobserved() -> AbstractContextManager[None]:
     return guard
 
 
+# Inside it no op is differentiated. Unlike `no_grad`, it has no Python for an interrupt to land in.
+no_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView
+
+# A module's parameters, children and buffers, from its `__dict__`.
+own_members = operator.itemgetter("_parameters", "_modules", "_buffers")
+
+
 def storage_key(tensor: torch.Tensor) -> int:
     """The same number for all views of one storage, while it lives. Unlike `data_ptr`, it
     survives a resize and tells meta tensors apart."""

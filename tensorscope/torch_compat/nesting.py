@@ -18,6 +18,8 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 _DEEPEST_OBJECT = 4  # an argument can lead to the whole program, if followed far enough
 _DEEPEST_NESTING = 100  # what lies deeper in a parse tree is not copied, or the stack would end
+_ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size})
+_SEQUENCES, _INDEXED = (tuple, list), (tuple, list, dict)
 _NOT_DATA = (ModuleType, enum.Enum, logging.Logger, torch.Tensor)
 
 
@@ -34,11 +36,11 @@ def tensors_in(
         members, depth = _members(item, depth)
         if members is not None and id(item) not in seen:
             seen.add(id(item))
-            indexed = isinstance(item, tuple | list | dict)
+            indexed = isinstance(item, _INDEXED)
             pending += [
                 (member, f"{path}[{key!r}]" if indexed else f"{path}.{key}", depth)
                 for key, member in members
-                if not isinstance(member, int | float | str | None)
+                if type(member) not in _ATOMS
             ][::-1]
 
 
@@ -95,8 +97,10 @@ class _Mapper:
             return item
         if id(item) not in self.done:
             self.done[id(item)] = item  # a cycle leads back to the original
-            new = {key: (old, self.visit(old, depth, level + 1)) for key, old in members}
-            changes = {key: now for key, (old, now) in new.items() if now is not old}
+            changes = {}
+            for key, old in members:
+                if (now := self.visit(old, depth, level + 1)) is not old:
+                    changes[key] = now
             if changes or self.copy_all:
                 self.done[id(item)] = _rebuilt(item, changes)
         return self.done[id(item)]
@@ -104,8 +108,10 @@ class _Mapper:
 
 def _members(item: Any, depth: int) -> tuple[Iterable[tuple[Any, Any]] | None, int]:
     """What is inside, or None for a leaf; and how many more objects may be entered below."""
-    if isinstance(item, tuple | list):
-        return (None if isinstance(item, torch.Size) else enumerate(item)), depth
+    if type(item) in _ATOMS:
+        return None, depth
+    if isinstance(item, _SEQUENCES):
+        return enumerate(item), depth
     if isinstance(item, dict):
         return item.items(), depth
     if isinstance(item, slice):
@@ -127,9 +133,9 @@ def _rebuilt(item: Any, changes: dict[Any, Any]) -> Any:
     if isinstance(item, tuple):
         items = [changes.get(index, old) for index, old in enumerate(item)]
         return getattr(item, "_make", type(item))(items)
-    twin = copy.copy(item)
+    twin = item.copy() if type(item) in _INDEXED else copy.copy(item)
     for key, member in changes.items():
-        if isinstance(item, list | dict):
+        if isinstance(item, _INDEXED):
             twin[key] = member
         else:
             object.__setattr__(twin, key, member)  # frozen dataclasses too

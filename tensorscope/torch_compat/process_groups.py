@@ -5,7 +5,7 @@ its numbers. So sharded models are refused, DDP is stepped round, and the rest i
 """
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -62,17 +62,19 @@ def is_wrapper(kind: type) -> bool:
 
 def _obstacle(module: nn.Module) -> str:
     """Stopping one of these halfway would leave it in a state that it cannot go on from."""
-    if wrapper := _wrapper(type(module)):  # type: ignore[arg-type]
+    if wrapper := _wrapper(type(module)):
         return f"uses {wrapper}"
     if isinstance(module, nn.SyncBatchNorm) and module.training and has_group():
         return "uses SyncBatchNorm"
     return "uses DTensor" * any(is_distributed(type(x)) for x in own_parameters(module).values())
 
 
-@functools.lru_cache(maxsize=1024)
-def _wrapper(kind: type) -> str:
+def _wrapper_of(kind: type) -> str:
     homes = [base.__module__ for base in kind.__mro__]
     return next((name for x, name in _WRAPPERS.items() if any(y.startswith(x) for y in homes)), "")
+
+
+_wrapper: Callable[[type], str] = functools.lru_cache(maxsize=1024)(_wrapper_of)
 
 
 def _bypass(ddp: DistributedDataParallel, undo: UndoStack) -> None:

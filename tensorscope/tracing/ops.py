@@ -164,7 +164,7 @@ def identify(func: Callable[..., Any]) -> Op:
         if name == "__get__":
             return Op(attribute, query=attribute in _QUERIES or attribute.startswith("is_"))
         writes = attribute in ("data", "real", "imag")
-        return Op(f"set_{attribute}", query=not writes, in_place=writes)
+        return Op(f"set_{attribute}", query=not writes and attribute != "grad", in_place=writes)
 
     if name in ("float", "int", "bool") and not isinstance(func, type):
         return Op(name, cast=True)
