@@ -75,7 +75,7 @@ class Tape(Observer):
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         if op.name in EXPOSING:
             self._store_for(tracer).exposed.add(storage_key(arguments[0][0]))
-        if step.call is not None or not tracer.record.complete:
+        if step.call is not None or op.name == "set_grad" or not tracer.record.complete:
             return
         snapshot = CallSnapshot(
             step.func, self._random_state() if draws_random_numbers(step.op) else None

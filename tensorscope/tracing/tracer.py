@@ -276,7 +276,7 @@ class Tracer(CallTracer):
         if not meter.measure(value, tensor):
             self.record.note(
                 "Some steps have no statistics: the elements of meta, vmapped and wrapper "
-                "tensors, and of bit-packed dtypes, cannot be read."
+                "tensors, of freed storages and of bit-packed dtypes cannot be read."
             )
 
 
