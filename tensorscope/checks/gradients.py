@@ -14,6 +14,7 @@ from tensorscope.checks.located import at_step, finding
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.findings import Cause, Finding, Link
 from tensorscope.record.gradients import Gradients, ParameterGradient
+from tensorscope.record.memory import is_view
 from tensorscope.record.notation import listed, nonfinite_text, shape_text, shortened
 from tensorscope.record.steps import Record, Statistics, Step
 from tensorscope.replay.replayer import Replayer
@@ -24,7 +25,7 @@ from tensorscope.tracing.backward import (
     StepOf,
     Taint,
 )
-from tensorscope.tracing.ops import REARRANGING, identify
+from tensorscope.tracing.ops import identify
 
 NONFINITE_GRADIENT = define(
     "nonfinite-gradient",
@@ -32,8 +33,6 @@ NONFINITE_GRADIENT = define(
 )
 BACKWARD_ERROR = define("backward-error", "The backward of this op raised an error.")
 
-
-_VIEWS = (REARRANGING - {"clone", "flip", "roll"}) | {"getitem", "split", "chunk"}
 _STEEP = {
     ("sqrt", "rsqrt", "std", "cdist"): "a square root has no finite slope at 0",
     ("log", "log2", "log10", "xlogy"): "a log has no finite slope at 0",
@@ -175,7 +174,7 @@ def overwriter(step: Step, record: Record) -> Step | None:
         if later.operands and not saved.isdisjoint(later.operands[0].history()):
             if identify(later.func).in_place or later.kwargs.get("inplace"):
                 return later
-            if later.op in _VIEWS:
+            if is_view(later) and later.op != "data":  # autograd sees no write through `.data`
                 saved.update(later.outputs)
     return None
 

@@ -2,24 +2,33 @@
 
 import functools
 import re
+from collections.abc import Iterable
 
 from tensorscope.comparison.outline import Operation
-from tensorscope.tracing.ops import REARRANGING
+from tensorscope.record.op_traits import (
+    CASTS,
+    CONCATENATIONS,
+    PERMUTATIONS,
+    REARRANGING,
+    RESHAPES,
+    SLICES,
+    SPLITS,
+)
 
-_SYNONYMS = {
+_SYNONYMS: dict[str, Iterable[str]] = {
     "linear": ("gemm", "addmm"),
     "matmul": ("bmm", "mm"),
-    "reshape": ("view", "flatten", "unflatten", "squeeze", "unsqueeze", "viewas", "reshapeas"),
-    "transpose": ("permute", "t", "mt", "movedim", "swapaxes"),
-    "cast": ("to", "type", "typeas", "float", "half", "double", "bfloat16", "castlike"),
-    "concat": ("cat",),
+    "reshape": RESHAPES,
+    "transpose": PERMUTATIONS,
+    "cast": (*CASTS, "castlike"),
+    "concat": CONCATENATIONS,
     "avgpool": ("averagepool", "adaptiveavgpool", "globalaveragepool"),
-    "slice": ("getitem", "narrow", "select"),
-    "split": ("chunk", "unbind"),
+    "slice": (*SLICES, "getitem"),
+    "split": SPLITS,
     "clip": ("clamp",),
 }
-_FAMILY = {name: family for family, names in _SYNONYMS.items() for name in names}
-_MOVING = {"cast", "slice", "split", "expand", "identity", "dropout", "shape"}
+_FAMILY = {x.lower().replace("_", ""): family for family, names in _SYNONYMS.items() for x in names}
+_MOVING = {"reshape", "transpose", "cast", "slice", "split", "expand", "identity", "shape"}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -34,7 +43,7 @@ def only_moves(operation: Operation) -> bool:
     kind = family(operation.name)
     if kind == "dropout":
         return not (operation.attributes.get("training") and operation.attributes.get("p"))
-    return kind in _MOVING or kind in ("reshape", "transpose") or operation.name in REARRANGING
+    return kind in _MOVING or operation.name in REARRANGING
 
 
 def computes(operation: Operation) -> bool:

@@ -23,6 +23,7 @@ from tensorscope.hooks.edits import Edits
 from tensorscope.hooks.kept import Budget
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import listed, shortened
+from tensorscope.record.op_traits import UNINITIALISED
 from tensorscope.record.steps import Value
 from tensorscope.replay.isolation import isolated_run
 from tensorscope.replay.replayer import Replayer
@@ -32,7 +33,6 @@ from tensorscope.replay.verifier import statistics_difference
 from tensorscope.torch_compat.global_state import Modes, inference_mode
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.module_names import Names
-from tensorscope.tracing.ops import UNINITIALISED
 from tensorscope.tracing.source import place
 from tensorscope.tracing.statistics import statistics
 

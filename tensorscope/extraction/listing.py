@@ -26,10 +26,8 @@ from tensorscope.extraction.lines import (
 )
 from tensorscope.extraction.statements import OpStatement, Variable, outside
 from tensorscope.extraction.torch_calls import TorchCallWriter
+from tensorscope.record.op_traits import FACTORIES
 from tensorscope.torch_compat.nesting import mapped
-
-_FACTORIES = {"arange", "empty", "eye", "full", "linspace", "logspace", "ones", "zeros", "rand"}
-_FACTORIES |= {"randint", "randn", "randperm", "scalar_tensor", "tensor", "as_tensor"}
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,7 @@ def _placed(statement: OpStatement, device: torch.device) -> OpStatement:
 
     kinds = (torch.device, str)
     args, kwargs = arguments = mapped(statement.arguments, kinds, follow, objects=False)
-    is_factory = statement.step.op in _FACTORIES and not statement.reads
+    is_factory = statement.step.op in FACTORIES and not statement.reads
     is_on_device = all(variable.value.device == device for variable in statement.makes)
     if is_factory and is_on_device and kwargs.get("device") is None:
         arguments = args, kwargs | {"device": Code("device")}

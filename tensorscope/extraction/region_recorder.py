@@ -14,6 +14,7 @@ from tensorscope.extraction.bodies import copy_of
 from tensorscope.extraction.op_recorder import OpRecorder
 from tensorscope.extraction.regions import Region, descendants
 from tensorscope.extraction.statements import OpStatement, Variable
+from tensorscope.record.op_traits import EXPOSING, FUSED, VALUE_READS
 from tensorscope.record.steps import ModuleCall, Record, Site, Value
 from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.verifier import check_repeats
@@ -24,13 +25,12 @@ from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.module_names import argument_names
 from tensorscope.tracing.observer import Stopped
-from tensorscope.tracing.ops import FUSED, identify
+from tensorscope.tracing.ops import identify
 from tensorscope.tracing.sites import users_site
 from tensorscope.tracing.statistics import statistics
 from tensorscope.tracing.tracer import Tracer, active_tracer
 
-_VALUE_READS = {"item", "tolist", "bool", "int", "float", "index", "numpy", "array"}
-_VALUE_READS |= {"equal", "allclose", "contains", "is_nonzero"}
+_READS = VALUE_READS | EXPOSING | {"index", "is_nonzero"}
 
 
 @dataclass(frozen=True)
@@ -180,12 +180,7 @@ class _ValueReads(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, op = active_tracer(), identify(func)
-        if (
-            tracer
-            and op.name in _VALUE_READS
-            and not op.cast
-            and (not op.query or not tracer.paused)
-        ):
+        if tracer and op.name in _READS and not op.cast and (not op.query or not tracer.paused):
             site = users_site(sys._getframe())
             self._reads += [(tracer.flow.read(tensor), site) for tensor in main_tensors(args)]
         return func(*args, **(kwargs or {}))

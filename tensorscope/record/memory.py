@@ -1,42 +1,39 @@
 """How much memory a step's outputs took, worked out from the record at no cost to the run."""
 
+import torch.nn.functional as F
+
+from tensorscope.record.op_traits import CASTS, COPYING_RESHAPES, DROPOUTS, VIEWS
 from tensorscope.record.steps import Step, Value
-
-_VIEWS = {"view", "view_as", "_unsafe_view", "view_as_real", "view_as_complex", "as_strided"}
-_VIEWS |= {"transpose", "t", "T", "mT", "mH", "permute", "movedim", "moveaxis", "swapaxes"}
-_VIEWS |= {"swapdims", "squeeze", "unsqueeze", "unflatten", "expand", "expand_as", "broadcast_to"}
-_VIEWS |= {"broadcast_tensors", "split", "split_with_sizes", "tensor_split", "chunk", "unbind"}
-_VIEWS |= {"narrow", "select", "slice", "diagonal", "detach", "data", "alias", "real", "imag"}
-_VIEWS |= {"setitem", "set_data", "meshgrid"}
-
-# These return their input if there is nothing to change.
-_CONVERSIONS = {"to", "type", "type_as", "as_tensor", "contiguous", "cpu", "cuda", "float", "half"}
-_CONVERSIONS |= {"double", "bfloat16", "long", "int", "bool"}
-_RESHAPES = {"reshape", "reshape_as", "flatten", "ravel"}
 
 
 def memory_of(step: Step) -> int:
     """The bytes of its outputs, or 0 if they lie in the memory of its operands."""
     if step.memory is not None:
         return step.memory
-    if not step.outputs or (step.operands and _reuses(step, step.operands[0], step.outputs[0])):
+    if not step.outputs or is_view(step):
         return 0
     return sum(x.numel * x.dtype.itemsize for x in step.outputs if x.stride is not None)
 
 
-def _reuses(step: Step, source: Value, result: Value) -> bool:
-    op, keywords = step.op, step.kwargs
-    if op in _VIEWS or op.endswith("_") or keywords.get("inplace") or keywords.get("out"):
+def is_view(step: Step) -> bool:
+    """Whether its outputs lie in the memory of its operands, as those of an in-place op do."""
+    if not (step.operands and step.outputs):
+        return False
+    op, keywords, source, result = step.op, step.kwargs, step.operands[0], step.outputs[0]
+    is_write = op.endswith("_") or op in ("setitem", "set_data")
+    if op in VIEWS or is_write or keywords.get("inplace") or keywords.get("out"):
         return True
-    if op in _CONVERSIONS:
+    if op in CASTS or op == "contiguous":  # they return their input if there is nothing to change
         layouts = {(x.dtype, x.device, x.stride) for x in (source, result)}
-        return len(layouts) == 1 and not keywords.get("copy")
-    if op in _RESHAPES:
+        return len(layouts) == 1 and not keywords.get("copy") and op != "_to_copy"
+    if op in COPYING_RESHAPES:
         return _runs(source) == _runs(result)
+    if op == "unfold":
+        return step.func is not F.unfold  # which copies, unlike the method of that name
     if op == "getitem":
         items = step.args[1] if isinstance(step.args[-1], tuple) else step.args[1:]
         return all(x is None or x is ... or type(x) in (int, slice) for x in items)
-    if "dropout" in op:
+    if op in DROPOUTS:
         is_training = step.argument(2, "training", keywords.get("train"))
         return not (is_training and step.argument(1, "p"))
     return False

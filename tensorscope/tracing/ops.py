@@ -7,6 +7,13 @@ from typing import Any
 
 import torch
 
+from tensorscope.record.op_traits import ASSERTING, VALUE_READS
+from tensorscope.record.op_traits import EXPOSING as EXPOSING
+from tensorscope.record.op_traits import FUSED as FUSED
+from tensorscope.record.op_traits import PRESERVING as PRESERVING
+from tensorscope.record.op_traits import REARRANGING as REARRANGING
+from tensorscope.record.op_traits import UNINITIALISED as UNINITIALISED
+from tensorscope.record.op_traits import draws_random_numbers as draws_random_numbers
 from tensorscope.record.steps import Step
 from tensorscope.torch_compat.internals import VERSION_GETTER, written_arguments
 
@@ -32,67 +39,7 @@ _NAMESPACES = ("linalg_", "special_", "fft_")
 _QUERIES = {"size", "dim", "ndimension", "numel", "nelement", "stride", "len", "element_size"}
 _QUERIES |= {"shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn", "data_ptr"}
 _QUERIES |= {"storage_offset", VERSION_GETTER, "_set_grad_enabled", "hash", "repr", "format"}
-_QUERIES |= {"item", "tolist", "bool", "int", "float", "equal", "allclose", "contains"}
-
-# These keep every element exactly once, so their statistics are their input's.
-REARRANGING = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel"}
-REARRANGING |= {"transpose", "t", "T", "mT", "permute", "movedim", "moveaxis", "swapaxes"}
-REARRANGING |= {"squeeze", "unsqueeze", "contiguous", "clone", "detach", "data", "flip", "roll"}
-REARRANGING |= {"_unsafe_view", "swapdims", "alias", "pixel_shuffle", "pixel_unshuffle"}
-
-# Torch runs a whole attention layer as one of these, in eval mode without gradients.
-FUSED = {"_native_multi_head_attention", "_transformer_encoder_layer_fwd"}
-
-# Their elements are whatever was in memory.
-UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "new"}
-UNINITIALISED |= {"empty_permuted", "resize_", "resize_as_"}
-
-# These hand on some elements of their first operand as they were.
-PRESERVING = REARRANGING | {"getitem", "narrow", "select", "split", "chunk", "unbind", "expand"}
-PRESERVING |= {"to", "float", "type_as", "diagonal", "as_strided", "requires_grad_", "setitem"}
-PRESERVING |= {
-    name + suffix
-    for name in (
-        "index_put",
-        "index_copy",
-        "index_fill",
-        "scatter",
-        "masked_fill",
-        "masked_scatter",
-    )
-    for suffix in ("", "_")
-}
-
-# These hand a tensor's memory to code whose writes no mode sees.
-EXPOSING = {"numpy", "array", "dlpack"}
-
-# On CUDA their kernels check indices, labels or probabilities with a device-side assert.
-_ASSERTING = {"embedding", "embedding_bag", "getitem", "setitem", "index", "index_put", "one_hot"}
-_ASSERTING |= {"gather", "scatter", "scatter_add", "scatter_reduce", "take", "take_along_dim"}
-_ASSERTING |= {"index_select", "index_add", "index_copy", "index_fill", "masked_scatter"}
-_ASSERTING |= {"nll_loss", "nll_loss_nd", "nll_loss_forward", "cross_entropy", "cross_entropy_loss"}
-_ASSERTING |= {"linear_cross_entropy", "multi_margin_loss", "multilabel_margin_loss"}
-_ASSERTING |= {"binary_cross_entropy", "multinomial", "index_reduce", "put"}
-
-_RANDOM: tuple[str, ...] = (
-    "rand",
-    "bernoulli",
-    "multinomial",
-    "normal",
-    "uniform",
-    "dropout",
-    "poisson",
-)
-_RANDOM += (
-    "exponential",
-    "gumbel",
-    "rrelu",
-    "cauchy",
-    "geometric",
-    "gamma",
-    "dirichlet",
-    "binomial",
-)
+_QUERIES |= VALUE_READS
 
 # The flag that makes each of these update its running mean and variance.
 _RUNNING_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
@@ -116,7 +63,7 @@ class Op:
             or self.name.endswith(("batch_norm", "obs_fake_quant"))
         )
         object.__setattr__(self, "may_write", writes)
-        object.__setattr__(self, "may_assert", self.name.removesuffix("_") in _ASSERTING)
+        object.__setattr__(self, "may_assert", self.name in ASSERTING)
 
     def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
         """The tensors that this call writes to.
@@ -142,11 +89,6 @@ class Op:
         if not isinstance(targets, list | tuple):
             targets = [targets]
         return [target for target in targets if isinstance(target, torch.Tensor)]
-
-
-@functools.lru_cache(maxsize=4096)
-def draws_random_numbers(op: str) -> bool:
-    return any(word in op for word in _RANDOM)
 
 
 def args_as_written(step: Step) -> tuple[Any, ...]:

@@ -112,6 +112,10 @@ def test_a_bad_gradient_is_tied_to_its_forward_op(name, mode):
     [
         (lambda y: y.exp().add_(1), "exp", "add_"),
         (overwritten, "sigmoid", "mul_"),
+        (lambda y: y.exp().narrow(1, 0, 2).add_(1), "exp", "add_"),
+        (lambda y: y.exp().float().add_(1), "exp", "add_"),
+        (lambda y: ((z := y.exp()).T.contiguous().mul_(2), z.add_(1))[1], "exp", "add_"),
+        (lambda y: ((z := y.exp()).data.mul_(2), z.add_(1))[1], "exp", "add_"),
         (lambda y: y.square() + F.relu(y, inplace=True), "square", "relu"),
     ],
 )

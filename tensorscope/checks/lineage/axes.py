@@ -6,19 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorscope.checks.lineage.tracked import shape_of
+from tensorscope.record.op_traits import JOINS, PERMUTATIONS, RECURRENT, REDUCTIONS
 from tensorscope.record.steps import Step, Value
 
 Sources = list[tuple[Value, int]]  # empty if the step itself decides that axis
 Mapper = Callable[[Step, Value, int], Sources]
 
-RESHAPES = {"view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "ravel"}
-RESHAPES |= {"_unsafe_view", "squeeze", "unsqueeze", "squeeze_", "unsqueeze_"}
-PERMUTATIONS = {"transpose", "swapaxes", "swapdims", "t", "T", "mT", "mH", "H", "adjoint"}
-PERMUTATIONS |= {"permute", "movedim", "moveaxis", "transpose_", "t_"}
-REDUCTIONS = {"sum", "mean", "amax", "amin", "max", "min", "argmax", "argmin", "std", "var", "prod"}
-REDUCTIONS |= {"logsumexp", "all", "any", "median", "nansum", "nanmean", "select", "unbind"}
-REDUCTIONS |= {"norm", "vector_norm"}
-RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 WINDOWED = re.compile(r"conv|pool|interpolate|upsample|pad$|pixel_(un)?shuffle|repeat_interleave")
 
 _MAPPERS: dict[str, Mapper] = {}
@@ -66,7 +59,7 @@ def permutation(step: Step) -> list[int]:
         moved = dict(zip(axes[len(axes) // 2 :], axes[: len(axes) // 2], strict=True))
         rest = iter(axis for axis in order if axis not in moved.values())
         return [moved[axis] if axis in moved else next(rest) for axis in order]
-    if step.op in ("T", "t", "t_", "H"):
+    if step.op in ("T", "numpy_T", "t", "t_", "H", "matrix_H"):
         return order[::-1]
     first, second = axes or (rank - 2, rank - 1)
     order[first], order[second] = second, first
@@ -155,7 +148,7 @@ def _subscripted(step: Step, output: Value, axis: int) -> Sources:
     return [] if source is None else [(step.operands[0], source[0])]
 
 
-@_maps(*REDUCTIONS)
+@_maps(*REDUCTIONS, "select", "unbind")
 def _reduced(step: Step, output: Value, axis: int) -> Sources:
     first, rank = step.operands[0], len(shape_of(step.operands[0]))
     axes = as_list(step.argument(2 if "norm" in step.op else 1, "dim", step.kwargs.get("axis", 0)))
@@ -213,7 +206,7 @@ def _einsum(step: Step, output: Value, axis: int) -> Sources:
     return [(x, term.index(result[axis])) for term, x in terms if result[axis] in term]
 
 
-@_maps("cat", "concat", "concatenate", "stack")
+@_maps(*JOINS)
 def _joined(step: Step, output: Value, axis: int) -> Sources:
     rank = len(shape_of(output))
     along = step.argument(1, "dim", step.kwargs.get("axis", 0)) % rank

@@ -5,26 +5,28 @@ from dataclasses import replace
 
 import torch
 
-from tensorscope.checks.lineage.axes import RESHAPES
 from tensorscope.checks.lineage.tracked import BackStep, Tracked
 from tensorscope.checks.operands import element_text
+from tensorscope.record.op_traits import (
+    CONSTANTS,
+    GATHERS,
+    JOINS,
+    PARTIAL_FILLS,
+    PRESERVING,
+    SCATTERS,
+    TAKES_TEMPLATE,
+)
 from tensorscope.record.steps import Step, Value
-from tensorscope.tracing.ops import REARRANGING
 
-# Only the first operand of these gives the output its elements. The rest select or model.
-SELECTS = {"getitem", "gather", "index_select", "take", "take_along_dim", "masked_select", "index"}
-SELECTS |= {"masked_fill", "masked_fill_", "expand_as", "view_as", "reshape_as", "to", "type_as"}
-SELECTS |= {"repeat_interleave"}
+# Only the first operand of these gives the output its elements. The rest select or are templates.
+SELECTS = GATHERS | PARTIAL_FILLS | TAKES_TEMPLATE
 
-_WRITES = {"setitem", "scatter", "scatter_", "index_put", "index_put_", "index_add_"}
-_MOVES = REARRANGING | RESHAPES | SELECTS | _WRITES | {"copy_", "as_tensor", "tensor", "where"}
-_MOVES |= {"expand", "repeat", "tile", "narrow", "pad", "pad_sequence", "sort", "unique"}
-_MOVES |= {"cat", "concat", "stack", "split", "chunk", "unbind", "select", "slice"}
-_MOVES |= {"long", "int", "float", "double", "half", "type", "cpu", "cuda", "_to_copy"}
+_WRITES = SCATTERS | {"index_add_"}
+_MOVES = PRESERVING | JOINS | _WRITES | {"copy_", "tensor", "where"}
+_MOVES |= {"pad", "pad_sequence", "sort", "unique"}
 _MOVES |= {"clamp", "clamp_", "clip", "clamp_min", "clamp_max", "abs", "round"}
 
 _FILLS = re.compile("fill|full|pad$|where|setitem|clamp|clip")
-_CONSTANT = re.compile("(new_)?(zeros|ones|full)(_like)?")
 
 
 def follow_element(step: Step, tracked: Tracked) -> BackStep:
@@ -36,7 +38,7 @@ def follow_element(step: Step, tracked: Tracked) -> BackStep:
     literals = [x for x in (*step.args[1:], *step.kwargs.values()) if type(x) in (int, float)]
     if _FILLS.search(step.op) and tracked.found in literals:
         return BackStep(effect=f"{subject} was written")
-    if _CONSTANT.fullmatch(step.op):
+    if step.op in CONSTANTS:
         return BackStep(effect=f"{subject} was written", innocent=tracked.found not in (0, 1))
     carriers = data_operands(step) if step.op in _MOVES else _unchanged_by_arithmetic(step)
     if kept := [replace(tracked, value=x) for x in carriers if may_hold(x, tracked.found)]:

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import torch
 
-from tensorscope.checks.lineage.axes import PERMUTATIONS, RECURRENT, RESHAPES
 from tensorscope.checks.lineage.elements import SELECTS, data_operands
 from tensorscope.checks.lineage.sizes import slice_loss
 from tensorscope.checks.lineage.tracked import BackStep, Tracked, shape_of
 from tensorscope.record.notation import counted, dtype_text, shape_text
+from tensorscope.record.op_traits import PERMUTATIONS, RECURRENT, RESHAPES, SPLITS
 from tensorscope.record.steps import Step, Value
 
 
@@ -54,7 +54,7 @@ def follow_strides(step: Step, tracked: Tracked) -> BackStep:
     """Follow a layout that is not contiguous back through a step."""
 
     def has_same_layout(operand: Value) -> bool:
-        if step.op in ("unsqueeze", "squeeze", "getitem", "split", "chunk", "unbind"):
+        if step.op in SPLITS | {"unsqueeze", "squeeze", "getitem"}:
             return not _is_contiguous(operand)
         return not _is_contiguous(operand) and _memory_order(operand) == _memory_order(
             tracked.value

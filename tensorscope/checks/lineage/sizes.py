@@ -7,6 +7,7 @@ from dataclasses import replace
 from tensorscope.checks.lineage import axes
 from tensorscope.checks.lineage.tracked import BackStep, Tracked, shape_of
 from tensorscope.record.notation import shape_text
+from tensorscope.record.op_traits import PERMUTATIONS, REDUCTIONS, RESHAPES
 from tensorscope.record.steps import Step, Value
 
 _NO_END = 2**63 - 1  # how an exported graph writes an open slice
@@ -15,7 +16,7 @@ _NO_END = 2**63 - 1  # how an exported graph writes an open slice
 def follow_size(step: Step, tracked: Tracked) -> BackStep:
     """Follow the size of one axis back through a step."""
     assert tracked.axis is not None
-    if step.op in axes.RESHAPES and step.operands:
+    if step.op in RESHAPES and step.operands:
         return _through_reshape(step, tracked, tracked.axis)
     size = shape_of(tracked.value)[tracked.axis]
     sources = axes.axis_sources(step, tracked.value, tracked.axis)
@@ -92,7 +93,7 @@ def _rearranged(step: Step, tracked: Tracked, kept: list[Tracked]) -> BackStep:
         f"The {tracked.found} became {'the last axis' if new == len(after) - 1 else f'axis {new}'}"
     )
     is_torchs_own = step.call is not None and step.call.builtin  # as `batch_first` transposes
-    if step.op in axes.PERMUTATIONS and old != new and not is_torchs_own:
+    if step.op in PERMUTATIONS and old != new and not is_torchs_own:
         moved = [after[to] for to, source in enumerate(axes.permutation(step)) if to != source]
         if tracked.wanted in (after if step.op == "permute" else moved):
             return BackStep(kept, effect, explains=True)
@@ -106,7 +107,7 @@ def _rearranged(step: Step, tracked: Tracked, kept: list[Tracked]) -> BackStep:
             lost_behind > 0 and tracked.found in tracked.leftwards[lost_behind - 1 : lost_behind]
         )
         if broadcasts or tracked.wanted in {before[x] for x in (new, new + lost) if x != old}:
-            can_keep = broadcasts and step.op in axes.REDUCTIONS - {"select", "unbind"}
+            can_keep = broadcasts and step.op in REDUCTIONS
             hint = f"Pass `keepdim=True` to `{step.op}`." if can_keep else ""
             effect += f" when {shape_text(before)} became {shape_text(after)}"
             return BackStep(kept, effect, explains=True, hint=hint)

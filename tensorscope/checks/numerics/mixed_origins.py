@@ -12,11 +12,11 @@ import torch
 
 from tensorscope.checks.numerics.op_context import OpContext
 from tensorscope.checks.numerics.trails import Trail
+from tensorscope.record.op_traits import GATHERS, JOINS, REARRANGING
 from tensorscope.record.steps import Value
 from tensorscope.torch_compat.nesting import Arguments, mapped
-from tensorscope.tracing.ops import REARRANGING
 
-_PICKING = REARRANGING | {"getitem", "cat", "stack", "masked_select", "index_select", "gather"}
+_PICKING = REARRANGING | GATHERS | JOINS
 
 
 class NanShare(NamedTuple):

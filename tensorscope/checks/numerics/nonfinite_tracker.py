@@ -20,6 +20,7 @@ from tensorscope.checks.numerics.op_context import OpContext, nonfinite_at
 from tensorscope.checks.numerics.reasons import Reason
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind, Trail
 from tensorscope.checks.operands import widened
+from tensorscope.record.op_traits import PRESERVING, UNINITIALISED
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
 from tensorscope.torch_compat.global_state import grad_mode
 from tensorscope.torch_compat.internals import (
@@ -29,7 +30,7 @@ from tensorscope.torch_compat.internals import (
 )
 from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped, tensors_in
 from tensorscope.tracing.observer import Observer
-from tensorscope.tracing.ops import UNINITIALISED, Op, identify
+from tensorscope.tracing.ops import Op, identify
 from tensorscope.tracing.statistics import first_position, is_readable, statistics, without_repeats
 from tensorscope.tracing.tracer import Tracer
 
@@ -37,11 +38,8 @@ LiveOperands = dict[Value, torch.Tensor]
 
 KINDS = ("nan", "inf")
 
-# These drop elements without their size mattering, so an overflow there changes nothing.
-_DISCARDS = re.compile(
-    r"where|masked_|[gs]etitem|tri[ul]|split|chunk|narrow|select|gather|index_|unbind|diag"
-    r"|zero_|fill_|copy_|new_|.*_(like|as)$|to$"
-)
+# Besides the ops that only hand elements on, these drop some without their size mattering.
+_DISCARDS = re.compile(r"where|masked_|tri[ul]|select_|index_|diag|zero_|fill_|copy_|new_|.*_like$")
 _CHECK = "The NaN check"
 _MAX_SHARED = 32  # each costs a flag per element, and nearly all are read again soon or never
 _OPERAND_KEYWORDS = ("input", "other", "exponent")
@@ -268,5 +266,5 @@ def _is_unmeasured(value: Value, record: Record) -> bool:
 def _absorbs(step: Step) -> bool:
     """Whether this step's finite result depends on how large its operands were."""
     if step.outputs[0].dtype.is_floating_point:
-        return not _DISCARDS.match(step.op)
+        return not (step.op in PRESERVING or _DISCARDS.match(step.op))
     return step.op in ("argmax", "argmin", "argsort")

@@ -1,20 +1,13 @@
 """Looks at the live elements around a non-finite result."""
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from tensorscope.checks.operands import widened
+from tensorscope.record.op_traits import CASTS, ELEMENTWISE
 from tensorscope.record.steps import Step, Value
-
-_ELEMENTWISE = re.compile(
-    r"(add|sub|rsub|mul|div|divide|true_divide|floor_divide|remainder|fmod|pow|float_power|square"
-    r"|exp|exp2|expm1|log|log2|log10|log1p|sqrt|rsqrt|reciprocal|sinh|cosh|tan|a(rc)?(cos|sin|tan)h?"
-    r"|logit|erfinv|lgamma|digamma|xlogy|addcmul|addcdiv|lerp|neg|abs|to|type|type_as|half|float"
-    r"|bfloat16|_to_copy|where|masked_fill)_?"
-)
 
 
 def nonfinite_at(tensor: torch.Tensor, kind: str) -> torch.Tensor:
@@ -37,14 +30,14 @@ class OpContext:
 
     @property
     def is_elementwise(self) -> bool:
-        return _ELEMENTWISE.fullmatch(self.step.op) is not None
+        return self.step.op in ELEMENTWISE
 
     def takes(self, operand: Value, kind: str) -> bool:
         """Whether this operand's bad elements can be among the output's."""
         tensor = self.intact.get(operand)
         if tensor is None or not self.is_elementwise:
             return True
-        if re.match("to$|type", self.step.op):  # any second tensor only lends its dtype
+        if self.step.op in CASTS:  # any second tensor only lends its dtype
             return operand is self.step.operands[0]
         shared = nonfinite_at(tensor, kind) & nonfinite_at(self.output, self.kind)
         return bool((shared & self.selects(tensor)).any())

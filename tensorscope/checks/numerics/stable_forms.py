@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tensorscope.record.op_traits import GATHERS
 from tensorscope.record.steps import Step, Value
 from tensorscope.tracing.ops import args_as_written
 
@@ -12,7 +13,6 @@ _FORMS = {
     ("1 -", "sigmoid"): "Use `F.logsigmoid` on the negated logits",
     ("sum", "exp"): "Use `logsumexp`",
 }
-_PICKING = ("getitem", "gather")
 
 
 def stable_form(log: Step, steps: Sequence[Step]) -> str:
@@ -23,7 +23,7 @@ def stable_form(log: Step, steps: Sequence[Step]) -> str:
     value = log.operands[0]
     while len(ops) < 2 and value.step is not None and value.before is None:
         step = steps[value.step]
-        if step.op not in _PICKING:
+        if step.op not in GATHERS:
             ops.append("1 -" if _is_complement(step) else step.op)
         if not step.operands:
             break

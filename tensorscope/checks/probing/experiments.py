@@ -7,7 +7,6 @@ import torch
 
 from tensorscope.checks.catalog import define
 from tensorscope.checks.guard import guarded
-from tensorscope.checks.lineage.axes import RECURRENT, RESHAPES
 from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.checks.operands import widened
 from tensorscope.checks.probing.blame import affected_path, blamed, producer
@@ -18,8 +17,8 @@ from tensorscope.checks.probing.perturbing import data_inputs
 from tensorscope.checks.probing.trials import TrialError, TrialRunner
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import listed, shape_text
+from tensorscope.record.op_traits import CONCATENATIONS, REARRANGING, RECURRENT, RESHAPES
 from tensorscope.record.steps import Gap, Record, Step, Value
-from tensorscope.tracing.ops import REARRANGING
 
 BATCH_LEAK = define("batch-leak", "Changing one sample changed another sample's output.", "warning")
 FUTURE_LEAK = define(
@@ -181,7 +180,7 @@ class _AxisExperiment:
     def _after_padding(self, path: list[Value]) -> list[Value]:
         """Padding hides where the positions lie, but what leaks is the window that reads it."""
         ops = [step.op if (step := producer(value, self._record)) else "" for value in path]
-        if ops[0] not in ("pad", "cat") or self._size in shape_of(path[0]):
+        if ops[0] not in {"pad", *CONCATENATIONS} or self._size in shape_of(path[0]):
             return path
         return path[next((i for i, op in enumerate(ops) if i and op not in REARRANGING), 0) :]
 

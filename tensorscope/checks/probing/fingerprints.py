@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from tensorscope.checks.guard import guarded
+from tensorscope.record.op_traits import UNINITIALISED
 from tensorscope.record.steps import Step, Value
 from tensorscope.torch_compat.internals import is_distributed, no_torch_function, unobserved
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.tracing.observer import Observer
-from tensorscope.tracing.ops import UNINITIALISED, identify
+from tensorscope.tracing.ops import identify
 from tensorscope.tracing.statistics import is_readable
 from tensorscope.tracing.tracer import Tracer
 

@@ -10,6 +10,7 @@ from tensorscope.checks.registry import Violations, rule
 from tensorscope.checks.rules.conditions import RANK, axes_exist
 from tensorscope.checks.rules.sizes import integer
 from tensorscope.record.notation import counted
+from tensorscope.record.op_traits import CONCATENATIONS
 
 CAT_SIZE = define("cat-size", "Concatenated tensors must match on every axis but the joined one.")
 STACK_SIZE = define("stack-size", "Stacked tensors must all have the same shape.")
@@ -30,7 +31,7 @@ _SHORTHANDS: dict[str, tuple[list[Axes], int]] = {
 }
 
 
-@rule("cat", "concat", "concatenate")
+@rule(*CONCATENATIONS)
 def cat(tensors: Any, dim: Any = 0) -> Violations:
     if wrong := [*tensor_list("tensors", tensors)]:
         yield from wrong

@@ -6,6 +6,7 @@ from tensorscope.checks.operands import Operand, Strides
 from tensorscope.checks.registry import Violations, rule
 from tensorscope.checks.rules.conditions import same_dtype
 from tensorscope.checks.rules.in_place import OVERLAP, owns_its_memory
+from tensorscope.record.op_traits import CONCATENATIONS
 
 
 @rule("gather", "index_select", "masked_select", "take")
@@ -15,7 +16,7 @@ def selected_into(input: Operand, *rest: Any, out: Operand | None = None) -> Vio
         yield from _apart(out, [x for x in (input, *rest) if isinstance(x, Operand)])
 
 
-@rule("cat", "concat", "concatenate")
+@rule(*CONCATENATIONS)
 def joined_into(tensors: Any, *, out: Operand | None = None) -> Violations:
     if out is not None and isinstance(tensors, list | tuple):
         yield from _apart(out, [x for x in tensors if isinstance(x, Operand)])

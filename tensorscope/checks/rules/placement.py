@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from tensorscope.checks.catalog import define
 from tensorscope.checks.operands import Device, Operand
 from tensorscope.checks.registry import EVERY_OP, Violations, rule
+from tensorscope.record.op_traits import TAKES_TEMPLATE
 
 DEVICE_MISMATCH = define("device-mismatch", "The operands must be on the same device.")
 META_TENSOR = define("meta-tensor", "A tensor on the meta device has a shape but no values.")
 
-# These move data, take a tensor only as a model for their result, or want some operand on the CPU.
-_CROSSES_DEVICES = {"to", "type_as", "copy_", "setitem", "view_as", "reshape_as", "expand_as"}
-_CROSSES_DEVICES |= {"new_tensor", "tensor_split", "ctc_loss", "_pack_padded_sequence", "set_data"}
-_CROSSES_DEVICES |= {"_pad_packed_sequence", "backward", "grad", "broadcast_tensors"}
-_CROSSES_DEVICES |= {"resize_as_", "_nested_view_from_jagged", "_nested_from_padded_tensor"}
+# These move data, take a tensor only as a template for their result, or want one on the CPU.
+_CROSSES_DEVICES = TAKES_TEMPLATE | {"copy_", "setitem", "set_data", "new_tensor", "tensor_split"}
+_CROSSES_DEVICES |= {"ctc_loss", "_pack_padded_sequence", "_pad_packed_sequence"}
+_CROSSES_DEVICES |= {"backward", "grad"}
+_CROSSES_DEVICES |= {"broadcast_tensors", "_nested_view_from_jagged", "_nested_from_padded_tensor"}
 _TAKES_CPU_INDICES = {"getitem", "index", "index_put", "index_put_"}
 
 

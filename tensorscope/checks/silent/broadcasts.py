@@ -3,7 +3,7 @@
 import torch
 
 from tensorscope.checks.catalog import define
-from tensorscope.checks.lineage.axes import REDUCTIONS, RESHAPES, as_list
+from tensorscope.checks.lineage.axes import as_list
 from tensorscope.checks.lineage.search import SearchCache, find_cause, setters
 from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.checks.located import finding
@@ -11,6 +11,7 @@ from tensorscope.checks.operands import Size
 from tensorscope.checks.silent.producers import named_operands, unrearranged
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import shape_text
+from tensorscope.record.op_traits import REDUCTIONS, RESHAPES, draws_random_numbers
 from tensorscope.record.steps import Record, Step, Value
 
 OUTER_BROADCAST = define(
@@ -83,7 +84,8 @@ def _is_table(setter: Step | Value) -> bool:
     """Whether an axis that this gave its size to counts features or positions, not samples."""
     if isinstance(setter, Value):
         return setter.origin in ("parameter", "buffer")
-    return setter.op in ("linear", "embedding") or not (setter.operands or "rand" in setter.op)
+    is_constant = not (setter.operands or draws_random_numbers(setter.op))
+    return is_constant or setter.op in ("linear", "embedding")
 
 
 def _is_reduced(value: Value, record: Record) -> bool:

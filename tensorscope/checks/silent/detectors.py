@@ -15,6 +15,7 @@ from tensorscope.checks.silent.broadcasts import PAIRWISE_LOSSES, outer_broadcas
 from tensorscope.checks.silent.producers import named_operands, unrearranged
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import number_text
+from tensorscope.record.op_traits import DROPOUTS, JOINS
 from tensorscope.record.steps import ModuleCall, Record, Step
 from tensorscope.tracing.module_names import Names
 
@@ -38,7 +39,7 @@ class RunContext:
 Detector = Callable[[Step, RunContext], Finding | None]
 _DETECTORS: dict[str, Detector] = {}
 _META = torch.device("meta")
-_STILL_PROBABILITIES = frozenset(("mean", "clamp", "clamp_min", "clip", "div", "cat", "stack"))
+_STILL_PROBABILITIES = JOINS | {"mean", "clamp", "clamp_min", "clip", "div"}
 
 
 def silent_findings(record: Record, names: Names) -> list[Finding]:
@@ -106,15 +107,12 @@ def _probabilities_as_logits(step: Step, run: RunContext) -> Finding | None:
     return finding(DOUBLE_ACTIVATION(details, hint=hint), cause=cause)
 
 
-@_detects(
-    "dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"
-)
-@_detects("scaled_dot_product_attention")
+@_detects(*DROPOUTS, "scaled_dot_product_attention")
 def _dropout_in_eval(step: Step, run: RunContext) -> Finding | None:
     call = step.call
     if call is None or not call.kind:
         return None
-    if "dropout" in step.op:
+    if step.op in DROPOUTS:
         rate = step.argument(1, "p", 0)
         active = step.argument(2, "training", step.kwargs.get("train"))
         hint = "Pass `training=self.training`, or use `nn.Dropout`."

@@ -4,10 +4,10 @@ import torch
 
 from tensorscope.checks.operand_names import operand_names
 from tensorscope.checks.operands import Operand
+from tensorscope.record.op_traits import CASTS, REARRANGING, SLICES
 from tensorscope.record.steps import Record, Step, Value
-from tensorscope.tracing.ops import REARRANGING
 
-_PASSING = REARRANGING | {"getitem", "float", "to", "dropout"}
+_PASSING = REARRANGING | SLICES | CASTS | {"getitem", "dropout"}
 
 
 def unrearranged(value: Value, record: Record, also: frozenset[str] = frozenset()) -> Value:

@@ -14,8 +14,8 @@ from tensorscope.comparison.outline import (
 )
 from tensorscope.graph.from_record import run_graph
 from tensorscope.record.graph import Node
+from tensorscope.record.op_traits import UNINITIALISED
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
-from tensorscope.tracing.ops import UNINITIALISED
 
 RAN_EAGERLY = "Compiled code ran eagerly"  # how a record's note on it begins
 

@@ -17,11 +17,11 @@ from tensorscope.extraction.reproducing.script import write_script
 from tensorscope.extraction.statements import outside
 from tensorscope.record.exceptions import exception_chain, message_of
 from tensorscope.record.findings import Finding
+from tensorscope.record.op_traits import UNINITIALISED
 from tensorscope.record.steps import Record, Step
 from tensorscope.replay.replayer import Replayer
 from tensorscope.torch_compat.nesting import mapped
 from tensorscope.tracing.observer import writes_in_place
-from tensorscope.tracing.ops import UNINITIALISED
 
 MAX_LINES = 39
 _STEP_COUNTS = (12, 6, 2, 0)  # how many steps before the failing one to try for
