@@ -22,7 +22,7 @@ from tensorscope.session.setup import Setup
 from tensorscope.session.workspace import workspace
 from tensorscope.stepping.breakpoints import NONFINITE, Condition, Trap
 from tensorscope.stepping.frames import frame_to_show
-from tensorscope.stepping.session import Session
+from tensorscope.stepping.stepper import Session
 from tensorscope.tracing.observer import Arguments, Observer
 from tensorscope.tracing.sites import invoker, is_machinery, is_users
 from tensorscope.views.reports.debugger import debugger_report, source_text

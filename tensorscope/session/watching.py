@@ -17,7 +17,7 @@ from tensorscope.tracing.failure import hide_tracer_frames
 from tensorscope.tracing.tracer import active_tracer
 from tensorscope.training.distributed.job import Job
 from tensorscope.training.incidents import Incident
-from tensorscope.training.loop import Loop
+from tensorscope.training.loop_mode import Loop
 from tensorscope.training.watcher import Watcher
 
 _UNDER_COMPILE = " What a function does under torch.compile cannot be seen."

@@ -8,7 +8,7 @@ import ctypes
 import threading
 from collections.abc import Callable
 
-from tensorscope.stepping.surroundings import Surroundings, output_routes
+from tensorscope.stepping.thread_state import Surroundings, output_routes
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.undo import UndoStack

@@ -23,7 +23,7 @@ from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.statistics import PendingStatistics, summarise
 from tensorscope.tracing.tracer import Tracer
-from tensorscope.training.readings import Transfer
+from tensorscope.training.measurements import Transfer
 
 _MAX_CALLS = 1024  # of one point in one iteration; the statistics cover the latest
 

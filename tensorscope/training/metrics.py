@@ -13,8 +13,8 @@ from tensorscope.record.steps import NOWHERE, Site, Statistics
 from tensorscope.training.history import History
 from tensorscope.training.incidents import Incident, bad_gradients, bad_loss
 from tensorscope.training.loop_hooks import LoopHooks
+from tensorscope.training.measurements import Transfer, exact_norm, gradient_norms, total
 from tensorscope.training.module_registry import ModuleRegistry, layer_of
-from tensorscope.training.readings import Transfer, exact_norm, gradient_norms, total
 from tensorscope.training.replay_log import Entry, held_by
 
 MAX_HELD = 1 << 30  # bytes of batches in one iteration; past it the earliest cannot be replayed

@@ -19,13 +19,13 @@ from tensorscope.tracing.observer import Arguments
 from tensorscope.tracing.ops import Op
 from tensorscope.tracing.sites import Sites
 from tensorscope.training.distributed.job import Job
-from tensorscope.training.distributed.outline import Outline
+from tensorscope.training.distributed.rank_monitor import Outline
 from tensorscope.training.incidents import Incident
-from tensorscope.training.loop import Run
 from tensorscope.training.loop_hooks import LoopHooks
+from tensorscope.training.loop_mode import Run
+from tensorscope.training.measurements import loss_of, own_part
 from tensorscope.training.metrics import Metrics
 from tensorscope.training.module_registry import ModuleRegistry
-from tensorscope.training.readings import loss_of, own_part
 from tensorscope.training.replay_log import Entry, ReplayLog, is_differentiated
 
 

@@ -15,7 +15,7 @@ from tensorscope.record.steps import ModuleCall
 from tensorscope.torch_compat.internals import local_part, own_parameters
 from tensorscope.tracing.module_names import joined
 from tensorscope.tracing.statistics import statistics
-from tensorscope.training.distributed.outline import Outline, Sight
+from tensorscope.training.distributed.rank_monitor import Outline, Sight
 from tensorscope.training.incidents import Incident
 
 _GLOO = re.compile(r"gloo/transport/|Connection (closed|reset) by peer")  # a plain RuntimeError

@@ -9,7 +9,7 @@ from typing import Any
 from tensorscope.record.notation import counted
 from tensorscope.record.steps import Value
 from tensorscope.stepping.breakpoints import Trap
-from tensorscope.stepping.session import Session
+from tensorscope.stepping.stepper import Session
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.sites import site_at

@@ -26,7 +26,7 @@ from tensorscope.tracing.module_names import joined
 from tensorscope.tracing.observer import Arguments, Observer
 from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
-from tensorscope.training.readings import own_part
+from tensorscope.training.measurements import own_part
 
 _MAX_SIGHTS = 100_000  # since the last step; then it starts afresh
 _KEY = "tensorscope outline"

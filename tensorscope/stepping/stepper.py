@@ -12,10 +12,10 @@ from tensorscope.stepping import events
 from tensorscope.stepping.breakpoints import Trap
 from tensorscope.stepping.editing import Draft
 from tensorscope.stepping.history import History
+from tensorscope.stepping.hook_edits import HookRepeater
 from tensorscope.stepping.pauser import Order, Pass, Pause, Pauser, measure_outputs
-from tensorscope.stepping.repeating import HookRepeater
 from tensorscope.stepping.rewinding import Rewinder
-from tensorscope.stepping.surroundings import Surroundings
+from tensorscope.stepping.thread_state import Surroundings
 from tensorscope.stepping.worker import Worker
 from tensorscope.torch_compat.composites import is_composite
 from tensorscope.torch_compat.global_state import Modes, RngState
