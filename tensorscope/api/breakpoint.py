@@ -1,6 +1,6 @@
 """What `dbg.break_at` returns."""
 
-from tensorscope.stepping.breakpoints import Trap
+from tensorscope.stepping.breakpoints import BreakpointState
 from tensorscope.views.reports.debugger import breakpoint_text
 
 
@@ -11,34 +11,34 @@ class Breakpoint:
     >>> point.enabled = False
     """
 
-    def __init__(self, trap: Trap, among: list[Trap]) -> None:
-        self._trap = trap
+    def __init__(self, state: BreakpointState, among: list[BreakpointState]) -> None:
+        self._state = state
         self._among = among
 
     @property
     def number(self) -> int:
         """The breakpoint's number, counted from 1 for each debugger."""
-        return self._trap.number
+        return self._state.number
 
     @property
     def enabled(self) -> bool:
         """Whether the debugger pauses here. Set it to False to skip the breakpoint."""
-        return self._trap.enabled
+        return self._state.enabled
 
     @enabled.setter
     def enabled(self, enabled: bool) -> None:
-        self._trap.enabled = enabled
+        self._state.enabled = enabled
 
     def remove(self) -> None:
         """Take the breakpoint off its debugger. Doing so twice is harmless."""
-        if self._trap in self._among:
-            self._among.remove(self._trap)
+        if self._state in self._among:
+            self._among.remove(self._state)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Breakpoint) and other._trap is self._trap
+        return isinstance(other, Breakpoint) and other._state is self._state
 
     def __hash__(self) -> int:
-        return hash(self._trap)
+        return hash(self._state)
 
     def __repr__(self) -> str:
-        return breakpoint_text(self._trap)
+        return breakpoint_text(self._state)

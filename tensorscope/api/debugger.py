@@ -1,35 +1,25 @@
 """A forward pass that is held paused while the notebook goes on."""
 
-import operator
-import sys
-import traceback
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from types import FrameType
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Self
-
-import torch
 
 from tensorscope.api.breakpoint import Breakpoint
 from tensorscope.api.live import Live
 from tensorscope.api.trace import Trace, run_of
-from tensorscope.errors import UsageError
-from tensorscope.record.notation import counted
-from tensorscope.session.recording import Recording
-from tensorscope.session.run import Run
+from tensorscope.session.debugging import DebugSession
 from tensorscope.session.setup import Setup
 from tensorscope.session.workspace import workspace
-from tensorscope.stepping.breakpoints import NONFINITE, Condition, Trap
-from tensorscope.stepping.frames import frame_to_show
-from tensorscope.stepping.stepper import Session
-from tensorscope.tracing.observer import Arguments, Observer
-from tensorscope.tracing.sites import invoker, is_machinery, is_users
+from tensorscope.stepping.breakpoints import Condition
+from tensorscope.tracing.observer import Arguments
 from tensorscope.views.reports.debugger import debugger_report, source_text
 
 
 class Debugger(Live):
-    """`scope.debug` makes one. Each command returns the debugger, which shows where it is.
+    """A paused forward pass, which can be moved, inspected and edited. `scope.debug` makes one.
+
+    Each command returns the debugger, which shows where it is.
 
     >>> dbg = scope.debug(ids)
     >>> dbg.break_at("*.h.3.attn")
@@ -38,49 +28,37 @@ class Debugger(Live):
     """
 
     def __init__(self, setup: Setup, arguments: Arguments) -> None:
-        self._setup = setup
-        self._made = 0  # breakpoints so far
-        # A model made only of torch's modules has no line of the user's but this one.
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        from_here = invoker(next(x for x in frames if is_users(x.f_code.co_filename)))
-
-        def set_up(observers: Sequence[Observer]) -> Recording:
-            return Recording(setup, observers, has_body=True)
-
-        def perform(recording: Recording) -> None:
-            from_here(recording.attempt, (setup.loaded.model, *arguments), {})
-
-        self._live = Session(arguments, set_up, perform)
-        self._trace = Trace(self._live.run.run)
-        weakref.finalize(self, self._live.stop)  # the thread holds the session, but never this
+        self._session = DebugSession(setup, arguments)
+        self._trace = Trace(self._session.run)
+        weakref.finalize(self, self._session.stop)  # the thread holds the session, but never this
         try:
-            with self._moving() as session:
+            with self._command() as session:
                 session.start()
         except BaseException:  # nobody gets the debugger, so nobody else can stop it
-            self._live.stop()
+            self._session.stop()
             raise
 
     def step(self) -> Self:
         """Run one op."""
-        with self._moving() as session:
+        with self._command() as session:
             session.step()
         return self
 
     def next(self) -> Self:
         """Run over the next module, or one op if that comes first."""
-        with self._moving() as session:
+        with self._command() as session:
             session.next()
         return self
 
     def out(self) -> Self:
         """Run to the end of this module."""
-        with self._moving() as session:
+        with self._command() as session:
             session.out()
         return self
 
     def into(self) -> Self:
         """Open the op that just ran, if torch wrote it in Python, and pause at its first step."""
-        with self._moving() as session:
+        with self._command() as session:
             session.into()
         return self
 
@@ -90,18 +68,17 @@ class Debugger(Live):
         Args:
             backwards: Whether to go back, which replays the pass.
         """
-        with self._moving() as session:
-            if not backwards:
-                session.resume()
-            elif session.position >= 0:
+        with self._command() as session:
+            if backwards:
                 session.resume_backwards()
+            else:
+                session.resume()
         return self
 
     def back(self) -> Self:
         """Go to the step before this one."""
-        with self._moving() as session:
-            if session.position >= 0:
-                session.goto(max(session.position - 1, 0))
+        with self._command() as session:
+            session.back()
         return self
 
     def goto(self, step: int) -> Self:
@@ -110,16 +87,13 @@ class Debugger(Live):
         Args:
             step: The step's number, counted from 0.
         """
-        with self._moving() as session:
-            if not hasattr(step, "__index__") or step < 0 or (self.done and step > self.position):
-                known = counted(self.position + 1, "step")
-                raise UsageError(f"There is no step {step!r}: {known} ran, counted from 0.")
-            session.goto(operator.index(step))
+        with self._command() as session:
+            session.goto(step)
         return self
 
     def stop(self) -> Self:
         """Abandon the pass. As after an interrupt, what it has done to buffers so far stays."""
-        self._live.stop()
+        self._session.stop()
         self._announce()
         return self
 
@@ -146,44 +120,30 @@ class Debugger(Live):
 
         >>> dbg.break_at("*.mlp", when=lambda t: t.abs().max() > 50)
         """
-        if on not in ("return", "entry"):
-            raise UsageError(f"`on` is 'return' or 'entry', not {on!r}.")
-        if not (when is None or callable(when) or when == NONFINITE):
-            raise UsageError(f"`when` is a function of a tensor, or 'nonfinite'; got {when!r}.")
-        if hit is not None and not (isinstance(hit, int) and hit >= 1):
-            raise UsageError(f"`hit` counts from 1; got {hit!r}.")
-        target = self._setup.target(pattern, exclude)
-        if on == "entry" and any(x.reaches_ops for x in target.selector.patterns):
-            raise UsageError("Only a module has an entry. After an op, its inputs are in view too.")
-        with self._live.held():
-            self._made += 1
-            trap = Trap(self._made, target, on == "entry", when, hit)
-            self._live.traps.append(trap)
+        point = self._session.add_breakpoint(pattern, when, hit, on, exclude)
         self._announce()
-        return Breakpoint(trap, self._live.traps)
+        return Breakpoint(point, self._session.breakpoints)
 
     @property
     def breakpoints(self) -> list[Breakpoint]:
         """In the order in which they were set."""
-        return [Breakpoint(trap, self._live.traps) for trap in self._live.traps]
+        return [Breakpoint(x, self._session.breakpoints) for x in self._session.breakpoints]
 
     @property
     def done(self) -> bool:
         """Whether the pass has ended: with a result, with an error, or by `stop`."""
-        with self._live.held():
-            return self._live.pause is None and not self._live.is_running
+        return self._session.done
 
     @property
     def position(self) -> int:
         """The number of the last step that ran."""
-        with self._live.held():
-            return self._live.position
+        with self._session.at_rest():
+            return self._session.position
 
     @property
     def op(self) -> str:
         """The op of that step."""
-        steps = self._session.run.tracer.record.steps
-        return steps[-1].op if steps else ""
+        return self._session.op
 
     @property
     def module(self) -> str:
@@ -193,45 +153,39 @@ class Debugger(Live):
     @property
     def stack(self) -> list[str]:
         """The running modules, outermost first; after an error, those that it came out of."""
-        with self._live.held():
-            calls = call.stack() if (call := self._live.call) else []
-        return [call.path for call in calls if call.kind]
+        return self._session.stack
 
     @property
     def inputs(self) -> tuple[Any, ...]:
         """The positional arguments of the op or module, then the tensors given by keyword."""
-        args, kwargs = pause.event.arguments if (pause := self._session.pause) else ((), {})
-        return (*args, *(x for x in kwargs.values() if isinstance(x, torch.Tensor)))
+        return self._session.inputs
 
     @property
     def output(self) -> Any:
         """What the op or module gave; at the end, the model's result. Assign to replace it."""
-        with self._live.held():
-            return self.trace.output if self.done else self._live.draft.output
+        with self._session.at_rest():
+            return self.trace.output if self.done else self._session.pending_output.output
 
     @output.setter
     def output(self, value: Any) -> None:
-        with self._moving() as session:
-            if self.done:
-                raise UsageError("The pass has ended. Go back to a step, and change its output.")
-            session.draft.assign(value)
+        with self._command() as session:
+            session.replace_output(value)
 
     @property
     def locals(self) -> dict[str, Any]:
         """The variables of the innermost frame of yours; after an error, where it was raised."""
-        frame = self._frame()
-        variables = frame.f_locals if frame else {}
-        return {name: value for name, value in variables.items() if name.isidentifier()}
+        return self._session.variables
 
     @property
     def source(self) -> str:
-        """The source round that frame's line, which is marked."""
-        return source_text(self._frame())
+        """The source around that frame's line, which is marked."""
+        return source_text(self._session.frame)
 
     @property
     def trace(self) -> Trace:
         """The trace so far. Going back starts a new one."""
-        return self._trace_of(self._session.run.run)
+        with self._session.at_rest():
+            return self._current_trace()
 
     def __enter__(self) -> Self:
         return self
@@ -240,57 +194,37 @@ class Debugger(Live):
         self.stop()
 
     def __repr__(self) -> str:
-        with self._live.held():
-            return debugger_report(self._live, self._frame()).text()
+        with self._session.at_rest():
+            return debugger_report(self._session).text()
 
     def _repr_html_(self) -> str:
-        with self._live.held():
-            return debugger_report(self._live, self._frame()).html()
+        with self._session.at_rest():
+            return debugger_report(self._session).html()
 
-    @property
-    def _session(self) -> Session[Recording]:
-        self._live.settle()
-        return self._live
-
-    @contextmanager
-    def _moving(self) -> Iterator[Session[Recording]]:
-        if self._live.is_inside:
-            raise UsageError("A callback or a condition cannot move the pass that is calling it.")
-        try:
-            with self._live.held():
-                yield self._live
-        finally:
-            self._announce()
+    def _command(self) -> AbstractContextManager[DebugSession]:
+        return self._session.command(self._announce)
 
     def _announce(self) -> None:
         """In the caller's thread and with no lock held, since a listener may take its own."""
-        if not (self._live.is_running or self._live.is_inside):
-            workspace.announce(self._trace_of(self._live.run.run))
+        if not (self._session.is_running or self._session.is_own_thread):
+            workspace.announce(self._current_trace())
             workspace.announce(self)
 
-    def _trace_of(self, run: Run) -> Trace:
-        if run_of(self._trace) is not run:
+    def _current_trace(self) -> Trace:
+        if run_of(self._trace) is not (run := self._session.run):
             self._trace = Trace(run)
         return self._trace
 
-    def _frame(self) -> FrameType | None:
-        if (pause := self._session.pause) is not None:
-            return pause.frame
-        entries = traceback.walk_tb(self._live.run.run.traceback)
-        return frame_to_show(
-            [frame for frame, _ in entries if not is_machinery(frame.f_code)][::-1]
-        )
 
-
-def session_of(debugger: Debugger) -> Session[Recording]:
+def session_of(debugger: Debugger) -> DebugSession:
     """The engine's side of a debugger. It does not wait for a pass that is running."""
-    return debugger._live  # noqa: SLF001
+    return debugger._session  # noqa: SLF001
 
 
 def trace_now(debugger: Debugger) -> Trace:
     """`debugger.trace`, without waiting for a pass that is running."""
-    return debugger._trace_of(debugger._live.run.run)  # noqa: SLF001
+    return debugger._current_trace()  # noqa: SLF001
 
 
 def debugger_setup(debugger: Debugger) -> Setup:
-    return debugger._setup  # noqa: SLF001
+    return session_of(debugger).setup

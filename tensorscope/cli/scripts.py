@@ -22,7 +22,7 @@ from tensorscope.views.reports.findings import FindingList
 
 
 class Script:
-    """Whatever can go wrong on our side does so before `run`."""
+    """A script or module to run under a watch. Bad arguments are refused before `run`."""
 
     def __init__(self, argv: list[str], is_module: bool, out: str, keep_going: bool) -> None:
         self._argv = argv
@@ -59,7 +59,7 @@ class Script:
 
 
 class _ScriptWatch(WatchSession):
-    """Its user has no `watch` variable, only a terminal."""
+    """The watch of a script, which reports to the terminal since its user has no `watch`."""
 
     def __init__(self, name: str, out: Path, stop: bool) -> None:
         setup = Setup(Loaded(lambda: None, name))
@@ -81,11 +81,11 @@ class _ScriptWatch(WatchSession):
         """It is made only for a failure, so that a healthy run leaves nothing behind."""
 
     def report(self, incident: Incident) -> None:
-        # An error from before any model ran, such as a typing mistake, is none of our business.
-        if incident.goals or self.watcher.modules.calls or self.job.world_size > 1:
+        # An error from before any model ran, such as a typing mistake, is left to Python.
+        if incident.suspects or self.watcher.modules.calls or self.job.world_size > 1:
             super().report(incident)
 
-    def whereabouts(self) -> str:
+    def trace_location(self) -> str:
         if self.path is None:
             return ""
         shown = Path(self._out, "" if self.job.world_size > 1 else self.path.name)
@@ -94,7 +94,7 @@ class _ScriptWatch(WatchSession):
     def warn(self, message: str) -> None:
         sys.stderr.write(f"Tensorscope: {message}\n")
 
-    def tell_what_did_not_run(self) -> None:
+    def report_unchecked(self) -> None:
         watcher = self.watcher
         if self.failed or self.job.rank:
             return

@@ -18,6 +18,8 @@ from tensorscope.tracing.tracer import Tracer
 
 @dataclass(frozen=True)
 class Edit:
+    """One tensor that the user replaced, or wrote to in place."""
+
     position: int  # among the tensors at that point
     tensor: torch.Tensor | None  # None if it did not fit in the budget
     in_place: bool
@@ -26,7 +28,11 @@ class Edit:
 
 
 class Edits:
-    """Keyed by the number of steps that had run, the point's name and its side."""
+    """Makes the edits of one run, and keeps them for its replays.
+
+    Attributes:
+        made: By the number of steps that had run, the point's name and its side.
+    """
 
     def __init__(self, budget: Budget) -> None:
         self._budget = budget
@@ -49,9 +55,9 @@ class Edits:
             tracer.record.note("Gradients stop at values that were replaced before going back.")
         return self._apply(tracer, name, payload, edit)
 
-    def repeat(self, tracer: Tracer, clock: int, name: str, side: str, payload: Any) -> Any:
+    def repeat(self, tracer: Tracer, step_count: int, name: str, side: str, payload: Any) -> Any:
         """In a replay of this run, make whatever edits were made at this point."""
-        for edit in self.made.get((clock, name, side), ()):
+        for edit in self.made.get((step_count, name, side), ()):
             payload = self._apply(tracer, name, payload, edit)
         return payload
 
@@ -81,7 +87,7 @@ class Edits:
         return with_main_tensor(payload, edit.position, new)
 
 
-class WriteWatch:
+class WriteDetector:
     """Tells whether the user's code has written to a tensor since this was made."""
 
     def __init__(self, tensor: torch.Tensor) -> None:

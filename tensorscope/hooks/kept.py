@@ -16,16 +16,20 @@ DEFAULT_BUDGET = 2 << 30
 
 SIDES = ("output", "input", "grad")
 
-Held = torch.Tensor | StoredTensor | None  # None if it did not fit in the budget
+StoredValue = torch.Tensor | StoredTensor | None  # None if it did not fit in the budget
 
 
-class Key(NamedTuple):
+class TensorKey(NamedTuple):
+    """Identifies a hooked tensor: its point, one of `SIDES`, and its place among those there."""
+
     name: str
     on: str
     position: int = 0
 
 
 class Budget:
+    """Caps the bytes that the hooks and edits of one run may copy."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
@@ -50,9 +54,9 @@ class KeptTensors:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.entries: list[KeptTensor] = []
-        self._calls: dict[Key, list[Held]] = {}
-        self._tapped: dict[Key, list[Held]] = {}
-        self._labels: dict[str, Key] | None = None
+        self._calls: dict[TensorKey, list[StoredValue]] = {}
+        self._tapped: dict[TensorKey, list[StoredValue]] = {}
+        self._labels: dict[str, TensorKey] | None = None
 
     @classmethod
     def restored(cls, contents: Contents) -> Self:
@@ -61,7 +65,7 @@ class KeptTensors:
             tensors._add(kept)
         return tensors
 
-    def keep(self, key: Key, tensor: torch.Tensor, tap: bool) -> None:
+    def keep(self, key: TensorKey, tensor: torch.Tensor, tap: bool) -> None:
         self._add(KeptTensor(*key, tap, self.budget.copy(tensor)))
 
     def latest(self) -> dict[str, torch.Tensor | StoredTensor]:
@@ -76,7 +80,7 @@ class KeptTensors:
             for label, held in self.latest().items()
         }
 
-    def find(self, name: str) -> list[Held]:
+    def find(self, name: str) -> list[StoredValue]:
         """Each call's tensor, under any spelling of its name."""
         if name in self._index():
             return self._calls[self._index()[name]]
@@ -90,7 +94,7 @@ class KeptTensors:
         raise MissingKeyError(f"No tensor was kept as {name!r}.{advice}")
 
     def _add(self, kept: KeptTensor) -> None:
-        key = Key(kept.name, kept.on, kept.position)
+        key = TensorKey(kept.name, kept.on, kept.position)
         self.entries.append(kept)
         self._calls.setdefault(key, []).append(kept.tensor)
         if kept.tap:
@@ -98,7 +102,7 @@ class KeptTensors:
             self._tapped.setdefault(bare, []).append(kept.tensor)
         self._labels = None
 
-    def _index(self) -> dict[str, Key]:
+    def _index(self) -> dict[str, TensorKey]:
         if self._labels is None:
             self._labels = {_label(key, self._calls): key for key in self._calls}
         return self._labels
@@ -142,7 +146,7 @@ class Tensors(Mapping[str, torch.Tensor]):
     def __repr__(self) -> str:
         return f"Tensors({list(self)})"
 
-    def _present(self, name: str, tensor: Held) -> torch.Tensor:
+    def _present(self, name: str, tensor: StoredValue) -> torch.Tensor:
         if tensor is None:
             limit = bytes_text(self._kept.budget.limit)
             raise MissingKeyError(
@@ -152,7 +156,7 @@ class Tensors(Mapping[str, torch.Tensor]):
         return tensor.tensor if isinstance(tensor, StoredTensor) else tensor
 
 
-def _label(key: Key, store: Mapping[Key, object]) -> str:
+def _label(key: TensorKey, store: Mapping[TensorKey, object]) -> str:
     first_side = next(on for on in SIDES if key._replace(on=on) in store)
     return point_name(key.name, key.position) + ("" if key.on == first_side else f"@{key.on}")
 

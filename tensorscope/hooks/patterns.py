@@ -43,7 +43,7 @@ class Pattern:
 
 
 class Selector:
-    """Some patterns, less some others."""
+    """Selects the names that match any of some patterns and none of the excluded ones."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ def layer_index(name: str) -> int:
 def near_names(pattern: Pattern, names: Sequence[str]) -> str:
     """A sentence, with a leading space, that offers what the pattern may have meant."""
     if pattern.text != pattern.text.strip(" '\""):
-        return " The pattern has spaces or quotes round it."
+        return " The pattern has spaces or quotes around it."
     word = re.split(r"[.:/]", pattern.text.rstrip("*.:"))[-1].strip("*")
     by_ending: dict[str, list[str]] = {}
     for name in names:

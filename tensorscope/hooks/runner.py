@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from tensorscope.errors import HookError
-from tensorscope.hooks.edits import Edit, Edits, WriteWatch
-from tensorscope.hooks.kept import SIDES, KeptTensors, Key, point_name
+from tensorscope.hooks.edits import Edit, Edits, WriteDetector
+from tensorscope.hooks.kept import SIDES, KeptTensors, TensorKey, point_name
 from tensorscope.hooks.patterns import layer_index
-from tensorscope.hooks.targets import Target
+from tensorscope.hooks.targets import PatternTarget
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import Step
 from tensorscope.torch_compat.internals import saved_tensor_hooks, view_base
@@ -26,7 +26,9 @@ Inspect = Callable[[Tracer, Any, str, torch.Tensor], None]
 
 @dataclass(eq=False)
 class Hook:
-    target: Target
+    """What `scope.hook` or `scope.expect` has set up."""
+
+    target: PatternTarget
     callback: Callback | None  # without one, the tensor is kept
     on: str
     every: bool
@@ -34,7 +36,7 @@ class Hook:
 
 
 class HookRunner(PointObserver):
-    """The hooks of a scope during one run. The list is the scope's own, and may change."""
+    """Fires a scope's hooks during one run. The list is the scope's own, and may change."""
 
     def __init__(
         self,
@@ -63,7 +65,7 @@ class HookRunner(PointObserver):
             self.taps[name] = None
         if not self._hooks:
             return payload
-        kept: set[Key] = set()  # two hooks that keep the same tensor make one entry
+        kept: set[TensorKey] = set()  # two hooks that keep the same tensor make one entry
         for hook in tuple(self._hooks):
             if (hook.on == "input") != (side == "input") or hook.on not in self.sides:
                 continue
@@ -72,7 +74,7 @@ class HookRunner(PointObserver):
                 continue
             for position, tensor in enumerate(main_tensors(payload)[: None if hook.every else 1]):
                 self.fired.add(hook)
-                key = Key(shown, hook.on, position)
+                key = TensorKey(shown, hook.on, position)
                 if hook.expectation is not None:
                     self._inspect(tracer, hook.expectation, shown, tensor)
                     continue
@@ -114,12 +116,14 @@ class HookRunner(PointObserver):
         Those on parameters and inputs would outlive it."""
         self._leaf_hooks.close()
 
-    def _fire(self, hook: Hook, key: Key, tensor: torch.Tensor, kind: str) -> torch.Tensor | None:
+    def _fire(
+        self, hook: Hook, key: TensorKey, tensor: torch.Tensor, kind: str
+    ) -> torch.Tensor | None:
         """The replacement, if the callback returned one or edited the tensor in place."""
         if hook.callback is None:
             self.tensors.keep(key, tensor, tap=kind in ("tap", "node"))
             return None
-        name, watch = point_name(key.name, key.position), WriteWatch(tensor)
+        name, detector = point_name(key.name, key.position), WriteDetector(tensor)
         try:
             with UndoStack() as undo:
                 _leave_checkpointing(undo)
@@ -132,9 +136,9 @@ class HookRunner(PointObserver):
             raise self.error from error
         if isinstance(result, torch.Tensor) and result is not tensor:
             return result
-        return tensor if watch.written() else None
+        return tensor if detector.written() else None
 
-    def _await_gradient(self, hook: Hook, key: Key, tensor: torch.Tensor, kind: str) -> None:
+    def _await_gradient(self, hook: Hook, key: TensorKey, tensor: torch.Tensor, kind: str) -> None:
         if not tensor.requires_grad:
             return
         self.awaiting.add(hook)

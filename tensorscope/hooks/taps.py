@@ -58,7 +58,7 @@ def _strings_near_taps(kind: type) -> set[str] | None:
     functions = [member for base in kind.__mro__ for member in vars(base).values()]
     strings: set[str] = set()
     seen, taps = set(), False
-    for member in functions:  # grows as helpers are found
+    for member in functions:  # grows as the functions that they call are found
         function = (
             getattr(member, "__func__", member) if isinstance(member, staticmethod) else member
         )

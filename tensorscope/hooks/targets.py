@@ -13,7 +13,7 @@ from tensorscope.record.notation import listed
 from tensorscope.record.steps import Record
 
 
-class Target:
+class PatternTarget:
     """The modules, ops, taps and nodes that some patterns select in one model."""
 
     def __init__(
@@ -34,7 +34,7 @@ class Target:
             if self.selector.matches("module", name):
                 self._aliases.setdefault(first, name)
         self.names = dict.fromkeys(self._aliases.values())
-        self._verdicts: dict[tuple[str, str], str | None] = {}
+        self._matched: dict[tuple[str, str], str | None] = {}
         nodes = node_points(root)
         self.nodes = [name for name in nodes if self.name_for("node", name) is not None]
         if root is not None:
@@ -43,14 +43,14 @@ class Target:
     def name_for(self, kind: str, name: str) -> str | None:
         """What to call this point, or None if it is not selected."""
         key = (kind, name)
-        if key not in self._verdicts:
-            verdict = self._aliases.get(name) if kind == "module" else None
-            if verdict is None and self.selector.matches(kind, name):
-                verdict = name
-            self._verdicts[key] = verdict
-            if verdict is not None:
-                self.names[verdict] = None
-        return self._verdicts[key]
+        if key not in self._matched:
+            shown = self._aliases.get(name) if kind == "module" else None
+            if shown is None and self.selector.matches(kind, name):
+                shown = name
+            self._matched[key] = shown
+            if shown is not None:
+                self.names[shown] = None
+        return self._matched[key]
 
     def selects_inside(self, path: str, module: nn.Module) -> bool:
         inside = (name for name, child in module.named_modules(prefix=path) if child is not module)
@@ -98,6 +98,9 @@ class Target:
                 f"{str(self.selector)!r} matches only modules inside TorchScript, whose calls "
                 "cannot be seen. Hook its aten ops instead, as in '*:addmm'."
             )
+
+
+Target = PatternTarget
 
 
 def _may_match_later(pattern: Pattern, modules: Iterable[nn.Module], seen: Collection[str]) -> bool:

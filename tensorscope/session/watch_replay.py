@@ -25,18 +25,18 @@ from tensorscope.tracing.backward import run_backward, step_finder
 from tensorscope.tracing.failure import read_failure
 from tensorscope.tracing.tracer import Tracer
 from tensorscope.training.distributed.first_fault import FirstFault, first_fault_of
-from tensorscope.training.history import History
+from tensorscope.training.history import MetricsHistory
 from tensorscope.training.incidents import Incident
 from tensorscope.training.log_replay import LogReplay
-from tensorscope.training.replay_log import Entry
+from tensorscope.training.replay_log import LogEntry
 from tensorscope.training.watcher import Watcher
 
-_LEAD_UP = 5  # iterations
+_PRECEDING = 5  # iterations
 _RECEIVED = Cause(
     "This rank's own forward and backward passes were sound. Most likely it came from another."
 )
-_ASK_THE_OTHERS = "Open the directory that the ranks saved in, which names the one at fault."
-_NOT_REPEATED = (
+_OPEN_THE_DIRECTORY = "Open the directory that the ranks saved in, which names the one at fault."
+_NOT_REPRODUCED = (
     "The replay did not show the fault. It may come from the loop's own code between the calls, "
     "from state that the replay does not have, or from kernels that are not deterministic."
 )
@@ -47,34 +47,34 @@ def replay_iteration(setup: Setup, watcher: Watcher, incident: Incident) -> Run:
     # Callbacks have seen this batch. Only those that change values are needed again.
     hooks = [x for x in setup.hooks if x.callback is None or x in watcher.hooks.replacing]
     setup = replace(setup, hooks=hooks, stats=True)
-    outline, job = watcher.outline.record(), watcher.job
-    first_fault = first_fault_of(watcher.outline, incident)
+    calls, job = watcher.monitor.record(), watcher.job
+    first_fault = first_fault_of(watcher.monitor, incident)
     if first_fault.stage == "received" and job.world_size == 1:
         first_fault = FirstFault()
     lost_a_peer = first_fault.stage == "received" and incident.error is not None
-    run, obstacle, goals = None, "", () if lost_a_peer else incident.goals
+    run, obstacle, suspects = None, "", () if lost_a_peer else incident.suspects
     # It has no total, since a bar that stops short of one stays in a notebook as a failure.
     bar = tqdm(desc="Replaying", unit=" passes", delay=2, leave=False)
-    for number, goal in enumerate(goals):
+    for number, suspect in enumerate(suspects):
         bar.update()
         try:
             run = None  # one at a time in memory
-            run = _replayed(setup, watcher, incident, goal)
-        except Exception as error:  # it must not stand in for the loop's own trouble
+            run = _replayed(setup, watcher, incident, suspect)
+        except Exception as error:  # it must not hide the loop's own failure
             plain = isinstance(error, ReplayError)
             obstacle = obstacle or shortened(str(error) if plain else repr(error), 300)
             continue
         part = f"{incident.labels[number]} in " if incident.labels else ""
         run.record.notes.insert(0, f"This is a replay of {part}iteration {incident.iteration}.")
         if _shows(run, incident):
-            if first_fault.stage == "received":  # a reentrant checkpoint hid it from the outline
-                first_fault = FirstFault("backward", watcher.outline.moment)
+            if first_fault.stage == "received":  # a reentrant checkpoint hid it from the monitor
+                first_fault = FirstFault("backward", watcher.monitor.moment)
             break
     else:
-        run = run or _unreplayed(outline, watcher.outline.gradients())
-        _add_what_was_seen(run, watcher, incident, obstacle, first_fault)
+        run = run or _unreplayed(calls, watcher.monitor.gradients())
+        _add_observed_findings(run, watcher, incident, obstacle, first_fault)
     bar.close()
-    _add_lead_up(run.record, watcher.metrics.history, incident.iteration)
+    _note_preceding_iterations(run.record, watcher.metrics.history, incident.iteration)
     run.name = f"{setup.loaded.name}, iteration {incident.iteration}"
     place = job.rank, job.world_size, incident.iteration, job.name, time.time()
     loss = _loss_text(watcher.metrics.history, incident.iteration)
@@ -84,10 +84,10 @@ def replay_iteration(setup: Setup, watcher: Watcher, incident: Incident) -> Run:
     return run
 
 
-def _replayed(setup: Setup, watcher: Watcher, incident: Incident, goal: Entry | None) -> Run:
-    if goal is None:
+def _replayed(setup: Setup, watcher: Watcher, incident: Incident, suspect: LogEntry | None) -> Run:
+    if suspect is None:
         raise ReplayError("Its inputs were not kept.")
-    log_replay, seeds = LogReplay(goal), []
+    log_replay, seeds = LogReplay(suspect), []
     with Isolation("unasked") as isolation:
         silence_warnings(isolation.undo)
         recording = Recording(setup, [isolation, log_replay], True, expects_model=False)
@@ -95,13 +95,13 @@ def _replayed(setup: Setup, watcher: Watcher, incident: Incident, goal: Entry | 
         watcher.modules.extended(replayer.names)
         try:
             with recording:
-                recording.caller = goal.site
+                recording.caller = suspect.site
                 seeds = log_replay.run(IsolatedRun(isolation, recording.tracer))
         except Exception as error:
             if type(error) not in map(type, exception_chain(incident.error, explicit=True)):
                 raise
-        if seeds and incident.kind != "loss" and goal.snapshot is not None:
-            with goal.snapshot.modes.entered():
+        if seeds and incident.kind != "loss" and suspect.snapshot is not None:
+            with suspect.snapshot.modes.entered():
                 result = run_backward(
                     [(x, torch.ones_like(x) if y is None else y) for x, y in seeds]
                 )
@@ -120,12 +120,12 @@ def _shows(run: Run, incident: Incident) -> bool:
     return any(check.startswith(family) for check in checks)
 
 
-def _unreplayed(outline: Record, gradients: Gradients | None) -> Run:
-    contents = Contents("", outline, [], gradients, (), (), 0, None, Provenance())
+def _unreplayed(calls: Record, gradients: Gradients | None) -> Run:
+    contents = Contents("", calls, [], gradients, (), (), 0, None, Provenance())
     return Run.saved(contents, "This iteration could not be replayed")
 
 
-def _add_what_was_seen(
+def _add_observed_findings(
     run: Run, watcher: Watcher, incident: Incident, obstacle: str, first_fault: FirstFault
 ) -> None:
     record, observed = run.record, run.diagnosis.observed
@@ -133,28 +133,28 @@ def _add_what_was_seen(
         kept = " Its module calls are in trace.modules." * bool(record.calls and not record.steps)
         text = f"Iteration {incident.iteration} was not replayed in full. {obstacle}{kept}"
         record.add_gap(Gap("skipped", text))
-    elif incident.goals and incident.error is None and first_fault.stage != "received":
-        record.note(_NOT_REPEATED)
+    elif incident.suspects and incident.error is None and first_fault.stage != "received":
+        record.note(_NOT_REPRODUCED)
     if first_fault.finding is not None:
         observed.append(first_fault.finding)
     if incident.error is not None:
-        module = watcher.outline.innermost_failure()
+        module = watcher.monitor.innermost_failure()
         observed[:0] = [replace(x, module=module) for x in _explained(incident.error, watcher)]
     elif incident.finding is not None and not _shows(run, incident):
         observed.append(incident.finding)
     if first_fault.stage == "received":
-        observed[:] = [replace(x, cause=_RECEIVED, hint=_ASK_THE_OTHERS) for x in observed]
+        observed[:] = [replace(x, cause=_RECEIVED, hint=_OPEN_THE_DIRECTORY) for x in observed]
 
 
-def _loss_text(history: History, iteration: int) -> str:
+def _loss_text(history: MetricsHistory, iteration: int) -> str:
     iterations, cells = history.table()
     return str(cells[-1, 0]) if iterations[-1:] == [iteration] else ""
 
 
-def _add_lead_up(record: Record, history: History, iteration: int) -> None:
+def _note_preceding_iterations(record: Record, history: MetricsHistory, iteration: int) -> None:
     """A file has no history, and this tells a slow divergence from a sudden fault."""
     iterations, cells = history.table()
-    if len(before := cells[: bisect.bisect_left(iterations, iteration)][-_LEAD_UP:]):
+    if len(before := cells[: bisect.bisect_left(iterations, iteration)][-_PRECEDING:]):
         losses, norms = (", ".join(map(number_text, before[:, column])) for column in (0, 1))
         record.note(f"Leading up to it, the loss was {losses}; the gradient's norm was {norms}.")
 

@@ -17,7 +17,7 @@ from tensorscope.tracing.failure import hide_tracer_frames
 from tensorscope.tracing.tracer import active_tracer
 from tensorscope.training.distributed.job import Job
 from tensorscope.training.incidents import Incident
-from tensorscope.training.loop_mode import Loop
+from tensorscope.training.loop_mode import LoopMode
 from tensorscope.training.watcher import Watcher
 
 _UNDER_COMPILE = " What a function does under torch.compile cannot be seen."
@@ -64,13 +64,13 @@ class WatchSession:
         self.has_started = True
         self.undo.callback(self._close)
         self.undo.callback_once(lambda: self.conclude(self.undo.error))
-        Loop(self.watcher).start(self.undo)
+        LoopMode(self.watcher).start(self.undo)
 
     def conclude(self, error: BaseException | None) -> None:
-        """Judge how the loop has ended. Torch is as it was by now."""
+        """Report how the loop has ended. Torch is as it was by now."""
         if error is None:
             self._finish()
-            self.tell_what_did_not_run()
+            self.report_unchecked()
         elif isinstance(error, HookError):
             self.gaps.append(Gap("stopped", "A callback failed, which ended the loop."))
         elif isinstance(error, Exception):
@@ -82,7 +82,7 @@ class WatchSession:
         if incident.kind == "expectation":
             if not self.failed:
                 message = f"{subject} broke an expectation. {incident.text}"
-                is_first = self.run is None and bool(incident.goals)
+                is_first = self.run is None and bool(incident.suspects)
                 self._tell(message + self._keep(incident) if is_first else message)
             return
         error, is_first = incident.error, not self.failed
@@ -104,14 +104,14 @@ class WatchSession:
         if self._directory is not None:
             require_writable(self._directory)
 
-    def whereabouts(self) -> str:
+    def trace_location(self) -> str:
         """A sentence that says where the trace is."""
         return f" Its trace is watch.trace{f', saved as {self.path}' if self.path else ''}."
 
     def warn(self, message: str) -> None:
         warn(message)
 
-    def tell_what_did_not_run(self) -> None:
+    def report_unchecked(self) -> None:
         loaded, watcher = self.setup.loaded, self.watcher
         if loaded.root is not None and not watcher.modules.root_ran:
             advice = " It is a copy of your model: train scope.model." if loaded.is_copy else ""
@@ -163,7 +163,7 @@ class WatchSession:
         """Make the run and save it. Return a sentence that says where it is."""
         try:
             run = self.run = replay_iteration(self.setup, self.watcher, incident)
-        except Exception as bug:  # it must not stand in for the loop's own trouble
+        except Exception as bug:  # it must not hide the loop's own failure
             text = f"Tensorscope failed while tracing iteration {incident.iteration}: {bug!r}"
             self.gaps.append(Gap("crashed", text))
             return f" {text}"
@@ -173,8 +173,8 @@ class WatchSession:
             if self._directory is not None:
                 self.path = save_run(run, unused_path(self._directory, stem), ())
         except SaveError as error:
-            return f"{self.whereabouts()} {error}"
-        return self.whereabouts()
+            return f"{self.trace_location()} {error}"
+        return self.trace_location()
 
     def _tell(self, message: str, gap: Gap | None = None) -> None:
         self.events.append(message)

@@ -10,6 +10,7 @@ from tensorscope.checks.numerics.masks import has_infinite_constant
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.errors import HookError
 from tensorscope.hooks.targets import Target
+from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import Record
 from tensorscope.stepping.events import Event
 from tensorscope.torch_compat.global_state import RngState, grad_mode
@@ -22,8 +23,11 @@ NONFINITE = "nonfinite"
 
 
 @dataclass(eq=False)
-class Trap:
-    """A breakpoint. Its condition is asked once about a moment, however often that is replayed."""
+class BreakpointState:
+    """One breakpoint, and where its condition has held.
+
+    The condition is evaluated once for each moment, however often that is replayed.
+    """
 
     number: int
     target: Target
@@ -31,25 +35,25 @@ class Trap:
     when: Condition | str | None
     hit: int | None
     enabled: bool = True
-    verdicts: dict[int, bool] = field(default_factory=dict)  # by moment
+    results: dict[int, bool] = field(default_factory=dict)  # of the condition, by moment
     _hits: list[int] = field(default_factory=list)  # the moments at which it held, in order
 
-    def springs(self, event: Event, tracer: Tracer, tracker: NonfiniteTracker) -> bool:
+    def should_stop(self, event: Event, tracer: Tracer, tracker: NonfiniteTracker) -> bool:
         if not self.enabled or (event.kind == "entry") != self.on_entry or event.error:
             return False
         kind = event.kind if event.kind in ("op", "tap", "node") else "module"
         is_function = kind == "module" and not (event.call and event.call.kind)
         if is_function or self.target.name_for(kind, event.name) is None:
             return False
-        if event.moment not in self.verdicts:
-            self.verdicts[event.moment] = False  # it stays so if the condition raises
+        if event.moment not in self.results:
+            self.results[event.moment] = False  # it stays so if the condition raises
             if self._holds(event, tracer, tracker):
-                self.verdicts[event.moment] = True
+                self.results[event.moment] = True
                 bisect.insort(self._hits, event.moment)
         return self.stops_at(event.moment)
 
     def stops_at(self, moment: int) -> bool:
-        if not (self.enabled and self.verdicts.get(moment)):
+        if not (self.enabled and self.results.get(moment)):
             return False
         return self.hit is None or self.hit == self.hits_until(moment)
 
@@ -58,7 +62,7 @@ class Trap:
 
     def forget_after(self, moment: int) -> None:
         del self._hits[self.hits_until(moment) :]
-        self.verdicts = {at: verdict for at, verdict in self.verdicts.items() if at <= moment}
+        self.results = {at: result for at, result in self.results.items() if at <= moment}
 
     def matches_nothing(self, record: Record, taps: Iterable[str]) -> bool:
         points = [("op", f"{step.module}:{step.op}") for step in record.steps]
@@ -72,22 +76,22 @@ class Trap:
             return True
         tensors = main_tensors(event.arguments if self.on_entry else event.output)
         if isinstance(self.when, str):
-            return any(_is_faulty(tensor, event, tracer, tracker) for tensor in tensors)
+            return any(_is_nonfinite(tensor, event, tracer, tracker) for tensor in tensors)
         rng = RngState.now()  # a condition that draws numbers must not change dropout
         try:
             with grad_mode(False):
-                verdict = self.when(tensors[0]) if tensors else False
-            return bool(verdict.any() if isinstance(verdict, torch.Tensor) else verdict)
+                result = self.when(tensors[0]) if tensors else False
+            return bool(result.any() if isinstance(result, torch.Tensor) else result)
         except Exception as error:
             raise HookError(
                 f"The condition of breakpoint {self.number} failed at {event.name!r} with "
-                f"{type(error).__name__}: {error}"
+                f"{type(error).__name__}: {message_of(error)}"
             ) from error
         finally:
             rng.restore()
 
 
-def _is_faulty(
+def _is_nonfinite(
     tensor: torch.Tensor, event: Event, tracer: Tracer, tracker: NonfiniteTracker
 ) -> bool:
     """Whether it has a NaN, or an inf that is no mask."""
@@ -97,7 +101,7 @@ def _is_faulty(
         return bool(stats and stats.nan)
     if (value, "inf") in tracker.trails:
         return tracker.trail(value) is not None
-    # Nothing has followed this one from its birth: statistics are off, or still on a device.
+    # The tracker has not seen where this one first appeared: statistics are off, or on a device.
     if event.step is not None:
         if has_infinite_constant(event.step):
             return False

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from tensorscope.errors import UsageError
-from tensorscope.hooks.edits import WriteWatch
+from tensorscope.hooks.edits import WriteDetector
 from tensorscope.record.notation import counted, shape_text
 from tensorscope.torch_compat.nesting import main_tensors, with_main_tensor
 
 
-class Draft:
+class PendingOutput:
     """The output that the pass will go on with."""
 
     def __init__(self, output: Any, in_place: bool = False) -> None:
@@ -18,7 +18,7 @@ class Draft:
         self._in_place = in_place
         self.output = output
         self._tensors = main_tensors(output)
-        self._watches = [WriteWatch(tensor) for tensor in self._tensors]
+        self._detectors = [WriteDetector(tensor) for tensor in self._tensors]
 
     def assign(self, new: Any) -> None:
         """A lone tensor replaces the first; a tuple or dict has to hold as many as the output."""
@@ -41,7 +41,7 @@ class Draft:
 
     def changes(self) -> list[tuple[int, torch.Tensor]]:
         """The position and the new tensor of each."""
-        triples = zip(main_tensors(self.output), self._tensors, self._watches, strict=False)
+        triples = zip(main_tensors(self.output), self._tensors, self._detectors, strict=False)
         return [
             (position, new)
             for position, (new, old, watch) in enumerate(triples)

@@ -7,13 +7,15 @@ from typing import Any, Literal
 from tensorscope.record.steps import ModuleCall, Step
 from tensorscope.tracing.observer import Arguments
 
-Kind = Literal["op", "entry", "return", "tap", "node"]
+EventKind = Literal["op", "entry", "return", "tap", "node"]
 
 
 @dataclass(slots=True)
 class Event:
+    """One point of a pass: an op, a tap, an ONNX node, or a module's entry or return."""
+
     moment: int  # events are numbered from 1, and a faithful replay numbers them alike
-    kind: Kind
+    kind: EventKind
     name: str  # as a hook would call this point
     call: ModuleCall | None
     arguments: Arguments

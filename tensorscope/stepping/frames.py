@@ -28,17 +28,17 @@ def frame_to_show(frames: list[FrameType]) -> FrameType | None:
 
 
 def will_be_caught(error: Exception, frames: list[FrameType]) -> bool:
-    """Judged from the source: by the time that it is certain, the frames are dead."""
+    """Judged from the source: by the time that it is certain, the frames have returned."""
     classes = {kind.__name__.lstrip("_") for kind in type(error).__mro__}
     return any(
         kind is None or classes.intersection(re.findall(r"\w+", ast.unparse(kind)))
         for frame in frames
-        for kind in _caught_round(frame)
+        for kind in _handled_types(frame)
     )
 
 
-def _caught_round(frame: FrameType) -> Iterator[ast.expr | None]:
-    """What each `except` or `suppress` round the frame's line names; None for a bare `except`."""
+def _handled_types(frame: FrameType) -> Iterator[ast.expr | None]:
+    """What each `except` or `suppress` around the frame's line names; None for a bare `except`."""
     if not is_users(frame.f_code.co_filename):
         return
     try:

@@ -1,4 +1,4 @@
-"""What the pass has been through, which a replay has to go through again."""
+"""The steps and edits of a pass so far, which a replay has to reproduce."""
 
 import bisect
 from dataclasses import dataclass, field
@@ -10,16 +10,18 @@ from tensorscope.tracing.ops import identify
 
 
 @dataclass
-class History:
-    frontier: int = 0  # the last moment that has been lived through
+class PassHistory:
+    """What earlier passes of one debugger did, by moment, which is the number of an event."""
+
+    last_moment: int = 0  # the furthest that any pass has come
     steps: list[tuple[int, Step]] = field(default_factory=list)  # each with its moment
-    by_user: dict[int, list[Edit]] = field(default_factory=dict)  # by moment
+    user_edits: dict[int, list[Edit]] = field(default_factory=dict)  # by moment
     # By the moment before, the point's name and its side.
-    by_hooks: dict[tuple[int, str, str], list[Edit]] = field(default_factory=dict)
+    hook_edits: dict[tuple[int, str, str], list[Edit]] = field(default_factory=dict)
     # By step, without statistics: the version of each operand that came from outside.
     versions: dict[int, dict[str, int]] = field(default_factory=dict)
     opened: set[tuple[int, str]] = field(default_factory=set)  # composites that were stepped into
-    repeats_callbacks: bool = False
+    fires_callbacks_again: bool = False
 
     def moment_of(self, step: int) -> int:
         return self.steps[step][0]
@@ -32,25 +34,25 @@ class History:
 
     def has_edits_until(self, moment: int) -> bool:
         """Whether the values that were put in up to there all fitted in the budget."""
-        made = [*self.by_user.items(), *((key[0] + 1, x) for key, x in self.by_hooks.items())]
+        made = [*self.user_edits.items(), *((key[0] + 1, x) for key, x in self.hook_edits.items())]
         return all(x.tensor is not None for at, edits in made if at <= moment for x in edits)
 
-    def cut(self, moment: int) -> None:
-        """From here on the pass will go differently."""
-        self.frontier = min(self.frontier, moment)
+    def forget_after(self, moment: int) -> None:
+        """Drop what came later, since from here on the pass will go differently."""
+        self.last_moment = min(self.last_moment, moment)
         while self.steps and self.steps[-1][0] > moment:
             self.versions.pop(self.steps.pop()[1].index, None)
-        self.by_user = {at: edits for at, edits in self.by_user.items() if at <= moment}
-        self.by_hooks = {key: edits for key, edits in self.by_hooks.items() if key[0] < moment}
+        self.user_edits = {at: edits for at, edits in self.user_edits.items() if at <= moment}
+        self.hook_edits = {key: edits for key, edits in self.hook_edits.items() if key[0] < moment}
 
-    def omission(self, moment: int, step: int) -> str:
-        """For a replay's moment that is no op: how that departs, if an op came here before."""
+    def missing_step(self, moment: int, step: int) -> str:
+        """For a replay's moment that is no op: how that diverges, if an op came here before."""
         if step < len(self.steps) and self.moment_of(step) == moment:
             return f"step {step} ({self.steps[step][1].op}) did not run"
         return ""
 
-    def departure(self, moment: int, step: Step, versions: dict[str, int]) -> str:
-        """How a step of a replay departs from what happened before; empty if it does not."""
+    def divergence(self, moment: int, step: Step, versions: dict[str, int]) -> str:
+        """How a step of a replay diverges from what happened before; empty if it does not."""
         if step.index >= len(self.steps):
             return f"{step.op} ran as step {step.index}, which was not there before"
         at, original = self.steps[step.index]

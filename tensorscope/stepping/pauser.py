@@ -1,4 +1,4 @@
-"""Runs inside the pass: numbers its events, repeats its history and pauses it."""
+"""Runs inside the pass: numbers its events, checks a replay against history, and pauses."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -15,10 +15,10 @@ from tensorscope.hooks.runner import HookRunner
 from tensorscope.record.steps import ModuleCall, Step
 from tensorscope.replay.verifier import NOT_DETERMINISTIC, live_operands
 from tensorscope.stepping import events
-from tensorscope.stepping.breakpoints import Trap
+from tensorscope.stepping.breakpoints import BreakpointState
 from tensorscope.stepping.events import Event, Goal
 from tensorscope.stepping.frames import frame_to_show, model_frames, will_be_caught
-from tensorscope.stepping.history import History
+from tensorscope.stepping.history import PassHistory
 from tensorscope.torch_compat.internals import version
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.observer import Arguments, Observer, written_result
@@ -26,63 +26,63 @@ from tensorscope.tracing.statistics import statistics
 from tensorscope.tracing.tracer import Tracer
 
 
-class Pass(Protocol):
-    """One traced call, as `api/` sets it up."""
+class TracedPass(Protocol):
+    """What stepping needs of a recording."""
 
     tracer: Tracer
     hooks: HookRunner
     edits: Edits
     diagnosis: Diagnosis
 
-    def foresee(self, error: Exception | None) -> None: ...
-
 
 @dataclass
-class Order:
-    """How far to go. Breakpoints can be ignored, only noted, or obeyed."""
+class Move:
+    """How far one command runs the pass, and whether breakpoints are checked and stop it."""
 
     goal: Goal = events.next_op
-    notes_traps: bool = True
-    obeys_traps: bool = False
+    checks_breakpoints: bool = True
+    stops_at_breakpoints: bool = False
     is_replay: bool = False  # then not even a failing op pauses it before the goal
 
 
 @dataclass
 class Pause:
+    """Where a pass has paused, and why."""
+
     event: Event
     frame: FrameType | None
-    traps: list[Trap] = field(default_factory=list)
-    complaint: TensorscopeError | None = None  # to be raised where the command was given
+    breakpoints: list[BreakpointState] = field(default_factory=list)
+    error: TensorscopeError | None = None  # to be raised where the command was given
     is_fatal: bool = False  # the op failed, and the model will not catch that
 
 
 class Pauser(Observer):
-    """It comes after the hooks, so a pause shows what they left."""
+    """Pauses a pass where its `move` ends. It follows the hooks, so it shows what they left."""
 
     def __init__(
         self,
-        history: History,
-        traps: Sequence[Trap],
+        history: PassHistory,
+        breakpoints: Sequence[BreakpointState],
         wait: Callable[[Pause], Any],
-        is_urgent: Callable[[], bool],
+        is_interrupted: Callable[[], bool],
     ) -> None:
-        """`wait` blocks until the next order, and returns the output to go on with."""
-        self.order = Order()
+        """`wait` blocks until the next command, and returns the output to go on with."""
+        self.move = Move()
         self.moment = 0
-        self.over = False  # once it is told to stop, the model may still run ops in a `finally`
-        self._history, self._traps = history, traps
-        self._wait, self._is_urgent = wait, is_urgent
+        self._abandoned = False  # the model may still run ops in a `finally`
+        self._history, self._breakpoints = history, breakpoints
+        self._wait, self._is_interrupted = wait, is_interrupted
         self._arguments: dict[ModuleCall, Arguments] = {}
         self._node_inputs: dict[str, tuple[Any, ...]] = {}
-        self.run: Pass
+        self.recording: TracedPass
 
     @property
-    def is_repeating(self) -> bool:
+    def is_replaying(self) -> bool:
         """Whether the next event has happened before."""
-        return self.moment < self._history.frontier
+        return self.moment < self._history.last_moment
 
     def abandon(self) -> None:
-        self.over = self.run.hooks.muted = True
+        self._abandoned = self.recording.hooks.muted = True
         self._arguments.clear()
         self._node_inputs.clear()
 
@@ -127,62 +127,65 @@ class Pauser(Observer):
         )
 
     def _visit(self, event: Event) -> Any:
-        if self.over:
+        if self._abandoned:
             return event.output
-        complaint: TensorscopeError | None = self._hold_to_history(event)
+        error: TensorscopeError | None = self._compare_with_history(event)
         self.moment = event.moment
-        for edit in self._history.by_user.get(event.moment, ()):
-            event.output = self.run.edits.remake(
-                self.run.tracer, event.name, "output", event.output, edit
+        for edit in self._history.user_edits.get(event.moment, ()):
+            event.output = self.recording.edits.remake(
+                self.recording.tracer, event.name, "output", event.output, edit
             )
-        order, traps = self.order, []
-        if order.notes_traps and self._traps:
+        move, hits = self.move, []
+        if move.checks_breakpoints and self._breakpoints:
             try:
-                tracer, tracker = self.run.tracer, self.run.diagnosis.tracker
-                traps = [trap for trap in self._traps if trap.springs(event, tracer, tracker)]
-            except HookError as error:
-                complaint = error
-        reached = order.goal(event) or (traps and order.obeys_traps) or self._is_urgent()
-        if reached or complaint or (event.error and not order.is_replay):
-            frames = model_frames(sys._getframe(), self.run.tracer.boundary)
+                tracer, tracker = self.recording.tracer, self.recording.diagnosis.tracker
+                hits = [x for x in self._breakpoints if x.should_stop(event, tracer, tracker)]
+            except HookError as failure:
+                error = failure
+        reached = move.goal(event) or (hits and move.stops_at_breakpoints) or self._is_interrupted()
+        if reached or error or (event.error and not move.is_replay):
+            frames = model_frames(sys._getframe(), self.recording.tracer.boundary)
             is_fatal = event.error is not None and not will_be_caught(event.error, frames)
-            if reached or complaint or is_fatal:
-                return self._wait(Pause(event, frame_to_show(frames), traps, complaint, is_fatal))
-        self.run.hooks.muted = self.is_repeating
+            if reached or error or is_fatal:
+                return self._wait(Pause(event, frame_to_show(frames), hits, error, is_fatal))
+        self.recording.hooks.muted = self.is_replaying
         return event.output
 
-    def _hold_to_history(self, event: Event) -> ReplayError | None:
+    def _compare_with_history(self, event: Event) -> ReplayError | None:
         history, step, how = self._history, event.step, ""
-        versions = _versions(event) if step and not self.run.tracer.meter else {}
-        if step is not None and self.is_repeating:
-            if self.run.tracer.meter:
-                self.run.tracer.meter.fetch()
+        versions = _versions(event) if step and not self.recording.tracer.meter else {}
+        if step is not None and self.is_replaying:
+            if self.recording.tracer.meter:
+                self.recording.tracer.meter.fetch()
             elif history.was_measured(step.index):
                 measure_outputs(event)
-            how = history.departure(event.moment, step, versions)
-        elif self.is_repeating:
-            how = history.omission(event.moment, len(self.run.tracer.record.steps))
-        complaint = self.departed(how) if how else None
-        if not self.is_repeating:
-            history.frontier = event.moment
+            how = history.divergence(event.moment, step, versions)
+        elif self.is_replaying:
+            how = history.missing_step(event.moment, len(self.recording.tracer.record.steps))
+        error = self.diverged(how) if how else None
+        if not self.is_replaying:
+            history.last_moment = event.moment
             if step is not None and step.index == len(history.steps):
                 history.steps.append((event.moment, step))
                 if versions:
                     history.versions[step.index] = versions
-        return complaint
+        return error
 
-    def departed(self, how: str) -> ReplayError:
-        self._history.cut(self.moment)
-        for trap in self._traps:
-            trap.forget_after(self.moment)
-        self.run.tracer.record.note(f"This is not the run that you stepped through before: {how}.")
+    def diverged(self, how: str) -> ReplayError:
+        """Make this a new run from here on, and return the error that says so."""
+        self._history.forget_after(self.moment)
+        for point in self._breakpoints:
+            point.forget_after(self.moment)
+        self.recording.tracer.record.note(
+            f"This is not the run that you stepped through before: {how}."
+        )
         return ReplayError(
             f"{NOT_DETERMINISTIC}: on replay {how}. The debugger is now there, in a different run."
         )
 
 
 def measure_outputs(event: Event) -> None:
-    """With statistics off, those of the steps that were looked at can still vouch for a replay."""
+    """With statistics off, a replay is still checked against the steps that it paused at."""
     values = event.step.outputs if event.step else ()
     for value, tensor in zip(values, main_tensors(event.output), strict=False):
         value.stats = statistics(tensor)

@@ -28,7 +28,7 @@ _AT_EACH_STEP = replace(FOR_A_RERUN, objects=2000, array_bytes=SMALL)
 
 
 class Rewinder(WriteLog):
-    """Notes what one pass changes, and can take that back."""
+    """Notes what one pass changes in the user's objects, and can undo that in place."""
 
     def __init__(self, arguments: Arguments) -> None:
         self._stack = UndoStack()
@@ -66,7 +66,7 @@ class Rewinder(WriteLog):
 
     def begin_turn(self) -> None:
         self._start_turn()
-        self._catch_up()
+        self._changed_containers()
         self._others = [(container, contents(container)) for container, _ in self._others]
         self._gradients = self._gradients_now()
         self._others_wrote |= self._versions != versions(self.written)
@@ -74,7 +74,7 @@ class Rewinder(WriteLog):
     def end_turn(self) -> None:
         self._versions = versions(self.written)
         with no_torch_function():
-            for container, old in (*self._catch_up(), *self._others):
+            for container, old in (*self._changed_containers(), *self._others):
                 for change in changes(container, old):
                     self._turn.callback(change.undo)
         if not identical(now := self._gradients_now(), self._gradients):
@@ -123,7 +123,7 @@ class Rewinder(WriteLog):
             self._members += self._views[-1]
             self._sizes.append(len(self._views[-1]))
 
-    def _catch_up(self) -> Iterable[tuple[Container, Any]]:
+    def _changed_containers(self) -> Iterable[tuple[Container, Any]]:
         """If anything has changed, each container with what it held before.
 
         This looks at every attribute of the model twice a step, so the usual case loops in C.

@@ -11,8 +11,8 @@ from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.tracer import Tracer
 
 
-class Surroundings:
-    """As they are where this is made. They hold for the whole pass and for every replay."""
+class ThreadState:
+    """The calling thread's modes and context, which hold for the whole pass and every replay."""
 
     def __init__(self) -> None:
         self.context = contextvars.copy_context()
@@ -36,7 +36,7 @@ class Surroundings:
         internals.set_dispatch_modes(self._dispatch_modes)
 
 
-def output_routes() -> dict[contextvars.ContextVar[Any], Any]:
+def cell_variables() -> dict[contextvars.ContextVar[Any], Any]:
     """The variables by which a Jupyter kernel knows the cell that a print belongs to."""
     return {
         name: value for name, value in contextvars.copy_context().items() if "parent" in name.name

@@ -1,6 +1,6 @@
 """A thread that takes turns with its caller.
 
-A greenlet would leak `no_grad`, autocast and the tracer into the notebook. Whose turn it is stands
+A greenlet would leak `no_grad`, autocast and the tracer into the notebook. The turn is kept
 in a variable, because an interrupt would put a pair of semaphores out of step.
 """
 
@@ -8,33 +8,33 @@ import ctypes
 import threading
 from collections.abc import Callable
 
-from tensorscope.stepping.thread_state import Surroundings, output_routes
+from tensorscope.stepping.thread_state import ThreadState, cell_variables
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.observer import Stopped
 
-_GRACE = 1  # seconds for a stopped pass to come to an op, before it is stopped where it is
-_PATIENCE = 5  # seconds more, for one that is stuck outside Python
+_SECONDS_TO_REACH_AN_OP = 1  # for a stopped pass, before it is stopped where it is
+_SECONDS_TO_UNWIND = 5  # more, for one that is stuck outside Python
 
 
 class Worker:
-    def __init__(
-        self, work: Callable[[], None], surroundings: Surroundings, seed: RngState
-    ) -> None:
+    """Runs a pass in its own thread, and only while the caller waits for it."""
+
+    def __init__(self, work: Callable[[], None], thread_state: ThreadState, seed: RngState) -> None:
         """The work draws from `seed` onwards, whatever is drawn elsewhere while it is paused."""
         self.finished = False
         self.interrupted = False  # the caller wants the turn back at the next chance
-        self._seed = self._own = self._callers = seed
+        self._seed = self._own_rng = self._caller_rng = seed
         self._has_thread = self._running = self._stopping = self._unwinding = False
         self._error: BaseException | None = None
-        self._routes = output_routes()
+        self._cell_variables = cell_variables()
         # Only the lock's own `__exit__` is no Python function, which an interrupt could skip.
         self._lock = threading.RLock()
         self._turn = threading.Condition(self._lock)
         self._thread = threading.Thread(
-            target=surroundings.context.copy().run,
-            args=(self._main, work, surroundings),
+            target=thread_state.context.copy().run,
+            args=(self._main, work, thread_state),
             name="tensorscope-debugger",
             daemon=True,
         )
@@ -53,7 +53,7 @@ class Worker:
             if not (self._has_thread or self._stopping):
                 self._start_thread()
             with self._lock:
-                self._routes, self.interrupted = output_routes(), False
+                self._cell_variables, self.interrupted = cell_variables(), False
                 self._running = not self.finished
             self._await_turn()
         except KeyboardInterrupt:
@@ -64,7 +64,7 @@ class Worker:
         if error is not None:
             raise error
 
-    def settle(self) -> None:
+    def wait_for_pause(self) -> None:
         """Wait for the turn. After a second interrupt, the work may still have it."""
         if not self._stopping:  # `stop` has waited as long as is reasonable
             self._await_turn()
@@ -77,19 +77,19 @@ class Worker:
             self._turn.notify_all()
         if self.is_this_thread or not self._has_thread:  # the collector can run anywhere
             return
-        self._thread.join(_GRACE)
+        self._thread.join(_SECONDS_TO_REACH_AN_OP)
         with self._lock:
             if not self._unwinding:  # a loop with no op in it would never pause
                 self._unwinding = True
                 thread = ctypes.c_ulong(self._thread.ident or 0)
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Stopped))
-        self._thread.join(_PATIENCE)
+        self._thread.join(_SECONDS_TO_UNWIND)
 
     def pause(self) -> None:
         """For the work to call: give the turn away, and return once it is back."""
         cuda.wait()  # each side may be on a stream of its own, and reads what the other wrote
-        self._own = RngState.now()
-        self._callers.restore(self._own)
+        self._own_rng = RngState.now()
+        self._caller_rng.restore(self._own_rng)
         with self._lock:
             self._running = self._stopping
             self._turn.notify_all()
@@ -116,19 +116,19 @@ class Worker:
         with self._lock:
             self._turn.wait_for(lambda: self._running or self._stopping)
             self._unwinding = self._stopping
-        for route, value in self._routes.items():
-            route.set(value)
+        for variable, value in self._cell_variables.items():
+            variable.set(value)
         cuda.wait()
-        self._callers = RngState.now()
-        self._own.restore(self._callers)
+        self._caller_rng = RngState.now()
+        self._own_rng.restore(self._caller_rng)
         if self._unwinding:
             raise Stopped
 
-    def _main(self, work: Callable[[], None], surroundings: Surroundings) -> None:
+    def _main(self, work: Callable[[], None], thread_state: ThreadState) -> None:
         try:
             self._take_turn()
             with UndoStack() as undo:
-                surroundings.enter(undo)
+                thread_state.enter(undo)
                 work()
         except Stopped:
             pass
@@ -139,8 +139,8 @@ class Worker:
                 self._unwinding = True
             cuda.wait()
             # If nothing else drew numbers meanwhile, the generators end as after a plain call.
-            if self._stopping or not self._callers.same_as(self._seed):
-                self._callers.restore()
+            if self._stopping or not self._caller_rng.same_as(self._seed):
+                self._caller_rng.restore()
             with self._lock:
                 self.finished, self._running = True, False
                 self._turn.notify_all()

@@ -22,17 +22,17 @@ Gradient = torch.Tensor | None
 
 
 @dataclass(frozen=True, eq=False)
-class Taint:
-    """A non-finite gradient, and the way that it has come since it was born."""
+class NonfiniteGradient:
+    """A gradient that holds NaN or inf, linked back to the node where that first appeared."""
 
     node: Node
     shape: tuple[int, ...]
     stats: Statistics
-    position: tuple[int, ...] = ()  # of the first bad element, at birth
-    earlier: "Taint | None" = None
+    position: tuple[int, ...] = ()  # of the first bad element, only where it first appeared
+    earlier: "NonfiniteGradient | None" = None
 
-    def path(self) -> list["Taint"]:
-        """From its birth to here."""
+    def path(self) -> list["NonfiniteGradient"]:
+        """From where it first appeared to here."""
         path = [self]
         while path[-1].earlier is not None:
             path.append(path[-1].earlier)
@@ -41,11 +41,27 @@ class Taint:
 
 @dataclass
 class BackwardPass:
+    """What `run_backward` saw.
+
+    Attributes:
+        arrivals: The shape and statistics of the gradient that came into each node, in order.
+        leaves: The statistics of each leaf's gradient.
+        nonfinite: For each leaf whose gradient holds NaN or inf, the way that it came.
+        running: If there is an error, the node that raised it.
+    """
+
     arrivals: list[tuple[Node, tuple[int, ...], Statistics]] = field(default_factory=list)
     leaves: dict[torch.Tensor, Statistics | None] = field(default_factory=dict)
-    tainted: dict[torch.Tensor, Taint] = field(default_factory=dict)  # leaves again
+    nonfinite: dict[torch.Tensor, NonfiniteGradient] = field(default_factory=dict)
     error: Exception | None = None
-    running: Node = None  # if there is an error, the node that raised it
+    running: Node = None
+
+    @property
+    def tainted(self) -> dict[torch.Tensor, NonfiniteGradient]:
+        return self.nonfinite
+
+
+Taint = NonfiniteGradient
 
 
 def autograd_graph(outputs: Sequence[torch.Tensor]) -> list[Any]:
@@ -77,7 +93,7 @@ def seeds_for(output: Any, loss: Callable[[Any], torch.Tensor] | None) -> Seeds:
 
 
 def is_reentrant(seeds: Seeds) -> bool:
-    """Reentrant checkpointing runs a backward pass of its own, which writes to `.grad`."""
+    """Whether the graph has a reentrant checkpoint, whose own backward pass writes to `.grad`."""
     nodes = autograd_graph([output for output, _ in seeds])
     return any(node.name() == "CheckpointFunctionBackward" for node in nodes)
 
@@ -88,13 +104,16 @@ def is_custom(node: Node) -> bool:
 
 
 def run_backward(seeds: Seeds, parameters: Iterable[torch.Tensor] = ()) -> BackwardPass:
-    """A reversible layer runs a backward pass inside its own, which gives `parameters` a `.grad`
-    that the graph does not show. That is read and taken back."""
+    """Differentiate the seeds, and keep an error in the result.
+
+    A reversible layer runs a backward pass inside its own, which gives `parameters` a `.grad`
+    that the graph does not show. That is read and taken back.
+    """
     outputs, cotangents = zip(*seeds, strict=True)
     nodes = autograd_graph(outputs)
     leaves = [node.variable for node in nodes if hasattr(node, "variable")]
     result = BackwardPass()
-    taints: dict[Node, Taint] = {}  # by the node that it flows into
+    nonfinite: dict[Node, NonfiniteGradient] = {}  # by the node that it flows into
     has_custom = any(map(is_custom, nodes))
     exposed = [x for x in parameters if x.requires_grad and x.is_leaf] if has_custom else []
     with UndoStack() as hooks:
@@ -103,8 +122,8 @@ def run_backward(seeds: Seeds, parameters: Iterable[torch.Tensor] = ()) -> Backw
             parameter.grad = None
         for node in nodes:
             if not hasattr(node, "variable"):
-                watch = functools.partial(_watch, result, taints, node)
-                hooks.callback(node.register_hook(watch).remove)
+                after = functools.partial(_after_node, result, nonfinite, node)
+                hooks.callback(node.register_hook(after).remove)
                 note = functools.partial(_note_running, result, node)
                 hooks.callback(node.register_prehook(note).remove)
         try:
@@ -120,11 +139,11 @@ def run_backward(seeds: Seeds, parameters: Iterable[torch.Tensor] = ()) -> Backw
         for parameter in exposed:
             if (inner := parameter.grad) is not None:
                 found[parameter] = found[parameter] + inner if parameter in found else inner
-    by_leaf = {node.variable: taint for node, taint in taints.items() if hasattr(node, "variable")}
+    by_leaf = {node.variable: x for node, x in nonfinite.items() if hasattr(node, "variable")}
     for leaf, gradient in found.items():
         stats = result.leaves[leaf] = statistics(gradient)
         if stats and not stats.finite and leaf in by_leaf:
-            result.tainted[leaf] = by_leaf[leaf]
+            result.nonfinite[leaf] = by_leaf[leaf]
     return result
 
 
@@ -157,9 +176,9 @@ def _note_running(result: BackwardPass, node: Node, incoming: Sequence[Gradient]
     result.running = node
 
 
-def _watch(
+def _after_node(
     result: BackwardPass,
-    taints: dict[Node, Taint],
+    nonfinite: dict[Node, NonfiniteGradient],
     node: Node,
     outgoing: Sequence[Gradient],
     incoming: Sequence[Gradient],
@@ -168,12 +187,12 @@ def _watch(
     if arrived is not None and not arrived.is_nested and (stats := statistics(arrived)):
         result.arrivals.append((node, tuple(arrived.shape), stats))
     for gradient, (following, _) in zip(outgoing, node.next_functions, strict=False):
-        if gradient is None or following is None or following in taints:
+        if gradient is None or following is None or following in nonfinite:
             continue
         if (stats := statistics(gradient)) and not stats.finite:
             position: tuple[int, ...] = ()
-            if node not in taints and gradient.layout is torch.strided:
+            if node not in nonfinite and gradient.layout is torch.strided:
                 position = first_position(~gradient.isfinite())
-            taints[following] = Taint(
-                node, tuple(gradient.shape), stats, position, taints.get(node)
+            nonfinite[following] = NonfiniteGradient(
+                node, tuple(gradient.shape), stats, position, nonfinite.get(node)
             )

@@ -41,7 +41,7 @@ def argument_names(target: Callable[..., Any], count: int) -> list[str]:
     return [*names[:count], *(f"args[{index}]" for index in range(len(names), count))]
 
 
-class Named(NamedTuple):
+class ModuleInfo(NamedTuple):
     """What is worked out once about a module, or about a traced function."""
 
     target: Any  # held, so that its id is not used again
@@ -56,11 +56,14 @@ class Named(NamedTuple):
         return cls(function, compiled=is_compiled(function))
 
 
+Named = ModuleInfo
+
+
 class Names:
-    """The paths in use in one run."""
+    """Gives each module, parameter and buffer of one run its path."""
 
     def __init__(self, root: nn.Module | None) -> None:
-        self._modules: dict[int, Named] = {}
+        self._modules: dict[int, ModuleInfo] = {}
         self._state: dict[int, tuple[str, str, torch.Tensor]] = {}
         self._roots: set[str] = set()
         if root is not None:
@@ -68,7 +71,9 @@ class Names:
             self._roots.update(own_children(root).keys())
         self._root_size = len(self._modules)
 
-    def of(self, module: nn.Module, frames: Callable[[], Iterable[FrameType]] = tuple) -> Named:
+    def of(
+        self, module: nn.Module, frames: Callable[[], Iterable[FrameType]] = tuple
+    ) -> ModuleInfo:
         """A module outside the root is named by its variable in `frames`, else by its class."""
         if id(module) not in self._modules:
             name, owner = _variable_holding(module, frames(), self._modules) or (
@@ -91,20 +96,20 @@ class Names:
     def is_in_root(self, paths: Collection[str]) -> bool:
         """Whether any of these paths leads to the root or to a module inside it."""
         inside = itertools.islice(self._modules.values(), self._root_size)
-        return any(named.path in paths for named in inside)
+        return any(info.path in paths for info in inside)
 
-    def locate(self, tensor: torch.Tensor, running: Sequence[Named]) -> tuple[str, str]:
+    def locate(self, tensor: torch.Tensor, running: Sequence[ModuleInfo]) -> tuple[str, str]:
         """The origin and name of a tensor that no step made. An attribute counts as a buffer."""
         if entry := self._state.get(id(tensor)):
             return entry[0], entry[1]
-        for named in reversed(running):
-            if named.kind:
+        for info in reversed(running):
+            if info.kind:
                 for key, member in (
-                    *vars(named.target).items(),
-                    *own_buffers(named.target).items(),
+                    *vars(info.target).items(),
+                    *own_buffers(info.target).items(),
                 ):
                     if member is tensor:
-                        return "buffer", joined(named.path, key)
+                        return "buffer", joined(info.path, key)
         return "parameter" if isinstance(tensor, nn.Parameter) else "", ""
 
     def parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
@@ -115,7 +120,9 @@ class Names:
         """Name a module, and those inside it that have no name yet."""
         kind, builtin, fusable = _class_facts(type(module))  # type: ignore[arg-type]
         kind = vars(module).get("original_name", kind)  # the class that it was exported from
-        self._modules[id(module)] = Named(module, path, kind, builtin, fusable, is_compiled(module))
+        self._modules[id(module)] = ModuleInfo(
+            module, path, kind, builtin, fusable, is_compiled(module)
+        )
         prefix, state = path and f"{path}.", self._state
         for key, parameter in own_parameters(module).items():
             if parameter is not None:
@@ -136,7 +143,7 @@ def _class_facts(kind: type[nn.Module]) -> tuple[str, bool, bool]:
 
 
 def _variable_holding(
-    module: nn.Module, frames: Iterable[FrameType], named: Container[int]
+    module: nn.Module, frames: Iterable[FrameType], known: Container[int]
 ) -> tuple[str, nn.Module] | None:
     """The variable with the largest model that contains this module; the outermost on a tie."""
     best, best_size = None, 0
@@ -145,7 +152,7 @@ def _variable_holding(
         if not is_users(frame.f_code.co_filename):
             continue
         for name, candidate in _module_variables(frame):
-            if id(candidate) in named:
+            if id(candidate) in known:
                 continue
             if id(candidate) not in sizes:
                 members = list(candidate.modules())

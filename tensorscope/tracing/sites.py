@@ -16,7 +16,7 @@ from tensorscope.record.steps import NOWHERE, Site
 
 Invoker = Callable[[Callable[..., Any], Any, Any], Any]
 
-# Code from an ONNX file names its nodes in this global, and its helpers are filed apart.
+# Code from an ONNX file names its nodes in this global, and its operators have their own file name.
 NODE_BY_LINE, ONNX_OPERATORS = ".nodes", "<onnx operators>"
 
 _TORCH = str(Path(torch.__file__).parent) + os.sep
@@ -29,6 +29,7 @@ _INVOKE = (lambda func, args, kwargs: func(*args, **kwargs)).__code__.replace(co
 
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
+    """Whether this file is part of the user's program, be it in an installed package."""
     # `<eval_with_key>` is the code that torch.fx generates, and decorators go through contextlib.
     others = (_TORCH, _TENSORSCOPE, "<eval_with_key>", contextlib.__file__, ONNX_OPERATORS)
     return not file.startswith(others)
@@ -68,7 +69,10 @@ def users_site(frame: FrameType | None) -> Site:
 
 
 class Sites:
-    """Keys are ids, because hashing a code object reads all of it. The entries keep it alive."""
+    """Finds and caches the user's site for each calling frame.
+
+    Keys are ids, because hashing a code object reads all of it. The entries keep it alive.
+    """
 
     def __init__(self) -> None:
         self._sites: dict[tuple[int, int], Site] = {}

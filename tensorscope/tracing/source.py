@@ -39,7 +39,11 @@ def excerpt(site: Site) -> Excerpt:
 
 
 def expression(site: Site) -> ast.AST | None:
-    """The expression or statement that was running, if its source can be had."""
+    """The expression or statement that was running, if its source can be had.
+
+    It also finds the `if x:` of an ambiguous truth value and the `a, b = x.shape` of a failed
+    unpacking, for which the `executing` library has no node.
+    """
     if site.code is None:
         return None
     span = next(itertools.islice(site.code.co_positions(), site.offset // 2, None), None)

@@ -11,25 +11,28 @@ import numpy as np
 RECENT = 1000  # iterations that are all kept; as many again stand for those before
 
 
-class Row(NamedTuple):
+class _HistoryRow(NamedTuple):
     iteration: int
     cells: "array[float]"  # it ends early if columns have been added since
 
 
-class History:
-    """Older iterations fall into spans that double in length. Each span keeps the one with the
-    largest gradient, so a spike is never thinned away."""
+class MetricsHistory:
+    """Holds the rows of `watch.history`.
+
+    Older iterations fall into spans that double in length. Each span keeps the one with the
+    largest gradient, so a spike is never thinned away.
+    """
 
     def __init__(self) -> None:
         self.columns = {"loss": 0, "grad_norm": 1, "skipped": 2}
-        self._recent: deque[Row] = deque()
-        self._older: list[Row] = []
+        self._recent: deque[_HistoryRow] = deque()
+        self._older: list[_HistoryRow] = []
         self._span = 1
 
     def put(self, iteration: int, numbers: Mapping[str, float]) -> None:
         """Add a row, or add to the latest."""
         if not self._recent or self._recent[-1].iteration != iteration:
-            self._recent.append(Row(iteration, array("d")))
+            self._recent.append(_HistoryRow(iteration, array("d")))
         cells = self._recent[-1].cells
         for name in numbers:
             self.columns.setdefault(name, len(self.columns))
@@ -47,20 +50,20 @@ class History:
             line[: len(row.cells)] = row.cells
         return [row.iteration for row in rows], cells
 
-    def _age(self, row: Row) -> None:
+    def _age(self, row: _HistoryRow) -> None:
         self._merge(row)
         if len(self._older) > RECENT:
             rows, self._older, self._span = self._older, [], self._span * 2
             for older in rows:
                 self._merge(older)
 
-    def _merge(self, row: Row) -> None:
+    def _merge(self, row: _HistoryRow) -> None:
         older = self._older
         if older and older[-1].iteration // self._span == row.iteration // self._span:
-            older[-1] = max(older[-1], row, key=_alarm)
+            older[-1] = max(older[-1], row, key=_spike_size)
         else:
             older.append(row)
 
 
-def _alarm(row: Row) -> float:
+def _spike_size(row: _HistoryRow) -> float:
     return math.inf if math.isnan(row.cells[1]) else row.cells[1]

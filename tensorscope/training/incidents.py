@@ -9,24 +9,35 @@ from tensorscope.checks.numerics.wording import NONFINITE
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import listed, number_text
 from tensorscope.record.steps import Site
-from tensorscope.training.replay_log import Entry
+from tensorscope.training.replay_log import LogEntry
 
 
 @dataclass(frozen=True)
 class Incident:
+    """Something that went wrong in one iteration.
+
+    Attributes:
+        kind: "loss", "gradient", "error", "peer" (another rank's) or "expectation" (no failure).
+        suspects: The backward passes to replay, or the call that raised. None for one not kept.
+        finding: For when a replay shows no more.
+        labels: One for each suspect, if the iteration had several backward passes.
+    """
+
     iteration: int
-    kind: str  # "loss", "gradient", "error", "peer" (another rank's), or "expectation" (no failure)
-    goals: Sequence[Entry | None]  # the backward passes to suspect, or the call that raised
+    kind: str
+    suspects: Sequence[LogEntry | None]
     text: str = ""
-    finding: Finding | None = None  # for when a replay shows no more
+    finding: Finding | None = None
     error: Exception | None = None
-    labels: Sequence[str] = ()  # for each goal, if the iteration had several backward passes
+    labels: Sequence[str] = ()
 
 
 def bad_loss(loss: float, site: Site, first_bad_point: str) -> tuple[str, Finding]:
     text = f"The loss is {number_text(loss)}."
-    clue = f" The first hooked value to hold a NaN was `{first_bad_point}`." * bool(first_bad_point)
-    return text, replace(finding(NONFINITE(text + clue)), op="backward", site=site)
+    first_nan = f" The first hooked value to hold a NaN was `{first_bad_point}`." * bool(
+        first_bad_point
+    )
+    return text, replace(finding(NONFINITE(text + first_nan)), op="backward", site=site)
 
 
 def bad_gradients(names: Sequence[str], site: Site) -> tuple[str, Finding]:

@@ -22,21 +22,21 @@ from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import Op
 from tensorscope.tracing.sites import users_site
 from tensorscope.tracing.tracer import Tracer
-from tensorscope.training.replay_log import Entry, Inner, Output, outputs_of
+from tensorscope.training.replay_log import EntryOutput, InnerTensor, LogEntry, outputs_of
 
 
 class LogReplay(Observer):
     """Repeats all that led to one entry, and hands each call the tensors of the earlier ones."""
 
-    def __init__(self, goal: Entry) -> None:
-        self._snapshots = {entry: _snapshot_of(entry) for entry in goal.ancestry()}
+    def __init__(self, last: LogEntry) -> None:
+        self._snapshots = {entry: _snapshot_of(entry) for entry in last.ancestry()}
         self._wanted = {slot.source for x in self._snapshots.values() for slot in x.slots}
         self._made: dict[object, torch.Tensor] = {}
-        self._entry, self._first_node, self._here = goal, 0, NOWHERE
+        self._entry, self._first_node, self._here = last, 0, NOWHERE
         self._arguments: Arguments = ((), {})  # of the op that is running
 
     def run(self, run: IsolatedRun) -> Seeds:
-        """If the goal is a backward pass, return what it was given. That pass is not run."""
+        """Make the calls. If the last is a backward pass, only return what it was given."""
         tracer = run.tracer
         tracer.paused, self._here = True, users_site(sys._getframe())
         for snapshot in self._snapshots.values():
@@ -45,12 +45,12 @@ class LogReplay(Observer):
         inline_reentrant_checkpoints(run.isolation.undo)
         for entry, snapshot in self._snapshots.items():
             self._entry = entry
-            self._stand_in_for_untraced(entry, tracer)
+            self._replace_untraced(entry, tracer)
             if snapshot.target is torch.autograd.backward:
                 return list(run.isolation.restore(snapshot, self._made)[0])
             result = run.call(snapshot, self._made)
             for position, tensor in enumerate(outputs_of(snapshot, self._arguments, result)):
-                self._keep(Output(entry, position), tensor)
+                self._keep(EntryOutput(entry, position), tensor)
         return []
 
     def before_outermost(self, *event: Any) -> None:
@@ -67,14 +67,16 @@ class LogReplay(Observer):
             for tensor in main_tensors(result):
                 if (node := tensor.grad_fn) is not None:
                     offset = autograd_number(node) - self._first_node
-                    self._keep(Inner(self._entry, offset, node.name(), tensor.output_nr), tensor)
+                    self._keep(
+                        InnerTensor(self._entry, offset, node.name(), tensor.output_nr), tensor
+                    )
         return result
 
-    def _keep(self, source: Output | Inner, tensor: torch.Tensor) -> None:
+    def _keep(self, source: EntryOutput | InnerTensor, tensor: torch.Tensor) -> None:
         if source in self._wanted:
             self._made[source] = tensor
 
-    def _stand_in_for_untraced(self, entry: Entry, tracer: Tracer) -> None:
+    def _replace_untraced(self, entry: LogEntry, tracer: Tracer) -> None:
         for slot, node in entry.untraced.items():
             if slot.source not in self._made and slot.saved is not None:
                 tracer.note(
@@ -82,11 +84,11 @@ class LogReplay(Observer):
                     "as an input, and gradients stop there."
                 )
                 with grad_mode(True):
-                    stand_in = slot.saved.restored().detach().requires_grad_().clone()
-                self._made[slot.source] = stand_in
+                    replacement = slot.saved.restored().detach().requires_grad_().clone()
+                self._made[slot.source] = replacement
 
 
-def _snapshot_of(entry: Entry) -> CallSnapshot:
+def _snapshot_of(entry: LogEntry) -> CallSnapshot:
     if entry.snapshot is None:
         raise ReplayError("Its inputs were not kept.")
     return entry.snapshot

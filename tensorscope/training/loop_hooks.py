@@ -13,7 +13,7 @@ import torch
 from tensorscope.checks.expectations import Expectation, Inspector
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.hooks.edits import Edits
-from tensorscope.hooks.kept import Budget, KeptTensors, Key, point_name
+from tensorscope.hooks.kept import Budget, KeptTensors, TensorKey, point_name
 from tensorscope.hooks.runner import Hook, HookRunner
 from tensorscope.record.notation import nonfinite_text, number_text
 from tensorscope.record.steps import Statistics
@@ -23,12 +23,14 @@ from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.statistics import PendingStatistics, summarise
 from tensorscope.tracing.tracer import Tracer
-from tensorscope.training.measurements import Transfer
+from tensorscope.training.measurements import HostTransfer
 
 _MAX_CALLS = 1024  # of one point in one iteration; the statistics cover the latest
 
 
 class LoopHooks(HookRunner):
+    """Runs hooks and expectations during a watch, and collects each iteration's statistics."""
+
     def __init__(self, hooks: list[Hook]) -> None:
         nothing = Budget(0)
         super().__init__(hooks, KeptTensors(nothing), Edits(nothing), self._expect, has_body=False)
@@ -37,8 +39,8 @@ class LoopHooks(HookRunner):
         self._summaries: dict[str, deque[PendingStatistics]] = {}
         self._expected: dict[tuple[Expectation, str], deque[PendingStatistics]] = {}
         self._broken: dict[tuple[Expectation, str], str] = {}
-        self._inspector = Inspector(NonfiniteTracker())  # it reports each breach once
-        self._last: tuple[Key, weakref.ref[torch.Tensor]] | None = None
+        self._inspector = Inspector(NonfiniteTracker())  # it reports each broken one once
+        self._last: tuple[TensorKey, weakref.ref[torch.Tensor]] | None = None
 
     @property
     def wanted(self) -> bool:
@@ -63,7 +65,7 @@ class LoopHooks(HookRunner):
             yield from (part for summary in summaries for part in summary.parts)
 
     def take(
-        self, transfer: Transfer
+        self, transfer: HostTransfer
     ) -> tuple[dict[str, Statistics], dict[tuple[Expectation, str], str]]:
         """Since the last time: the statistics by point, and how each expectation was broken."""
         found = {name: transfer.statistics(x) for name, x in self._summaries.items()}
@@ -79,7 +81,9 @@ class LoopHooks(HookRunner):
         self._edits.made.clear()
         self._last = None
 
-    def _fire(self, hook: Hook, key: Key, tensor: torch.Tensor, kind: str) -> torch.Tensor | None:
+    def _fire(
+        self, hook: Hook, key: TensorKey, tensor: torch.Tensor, kind: str
+    ) -> torch.Tensor | None:
         # Two hooks on one point make one measurement.
         is_new = self._last is None or self._last[0] != key or self._last[1]() is not tensor
         if is_new and (self._measuring or key.on == "grad"):
@@ -93,7 +97,7 @@ class LoopHooks(HookRunner):
         return new
 
     def _expect(self, tracer: Tracer, expected: Expectation, name: str, x: torch.Tensor) -> None:
-        """Shapes and dtypes are judged now. Values wait, so that the device need not."""
+        """Shapes and dtypes are checked now. Values wait, so that the device need not."""
         if expected.finite or expected.range is not None:
             _measure(self._expected, (expected, name), x)
         if (expected, name) not in self._broken:

@@ -20,20 +20,20 @@ from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.observer import Arguments
 from tensorscope.tracing.ops import Op, identify
 
-Run = Callable[..., Any]
+AnyCallable = Callable[..., Any]
 
 # `zero_grad` and logging use these on every parameter, and no loss can come of them.
-_OFF_THE_GRAPH = {vars(torch.Tensor.__base__)[name].__get__ for name in ("grad", "data")}
+_IGNORED_GETTERS = {vars(torch.Tensor.__base__)[name].__get__ for name in ("grad", "data")}
 
 
-class Listener(Protocol):
-    """Nothing that it does is seen as part of the loop."""
+class LoopListener(Protocol):
+    """Receives a loop's events. Nothing that it does is seen as part of the loop."""
 
     def call(
-        self, module: torch.nn.Module, arguments: Arguments, original: Run, frame: FrameType
+        self, module: torch.nn.Module, arguments: Arguments, original: AnyCallable, frame: FrameType
     ) -> Any: ...
 
-    def op(self, op: Op, func: Run, arguments: Arguments, frame: FrameType) -> Any: ...
+    def op(self, op: Op, func: AnyCallable, arguments: Arguments, frame: FrameType) -> Any: ...
 
     def tap(self, name: str, tensor: Any) -> Any: ...
 
@@ -43,10 +43,10 @@ class Listener(Protocol):
         """The optimizer is about to use the gradients, or the scaler has kept it from them."""
 
 
-class Loop(TorchFunctionMode):
-    """Tells a listener what its thread does, from `start` until the stack closes."""
+class LoopMode(TorchFunctionMode):
+    """Reports its thread's calls and steps to a listener, from `start` until the stack closes."""
 
-    def __init__(self, listener: Listener) -> None:
+    def __init__(self, listener: LoopListener) -> None:
         self._listener = listener
         self._height = 0  # its place on the stack, beneath the modes that the loop enters later
         self._stepping: Optimizer | None = None  # a subclass's `step` may call its parent's
@@ -60,7 +60,7 @@ class Loop(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if watching_loop() is not self or func in _OFF_THE_GRAPH or (op := identify(func)).query:
+        if watching_loop() is not self or func in _IGNORED_GETTERS or (op := identify(func)).query:
             return func(*args, **kwargs)
         try:
             running.loop = None
@@ -68,7 +68,7 @@ class Loop(TorchFunctionMode):
         finally:
             running.loop = self
 
-    def call(self, module: torch.nn.Module, arguments: Arguments, original: Run) -> Any:
+    def call(self, module: torch.nn.Module, arguments: Arguments, original: AnyCallable) -> Any:
         try:
             self._leave()
             return self._listener.call(module, arguments, original, sys._getframe(2))
@@ -82,12 +82,12 @@ class Loop(TorchFunctionMode):
         finally:
             self._return()
 
-    def scale(self, scaler: GradScaler, original: Run, outputs: Any) -> Any:
+    def scale(self, scaler: GradScaler, original: AnyCallable, outputs: Any) -> Any:
         result = original(scaler, outputs)
         self._listener.scaled(outputs, result)
         return result
 
-    def scaler_step(self, scaler: GradScaler, optimizer: Optimizer, step: Run) -> Any:
+    def scaler_step(self, scaler: GradScaler, optimizer: Optimizer, step: AnyCallable) -> Any:
         try:
             self._scaler = scaler
             self._hide()

@@ -1,4 +1,4 @@
-"""Numbers that stay on their device until an iteration ends, and then come over together."""
+"""Numbers that stay on their device until an iteration ends, and are then fetched together."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from tensorscope.tracing.statistics import PendingStatistics, combine, statistic
 Reading = float | torch.Tensor
 
 
-class Transfer:
+class HostTransfer:
     """Brings tensors to the host with one wait for each device."""
 
     def __init__(self, readings: Iterable[object]) -> None:
@@ -37,7 +37,7 @@ class Transfer:
         return combine(*summaries, read=lambda part: self._numbers[id(part)])
 
 
-def own_part(tensor: torch.Tensor) -> torch.Tensor:
+def local_values(tensor: torch.Tensor) -> torch.Tensor:
     """This process's elements, dense and real."""
     part = local_part(tensor).detach()
     if part.layout is not torch.strided:
@@ -46,11 +46,11 @@ def own_part(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def loss_of(seeds: Iterable[tuple[torch.Tensor, torch.Tensor | None]]) -> torch.Tensor:
-    """One number for what a backward pass was given. Masked places have no say."""
+    """One number for what a backward pass was given. Masked elements are left out."""
     means = []
     for tensor, cotangent in seeds:
-        part = own_part(tensor)
-        if cotangent is not None and (weights := own_part(cotangent)).shape == part.shape:
+        part = local_values(tensor)
+        if cotangent is not None and (weights := local_values(cotangent)).shape == part.shape:
             part = part.where(weights.to(part.device) != 0, 0)
         means.append(part.mean(dtype=torch.promote_types(part.dtype, torch.float32)))
     return sum((mean.to(means[0].device) for mean in means[1:]), means[0])
@@ -64,7 +64,7 @@ def gradient_norms(parameters: Iterable[torch.Tensor]) -> dict[torch.Tensor, Rea
         if (gradient := parameter.grad) is None or gradient.is_meta:
             continue
         if type(gradient) is not torch.Tensor or not _is_plain(gradient):
-            gradient = own_part(gradient)
+            gradient = local_values(gradient)
         if gradient.is_cpu and gradient.itemsize >= 4 and gradient.is_contiguous():
             flat = gradient.view(-1)
             found[parameter] = math.sqrt(flat.dot(flat))  # several times faster than `norm`
@@ -78,7 +78,7 @@ def gradient_norms(parameters: Iterable[torch.Tensor]) -> dict[torch.Tensor, Rea
 
 def exact_norm(gradient: torch.Tensor) -> float:
     """Not finite only if an element is not. It waits for the device."""
-    part = own_part(gradient)
+    part = local_values(gradient)
     stats = statistics(part)
     if stats is not None and not stats.finite:
         return math.nan if stats.nan else math.inf

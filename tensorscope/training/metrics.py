@@ -1,4 +1,4 @@
-"""Keeps each iteration's numbers, and judges them when the optimizer is about to step."""
+"""Keeps each iteration's numbers, and checks them when the optimizer is about to step."""
 
 import math
 import weakref
@@ -10,48 +10,56 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from tensorscope.record.steps import NOWHERE, Site, Statistics
-from tensorscope.training.history import History
+from tensorscope.training.history import MetricsHistory
 from tensorscope.training.incidents import Incident, bad_gradients, bad_loss
 from tensorscope.training.loop_hooks import LoopHooks
-from tensorscope.training.measurements import Transfer, exact_norm, gradient_norms, total
+from tensorscope.training.measurements import HostTransfer, exact_norm, gradient_norms, total
 from tensorscope.training.module_registry import ModuleRegistry, layer_of
-from tensorscope.training.replay_log import Entry, held_by
+from tensorscope.training.replay_log import LogEntry, bytes_held
 
 MAX_HELD = 1 << 30  # bytes of batches in one iteration; past it the earliest cannot be replayed
-MAX_PASSES = 1024  # with no step after them; then they are judged as they are
+MAX_PASSES = 1024  # with no step after them; then they are checked as they are
 # A GradScaler cures an overflow by skipping and scaling down. These show that it cannot.
-PATIENCE = 3  # iterations in a row with a non-finite loss
-LEAST_SCALE = 2.0**-10
+MAX_BAD_LOSSES = 3  # iterations in a row with a non-finite loss
+MIN_SCALE = 2.0**-10
 
 
 @dataclass
-class Pass:
+class _BackwardCall:
     """One call of `backward`."""
 
     loss: torch.Tensor
-    entry: Entry | None
+    entry: LogEntry | None
     site: Site
     size: int
     is_scaled: bool
 
 
-class Metrics:
+class LoopMetrics:
+    """Measures each iteration's loss and gradients, and makes an `Incident` of a bad one.
+
+    Attributes:
+        iteration: The one that is running.
+        steps: How many iterations have ended in an optimizer's step.
+        skipped: How many of those a GradScaler skipped.
+    """
+
     def __init__(self, modules: ModuleRegistry, hooks: LoopHooks) -> None:
-        self.history = History()
-        self.iteration = 0  # the one that is running
+        self.history = MetricsHistory()
+        self.iteration = 0
         self.steps = self.skipped = 0
         self._modules, self._hooks = modules, hooks
-        self._passes: list[Pass] = []
+        self._passes: list[_BackwardCall] = []
         self._reached: dict[torch.Tensor, None] = {}  # the parameters of the modules behind them
         self._bad_losses = 0  # in a row
-        self._breaches: set[object] = set()
+        self._broken_expectations: set[object] = set()
         # Of the iteration that ended last, since other optimizers may yet step in it. Tensors are
         # known by id, so that a model which the loop has dropped is not held.
         self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._norms: dict[int, float] = {}
         self._applied: dict[int, float] = {}
         self._was_skipped = False
-        self._acquainted: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._known_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._layers: dict[str, list[int]] = {}
         self._grouped: set[int | str] = set()  # the parameters and points that `_layers` covers
 
@@ -60,20 +68,23 @@ class Metrics:
         return len(self._passes) >= MAX_PASSES
 
     def backward(
-        self, loss: torch.Tensor, entry: Entry | None, site: Site, is_scaled: bool
+        self, loss: torch.Tensor, entry: LogEntry | None, site: Site, is_scaled: bool
     ) -> None:
         ancestry = entry.ancestry() if entry else []
         for snapshot in filter(None, (x.snapshot for x in ancestry)):
             self._reached |= dict.fromkeys(x for x in snapshot.parameters if x.is_leaf)
-        self._passes.append(Pass(loss, entry, site, held_by(ancestry), is_scaled))
+        self._passes.append(_BackwardCall(loss, entry, site, bytes_held(ancestry), is_scaled))
         excess = sum(x.size for x in self._passes) - MAX_HELD
         for earlier in self._passes[:-1] if excess > 0 else ():
             if excess > 0:
                 excess, earlier.entry, earlier.size = excess - earlier.size, None, 0
 
     def step(self, optimizer: Optimizer, scaler: GradScaler | None, again: bool) -> list[Incident]:
-        """`again` is for a further evaluation of one step's closure, which is judged but gets no
-        row. A second optimizer after the same backward pass shares the first one's row."""
+        """Check the gradients that an optimizer is about to use, and write the iteration's row.
+
+        `again` is for a further evaluation of one step's closure, which is checked but gets no
+        row. A second optimizer after the same backward pass shares the first one's row.
+        """
         own = [x for group in optimizer.param_groups for x in group["params"]]
         continues = bool(self._optimizers) and optimizer not in self._optimizers
         continues = continues and not self._passes
@@ -84,13 +95,13 @@ class Metrics:
         if not continues:
             self._norms = {}
         self._optimizers.add(optimizer)
-        if optimizer not in self._acquainted:  # its parameters may have the ids of dead ones
-            self._acquainted.add(optimizer)
+        if optimizer not in self._known_optimizers:  # its parameters may have the ids of dead ones
+            self._known_optimizers.add(optimizer)
             self._grouped = {x for x in self._grouped if isinstance(x, str)}
-        # Another optimizer's gradients are judged now, while the weights allow a replay. Under a
+        # Another optimizer's gradients are checked now, while the weights allow a replay. Under a
         # scaler they would still be scaled.
-        judged = dict.fromkeys(own) | ({} if scaler else self._reached)
-        unread = [x for x in judged if id(x) not in self._norms]
+        checked = dict.fromkeys(own) | ({} if scaler else self._reached)
+        unread = [x for x in checked if id(x) not in self._norms]
         # A fused optimizer is handed the scale, and divides by it itself.
         scale = getattr(optimizer, "grad_scale", None) if scaler else None
         losses, points, incidents = self._read(unread, scale)
@@ -103,13 +114,13 @@ class Metrics:
             self._write(losses, points, skipped=bool(scaler and bad))
         if losses:
             self._bad_losses = 0 if all(map(math.isfinite, losses)) else self._bad_losses + 1
-        if scaler is None or self._is_hopeless(scaler, bool(bad)):
+        if scaler is None or self._skipping_has_failed(scaler, bool(bad)):
             incidents += self._failure(self.iteration - 1, losses, bad, points, scaler is not None)
         self.close()
         return incidents
 
-    def rest(self) -> list[Incident]:
-        """Judge the losses that no step has followed."""
+    def check_remaining(self) -> list[Incident]:
+        """Check the losses that no step has followed."""
         self.iteration += bool(self._passes)
         losses, points, incidents = self._read([], None)
         if losses:
@@ -127,22 +138,22 @@ class Metrics:
         self, parameters: Iterable[torch.Tensor], scale: torch.Tensor | None
     ) -> tuple[list[float], dict[str, Statistics], list[Incident]]:
         norms, losses = gradient_norms(parameters), [x.loss for x in self._passes]
-        transfer = Transfer([*norms.values(), *losses, scale, *self._hooks.readings()])
+        transfer = HostTransfer([*norms.values(), *losses, scale, *self._hooks.readings()])
         divisor = 1.0 if scale is None else transfer.number(scale)
         for parameter, reading in norms.items():
             self._norms[id(parameter)] = transfer.number(reading) / divisor if divisor else math.nan
         points, broken = self._hooks.take(transfer)
-        goals, labels = self._suspects(range(len(losses)))
+        suspects, labels = self._suspects(range(len(losses)))
         incidents = [
-            Incident(max(self.iteration - 1, 0), "expectation", goals, text, labels=labels)
+            Incident(max(self.iteration - 1, 0), "expectation", suspects, text, labels=labels)
             for key, text in broken.items()
-            if key not in self._breaches
+            if key not in self._broken_expectations
         ]
-        self._breaches.update(broken)
+        self._broken_expectations.update(broken)
         return list(map(transfer.number, losses)), points, incidents
 
-    def _is_hopeless(self, scaler: GradScaler, skipped: bool) -> bool:
-        return skipped and (self._bad_losses >= PATIENCE or scaler.get_scale() < LEAST_SCALE)
+    def _skipping_has_failed(self, scaler: GradScaler, skipped: bool) -> bool:
+        return skipped and (self._bad_losses >= MAX_BAD_LOSSES or scaler.get_scale() < MIN_SCALE)
 
     def _failure(
         self,
@@ -156,18 +167,18 @@ class Metrics:
         if first is not None:
             point = next((name for name, stats in points.items() if stats.nan), "")
             text, found = bad_loss(losses[first], self._passes[first].site, point)
-            kind, (goals, labels) = "loss", self._suspects([first])
+            kind, (suspects, labels) = "loss", self._suspects([first])
         elif bad:
             names = {id(x): name for name, x in self._modules.names.parameters()}
             known = [names.get(id(x), f"a tensor of shape {tuple(x.shape)}") for x in bad]
             text, found = bad_gradients(known, self._passes[-1].site if self._passes else NOWHERE)
-            kind, (goals, labels) = "gradient", self._suspects(range(len(losses)))
+            kind, (suspects, labels) = "gradient", self._suspects(range(len(losses)))
         else:
             return []
         text += " Skipping steps and lowering the scale has not cured it." * scaled
-        return [Incident(iteration, kind, goals, text, found, labels=labels)]
+        return [Incident(iteration, kind, suspects, text, found, labels=labels)]
 
-    def _suspects(self, numbers: Sequence[int]) -> tuple[list[Entry | None], list[str]]:
+    def _suspects(self, numbers: Sequence[int]) -> tuple[list[LogEntry | None], list[str]]:
         count = len(self._passes)
         labels = [f"backward pass {n + 1} of {count}" for n in numbers] if count > 1 else []
         return [self._passes[n].entry for n in numbers], labels

@@ -14,12 +14,15 @@ _CALLS_PER_NAMING = 256  # `Names` holds every module that it meets, such as a f
 
 
 class ModuleRegistry:
-    """It holds no module but the root for longer than an iteration."""
+    """Names the modules that a loop calls, and tells whether the root was among them.
+
+    It holds no module but the root for longer than an iteration.
+    """
 
     def __init__(self, root: nn.Module | None) -> None:
         self._root = root
-        self._inside = set(map(id, root.modules())) if root is not None else set()
-        self._outsiders: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
+        self._inside_root = set(map(id, root.modules())) if root is not None else set()
+        self._outside_root: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         self._names: Names | None = None
         self.calls = 0
         self.root_ran = self.compiled_ran = False
@@ -30,33 +33,35 @@ class ModuleRegistry:
             self._names = self.extended(Names(self._root))
         return self._names
 
-    def meet(self, module: nn.Module, frame: FrameType) -> None:
+    def register(self, module: nn.Module, frame: FrameType) -> None:
         """Name an outermost module by its variable, while the frames that have it are alive."""
         self.calls += 1
         if self.calls % _CALLS_PER_NAMING == 0:
-            self.let_go()
+            self.release_names()
         self.compiled_ran |= is_compiled(module)
-        if id(module) in self._inside:
+        if id(module) in self._inside_root:
             self.root_ran = True
             return
-        known = self._outsiders.get(id(module))
+        known = self._outside_root.get(id(module))
         if (known is None or known[0]() is not module) and any(True for _ in module.parameters()):
             frames = [outer for outer, _ in traceback.walk_stack(frame)][::-1]
             path = self.names.of(module, lambda: frames).path
-            self._outsiders = {key: x for key, x in self._outsiders.items() if x[0]() is not None}
-            self._outsiders[id(module)] = weakref.ref(module), path
-        # A wrapper, such as `torch.compile` makes, runs the root out of sight.
+            self._outside_root = {
+                key: x for key, x in self._outside_root.items() if x[0]() is not None
+            }
+            self._outside_root[id(module)] = weakref.ref(module), path
+        # A wrapper, such as `torch.compile` makes, runs the root outside the traced calls.
         if known is None and self._root is not None:
             self.root_ran |= any(inner is self._root for inner in module.modules())
 
     def extended(self, names: Names) -> Names:
-        """Give `names`, which knows only the root, the other modules that have been met."""
-        for held, path in self._outsiders.values():
+        """Give `names`, which knows only the root, the other modules that have been registered."""
+        for held, path in self._outside_root.values():
             if (module := held()) is not None and not names.knows(module):
                 names.add(module, path)
         return names
 
-    def let_go(self) -> None:
+    def release_names(self) -> None:
         self._names = None
 
 

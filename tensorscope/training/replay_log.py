@@ -1,6 +1,6 @@
 """A loop's snapshots, indexed by autograd node: the module calls and ops that led to a loss.
 
-An entry hangs on the autograd nodes of its outputs. So it lives as long as their graph, a call that
+An entry is stored on its outputs' autograd nodes. So it lives as long as their graph, a call that
 is never differentiated costs nothing once its result is gone, and no activation is held.
 """
 
@@ -33,12 +33,12 @@ _STEPS_KEPT = 4  # a GAN differentiates its generator's output after the discrim
 
 
 @dataclass(eq=False)
-class Entry:
+class LogEntry:
     """One call of a module, or one op between the calls.
 
     Attributes:
         step: How many times an optimizer had stepped.
-        snapshot: None once it has lapsed.
+        snapshot: None once it has been released.
         nodes: The numbers of the autograd nodes that it made.
         needs: The entries whose outputs it takes.
         untraced: For each argument that no entry has as an output, the node that made it.
@@ -50,11 +50,11 @@ class Entry:
     site: Site
     snapshot: CallSnapshot | None = None
     nodes: range = range(0)
-    needs: list["Entry"] = field(default_factory=list)
+    needs: list["LogEntry"] = field(default_factory=list)
     untraced: dict[Slot, str] = field(default_factory=dict)
     size: int = 0
 
-    def ancestry(self) -> list["Entry"]:
+    def ancestry(self) -> list["LogEntry"]:
         """All that it needs and then itself, in the order in which they ran."""
         found, pending = {self}, [self]
         while pending:
@@ -64,31 +64,35 @@ class Entry:
         return sorted(found, key=lambda entry: entry.number)
 
 
-class Output(NamedTuple):
-    entry: Entry
+class EntryOutput(NamedTuple):
+    """A tensor that an entry returned or wrote to."""
+
+    entry: LogEntry
     position: int  # among `outputs_of`
 
 
-class Inner(NamedTuple):
+class InnerTensor(NamedTuple):
     """A tensor that left a call by another way, as an auxiliary loss in an attribute does."""
 
-    entry: Entry
+    entry: LogEntry
     offset: int  # of its autograd node, from the call's first
     node: str
     position: int  # among that node's outputs
 
 
 class ReplayLog:
+    """Makes an entry for each call of a loop, and releases those that are too old to replay."""
+
     def __init__(self) -> None:
-        self._entries: weakref.WeakSet[Entry] = weakref.WeakSet()
-        self._calls: weakref.WeakSet[Entry] = weakref.WeakSet()
+        self._entries: weakref.WeakSet[LogEntry] = weakref.WeakSet()
+        self._calls: weakref.WeakSet[LogEntry] = weakref.WeakSet()
         self._count = self._steps = 0
         self._rng: RngState | None = None
 
-    def begin(self, target: Callable[..., Any], arguments: Arguments, site: Site) -> Entry:
+    def begin(self, target: Callable[..., Any], arguments: Arguments, site: Site) -> LogEntry:
         """Before the call. If it cannot be noted, that costs the replay and never the loop."""
         self._count += 1
-        entry = Entry(self._count, self._steps, site)
+        entry = LogEntry(self._count, self._steps, site)
         store, is_module = _EntryStore(entry, self._calls), isinstance(target, nn.Module)
         rng = None
         if is_module or draws_random_numbers(identify(target).name):
@@ -102,7 +106,7 @@ class ReplayLog:
         self._entries.add(entry)
         return entry
 
-    def end(self, entry: Entry, arguments: Arguments, result: Any) -> None:
+    def end(self, entry: LogEntry, arguments: Arguments, result: Any) -> None:
         """After the call, also if it has failed. The weights count as it has left them."""
         entry.nodes = range(entry.nodes.start, next_autograd_number())
         if (snapshot := entry.snapshot) is None:
@@ -116,19 +120,19 @@ class ReplayLog:
             for position, tensor in enumerate(outputs_of(snapshot, arguments, result)):
                 if (node := tensor.grad_fn) is not None:
                     made = _tags(node).setdefault(_KEY, {})
-                    made.setdefault(tensor.output_nr, Output(entry, position))
+                    made.setdefault(tensor.output_nr, EntryOutput(entry, position))
 
-    def latest(self) -> Entry | None:
+    def latest(self) -> LogEntry | None:
         """The last entry since a step whose result is still in use."""
         current = (entry for entry in self._entries if entry.step == self._steps)
         return max(current, key=lambda entry: entry.number, default=None)
 
     def stepped(self) -> None:
         self._steps += 1
-        self.lapse(x for x in self._entries if x.step < self._steps - _STEPS_KEPT)
+        self.release(x for x in self._entries if x.step < self._steps - _STEPS_KEPT)
 
-    def lapse(self, entries: Iterable[Entry] | None = None) -> None:
-        """Let go of what these hold, or all. The user may keep a graph alive for ever."""
+    def release(self, entries: Iterable[LogEntry] | None = None) -> None:
+        """Free what these hold, or all. The user may keep a graph alive for ever."""
         for entry in list(self._entries if entries is None else entries):
             entry.snapshot, entry.needs, entry.untraced, entry.size = None, [], {}, 0
             self._entries.discard(entry)
@@ -139,7 +143,7 @@ class _EntryStore(TensorStore):
     """Holds the tensors of one entry. What is being trained is not copied: a gradient has to reach
     the tensor itself."""
 
-    def __init__(self, entry: Entry, calls: Iterable[Entry]) -> None:
+    def __init__(self, entry: LogEntry, calls: Iterable[LogEntry]) -> None:
         super().__init__()
         self._entry, self._calls = entry, calls
 
@@ -147,13 +151,13 @@ class _EntryStore(TensorStore):
         entry = self._entry
         if (node := tensor.grad_fn) is None:
             return Slot(None, self._held(tensor, _LARGEST_COPY, is_input=True))
-        output: Output | None = _tags(node).get(_KEY, {}).get(tensor.output_nr)
+        output: EntryOutput | None = _tags(node).get(_KEY, {}).get(tensor.output_nr)
         if output is not None and output.entry.snapshot is not None:
             entry.needs.append(output.entry)
             return Slot(output, None)
         number, source = autograd_number(node), object()
         if call := next((x for x in self._calls if number in x.nodes), None):
-            source = Inner(call, number - call.nodes.start, node.name(), tensor.output_nr)
+            source = InnerTensor(call, number - call.nodes.start, node.name(), tensor.output_nr)
         entry.needs += [call] if call else _entries_behind(node)
         slot = Slot(source, self._held(tensor.detach(), _LARGEST_COPY, is_input=True))
         entry.untraced[slot] = node.name()
@@ -188,16 +192,16 @@ def is_differentiated(arguments: Arguments, parameters: Iterable[torch.Tensor] =
     )
 
 
-def held_by(entries: Sequence[Entry]) -> int:
+def bytes_held(entries: Sequence[LogEntry]) -> int:
     return sum(entry.size for entry in entries)
 
 
-def _tags(node: Any) -> dict[str, dict[int, Output]]:
-    tags: dict[str, dict[int, Output]] = node.metadata  # which torch's stub calls a method
+def _tags(node: Any) -> dict[str, dict[int, EntryOutput]]:
+    tags: dict[str, dict[int, EntryOutput]] = node.metadata  # which torch's stub calls a method
     return tags
 
 
-def _entries_behind(node: Any) -> Iterator[Entry]:
+def _entries_behind(node: Any) -> Iterator[LogEntry]:
     """The nearest entries on the far side of nodes that were made outside the traced calls."""
     seen, pending = {node}, [node]
     while pending:

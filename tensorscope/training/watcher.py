@@ -19,18 +19,21 @@ from tensorscope.tracing.observer import Arguments
 from tensorscope.tracing.ops import Op
 from tensorscope.tracing.sites import Sites
 from tensorscope.training.distributed.job import Job
-from tensorscope.training.distributed.rank_monitor import Outline
+from tensorscope.training.distributed.rank_monitor import RankMonitor
 from tensorscope.training.incidents import Incident
 from tensorscope.training.loop_hooks import LoopHooks
-from tensorscope.training.loop_mode import Run
-from tensorscope.training.measurements import loss_of, own_part
-from tensorscope.training.metrics import Metrics
+from tensorscope.training.loop_mode import AnyCallable
+from tensorscope.training.measurements import local_values, loss_of
+from tensorscope.training.metrics import LoopMetrics
 from tensorscope.training.module_registry import ModuleRegistry
-from tensorscope.training.replay_log import Entry, ReplayLog, is_differentiated
+from tensorscope.training.replay_log import LogEntry, ReplayLog, is_differentiated
 
 
 class Watcher:
-    """The `Listener` of a loop. `root` is None if the model is not known in advance."""
+    """Logs, measures and checks what a loop does, and reports each incident.
+
+    It is the loop's `LoopListener`. `root` is None if the model is not known in advance.
+    """
 
     def __init__(
         self,
@@ -40,30 +43,36 @@ class Watcher:
         report: Callable[[Incident], None],
     ) -> None:
         self.job = job
-        self.modules, self.hooks, self.outline = ModuleRegistry(root), LoopHooks(hooks), Outline()
-        self.metrics = Metrics(self.modules, self.hooks)
+        self.modules, self.hooks, self.monitor = (
+            ModuleRegistry(root),
+            LoopHooks(hooks),
+            RankMonitor(),
+        )
+        self.metrics = LoopMetrics(self.modules, self.hooks)
         self.is_logging = True  # until there is nothing more to explain
         self._report = report
         self._log, self._sites = ReplayLog(), Sites()
-        self._running: FrameNotes[Entry] = FrameNotes()  # for `crash` to find
+        self._running: FrameNotes[LogEntry] = FrameNotes()  # for `crash` to find
         self._scaled: tuple[Any, Any] = (None, None)  # a loss, and what a GradScaler made of it
 
-    def call(self, module: nn.Module, arguments: Arguments, original: Run, frame: FrameType) -> Any:
-        self.modules.meet(module, frame)
+    def call(
+        self, module: nn.Module, arguments: Arguments, original: AnyCallable, frame: FrameType
+    ) -> Any:
+        self.modules.register(module, frame)
         trains = is_differentiated(arguments, module.parameters())
-        observers = [self.outline] if self._is_outlining() else []
+        observers = [self.monitor] if self._is_monitoring() else []
 
         def run() -> Any:
             if not (observers or self.hooks.wanted):
                 return original(module, *arguments[0], **arguments[1])
-            self.outline.site = self._sites.users(frame)
+            self.monitor.site = self._sites.users(frame)
             with UndoStack() as undo:
                 tracer = self.hooks.start_tracer(undo, self.modules.names, observers)
                 return tracer.run_call(module, *arguments, original)
 
-        return self._noted(module, arguments, frame, trains, run)
+        return self._logged(module, arguments, frame, trains, run)
 
-    def op(self, op: Op, func: Run, arguments: Arguments, frame: FrameType) -> Any:
+    def op(self, op: Op, func: AnyCallable, arguments: Arguments, frame: FrameType) -> Any:
         _, invoke = self._sites.locate(frame)
         trains = is_differentiated(arguments)
         if op.name == "backward" and (seeds := self._seeds(func, arguments)):
@@ -77,7 +86,7 @@ class Watcher:
                 tracer.paused = True
                 return tracer.run_op(op, func, arguments, frame)
 
-        return self._noted(func, arguments, frame, trains, run)
+        return self._logged(func, arguments, frame, trains, run)
 
     def tap(self, name: str, tensor: Any) -> Any:
         with UndoStack() as undo:
@@ -87,20 +96,23 @@ class Watcher:
         self._scaled = loss, result
 
     def step(self, optimizer: Optimizer, scaler: GradScaler | None, again: bool = False) -> None:
-        self._settle(lambda: self.metrics.step(optimizer, scaler, again))
+        self._end_iteration(lambda: self.metrics.step(optimizer, scaler, again))
         if self.job.last_iteration is not None:  # it has failed, and goes on only for the others
             with no_torch_function():
                 for group in optimizer.param_groups:
                     for gradient in (x.grad for x in group["params"] if x.grad is not None):
-                        own_part(gradient).nan_to_num_(0, 0, 0)
+                        local_values(gradient).nan_to_num_(0, 0, 0)
 
     def finish(self) -> None:
-        """Judge what has happened since the last step."""
-        self._settle(self.metrics.rest)
+        """Check what has happened since the last step."""
+        self._end_iteration(self.metrics.check_remaining)
 
     def crash(self, error: Exception) -> Incident:
-        """The traceback has the entry, so an error that the loop catches is never held."""
-        self.job.notice()
+        """The incident of an exception that has ended the loop.
+
+        The traceback has the entry, so an error that the loop catches is never held.
+        """
+        self.job.detect_group()
         entry = None
         for link in exception_chain(error, explicit=True):
             found = (self._running.at(x.tb_frame) for x in traceback_entries(link))
@@ -109,19 +121,24 @@ class Watcher:
         return Incident(self.metrics.iteration, "error", [entry] if entry else [], error=error)
 
     def close(self) -> None:
-        self._log.lapse()
+        self._log.release()
         self.metrics.close()
         self.hooks.close()
-        self.outline.clear()
-        self.modules.let_go()
+        self.monitor.clear()
+        self.modules.release_names()
         self._scaled = (None, None)
 
-    def _is_outlining(self) -> bool:
-        self.job.notice()
+    def _is_monitoring(self) -> bool:
+        self.job.detect_group()
         return self.job.has_joined and self.is_logging
 
-    def _noted(
-        self, target: Run, arguments: Arguments, frame: FrameType, trains: bool, run: Run
+    def _logged(
+        self,
+        target: AnyCallable,
+        arguments: Arguments,
+        frame: FrameType,
+        trains: bool,
+        run: AnyCallable,
     ) -> Any:
         entry = self._begin(target, arguments, frame) if trains else None
         try:
@@ -135,12 +152,14 @@ class Watcher:
             self._log.end(entry, arguments, result)
         return result
 
-    def _begin(self, target: Run, arguments: Arguments, frame: FrameType) -> Entry | None:
+    def _begin(
+        self, target: AnyCallable, arguments: Arguments, frame: FrameType
+    ) -> LogEntry | None:
         if not self.is_logging:
             return None
         return self._log.begin(target, arguments, self._sites.users(frame))
 
-    def _seeds(self, func: Run, arguments: Arguments) -> list[tuple[Any, Any]]:
+    def _seeds(self, func: AnyCallable, arguments: Arguments) -> list[tuple[Any, Any]]:
         """Each loss with its cotangent or None; empty if torch is about to refuse the call."""
         args, kwargs = arguments
         given = kwargs.get("gradient" if func is torch.Tensor.backward else "grad_tensors")
@@ -155,16 +174,16 @@ class Watcher:
         plain, scaled = self._scaled
         return [(plain if loss is scaled else loss, cotangent) for loss, cotangent in seeds]
 
-    def _backward(self, seeds: list[tuple[Any, Any]], frame: FrameType, run: Run) -> Any:
+    def _backward(self, seeds: list[tuple[Any, Any]], frame: FrameType, run: AnyCallable) -> Any:
         entry = self._begin(torch.autograd.backward, (tuple(seeds), {}), frame)
         is_scaled, self._scaled = self._scaled[0] is not None, (None, None)
         with no_torch_function(), unobserved():
             loss = loss_of(seeds)
-        site = self.outline.site = self._sites.users(frame)
+        site = self.monitor.site = self._sites.users(frame)
         losses = [tensor for tensor, _ in seeds]
         with UndoStack() as undo:
-            if self._is_outlining():
-                self.outline.before_backward(undo, losses, loss)
+            if self._is_monitoring():
+                self.monitor.before_backward(undo, losses, loss)
             try:
                 result = run()
             except Exception:
@@ -177,10 +196,10 @@ class Watcher:
             self.finish()
         return result
 
-    def _settle(self, judge: Callable[[], list[Incident]]) -> None:
+    def _end_iteration(self, check: Callable[[], list[Incident]]) -> None:
         try:
             with no_torch_function(), unobserved(), grad_mode(False):
-                incidents = judge()
+                incidents = check()
             if all(x.kind == "expectation" for x in incidents) and self.job.is_stopping():
                 text = "Another rank met a NaN or inf, so this one stops with it."
                 incidents.append(Incident(max(self.metrics.iteration - 1, 0), "peer", [], text))
@@ -188,5 +207,5 @@ class Watcher:
                 self._report(incident)
         finally:
             self._log.stepped()
-            self.outline.clear()
-            self.modules.let_go()
+            self.monitor.clear()
+            self.modules.release_names()

@@ -38,12 +38,12 @@ def test_healthy_training_has_the_same_weights_and_collectives(out, seen, way):
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("stage", ["input", "forward", "loss", "backward"])
-def test_the_rank_where_it_was_born_is_named(out, seen, way, stage):
+def test_the_rank_where_it_began_is_named(out, seen, way, stage):
     trace = ts.open(out / f"{way}-{stage}")
     other = "clear" if (way, stage) == ("dtensor", "backward") else "received"  # no reduction
     assert (trace.rank, list(trace.ranks.fault)) == (1, [other, "born"])
     assert (trace.ranks.stage[1], trace.ranks.iteration[1]) == (stage, 2)
-    assert trace.report().startswith("The fault was born on rank 1")
+    assert trace.report().startswith("The fault began on rank 1")
     assert all(rank[f"{way}-{stage}"]["finite"] for rank in seen)
     found = trace.findings.iloc[0]
     if stage in ("forward", "backward"):
@@ -100,7 +100,7 @@ def test_a_job_that_goes_on_is_saved_too(out):
 
 
 @pytest.mark.parametrize("way", ["ddp", "fsdp"])
-def test_differences_begin_where_the_ranks_part(out, way):
+def test_differences_begin_where_the_ranks_diverge(out, way):
     first = ts.open(out / f"{way}-forward").differences.iloc[0]
     assert (first["name"].removeprefix("module."), first.kind) == ("gate", "nonfinite")
     assert (first.ranks, first.details) == ((1,), "rank 1: 48 NaN; rank 0: finite")

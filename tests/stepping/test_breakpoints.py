@@ -47,7 +47,7 @@ def test_a_module_shows_its_inputs_at_entry_and_its_output_at_return(net, x):
 
 
 @pytest.mark.parametrize("stats", [True, False])
-def test_nonfinite_passes_masks_and_stops_at_the_birth(stats):
+def test_nonfinite_passes_masks_and_stops_where_it_first_appears(stats):
     def model(x):
         weights = ((x + 1).masked_fill(x > 1, -torch.inf) / 2).softmax(0)
         return (weights.log() * 2).sum()

@@ -12,7 +12,7 @@ from tests.stepping.models import same
 
 @pytest.mark.parametrize("stats", [True, False])
 @pytest.mark.parametrize("call", [lambda model, x: model(x), ts.trace], ids=["plain", "traced"])
-def test_calling_the_model_in_train_mode_is_no_departure(net, x, stats, call):
+def test_calling_the_model_in_train_mode_is_no_divergence(net, x, stats, call):
     model = nn.Sequential(*net.blocks)
     torch.manual_seed(1)
     expected = copy.deepcopy(model)(x)

@@ -1,4 +1,4 @@
-"""Small models and the loops that people write round them."""
+"""Small models and the loops that people write around them."""
 
 import copy
 import math

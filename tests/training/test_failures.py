@@ -15,7 +15,7 @@ from tests.saved.sameness import assert_same_views
 from tests.training import loops
 from tests.training.loops import BAD_GRADIENT, BAD_LOSS, Net, batches
 
-BIRTHS = {BAD_LOSS: ("nonfinite", "log"), BAD_GRADIENT: ("nonfinite-gradient", "sqrt")}
+CAUSES = {BAD_LOSS: ("nonfinite", "log"), BAD_GRADIENT: ("nonfinite-gradient", "sqrt")}
 
 
 def failure(model, loop, error=FloatingPointError, directory=None):
@@ -34,7 +34,7 @@ def first(watch):
     return watch.trace.findings.iloc[0]
 
 
-@pytest.mark.parametrize("poison", BIRTHS)
+@pytest.mark.parametrize("poison", CAUSES)
 @pytest.mark.parametrize("loop", loops.UNSCALED)
 def test_the_op_is_named_before_the_weights_are_spoiled(loop, poison):
     model = Net()
@@ -44,7 +44,7 @@ def test_the_op_is_named_before_the_weights_are_spoiled(loop, poison):
     torch.manual_seed(2)
     watch, error = failure(model, lambda: loop(model, batches(6, {2: poison})))
     (found,) = watch.trace.findings.itertuples()
-    assert (found.check, found.op, found.module) == (*BIRTHS[poison], "gate")
+    assert (found.check, found.op, found.module) == (*CAUSES[poison], "gate")
     assert found.file == loops.__file__
     assert loops.same(loops.weights(model), loops.weights(twin))
     iteration = 1 if loop is loops.accumulating else 2
@@ -55,7 +55,7 @@ def test_the_op_is_named_before_the_weights_are_spoiled(loop, poison):
     assert f"the loss was {watch.history.loss[0]:.4g}" in watch.trace.notes[-1]
 
 
-@pytest.mark.parametrize("poison", BIRTHS)
+@pytest.mark.parametrize("poison", CAUSES)
 @pytest.mark.parametrize("loop", loops.UNSCALED)
 def test_without_stopping_the_loop_runs_on_as_if_unwatched(loop, poison):
     model = Net()
@@ -67,7 +67,7 @@ def test_without_stopping_the_loop_runs_on_as_if_unwatched(loop, poison):
     with pytest.warns(ts.TensorscopeWarning) as told, ts.load(model).watch(stop=False) as watch:
         loop(model, batches(4, {1: poison}))
     assert len(told) == 1
-    assert first(watch).op == BIRTHS[poison][1]
+    assert first(watch).op == CAUSES[poison][1]
     assert loops.same(model.state_dict(), twin.state_dict())
     assert torch.get_rng_state().equal(random)
 
@@ -109,7 +109,7 @@ def test_a_loss_outside_the_model_is_explained_at_its_own_line():
     assert found.line == inspect.getsourcelines(loss)[1] + 2
 
 
-def test_a_gradient_born_in_the_loss_is_explained():
+def test_a_bad_gradient_from_the_loss_is_explained():
     model = Net()
     watch, _ = failure(model, one_step(model, lambda x, y: (model(x) * 0).pow(0.5).sum()))
     assert (first(watch).check, first(watch).op) == ("nonfinite-gradient", "pow")
@@ -187,7 +187,7 @@ def test_a_bad_batch_is_blamed_on_the_input():
 def test_a_fault_that_a_scaler_cannot_cure_is_a_failure(poison, iteration):
     model, data = Net(), batches(9, dict.fromkeys(range(9), poison))
     watch, error = failure(model, lambda: loops.scaling(model, data, 1, backoff_factor=0.1))
-    assert first(watch).op == BIRTHS[poison][1]
+    assert first(watch).op == CAUSES[poison][1]
     assert watch.history.index[-1] == iteration
     assert "has not cured it" in str(error)
 

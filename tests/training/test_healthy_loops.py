@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 import tensorscope as ts
 from tensorscope.api.watch import watch_session_of
 from tensorscope.training import history, metrics
-from tensorscope.training.history import History
+from tensorscope.training.history import MetricsHistory
 from tests.training import loops
 from tests.training.loops import Net, batches
 
@@ -120,7 +120,7 @@ def test_gradients_of_every_kind_are_measured(model, x):
 
 
 def test_a_long_history_is_bounded_and_keeps_its_spikes():
-    rows = History()
+    rows = MetricsHistory()
     for iteration in range(30_000):
         rows.put(iteration, {"loss": iteration, "grad_norm": 50 if iteration == 777 else 1})
     iterations, cells = rows.table()

@@ -1,4 +1,4 @@
-"""Reads from an outline when a rank first met a fault, and whether that was its own."""
+"""Finds where a rank first met a fault, and whether that was its own."""
 
 import re
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from tensorscope.record.steps import ModuleCall
 from tensorscope.torch_compat.internals import local_part, own_parameters
 from tensorscope.tracing.module_names import joined
 from tensorscope.tracing.statistics import statistics
-from tensorscope.training.distributed.rank_monitor import Outline, Sight
+from tensorscope.training.distributed.rank_monitor import Observation, RankMonitor
 from tensorscope.training.incidents import Incident
 
 _GLOO = re.compile(r"gloo/transport/|Connection (closed|reset) by peer")  # a plain RuntimeError
@@ -24,52 +24,54 @@ _TO_SEE_THE_OP = "Run that batch through the model in one process, with scope.ru
 
 @dataclass(frozen=True)
 class FirstFault:
+    """The stage and moment at which one rank first met a fault."""
+
     stage: str = ""  # as in a `Provenance`
     moment: int = 0
     finding: Finding | None = None  # for when there is no replay
 
 
-def first_fault_of(outline: Outline, incident: Incident) -> FirstFault:
-    """After `outline.record`."""
-    if incident.kind in ("expectation", "peer") or not (outline.modules or incident.error):
+def first_fault_of(monitor: RankMonitor, incident: Incident) -> FirstFault:
+    """Call it after `monitor.record`, which fetches the measurements."""
+    if incident.kind in ("expectation", "peer") or not (monitor.modules or incident.error):
         return FirstFault()
     if incident.error is not None and _lost_a_peer(incident.error):
         return FirstFault("received")
-    bad = [sight for sight in outline.sights if sight.is_bad]
+    bad = [seen for seen in monitor.observations if seen.is_bad]
     # A NaN that reached neither the loss nor a gradient was masked.
-    if incident.error is None and all(sight.total is None for sight in bad):
+    if incident.error is None and all(seen.total is None for seen in bad):
         return FirstFault("received")
     if not bad:
-        return FirstFault("exception", outline.moment)
+        return FirstFault("exception", monitor.moment)
     first = bad[0]
-    stage, found = _described(outline, first)
+    stage, found = _described(monitor, first)
     found = found and replace(found, site=first.site)
     return FirstFault(stage, first.moment, found)
 
 
 def _lost_a_peer(error: BaseException) -> bool:
-    """Or waited for one in vain."""
+    """Whether the error says that another rank has gone, or has not answered in time."""
     if type(error) is RuntimeError and _GLOO.search(str(error)):
         return True
     kinds = ("DistBackendError", "DistNetworkError", "DistStoreError")
     return type(error).__name__ in kinds and type(error).__module__.startswith("torch")
 
 
-def _described(outline: Outline, sight: Sight) -> tuple[str, Finding | None]:
-    call, value = sight.call, sight.value
-    if sight.kind == "gradient":
-        return "backward", _in_backward(sight)
-    earlier = _earlier_inf(outline.sights, sight)
+def _described(monitor: RankMonitor, seen: Observation) -> tuple[str, Finding | None]:
+    call, value = seen.call, seen.value
+    if seen.kind == "gradient":
+        return "backward", _in_backward(seen)
+    earlier = _earlier_inf(monitor.observations, seen)
     if call is None or value is None:
-        details = f"The loss is {sight.total:g}, though no module returned a NaN."
+        details = f"The loss is {seen.total:g}, though no module returned a NaN."
         hint = "Look at the code between the model's output and `backward`."
         return "loss", replace(finding(NONFINITE(details, hint=hint), cause=earlier), op="backward")
     held = f"{nonfinite_text(value.stats)} in {shape_text(value.shape)}"
     details = f"`{_label(call)}` is the first module to return a NaN: {held}."
-    if sight.kind == "input":
+    if seen.kind == "input":
         cause = Cause(f"It came from the input `{value.name}`.", origin="input")
         stage, found = "input", finding(NONFINITE_SOURCE(f"`{value.name}` has {held}."), (), cause)
-    elif weight := _bad_weight(call, outline.modules[call]):
+    elif weight := _bad_weight(call, monitor.modules[call]):
         cause = Cause(f"It came from this rank's part of `{weight}`.", origin="parameter")
         stage, found = "parameter", finding(NONFINITE_SOURCE(details), cause=cause)
     else:
@@ -77,21 +79,24 @@ def _described(outline: Outline, sight: Sight) -> tuple[str, Finding | None]:
     return stage, replace(found, module=call.path)
 
 
-def _in_backward(sight: Sight) -> Finding:
-    """Every gradient before this one was finite, so it was born in whatever read this tensor."""
-    edge = sight.edge
-    if edge.parameter:
-        whose, module = f"`{edge.parameter}`", edge.parameter.rpartition(".")[0]
-    elif edge.given_to is not None:
-        whose, module = f"the input of `{_label(edge.given_to)}`", edge.given_to.path
-    elif edge.returned_by is not None:
-        caller = edge.returned_by.parent
-        whose, module = f"the output of `{_label(edge.returned_by)}`", caller.path if caller else ""
+def _in_backward(seen: Observation) -> Finding:
+    """Every earlier gradient was finite, so the fault lies in whatever read this tensor."""
+    boundary = seen.boundary
+    if boundary.parameter:
+        whose, module = f"`{boundary.parameter}`", boundary.parameter.rpartition(".")[0]
+    elif boundary.given_to is not None:
+        whose, module = f"the input of `{_label(boundary.given_to)}`", boundary.given_to.path
+    elif boundary.returned_by is not None:
+        caller = boundary.returned_by.parent
+        whose, module = (
+            f"the output of `{_label(boundary.returned_by)}`",
+            caller.path if caller else "",
+        )
     else:
         whose, module = "an input", ""
     details = f"The first gradient to hold NaN or inf is that of {whose}."
     hint = "Trace that batch in one process, and call trace.backward() to see the op."
-    cause = Cause("It was born in this rank's backward pass, before the gradients were reduced.")
+    cause = Cause("It first appeared in this rank's backward pass, before the reduction.")
     found = finding(NONFINITE_GRADIENT(details, hint=hint), cause=cause)
     return replace(found, op="backward", module=module)
 
@@ -107,13 +112,13 @@ def _bad_weight(call: ModuleCall, module: torch.nn.Module) -> str:
     return ""
 
 
-def _earlier_inf(sights: Sequence[Sight], until: Sight) -> Cause:
-    for sight in sights:
-        if sight is until:
+def _earlier_inf(observations: Sequence[Observation], until: Observation) -> Cause:
+    for seen in observations:
+        if seen is until:
             break
-        if sight.call and sight.value and sight.value.stats and sight.value.stats.inf:
-            source = sight.value.name or _label(sight.call)
-            return Cause(f"Before that, `{source}` had {nonfinite_text(sight.value.stats)}.")
+        if seen.call and seen.value and seen.value.stats and seen.value.stats.inf:
+            source = seen.value.name or _label(seen.call)
+            return Cause(f"Before that, `{source}` had {nonfinite_text(seen.value.stats)}.")
     return Cause()
 
 

@@ -1,6 +1,6 @@
 """A watch's place among the processes of a job.
 
-Ranks leave each other word in the store that they met through. That is no collective: no request
+Ranks signal each other through the process group's store. That is no collective: no request
 waits for another rank to make one, and every wait here has a deadline.
 """
 
@@ -19,13 +19,16 @@ import torch
 
 from tensorscope.torch_compat.process_groups import has_group, has_peers
 
-# In seconds. A backward pass has just brought the ranks together, so they arrive together.
-_TO_ARRIVE, _TO_SAVE = 2.0, 30.0
+# A backward pass has just brought the ranks together, so they arrive together.
+_SECONDS_TO_ARRIVE, _SECONDS_TO_SAVE = 2.0, 30.0
 _watches: Counter[Path | None] = Counter()
 
 
 class Job:
-    """It remembers, since the loop may destroy its process group on the way out."""
+    """This rank's view of a distributed job, through which the ranks agree on when to stop.
+
+    It keeps the rank and world size, since the loop may destroy its process group on the way out.
+    """
 
     def __init__(self, directory: Path | None) -> None:
         self.rank, self.world_size = _from_launcher()
@@ -37,8 +40,8 @@ class Job:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._watch = f"{attempt}/{directory}/{_watches[directory]}"
 
-    def notice(self) -> None:
-        """A script makes its process group after the watch has begun."""
+    def detect_group(self) -> None:
+        """Join the process group once there is one. A script makes it after the watch has begun."""
         if self.has_joined or not has_group():
             return
         self.has_joined = True
@@ -61,20 +64,22 @@ class Job:
         """
         if self.last_iteration is None:
             self._count(self._arrived, 1)
-            last = iteration + (not _wait(lambda: self._have_all(self._arrived), _TO_ARRIVE))
+            last = iteration + (
+                not _wait(lambda: self._have_all(self._arrived), _SECONDS_TO_ARRIVE)
+            )
             self.last_iteration = int(self._agree(f"{self.name}/last/{self._stops}", str(last)))
         return iteration >= self.last_iteration
 
     def stop(self) -> None:
-        """A launcher ends every rank once one has exited, so the others get time to save."""
-        _wait(lambda: self._have_all(self._arrived), _TO_ARRIVE)
-        _wait(lambda: self._count("saved") >= self._count(self._arrived), _TO_SAVE)
+        """Wait for the others to save, since a launcher ends every rank once one has exited."""
+        _wait(lambda: self._have_all(self._arrived), _SECONDS_TO_ARRIVE)
+        _wait(lambda: self._count("saved") >= self._count(self._arrived), _SECONDS_TO_SAVE)
         self._stops, self.last_iteration = self._stops + 1, None
 
     def finish(self) -> None:
-        """The loop has no further step at which to hear that another rank failed in its last."""
+        """Wait for the others at the loop's end, in case one has failed in its last step."""
         self._count("finished", 1)
-        _wait(lambda: self.is_stopping() or self._have_all("finished"), _TO_ARRIVE)
+        _wait(lambda: self.is_stopping() or self._have_all("finished"), _SECONDS_TO_ARRIVE)
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -107,7 +112,7 @@ class Job:
         return 0
 
     def _agree(self, key: str, proposal: str) -> str:
-        """The first rank to propose has its way."""
+        """The value that the first rank proposed for this key."""
         if has_peers():
             with suppress(RuntimeError):
                 return str(_store().compare_set(f"tensorscope/{key}", "", proposal), "utf-8")

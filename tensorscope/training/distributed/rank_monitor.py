@@ -2,7 +2,7 @@
 its own gradients before they are reduced.
 
 It is the record where there can be no replay. And as every rank sees these in the same order, the
-rank that meets a NaN first is the one where it was born.
+rank that meets a NaN first is the one where it first appeared.
 """
 
 import functools
@@ -26,14 +26,14 @@ from tensorscope.tracing.module_names import joined
 from tensorscope.tracing.observer import Arguments, Observer
 from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
-from tensorscope.training.measurements import own_part
+from tensorscope.training.measurements import local_values
 
-_MAX_SIGHTS = 100_000  # since the last step; then it starts afresh
-_KEY = "tensorscope outline"
+_MAX_OBSERVATIONS = 100_000  # since the last step; then it starts afresh
+_KEY = "tensorscope monitor"
 
 
 @dataclass
-class Edge:
+class BoundaryTensor:
     """A tensor that passed between modules, or a parameter."""
 
     returned_by: ModuleCall | None = None  # the outermost
@@ -43,14 +43,16 @@ class Edge:
 
 
 @dataclass
-class Sight:
+class Observation:
+    """One measurement. Its `moment` counts those before it, alike on every rank."""
+
     kind: str  # "input", "output", "loss" or "gradient"
     moment: int
     site: Site
     call: ModuleCall | None = None
     value: Value | None = None
     total: torch.Tensor | None = None  # of a loss or a gradient, which get no other statistics
-    edge: Edge = field(default_factory=Edge)
+    boundary: BoundaryTensor = field(default_factory=BoundaryTensor)
 
     @property
     def is_bad(self) -> bool:
@@ -60,8 +62,11 @@ class Sight:
         return bool(self.value and self.value.stats and self.value.stats.nan)
 
 
-class Outline(Observer):
-    """Its numbers stay on their device unless the iteration fails."""
+class RankMonitor(Observer):
+    """Measures this rank's module outputs, losses and gradients, in the order in which they come.
+
+    Its numbers stay on their device unless the iteration fails.
+    """
 
     def __init__(self) -> None:
         self.site = NOWHERE  # of the outermost call that is running
@@ -71,13 +76,13 @@ class Outline(Observer):
     def clear(self) -> None:
         self._meter = Meter()
         self.modules: dict[ModuleCall, Any] = {}
-        self.sights: list[Sight] = []
+        self.observations: list[Observation] = []
         self.moment = 0
 
     def before_outermost(
         self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
     ) -> None:
-        if len(self.sights) > _MAX_SIGHTS:
+        if len(self.observations) > _MAX_OBSERVATIONS:
             self.clear()
         for _, tensor in tensors_in(arguments, objects=False):
             if tensor.is_floating_point():
@@ -89,26 +94,26 @@ class Outline(Observer):
         self.modules[call] = target
         for tensor in (*arguments[0], *arguments[1].values()):
             if isinstance(tensor, torch.Tensor):
-                self._edge(tensor).given_to = call
+                self._boundary(tensor).given_to = call
         return arguments
 
     def after_call(self, tracer: Tracer, call: ModuleCall, output: Any) -> Any:
         if (tensor := first_tensor(output)) is not None:
             call.output = self._measure("output", call, tensor)
-            edge = self._edge(tensor)
-            edge.returned_by, edge.given_to = call, None
+            boundary = self._boundary(tensor)
+            boundary.returned_by, boundary.given_to = call, None
         return output
 
     def before_backward(
         self, undo: UndoStack, losses: Sequence[torch.Tensor], loss: torch.Tensor
     ) -> None:
         """For a backward pass from `losses`, for which `loss` is the one number."""
-        self._see(Sight("loss", self.moment, self.site, total=loss))
+        self._observe(Observation("loss", self.moment, self.site, total=loss))
         with no_torch_function():
             leaves = [x for x in autograd_graph(losses) if hasattr(x, "variable")]
         for node in leaves:
-            see = functools.partial(self._see_leaf, node.variable)
-            undo.callback(node.register_prehook(see).remove)
+            observe = functools.partial(self._observe_leaf, node.variable)
+            undo.callback(node.register_prehook(observe).remove)
 
     def record(self) -> Record:
         self._meter.fetch()
@@ -120,52 +125,56 @@ class Outline(Observer):
     def gradients(self) -> Gradients | None:
         """Whether each parameter's was finite before it was reduced."""
         rows: dict[str, ParameterGradient] = {}
-        for sight in self.sights:
-            if (name := sight.edge.parameter) and (name not in rows or sight.is_bad):
-                status = "nonfinite" if sight.is_bad else "ok"
-                rows[name] = ParameterGradient(name, sight.edge.shape, status)
+        for seen in self.observations:
+            if (name := seen.boundary.parameter) and (name not in rows or seen.is_bad):
+                status = "nonfinite" if seen.is_bad else "ok"
+                rows[name] = ParameterGradient(name, seen.boundary.shape, status)
         return Gradients(parameters=list(rows.values())) if rows else None
 
     def innermost_failure(self) -> str:
         return next((call.path for call in reversed(self.modules) if call.failed), "")
 
-    def _see(self, sight: Sight) -> None:
-        self.sights.append(sight)
+    def _observe(self, seen: Observation) -> None:
+        self.observations.append(seen)
         # One rank may evaluate while the others do not. Gradients are off in a backward pass too.
-        self.moment += sight.total is not None or torch.is_grad_enabled()
+        self.moment += seen.total is not None or torch.is_grad_enabled()
 
     def _measure(self, kind: str, call: ModuleCall, tensor: torch.Tensor) -> Value:
         with no_torch_function():
             value = describe(part := local_part(tensor))
             self._meter.measure(value, part)
-        self._see(Sight(kind, self.moment, self.site, call, value))
+        self._observe(Observation(kind, self.moment, self.site, call, value))
         return value
 
-    def _edge(self, tensor: torch.Tensor) -> Edge:
+    def _boundary(self, tensor: torch.Tensor) -> BoundaryTensor:
         # Asking for `grad_fn` raises for a view that autograd has given up on.
         with no_torch_function(), suppress(RuntimeError):
             node: Any = tensor.grad_fn
             if node is not None:
-                edges: dict[int, Edge] = node.metadata.setdefault(_KEY, {})
-                if (position := tensor.output_nr) not in edges:
-                    edge = edges[position] = Edge()
-                    node.register_prehook(lambda x: self._see_gradient(edge, x[position]))
-                return edges[position]
-        return Edge()
+                boundaries: dict[int, BoundaryTensor] = node.metadata.setdefault(_KEY, {})
+                if (position := tensor.output_nr) not in boundaries:
+                    boundary = boundaries[position] = BoundaryTensor()
+                    node.register_prehook(lambda x: self._observe_gradient(boundary, x[position]))
+                return boundaries[position]
+        return BoundaryTensor()
 
-    def _see_leaf(self, leaf: torch.Tensor, gradients: Sequence[torch.Tensor | None]) -> None:
-        """FSDP differentiates stand-ins, which are in their modules only while those run."""
+    def _observe_leaf(self, leaf: torch.Tensor, gradients: Sequence[torch.Tensor | None]) -> None:
+        """FSDP differentiates temporary parameters, which a module has only while it runs."""
         if isinstance(leaf, nn.Parameter) and id(leaf) not in self._parameters:
             self._parameters[id(leaf)] = ""
             for call, module in self.modules.items():
                 for key, parameter in own_parameters(module).items():
                     self._parameters[id(parameter)] = joined(call.path, key)
         name = self._parameters.get(id(leaf), "")
-        self._see_gradient(Edge(parameter=name, shape=tuple(leaf.shape)), gradients[0])
+        self._observe_gradient(
+            BoundaryTensor(parameter=name, shape=tuple(leaf.shape)), gradients[0]
+        )
 
-    def _see_gradient(self, edge: Edge, gradient: torch.Tensor | None) -> None:
+    def _observe_gradient(self, boundary: BoundaryTensor, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
             with no_torch_function(), suppress(RuntimeError):  # a dtype that has no sum
-                part = own_part(gradient)
+                part = local_values(gradient)
                 total = part.sum(dtype=torch.promote_types(part.dtype, torch.float32))
-                self._see(Sight("gradient", self.moment, self.site, total=total, edge=edge))
+                self._observe(
+                    Observation("gradient", self.moment, self.site, total=total, boundary=boundary)
+                )

@@ -12,7 +12,7 @@ from tensorscope.record.steps import ModuleCall, Statistics
 
 Ranks = Mapping[int, Contents]
 
-_FAR = 100  # ranks have other batches, so only this factor in magnitude is worth a row
+_MAGNITUDE_RATIO = 100  # ranks have other batches, so only this factor in magnitude is worth a row
 _STAGES = {
     "input": "in an input",
     "parameter": "in a parameter",
@@ -24,6 +24,8 @@ _STAGES = {
 
 @dataclass(frozen=True)
 class Difference:
+    """A module call or a gradient in which some ranks stand out."""
+
     name: str  # of a module or a parameter
     call: int | None  # which call of that module
     kind: str
@@ -35,37 +37,40 @@ def first_error(contents: Contents) -> Finding | None:
     return next((found for found in contents.findings if found.severity == "error"), None)
 
 
-def births(ranks: Ranks) -> list[int]:
-    """The ranks where the fault was born, the earliest first."""
+def origin_ranks(ranks: Ranks) -> list[int]:
+    """The ranks where the fault began, the earliest first."""
     own = {n: x for n, x in ranks.items() if x.provenance.stage not in ("", "received")}
     if not any(x.provenance.stage for x in ranks.values()):  # no watch saved these
         own = {n: x for n, x in ranks.items() if first_error(x)}
-    onsets = {rank: _onset(contents) for rank, contents in own.items()}
-    order = sorted(own, key=onsets.__getitem__)
+    times = {rank: _fault_time(contents) for rank, contents in own.items()}
+    order = sorted(own, key=times.__getitem__)
     first = next(iter(order), 0)
-    return [n for n in order if onsets[n] == onsets[first] or _is_independent(own[n], own[first])]
+    return [n for n in order if times[n] == times[first] or _is_independent(own[n], own[first])]
 
 
-def role(rank: int, ranks: Ranks, born: list[int]) -> str:
+births = origin_ranks
+
+
+def role(rank: int, ranks: Ranks, origins: list[int]) -> str:
     if rank not in ranks:
         return "missing"
-    if rank in born:
+    if rank in origins:
         return "born"
     return "received" if ranks[rank].provenance.stage or first_error(ranks[rank]) else "clear"
 
 
-def verdict(ranks: Ranks, born: list[int], world_size: int) -> str:
-    roles = {rank: role(rank, ranks, born) for rank in range(world_size)}
+def verdict(ranks: Ranks, origins: list[int], world_size: int) -> str:
+    roles = {rank: role(rank, ranks, origins) for rank in range(world_size)}
     received, missing = ([n for n in roles if roles[n] == x] for x in ("received", "missing"))
-    if born:
-        provenance = ranks[born[0]].provenance
+    if origins:
+        provenance = ranks[origins[0]].provenance
         stage = _STAGES.get(provenance.stage, "")
         when = "" if provenance.iteration is None else f"at iteration {provenance.iteration}"
-        where = "every rank" if len(born) == world_size else ranks_text(sorted(born))
-        text = ", ".join(filter(None, [f"The fault was born on {where}", stage, when])) + "."
+        where = "every rank" if len(origins) == world_size else ranks_text(sorted(origins))
+        text = ", ".join(filter(None, [f"The fault began on {where}", stage, when])) + "."
         text += f" {ranks_text(received).capitalize()} only received it." * bool(received)
     elif received:
-        text = "The fault was not born in the forward or backward pass of a rank that left a file."
+        text = "The fault did not begin in the forward or backward pass of a rank that left a file."
         if not missing:
             text += " Look at the reduction, and at what the loop does to the gradients after it."
     else:
@@ -83,13 +88,13 @@ def ranks_text(ranks: Iterable[int]) -> str:
     return f"rank{'s' * (len(ranks) != 1)} {listed(ranks)}"
 
 
-def differences(ranks: Ranks, born: list[int]) -> list[Difference]:
+def differences(ranks: Ranks, origins: list[int]) -> list[Difference]:
     """Module calls in the order in which they returned, and then gradients."""
-    iteration = ranks[born[0] if born else min(ranks)].provenance.iteration
+    iteration = ranks[origins[0] if origins else min(ranks)].provenance.iteration
     order = [rank for rank, x in ranks.items() if x.provenance.iteration == iteration]
-    order.sort(key=lambda rank: rank not in born)
+    order.sort(key=lambda rank: rank not in origins)
     calls = {n: _numbered(ranks[n].record.calls) for n in order if ranks[n].record.calls}
-    # A replay has the calls of one backward pass, and an outline none from inside compiled code.
+    # A replay has the calls of one backward pass, and a monitor none from inside compiled code.
     replayed = {rank for rank in calls if ranks[rank].record.steps}
     rows = []
     for key in dict.fromkeys(key for own in calls.values() for key in own):
@@ -111,7 +116,7 @@ def differences(ranks: Ranks, born: list[int]) -> list[Difference]:
     return rows
 
 
-def _onset(contents: Contents) -> tuple[int, int, bool]:
+def _fault_time(contents: Contents) -> tuple[int, int, bool]:
     """A bad shard of a weight gives every rank a NaN in the same module."""
     provenance, found = contents.provenance, first_error(contents)
     moment = provenance.moment if provenance.stage else (found and found.step) or 0
@@ -145,8 +150,8 @@ Contrast = tuple[str, tuple[int, ...], str]
 
 def _contrasts(calls: Mapping[int, ModuleCall | None]) -> Iterator[Contrast]:
     """The most telling first."""
-    fates = {n: "raised" if x.failed else "returned" for n, x in calls.items() if x}
-    yield from _split("call", {n: fates.get(n, "not called") for n in calls}, usual="returned")
+    outcomes = {n: "raised" if x.failed else "returned" for n, x in calls.items() if x}
+    yield from _split("call", {n: outcomes.get(n, "not called") for n in calls}, usual="returned")
     outputs = {n: x.output for n, x in calls.items() if x and x.output}
     yield from _in_values({n: x.stats for n, x in outputs.items() if x.stats})
     yield from _split("dtype", {n: dtype_text(x.dtype) for n, x in outputs.items()})
@@ -158,7 +163,7 @@ def _in_values(stats: Mapping[int, Statistics]) -> Iterator[Contrast]:
     yield from _split("nonfinite", states, "finite", lambda n: nonfinite_text(stats[n]))
     peaks = {n: max(abs(x.min), abs(x.max)) for n, x in stats.items() if math.isfinite(x.max)}
     least = min(filter(None, peaks.values()), default=math.inf)
-    sizes = {rank: peak > _FAR * least for rank, peak in peaks.items()}
+    sizes = {rank: peak > _MAGNITUDE_RATIO * least for rank, peak in peaks.items()}
     yield from _split("magnitude", sizes, False, lambda n: f"up to {number_text(peaks[n])}")
 
 
@@ -168,7 +173,7 @@ def _split(
     usual: Hashable = None,
     text: Callable[[int], str] | None = None,
 ) -> Iterator[Contrast]:
-    """Without a `usual` state, it is the commonest, and on a tie the last: the born come first."""
+    """By default `usual` is the commonest state, and on a tie the last: origins come first."""
     groups: dict[Hashable, list[int]] = {}
     for rank, state in states.items():
         groups.setdefault(state, []).append(rank)

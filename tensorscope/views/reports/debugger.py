@@ -4,12 +4,11 @@ import linecache
 import textwrap
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 from tensorscope.record.notation import counted
 from tensorscope.record.steps import Value
-from tensorscope.stepping.breakpoints import Trap
-from tensorscope.stepping.stepper import Session
+from tensorscope.session.debugging import DebugSession
+from tensorscope.stepping.breakpoints import BreakpointState
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.sites import site_at
@@ -25,8 +24,8 @@ _CONTEXT = 2  # lines on each side
 _MAX_TENSORS = 4  # inputs, and outputs
 
 
-def debugger_report(session: Session[Any], frame: FrameType | None) -> Report:
-    run = session.run.run
+def debugger_report(session: DebugSession) -> Report:
+    run, frame = session.run, session.frame
     verdict = run_verdict(run)
     badges = [Badge("warning", reason) for reason in reasons_of(session)]
     if run.finished or verdict.gaps:  # "Step 3" already says that the rest is still to come
@@ -53,22 +52,22 @@ def source_text(frame: FrameType | None) -> str:
     return PlainText("\n".join(lines))
 
 
-def breakpoint_text(trap: Trap) -> str:
-    where = "on entering" if trap.on_entry else "at"
-    parts = [f"Breakpoint {trap.number} {where} {trap.target.selector}"]
-    if trap.when is not None:
-        parts.append(f"when {getattr(trap.when, '__name__', trap.when)}")
-    parts += [f"on hit {trap.hit}" if trap.hit else "", "" if trap.enabled else "disabled"]
+def breakpoint_text(point: BreakpointState) -> str:
+    where = "on entering" if point.on_entry else "at"
+    parts = [f"Breakpoint {point.number} {where} {point.target.selector}"]
+    if point.when is not None:
+        parts.append(f"when {getattr(point.when, '__name__', point.when)}")
+    parts += [f"on hit {point.hit}" if point.hit else "", "" if point.enabled else "disabled"]
     return ", ".join(filter(None, parts))
 
 
-def position_of(session: Session[Any]) -> tuple[str, str]:
+def position_of(session: DebugSession) -> tuple[str, str]:
     """What has just happened, and where."""
-    record, steps = session.run.run.record, counted(session.position + 1, "step")
+    record, steps = session.run.record, counted(session.position + 1, "step")
     if session.is_running:
         return "Running", f"after {steps}"
     if session.pause is None:
-        failed = session.run.run.error is not None or session.run.hooks.error is not None
+        failed = session.run.error is not None or session.recording.hooks.error is not None
         return (
             "Stopped" if session.stopped else "Failed" if failed else "Finished",
             f"after {steps}",
@@ -87,18 +86,20 @@ def position_of(session: Session[Any]) -> tuple[str, str]:
     return f"{'Entering' if event.kind == 'entry' else 'Leaving'} {module or 'the model'}", after
 
 
-def reasons_of(session: Session[Any]) -> list[str]:
-    traps = session.pause.traps if session.pause else []
-    return [f"breakpoint {x.number}" for x in traps] + ["edited"] * bool(session.draft.changes())
+def reasons_of(session: DebugSession) -> list[str]:
+    breakpoints = session.pause.breakpoints if session.pause else []
+    return [f"breakpoint {x.number}" for x in breakpoints] + ["edited"] * bool(
+        session.pending_output.changes()
+    )
 
 
-def tensors_of(session: Session[Any]) -> Iterator[tuple[str, Value]]:
+def tensors_of(session: DebugSession) -> Iterator[tuple[str, Value]]:
     if session.pause is None:
         return
     event = session.pause.event
     inputs = [] if event.kind == "tap" else main_tensors(event.arguments)
     keywords = {id(x): name for name, x in event.arguments[1].items()} if inputs else {}
-    for side, tensors in (("in", inputs), ("out", main_tensors(session.draft.output))):
+    for side, tensors in (("in", inputs), ("out", main_tensors(session.pending_output.output))):
         for index, tensor in enumerate(tensors[:_MAX_TENSORS]):
             value = describe(tensor)
             value.stats = statistics(tensor)
