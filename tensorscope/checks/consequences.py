@@ -36,13 +36,12 @@ def _without_gradients_of_nans(findings: list[Finding], record: Record) -> list[
     forward = [x for x in nonfinite if id(x) not in reads]
     starts = {x.step for x in forward if x.step is not None} | _source_readers(forward, record)
     met = _reached(record, starts, _may_be_nonfinite)
-    is_located = all(x.step is not None for x in forward)
 
     def is_explained(found: Finding) -> bool:
-        if found.check != NONFINITE_GRADIENT.code or not forward:
+        if found.check != NONFINITE_GRADIENT.code:
             return False
         # With no step it is in the loss function, which was given the output.
-        return found.step is None or found.step in met or not is_located
+        return bool(forward) if found.step is None else found.step in met
 
     has_better = any(x.check == NONFINITE_GRADIENT.code for x in findings) or any(
         record.steps[index].op == "backward" for index in met
@@ -86,6 +85,4 @@ def _step_of(found: Finding, record: Record) -> Step | None:
 
 
 def _may_be_nonfinite(value: Value) -> bool:
-    if value.stats is None:
-        return value.dtype.is_floating_point or value.dtype.is_complex
-    return not value.stats.finite
+    return value.can_be_nan if value.stats is None else value.is_nonfinite

@@ -126,7 +126,7 @@ def _taint_findings(
 
 def _cause(step: Step) -> Cause:
     for value in step.operands:
-        if value.step is None and value.stats and value.stats.nan:
+        if value.step is None and value.has_nan:
             return Cause(f"It came from the NaN in {outside_phrase(value)}.", None, value.origin)
     return Cause("It first appears here, from a finite incoming gradient.", step.index)
 
@@ -134,7 +134,7 @@ def _cause(step: Step) -> Cause:
 def _why(step: Step | None) -> tuple[str, str]:
     if step is None:
         return "", ""
-    if any(x.stats and not x.stats.finite for x in (*step.outputs, *step.operands)):
+    if any(x.is_nonfinite for x in (*step.outputs, *step.operands)):
         return (
             ": the forward pass discarded a NaN or inf here, and 0 times that is NaN",
             "Make the operand safe before this op. `where` after it does not protect the backward.",

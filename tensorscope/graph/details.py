@@ -42,13 +42,13 @@ def details(drawing: Drawing, box: Box) -> dict[str, Any]:
     marks = drawing.marks.get(box, [])[:_MAX_ROWS]
     return {
         "name": shortened(name_of(box), 500),
-        "target": _target(drawing, box),
+        "target": _target(box),
         "marks": [{"role": x.role, "text": shortened(x.text, 1000)} for x in marks if x.text],
         "sections": [x for x in itertools.starmap(_section, sections.items()) if x["rows"]],
     }
 
 
-def _target(drawing: Drawing, box: Box) -> dict[str, Any] | None:
+def _target(box: Box) -> dict[str, Any] | None:
     """What the host can select, hook or inspect. Groups and the graph's ends are none of those."""
     node, cluster = box.node, box.cluster
     if cluster is not None and (cluster.module or node is None):

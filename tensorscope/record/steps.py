@@ -75,6 +75,20 @@ class Value:
         return math.prod(self.shape or ())
 
     @property
+    def can_be_nan(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+    @property
+    def has_nan(self) -> bool:
+        """Whether it was measured, and had one."""
+        return self.stats is not None and self.stats.nan > 0
+
+    @property
+    def is_nonfinite(self) -> bool:
+        """Whether it was measured, and had a NaN or inf."""
+        return self.stats is not None and not self.stats.finite
+
+    @property
     def repeatable(self) -> Statistics | None:
         """The statistics that a second run has to match."""
         return None if self.unwritten else self.stats
@@ -204,6 +218,10 @@ class Record:
     suspended: bool = False  # while a debugger holds the run paused
     opened: set[tuple[int, str]] = field(default_factory=set)  # composites shown op by op
     gaps: list[Gap] = field(default_factory=list)  # what was not checked
+
+    def producer(self, value: Value) -> Step | None:
+        """The step that made this value; None if it came from outside."""
+        return None if value.step is None else self.steps[value.step]
 
     def note(self, text: str) -> None:
         if text not in self.notes:

@@ -197,6 +197,13 @@ def test_a_refused_replay_is_a_gap():
     assert "could not be followed" in gaps(trace, "skipped")[0]
 
 
+def test_a_nan_that_cannot_be_located_hides_no_gradient():
+    model = two_heads(lambda y: (y * 0).sqrt())
+    trace = ts.load(model, stats=False).run(X).backward(total)
+    nn.init.zeros_(model.a.weight)
+    assert verdicts(trace) == ["nonfinite", "nonfinite-gradient sqrt"]
+
+
 def freed(tensor):
     tensor = tensor.clone()
     tensor.untyped_storage().resize_(0)

@@ -1,7 +1,9 @@
 """A NaN or inf is blamed on the step that made it, and masks and cleaned values on nobody."""
 
+import ctypes
 from math import inf, nan
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +11,7 @@ from torch import nn
 
 import tensorscope as ts
 from tensorscope.tracing import statistics
-from tests.checks.sketches import Net, noise, verdicts, with_element
+from tests.checks.sketches import Net, gaps, noise, verdicts, with_element
 
 X = noise(4, 4)
 HALF = X.half()
@@ -59,6 +61,19 @@ def stale(x):
     out = torch.empty_like(x)
     out.detach().numpy().fill(nan)
     return out
+
+
+def by_kernel(make, number=nan):
+    """What `make` gives, filled through its pointer as by a Triton kernel."""
+
+    def run(x):
+        out = make(x)
+        elements = np.arange(out.numel(), dtype=np.float32)
+        elements[1] = number
+        ctypes.memmove(out.data_ptr(), elements.ctypes.data, elements.nbytes)
+        return out
+
+    return run
 
 
 def attend(self, x, **masks):
@@ -133,6 +148,10 @@ COMPUTED = {
     "accumulated in a view": (
         call(lambda x: written(x, torch.clone, (0, torch.log_), (1, torch.abs_))), "log_", "log"),
     "never written": (call(lambda x: assigned(x, 0, 1.0, stale) * 2), "empty_like", "never"),
+    "a kernel's, viewed and read": (
+        call(lambda x: by_kernel(torch.empty_like)(x).view(-1) * 2), "empty_like", "outside"),
+    "cast like a tensor of another shape": (
+        call(lambda x: x.sqrt().type_as(HALF[:3, :3])), "sqrt", "negative"),
     "written into empty": (
         call(lambda x: assigned(x, slice(None), x.sqrt(), stale)), "sqrt", "negative"),
     "written through a view of empty": (
@@ -238,6 +257,13 @@ HEALTHY = {
         lambda x: written(x, torch.clone, (1, torch.nan_to_num_)), GAPS),
     "empty, overwritten": call(
         lambda x: written(x, stale, *[(i, torch.zero_) for i in range(4)])),
+    "a kernel's finite output": call(by_kernel(torch.empty_like, 1.0)),
+    "a kernel's mask": call(by_kernel(torch.zeros_like, -inf)),
+    "a mask written into empty": call(lambda x: written(
+        x, stale, (slice(None), torch.zero_), (0, lambda row: row.fill_(-inf)))),
+    "a mask that is returned": call(lambda x, mask: (x + 1, mask), X, CAUSAL),
+    "an overflow that a slice drops": call(lambda x: torch.ops.aten.slice(
+        (x * 0 + torch.arange(4.0) * 40).exp(), 1, 0, 2)),
     "an unused row of NaN": net(
         lambda m, x: m.table[x], LABELS[2:], table=nn.Parameter(GAPS.clone())),
     "NaN statistics in train mode": net(lambda m, x: m.n(x), n=bad_variance(nan).train()),
@@ -287,6 +313,33 @@ def test_the_first_reader_of_bad_data_is_blamed(name, timing):
 def test_findings_are_the_same_without_statistics(name):
     case = (COMPUTED | FROM_OUTSIDE)[name][0]
     assert run(case, stats=False).findings.to_dict() == run(case).findings.to_dict()
+
+
+@pytest.mark.parametrize("stats", [True, False])
+@pytest.mark.parametrize("number", [nan, inf])
+@pytest.mark.parametrize(
+    ("make", "then", "op"),
+    [
+        (torch.empty_like, lambda y: y, "empty_like"),
+        (torch.empty_like, lambda y: y.view(2, 8).T, "empty_like"),
+        (torch.zeros_like, lambda y: y, "zeros_like"),
+        (torch.relu, lambda y: y, "relu"),
+    ],
+)
+def test_an_output_that_a_kernel_wrote_is_checked(make, then, op, number, stats, timing):
+    trace = run(call(lambda x: then(by_kernel(make, number)(x))), stats=stats)
+    assert verdicts(trace) == [f"nonfinite {op}"]
+    assert trace.findings.details[0].startswith(
+        f"The output has 1 {'inf' if number > 0 else 'NaN'}"
+    )
+    assert gaps(trace) == []
+
+
+@pytest.mark.parametrize("stats", [True, False])
+def test_a_nan_that_is_only_handed_back_is_reported_once(stats, timing):
+    assert verdicts(run(call(lambda x: x, GAPS), stats=stats)) == ["nonfinite-source  input"]
+    both = run(call(lambda x: (x, x + 1), GAPS), stats=stats)
+    assert verdicts(both) == ["nonfinite-source add input"]
 
 
 @pytest.mark.parametrize("name", ABSORBED)

@@ -243,7 +243,7 @@ def _without_copied_sizes(candidates: list[Candidate]) -> list[Candidate]:
 
 def _step_back(node: SearchNode, record: Record) -> tuple[Step | None, BackStep]:
     tracked, value = node.tracked, node.tracked.value
-    step = None if value.step is None else record.steps[value.step]
+    step = record.producer(value)
     if value.before is not None:
         if _unchanged(node, value.before):
             return None, BackStep([replace(tracked, value=value.before)])

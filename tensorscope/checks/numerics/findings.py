@@ -1,11 +1,18 @@
 """Decides which origins are worth a finding."""
 
+import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tensorscope.checks.lineage.wording import outside_phrase, step_phrase
 from tensorscope.checks.numerics.grad_audit import uses_loss_scaling
 from tensorscope.checks.numerics.masks import has_infinite_constant
-from tensorscope.checks.numerics.nonfinite_tracker import KINDS, NonfiniteTracker
+from tensorscope.checks.numerics.nonfinite_tracker import (
+    KINDS,
+    NonfiniteTracker,
+    allocation_of,
+    has_new_nonfinite,
+)
 from tensorscope.checks.numerics.trails import NonfiniteOrigin
 from tensorscope.checks.numerics.wording import FindingWriter, unexplained
 from tensorscope.errors import ReplayError
@@ -28,13 +35,13 @@ def numerical_findings(
         crashed: Whether a NaN may be why the run ended. What was read last then counts as output.
     """
     record = replayer.record
-    measured = [x for x in record.results if x.position is not None and not x.unwritten]
-    if any(map(_is_unread, _unrecorded_results(replayer) or measured)):
+    if any(map(_is_unread, (*_unrecorded_results(replayer), *tracker.unmeasured.values()))):
         text = "An output was not checked for NaN and inf, since its elements cannot be read."
         record.add_gap(Gap("skipped", text))
     if not _missed_something(tracker, replayer):
         return _findings(tracker, FindingWriter(record), crashed)
     # The statistics were off, or still on the GPU while the operands were alive.
+    late = [*tracker.untraced.values(), *tracker.unmeasured.values()]
     tracker = NonfiniteTracker(replaying=True)
     segments = [x for x in replayer.tape.segments if _is_worth_replaying(x, record)]
     try:
@@ -48,7 +55,9 @@ def numerical_findings(
         record.add_gap(Gap("skipped", text))
         origins = _origins_by_statistics(record)
         found = [origins[x] for x in _ends(record) if x in origins]
-        found += [x for x in (*record.results, *_unrecorded_results(replayer)) if _has_nan(x)]
+        returned = (*record.results, *_unrecorded_results(replayer))
+        found += [x for x in returned if x.has_nan]
+        found += [replace(x, step=None) for x in late if x.has_nan]
         return [unexplained(x, record) for x in found[:1]]
 
 
@@ -71,7 +80,7 @@ def nonfinite_cause(tracker: NonfiniteTracker, value: Value, shown: set[Value]) 
 
 
 def _findings(tracker: NonfiniteTracker, writer: FindingWriter, crashed: bool) -> list[Finding]:
-    if not tracker.trails:
+    if not (tracker.trails or tracker.untraced):
         return []
     record = writer.record
     goals = [(value, "the output") for value in _ends(record)]
@@ -83,6 +92,9 @@ def _findings(tracker: NonfiniteTracker, writer: FindingWriter, crashed: bool) -
         if (trail := tracker.trail(value)) and _identity(trail.origin) not in reaching:
             overflow = _overflow_before(trail.origin, overflows, record)
             reaching[_identity(trail.origin)] = writer.reaching(trail, goal, overflow)
+    for value, returned in tracker.untraced.items():
+        maker = allocation_of(value, record) or record.producer(value)
+        reaching.setdefault(_place(maker) if maker else value, writer.untraced(returned, maker))
     found = [x for x in reaching.values() if x.op != "grad"]
     if len(found) < len(reaching) and not uses_loss_scaling(record):
         found.append(next(x for x in reaching.values() if x.op == "grad"))
@@ -127,9 +139,11 @@ def _read_last(tracker: NonfiniteTracker, record: Record) -> list[Value]:
 
 def _identity(origin: NonfiniteOrigin) -> object:
     """One line that fails in every layer, or one bad input read many times, is one finding."""
-    if origin.reason is None:
-        return origin.value
-    return origin.step.site, origin.step.op, origin.step.call and origin.step.call.kind
+    return origin.value if origin.reason is None else _place(origin.step)
+
+
+def _place(step: Step) -> object:
+    return step.site, step.op, step.call and step.call.kind
 
 
 def _is_gelu(origin: NonfiniteOrigin) -> bool:
@@ -140,16 +154,18 @@ def _is_gelu(origin: NonfiniteOrigin) -> bool:
 
 def _missed_something(tracker: NonfiniteTracker, replayer: Replayer) -> bool:
     """Whether there is a sign of anything but masks that the tracker did not see."""
-    if any(map(_is_nonfinite, _unrecorded_results(replayer))):
+    if any(x.is_nonfinite for x in _unrecorded_results(replayer)):
+        return True
+    if any(itertools.starmap(has_new_nonfinite, tracker.unmeasured.items())):
         return True
     missed = [
         step
         for step in replayer.record.steps
         for value in step.outputs
-        if _is_nonfinite(value) and not any((value, kind) in tracker.trails for kind in KINDS)
+        if value.is_nonfinite and not any((value, kind) in tracker.trails for kind in KINDS)
     ]
     return bool(missed) and (
-        any(map(_is_nonfinite, replayer.record.results)) or any(map(_may_be_fault, missed))
+        any(x.is_nonfinite for x in replayer.record.results) or any(map(_may_be_fault, missed))
     )
 
 
@@ -157,11 +173,11 @@ def _origins_by_statistics(record: Record) -> dict[Value, Value]:
     """For each non-finite value that is no mask, the earliest one on its way."""
     origins: dict[Value, Value] = {}
     for step in record.steps:
-        for value in filter(_is_nonfinite, step.outputs):
+        for value in (x for x in step.outputs if x.is_nonfinite):
             earlier = (origins[x] for read in step.operands for x in read.history() if x in origins)
             if origin := min(earlier, key=lambda x: x.step or 0, default=None):
                 origins[value] = origin
-            elif _has_nan(value) or (_may_be_fault(step) and not _may_read_a_mask(step)):
+            elif value.has_nan or (_may_be_fault(step) and not _may_read_a_mask(step)):
                 origins[value] = value
     return origins
 
@@ -172,21 +188,17 @@ def _may_read_a_mask(step: Step) -> bool:
     return any(x.stats is None and x.origin != "parameter" for x in floats)
 
 
-def _has_nan(value: Value) -> bool:
-    return value.stats is not None and value.stats.nan > 0
-
-
 def _may_be_fault(step: Step) -> bool:
-    if any(map(_has_nan, step.outputs)):
+    if any(x.has_nan for x in step.outputs):
         return True
-    return not has_infinite_constant(step) and not any(map(_is_nonfinite, step.operands))
+    return not has_infinite_constant(step) and not any(x.is_nonfinite for x in step.operands)
 
 
 def _is_worth_replaying(segment: Segment, record: Record) -> bool:
     if segment.call is not None:
         return True
     step = record.steps[segment.start]
-    return bool(step.outputs) and any(map(_is_nonfinite, (*step.operands, *step.outputs)))
+    return bool(step.outputs) and any(x.is_nonfinite for x in (*step.operands, *step.outputs))
 
 
 def _unrecorded_results(replayer: Replayer) -> list[Value]:
@@ -194,11 +206,6 @@ def _unrecorded_results(replayer: Replayer) -> list[Value]:
     return [value for segment in replayer.tape.segments for value in segment.results]
 
 
-def _is_nonfinite(value: Value) -> bool:
-    return value.stats is not None and not value.stats.finite
-
-
 def _is_unread(value: Value) -> bool:
     """A meta tensor has no values to check."""
-    can_be_nan = value.dtype.is_floating_point or value.dtype.is_complex
-    return value.stats is None and can_be_nan and value.device.type != "meta"
+    return value.stats is None and value.can_be_nan and value.device.type != "meta"

@@ -7,7 +7,9 @@ an infinite constant, which is a mask and no fault until some step turns it into
 
 import functools
 import itertools
+import math
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,7 +22,7 @@ from tensorscope.checks.numerics.op_context import OpContext, nonfinite_at
 from tensorscope.checks.numerics.reasons import Reason
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind, Trail
 from tensorscope.checks.operands import widened
-from tensorscope.record.op_traits import PRESERVING, UNINITIALISED
+from tensorscope.record.op_traits import PARTIAL_FILLS, PRESERVING, SCATTERS, UNINITIALISED
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
 from tensorscope.torch_compat.global_state import grad_mode
 from tensorscope.torch_compat.internals import (
@@ -31,7 +33,13 @@ from tensorscope.torch_compat.internals import (
 from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped, tensors_in
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import Op, identify
-from tensorscope.tracing.statistics import first_position, is_readable, statistics, without_repeats
+from tensorscope.tracing.statistics import (
+    Meter,
+    first_position,
+    is_readable,
+    statistics,
+    without_repeats,
+)
 from tensorscope.tracing.tracer import Tracer
 
 LiveOperands = dict[Value, torch.Tensor]
@@ -41,6 +49,7 @@ KINDS = ("nan", "inf")
 # Besides the ops that only hand elements on, these drop some without their size mattering.
 _DISCARDS = re.compile(r"where|masked_|tri[ul]|select_|index_|diag|zero_|fill_|copy_|new_|.*_like$")
 _CHECK = "The NaN check"
+_UNWRITTEN = Reason("some was never written, or was written outside the traced ops")
 _MAX_SHARED = 32  # each costs a flag per element, and nearly all are read again soon or never
 _OPERAND_KEYWORDS = ("input", "other", "exponent")
 
@@ -51,6 +60,10 @@ class NonfiniteTracker(Observer):
     Attributes:
         trails: The way that each non-finite value came, by value and "nan" or "inf".
         overflows: The origins at which a finite result did not fit its dtype.
+        untraced: The outputs with a NaN or inf that no step's result had, each as the record has
+            it and as it was returned.
+        unmeasured: The same for those whose statistics were not there when they were returned.
+            They arrive from an accelerator after the run, and never if it cannot be read.
         audit: Checks `.grad` after each backward pass of the user's.
     """
 
@@ -59,6 +72,8 @@ class NonfiniteTracker(Observer):
         self._replaying = replaying
         self.trails: dict[tuple[Value, str], Trail] = {}
         self.overflows: list[NonfiniteOrigin] = []
+        self.untraced: dict[Value, Value] = {}
+        self.unmeasured: dict[Value, Value] = {}
         self.audit = GradientAudit()
         self._shared: dict[Value, list[NanShare]] = {}  # values with NaNs from several origins
         self._stored: dict[tuple[int, str], Trail] = {}  # writes by storage, for its other views
@@ -95,17 +110,41 @@ class NonfiniteTracker(Observer):
         return result
 
     def after_outermost(self, tracer: Tracer, call: ModuleCall, output: Any) -> None:
-        """No op may have read a result since a hook replaced it or a view of it was written to."""
         with guarded(tracer.record, _CHECK), no_torch_function(), unobserved(), grad_mode(False):
-            for tensor in main_tensors(output):
+            for tensor in main_tensors(output) if tracer.record.complete else ():
                 value = tracer.flow.read(tensor)
-                if value.before is None or value.step is None or value.stride is None:
-                    continue
-                value.stats = value.stats or statistics(tensor)
-                step = tracer.record.steps[value.step]
-                for kind in KINDS if value.stats else ():
-                    if trail := self._trail_of_unmeasured(tracer.record, step, value, tensor, kind):
-                        self.trails[value, kind] = trail
+                self._follow_rewritten(tracer.record, value, tensor)
+                if tracer.meter and value.can_be_nan and not tensor.is_meta:
+                    self._measure_returned(tracer.meter, value, tensor)
+
+    def _follow_rewritten(self, record: Record, value: Value, tensor: torch.Tensor) -> None:
+        """No op may have read a result since a hook replaced it or a view of it was written to."""
+        if value.before is None or value.step is None or value.stride is None:
+            return
+        value.stats = value.stats or statistics(tensor)
+        for kind in KINDS if value.stats else ():
+            writer = record.steps[value.step]
+            if trail := self._trail_of_unmeasured(record, writer, value, tensor, kind):
+                self.trails[value, kind] = trail
+
+    def _measure_returned(self, meter: Meter, value: Value, tensor: torch.Tensor) -> None:
+        """A custom kernel or NumPy writes through a pointer, which no step's statistics show."""
+        if self.trail(value) or _is_still_finite(value, tensor):
+            return
+        returned = replace(value, stats=None)
+        meter.measure(returned, tensor)
+        if returned.stats is None:
+            self.unmeasured[value] = returned
+        elif has_new_nonfinite(value, returned) and (
+            returned.has_nan or not self._is_mask(value, returned, tensor)
+        ):
+            self.untraced[value] = returned
+
+    def _is_mask(self, value: Value, returned: Value, tensor: torch.Tensor) -> bool:
+        return (value, "inf") in self.trails or (
+            _is_dense(tensor)
+            and masks.is_mask_from_outside(returned, widened(without_repeats(tensor)))
+        )
 
     def _follow(self, record: Record, step: Step, arguments: Arguments, result: Any) -> None:
         op = identify(step.func)
@@ -202,7 +241,7 @@ class NonfiniteTracker(Observer):
         if mixed_origins.can_pass(context) or all(
             x.origin.kind is not OriginKind.FAULT for x in trails.values()
         ):
-            for value in [x for x in live if x not in trails and _is_unmeasured(x, record)]:
+            for value in [x for x in live if x not in trails and _is_unmeasured(x)]:
                 if value.stats is None and value in context.intact:
                     value.stats = statistics(live[value])
                 if trail := self._trail_of_unmeasured(
@@ -224,11 +263,10 @@ class NonfiniteTracker(Observer):
         # Torch reuses storage keys, so a write from before the tensor existed went elsewhere.
         if stored and value.before and stored.step.index >= (first.step or 0):
             trails.append(stored)
-        if first.step is not None and (maker := record.steps[first.step]).op in UNINITIALISED:
-            origin = NonfiniteOrigin(
-                OriginKind.UNINITIALISED, maker, first, reason=Reason("some was never written")
-            )
-            trails.append(Trail(origin, maker, first))
+        if not trails and (maker := allocation_of(first, record)):
+            empty = maker.outputs[0]
+            origin = NonfiniteOrigin(OriginKind.UNINITIALISED, maker, empty, reason=_UNWRITTEN)
+            trails.append(Trail(origin, maker, empty))
         if trails or value.stats is None or not is_readable(tensor):
             return min(trails, key=lambda trail: trail.precedence, default=None)
         if kind == "inf" and masks.is_mask_from_outside(value, widened(tensor)):
@@ -248,6 +286,25 @@ class NonfiniteTracker(Observer):
         return Trail(origin, reader, value)
 
 
+def has_new_nonfinite(value: Value, returned: Value) -> bool:
+    """Whether an output was returned with NaNs or infs that the step which made it did not give."""
+    was_measured = value.stats is not None and value.position is not None and not value.unwritten
+    if returned.stats is None or value.stats is None or not was_measured:
+        return returned.is_nonfinite
+    return returned.stats.nan > value.stats.nan or returned.stats.inf > value.stats.inf
+
+
+def allocation_of(value: Value, record: Record) -> Step | None:
+    """The `empty` step whose memory this value shows, if no traced op has written to it since."""
+    while value.unwritten and (step := record.producer(value)):
+        if step.op in UNINITIALISED:
+            return step
+        if step.op in SCATTERS or step.op in PARTIAL_FILLS or not step.operands:
+            break
+        value = step.operands[0]
+    return None
+
+
 def _is_dense(tensor: torch.Tensor) -> bool:
     """Other layouts lack the ops that pick out elements, and a DTensor might start a collective."""
     is_special = tensor.is_nested or tensor.is_quantized
@@ -255,12 +312,22 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (is_special or is_wrapped)
 
 
-def _is_unmeasured(value: Value, record: Record) -> bool:
-    if not (value.dtype.is_floating_point or value.dtype.is_complex):
+def _is_unmeasured(value: Value) -> bool:
+    if not value.can_be_nan or value.device.type == "meta":
         return False
-    if value.position is None or value.step is None:
-        return True
-    return value.stats is None and record.steps[value.step].op in UNINITIALISED
+    return value.position is None or (value.stats is None and value.unwritten)
+
+
+def _is_still_finite(value: Value, tensor: torch.Tensor) -> bool:
+    """A sum is finite only if every element is, and costs a fraction of the statistics."""
+    is_ordinary = tensor.is_cpu and tensor.is_floating_point() and tensor.itemsize > 1
+    return (
+        value.stats is not None
+        and is_ordinary
+        and _is_dense(tensor)
+        and is_readable(tensor)
+        and math.isfinite(without_repeats(tensor).sum())
+    )
 
 
 def _absorbs(step: Step) -> bool:

@@ -30,15 +30,21 @@ class OpContext:
 
     @property
     def is_elementwise(self) -> bool:
+        """Whether the operands can be laid over the output, to compare them element by element."""
+        devices = {x.device for x in self.intact.values() if x.ndim}
+        if self.step.op in CASTS and (
+            len(self.step.operands) > 1 or devices - {self.output.device}
+        ):
+            return False
         return self.step.op in ELEMENTWISE
 
     def takes(self, operand: Value, kind: str) -> bool:
         """Whether this operand's bad elements can be among the output's."""
+        if self.step.op in CASTS:  # any second tensor only lends its dtype
+            return operand is self.step.operands[0]
         tensor = self.intact.get(operand)
         if tensor is None or not self.is_elementwise:
             return True
-        if self.step.op in CASTS:  # any second tensor only lends its dtype
-            return operand is self.step.operands[0]
         shared = nonfinite_at(tensor, kind) & nonfinite_at(self.output, self.kind)
         return bool((shared & self.selects(tensor)).any())
 

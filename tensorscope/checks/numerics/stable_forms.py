@@ -17,7 +17,8 @@ _FORMS = {
 
 def stable_form(log: Step, steps: Sequence[Step]) -> str:
     """A hint, or "" if this is no such log."""
-    if log.op.rstrip("_") != "log" or _has_nan(log.outputs[0]):
+    # A NaN means that the operand was negative, which none of the forms can be.
+    if log.op.rstrip("_") != "log" or log.outputs[0].has_nan:
         return ""
     ops: list[str] = []
     value = log.operands[0]
@@ -33,14 +34,9 @@ def stable_form(log: Step, steps: Sequence[Step]) -> str:
     return ""
 
 
-def _has_nan(value: Value) -> bool:
-    """Then the operand was negative, which none of the forms can be."""
-    return value.stats is not None and value.stats.nan > 0
-
-
 def _are_plain_logits(value: Value) -> bool:
     """A mask or an empty sum gives a true 0, and the stable op gives -inf for that too."""
-    return value.numel > 0 and (value.stats is None or value.stats.finite)
+    return value.numel > 0 and not value.is_nonfinite
 
 
 def _is_complement(step: Step) -> bool:

@@ -13,6 +13,7 @@ from tensorscope.checks.operand_names import operand_names
 from tensorscope.checks.operands import element_text
 from tensorscope.record.findings import Cause, Finding, Link
 from tensorscope.record.notation import listed, nonfinite_text, number_text, shape_text
+from tensorscope.record.op_traits import UNINITIALISED
 from tensorscope.record.steps import Record, Step, Value
 
 NONFINITE = define("nonfinite", "The first NaN or inf appears here, and reaches the output.")
@@ -22,6 +23,8 @@ NONFINITE_SOURCE = define(
 ABSORBED = define(
     "absorbed-overflow", "A result overflowed, and a later op turned it finite again.", "warning"
 )
+
+_UNWRITTEN = "It was in memory already, or a custom kernel or NumPy wrote it."
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,25 @@ class FindingWriter:
         details = f"{source[0].upper()}{source[1:]} has {_extent(origin)}. {arrival}"
         cause = Cause(f"It came from {source}.", value.step, value.origin, chain)
         return at_step(finding(NONFINITE_SOURCE(details), cause=cause), self.original(origin.step))
+
+    def untraced(self, output: Value, maker: Step | None) -> Finding:
+        """The finding for an output with a NaN or inf that no step computed or read.
+
+        `maker` is the step that made the tensor, if it did not come from outside.
+        """
+        details = f"The output has {nonfinite_text(output.stats)} in {shape_text(output.shape)}"
+        if maker is None:
+            cause = Cause(f"It is {outside_phrase(output)}.", None, output.origin)
+            return finding(NONFINITE_SOURCE(f"{details}."), cause=cause)
+        step = self.original(maker)
+        if step.op in UNINITIALISED:
+            why, text = f"no traced op wrote to the memory from `{step.op}`", _UNWRITTEN
+        else:
+            why = f"`{step.op}` made the tensor, which was then written outside the traced ops"
+            text = "A custom kernel or NumPy wrote it."
+        return at_step(
+            finding(NONFINITE(f"{details}: {why}."), cause=Cause(text, step.index)), step
+        )
 
     def absorbed(self, origins: Sequence[NonfiniteOrigin]) -> Finding:
         """The warning for overflows, all at one line, that later ops made finite."""
@@ -107,7 +129,7 @@ class FindingWriter:
 
     def _origin_text(self, origin: NonfiniteOrigin, names: Sequence[str]) -> str:
         if origin.kind is OriginKind.UNINITIALISED:
-            return "It was in memory already, and nothing overwrote it."
+            return _UNWRITTEN
         if origin.mask is not None:
             source = self._source(origin.mask.value)
             return f"It first appears here, from the infinite constants of {source}."

@@ -6,7 +6,7 @@ from tensorscope.checks.catalog import Violation
 from tensorscope.checks.lineage.wording import link
 from tensorscope.checks.located import at_step, finding
 from tensorscope.record.findings import Cause, Finding
-from tensorscope.record.steps import Record, Step, Value
+from tensorscope.record.steps import Record, Value
 
 
 def affected_path(
@@ -28,11 +28,6 @@ def affected_path(
     return path
 
 
-def producer(value: Value, record: Record) -> Step | None:
-    """The step that made this value; None if it came from outside."""
-    return None if value.step is None else record.steps[value.step]
-
-
 def blamed(
     violation: Violation,
     path: Sequence[Value],
@@ -49,11 +44,11 @@ def blamed(
         verb: Completes "this is the first step to".
         rounding_from: The step from which rounding could not be taken out, if any.
     """
-    step = producer(path[0], record)
+    step = record.producer(path[0])
     if step is None:
         return finding(violation)
     chain = tuple(
-        link(producer(x, record), x, "Passed on" if i else "The first") for i, x in enumerate(path)
+        link(record.producer(x), x, "Passed on" if i else "The first") for i, x in enumerate(path)
     )
     text = f"On the way to the output, this is the first step to {verb}."
     if rounding_from is not None and step.index >= rounding_from:

@@ -3,7 +3,7 @@
 import torch
 
 from tensorscope.checks.catalog import define
-from tensorscope.checks.probing.blame import affected_path, blamed, producer
+from tensorscope.checks.probing.blame import affected_path, blamed
 from tensorscope.checks.probing.fingerprints import has_changes
 from tensorscope.checks.probing.rounding import RoundingRemover
 from tensorscope.checks.probing.trials import Trial, TrialRunner
@@ -36,11 +36,11 @@ def nondeterminism(runner: TrialRunner, second: Trial) -> Finding | None:
     def differs(value: Value) -> bool:
         changes = before.prints.changes(after.prints, runner.base.prints.key_of(value))
         if changes is None:  # a first state of zeros is made in one run only
-            return bool((step := producer(value, record)) and step.operands)
+            return bool((step := record.producer(value)) and step.operands)
         return has_changes(changes)
 
     path = affected_path(record.results[index], record, differs)
-    hint = train_mode_hint(producer(path[0], record))
+    hint = train_mode_hint(record.producer(path[0]))
     if is_rounding and path[0].device.type != "cpu":
         hint = "If the kernel is the reason, `torch.use_deterministic_algorithms(True)` fixes it."
     violation = NOT_REPEATABLE(details, hint=hint)

@@ -9,7 +9,7 @@ from tensorscope.checks.catalog import define
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.checks.operands import widened
-from tensorscope.checks.probing.blame import affected_path, blamed, producer
+from tensorscope.checks.probing.blame import affected_path, blamed
 from tensorscope.checks.probing.determinism import nondeterminism, train_mode_hint, unseeded_outputs
 from tensorscope.checks.probing.fingerprints import Fingerprints, SampleLayout, has_changes
 from tensorscope.checks.probing.leaks import AxisProbe, Leak, confining
@@ -98,7 +98,7 @@ class _AxisExperiment:
             record.results[leak.output], record, lambda x: not self._layouts(x, leak)
         )
         path = [*self._wrong_reshape(path[0], leak), *path]
-        step = producer(path[0], record)
+        step = record.producer(path[0])
         details = (
             f"New values for some of the {self._size} samples changed the output of the others."
         )
@@ -165,21 +165,21 @@ class _AxisExperiment:
     def _wrong_reshape(self, value: Value, leak: Leak) -> list[Value]:
         """The path from an earlier reshape that gave the batch's size to some other axis."""
         path: list[Value] = []
-        while (step := producer(value, self._record)) and not self._layouts(value, leak, True):
+        while (step := self._record.producer(value)) and not self._layouts(value, leak, True):
             path.append(value)
             if not step.operands:
                 return []
             value = step.operands[0]
         path.reverse()
         for index, merged in enumerate(path):
-            step = producer(merged, self._record)
+            step = self._record.producer(merged)
             if step and step.op in RESHAPES and self._size in shape_of(merged)[:2]:
                 return path[index:-1]
         return []
 
     def _after_padding(self, path: list[Value]) -> list[Value]:
         """Padding hides where the positions lie, but what leaks is the window that reads it."""
-        ops = [step.op if (step := producer(value, self._record)) else "" for value in path]
+        ops = [step.op if (step := self._record.producer(value)) else "" for value in path]
         if ops[0] not in {"pad", *CONCATENATIONS} or self._size in shape_of(path[0]):
             return path
         return path[next((i for i, op in enumerate(ops) if i and op not in REARRANGING), 0) :]

@@ -90,7 +90,7 @@ def _outer_broadcast(step: Step, run: RunContext) -> Finding | None:
 def _probabilities_as_logits(step: Step, run: RunContext) -> Finding | None:
     given = step.argument(0, "input")
     source = unrearranged(given, run.record, _STILL_PROBABILITIES)
-    maker = None if source.step is None or source.before else run.record.steps[source.step]
+    maker = None if source.before else run.record.producer(source)
     activations = ("softmax",) if step.op == "log_softmax" else ("softmax", "sigmoid")
     if maker is None or maker.op.strip("_") not in activations:
         return None

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from tensorscope.comparison.matching.name_mapping import NameLink
 from tensorscope.comparison.op_kinds import computes, is_batch_norm, norm_after
 from tensorscope.comparison.outline import OutlineCall, RunOutline
+from tensorscope.tracing.module_names import joined
 
 _DEEPEST_WRAPPER = 2
 
@@ -37,7 +38,7 @@ class ModulePaths:
                     self._trusted[ours, theirs] = self._numbered_alike(ours, theirs)
                 if not self._trusted[ours, theirs]:
                     return None
-            ours, theirs = _joined(ours, word), _joined(theirs, word)
+            ours, theirs = joined(ours, word), joined(theirs, word)
             if theirs in self._taken:
                 return None
         return theirs
@@ -61,8 +62,8 @@ class ModulePaths:
         if any(run.ends_early for run in self._runs):
             return True
         mine, others = self._siblings[0].get(ours, set()), self._siblings[1].get(theirs, set())
-        extra = [x for y in mine - others for x in self._ours.get(_joined(ours, y), ())]
-        extra += [x for y in others - mine for x in self._theirs.get(_joined(theirs, y), ())]
+        extra = [x for y in mine - others for x in self._ours.get(joined(ours, y), ())]
+        extra += [x for y in others - mine for x in self._theirs.get(joined(theirs, y), ())]
         operations = (x for call in extra for x in call.operations)
         return not any(computes(x) and not (is_batch_norm(x) or norm_after(x)) for x in operations)
 
@@ -102,7 +103,3 @@ def _below(calls: dict[str, list[OutlineCall]]) -> dict[str, set[str]]:
         for depth in range(min(_DEEPEST_WRAPPER + 1, len(words))):
             found.setdefault(".".join(words[:depth]), set()).add(".".join(words[depth:]))
     return {x: below for x, below in found.items() if not x or 2 * len(below) >= len(found[""])}
-
-
-def _joined(path: str, word: str) -> str:
-    return f"{path}.{word}" if path else word

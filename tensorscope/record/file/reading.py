@@ -14,7 +14,7 @@ from tensorscope.record.file.arrays import dtype_named, from_arrays, read_array
 from tensorscope.record.file.container import Container
 from tensorscope.record.file.contents import Contents, KeptTensor, Provenance, Raised, StoredTensor
 from tensorscope.record.file.inferred_gaps import inferred_gaps
-from tensorscope.record.file.schema import Row, Tables, decoded
+from tensorscope.record.file.schema import FileRow, Tables, decoded
 from tensorscope.record.findings import Cause, Finding, Link, Sketch
 from tensorscope.record.gradients import Gradients, ParameterGradient
 from tensorscope.record.graph import Attachment
@@ -83,12 +83,12 @@ class _Reader:
             _provenance(self._file.header),
         )
 
-    def _value(self, row: Row) -> Value:
+    def _value(self, row: FileRow) -> Value:
         kind, step, position, stats, origin, name, before, replaced_at = row
         stats, before = _at(self._statistics, stats), _at(self._values, before)
         return Value(*self._types[kind], step, position, stats, origin, name, before, replaced_at)
 
-    def _call(self, row: Row) -> ModuleCall:
+    def _call(self, row: FileRow) -> ModuleCall:
         path, kind, parent, _, training, builtin, start, stop, inputs, output, failed, seconds = row
         call = ModuleCall(path, kind, _at(self._calls, parent), training, builtin, start, stop)
         call.args, call.output = tuple(self._values[x] for x in inputs), _at(self._values, output)
@@ -119,7 +119,7 @@ class _Reader:
         ]
         return Gradients({n: stats[row[8]] for n, row in steps if row[8] is not None}, parameters)
 
-    def _finding(self, row: Row) -> Finding:
+    def _finding(self, row: FileRow) -> Finding:
         severity, check, description, details, step, op, module, site, hint, *rest = row
         if severity not in ("error", "warning"):
             raise ValueError(f"a finding's severity is {severity!r}")
@@ -138,7 +138,7 @@ class _Reader:
         step, op, module, site, shape, dtype, axis, effect = self._tables["links"][number]
         return Link(step, op, module, self._sites[site], shape, dtype, axis, effect)
 
-    def _kept(self, row: Row) -> KeptTensor:
+    def _kept(self, row: FileRow) -> KeptTensor:
         name, on, position, tap, kind, form, numbers = row
         if kind is None:
             return KeptTensor(name, on, position, tap, None)
@@ -150,7 +150,7 @@ class _Reader:
         return KeptTensor(name, on, position, tap, StoredTensor(value, load))
 
 
-def _load(file: Container, form: str, arrays: Sequence[Row], value: Value) -> torch.Tensor:
+def _load(file: Container, form: str, arrays: Sequence[FileRow], value: Value) -> torch.Tensor:
     with file.reading():
         parts = [
             read_array(file.archive, f"arrays/{number}", dtype_named(dtype), shape)

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-Row = tuple[Any, ...]
-Tables = Mapping[str, Sequence[Row]]
+FileRow = tuple[Any, ...]
+Tables = Mapping[str, Sequence[FileRow]]
 _REQUIRED: Any = object()
 
 
@@ -140,7 +140,7 @@ def encoded(tables: Tables) -> dict[str, dict[str, Sequence[Any]]]:
     return document
 
 
-def decoded(document: Mapping[str, Any]) -> dict[str, list[Row]]:
+def decoded(document: Mapping[str, Any]) -> dict[str, list[FileRow]]:
     """The rows of each table, checked. Tables and columns from later releases are passed over."""
     stored = {table: document.get(table, {}) for table in SCHEMA}
     lengths = {

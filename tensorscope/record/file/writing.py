@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from tensorscope.record.file import container
 from tensorscope.record.file.arrays import to_arrays, write_array
 from tensorscope.record.file.contents import Contents, KeptTensor, StoredTensor
-from tensorscope.record.file.schema import SCHEMA, Row, encoded
+from tensorscope.record.file.schema import SCHEMA, FileRow, encoded
 from tensorscope.record.findings import Finding, Link, Sketch
 from tensorscope.record.graph import Attribute
 from tensorscope.record.memory import memory_of
@@ -47,7 +47,7 @@ class _Tables:
     """Each method adds a thing unless it is there, and returns its row's number."""
 
     def __init__(self, describe: Describers) -> None:
-        self.rows: dict[str, list[Row]] = {table: [] for table in SCHEMA}
+        self.rows: dict[str, list[FileRow]] = {table: [] for table in SCHEMA}
         self._numbers: dict[str, dict[Hashable, int]] = {table: {} for table in SCHEMA}
         self._describe = describe
         self._listed: set[ModuleCall] = set()
@@ -94,7 +94,7 @@ class _Tables:
             self._add("tensors", (*kept[:4], self._type(value), form, numbers))
         return bool(form)
 
-    def _add(self, table: str, row: Row, key: Hashable = None) -> int:
+    def _add(self, table: str, row: FileRow, key: Hashable = None) -> int:
         rows = self.rows[table]
         rows.append(row)
         if key is not None:
