@@ -22,8 +22,8 @@ from tensorscope.torch_compat.internals import autograd_number
 from tensorscope.tracing.backward import (
     BackwardPass,
     Node,
+    NonfiniteGradient,
     StepOf,
-    Taint,
 )
 from tensorscope.tracing.ops import identify
 
@@ -50,7 +50,7 @@ def gradients_of(result: BackwardPass, step_of: StepOf, replayer: Replayer) -> G
     with guarded(replayer.record, "The explanation of the backward pass's error"):
         findings += _error_findings(result, step_of, replayer.record)
     with guarded(replayer.record, "The gradient check"):
-        findings += _taint_findings(result, step_of, parameters)
+        findings += _nonfinite_findings(result, step_of, parameters)
     rows = [] if result.error else list(_parameter_rows(result, parameters.items()))
     return Gradients(_by_step(result, step_of, replayer.record), rows, findings)
 
@@ -93,34 +93,36 @@ def _parameter_rows(
             yield ParameterGradient(name, shape, "ok" if norm else "zero", stats, norm)
 
 
-def _taint_findings(
+def _nonfinite_findings(
     result: BackwardPass, step_of: StepOf, parameters: dict[str, torch.Tensor]
 ) -> Iterator[Finding]:
     names = {parameter: f"`{name}`" for name, parameter in parameters.items()}
-    by_birth: dict[object, tuple[list[Taint], list[str]]] = {}
-    for leaf, taint in result.tainted.items():
-        path = taint.path()
+    by_origin: dict[object, tuple[list[NonfiniteGradient], list[str]]] = {}
+    for leaf, gradient in result.nonfinite.items():
+        path = gradient.path()
         step = step_of(path[0].node)
         key = (step.site, step.op) if step else path[0].node
-        by_birth.setdefault(key, (path, []))[1].append(names.get(leaf, "an input"))
-    for path, victims in by_birth.values():
-        birth, step = path[0], step_of(path[0].node)
+        by_origin.setdefault(key, (path, []))[1].append(names.get(leaf, "an input"))
+    for path, reached in by_origin.values():
+        origin, step = path[0], step_of(path[0].node)
         why, hint = _why(step)
-        first = "at" if birth.stats.nan + birth.stats.inf == 1 else "the first at"
-        where = f" in {shape_text(birth.shape)}" if birth.shape else ""
-        where += f", {first} {shape_text(birth.position)}" if birth.position else ""
-        culprit = f"The backward of `{step.op}`" if step else birth.node.name()
+        first = "at" if origin.stats.nan + origin.stats.inf == 1 else "the first at"
+        where = f" in {shape_text(origin.shape)}" if origin.shape else ""
+        where += f", {first} {shape_text(origin.position)}" if origin.position else ""
+        culprit = f"The backward of `{step.op}`" if step else origin.node.name()
         details = (
-            f"{culprit} gave {nonfinite_text(birth.stats)}{where}{why}. "
-            f"It reaches the gradient of {listed(dict.fromkeys(victims), most=3)}."
+            f"{culprit} gave {nonfinite_text(origin.stats)}{where}{why}. "
+            f"It reaches the gradient of {listed(dict.fromkeys(reached), most=3)}."
         )
         if step is None:
             cause = Cause("It first appears outside the traced steps, as in the `loss` function.")
         else:
-            chain = tuple({x.step: x for taint in path if (x := _link(taint, step_of))}.values())
+            chain = tuple(
+                {x.step: x for gradient in path if (x := _link(gradient, step_of))}.values()
+            )
             cause = replace(_cause(step), chain=chain)
         yield _placed(
-            finding(NONFINITE_GRADIENT(details, hint=hint), cause=cause), step, birth.node
+            finding(NONFINITE_GRADIENT(details, hint=hint), cause=cause), step, origin.node
         )
 
 
@@ -179,12 +181,12 @@ def overwriter(step: Step, record: Record) -> Step | None:
     return None
 
 
-def _link(taint: Taint, step_of: StepOf) -> Link | None:
-    step = step_of(taint.node)
+def _link(gradient: NonfiniteGradient, step_of: StepOf) -> Link | None:
+    step = step_of(gradient.node)
     if step is None:
         return None
-    effect = f"{nonfinite_text(taint.stats)} in its backward"
-    return Link(step.index, step.op, step.module, step.site, taint.shape, "", None, effect)
+    effect = f"{nonfinite_text(gradient.stats)} in its backward"
+    return Link(step.index, step.op, step.module, step.site, gradient.shape, "", None, effect)
 
 
 def _placed(found: Finding, step: Step | None, node: Node) -> Finding:

@@ -56,13 +56,6 @@ class BackwardPass:
     error: Exception | None = None
     running: Node = None
 
-    @property
-    def tainted(self) -> dict[torch.Tensor, NonfiniteGradient]:
-        return self.nonfinite
-
-
-Taint = NonfiniteGradient
-
 
 def autograd_graph(outputs: Sequence[torch.Tensor]) -> list[Any]:
     """Every node that a backward pass from these tensors can reach."""

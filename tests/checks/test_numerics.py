@@ -335,6 +335,12 @@ def test_an_output_that_a_kernel_wrote_is_checked(make, then, op, number, stats,
     assert gaps(trace) == []
 
 
+@pytest.mark.parametrize("make", [torch.empty_like, torch.zeros_like])
+def test_what_a_kernel_wrote_has_no_reproducer(make, tmp_path):
+    with pytest.raises(ts.UsageError, match="No traced op gave this NaN"):
+        run(call(by_kernel(make))).reproducer(tmp_path / "script")
+
+
 @pytest.mark.parametrize("stats", [True, False])
 def test_a_nan_that_is_only_handed_back_is_reported_once(stats, timing):
     assert verdicts(run(call(lambda x: x, GAPS), stats=stats)) == ["nonfinite-source  input"]

@@ -173,7 +173,7 @@ class _BackwardRecorder(OpRecorder):
                 seeds_for(self._live_loss, None) if loss else seeds_for(replay.output, tape.loss)
             )
             result = run_backward(seeds) if seeds else BackwardPass()
-            first_nodes = (taint.path()[0].node for taint in result.tainted.values())
+            first_nodes = (x.path()[0].node for x in result.nonfinite.values())
             node = result.running if result.error else next(first_nodes, None)
             step = node and step_finder(replay.record)(node)
             return result, step and replay.follower.original(step)

@@ -11,6 +11,7 @@ from tensorscope.checks.expectations import EXPECTED_FINITE
 from tensorscope.checks.gradients import BACKWARD_ERROR, NONFINITE_GRADIENT, overwriter
 from tensorscope.checks.numerics.wording import ABSORBED, NONFINITE, NONFINITE_SOURCE
 from tensorscope.codegen.output_folder import GeneratedFiles
+from tensorscope.errors import UsageError
 from tensorscope.extraction.regions import ancestors
 from tensorscope.extraction.reproducing import failure_cases
 from tensorscope.extraction.reproducing.script import write_script
@@ -103,6 +104,11 @@ def _nonfinite(
 ) -> Reproducer:
     """A mask that has a part in it is made on the spot. Old memory cannot be, so it is data."""
     steps = replayer.record.steps
+    is_computed = step.op not in UNINITIALISED and any(x.is_nonfinite for x in step.outputs)
+    if found.check == NONFINITE.code and not (chain or is_computed):
+        raise UsageError(
+            f"No traced op gave this NaN or inf, so no script can show it. {found.cause.text}"
+        )
     first = step.index if found.cause.step is None else found.cause.step
     onwards = [x for x in (first, *chain) if x >= first and steps[x].op not in UNINITIALISED]
     masks = (
