@@ -3,7 +3,7 @@
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Literal, NoReturn, Self
@@ -79,6 +79,8 @@ class Isolation(WriteLog):
     def protect(self, *roots: object) -> None:
         """Whatever these lead to will be put back, even if no traced op changes it."""
         self._protect(roots, backs_up=True)
+        for tensor in (x for x in roots if isinstance(x, torch.Tensor)):  # weights too
+            self.back_up(tensor)
 
     def restore(
         self,
@@ -123,7 +125,8 @@ class Isolation(WriteLog):
     def _apply(self, snapshot: CallSnapshot, tensors: Mapping[Saved, torch.Tensor]) -> None:
         self.ignore(tensor for saved, tensor in tensors.items() if saved.is_copy)
         if (state := snapshot.state) is not None:
-            self._protect([snapshot.target, *state.modules], backs_up=False)
+            swapped = {x.layout.storage for x in tensors if x.layout is not None}
+            self._protect([snapshot.target, *state.modules], backs_up=True, swapped=swapped)
             # The snapshot may have containers that the model has let go of since.
             held = [container for container, _ in (*state.saved, *state.lengths)]
             self._protect(held, backs_up=False, as_containers=True)
@@ -132,8 +135,13 @@ class Isolation(WriteLog):
             self._forbid([*self._state.resources, *state.resources])
 
     def _protect(
-        self, roots: Iterable[object], backs_up: bool, as_containers: bool = False
+        self,
+        roots: Iterable[object],
+        backs_up: bool,
+        as_containers: bool = False,
+        swapped: Container[int] = (),
     ) -> None:
+        """`swapped` has the storages that the run will get copies of."""
         state, undo = self._state, self.undo
         parts = state.modules, state.saved, state.empty, state.parameters, state.resources
         known = [len(part) for part in parts]
@@ -149,16 +157,18 @@ class Isolation(WriteLog):
                 undo.callback(_restore_containers, saved, empty)
             self._protect_parameters(parameters)
             self.watch(tensors)
-            # A custom kernel or compiled code writes to its buffers unseen.
-            for tensor in tensors if backs_up else ():
-                if (
-                    not tensor.is_nested
-                    and (size := tensor.numel() * tensor.element_size()) <= self._room_for_backups
-                ):
-                    self._room_for_backups -= size
-                    self.back_up(tensor)
+            if backs_up:
+                self._back_up_early(x for x in tensors if internals.storage_key(x) not in swapped)
         process_groups.bypass_ddp(modules, undo)
         self._forbid(resources)
+
+    def _back_up_early(self, tensors: Iterable[torch.Tensor]) -> None:
+        """A custom kernel or compiled code writes to its buffers unseen."""
+        for tensor in tensors:
+            size = 0 if tensor.is_nested else tensor.numel() * tensor.element_size()
+            if 0 < size <= self._room_for_backups:
+                self._room_for_backups -= size
+                self.back_up(tensor)
 
     def _protect_parameters(self, parameters: Sequence[torch.Tensor]) -> None:
         before = [(x, x.grad, x.requires_grad) for x in parameters if x.is_leaf]

@@ -1,9 +1,11 @@
 """All that one call started from, so that it can be made again."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -39,6 +41,21 @@ class Slot:
     saved: Saved | None
 
 
+@dataclass(eq=False, slots=True)
+class _SavedArray:
+    """Stands for a NumPy array among the arguments. If it is no copy, it comes back read-only."""
+
+    array: Any
+    is_copy: bool
+
+    def restored(self) -> Any:
+        if self.is_copy:
+            return self.array.copy(order="K")
+        view = self.array.view()
+        view.flags.writeable = False
+        return view
+
+
 class TensorStore:
     """Decides how a snapshot holds its tensors. This one copies each once, up to a limit."""
 
@@ -60,6 +77,12 @@ class TensorStore:
             if copy or saved.size <= SMALL:
                 self.copy(saved)
         return saved
+
+    def reserve(self, size: int) -> bool:
+        """Take room for a copy that is made elsewhere, if there is enough."""
+        fits = size <= self.room
+        self.room -= size * fits
+        return fits
 
     def copy(self, saved: Saved) -> None:
         if not saved.is_copy and saved.size <= self.room and saved.copy():
@@ -125,7 +148,16 @@ class CallSnapshot:
         """An object that refuses to be copied costs the replay, never the run."""
         slots: dict[int, Slot] = {}
 
-        def slot(tensor: torch.Tensor) -> Slot:
+        arrays: dict[int, _SavedArray] = {}
+
+        def slot(tensor: Any) -> Slot | _SavedArray:
+            if isinstance(tensor, np.ndarray):
+                if id(tensor) not in arrays:
+                    fits = store.reserve(tensor.nbytes)
+                    arrays[id(tensor)] = _SavedArray(
+                        tensor.copy(order="K") if fits else tensor, fits
+                    )
+                return arrays[id(tensor)]
             if id(tensor) not in slots:  # attention treats `query is key` specially
                 slots[id(tensor)] = store.argument(tensor)
             return slots[id(tensor)]
@@ -133,7 +165,9 @@ class CallSnapshot:
         try:
             with no_torch_function(), unobserved():
                 listed = list(arguments[0]), arguments[1]
-                self._arguments = mapped(listed, torch.Tensor, slot, objects, copy_all=True)
+                self._arguments = mapped(
+                    listed, (torch.Tensor, np.ndarray), slot, objects, copy_all=True
+                )
             self.slots = list(slots.values())
         except Exception:
             self.obstacle = "The call's arguments could not be copied for a replay."
@@ -204,10 +238,13 @@ class CallSnapshot:
     ) -> Arguments:
         """The arguments in fresh containers, so that a KV cache of the user's does not grow."""
 
-        def fill(slot: Slot) -> torch.Tensor:
+        @functools.cache
+        def fill(slot: Slot | _SavedArray) -> Any:
+            if isinstance(slot, _SavedArray):
+                return slot.restored()
             return made[slot.source] if slot.source in made else tensors[slot.saved]
 
-        args, kwargs = mapped(self._arguments, Slot, fill, copy_all=True)
+        args, kwargs = mapped(self._arguments, (Slot, _SavedArray), fill, copy_all=True)
         return tuple(args), kwargs
 
     def apply(self, tensors: Mapping[Saved, torch.Tensor]) -> None:

@@ -110,6 +110,12 @@ def own_gradients(m, x):
     return x + m.inner.bias.grad
 
 
+def decayed_weight(m, x):
+    with torch.no_grad():
+        m.inner.weight.mul_(0.5)
+    return m.inner(x)
+
+
 def builtin(m, x):
     return m.inner(x)
 

@@ -6,13 +6,14 @@ import itertools
 import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import tensorscope as ts
 from tensorscope.session.postmortem import rerun_crashed_call
-from tests.replay.stateful import KINDS, Layer, everything, seed
+from tests.replay.stateful import KINDS, Layer, decayed_weight, everything, seed
 from tests.zoo import Lambda, same
 
 
@@ -298,3 +299,54 @@ def test_a_freed_storage_is_never_read(name):
     assert scope.probe(x).findings.empty
     assert ts.compare(model, model, x).first is None
     same(scope.debug(x).resume().back().resume().output, model(x))
+
+
+def train_step(fused):
+    model = nn.Linear(4, 4)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
+
+    def step(x):
+        optimizer.zero_grad()
+        (loss := model(x).square().mean()).backward()
+        optimizer.step()
+        return loss
+
+    step(torch.ones(3, 4))
+    return step, lambda: everything([model, list(optimizer.state.values())])
+
+
+def with_state(model):
+    return model, lambda: everything(model)
+
+
+WRITING_WEIGHTS = {
+    "max_norm": lambda: with_state(
+        Layer(lambda m, x: m.table(x.long().abs()), table=nn.Embedding(9, 4, max_norm=0.1))
+    ),
+    "decay": lambda: with_state(Layer(decayed_weight, inner=nn.Linear(4, 4))),
+    "train step": lambda: train_step(fused=False),
+    "fused train step": lambda: train_step(fused=True),
+}
+
+
+@pytest.mark.parametrize("make", WRITING_WEIGHTS.values(), ids=WRITING_WEIGHTS)
+def test_a_call_that_writes_to_its_weights_is_probed_and_compared_without_that(make):
+    (model, state), x = make(), torch.randn(3, 4)
+    before = state()
+    assert ts.compare(model, model, x).first is None
+    assert state() == before
+    ts.load(model).probe(x)
+    assert state() == before
+
+
+def test_a_large_array_that_the_model_writes_to_is_left_alone():
+    def model(array):
+        array *= 2
+        return torch.from_numpy(array).sum(1)
+
+    array = np.ones((2, 300_000), np.float32)
+    trace = ts.trace(model, array)
+    same(trace.value(-1), trace.output)
+    assert ts.compare(model, model, array).first is None
+    assert ts.load(model).probe(array).findings.empty
+    assert array.max() == 2
