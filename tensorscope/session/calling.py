@@ -5,19 +5,14 @@ from dataclasses import replace
 from typing import TypeVar
 
 from tensorscope.loading.arrays import Attempt, has_arrays
-from tensorscope.record.steps import Step
 from tensorscope.session.recording import Recording
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
 from tensorscope.session.workspace import workspace
 from tensorscope.stepping.rewinding import Rewinder
 from tensorscope.torch_compat.global_state import RngState
-from tensorscope.torch_compat.internals import no_torch_function
-from tensorscope.torch_compat.nesting import Arguments, main_tensors
-from tensorscope.tracing.backward import autograd_graph
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.tracing.observer import Observer
-from tensorscope.tracing.ops import Op
-from tensorscope.tracing.tracer import Tracer
 
 View = TypeVar("View")
 
@@ -45,7 +40,7 @@ def traced_call(setup: Setup, inputs: Arguments, view: Callable[[Run], View]) ->
     if loaded.takes_only_tensors or not has_arrays(inputs):
         return attempt(loaded.prepare(inputs))[0]
     arguments = loaded.moved(inputs)
-    rewinder, rng = _FirstTry(arguments), RngState.now()
+    rewinder, rng = Rewinder(arguments), RngState.now()
     rewinder.begin_turn()
     first, with_arrays = attempt(arguments, rewinder)
     if not with_arrays.may_need_tensors:
@@ -55,17 +50,3 @@ def traced_call(setup: Setup, inputs: Arguments, view: Callable[[Run], View]) ->
     rng.restore()
     second, with_tensors = attempt(loaded.converted(inputs))
     return second if with_tensors.is_better_than(with_arrays) else workspace.announce(first)
-
-
-class _FirstTry(Rewinder):
-    """Can undo a call that usually stands, so it lets gradients accumulate in the user's own."""
-
-    def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
-        if op.name != "backward":
-            super().op_starts(tracer, step, op, arguments)
-            return
-        with no_torch_function():
-            outputs = [x for x in main_tensors(arguments[0][0]) if x.requires_grad]
-            for node in autograd_graph(outputs):
-                if (leaf := getattr(node, "variable", None)) is not None and leaf.grad is not None:
-                    self.back_up(leaf.grad)

@@ -9,7 +9,7 @@ import torch
 from tensorscope.checks.numerics.masks import has_infinite_constant
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.errors import HookError
-from tensorscope.hooks.targets import Target
+from tensorscope.hooks.targets import PatternTarget
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import Record
 from tensorscope.stepping.events import Event
@@ -30,7 +30,7 @@ class BreakpointState:
     """
 
     number: int
-    target: Target
+    target: PatternTarget
     on_entry: bool
     when: Condition | str | None
     hit: int | None

@@ -41,8 +41,6 @@ class Rewinder(WriteLog):
         self._views: list[Collection[Any]] = []  # of the members of each of the others, live
         self._members: list[Any] = []  # of all of them at that hand-over, in one row
         self._sizes: list[int] = []
-        self._trained: list[torch.Tensor] = []
-        self._gradients: list[torch.Tensor | None] = []  # of those, at that hand-over
         self._versions: list[int] = []  # of the written tensors, as the last turn left them
         self._others_wrote = False
         self._exposed: list[torch.Tensor] = []
@@ -68,7 +66,6 @@ class Rewinder(WriteLog):
         self._start_turn()
         self._changed_containers()
         self._others = [(container, contents(container)) for container, _ in self._others]
-        self._gradients = self._gradients_now()
         self._others_wrote |= self._versions != versions(self.written)
 
     def end_turn(self) -> None:
@@ -77,10 +74,6 @@ class Rewinder(WriteLog):
             for container, old in (*self._changed_containers(), *self._others):
                 for change in changes(container, old):
                     self._turn.callback(change.undo)
-        if not identical(now := self._gradients_now(), self._gradients):
-            for parameter, new, old in zip(self._trained, now, self._gradients, strict=True):
-                if new is not old:
-                    self._turn.callback(setattr, parameter, "grad", old)
 
     def rewind(self) -> bool:
         """Whether that overwrote what other cells had written to the same tensors."""
@@ -100,15 +93,7 @@ class Rewinder(WriteLog):
             state.include(*roots)
             self._watch([*(x for x, _ in state.saved if isinstance(x, list | dict)), *state.empty])
             self._others += [x for x in state.saved if not isinstance(x[0], list | dict)]
-            trained = [x for x in state.parameters if x.is_leaf]
-            self._trained += trained
-            self._gradients += [x.grad for x in trained]
-        self.watch(x for x in self._gradients if x is not None)
         state.saved, state.empty, state.parameters = [], [], []
-
-    def _gradients_now(self) -> list[torch.Tensor | None]:
-        with no_torch_function():
-            return [parameter.grad for parameter in self._trained]
 
     def _watch(self, containers: Iterable[Container]) -> None:
         for container in containers:

@@ -23,7 +23,8 @@ from tensorscope.tracing.ops import Op, identify
 AnyCallable = Callable[..., Any]
 
 # `zero_grad` and logging use these on every parameter, and no loss can come of them.
-_IGNORED_GETTERS = {vars(torch.Tensor.__base__)[name].__get__ for name in ("grad", "data")}
+_GRAD, _DATA = (vars(torch.Tensor.__base__)[name] for name in ("grad", "data"))
+_IGNORED = {_GRAD.__get__, _GRAD.__set__, _DATA.__get__}
 
 
 class LoopListener(Protocol):
@@ -60,7 +61,7 @@ class LoopMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if watching_loop() is not self or func in _IGNORED_GETTERS or (op := identify(func)).query:
+        if watching_loop() is not self or func in _IGNORED or (op := identify(func)).query:
             return func(*args, **kwargs)
         try:
             running.loop = None

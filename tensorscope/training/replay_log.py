@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from tensorscope.record.op_traits import draws_random_numbers
 from tensorscope.record.steps import Site
 from tensorscope.replay.saved_tensors import SMALL, Saved
 from tensorscope.replay.snapshot import CallSnapshot, Slot, TensorStore
@@ -25,7 +26,7 @@ from tensorscope.torch_compat.internals import (
 )
 from tensorscope.torch_compat.nesting import tensors_in
 from tensorscope.tracing.observer import Arguments
-from tensorscope.tracing.ops import draws_random_numbers, identify
+from tensorscope.tracing.ops import identify
 
 _KEY = "tensorscope"
 _LARGEST_COPY = 32 << 20  # bytes; a larger tensor is held as it is, and watched for changes

@@ -75,6 +75,24 @@ def test_an_input_that_the_model_writes_to_is_written_to_once():
     assert x.tolist() == [6, 2]
 
 
+@pytest.mark.parametrize("clearing", ["kept", "zeroed", "dropped"])
+def test_a_pass_with_its_own_backward_accumulates_once(x, clearing):
+    def train(layer):
+        if clearing != "kept":
+            layer.zero_grad(set_to_none=clearing == "dropped")
+        layer(x).sum().backward()
+        return layer.weight.grad + 1
+
+    layer = nn.Linear(4, 2)
+    twin = copy.deepcopy(layer)
+    layer.weight.grad, twin.weight.grad = torch.ones(2, 4), torch.ones(2, 4)
+    own = layer.weight.grad
+    dbg = ts.load(lambda: train(layer)).debug().resume().goto(0).resume()
+    same(dbg.output, train(twin))
+    same([layer.weight.grad, layer.bias.grad], [twin.weight.grad, twin.bias.grad])
+    assert (layer.weight.grad is own) == (clearing != "dropped")
+
+
 def test_a_kv_cache_grows_once(pretrained):
     model, ids = pretrained("distilbert/distilgpt2"), torch.tensor([[10, 20, 30, 40]])
     plain, ours = (model(ids[:, :3]).past_key_values for _ in range(2))
