@@ -2,11 +2,53 @@
 
 import bisect
 from dataclasses import dataclass, field
+from typing import Self
+
+import torch
 
 from tensorscope.hooks.edits import Edit
+from tensorscope.record.notation import listed
 from tensorscope.record.steps import Step
-from tensorscope.replay.verifier import difference, statistics_difference
+from tensorscope.replay.verifier import difference, live_operands, statistics_difference
+from tensorscope.replay.weights import WeightsChecksum
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.tracing.ops import identify
+
+
+class OutsideOperands:
+    """The inputs and parameters that one step read, to tell later whether they have changed.
+
+    Without statistics nothing else would show that. Each step has its own checksum, so that a
+    change to a weight which the pass has yet to read is no divergence.
+    """
+
+    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
+        self.names, self.checksum = list(tensors), WeightsChecksum(list(tensors.values()))
+
+    @classmethod
+    def of(cls, step: Step, arguments: Arguments) -> Self | None:
+        """None if the step has none. Buffers are expected to change, and so are left out."""
+        tensors = {
+            value.name: tensor
+            for value, tensor in live_operands(step, arguments)
+            if value.name and value.origin in ("input", "parameter")
+        }
+        return cls(tensors) if tensors else None
+
+    def written_since(self, earlier: Self) -> str:
+        """The end of a sentence that names what has changed; empty if nothing has."""
+        if self.names != earlier.names:
+            return f"{listed(self.names)} instead of {listed(earlier.names)}"
+        versions = zip(self.names, self.checksum.versions, earlier.checksum.versions, strict=True)
+        for name in (name for name, new, old in versions if new != old):
+            return f"{name}, which has been written to since"
+        if self.checksum.matches(earlier.checksum):
+            return ""
+        which = "which" if len(self.names) == 1 else "one of which"
+        return (
+            f"{listed(self.names)}, {which} has been written to since, as by a fused optimizer "
+            "or through `.data`"
+        )
 
 
 @dataclass
@@ -18,8 +60,7 @@ class PassHistory:
     user_edits: dict[int, list[Edit]] = field(default_factory=dict)  # by moment
     # By the moment before, the point's name and its side.
     hook_edits: dict[tuple[int, str, str], list[Edit]] = field(default_factory=dict)
-    # By step, without statistics: the version of each operand that came from outside.
-    versions: dict[int, dict[str, int]] = field(default_factory=dict)
+    operands: dict[int, OutsideOperands] = field(default_factory=dict)  # by step
     opened: set[tuple[int, str]] = field(default_factory=set)  # composites that were stepped into
     fires_callbacks_again: bool = False
 
@@ -41,7 +82,7 @@ class PassHistory:
         """Drop what came later, since from here on the pass will go differently."""
         self.last_moment = min(self.last_moment, moment)
         while self.steps and self.steps[-1][0] > moment:
-            self.versions.pop(self.steps.pop()[1].index, None)
+            self.operands.pop(self.steps.pop()[1].index, None)
         self.user_edits = {at: edits for at, edits in self.user_edits.items() if at <= moment}
         self.hook_edits = {key: edits for key, edits in self.hook_edits.items() if key[0] < moment}
 
@@ -51,7 +92,7 @@ class PassHistory:
             return f"step {step} ({self.steps[step][1].op}) did not run"
         return ""
 
-    def divergence(self, moment: int, step: Step, versions: dict[str, int]) -> str:
+    def divergence(self, moment: int, step: Step, operands: OutsideOperands | None) -> str:
         """How a step of a replay diverges from what happened before; empty if it does not."""
         if step.index >= len(self.steps):
             return f"{step.op} ran as step {step.index}, which was not there before"
@@ -65,9 +106,9 @@ class PassHistory:
         # Other calls of the model move its counters. If that matters, a later step will show it.
         if identify(step.func).in_place and step.operands and step.operands[0].origin == "buffer":
             return ""
-        for name, count in self.versions.get(step.index, {}).items():
-            if versions.get(name, count) != count:
-                return f"step {step.index} ({step.op}) read {name}, which has been written to since"
+        earlier = self.operands.get(step.index)
+        if earlier and operands and (written := operands.written_since(earlier)):
+            return f"step {step.index} ({step.op}) read {written}"
         for before, now in zip(original.outputs, step.outputs, strict=True):
             if how := statistics_difference(f"step {step.index} ({step.op})", before, now.stats):
                 return how

@@ -13,13 +13,12 @@ from tensorscope.errors import HookError, ReplayError, TensorscopeError
 from tensorscope.hooks.edits import Edits
 from tensorscope.hooks.runner import HookRunner
 from tensorscope.record.steps import ModuleCall, Step
-from tensorscope.replay.verifier import NOT_DETERMINISTIC, live_operands
+from tensorscope.replay.verifier import NOT_DETERMINISTIC
 from tensorscope.stepping import events
 from tensorscope.stepping.breakpoints import BreakpointState
 from tensorscope.stepping.events import Event, Goal
 from tensorscope.stepping.frames import frame_to_show, model_frames, will_be_caught
-from tensorscope.stepping.history import PassHistory
-from tensorscope.torch_compat.internals import version
+from tensorscope.stepping.history import OutsideOperands, PassHistory
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.observer import Arguments, Observer, written_result
 from tensorscope.tracing.statistics import statistics
@@ -153,13 +152,14 @@ class Pauser(Observer):
 
     def _compare_with_history(self, event: Event) -> ReplayError | None:
         history, step, how = self._history, event.step, ""
-        versions = _versions(event) if step and not self.recording.tracer.meter else {}
+        meter = self.recording.tracer.meter
+        operands = OutsideOperands.of(step, event.arguments) if step and not meter else None
         if step is not None and self.is_replaying:
-            if self.recording.tracer.meter:
-                self.recording.tracer.meter.fetch()
+            if meter:
+                meter.fetch()
             elif history.was_measured(step.index):
                 measure_outputs(event)
-            how = history.divergence(event.moment, step, versions)
+            how = history.divergence(event.moment, step, operands)
         elif self.is_replaying:
             how = history.missing_step(event.moment, len(self.recording.tracer.record.steps))
         error = self.diverged(how) if how else None
@@ -167,8 +167,8 @@ class Pauser(Observer):
             history.last_moment = event.moment
             if step is not None and step.index == len(history.steps):
                 history.steps.append((event.moment, step))
-                if versions:
-                    history.versions[step.index] = versions
+                if operands:
+                    history.operands[step.index] = operands
         return error
 
     def diverged(self, how: str) -> ReplayError:
@@ -189,13 +189,3 @@ def measure_outputs(event: Event) -> None:
     values = event.step.outputs if event.step else ()
     for value, tensor in zip(values, main_tensors(event.output), strict=False):
         value.stats = statistics(tensor)
-
-
-def _versions(event: Event) -> dict[str, int]:
-    """Of the operands that are inputs or parameters. Buffers are expected to move."""
-    pairs = live_operands(event.step, event.arguments) if event.step else ()
-    return {
-        value.name: version(tensor)
-        for value, tensor in pairs
-        if value.name and value.origin in ("input", "parameter")
-    }
