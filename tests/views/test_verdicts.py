@@ -204,7 +204,14 @@ def test_a_watch_claims_no_failure_only_after_it_checked_gradients():
     assert "interrupted" in watch.plot().layout.title.text
     with pytest.warns(ts.TensorscopeWarning, match="No optimizer"), scope.watch() as watch:
         scope.model(X)
-    assert "no gradient was checked" in repr(watch).splitlines()[0]
+    assert_is_no_all_clear(watch, "no iteration ran, no gradient was checked")
+    with pytest.warns(ts.TensorscopeWarning, match="No optimizer"), scope.watch() as watch:
+        scope.model(X).sum().backward()
+    assert_is_no_all_clear(watch, "no gradient was checked")
+    other = ts.load(nn.Linear(2, 1))
+    with pytest.warns(ts.TensorscopeWarning, match="never called"), other.watch() as watch:
+        train()
+    assert_is_no_all_clear(watch, "the model was never called")
 
 
 def test_an_exception_that_cannot_be_printed_is_shown_and_saved(tmp_path):
