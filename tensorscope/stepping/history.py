@@ -1,6 +1,7 @@
 """The steps and edits of a pass so far, which a replay has to reproduce."""
 
 import bisect
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -8,7 +9,7 @@ import torch
 
 from tensorscope.hooks.edits import Edit
 from tensorscope.record.notation import listed
-from tensorscope.record.steps import Step
+from tensorscope.record.steps import Step, Value
 from tensorscope.replay.verifier import difference, live_operands, statistics_difference
 from tensorscope.replay.weights import WeightsChecksum
 from tensorscope.torch_compat.nesting import Arguments
@@ -22,32 +23,34 @@ class OutsideOperands:
     change to a weight which the pass has yet to read is no divergence.
     """
 
-    def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
-        self.names, self.checksum = list(tensors), WeightsChecksum(list(tensors.values()))
+    def __init__(self, operands: Sequence[tuple[Value, torch.Tensor]]) -> None:
+        self.names = [value.name for value, _ in operands]
+        self.checksum = WeightsChecksum([tensor for _, tensor in operands])
+        self.checksum.parameters = ()  # an offloader frees each weight after its use
 
     @classmethod
     def of(cls, step: Step, arguments: Arguments) -> Self | None:
         """None if the step has none. Buffers are expected to change, and so are left out."""
-        tensors = {
-            value.name: tensor
+        operands = [
+            (value, tensor)
             for value, tensor in live_operands(step, arguments)
-            if value.name and value.origin in ("input", "parameter")
-        }
-        return cls(tensors) if tensors else None
+            if value.step is None and value.origin in ("input", "parameter")
+        ]
+        return cls(operands) if operands else None
 
     def written_since(self, earlier: Self) -> str:
         """The end of a sentence that names what has changed; empty if nothing has."""
-        if self.names != earlier.names:
-            return f"{listed(self.names)} instead of {listed(earlier.names)}"
-        versions = zip(self.names, self.checksum.versions, earlier.checksum.versions, strict=True)
+        # A parameter that was replaced during a pass has no name in that pass.
+        pairs = zip(self.names, earlier.names, strict=False)
+        names = [new or old or "a parameter" for new, old in pairs]
+        versions = zip(names, self.checksum.versions, earlier.checksum.versions, strict=False)
         for name in (name for name, new, old in versions if new != old):
             return f"{name}, which has been written to since"
         if self.checksum.matches(earlier.checksum):
             return ""
-        which = "which" if len(self.names) == 1 else "one of which"
         return (
-            f"{listed(self.names)}, {which} has been written to since, as by a fused optimizer "
-            "or through `.data`"
+            f"{listed(names)}, {'one of which' if names[1:] else 'which'} has been written to "
+            "since, as by a fused optimizer or through `.data`"
         )
 
 

@@ -1,6 +1,7 @@
 """What other cells do to the model while a pass is paused, and how going back treats that."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -88,6 +89,15 @@ def test_a_write_to_a_weight_that_is_yet_to_be_read_is_no_divergence(x, write):
     dbg = ts.load(model, stats=False).debug(x).goto(1)
     write(model[2])
     same(dbg.goto(4).goto(3).resume().output, model(x))
+
+
+def test_a_fused_step_on_a_parameter_of_no_module_is_reported(x):
+    layer = SimpleNamespace(weight=nn.Parameter(torch.ones(4)))
+    with ts.load(lambda x: (x.relu() * layer.weight).tanh() + 1, stats=False).debug(x) as dbg:
+        dbg.goto(3)
+        fused_step(layer)
+        with pytest.raises(ts.ReplayError, match=r"step 1 \(mul\) read a parameter, which has"):
+            dbg.back()
 
 
 def test_a_write_to_an_input_through_data_is_reported(x):
