@@ -35,6 +35,8 @@ loss or gradient. Or trace one call of a model file and print the findings.
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises a `UsageError` for a mistake, instead of exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See {self.prog} --help.")
 

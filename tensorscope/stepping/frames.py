@@ -28,7 +28,7 @@ def frame_to_show(frames: list[FrameType]) -> FrameType | None:
 
 
 def will_be_caught(error: Exception, frames: list[FrameType]) -> bool:
-    """Judged from the source: by the time that it is certain, the frames have returned."""
+    """Read from the source, since by the time that it is certain the frames have returned."""
     classes = {kind.__name__.lstrip("_") for kind in type(error).__mro__}
     return any(
         kind is None or classes.intersection(re.findall(r"\w+", ast.unparse(kind)))

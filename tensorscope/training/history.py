@@ -12,6 +12,8 @@ RECENT = 1000  # iterations that are all kept; as many again stand for those bef
 
 
 class _HistoryRow(NamedTuple):
+    """One iteration's numbers, in the order of the history's columns."""
+
     iteration: int
     cells: "array[float]"  # it ends early if columns have been added since
 

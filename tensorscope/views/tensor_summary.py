@@ -19,6 +19,8 @@ _MAX_PIXELS = (192, 256)
 
 @dataclass(frozen=True)
 class Histogram:
+    """The distribution of a tensor's finite elements."""
+
     edges: list[float]
     counts: list[int]
     sampled: bool
@@ -42,7 +44,7 @@ class Plane:
 
 @dataclass(frozen=True)
 class HeatMap:
-    """A cell stands for a block of elements, and shows its NaN or else its largest magnitude."""
+    """A plane reduced for display. Each cell shows its block's NaN, or its largest magnitude."""
 
     plane: Plane
     block: tuple[int, int]

@@ -25,6 +25,8 @@ _SKIPPED = "a check was skipped"  # also for a kind from a later release's file
 
 
 class Badge(NamedTuple):
+    """One claim of a verdict, with the level that gives it its colour."""
+
     level: Level
     text: str
 

@@ -213,7 +213,7 @@ def test_past_the_limit_on_batches_the_fault_is_reported_without_a_replay(monkey
     assert "not kept" in watch.trace.notes[-1]
 
 
-def test_a_loss_that_no_step_follows_is_judged_at_the_end():
+def test_a_loss_that_no_step_follows_is_checked_at_the_end():
     model, x = Net(), batches(1, {0: BAD_LOSS})[0][0]
     assert first(failure(model, lambda: model(x).sum().backward())[0]).op == "log"
 

@@ -34,6 +34,8 @@ _HOVER = "%{hovertext}<extra></extra>"
 
 
 class _Point(NamedTuple):
+    """One measured output of a step, which the plot draws."""
+
     step: Step
     value: Value
     stats: Statistics
