@@ -117,9 +117,7 @@ def _nonfinite_findings(
         if step is None:
             cause = Cause("It first appears outside the traced steps, as in the `loss` function.")
         else:
-            chain = tuple(
-                {x.step: x for gradient in path if (x := _link(gradient, step_of))}.values()
-            )
+            chain = tuple({x.step: x for item in path if (x := _link(item, step_of))}.values())
             cause = replace(_cause(step), chain=chain)
         yield _placed(
             finding(NONFINITE_GRADIENT(details, hint=hint), cause=cause), step, origin.node
