@@ -1,6 +1,7 @@
 """A NaN or inf is blamed on the step that made it, and masks and cleaned values on nobody."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 from math import inf, nan
 
 import numpy as np
@@ -333,6 +334,42 @@ def test_an_output_that_a_kernel_wrote_is_checked(make, then, op, number, stats,
         f"The output has 1 {'inf' if number > 0 else 'NaN'}"
     )
     assert gaps(trace) == []
+
+
+PLAIN = {
+    "item": (lambda x: x.log().sum().item(), ["nonfinite log"]),
+    "inf": (lambda x: float((x.abs() * 1e4).exp().sum()), ["nonfinite exp"]),
+    "array": (lambda x: x.sqrt().numpy(), ["nonfinite sqrt"]),
+    "list": (lambda x: (x + 1, {"scores": x.log().tolist()}), ["nonfinite log"]),
+    "beside a cleaned NaN": (
+        lambda x: (x.log().sum().item(), x.sqrt().nan_to_num()), ["nonfinite log"]),
+    "made in NumPy": (lambda x: (x + 1).numpy() * nan, ["nonfinite"]),
+    "constant inf": (lambda x: (x.sum().item(), inf), []),
+    "mask": (lambda x: x.masked_fill(FUTURE, -inf).numpy(), []),
+    "only looked at": (lambda x: (x.log().sum().item(), x + 1)[1], []),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_numbers_and_arrays_are_outputs_too(name, timing):
+    function, expected = PLAIN[name]
+    assert verdicts(run(call(function))) == expected
+
+
+@pytest.mark.parametrize("stats", [True, False])
+def test_a_nan_from_another_thread_is_reported(stats):
+    with ThreadPoolExecutor(1) as pool:
+        trace = run(call(lambda x: pool.submit(torch.log, x).result()), stats=stats)
+        assert verdicts(trace) == ["nonfinite-source"]
+
+
+@pytest.mark.parametrize("has_loss", [True, False])
+def test_a_loss_without_statistics_is_a_gap(has_loss):
+    with ts.load(model := linear(), stats=False).record() as trace:
+        y = model(X)
+        if has_loss:
+            y.log().sum().backward()
+    assert ["outside the model" in gap for gap in gaps(trace)] == [True] * has_loss
 
 
 @pytest.mark.parametrize("make", [torch.empty_like, torch.zeros_like])

@@ -13,8 +13,9 @@ from tensorscope.checks.numerics.nonfinite_tracker import (
     allocation_of,
     has_new_nonfinite,
 )
+from tensorscope.checks.numerics.plain_outputs import dead_ends
 from tensorscope.checks.numerics.trails import NonfiniteOrigin
-from tensorscope.checks.numerics.wording import FindingWriter, unexplained
+from tensorscope.checks.numerics.wording import FindingWriter, from_unknown_step, unexplained
 from tensorscope.errors import ReplayError
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.steps import Gap, Record, Step, Value
@@ -38,18 +39,20 @@ def numerical_findings(
     if any(map(_is_unread, (*_unrecorded_results(replayer), *tracker.unmeasured.values()))):
         text = "An output was not checked for NaN and inf, since its elements cannot be read."
         record.add_gap(Gap("skipped", text))
+    if _has_no_statistics(record) and any(map(_is_unread, _ends_of_body(record))):
+        text = "The ops outside the model have no statistics, so were not checked for NaN and inf."
+        record.add_gap(Gap("skipped", text))
     if not _missed_something(tracker, replayer):
         return _findings(tracker, FindingWriter(record), crashed)
     # The statistics were off, or still on the GPU while the operands were alive.
-    late = [*tracker.untraced.values(), *tracker.unmeasured.values()]
-    tracker = NonfiniteTracker(replaying=True)
+    replayed = NonfiniteTracker(replaying=True)
     segments = [x for x in replayer.tape.segments if _is_worth_replaying(x, record)]
     try:
-        with replayer.replaying(segments, observers=[tracker], stats=True) as replay:
+        with replayer.replaying(segments, observers=[replayed], stats=True) as replay:
             for gap in replay.record.gaps:
                 record.add_gap(gap)
             writer = FindingWriter(replay.record, replay.follower.original)
-            return _findings(tracker, writer, crashed)
+            return _findings(replayed, writer, crashed)
     except ReplayError as error:
         text = f"NaN and inf could not be followed to their source. {error}"
         record.add_gap(Gap("skipped", text))
@@ -57,8 +60,10 @@ def numerical_findings(
         found = [origins[x] for x in _ends(record) if x in origins]
         returned = (*record.results, *_unrecorded_results(replayer))
         found += [x for x in returned if x.has_nan]
+        late = (*tracker.untraced.values(), *tracker.unmeasured.values())
         found += [replace(x, step=None) for x in late if x.has_nan]
-        return [unexplained(x, record) for x in found[:1]]
+        plain = [from_unknown_step(x) for x in tracker.plain_outputs.values() if x.nan]
+        return [unexplained(x, record) for x in found[:1]] or plain[:1]
 
 
 def nonfinite_cause(tracker: NonfiniteTracker, value: Value, shown: set[Value]) -> Cause:
@@ -80,10 +85,17 @@ def nonfinite_cause(tracker: NonfiniteTracker, value: Value, shown: set[Value]) 
 
 
 def _findings(tracker: NonfiniteTracker, writer: FindingWriter, crashed: bool) -> list[Finding]:
-    if not (tracker.trails or tracker.untraced):
+    if not (tracker.trails or tracker.untraced or tracker.plain_outputs):
         return []
     record = writer.record
     goals = [(value, "the output") for value in _ends(record)]
+    unknown = []
+    for call, counts in tracker.plain_outputs.items():
+        ends = (x for x in dead_ends(call, record) if x.has_nan or not counts.nan)
+        if end := next(filter(tracker.trail, ends), None):
+            goals.append((end, "the output"))
+        elif counts.nan:  # an inf that no op computed is a constant
+            unknown.append(from_unknown_step(counts))
     if crashed:
         goals += [(value, "the error") for value in _read_last(tracker, record)]
     overflows = [x for x in tracker.overflows if x.absorbed_by and not _is_gelu(x)]
@@ -102,7 +114,7 @@ def _findings(tracker: NonfiniteTracker, writer: FindingWriter, crashed: bool) -
     for origin in overflows:
         if _identity(origin) not in reaching:
             absorbed.setdefault(_identity(origin), []).append(origin)
-    return [*found, *map(writer.absorbed, absorbed.values())]
+    return [*(found or unknown[:1]), *map(writer.absorbed, absorbed.values())]
 
 
 def _overflow_before(
@@ -123,6 +135,10 @@ def _overflow_before(
 def _ends(record: Record) -> Iterator[Value]:
     """The model's outputs, and what the ops around it in a `with` body ended in, such as a loss."""
     yield from record.results
+    yield from _ends_of_body(record)
+
+
+def _ends_of_body(record: Record) -> Iterator[Value]:
     if lone := [step for step in record.steps if step.call is None]:
         read = {value for step in record.steps if step.outputs for value in step.operands}
         for step in lone:
@@ -155,6 +171,8 @@ def _is_gelu(origin: NonfiniteOrigin) -> bool:
 def _missed_something(tracker: NonfiniteTracker, replayer: Replayer) -> bool:
     """Whether there is a sign of anything but masks that the tracker did not see."""
     if any(x.is_nonfinite for x in _unrecorded_results(replayer)):
+        return True
+    if tracker.plain_outputs and _has_no_statistics(replayer.record):
         return True
     if any(itertools.starmap(has_new_nonfinite, tracker.unmeasured.items())):
         return True
@@ -204,6 +222,10 @@ def _is_worth_replaying(segment: Segment, record: Record) -> bool:
 def _unrecorded_results(replayer: Replayer) -> list[Value]:
     """The outputs are measured even when the statistics are off."""
     return [value for segment in replayer.tape.segments for value in segment.results]
+
+
+def _has_no_statistics(record: Record) -> bool:
+    return bool(record.steps) and not any(x.stats for step in record.steps for x in step.outputs)
 
 
 def _is_unread(value: Value) -> bool:

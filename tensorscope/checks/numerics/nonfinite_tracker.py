@@ -19,11 +19,12 @@ from tensorscope.checks.numerics import masks, mixed_origins, origins
 from tensorscope.checks.numerics.grad_audit import GradientAudit
 from tensorscope.checks.numerics.mixed_origins import NanShare
 from tensorscope.checks.numerics.op_context import OpContext, nonfinite_at
+from tensorscope.checks.numerics.plain_outputs import nonfinite_numbers
 from tensorscope.checks.numerics.reasons import Reason
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind, Trail
 from tensorscope.checks.operands import widened
 from tensorscope.record.op_traits import PARTIAL_FILLS, PRESERVING, SCATTERS, UNINITIALISED
-from tensorscope.record.steps import ModuleCall, Record, Step, Value
+from tensorscope.record.steps import ModuleCall, Record, Statistics, Step, Value
 from tensorscope.torch_compat.global_state import grad_mode
 from tensorscope.torch_compat.internals import (
     no_torch_function,
@@ -64,16 +65,18 @@ class NonfiniteTracker(Observer):
             it and as it was returned.
         unmeasured: The same for those whose statistics were not there when they were returned.
             They arrive from an accelerator after the run, and never if it cannot be read.
+        plain_outputs: The NaNs and infs that a call returned in numbers and arrays.
         audit: Checks `.grad` after each backward pass of the user's.
     """
 
-    def __init__(self, replaying: bool = False) -> None:
-        """Only in a replay may it make an accelerator wait."""
-        self._replaying = replaying
+    def __init__(self, replaying: bool = False, stats: bool = True) -> None:
+        """Only in a replay may it make an accelerator wait. Without `stats` it sees no op."""
+        self._replaying, self._stats = replaying, stats
         self.trails: dict[tuple[Value, str], Trail] = {}
         self.overflows: list[NonfiniteOrigin] = []
         self.untraced: dict[Value, Value] = {}
         self.unmeasured: dict[Value, Value] = {}
+        self.plain_outputs: dict[ModuleCall, Statistics] = {}
         self.audit = GradientAudit()
         self._shared: dict[Value, list[NanShare]] = {}  # values with NaNs from several origins
         self._stored: dict[tuple[int, str], Trail] = {}  # writes by storage, for its other views
@@ -82,6 +85,9 @@ class NonfiniteTracker(Observer):
         """How this value came to be non-finite; None if it is finite or merely masked."""
         found = (self.trails.get((value, kind)) for kind in KINDS)
         return next((x for x in found if x and x.origin.kind is not OriginKind.MASK), None)
+
+    def listens(self, event: str) -> bool:
+        return super().listens(event) and (self._stats or event == "after_outermost")
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         """A tensor from outside that an op is about to overwrite has to be measured first."""
@@ -111,10 +117,14 @@ class NonfiniteTracker(Observer):
 
     def after_outermost(self, tracer: Tracer, call: ModuleCall, output: Any) -> None:
         with guarded(tracer.record, _CHECK), no_torch_function(), unobserved(), grad_mode(False):
-            for tensor in main_tensors(output) if tracer.record.complete else ():
+            if counts := nonfinite_numbers(output):
+                self.plain_outputs[call] = counts
+            if tracer.meter is None or not tracer.record.complete:
+                return
+            for tensor in main_tensors(output):
                 value = tracer.flow.read(tensor)
                 self._follow_rewritten(tracer.record, value, tensor)
-                if tracer.meter and value.can_be_nan and not tensor.is_meta:
+                if value.can_be_nan and not tensor.is_meta:
                     self._measure_returned(tracer.meter, value, tensor)
 
     def _follow_rewritten(self, record: Record, value: Value, tensor: torch.Tensor) -> None:

@@ -14,7 +14,7 @@ from tensorscope.checks.operands import element_text
 from tensorscope.record.findings import Cause, Finding, Link
 from tensorscope.record.notation import listed, nonfinite_text, number_text, shape_text
 from tensorscope.record.op_traits import UNINITIALISED
-from tensorscope.record.steps import Record, Step, Value
+from tensorscope.record.steps import Record, Statistics, Step, Value
 
 NONFINITE = define("nonfinite", "The first NaN or inf appears here, and reaches the output.")
 NONFINITE_SOURCE = define(
@@ -160,17 +160,21 @@ class FindingWriter:
 
 def unexplained(value: Value, record: Record) -> Finding:
     """With the operands gone, the statistics can still show the first step to give NaN or inf."""
-    extent = nonfinite_text(value.stats)
     if value.step is None:
-        return finding(NONFINITE(f"The output has {extent}, from an unknown step."))
+        return from_unknown_step(value.stats)
     step = record.steps[value.step]
     cause = Cause(
         "No earlier step on its way gave NaN or overflowed. It may come from a mask, an input or "
         "a parameter; the run could not be replayed to see.",
         step.index,
     )
-    details = f"`{step.op}` gave {extent} in {shape_text(value.shape)}."
+    details = f"`{step.op}` gave {nonfinite_text(value.stats)} in {shape_text(value.shape)}."
     return at_step(finding(NONFINITE(details), cause=cause), step)
+
+
+def from_unknown_step(stats: Statistics | None) -> Finding:
+    """The finding for an output whose NaN cannot be tied to a step."""
+    return finding(NONFINITE(f"The output has {nonfinite_text(stats)}, from an unknown step."))
 
 
 def _operand_at_fault(origin: NonfiniteOrigin) -> int | None:
