@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from tensorscope.errors import LoadError
-from tensorscope.loading.arrays import has_arrays, isolated_attempt
+from tensorscope.loading.arrays import arrays_in, is_floating, with_dtype
+from tensorscope.loading.attempts import CONVERTED_FOR_STEPS, NO_OP, Plan, isolated_attempt
 from tensorscope.loading.exported import as_module, copied_program
 from tensorscope.loading.files import UntrustedFileError, is_onnx, open_file, state_dict_error
 from tensorscope.loading.hub import open_pretrained
@@ -28,7 +29,7 @@ from tensorscope.loading.placement import (
     state_of,
 )
 from tensorscope.record.findings import Finding
-from tensorscope.record.steps import Record
+from tensorscope.record.steps import Gap, Record
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.tracing.module_names import root_module
 
@@ -69,23 +70,46 @@ class Loaded:
         return isinstance(self.model, _GRAPHS)
 
     def moved(self, inputs: Arguments) -> Any:
-        """The inputs with their tensors on the model's device, and their arrays as they are."""
-        return moved_inputs(inputs, self.current_device(), self.dtype)
+        """The inputs with their tensors on the model's device, and their arrays still arrays."""
+        return moved_inputs(with_dtype(inputs, self.dtype), self.current_device(), self.dtype)
 
     def converted(self, inputs: Arguments) -> Any:
         """The inputs with their arrays as tensors, and all on the model's device."""
         return placed_inputs(inputs, self.current_device(), self.dtype)
 
+    def plan(self, inputs: Arguments) -> Plan | None:
+        """How to try the inputs' arrays. None if there is no choice to make."""
+        if self.takes_only_tensors or not (arrays := arrays_in(inputs)):
+            return None
+        off_cpu = (device := self.current_device()) is not None and device.type != "cpu"
+        lacks_dtype = self.dtype is torch.bfloat16 and any(map(is_floating, arrays))
+        return Plan(lacks_dtype or (off_cpu and self.device is not None), off_cpu)
+
+    def arguments(self, inputs: Arguments, tensors: bool) -> Any:
+        """`converted` or `moved`."""
+        return self.converted(inputs) if tensors else self.moved(inputs)
+
     def prepare(self, inputs: Arguments) -> Any:
-        """The inputs as the model takes them. If they hold arrays, isolated runs find that out."""
-        if self.takes_only_tensors:
-            return self.converted(inputs)
-        given = self.moved(inputs)
-        if has_arrays(given) and (first := isolated_attempt(self.model, given)).may_need_tensors:
-            converted = self.converted(inputs)
-            if isolated_attempt(self.model, converted).is_better_than(first):
-                return converted
-        return given
+        """The inputs as the model takes them."""
+        return self.prepare_with_note(inputs)[0]
+
+    def prepare_with_note(self, inputs: Arguments) -> tuple[Any, str | Gap]:
+        """Also says what became of their arrays, which isolated runs decide; "" if nothing."""
+        if (plan := self.plan(inputs)) is None:
+            return self.arguments(inputs, self.takes_only_tensors), ""
+        given = self.arguments(inputs, plan.tensors_first)
+        first = isolated_attempt(self.model, given)
+        if first is not None and plan.needs_second(first):
+            other = self.arguments(inputs, not plan.tensors_first)
+            second = isolated_attempt(self.model, other)
+            if second is None or plan.accepts_second(second):
+                return other, plan.second_note(first)
+        elif first is not None and first.ran_no_op and not plan.tensors_first:
+            second = isolated_attempt(self.model, other := self.converted(inputs))
+            if second is not None and second.reproduces(first):
+                return other, CONVERTED_FOR_STEPS
+            return given, NO_OP
+        return given, plan.first_note
 
     def taking(self, keywords: Collection[str]) -> "Loaded":
         """The variant of the model that takes these keywords. Only ONNX files have any."""

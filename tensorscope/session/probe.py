@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 
+from tensorscope.checks.probing.array_inputs import ArrayInput
 from tensorscope.checks.probing.experiments import run_experiments
 from tensorscope.checks.probing.fingerprints import Fingerprints
 from tensorscope.checks.probing.trials import Trial, TrialRunner
+from tensorscope.loading.arrays import as_tensor, with_each_array
 from tensorscope.record.steps import Gap
 from tensorscope.replay.isolation import Isolation
 from tensorscope.replay.snapshot import CallSnapshot
@@ -37,6 +39,7 @@ def probe(
         text = "The probe made no experiment, since the first run was not recorded to its end."
         run.record.add_gap(Gap("skipped", text))
         return run
-    runner = TrialRunner(model, root, arguments, run.record, base, setup.budget)
+    inputs = with_each_array(arguments, lambda x: ArrayInput(x, as_tensor(x)))
+    runner = TrialRunner(model, root, inputs, run.record, base, setup.budget)
     run.diagnosis.observed += run_experiments(runner, batch_axis, causal_axis)
     return run

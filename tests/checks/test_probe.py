@@ -279,3 +279,45 @@ def test_an_output_that_is_all_nan_shows_no_leak_and_says_so():
     findings, texts = skipped(lambda m, x: (-x.softmax(0)).sqrt(), X)
     assert findings == ["nonfinite sqrt"]
     assert "skipped the output: it has no finite value" in texts
+
+
+def test_an_empty_output_is_no_gap_unless_there_is_no_other():
+    assert skipped(lambda m, x: (m.fc(x), x[:, :0]), X) == ([], "")
+    assert "the output is empty" in skipped(lambda m, x: x[:, :0], X)[1]
+
+
+@pytest.mark.parametrize("convert", [torch.as_tensor, torch.from_numpy])
+def test_an_array_is_changed_as_a_tensor_is(convert):
+    def leaky(m, batch, y):
+        return convert(batch["x"]).softmax(0) + y
+
+    array = X.numpy().copy()
+    assert skipped(lambda m, x: m.fc(convert(x)), array, causal_axis=1) == ([], "")
+    assert skipped(leaky, {"x": array}, X) == (["batch-leak softmax"], "")
+    assert probed(lambda m, y, x: y + convert(x).softmax(0), X, array) == ["batch-leak softmax"]
+    future = probed(lambda m, x: convert(x).softmax(1), array, causal_axis=1)
+    assert future == ["future-leak softmax"]
+    np.testing.assert_array_equal(array, X)
+
+
+def test_a_leak_in_numpy_code_is_found_where_it_reaches_torch():
+    found = probed(lambda m, x: m.fc(torch.as_tensor(x - x.mean(0))), X.numpy())
+    assert found == ["batch-leak as_tensor"]
+
+
+@pytest.mark.parametrize("shape", [(3, 3, 4), (3, 1, 4)])
+def test_a_second_input_is_changed_though_other_axes_are_as_long_as_the_batch(shape):
+    x, y = noise(3, 3, 4), noise(*shape)
+    assert skipped(lambda m, x, y: x + y, x, y) == ([], "")
+    assert skipped(lambda m, x, y: x + y.softmax(0), x, y) == (["batch-leak softmax"], "")
+    assert skipped(lambda m, x, y: (m.fc(x), y.softmax(0)), x, y) == (["batch-leak softmax"], "")
+
+
+def test_a_square_table_is_not_taken_for_data():
+    assert skipped(lambda m, x, table: x @ table, noise(4, 4), noise(4, 4)) == ([], "")
+
+
+def test_an_input_that_may_be_data_or_a_table_is_a_gap():
+    findings, texts = skipped(lambda m, x, y, table: (x + y) @ table, *noise(3, 4, 4))
+    assert findings == []
+    assert "did not change the input of shape (4, 4): its axis 0 may have length 4" in texts

@@ -12,8 +12,8 @@ from tensorscope.checks.operands import widened
 from tensorscope.checks.probing.blame import affected_path, blamed
 from tensorscope.checks.probing.determinism import nondeterminism, train_mode_hint, unseeded_outputs
 from tensorscope.checks.probing.fingerprints import Fingerprints, SampleLayout, has_changes
+from tensorscope.checks.probing.input_choice import chosen_inputs
 from tensorscope.checks.probing.leaks import AxisProbe, Leak, confining
-from tensorscope.checks.probing.perturbing import data_inputs
 from tensorscope.checks.probing.trials import TrialError, TrialRunner
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import listed, shape_text
@@ -72,7 +72,8 @@ class _AxisExperiment:
         self, runner: TrialRunner, subject: str, axis: int, unseeded: Sequence[int]
     ) -> None:
         self._runner, self._record, self._subject = runner, runner.record, subject
-        inputs = data_inputs(runner.arguments, axis)
+        inputs, undecided = chosen_inputs(runner, axis)
+        self._inputs = inputs
         self._axis, self._size = axis, inputs[0].shape[axis] if inputs else 0
         if self._size < 2:
             noun = "samples" if subject == _BATCH else "positions"
@@ -84,10 +85,20 @@ class _AxisExperiment:
         if not along:
             raise TrialError(f"no output has an axis of length {self._size}, as axis {axis} has")
         outputs = runner.base.outputs
+        along = [index for index in along if 0 not in runner.base.shape(index)]
+        if not along:
+            raise TrialError("the output is empty")
         blank = [i for i in along if (x := outputs[i]) is not None and not x.isfinite().any()]
         self._outputs = [index for index in along if index not in (*unseeded, *blank)]
         self._skip(blank, "has no finite value")
         self._skip([x for x in along if x in unseeded], "differs between runs even from one seed")
+        for tensor in undecided:
+            text = (
+                f"The probe for {subject} did not change the input of shape "
+                f"{shape_text(tuple(tensor.shape))}: its axis {axis} may have length {self._size} "
+                "by chance. Use a length that no other axis has."
+            )
+            self._record.add_gap(Gap("skipped", text))
 
     def batch_leak(self) -> Finding | None:
         first = torch.arange(self._size, device="cpu") == 0
@@ -129,7 +140,7 @@ class _AxisExperiment:
     def _leak(self, selections: Sequence[torch.Tensor]) -> Leak | None:
         if not self._outputs:
             return None
-        probe = AxisProbe(self._runner, self._axis, selections)
+        probe = AxisProbe(self._runner, self._inputs, self._axis, selections)
         try:
             leak = probe.leak(self._outputs)
         except TrialError as reason:

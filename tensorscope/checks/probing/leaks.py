@@ -11,7 +11,7 @@ from tensorscope.checks.probing.fingerprints import (
     confining_layouts,
     profile,
 )
-from tensorscope.checks.probing.perturbing import data_inputs, inputs_along, perturbed, resized
+from tensorscope.checks.probing.perturbing import inputs_along, perturbed, resized
 from tensorscope.checks.probing.rounding import RoundingRemover
 from tensorscope.checks.probing.trials import Trial, TrialError, TrialRunner
 
@@ -43,7 +43,10 @@ class AxisProbe:
         compared: The outputs that kept their shape, so that they could be compared.
     """
 
-    def __init__(self, runner: TrialRunner, axis: int, selections: TensorList) -> None:
+    def __init__(
+        self, runner: TrialRunner, inputs: TensorList, axis: int, selections: TensorList
+    ) -> None:
+        self._inputs = inputs
         self.compared: set[int] = set()
         self._runner, self._axis, self._selections = runner, axis, selections
         self._size = len(selections[0])
@@ -55,8 +58,7 @@ class AxisProbe:
         Any axis may have the probed one's length by chance, so before an output is accused, a run
         with another length shows which axes go with the probed one.
         """
-        arguments, base = self._runner.arguments, self._runner.base
-        inputs = data_inputs(arguments, self._axis)
+        arguments, base, inputs = self._runner.arguments, self._runner.base, self._inputs
         for index in self._suspects(self._changes(inputs)):
             if index not in outputs:
                 continue

@@ -18,26 +18,17 @@ def inputs_along(arguments: Arguments, axis: int) -> list[torch.Tensor]:
 
 
 def data_inputs(arguments: Arguments, axis: int) -> list[torch.Tensor]:
-    """The inputs that are safe to change along this axis. The first defines its length.
+    """The inputs that may hold data along this axis. The first defines its length.
 
-    Masks and lengths are left alone, since they steer the model's path. So is a tensor that may
-    have that length by chance, since changing it could rightly change everything.
+    Masks and lengths are left alone, since they steer the model's path.
     """
     tensors = inputs_along(arguments, axis)
     tensors = [x for x in tensors if not _is_mask(x)] or tensors
-    if not tensors:
-        return []
-    first, size = tensors[0], tensors[0].shape[axis]
-
-    def is_data(other: torch.Tensor) -> bool:
-        unambiguous = first.shape.count(size) == other.shape.count(size) == 1
-        return (
-            other.shape[axis] == size
-            and unambiguous
-            and (other.is_floating_point() or other.ndim > 1)
-        )
-
-    return [first, *filter(is_data, tensors[1:])]
+    return tensors[:1] + [
+        x
+        for x in tensors[1:]
+        if x.shape[axis] == tensors[0].shape[axis] and (x.is_floating_point() or x.ndim > 1)
+    ]
 
 
 def perturbed(

@@ -8,6 +8,7 @@ import torch
 
 from tensorscope.checks.guard import is_check_crash
 from tensorscope.checks.operands import widened
+from tensorscope.checks.probing.array_inputs import with_arrays
 from tensorscope.checks.probing.fingerprints import Fingerprints, is_plain
 from tensorscope.checks.probing.rounding import Reference, changed_elements
 from tensorscope.record.exceptions import message_of
@@ -56,6 +57,7 @@ class TrialRunner:
     """Repeats the call that is being probed.
 
     Attributes:
+        arguments: Those of the call, with an `ArrayInput` for each array.
         record: The record of the first run, which also gets the gaps.
         base: That run as a trial.
         budget: How many bytes a reference may keep.
@@ -85,8 +87,9 @@ class TrialRunner:
     def _run(self, arguments: Arguments, prints: Fingerprints, isolation: Isolation) -> Trial:
         tracer = Tracer(Names(self.root), None, [isolation, prints])
         silence_warnings(isolation.undo)  # the first run has shown them
+        snapshot = CallSnapshot.take(self.model, *with_arrays(arguments))
         try:
-            output = IsolatedRun(isolation, tracer).call(CallSnapshot.take(self.model, *arguments))
+            output = IsolatedRun(isolation, tracer).call(snapshot)
         except Exception as error:
             if is_check_crash(error):
                 raise
