@@ -100,8 +100,11 @@ class Worker:
         try:
             self._thread.start()
             self._has_thread = True
-        except BaseException:
+        except BaseException as error:
             self.stop()
+            # `start` waits on a plain lock, and an interrupt there can surface as its misuse.
+            if isinstance(error, RuntimeError) and isinstance(error.__context__, KeyboardInterrupt):
+                raise error.__context__ from None
             raise
 
     def _await_turn(self) -> None:

@@ -1,6 +1,7 @@
 """Commands from several threads, from the pass itself, and interrupts."""
 
 import _thread
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -32,6 +33,17 @@ def test_commands_from_several_threads_each_count_once():
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
     assert (dbg.position, dbg.output.item(), dbg.resume().output.item()) == (40, 41, 200)
+
+
+def test_an_interrupt_while_python_waits_for_the_new_thread_stays_an_interrupt(monkeypatch):
+    def start(thread):
+        event = threading.Event()
+        event._cond._acquire_restore = lambda state: signal.raise_signal(signal.SIGINT)
+        event.wait(0)
+
+    monkeypatch.setattr(threading.Thread, "start", start)
+    with pytest.raises(KeyboardInterrupt):
+        ts.load(torch.relu).debug(torch.ones(1))
 
 
 @pytest.mark.parametrize("has_ops", [True, False])
