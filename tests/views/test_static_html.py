@@ -110,7 +110,7 @@ def test_a_filtered_table_shows_its_own_rows_in_full(crashed):
         assert "The operands must have the same dtype." in shown
         assert "inner sizes" not in shown
     assert repr(rows).startswith("1. error [dtype-mismatch]")  # its label in the whole table
-    assert repr(rows[:0]) == "No findings."
+    assert repr(rows[:0]) == "No rows."
 
 
 def test_a_scope_folds_repeated_blocks_and_says_when_it_is_cut_short():

@@ -66,7 +66,9 @@ class FindingsTable(pd.DataFrame):
         badges = [x for x in verdict.badges if x.level != "good" and x not in counts]
         if findings is not None and not (findings or badges):
             # A filter that leaves no row does not make the run a good one.
-            badges = [Badge("warning" if self._findings else "good", "no findings")]
+            badges = [
+                Badge("warning", "no rows") if self._findings else Badge("good", "no findings")
+            ]
         claims = ", ".join(x.text for x in badges)
         sentence = f"{claims[:1].upper()}{claims[1:]}."
         return Report(
