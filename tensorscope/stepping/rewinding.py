@@ -11,10 +11,18 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 
 from tensorscope.record.steps import ModuleCall
-from tensorscope.replay.containers import Container, changes, contents, identical, live_members
+from tensorscope.replay.containers import (
+    Container,
+    changes,
+    contents,
+    identical,
+    live_members,
+    restore,
+)
 from tensorscope.replay.saved_tensors import SMALL
 from tensorscope.replay.state import FOR_A_RERUN, State
 from tensorscope.replay.writes import WriteLog
@@ -24,7 +32,8 @@ from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.tracer import Tracer
 
 _EMPTY: tuple[dict[Any, Any], list[Any]] = {}, []
-_AT_EACH_STEP = replace(FOR_A_RERUN, objects=2000, array_bytes=SMALL)
+_AT_THE_START = replace(FOR_A_RERUN, objects=2000)
+_AT_EACH_STEP = replace(_AT_THE_START, array_bytes=SMALL)
 
 
 class Rewinder(WriteLog):
@@ -44,6 +53,7 @@ class Rewinder(WriteLog):
         self._versions: list[int] = []  # of the written tensors, as the last turn left them
         self._others_wrote = False
         self._exposed: list[torch.Tensor] = []
+        self._back_up_large_arrays(arguments)
         self._start_turn()
         self._include(*arguments)
 
@@ -81,6 +91,15 @@ class Rewinder(WriteLog):
         with no_torch_function(), unobserved():
             self._stack.close()
         return self._others_wrote
+
+    def _back_up_large_arrays(self, arguments: Arguments) -> None:
+        """Those among the arguments are copied once, since a copy at each turn costs too much."""
+        state = State(_AT_THE_START, lambda tensor, is_buffer: tensor)
+        with no_torch_function():
+            state.include(*arguments)
+        for container, held in state.saved:
+            if isinstance(container, np.ndarray) and container.nbytes > SMALL:
+                self._stack.callback(restore, container, held)
 
     def _start_turn(self) -> None:
         """What is found changed at a turn's end is undone after the turn's own writes."""

@@ -5,6 +5,7 @@ import contextvars
 import copy
 import itertools
 import random
+import types
 
 import numpy as np
 import pytest
@@ -91,6 +92,23 @@ def test_a_pass_with_its_own_backward_accumulates_once(x, clearing):
     same(dbg.output, train(twin))
     same([layer.weight.grad, layer.bias.grad], [twin.weight.grad, twin.bias.grad])
     assert (layer.weight.grad is own) == (clearing != "dropped")
+
+
+@pytest.mark.parametrize("size", [4, 1 << 19])
+def test_an_array_that_the_model_writes_to_is_written_to_once(size):
+    def model(batch):
+        batch.pixels *= 2
+        return torch.as_tensor(batch.pixels).mean() + 1
+
+    batch = types.SimpleNamespace(pixels=(array := np.ones(size, "float32")))
+    assert ts.load(model).debug(batch).resume().goto(0).resume().output == 3
+    assert (array == 2).all()
+
+    def needs_a_tensor(x):
+        x *= 2
+        return torch.relu(x).mean()
+
+    assert ts.trace(needs_a_tensor, np.ones(size, "float32")).output == 2
 
 
 def test_a_kv_cache_grows_once(pretrained):
