@@ -96,7 +96,7 @@ class _ScriptWatch(WatchSession):
 
     def report_unchecked(self) -> None:
         watcher = self.watcher
-        if self.failed or self.job.rank:
+        if self.failed or self.gaps or self.job.rank:  # a gap has been told already
             return
         if watcher.metrics.steps:
             say(f"No failure in {counted(watcher.metrics.iteration, 'iteration')}.")

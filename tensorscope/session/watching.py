@@ -7,6 +7,7 @@ from tensorscope.errors import HookError, NonFiniteError, SaveError, UsageError,
 from tensorscope.record.exceptions import add_note
 from tensorscope.record.file.container import require_writable, unused_path
 from tensorscope.record.findings import Finding
+from tensorscope.record.notation import listed
 from tensorscope.record.steps import Gap, Record
 from tensorscope.session.run import Run
 from tensorscope.session.saving import save_run
@@ -70,6 +71,7 @@ class WatchSession:
         """Report how the loop has ended. Torch is as it was by now."""
         if error is None:
             self._finish()
+            self._check_updates()
             self.report_unchecked()
         elif isinstance(error, HookError):
             self.gaps.append(Gap("stopped", "A callback failed, which ended the loop."))
@@ -113,7 +115,8 @@ class WatchSession:
 
     def report_unchecked(self) -> None:
         loaded, watcher = self.setup.loaded, self.watcher
-        if loaded.root is not None and not watcher.modules.root_ran:
+        modules = watcher.modules
+        if loaded.root is not None and not (modules.root_ran or modules.root_trained):
             advice = " It is a copy of your model: train scope.model." if loaded.is_copy else ""
             text = f"scope.model was never called in this watch.{advice or _UNDER_COMPILE}"
             self._tell(text, Gap("uncalled", text))
@@ -126,8 +129,10 @@ class WatchSession:
         for hook in self.setup.hooks:
             if hook not in watcher.hooks.fired:
                 reason = hook.target.why_silent(Record(), watcher.hooks.taps)
-                if watcher.modules.compiled_ran:
+                if modules.compiled_ran:
                     reason = "did not fire. A watch does not reach inside compiled code."
+                elif modules.root_trained and not modules.root_ran:
+                    reason = f"did not fire, as no call of scope.model was seen.{_UNDER_COMPILE}"
                 text = f"The hook {str(hook.target.selector)!r} {reason}"
                 self._tell(text, None if hook.expectation is None else Gap("skipped", text))
 
@@ -138,6 +143,22 @@ class WatchSession:
         if self.job.last_iteration is not None:  # the ranks agreed on a step that never came
             self.job.stop()
             raise NonFiniteError(self.failure)
+
+    def _check_updates(self) -> None:
+        """A loop can end with no failure and yet with weights that are of no use."""
+        metrics = self.watcher.metrics
+        if self.failed or not metrics.steps:
+            return
+        if metrics.skipped == metrics.steps:
+            text = "The GradScaler skipped every step, so no gradient was finite or was applied."
+            self._tell(text, Gap("no-gradients", text))
+        elif names := metrics.spoiled_weights():
+            text = (
+                f"Training left NaN or inf in {listed((f'`{x}`' for x in names), most=3)}, "
+                "though the gradients were finite. No later iteration ran to be checked. "
+                "Look at the optimizer's settings and the weights' dtype."
+            )
+            self._tell(text, Gap("skipped", text))
 
     def _close(self) -> None:
         error, self.has_ended = self.undo.error, True

@@ -10,6 +10,8 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from tensorscope.record.steps import NOWHERE, Site, Statistics
+from tensorscope.torch_compat.internals import local_part, no_torch_function, unobserved
+from tensorscope.tracing.statistics import PendingStatistics, summarise
 from tensorscope.training.history import MetricsHistory
 from tensorscope.training.incidents import Incident, bad_gradients, bad_loss
 from tensorscope.training.loop_hooks import LoopHooks
@@ -60,6 +62,7 @@ class LoopMetrics:
         self._applied: dict[int, float] = {}
         self._was_skipped = False
         self._known_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._initial: dict[int, PendingStatistics | None] = {}  # of each weight, before any step
         self._layers: dict[str, list[int]] = {}
         self._grouped: set[int | str] = set()  # the parameters and points that `_layers` covers
 
@@ -97,6 +100,7 @@ class LoopMetrics:
         self._optimizers.add(optimizer)
         if optimizer not in self._known_optimizers:  # its parameters may have the ids of dead ones
             self._known_optimizers.add(optimizer)
+            self._initial |= {id(x): _summary(x) for x in own if id(x) not in self._initial}
             self._grouped = {x for x in self._grouped if isinstance(x, str)}
         # Another optimizer's gradients are checked now, while the weights allow a replay. Under a
         # scaler they would still be scaled.
@@ -111,6 +115,7 @@ class LoopMetrics:
         bad = [x for x in unread if not math.isfinite(self._norms.get(id(x), 0))]
         if not again:
             self._applied |= {id(x): self._norms[id(x)] for x in own if id(x) in self._norms}
+            self._modules.note_gradients(self._applied)
             self._write(losses, points, skipped=bool(scaler and bad))
         if losses:
             self._bad_losses = 0 if all(map(math.isfinite, losses)) else self._bad_losses + 1
@@ -130,6 +135,22 @@ class LoopMetrics:
             incidents += self._failure(self.iteration - 1, losses, [], points, scaled=False)
         self.close()
         return incidents
+
+    def spoiled_weights(self) -> list[str]:
+        """The weights of the last step that have gained a NaN or inf. It waits for the device."""
+        pairs = {
+            name: (before, now)
+            for name, x in self._modules.names.parameters()
+            if id(x) in self._applied
+            and (before := self._initial.get(id(x)))
+            and (now := _summary(x))
+        }
+        transfer = HostTransfer(part for pair in pairs.values() for x in pair for part in x.parts)
+        counts = {
+            name: [stats.nan + stats.inf for stats in (transfer.statistics([x]) for x in pair)]
+            for name, pair in pairs.items()
+        }
+        return [name for name, (before, now) in counts.items() if now > before]
 
     def close(self) -> None:
         self._passes, self._reached = [], {}
@@ -211,3 +232,8 @@ class LoopMetrics:
                 [layer_of(name), *(x for x in owners if x in self._grouped)]
             ):
                 self._layers.setdefault(layer, []).append(id(parameter))
+
+
+def _summary(weight: torch.Tensor) -> PendingStatistics | None:
+    with no_torch_function(), unobserved():
+        return summarise(local_part(weight))

@@ -3,6 +3,7 @@
 import re
 import traceback
 import weakref
+from collections.abc import Container
 from types import FrameType
 
 from torch import nn
@@ -26,6 +27,7 @@ class ModuleRegistry:
         self._names: Names | None = None
         self.calls = 0
         self.root_ran = self.compiled_ran = False
+        self.root_trained = False  # its parameters had gradients, even if no call of it was seen
 
     @property
     def names(self) -> Names:
@@ -53,6 +55,11 @@ class ModuleRegistry:
         # A wrapper, such as `torch.compile` makes, runs the root outside the traced calls.
         if known is None and self._root is not None:
             self.root_ran |= any(inner is self._root for inner in module.modules())
+
+    def note_gradients(self, parameter_ids: Container[int]) -> None:
+        """These parameters have gradients, as after a call inside `torch.compile`."""
+        if self._root is not None and not (self.root_ran or self.root_trained):
+            self.root_trained = any(id(x) in parameter_ids for x in self._root.parameters())
 
     def extended(self, names: Names) -> Names:
         """Give `names`, which knows only the root, the other modules that have been registered."""

@@ -221,6 +221,49 @@ def test_a_watch_that_saw_too_little_says_so():
         model(batches(1)[0][0]).sum().backward()
 
 
+def test_a_model_that_is_called_only_under_compile_counts_as_called():
+    model = nn.Linear(4, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loss = torch.compile(lambda x: model(x).square().mean(), backend="eager")
+    with ts.load(model).watch() as watch:
+        loss(torch.ones(3, 4)).backward()
+        optimizer.step()
+    assert repr(watch) == "Watch of Linear: 1 iteration, no failure."
+
+
+def test_a_loop_whose_every_step_was_skipped_is_no_all_clear():
+    model, scaler = nn.Linear(4, 2), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with (  # noqa: PT031
+        pytest.warns(ts.TensorscopeWarning, match="skipped every step"),
+        ts.load(model).watch() as watch,
+    ):
+        for _ in range(4):
+            optimizer.zero_grad()
+            scaler.scale((model(torch.ones(3, 4)) * 0).sqrt().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert "not fully checked" in repr(watch).splitlines()[0]
+
+
+def one_adam_step(model):
+    with ts.load(model).watch() as watch:
+        model(torch.zeros(3, 4, dtype=model.weight.dtype)).relu().sum().backward()
+        torch.optim.Adam(model.parameters()).step()
+    return repr(watch).splitlines()[0]
+
+
+def test_weights_that_the_last_step_spoiled_are_no_all_clear():
+    with pytest.warns(ts.TensorscopeWarning, match="left NaN or inf in `weight`"):
+        assert "not fully checked" in one_adam_step(nn.Linear(4, 2).half())  # its eps rounds to 0
+
+
+def test_a_weight_that_held_a_mask_from_the_start_is_not_spoiled():
+    model = nn.Linear(4, 2)
+    model.bias.data[0] = -torch.inf
+    assert one_adam_step(model).endswith("no failure.")
+
+
 def test_misuse_is_refused_before_the_loop_starts(tmp_path):
     scope = ts.load(Net())
     (tmp_path / "file").touch()
