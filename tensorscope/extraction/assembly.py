@@ -74,7 +74,7 @@ def flattened(body: nn.Module, examples: Sequence[torch.Tensor], name: str) -> n
     """The ops that a body runs for these inputs, with none of the Python between them."""
     names, tape = Names(body), Tape(Edits(Budget(0)), has_body=False)
     with isolated_run([tape], names=names) as run:
-        run.isolation.undo.callback(tape.close)
+        run.isolation.undo.callback(tape.close, run.tracer.flow)
         run.call(CallSnapshot.take(body, tuple(examples), {}))
     region = cluster_region(run.record, "", name)
     recorder = _record_region(Replayer(run.record, tape, names), region)

@@ -11,7 +11,7 @@ import torch
 from tensorscope.record.steps import Step, Value
 from tensorscope.replay.saved_tensors import Saved
 from tensorscope.torch_compat.global_state import Modes, inference_mode
-from tensorscope.torch_compat.internals import no_torch_function, unobserved
+from tensorscope.torch_compat.internals import no_torch_function, unobserved_for
 from tensorscope.torch_compat.nesting import Arguments
 
 
@@ -92,7 +92,7 @@ def outside(statements: Iterable[OpStatement], results: Iterable[Variable] = ())
 
 def copied(tensor: torch.Tensor) -> torch.Tensor:
     """A plain tensor with the same elements and strides, in whatever mode the model is."""
-    with no_torch_function(), inference_mode(False), unobserved():
+    with no_torch_function(), inference_mode(False), unobserved_for(tensor):
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             return tensor.detach().clone()
         saved = Saved(tensor.detach(), "")

@@ -100,9 +100,6 @@ class PatternTarget:
             )
 
 
-Target = PatternTarget
-
-
 def _may_match_later(pattern: Pattern, modules: Iterable[nn.Module], seen: Collection[str]) -> bool:
     if any(pattern.matches("tap" if ":" in name else "module", name) for name in seen):
         return True

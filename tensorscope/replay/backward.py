@@ -5,21 +5,21 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from tensorscope.errors import ReplayError
+from tensorscope.record.steps import Gap
 from tensorscope.replay.isolation import Isolation
-from tensorscope.replay.replayer import Replay, Replayer
+from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.tape import Segment
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import (
     autograd_number,
     next_autograd_number,
+    no_torch_function,
     saved_for_backward,
 )
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.backward import (
     BackwardPass,
-    Seeds,
     StepOf,
     autograd_graph,
     is_custom,
@@ -45,8 +45,8 @@ def differentiate(
 ) -> Differentiated | None:
     """Run a backward pass from the last call of the model. None if nothing is differentiable.
 
-    It goes through a replay, whose values are verified. The run's own graph serves where a replay
-    cannot: for values that were replaced, and for a call that cannot be repeated.
+    It goes through the run's own graph, if that is still as the run left it, and else through a
+    replay, whose values are verified.
 
     Args:
         replayer: Of the run.
@@ -60,41 +60,54 @@ def differentiate(
         return None
     last, replayer.tape.loss = (roots or calls)[-1], loss
     replayer.require_same_weights(calls)
-    # A replay would make new parameters of its own where the call has made the model's.
-    has_grown = any(
-        isinstance(x[key], nn.Module | nn.Parameter) for x, key in last.snapshot.additions()
-    )
-    if (replayer.tape.edits.made or has_grown) and (
-        found := _through_own_graph(replayer, last, output, loss)
-    ):
-        return found
-    divergences = []
-    while True:
-        replay = replayer.replaying([last], observers=observers, grad=True, purpose="replay")
-        try:
-            return _through_replay(replayer, replay, loss)
-        except ReplayError:
-            divergences.append(replay.follower.divergence)
-            if len(divergences) == 1 and divergences[0] is not None:
-                continue
-            # Going wrong in the same way twice shows a change, and the graph holds that too.
-            has_changed = len(divergences) > 1 and divergences[0] == divergences[1]
-            if has_changed or not (found := _through_own_graph(replayer, last, output, loss)):
-                raise
-            return found
+    found = _through_own_graph(replayer, last, output, loss)
+    return found or _through_replay(replayer, last, loss, observers)
 
 
-def _through_replay(replayer: Replayer, replay: Replay, loss: Loss) -> Differentiated | None:
+def _through_own_graph(
+    replayer: Replayer, segment: Segment, output: Any, loss: Loss
+) -> Differentiated | None:
+    """None if the run has no graph that can be used."""
+    if not segment.snapshot.modes.grad:
+        return None
+    with Isolation("replay") as isolation:
+        isolation.protect(*segment.snapshot.modules, loss)
+        _with_gradients(isolation)
+        if not (seeds := seeds_for(output, loss)) or is_reentrant(seeds):
+            return None
+        nodes = autograd_graph([tensor for tensor, _ in seeds])
+        if replayer.tape.has_changed(x for node in nodes for x in saved_for_backward(node)):
+            return None
+        isolation.restore_state(segment.snapshot)  # checkpointing runs modules again
+        _protect_graph(isolation, replayer, nodes)
+        result = run_backward(seeds, _parameters(replayer))
+    if "a second time" in str(result.error):  # the user's own backward pass has freed it
+        return None
+    return Differentiated(result, step_finder(replayer.record))
+
+
+def _through_replay(
+    replayer: Replayer, segment: Segment, loss: Loss, observers: Sequence[Observer]
+) -> Differentiated | None:
+    replay = replayer.replaying([segment], observers=observers, grad=True, purpose="replay")
+    if not replay.follower.strict:  # fused layers now run op by op, which cannot be verified
+        with replayer.replaying([segment], purpose="replay"):
+            pass
     first_node = next_autograd_number()
     with replay:
         isolation = replay.run.isolation
         _with_gradients(isolation)
-        if not (seeds := seeds_for(replay.output, loss)):
+        with UndoStack() as undo:
+            isolation.show_the_present(undo)
+            isolation.protect(loss)
+            seeds = seeds_for(replay.output, loss)
+        if not seeds:
             return None
-        if replayer.tape.edits.made:
-            replayer.record.note("Gradients come from a replay, and stop at replaced values.")
-        _protect_graph(isolation, seeds, first_node)  # `loss` may use the run's own tensors
+        nodes = autograd_graph([tensor for tensor, _ in seeds])
+        # `loss` may use the run's own tensors.
+        _protect_graph(isolation, replayer, [x for x in nodes if autograd_number(x) < first_node])
         result = run_backward(seeds, _parameters(replayer))
+    _tell_where_gradients_stop(replayer, segment)
     replayed, original = step_finder(replay.record), step_finder(replayer.record)
 
     def step_of(node: Any) -> Any:
@@ -105,22 +118,16 @@ def _through_replay(replayer: Replayer, replay: Replay, loss: Loss) -> Different
     return Differentiated(result, step_of)
 
 
-def _through_own_graph(
-    replayer: Replayer, segment: Segment, output: Any, loss: Loss
-) -> Differentiated | None:
-    """None if the run has no graph that can be used."""
-    if not segment.snapshot.modes.grad:
-        return None
-    with Isolation("replay") as isolation:
-        _with_gradients(isolation)
-        isolation.protect_modules(segment.snapshot)  # checkpointing runs them again
-        if not (seeds := seeds_for(output, loss)) or is_reentrant(seeds):
-            return None
-        _protect_graph(isolation, seeds, next_autograd_number())
-        result = run_backward(seeds, _parameters(replayer))
-    if "a second time" in str(result.error):  # the user's own backward pass has freed it
-        return None
-    return Differentiated(result, step_finder(replayer.record))
+def _tell_where_gradients_stop(replayer: Replayer, segment: Segment) -> None:
+    if replayer.tape.edits.made:
+        replayer.record.note("Gradients come from a replay, and stop at replaced values.")
+    for saved in segment.snapshot.saved_tensors():
+        if saved.is_copy and not saved.is_leaf:
+            text = (
+                f"{saved.label} had a graph of its own, which the replay behind the gradients does "
+                "not have. They leave out what flows through it."
+            )
+            replayer.record.add_gap(Gap("skipped", text))
 
 
 def _with_gradients(isolation: Isolation) -> None:
@@ -128,13 +135,15 @@ def _with_gradients(isolation: Isolation) -> None:
     replace(Modes.now(), grad=True, inference=False, autocast=plain).enter(isolation.undo)
 
 
-def _protect_graph(isolation: Isolation, seeds: Seeds, first_own_node: int) -> None:
+def _protect_graph(isolation: Isolation, replayer: Replayer, nodes: Sequence[Any]) -> None:
     """A fused kernel's backward may write over what it saved, or drop it from its context."""
-    for node in autograd_graph([output for output, _ in seeds]):
-        if is_custom(node) and autograd_number(node) < first_own_node:
-            isolation.protect(vars(node))
-            for tensor in saved_for_backward(node):
-                isolation.back_up(tensor)
+    for node in filter(is_custom, nodes):
+        isolation.protect(vars(node), *saved_for_backward(node))
+    with no_torch_function():
+        for tensor in replayer.tape.activations():
+            if tensor.retains_grad:
+                isolation.undo.callback(setattr, tensor, "grad", tensor.grad)
+                tensor.grad = None
 
 
 def _parameters(replayer: Replayer) -> list[torch.Tensor]:

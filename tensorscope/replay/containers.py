@@ -89,6 +89,20 @@ class Change(NamedTuple):
     key: Any
     old: Any
 
+    def inverse(self) -> "Change":
+        """What `undo` is about to replace."""
+        container, key, _ = self
+        if key is _WHOLE:
+            return Change(container, key, contents(container))
+        now = _base(container).__getitem__(container, key) if key in container else _ABSENT
+        return Change(container, key, now)
+
+    def is_undone(self) -> bool:
+        """Whether the container is as it used to be, in this respect."""
+        if self.key is _WHOLE:
+            return not any(changes(self.container, self.old))
+        return self.inverse().old is self.old
+
     def undo(self) -> None:
         container, key, old = self
         if key is _WHOLE:

@@ -8,17 +8,17 @@ import torch
 
 from tensorscope.errors import Refused
 from tensorscope.hooks.edits import Edits
+from tensorscope.record.op_traits import ALIASES, FUSED, INDEXED_COPIES
 from tensorscope.record.steps import Record, Step, Value
 from tensorscope.replay.tape import Segment
 from tensorscope.replay.verifier import (
     NOT_DETERMINISTIC,
     difference,
-    signature,
     statistics_difference,
 )
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.observer import Arguments, PointObserver, Stopped
-from tensorscope.tracing.ops import FUSED, identify
+from tensorscope.tracing.ops import identify
 from tensorscope.tracing.tracer import Tracer
 
 
@@ -45,7 +45,6 @@ class Follower(PointObserver):
         self.strict = not (grad and any(step.op in FUSED for step in original.steps))
         self.other_kernels = grad and not all(x.snapshot.modes.grad for x in segments)
         self._verified = _steps_to_verify(original, segments, goal) if self.strict else set()
-        self.divergence: object = None  # if it has diverged, something that tells how
         self.goal_tensors: list[torch.Tensor] = []
 
     @property
@@ -105,12 +104,12 @@ class Follower(PointObserver):
             self._diverge(f"it went on past step {self._clock - 1} with {step.op}")
         original = self._original.steps[self._clock]
         if how := difference(original, step):
-            self._diverge(how, signature(step))
+            self._diverge(how)
         if original.index in self._verified:
             for before, now in zip(original.outputs, step.outputs, strict=True):
                 what = f"step {original.index} ({original.op})"
                 if how := statistics_difference(what, before, now.stats, self.other_kernels):
-                    self._diverge(how, now.stats)
+                    self._diverge(how)
         self._numbers.append(self._clock)
         self._clock += 1
         return original
@@ -141,8 +140,8 @@ class Follower(PointObserver):
                 self._over = True
                 raise Stopped
 
-    def _diverge(self, how: str, evidence: object = None) -> None:
-        self._over, self.divergence = True, (how, repr(evidence))
+    def _diverge(self, how: str) -> None:
+        self._over = True
         raise Refused(f"{NOT_DETERMINISTIC}: on replay {how}. Keep the value with a hook instead.")
 
 
@@ -169,7 +168,7 @@ def _steps_to_verify(original: Record, segments: Sequence[Segment], goal: Step |
 
 
 def _computes(step: Step) -> bool:
-    return step.op not in ("data", "detach", "setitem", "index_copy_", "index_put_", "copy_")
+    return not (step.op in ALIASES or step.op in INDEXED_COPIES or step.op == "copy_")
 
 
 def ran_unfused(original: Record, clock: int, path: str) -> bool:

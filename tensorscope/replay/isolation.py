@@ -5,14 +5,13 @@ import sys
 import warnings
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, Literal, NoReturn, Self
 
 import torch
 
 from tensorscope.errors import Refused, ReplayError
 from tensorscope.record.steps import ModuleCall, Record
-from tensorscope.replay.containers import restore, swap
+from tensorscope.replay.containers import Change, restore, swap
 from tensorscope.replay.object_kinds import Kind
 from tensorscope.replay.saved_tensors import Saved
 from tensorscope.replay.snapshot import COPY_LIMIT, CallSnapshot
@@ -32,12 +31,6 @@ from tensorscope.tracing.tracer import Tracer, active_tracer
 # value; or for neither, and a display, a watch or a finding wants it.
 Purpose = Literal["experiment", "replay", "unasked"]
 
-_FORBIDDEN = {
-    "experiment": (),
-    "replay": (Kind.ITERATOR,),
-    "unasked": (Kind.ITERATOR, Kind.CHANNEL),
-}
-
 
 class Isolation(WriteLog):
     """Inside its `with` block the model may run, and when that ends nothing has changed.
@@ -54,11 +47,10 @@ class Isolation(WriteLog):
         self.undo = UndoStack()
         super().__init__(self.undo)
         self.purpose = purpose
-        self._forbidden = _FORBIDDEN[purpose]
         self._tensors: list[torch.Tensor] = []  # found, and not yet dealt with
-        reach = replace(FOR_A_RERUN, code=purpose == "unasked")
-        self._state = State(reach, functools.partial(_collect, self._tensors))
+        self._state = State(FOR_A_RERUN, functools.partial(_collect, self._tensors))
         self._room_for_backups = COPY_LIMIT
+        self._swapped: list[tuple[Change, Change]] = []
 
     def __enter__(self) -> Self:
         self.undo.callback(self._translate_refusal)
@@ -101,9 +93,16 @@ class Isolation(WriteLog):
             self._apply(snapshot, tensors)
             return snapshot.arguments(made, tensors)
 
-    def protect_modules(self, snapshot: CallSnapshot) -> None:
-        """For running the snapshot's modules with no tracer. As far as can be, they are as then."""
-        self.protect(*snapshot.modules)
+    def show_the_present(self, undo: UndoStack) -> None:
+        """Until `undo` closes, whatever `restore` has set back and the calls have left alone is
+        as the user has it now."""
+        for present, past in reversed(self._swapped):
+            if past.is_undone():
+                undo.callback(past.undo)
+                present.undo()
+
+    def restore_state(self, snapshot: CallSnapshot) -> None:
+        """As much of `restore` as can be had, for running the modules with no tracer."""
         with internals.no_torch_function(), suppress(ReplayError):
             self._apply(snapshot, snapshot.tensors(dict.fromkeys(x.source for x in snapshot.slots)))  # type: ignore[arg-type]
 
@@ -130,9 +129,12 @@ class Isolation(WriteLog):
             # The snapshot may have containers that the model has let go of since.
             held = [container for container, _ in (*state.saved, *state.lengths)]
             self._protect(held, backs_up=False, as_containers=True)
-        snapshot.apply(tensors)
+        self._swapped += snapshot.apply(tensors)
         if state is not None:
-            self._forbid([*self._state.resources, *state.resources])
+            if self.purpose == "unasked":
+                _forbid([*self._state.resources, *state.resources])
+            elif self.purpose == "replay":  # with other values it would be refused in any case
+                _forbid(x for x in state.resources if x.kind is Kind.ITERATOR)
 
     def _protect(
         self,
@@ -160,7 +162,7 @@ class Isolation(WriteLog):
             if backs_up:
                 self._back_up_early(x for x in tensors if internals.storage_key(x) not in swapped)
         process_groups.bypass_ddp(modules, undo)
-        self._forbid(resources)
+        _forbid(resources if self.purpose == "unasked" else ())
 
     def _back_up_early(self, tensors: Iterable[torch.Tensor]) -> None:
         """A custom kernel or compiled code writes to its buffers unseen."""
@@ -175,11 +177,6 @@ class Isolation(WriteLog):
         if before:
             self.undo.callback(_restore_parameters, before, internals.next_hook_id())
             self.watch(gradient for _, gradient, _ in before if gradient is not None)
-
-    def _forbid(self, resources: Iterable[Resource]) -> None:
-        for container, key, member, kind in resources:
-            if kind in self._forbidden and container is not None:
-                swap(container, key, member, _Forbidden(member, key))
 
     def _translate_refusal(self) -> None:
         if isinstance(self.undo.error, Refused):
@@ -278,6 +275,12 @@ def silence_warnings(undo: UndoStack) -> None:
     warnings.filters = [("ignore", None, Warning, None, 0)]
 
 
+def _forbid(resources: Iterable[Resource]) -> None:
+    for container, key, member, _ in resources:
+        if container is not None:
+            swap(container, key, member, _Forbidden(member, key))
+
+
 class _Forbidden:
     """Stands where an iterator or a file was. Any use of it ends the run."""
 
@@ -292,6 +295,10 @@ class _Forbidden:
         raise Refused(self._reason)
 
     __getattr__ = __call__ = __iter__ = __next__ = __enter__ = __exit__ = _refuse
+    __getitem__ = __setitem__ = __delitem__ = __contains__ = __len__ = _refuse
+
+    def __bool__(self) -> bool:
+        return True
 
 
 def _collect(found: list[torch.Tensor], tensor: torch.Tensor, is_buffer: bool) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Sorts the objects that a model refers to by what a call can do to them."""
 
 import collections
+import dis
 import enum
 import functools
 import io
@@ -44,6 +45,8 @@ class Kind(enum.Enum):
 
 ATOMS = frozenset({bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device})
 
+SHARED_WITH_THREADS = (socket.socket, queue.Queue, queue.SimpleQueue, threading.Thread)
+
 _BY_BASE: tuple[tuple[Kind, type | tuple[type, ...]], ...] = (
     (Kind.TENSOR, torch.Tensor),
     (Kind.MODULE, nn.Module),
@@ -54,7 +57,7 @@ _BY_BASE: tuple[tuple[Kind, type | tuple[type, ...]], ...] = (
     (Kind.ARRAY, np.ndarray),
     (Kind.GENERATOR, (*GENERATORS, np.random.Generator)),
     (Kind.FUNCTION, (FunctionType, MethodType, functools.partial)),
-    (Kind.CHANNEL, (io.IOBase, socket.socket, queue.Queue, queue.SimpleQueue, threading.Thread)),
+    (Kind.CHANNEL, (io.IOBase, *SHARED_WITH_THREADS)),
     (Kind.OBJECT, (SimpleNamespace, Namespace, collections.UserDict, collections.UserList)),
 )
 _STATEFUL_IN_TORCH = ("torch.optim", "torch.amp", "torch.nn.", "torch.ao", "torch.distributions")
@@ -82,8 +85,9 @@ slot_names: Callable[[type], tuple[str, ...]] = functools.lru_cache(maxsize=4096
 
 @functools.lru_cache(maxsize=4096)
 def global_names(code: CodeType) -> tuple[str, ...]:
-    """Those that the code, or any inside it, may use. Names of attributes are among them."""
-    return tuple(dict.fromkeys(name for x in nested_code(code) for name in x.co_names))
+    """Those that the code, or any inside it, reads or assigns."""
+    instructions = (x for inner in nested_code(code) for x in dis.get_instructions(inner))
+    return tuple(dict.fromkeys(x.argval for x in instructions if x.opname.endswith("_GLOBAL")))
 
 
 def _is_plain(cls: type) -> bool:

@@ -11,6 +11,7 @@ from tensorscope.torch_compat.internals import storage_key, version
 from tensorscope.tracing.statistics import is_readable, without_repeats
 
 SMALL = 1 << 20  # bytes; a larger tensor in a plain attribute is most likely a constant
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Layout(NamedTuple):
@@ -34,10 +35,10 @@ class Saved:
     """A copy of a tensor or, where that costs too much, the tensor itself and its version."""
 
     def __init__(self, tensor: torch.Tensor, label: str) -> None:
-        self.requires_grad, self._is_leaf = tensor.requires_grad, tensor.is_leaf
+        self.requires_grad, self.is_leaf = tensor.requires_grad, tensor.is_leaf
         self.size = 0 if tensor.is_nested else tensor.numel() * tensor.element_size()
         self._is_inference = tensor.is_inference()
-        self._tensor, self._label, self._version = tensor, label, version(tensor)
+        self._tensor, self.label, self._version = tensor, label, version(tensor)
         self.layout: Layout | None = None  # once it is a copy
         self._is_dropped = False
 
@@ -72,10 +73,10 @@ class Saved:
     def restored(self, differentiable: bool = False) -> torch.Tensor:
         """The tensor as it was, with the same strides: a `view` may depend on them."""
         if self._is_dropped:
-            raise ReplayError(f"{self._label} was too large to keep for a replay.")
+            raise ReplayError(f"{self.label} was too large to keep for a replay.")
         if self.layout is None:
             if version(self._tensor) != self._version:
-                raise ReplayError(f"{self._label} has changed since the run. Run it again.")
+                raise ReplayError(f"{self.label} has changed since the run. Run it again.")
             return self._tensor
         if torch.is_inference_mode_enabled() and not self._is_inference:
             with inference_mode(False):  # compiled code is specialised on the difference
@@ -84,13 +85,34 @@ class Saved:
         if self.requires_grad or (differentiable and tensor.is_floating_point()):
             tensor.requires_grad_()
         # The model may write to its input, which autograd allows on anything but a leaf.
-        is_as_it_was = self._is_leaf and tensor.requires_grad == self.requires_grad
+        is_as_it_was = self.is_leaf and tensor.requires_grad == self.requires_grad
         return tensor if is_as_it_was else tensor.clone()
+
+    def matches(self, sharer: torch.Tensor) -> bool:
+        """Whether the memory that was copied, which this tensor shares, is still the same."""
+        layout = self.layout
+        if layout is None or layout.dtype != sharer.dtype or not is_readable(sharer):
+            return True
+        if layout.stop * sharer.element_size() > sharer.untyped_storage().nbytes():
+            return True  # another storage has come to have its key
+        now = sharer.detach().as_strided(layout.shape, layout.strides, layout.start)
+        return same_bits(without_repeats(now), self._tensor)
 
     def filled(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor, which has this one's layout, with this one's elements."""
         without_repeats(tensor).copy_(self._tensor)
         return tensor
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Integers in the same memory, among which a NaN equals itself."""
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    return tensor.resolve_neg().view(_INTEGERS[tensor.element_size()])
+
+
+def same_bits(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    return as_bits(ours).equal(as_bits(theirs))
 
 
 def all_restored(

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from tensorscope.errors import ReplayError
-from tensorscope.replay.containers import restore, truncate
+from tensorscope.replay.containers import Change, changes, truncate
 from tensorscope.replay.saved_tensors import SMALL, Saved, all_restored
 from tensorscope.replay.state import AT_A_CALL, State, TupleOf
 from tensorscope.replay.weights import WeightsChecksum
@@ -60,7 +60,7 @@ class TensorStore:
     """Decides how a snapshot holds its tensors. This one copies each once, up to a limit."""
 
     def __init__(self) -> None:
-        self.room = COPY_LIMIT
+        self.room, self._room_for_small = COPY_LIMIT, SMALL
         self._saved: dict[Hashable, Saved] = {}
 
     def argument(self, tensor: torch.Tensor) -> Slot:
@@ -71,10 +71,10 @@ class TensorStore:
         return self.save(tensor, tensor, "A tensor of the model", is_buffer)
 
     def save(self, key: Hashable, tensor: torch.Tensor, label: str, copy: bool) -> Saved:
-        """Without `copy`, only a small tensor is copied."""
+        """Without `copy`, only the first few small tensors are copied."""
         if (saved := self._saved.get(key)) is None:
             saved = self._saved[key] = Saved(tensor, label)
-            if copy or saved.size <= SMALL:
+            if copy or self.reserve_small(saved):
                 self.copy(saved)
         return saved
 
@@ -82,6 +82,13 @@ class TensorStore:
         """Take room for a copy that is made elsewhere, if there is enough."""
         fits = size <= self.room
         self.room -= size * fits
+        return fits
+
+    def reserve_small(self, saved: Saved) -> bool:
+        """Whether to copy a tensor that is no buffer. Most are constants, or a data set; and one
+        with a graph, such as a tied weight's transpose, has to keep it."""
+        fits = saved.size <= self._room_for_small and saved.is_leaf
+        self._room_for_small -= saved.size * fits
         return fits
 
     def copy(self, saved: Saved) -> None:
@@ -205,6 +212,10 @@ class CallSnapshot:
             return "its weights were written to, as by a fused optimizer or through `.data`"
         return ""
 
+    def saved_tensors(self) -> list[Saved]:
+        """The inputs from outside the run, and the tensors of the state."""
+        return [*(slot.saved for slot in self.slots if slot.saved is not None), *self._members()]
+
     def additions(self) -> list[tuple[Any, str]]:
         """The parameters, buffers and children that the modules have gained, as dict and key."""
         if self.state is None:
@@ -228,10 +239,7 @@ class CallSnapshot:
         inputs = [saved for saved in missing if saved is not None]
         if len(inputs) < len(missing):
             raise ReplayError("An earlier call returned fewer tensors than it had in the run.")
-        members: list[Saved] = []
-        for _, held in self.state.saved if self.state else ():
-            _filled(held, members.append)
-        return all_restored([*inputs, *members], inputs if differentiable else ())
+        return all_restored([*inputs, *self._members()], inputs if differentiable else ())
 
     def arguments(
         self, made: Mapping[Any, torch.Tensor], tensors: Mapping[Any, torch.Tensor]
@@ -247,14 +255,18 @@ class CallSnapshot:
         args, kwargs = mapped(self._arguments, (Slot, _SavedArray), fill, copy_all=True)
         return tuple(args), kwargs
 
-    def apply(self, tensors: Mapping[Saved, torch.Tensor]) -> None:
+    def apply(self, tensors: Mapping[Saved, torch.Tensor]) -> list[tuple[Change, Change]]:
         """Write the state into the user's objects. Only an `Isolation` may, as it can undo that.
 
         Tensors are swapped for copies, not overwritten, so a pending backward is not disturbed.
+        For each thing that it has changed, it returns the present and the past.
         """
+        present: list[tuple[Change, Change]] = []
         if self.state is not None:
             for container, held in self.state.saved:
-                restore(container, _filled(held, tensors.__getitem__))
+                for change in list(changes(container, _filled(held, tensors.__getitem__))):
+                    present.append((change.inverse(), change))
+                    change.undo()
             for container, length in self.state.lengths:
                 truncate(container, length)
             for members, key in self.additions():
@@ -262,6 +274,13 @@ class CallSnapshot:
             self._remove_own_hooks()
         if self.rng is not None:
             self.rng.restore()
+        return present
+
+    def _members(self) -> list[Saved]:
+        members: list[Saved] = []
+        for _, held in self.state.saved if self.state else ():
+            _filled(held, members.append)
+        return members
 
     def _remove_own_hooks(self) -> None:
         """Many models install hooks on their first call, and set a flag that says so. Taking back

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,7 +16,14 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from tensorscope.replay.containers import Attributes, Container, Variables, contents
-from tensorscope.replay.object_kinds import ATOMS, Kind, global_names, kind_of, slot_names
+from tensorscope.replay.object_kinds import (
+    ATOMS,
+    SHARED_WITH_THREADS,
+    Kind,
+    global_names,
+    kind_of,
+    slot_names,
+)
 from tensorscope.torch_compat.internals import (
     MODULE_HOOKS,
     MODULE_MEMBERS,
@@ -38,22 +46,21 @@ class Reach:
         objects: How many containers and objects in all, besides a few for each module.
         length: A longer collection is not looked into.
         array_bytes: A larger array is not copied.
-        machinery: Whether torch's own dicts of hooks count, and optimizers.
-        code: Whether the variables of the user's methods and hooks count, and class attributes.
+        thorough: Whether torch's hooks count, optimizers, class attributes, and the variables of
+            the user's methods and hooks.
     """
 
     depth: int
     objects: int
     length: float
     array_bytes: int
-    machinery: bool
-    code: bool = False
+    thorough: bool
 
 
 # Paid at every call. What it misses makes a replay differ, which is then refused.
-AT_A_CALL = Reach(depth=3, objects=256, length=256, array_bytes=1 << 20, machinery=False)
+AT_A_CALL = Reach(depth=3, objects=256, length=256, array_bytes=1 << 20, thorough=False)
 # Paid when a call is made again. What it missed would stay changed.
-FOR_A_RERUN = Reach(depth=8, objects=50_000, length=math.inf, array_bytes=256 << 20, machinery=True)
+FOR_A_RERUN = Reach(depth=8, objects=50_000, length=math.inf, array_bytes=256 << 20, thorough=True)
 
 _OBJECTS_PER_MODULE = 8
 _DEEPEST_TUPLE = 4
@@ -64,7 +71,7 @@ class Resource(NamedTuple):
 
     container: Container
     key: Any
-    member: object
+    member: Any
     kind: Kind
 
 
@@ -89,8 +96,9 @@ class State:
         self.resources: list[Resource] = []
         self._reach, self._keep = reach, keep
         self._seen: dict[int, object] = {}  # held, so that no id is used again
-        self._pending: deque[tuple[Any, Kind, int]] = deque()
-        self._entered = 0
+        # By whether a module leads to it: each thing that is still to be entered, with its depth.
+        self._pending: tuple[deque[tuple[Resource, int]], ...] = deque(), deque()
+        self._entered, self._in_model = [0, 0], False
 
     def __contains__(self, item: object) -> bool:
         return id(item) in self._seen
@@ -102,14 +110,21 @@ class State:
                 self._queue(root, kind, 0)
             else:
                 self._member(None, None, root, 0)
-        pending, reach = self._pending, self._reach
-        while pending:
-            item, kind, depth = pending.popleft()
-            if kind is Kind.MODULE:
-                self._module_tree(item)
-            elif self._entered < reach.objects + _OBJECTS_PER_MODULE * len(self.modules):
-                self._entered += 1
-                self._enter(item, kind, depth)
+        while any(self._pending):
+            # The variables of a function may lead to a data set, which must not crowd a model out.
+            self._in_model = side = bool(self._pending[True])
+            member, depth = self._pending[side].popleft()
+            if member.kind is Kind.MODULE:
+                self._in_model = True
+                self._module_tree(member.member)
+            elif self._entered[side] < self._reach.objects + _OBJECTS_PER_MODULE * len(
+                self.modules
+            ):
+                self._entered[side] += 1
+                self._enter(member.member, member.kind, depth)
+            else:
+                self._out_of_reach(member)
+        self._in_model = False
 
     def include_containers(self, *containers: Container) -> None:
         """Add what another state has saved, whether or not anything still leads to it."""
@@ -154,15 +169,15 @@ class State:
                 for key in members.keys() - MODULE_MEMBERS:
                     if type(held[key]) not in ATOMS:
                         held[key] = self._member(members, key, held[key], 0)
-                if reach.machinery:
-                    self._machinery(module)
+                if reach.thorough:
+                    self._hooks_and_class(module)
         self.modules += modules
 
     def _buffers(self, module: nn.Module, buffers: Container, style: str) -> None:
         held = {key: x if x is None else self._tensor(x, True) for key, x in buffers.items()}
         self.saved.append((Attributes(module, held) if style == "scripted" else buffers, held))
 
-    def _machinery(self, module: nn.Module) -> None:
+    def _hooks_and_class(self, module: nn.Module) -> None:
         members = vars(module)
         for hooks in (members.get(key) for key in MODULE_HOOKS):
             if hooks:
@@ -170,10 +185,9 @@ class State:
             elif hooks is not None:
                 self.empty.append(hooks)
         self.saved += [(x, x.copy()) for x in own_members(members)[:2] if x]
-        if self._reach.code:
-            for hook in (x for key in MODULE_HOOKS for x in members.get(key, {}).values()):
-                self._member(None, None, hook, 0)
-            self._class(type(module), 0)
+        for hook in (x for key in MODULE_HOOKS for x in members.get(key, {}).values()):
+            self._member(None, None, hook, 0)
+        self._class(type(module), 0)
 
     def _member(
         self, container: Container, key: Any, item: Any, depth: int, nested: int = 0
@@ -188,12 +202,13 @@ class State:
             held = [self._member(None, None, x, depth, nested + 1) for x in item]
             is_same = all(x is y for x, y in zip(held, item, strict=True))
             return item if is_same else TupleOf(type(item), held)
-        if kind is Kind.OBJECT and _owns_a_channel(item):
+        if kind is Kind.OBJECT and _is_shared_with_threads(item):
             kind = Kind.CHANNEL  # another thread may be changing its attributes
         if kind is Kind.ITERATOR or kind is Kind.CHANNEL:
-            self.resources.append(Resource(container, key, item, kind))
+            if item is not sys.stdout and item is not sys.stderr:  # prints repeat in any case
+                self.resources.append(Resource(container, key, item, kind))
         elif kind is not Kind.FIXED and (kind is not Kind.FUNCTION or self._follows(container)):
-            self._queue(item, kind, depth)
+            self._queue(item, kind, depth, (container, key))
         return item
 
     def _tensor(self, tensor: torch.Tensor, is_buffer: bool) -> Any:
@@ -203,12 +218,23 @@ class State:
         return self._keep(tensor, is_buffer)
 
     def _follows(self, container: Container) -> bool:
-        return self._reach.code or isinstance(container, Variables)
+        return self._reach.thorough or isinstance(container, Variables)
 
-    def _queue(self, item: object, kind: Kind, depth: int) -> None:
-        if id(item) not in self._seen and (kind is Kind.MODULE or depth <= self._reach.depth):
+    def _queue(
+        self, item: object, kind: Kind, depth: int, place: tuple[Container, Any] = (None, None)
+    ) -> None:
+        if id(item) in self._seen:
+            return
+        member = Resource(*place, item, kind)
+        if kind is Kind.MODULE or depth <= self._reach.depth:
             self._seen[id(item)] = item
-            self._pending.append((item, kind, depth))
+            self._pending[self._in_model].append((member, depth))
+        else:
+            self._out_of_reach(member)
+
+    def _out_of_reach(self, member: Resource) -> None:
+        if self._reach.thorough and member.kind is not Kind.FUNCTION:
+            self.resources.append(member)
 
     def _enter(self, item: Any, kind: Kind, depth: int) -> None:
         if kind is Kind.COLLECTION:
@@ -221,7 +247,7 @@ class State:
         elif kind is Kind.ARRAY:
             if item.flags.writeable and item.nbytes <= self._reach.array_bytes:
                 self.saved.append((item, contents(item)))
-        elif self._reach.machinery or not isinstance(item, torch.optim.Optimizer):
+        elif self._reach.thorough or not isinstance(item, torch.optim.Optimizer):
             self._object(item, depth + 1)
 
     def _object(self, item: object, depth: int) -> None:
@@ -229,7 +255,7 @@ class State:
             self._collection(object.__getattribute__(item, "__dict__"), depth)
         if slots := slot_names(type(item)):
             self._collection(Attributes(item, slots), depth)
-        if self._reach.code:
+        if self._reach.thorough:
             self._class(type(item), depth)
 
     def _collection(self, container: Container, depth: int) -> None:
@@ -265,6 +291,8 @@ class State:
             self._queue(inner, Kind.FUNCTION, depth)
 
     def _class(self, cls: type, depth: int) -> None:
+        if id(cls) in self._seen:
+            return
         for base in cls.__mro__:
             methods = [x for x in vars(base).values() if isinstance(x, FunctionType)]
             if id(base) not in self._seen and any(is_own(x.__code__.co_filename) for x in methods):
@@ -273,6 +301,7 @@ class State:
                 self._collection(Attributes(base, (x for x in data if x[:2] != "__")), depth)
                 for method in methods:
                     self._queue(method, Kind.FUNCTION, depth)
+        self._seen[id(cls)] = cls
 
 
 class TupleOf(NamedTuple):
@@ -297,9 +326,9 @@ def _all_atoms(members: Iterable[object]) -> bool:
     return ATOMS.issuperset(map(type, members))
 
 
-def _owns_a_channel(item: object) -> bool:
+def _is_shared_with_threads(item: object) -> bool:
     members = object.__getattribute__(item, "__dict__") if type(item).__dictoffset__ else {}
-    return Kind.CHANNEL in map(kind_of, map(type, members.values()))
+    return any(issubclass(type(x), SHARED_WITH_THREADS) for x in members.values())
 
 
 def _unkept(tensor: torch.Tensor, is_buffer: bool) -> torch.Tensor:

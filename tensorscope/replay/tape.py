@@ -6,13 +6,15 @@ So `generate` keeps no KV cache per token: a replay computes it again.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from tensorscope.hooks.edits import Edits
+from tensorscope.record.op_traits import EXPOSING, draws_random_numbers
 from tensorscope.record.steps import ModuleCall, Opaque, Step, Value
 from tensorscope.replay.saved_tensors import Saved
 from tensorscope.replay.snapshot import CallSnapshot, Slot, TensorStore
@@ -22,7 +24,7 @@ from tensorscope.torch_compat.internals import no_torch_function, storage_key, u
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.tracing.dataflow import Dataflow
 from tensorscope.tracing.observer import Observer
-from tensorscope.tracing.ops import EXPOSING, Op, draws_random_numbers
+from tensorscope.tracing.ops import Op
 from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
 
@@ -68,6 +70,8 @@ class Tape(Observer):
         self._store: _StepStore | None = None
         self._rng: RngState | None = None
         self._running: Segment | None = None
+        self._written: Container[int] = ()  # storages
+        self._activations: list[weakref.ref[torch.Tensor]] = []
 
     def listens(self, event: str) -> bool:
         return super().listens(event) and (self._has_body or event not in ("op_starts", "after_op"))
@@ -138,12 +142,30 @@ class Tape(Observer):
     def outermost_failed(self, tracer: Tracer, call: ModuleCall, error: Exception) -> None:
         self._end_call(tracer)
 
-    def close(self) -> None:
+    def close(self, flow: Dataflow) -> None:
         """The run has ended, perhaps in the middle of a call."""
+        self._written, self._activations = flow.written_storages(), flow.live_outputs()
         if self._running is not None:
             self._running.snapshot.seal()
         self._running = self._store = None
         self.meter.fetch()
+
+    def activations(self) -> list[torch.Tensor]:
+        """The outputs of steps that something still holds."""
+        return [x for x in (reference() for reference in self._activations) if x is not None]
+
+    def has_changed(self, tensors: Iterable[torch.Tensor]) -> bool:
+        """Whether any of these shares an input's or buffer's memory that has changed since the run.
+
+        Versions would miss a batch norm's running statistics, `.data` and NumPy.
+        """
+        copies: dict[int, list[Saved]] = {}
+        for saved in {x for segment in self.segments for x in segment.snapshot.saved_tensors()}:
+            if saved.layout is not None and saved.layout.storage not in self._written:
+                copies.setdefault(saved.layout.storage, []).append(saved)
+        with no_torch_function(), unobserved():
+            pairs = ((x, saved) for x in tensors for saved in copies.pop(storage_key(x), ()))
+            return not all(saved.matches(tensor) for tensor, saved in pairs)
 
     def _end_call(self, tracer: Tracer) -> Segment | None:
         segment, self._running = self._running, None
@@ -188,9 +210,8 @@ class _StepStore(TensorStore):
         value = self._flow.read(tensor)
         # A cache that grows by `cat` is a new tensor at each call, and would never be freed.
         is_activation = value.position is not None and not is_buffer
-        saved = self.save(
-            self._key(value, tensor), tensor, _label(value), copy=is_buffer or is_activation
-        )
+        copy = is_buffer or is_activation
+        saved = self.save(self._key(value, tensor), tensor, _label(value), copy)
         if is_activation and not saved.is_copy and saved.size > self.room:
             saved.drop()
         elif not saved.is_copy:

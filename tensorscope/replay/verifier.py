@@ -21,7 +21,7 @@ _OTHER_KERNELS = 1e-3  # with gradients on, torch picks other kernels for some o
 
 def difference(original: Step, step: Step) -> str:
     """How a replayed step differs from its original in op, shapes or numbers, if it does."""
-    if signature(step) == signature(original):
+    if _signature(step) == _signature(original):
         return ""
     if _summary(step) == _summary(original):
         return f"step {original.index} ({step.op}) had other arguments"
@@ -90,7 +90,7 @@ def _nested_operands(template: Any, argument: Any) -> list[torch.Tensor]:
     return [x for pair in zip(template, argument, strict=True) for x in _nested_operands(*pair)]
 
 
-def signature(step: Step) -> tuple[Any, ...]:
+def _signature(step: Step) -> tuple[Any, ...]:
     """What has to be the same in a replayed step, besides its values."""
     numbers = [repr(x) for x in (*step.args, *step.kwargs.values()) if type(x) in (int, float)]
     return step.op, step.failed, [(value.shape, value.dtype) for value in step.outputs], numbers

@@ -1,7 +1,8 @@
 """Tells whether weights have changed, without keeping a copy of them.
 
 Version counters miss fused optimizers and writes through `.data`, so the values have a checksum
-too. It covers a small tensor whole and an even sample of a large one, and stays on its device.
+too. It covers a small tensor whole, and of a large one an element of each row and column, so
+that it shows an optimizer's step or an ablated unit. It stays on its device.
 """
 
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from contextlib import suppress
 import torch
 from torch import nn
 
+from tensorscope.replay.saved_tensors import as_bits
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.internals import (
     flattened,
@@ -19,8 +21,7 @@ from tensorscope.torch_compat.internals import (
     versions,
 )
 
-_WHOLE, _SAMPLE = 1024, 256  # elements of one tensor
-_AS_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_WHOLE = 1024  # elements of one tensor
 _PLAIN = (nn.Parameter, torch.Tensor)
 
 
@@ -60,21 +61,22 @@ def _checksums(parameters: Sequence[torch.Tensor]) -> dict[object, torch.Tensor]
                 continue
             if not tensor.untyped_storage().nbytes():  # an offloader has freed it
                 continue
-            if (count := tensor.numel()) > _WHOLE:
-                tensor = _sample(tensor, count)
-            groups.setdefault((tensor.dtype, tensor.device), []).append(tensor)
+            group = groups.setdefault((tensor.dtype, tensor.device), [])
+            if tensor.numel() <= _WHOLE or tensor.ndim == 1:
+                group.append(tensor)
+            else:
+                group += _first_row_and_column(tensor)
         return {key: _checksum(flattened(x)) for key, x in groups.items() if key[1].type != "meta"}
     return None
 
 
-def _sample(tensor: torch.Tensor, count: int) -> torch.Tensor:
-    """In memory order. An odd stride does not keep to one column."""
-    if not tensor.is_contiguous():
-        count = sum((x - 1) * y for x, y in zip(tensor.shape, tensor.stride(), strict=True)) + 1
-    stride = count // _SAMPLE | 1
-    return tensor.as_strided((count // stride,), (stride,))
+def _first_row_and_column(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Along its two longest axes, if it has more."""
+    axes = zip(tensor.shape, tensor.stride(), strict=True)
+    (rows, down), (columns, across) = sorted(axes, reverse=True)[:2]
+    return tensor.as_strided((rows,), (down,)), tensor.as_strided((columns,), (across,))
 
 
 def _checksum(flat: torch.Tensor) -> torch.Tensor:
     """The sum of running sums depends on the order too."""
-    return flat.view(_AS_BITS[min(flat.element_size(), 8)]).cumsum(0).sum()
+    return as_bits(flat).cumsum(0).sum()

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
+from tensorscope.record.op_traits import EXPOSING
 from tensorscope.record.steps import Step
+from tensorscope.replay.saved_tensors import same_bits
 from tensorscope.replay.verifier import live_operands
 from tensorscope.torch_compat import internals
 from tensorscope.torch_compat.global_state import grad_mode, inference_mode
@@ -12,7 +14,7 @@ from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.backward import autograd_graph
 from tensorscope.tracing.observer import Observer
-from tensorscope.tracing.ops import EXPOSING, Op
+from tensorscope.tracing.ops import Op
 from tensorscope.tracing.statistics import is_readable, without_repeats
 from tensorscope.tracing.tracer import Tracer
 
@@ -47,7 +49,7 @@ class WriteLog(Observer):
         key = internals.storage_key(tensor)
         if key in self._own:
             return
-        with internals.no_torch_function(), internals.unobserved():
+        with internals.no_torch_function(), internals.unobserved_for(tensor):
             if id(tensor) not in self._covered and tensor.layout is torch.strided:
                 self._covered.add(id(tensor))
                 self.written.append(tensor)
@@ -115,7 +117,10 @@ class WriteLog(Observer):
 
 def _restore_elements(data: torch.Tensor, before: torch.Tensor) -> None:
     with internals.no_torch_function(), inference_mode(data.is_inference()), grad_mode(False):
-        if is_readable(data):
+        is_plain = type(data) is torch.Tensor and data.layout is torch.strided and data.is_cpu
+        is_plain = is_plain and not (data.is_nested or data.is_quantized)
+        # What was only read may be a read-only map of a file.
+        if is_readable(data) and not (is_plain and same_bits(data, before)):
             data.copy_(before)
 
 

@@ -87,10 +87,6 @@ class Recording:
             if error is not self.run.error:
                 raise
 
-    def foresee(self, error: Exception | None) -> None:
-        """Show the error that is about to end a paused run."""
-        self.run.error = error
-
     def start(self, frame: FrameType) -> None:
         """Begin tracing what `frame` goes on to run, until `undo` closes."""
         if self.caller is not NOWHERE:
@@ -118,7 +114,7 @@ class Recording:
 
     def _finish(self) -> None:
         error, record = self.undo.error, self.tracer.record
-        self._tape.close()
+        self._tape.close(self.tracer.flow)
         self.tracer.flow.forget()
         self._setup.seen.update(self.hooks.taps, (call.path for call in record.calls))
         self.diagnosis.observed = list(self._inspector.findings)

@@ -30,7 +30,7 @@ class SavedJob:
         self._files = listing.files
         files = tqdm(self._files.items(), "Reading ranks", delay=2, leave=False)
         self.ranks = {rank: read(file) for rank, file in files}
-        self.origins = comparing.births(self.ranks)
+        self.origins = comparing.origin_ranks(self.ranks)
         shown = self.origins[0] if self.origins else min(self.ranks)
         contents = self.ranks[shown]
         self.world_size = contents.provenance.world_size

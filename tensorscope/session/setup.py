@@ -7,7 +7,7 @@ from typing import Any
 from tensorscope.checks.diagnosis import Exemption
 from tensorscope.hooks.kept import DEFAULT_BUDGET
 from tensorscope.hooks.runner import Hook
-from tensorscope.hooks.targets import Target
+from tensorscope.hooks.targets import PatternTarget
 from tensorscope.loading.sources import Loaded
 from tensorscope.tracing.observer import Arguments
 
@@ -23,8 +23,10 @@ class Setup:
     exemptions: list[Exemption] = field(default_factory=list)
     seen: set[str] = field(default_factory=set)  # modules and taps that earlier runs met
 
-    def target(self, pattern: str | Sequence[str], exclude: str | Sequence[str] | None) -> Target:
-        return Target(pattern, exclude, self.loaded.root, self.seen)
+    def target(
+        self, pattern: str | Sequence[str], exclude: str | Sequence[str] | None
+    ) -> PatternTarget:
+        return PatternTarget(pattern, exclude, self.loaded.root, self.seen)
 
     def prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["Setup", Arguments]:
         """The setup for one call, and its arguments as the model takes them."""

@@ -5,7 +5,7 @@ import itertools
 import operator
 import sys
 from collections.abc import Callable, MutableMapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -41,6 +41,12 @@ def unobserved() -> AbstractContextManager[None]:
     """Hide our arithmetic from autocast and from dispatch modes such as a FLOP counter."""
     guard: AbstractContextManager[None] = torch._C._ExcludeDispatchKeyGuard(_OBSERVING_KEYS)
     return guard
+
+
+def unobserved_for(tensor: torch.Tensor) -> AbstractContextManager[None]:
+    """`unobserved`, unless this tensor needs the same dispatch to Python, as a jagged one does."""
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return nullcontext() if is_wrapper else unobserved()
 
 
 # Inside it no op is differentiated. Unlike `no_grad`, it has no Python for an interrupt to land in.

@@ -18,7 +18,7 @@ from tensorscope.torch_compat.nesting import Arguments, first_tensor, main_tenso
 from tensorscope.torch_compat.patches import FUSED_PATHS
 from tensorscope.tracing.dataflow import Dataflow
 from tensorscope.tracing.frame_notes import FrameNotes
-from tensorscope.tracing.module_names import Named, Names, argument_names
+from tensorscope.tracing.module_names import ModuleInfo, Names, argument_names
 from tensorscope.tracing.recursion import SHALLOW, recursion_limit
 
 
@@ -56,7 +56,7 @@ class CallTracer(TorchFunctionMode):
         self.boundary: FrameType | None = None
         self.failures: FrameNotes[FailedCall] = FrameNotes()
         self.idle = 0.0
-        self._running: list[Named] = []
+        self._running: list[ModuleInfo] = []
         self._deepest = SHALLOW
         # A bound method would make a cycle, which keeps the run alive until the next collection.
         self.flow = Dataflow(self.record.steps, functools.partial(_locate, names, self._running))
@@ -91,7 +91,7 @@ class CallTracer(TorchFunctionMode):
         if depth > self._deepest:
             self._deepest = depth
             recursion_limit.make_room(self, depth)
-        named = self.names.of(target, self._frames) if module_call else Named.function(target)
+        named = self.names.of(target, self._frames) if module_call else ModuleInfo.function(target)
         training = getattr(target, "training", False)  # a frozen script module has no mode
         call = ModuleCall(
             named.path, named.kind, parent, training, named.builtin, len(record.steps)
@@ -210,7 +210,7 @@ def is_call_frame(frame: FrameType) -> bool:
     return frame.f_code is CallTracer.run_call.__code__
 
 
-def _locate(names: Names, running: Sequence[Named], tensor: torch.Tensor) -> tuple[str, str]:
+def _locate(names: Names, running: Sequence[ModuleInfo], tensor: torch.Tensor) -> tuple[str, str]:
     """The origin and name of a tensor that no step made."""
     origin, name = names.locate(tensor, running)
     return origin or ("" if running else "input"), name

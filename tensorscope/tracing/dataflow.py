@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Callable, Container, Iterable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -110,6 +110,15 @@ class Dataflow:
         known = sorted(self._known.values(), key=lambda entry: (entry[2], entry[1].step is None))
         entries = [(reference(), value) for reference, value, _ in known]
         return [(tensor, value) for tensor, value in entries if tensor is not None]
+
+    def live_outputs(self) -> list[weakref.ref[torch.Tensor]]:
+        """Those of the `live` tensors that steps have made, and that have a graph."""
+        with no_torch_function():
+            live = ((entry[0], entry[0]()) for entry in self._known.values())
+            return [reference for reference, x in live if x is not None and not x.is_leaf]
+
+    def written_storages(self) -> Container[int]:
+        return self._last_write.keys()
 
     def forget(self) -> None:
         """Drop the weak references, which would make `swap_tensors` refuse a parameter."""

@@ -56,9 +56,6 @@ class ModuleInfo(NamedTuple):
         return cls(function, compiled=is_compiled(function))
 
 
-Named = ModuleInfo
-
-
 class Names:
     """Gives each module, parameter and buffer of one run its path."""
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tensorscope.record.op_traits import EXPOSING, FUSED, PRESERVING, REARRANGING, UNINITIALISED
 from tensorscope.record.steps import NO_KEYWORDS, Gap, Step, Value
 from tensorscope.torch_compat import composites, internals, patches
 from tensorscope.torch_compat.global_state import Modes
@@ -18,15 +19,7 @@ from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.calls import CallTracer, FailedCall, Subscriber
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.module_names import Names
-from tensorscope.tracing.ops import (
-    EXPOSING,
-    FUSED,
-    PRESERVING,
-    REARRANGING,
-    UNINITIALISED,
-    Op,
-    identify,
-)
+from tensorscope.tracing.ops import Op, identify
 from tensorscope.tracing.recursion import recursion_limit
 from tensorscope.tracing.sites import Sites
 from tensorscope.tracing.statistics import Meter

@@ -319,3 +319,10 @@ def test_a_pattern_names_the_one_cluster_that_it_fits():
     assert trace.extract("*.1").attributes["module"] == "0.1"
     with pytest.raises(ts.UsageError, match=r"fits '0.0' and '0.1'"):
         trace.extract("0.*")
+
+
+def test_a_jagged_input_is_copied_whole():
+    model = nn.Linear(4, 2)
+    x = torch.nested.nested_tensor([torch.ones(1, 4), torch.ones(3, 4)], layout=torch.jagged)
+    function = ts.trace(model, x).extract()
+    same(function(x).values(), model(x).values())

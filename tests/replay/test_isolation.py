@@ -4,7 +4,10 @@ import contextlib
 import io
 import itertools
 import random
+import sys
 import warnings
+import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -180,12 +183,14 @@ class Logging(nn.Module):
         return x.log()
 
 
-def test_a_display_leaves_even_globals_classes_and_hooks_alone():
+def test_the_variables_of_hooks_and_methods_are_left_alone():
     CALLS.clear()
     model, outputs, before = Logging(), [], Logging.instances
     model.register_forward_hook(lambda module, args, y: outputs.append(y))
     trace = ts.load(model, stats=False).run(-torch.ones(2))
     assert "log" in trace.findings.details[0]
+    trace.value(0)
+    ts.load(model).probe(torch.ones(2, 2))
     assert (len(CALLS), len(outputs), Logging.instances) == (1, 1, before + 1)
 
 
@@ -350,3 +355,48 @@ def test_a_large_array_that_the_model_writes_to_is_left_alone():
     assert ts.compare(model, model, array).first is None
     assert ts.load(model).probe(array).findings.empty
     assert array.max() == 2
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_read_only_map_of_a_file_is_not_written_to(tmp_path):
+    np.save(tmp_path / "table.npy", np.full((4, 4), np.nan, np.float32))
+    table = torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r"))
+    model = Lambda(lambda m, x: x + m.table.nan_to_num(), table=table)
+    assert ts.compare(model, model, torch.ones(4, 4)).first is None
+
+
+def test_a_data_set_among_a_functions_variables_does_not_crowd_the_model_out():
+    a_data_set, model = [{"label": [n]} for n in range(3000)], KINDS["containers"]()
+    scope = ts.load(lambda x: len(a_data_set) * model(x))
+    scope.debug(torch.ones(2, 4)).resume().goto(0).resume()
+    assert len(model.cache["keys"]) == 1
+
+
+def test_a_data_set_among_a_functions_variables_is_not_copied():
+    images = [torch.ones(100_000) for _ in range(50)]
+    copied = bytes_copied(lambda: ts.trace(lambda n: images[n] * 2, 3), at_least=400_000)
+    assert copied <= 1 << 20
+
+
+def test_a_trace_holds_no_global_that_only_shares_its_name_with_a_method():
+    variables = {"ts": ts, "x": torch.ones(2, 2)}
+    exec("t = ts.trace(lambda x: x.t(), x)", variables)
+    first = weakref.ref(variables["t"])
+    exec("t = ts.trace(lambda x: x.t(), x)", variables)
+    assert first() is None
+
+
+def test_what_is_too_deep_to_put_back_is_not_run_again_by_a_display():
+    def forward(module, x):
+        innermost(module.root).append(1)
+        return x.log()
+
+    def innermost(node):
+        return node if isinstance(node, list) else innermost(node.next)
+
+    root = []
+    for _ in range(20):
+        root = SimpleNamespace(next=root, stream=sys.stderr)
+    trace = ts.load(Lambda(forward, root=root), stats=False).run(-torch.ones(2))
+    assert "cannot be put back" in trace.report()
+    assert innermost(root) == [1]

@@ -24,6 +24,8 @@ UNCOUNTED = {
     "fused optimizer": fused_step,
     "scaled through data": lambda model: model[0].weight.data.mul_(1.001),
     "rows swapped": lambda model: model[0].weight.data.copy_(model[0].weight.data.flip(0)),
+    "one row zeroed": lambda model: model[0].weight.data[3].zero_(),
+    "one column zeroed": lambda model: model[0].weight.data[:, 3].zero_(),
     "data assigned": lambda model: setattr(model[0].bias, "data", model[0].bias.data + 1e-3),
     "through NumPy": lambda model: model[0].weight.detach().numpy().fill(0.1),
 }
@@ -47,10 +49,11 @@ def test_weights_that_changed_uncounted_are_refused(change, ending, width, stats
             action()
 
 
-def test_one_element_that_the_sample_misses_shows_in_the_steps():
+def test_one_element_that_the_checksum_misses_shows_in_the_steps():
     model = nn.Sequential(nn.Linear(200, 200), Lambda(ENDINGS["masked"]))
-    trace = ts.trace(model, torch.randn(3, 200))
-    model[0].weight.data[0, 1] += 1
+    with torch.no_grad():
+        trace = ts.trace(model, torch.randn(3, 200))
+    model[0].weight.data[1, 1] += 1
     for action in (lambda: trace.value(-1), trace.backward):
         with pytest.raises(ts.ReplayError, match=r"of step 0 \(linear\)"):
             action()
@@ -135,7 +138,7 @@ class Overwriting(torch.autograd.Function):
         return x
 
 
-@pytest.mark.parametrize("way", ["replay", "replaced value", "not deterministic", "own loss"])
+@pytest.mark.parametrize("way", ["plain", "replaced value", "not deterministic", "own loss"])
 def test_the_users_graph_gives_the_same_gradient_afterwards(way):
     def gradient(looks):
         torch.manual_seed(0)
@@ -159,6 +162,8 @@ def test_a_retained_gradient_of_the_users_is_left_alone():
     trace = ts.trace(nn.Linear(2, 2), torch.ones(2))
     trace.output.retain_grad()
     assert trace.backward().output.grad is None
+    trace.output.sum().backward()
+    same(trace.backward().output.grad, torch.ones(2))
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
@@ -184,3 +189,62 @@ def test_backward_through_a_checkpoint_leaves_its_buffers(reentrant):
 def test_a_call_that_makes_its_weights_has_gradients(model, x):
     trace = ts.trace(model := model(), x).backward(torch.sum)
     assert own_norms(model, trace.output.sum()) == norms(trace)
+
+
+def test_an_input_that_was_refilled_unseen_is_taken_as_it_was():
+    model, x = nn.Linear(4, 4), torch.randn(3, 4)
+    trace, expected = ts.trace(model, x), own_norms(model, model(x).sum())
+    x.numpy()[:] = 7
+    assert expected == norms(trace.backward(torch.sum))
+
+
+def tied():
+    model = Lambda(lambda m, x: m.inner(x) @ m.transposed, inner=nn.Linear(4, 4))
+    model.transposed = model.inner.weight.t()
+    return model
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_gradients_flow_through_an_attribute_that_has_a_graph(mode):
+    model, x = tied(), torch.randn(3, 4)
+    with mode():
+        trace = ts.trace(model, x)
+    assert norms(trace.backward(torch.sum)) == own_norms(model, model(x).sum())
+
+
+def test_gradients_flow_through_an_input_that_has_a_graph_or_the_verdict_says_so():
+    model = nn.Linear(4, 4)
+    hidden = model(torch.randn(3, 4))
+    trace = ts.trace(model, hidden).backward(torch.sum)
+    assert own_norms(model, model(hidden).sum()) == norms(trace)
+    with torch.no_grad():
+        trace = ts.trace(model, hidden)
+    assert "not fully checked" in trace.backward(torch.sum).report()
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_loss_sees_the_present_and_what_the_call_left(mode):
+    def forward(module, x):
+        module.penalty = (y := module.inner(x)).square().sum()
+        return y
+
+    def loss(y):
+        return norm(y * batch["y"]).square().sum() * model.weight + y.sum() + model.penalty
+
+    model, norm = Lambda(forward, inner=nn.Linear(4, 4)), nn.BatchNorm1d(4).requires_grad_(False)
+    batch = {"x": torch.randn(3, 4), "y": torch.zeros(3, 4)}
+    with mode():
+        trace = ts.trace(lambda: model(batch["x"]))
+    batch["y"], model.weight = torch.randn(3, 4), 0.5
+    found = norms(trace.backward(loss))
+    assert norm.num_batches_tracked == 0
+    assert own_norms(model, loss(model(batch["x"]))) == found
+
+
+def test_backward_after_fused_attention_is_verified():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True).eval()
+    count = unseen_counter()
+    with torch.no_grad():
+        trace = ts.trace(lambda x: layer(x) * (1 + count()), torch.randn(2, 3, 4))
+    with pytest.raises(ts.ReplayError, match="is not deterministic"):
+        trace.backward()

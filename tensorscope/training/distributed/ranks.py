@@ -48,9 +48,6 @@ def origin_ranks(ranks: Ranks) -> list[int]:
     return [n for n in order if times[n] == times[first] or _is_independent(own[n], own[first])]
 
 
-births = origin_ranks
-
-
 def role(rank: int, ranks: Ranks, origins: list[int]) -> str:
     if rank not in ranks:
         return "missing"
