@@ -215,7 +215,7 @@ def test_a_call_without_torch_ops_has_its_effects_once():
     assert calls == [1]
 
 
-@pytest.mark.parametrize("size", [4])
+@pytest.mark.parametrize("size", [4, 1 << 19])
 def test_the_second_try_gets_the_values_that_the_first_overwrote(trace, size):
     def model(x):
         x *= 2
