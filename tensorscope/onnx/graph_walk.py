@@ -59,6 +59,17 @@ def graphs(model: ir.Model) -> Iterator[ir.Graph]:
         yield from within(function.graph)
 
 
+def constant(value: ir.Value) -> ir.TensorProtocol | None:
+    """The tensor of an initializer or of a Constant node."""
+    node = value.producer()
+    if node is None:
+        return value.const_value
+    attribute = node.attributes.get("value") if node.op_type == "Constant" else None
+    if attribute is None or attribute.is_ref() or attribute.type != ir.AttributeType.TENSOR:
+        return None
+    return None if node.domain not in ("", "ai.onnx") else attribute.as_tensor()
+
+
 def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
     """Every stored tensor, whether an initializer or an attribute."""
     attributes = [a for function in model.functions.values() for a in function.attributes.values()]

@@ -8,12 +8,6 @@ from typing import Any
 import torch
 
 from tensorscope.record.op_traits import ASSERTING, VALUE_READS
-from tensorscope.record.op_traits import EXPOSING as EXPOSING
-from tensorscope.record.op_traits import FUSED as FUSED
-from tensorscope.record.op_traits import PRESERVING as PRESERVING
-from tensorscope.record.op_traits import REARRANGING as REARRANGING
-from tensorscope.record.op_traits import UNINITIALISED as UNINITIALISED
-from tensorscope.record.op_traits import draws_random_numbers as draws_random_numbers
 from tensorscope.record.steps import Step
 from tensorscope.torch_compat.internals import VERSION_GETTER, written_arguments
 

@@ -153,7 +153,9 @@ def test_each_nan_and_inf(name, tmp_path):
     error = run_in_process(trace, tmp_path)[1]
     step = trace.steps.loc[trace.findings.step[0]]
     assert isinstance(error, AssertionError)
-    if name != "never written":
+    if step.op == "empty_like":  # old memory is data, so the script shows the op that reads it
+        assert str(error) in ("setitem gave 12 NaN and 0 inf", "mul gave 1 NaN and 0 inf")
+    else:
         assert str(error) == f"{step.op} gave {step.nan} NaN and {step.inf} inf"
 
 

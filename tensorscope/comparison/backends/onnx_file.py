@@ -12,11 +12,12 @@ from tqdm.auto import tqdm
 
 from tensorscope.comparison.backends import onnx_node_runner
 from tensorscope.comparison.backends.onnx_inputs import feeds
-from tensorscope.comparison.backends.onnx_node_runner import as_tensor, as_value, constant, reads
+from tensorscope.comparison.backends.onnx_node_runner import as_tensor, as_value, reads
 from tensorscope.comparison.backends.onnx_outline import onnx_outline, output_label
 from tensorscope.comparison.backends.protocol import UntracedOutputs, Visit
 from tensorscope.comparison.outline import Activation, Crash, RunOutline
 from tensorscope.errors import TensorscopeError
+from tensorscope.onnx.graph_walk import constant
 from tensorscope.onnx.model_file import check_external_data
 from tensorscope.onnx.reader.weights import to_torch
 from tensorscope.record.notation import listed

@@ -13,7 +13,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 import torch
 
-from tensorscope.onnx.graph_walk import subgraphs
+from tensorscope.onnx.graph_walk import constant, subgraphs
 from tensorscope.onnx.reader.weights import to_numpy, to_torch
 
 _T = ir.DataType
@@ -43,15 +43,6 @@ def as_tensor(value: ort.OrtValue) -> torch.Tensor | None:
     if not (value.has_value() and value.is_tensor() and value.element_type() in _IN_NUMPY):
         return None
     return torch.from_numpy(value.numpy())
-
-
-def constant(value: ir.Value) -> ir.TensorProtocol | None:
-    """The tensor of an initializer or of a Constant node."""
-    node = value.producer()
-    if node is None:
-        return value.const_value
-    attribute = node.attributes.get("value") if node.op_type == "Constant" else None
-    return attribute.as_tensor() if attribute and not node.domain else None
 
 
 def reads(node: ir.Node) -> list[ir.Value]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from tensorscope.codegen.names import UniqueNames
-from tensorscope.onnx.graph_walk import graphs
+from tensorscope.onnx.graph_walk import constant, graphs
 from tensorscope.onnx.hierarchy.scopes import Origin, shared
 
 _MIN_WEIGHT_ELEMENTS = 1024  # elements; some exporters keep their weights in Constant nodes
@@ -36,13 +36,9 @@ class Place:
 
 def stored_tensor(value: ir.Value) -> ir.TensorProtocol | None:
     """The tensor of an initializer, or of a Constant that is large enough to be a weight."""
-    node = value.producer()
-    if node is None:
-        return value.const_value
-    attribute = node.attributes.get("value") if node.op_type == "Constant" else None
-    if attribute is None or attribute.is_ref() or attribute.type != ir.AttributeType.TENSOR:
-        return None
-    tensor = attribute.as_tensor()
+    tensor = constant(value)
+    if tensor is None or value.producer() is None:
+        return tensor
     return (
         tensor if tensor.size >= _MIN_WEIGHT_ELEMENTS and tensor.dtype.is_floating_point() else None
     )
