@@ -14,6 +14,7 @@ from tensorscope.replay.tape import Segment, Tape
 from tensorscope.replay.verifier import NOT_DETERMINISTIC, check_repeats
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.patches import inline_reentrant_checkpoints
+from tensorscope.torch_compat.process_groups import require_standalone
 from tensorscope.torch_compat.undo import ExitThrough
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.observer import Observer, Stopped
@@ -70,6 +71,7 @@ class Replayer:
     def require_same_weights(self, segments: Iterable[Segment]) -> None:
         """Refuse if the weights have changed since these calls ended."""
         for segment in segments:
+            require_standalone(segment.snapshot.modules)  # FSDP replaces them as it runs
             if how := segment.snapshot.changed_weights(self.names):
                 raise ReplayError(
                     f"The model has changed since the run: {how}. Run it again, or keep the value "

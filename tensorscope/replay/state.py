@@ -142,7 +142,7 @@ class State:
         structure, trained, empty = self.structure, self.parameters, self.empty
         for module in modules:  # grows as it goes
             members = vars(module)
-            parameters, children, buffers = own_members(members)
+            parameters, children, buffers = own_members(module)
             style = _style(type(module))
             if parameters:
                 held = parameters.copy() if style != "scripted" else dict(parameters.items())
@@ -184,7 +184,7 @@ class State:
                 self.saved.append((hooks, contents(hooks)))
             elif hooks is not None:
                 self.empty.append(hooks)
-        self.saved += [(x, x.copy()) for x in own_members(members)[:2] if x]
+        self.saved += [(x, x.copy()) for x in own_members(module)[:2] if x]
         for hook in (x for key in MODULE_HOOKS for x in members.get(key, {}).values()):
             self._member(None, None, hook, 0)
         self._class(type(module), 0)

@@ -50,16 +50,15 @@ class Recording:
             KeptTensors(self._budget),
             Names(setup.loaded.root),
         )
-        self.edits, tracker = edits, NonfiniteTracker()
+        self.edits, tracker = edits, NonfiniteTracker(stats=setup.stats)
         self._inspector = Inspector(tracker)
         self.hooks = HookRunner(setup.hooks, tensors, edits, self._inspector.inspect, has_body)
         self._tape = Tape(edits, has_body)
         self._outputs = OutputCatcher()
-        watching = [tracker] if setup.stats else []
         everyone = [
             self._tape,
             CudaMemoryObserver(),
-            *watching,
+            tracker,
             self.hooks,
             *observers,
             self._outputs,
@@ -68,6 +67,8 @@ class Recording:
         replayer = Replayer(self.tracer.record, self._tape, names)
         self.diagnosis = Diagnosis(replayer, tracker, setup.exemptions, setup.loaded.inspected)
         record = self.tracer.record
+        if note := setup.array_note:
+            record.add_gap(note) if isinstance(note, Gap) else record.note(note)
         self.run = Run(setup.loaded.name, record, tensors, self.diagnosis, replayer, self.hooks)
 
     def call(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:

@@ -9,6 +9,7 @@ from tensorscope.hooks.kept import DEFAULT_BUDGET
 from tensorscope.hooks.runner import Hook
 from tensorscope.hooks.targets import PatternTarget
 from tensorscope.loading.sources import Loaded
+from tensorscope.record.steps import Gap
 from tensorscope.tracing.observer import Arguments
 
 
@@ -22,6 +23,7 @@ class Setup:
     hooks: list[Hook] = field(default_factory=list)
     exemptions: list[Exemption] = field(default_factory=list)
     seen: set[str] = field(default_factory=set)  # modules and taps that earlier runs met
+    array_note: str | Gap = ""  # in the setup of one call, what became of its NumPy arrays
 
     def target(
         self, pattern: str | Sequence[str], exclude: str | Sequence[str] | None
@@ -31,5 +33,6 @@ class Setup:
     def prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["Setup", Arguments]:
         """The setup for one call, and its arguments as the model takes them."""
         loaded = self.loaded.taking(kwargs)
-        setup = self if loaded is self.loaded else replace(self, loaded=loaded)
-        return setup, loaded.prepare((args, kwargs))
+        arguments, note = loaded.prepare_with_note((args, kwargs))
+        is_same = loaded is self.loaded and not note
+        return self if is_same else replace(self, loaded=loaded, array_note=note), arguments

@@ -52,8 +52,8 @@ def unobserved_for(tensor: torch.Tensor) -> AbstractContextManager[None]:
 # Inside it no op is differentiated. Unlike `no_grad`, it has no Python for an interrupt to land in.
 no_autograd: Any = torch._C._AutoDispatchBelowADInplaceOrView
 
-# A module's parameters, children and buffers, from its `__dict__`.
-own_members = operator.itemgetter("_parameters", "_modules", "_buffers")
+# A module's parameters, children and buffers, in one call.
+own_members = operator.attrgetter("_parameters", "_modules", "_buffers")
 
 
 def storage_key(tensor: torch.Tensor) -> int:

@@ -350,10 +350,11 @@ PLAIN = {
 }  # fmt: skip
 
 
+@pytest.mark.parametrize("stats", [True, False])
 @pytest.mark.parametrize("name", PLAIN)
-def test_numbers_and_arrays_are_outputs_too(name, timing):
+def test_numbers_and_arrays_are_outputs_too(name, stats, timing):
     function, expected = PLAIN[name]
-    assert verdicts(run(call(function))) == expected
+    assert verdicts(run(call(function), stats=stats)) == expected
 
 
 @pytest.mark.parametrize("stats", [True, False])

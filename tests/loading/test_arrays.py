@@ -172,11 +172,11 @@ def test_a_later_error_is_shown_in_place_of_the_want_of_a_tensor(trace):
     assert trace(lambda x: x.view(-1, 3).veiw(-1), ARRAY).error.name == "veiw"
 
 
-def test_a_note_says_that_arrays_were_converted_and_why():
-    (note,) = ts.trace(nn.Linear(4, 2), ARRAY).notes
+def test_a_note_says_that_arrays_were_converted_and_why(trace):
+    (note,) = trace(nn.Linear(4, 2), ARRAY).notes
     assert note.startswith("The NumPy arrays were converted to tensors.")
     assert "must be Tensor, not numpy.ndarray" in note
-    assert not ts.trace(lambda x: torch.from_numpy(x) + 1, ARRAY).notes
+    assert not trace(lambda x: torch.from_numpy(x) + 1, ARRAY).notes
 
 
 def test_an_iterator_is_advanced_once(trace):
@@ -196,8 +196,8 @@ def test_a_call_without_torch_ops_is_checked_with_tensors(trace):
 
 
 @pytest.mark.parametrize("model", [lambda x: x.std(), lambda x: x.astype(int), lambda x: x])
-def test_a_call_that_only_numpy_can_make_is_not_checked_and_says_so(model):
-    traced = ts.trace(model, ARRAY)
+def test_a_call_that_only_numpy_can_make_is_not_checked_and_says_so(trace, model):
+    traced = trace(model, ARRAY)
     np.testing.assert_array_equal(traced.output, model(ARRAY), strict=True)
     assert gaps(traced) == ["No torch op ran on the NumPy arrays, so nothing was checked."]
 
