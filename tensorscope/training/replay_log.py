@@ -5,7 +5,7 @@ is never differentiated costs nothing once its result is gone, and no activation
 """
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,6 +22,8 @@ from tensorscope.torch_compat.internals import (
     autograd_number,
     next_autograd_number,
     no_torch_function,
+    storage_key,
+    version,
     view_base,
 )
 from tensorscope.torch_compat.nesting import tensors_in
@@ -29,8 +31,12 @@ from tensorscope.tracing.observer import Arguments
 from tensorscope.tracing.ops import identify
 
 _KEY = "tensorscope"
+_LABEL = "A tensor that the iteration read"
 _LARGEST_COPY = 32 << 20  # bytes; a larger tensor is held as it is, and watched for changes
+_SMALLEST_SHARED = 64 << 10  # bytes; a smaller tensor is quicker to copy than to compare
 _STEPS_KEPT = 4  # a GAN differentiates its generator's output after the discriminator's step
+
+_Copies = weakref.WeakValueDictionary[Hashable, Saved]  # by `_sharing_key`
 
 
 @dataclass(eq=False)
@@ -87,6 +93,7 @@ class ReplayLog:
     def __init__(self) -> None:
         self._entries: weakref.WeakSet[LogEntry] = weakref.WeakSet()
         self._calls: weakref.WeakSet[LogEntry] = weakref.WeakSet()
+        self._copies: _Copies = weakref.WeakValueDictionary()
         self._count = self._steps = 0
         self._rng: RngState | None = None
 
@@ -94,7 +101,8 @@ class ReplayLog:
         """Before the call. If it cannot be noted, that costs the replay and never the loop."""
         self._count += 1
         entry = LogEntry(self._count, self._steps, site)
-        store, is_module = _EntryStore(entry, self._calls), isinstance(target, nn.Module)
+        store = _EntryStore(entry, self._calls, self._copies)
+        is_module = isinstance(target, nn.Module)
         rng = None
         if is_module or draws_random_numbers(identify(target).name):
             rng = self._rng = RngState.now(self._rng)
@@ -144,14 +152,14 @@ class _EntryStore(TensorStore):
     """Holds the tensors of one entry. What is being trained is not copied: a gradient has to reach
     the tensor itself."""
 
-    def __init__(self, entry: LogEntry, calls: Iterable[LogEntry]) -> None:
+    def __init__(self, entry: LogEntry, calls: Iterable[LogEntry], copies: _Copies) -> None:
         super().__init__()
-        self._entry, self._calls = entry, calls
+        self._entry, self._calls, self._copies = entry, calls, copies
 
     def argument(self, tensor: torch.Tensor) -> Slot:
         entry = self._entry
         if (node := tensor.grad_fn) is None:
-            return Slot(None, self._held(tensor, _LARGEST_COPY, is_input=True))
+            return Slot(None, self._input(tensor))
         output: EntryOutput | None = _tags(node).get(_KEY, {}).get(tensor.output_nr)
         if output is not None and output.entry.snapshot is not None:
             entry.needs.append(output.entry)
@@ -160,20 +168,32 @@ class _EntryStore(TensorStore):
         if call := next((x for x in self._calls if number in x.nodes), None):
             source = InnerTensor(call, number - call.nodes.start, node.name(), tensor.output_nr)
         entry.needs += [call] if call else _entries_behind(node)
-        slot = Slot(source, self._held(tensor.detach(), _LARGEST_COPY, is_input=True))
+        slot = Slot(source, self._input(tensor.detach()))
         entry.untraced[slot] = node.name()
         return slot
 
     def member(self, tensor: torch.Tensor, is_buffer: bool) -> Saved:
         if tensor.grad_fn is not None and tensor.numel() * tensor.element_size() > SMALL:
             tensor = tensor.detach()  # its graph would keep activations alive
-        return self._held(tensor, _LARGEST_COPY if is_buffer else SMALL, is_input=False)
-
-    def _held(self, tensor: torch.Tensor, largest: int, is_input: bool) -> Saved:
-        saved = Saved(tensor, "A tensor that the iteration read")
-        is_trained = tensor.requires_grad and tensor.is_leaf
-        if not is_trained and ((saved.size <= largest and saved.copy()) or is_input):
+        saved = Saved(tensor, _LABEL)
+        key = _sharing_key(tensor, saved.size)
+        if (earlier := self._copies.get(key)) is not None and earlier.matches(tensor):
+            return earlier
+        if _is_trained(tensor):
+            return saved
+        fits = saved.size <= _LARGEST_COPY if is_buffer else self.reserve_small(saved)
+        if fits and saved.copy():
             self._entry.size += saved.size
+            if key is not None:
+                self._copies[key] = saved
+        return saved
+
+    def _input(self, tensor: torch.Tensor) -> Saved:
+        saved = Saved(tensor, _LABEL)
+        if not _is_trained(tensor):
+            self._entry.size += saved.size
+            if saved.size <= _LARGEST_COPY:
+                saved.copy()
         return saved
 
 
@@ -195,6 +215,23 @@ def is_differentiated(arguments: Arguments, parameters: Iterable[torch.Tensor] =
 
 def bytes_held(entries: Sequence[LogEntry]) -> int:
     return sum(entry.size for entry in entries)
+
+
+def _is_trained(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and tensor.is_leaf
+
+
+def _sharing_key(tensor: torch.Tensor, size: int) -> Hashable:
+    """What has to be the same for two entries to share a copy; None if they are not to.
+
+    A write through `.data` leaves the version alone, so the values are compared too. On a device
+    that would be a wait.
+    """
+    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    if size < _SMALLEST_SHARED or not (is_plain and tensor.is_cpu) or tensor.requires_grad:
+        return None
+    place = storage_key(tensor), tensor.storage_offset(), tensor.shape, tensor.stride()
+    return id(tensor), version(tensor), tensor.dtype, *place
 
 
 def _tags(node: Any) -> dict[str, dict[int, EntryOutput]]:

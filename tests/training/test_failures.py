@@ -97,6 +97,23 @@ def test_the_replay_has_the_loops_batch_randomness_buffers_and_counters():
     assert watch.trace.steps["mean"][dropped] == pytest.approx(outputs[1].mean().item())
 
 
+def test_state_that_is_written_through_data_between_calls_is_replayed_as_it_was():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * self.table[0].log()
+
+    model = Scaled(2, 2)
+    model.table = torch.full((1 << 16,), 2.0)
+
+    def loop():
+        hidden = model(torch.ones(2))
+        model.table.data.neg_()
+        model(hidden).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+
+    assert first(failure(model, loop)[0]).op == "log"
+
+
 def test_a_loss_outside_the_model_is_explained_at_its_own_line():
     model = Net()
 

@@ -152,6 +152,20 @@ def test_nothing_piles_up_in_a_loop_that_keeps_its_graphs_or_never_steps(monkeyp
     assert len(entries) == 0
 
 
+def test_calls_share_their_copies_of_unchanged_state():
+    model, hidden = nn.Linear(4, 4), torch.zeros(2, 4)
+    model.register_buffer("table", torch.zeros(1 << 20))
+    model.bank = [torch.zeros(1 << 18) for _ in range(4)]
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with ts.load(model).watch() as watch:
+        for _ in range(20):
+            hidden = model(hidden)
+        held = sum(x.size for x in watch_session_of(watch).watcher._log._entries)
+        hidden.sum().backward()
+        optimizer.step()
+    assert held // (1 << 20) == 8
+
+
 def test_a_watch_holds_no_activation_and_no_model_that_the_loop_drops():
     def fold():
         model = Net()
