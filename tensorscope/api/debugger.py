@@ -12,7 +12,7 @@ from tensorscope.session.debugging import DebugSession
 from tensorscope.session.setup import Setup
 from tensorscope.session.workspace import workspace
 from tensorscope.stepping.breakpoints import Condition
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.views.reports.debugger import debugger_report, source_text
 
 

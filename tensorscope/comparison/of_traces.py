@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from tensorscope.comparison import caveats
-from tensorscope.comparison.backends.record_outline import RAN_EAGERLY, RecordOutline
+from tensorscope.comparison.backends.record_outline import RecordOutline
 from tensorscope.comparison.conclusion import Evidence, conclude, require_pairs
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
@@ -70,7 +70,7 @@ def _outline(side: RecordedRun) -> RunOutline:
         if call.output is not None:
             outline.call(call).outputs[""] = outline.activation(call.output)
     run.root.outputs = {f"[{i}]": outline.activation(x) for i, x in enumerate(record.results)}
-    run.is_compiled = any(note.startswith(RAN_EAGERLY) for note in record.notes)
+    run.is_compiled = any(gap.kind == "eager" for gap in record.gaps)
     run.gap = next((gap for gap in record.gaps if gap.kind in _EARLY_ENDS), None)
     if side.error is not None and not any(gap.kind == "interrupted" for gap in record.gaps):
         if record.steps and (last := record.steps[-1]).failed:

@@ -14,9 +14,9 @@ from tensorscope.hooks.targets import PatternTarget
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import Step
 from tensorscope.torch_compat.internals import saved_tensor_hooks, view_base
-from tensorscope.torch_compat.nesting import main_tensors
+from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.undo import UndoStack
-from tensorscope.tracing.observer import Arguments, PointObserver
+from tensorscope.tracing.observer import PointObserver
 from tensorscope.tracing.ops import Op
 from tensorscope.tracing.tracer import Tracer
 

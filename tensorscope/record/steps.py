@@ -185,6 +185,7 @@ GapKind = Literal[
     "skipped",
     "unreadable",
     "uncalled",
+    "eager",
     "missing",
     "no-gradients",
 ]
@@ -198,6 +199,7 @@ class Gap:
         kind: How the run ended early ("interrupted", "stopped" or "truncated"), what became of a
             check ("crashed", "skipped" or "unreadable"), or what there was none of: a call of the
             model ("uncalled"), a rank's file ("missing") or an optimizer step ("no-gradients").
+            "eager" is for compiled code that did not run as compiled.
         text: A sentence that says what was left out, and why.
     """
 

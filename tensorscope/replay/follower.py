@@ -16,8 +16,8 @@ from tensorscope.replay.verifier import (
     difference,
     statistics_difference,
 )
-from tensorscope.torch_compat.nesting import main_tensors
-from tensorscope.tracing.observer import Arguments, PointObserver, Stopped
+from tensorscope.torch_compat.nesting import Arguments, main_tensors
+from tensorscope.tracing.observer import PointObserver, Stopped
 from tensorscope.tracing.ops import identify
 from tensorscope.tracing.tracer import Tracer
 

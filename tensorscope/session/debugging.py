@@ -18,7 +18,8 @@ from tensorscope.session.setup import Setup
 from tensorscope.stepping.breakpoints import NONFINITE, BreakpointState, Condition
 from tensorscope.stepping.frames import frame_to_show
 from tensorscope.stepping.stepper import Stepper
-from tensorscope.tracing.observer import Arguments, Observer
+from tensorscope.torch_compat.nesting import Arguments
+from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.sites import invoker, is_machinery, is_users
 
 
@@ -40,10 +41,6 @@ class DebugSession(Stepper[Recording]):
     def run(self) -> Run:
         """That of the current pass, even if it is running."""
         return self.recording.run
-
-    @property
-    def traps(self) -> list[BreakpointState]:
-        return self.breakpoints
 
     @contextmanager
     def command(self, announce: Callable[[], None]) -> Iterator[Self]:

@@ -14,8 +14,7 @@ from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
 from tensorscope.torch_compat.global_state import grad_mode, inference_mode
 from tensorscope.torch_compat.internals import module_call_in
-from tensorscope.torch_compat.nesting import tensors_in
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments, tensors_in
 from tensorscope.tracing.sites import invoker, is_users
 
 _ADVICE = "Put %%tensorscope at the top of the cell and run that again."

@@ -10,7 +10,7 @@ from tensorscope.hooks.runner import Hook
 from tensorscope.hooks.targets import PatternTarget
 from tensorscope.loading.sources import Loaded
 from tensorscope.record.steps import Gap
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments
 
 
 @dataclass

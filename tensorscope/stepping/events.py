@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from tensorscope.record.steps import ModuleCall, Step
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments
 
 EventKind = Literal["op", "entry", "return", "tap", "node"]
 

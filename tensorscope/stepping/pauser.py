@@ -19,8 +19,8 @@ from tensorscope.stepping.breakpoints import BreakpointState
 from tensorscope.stepping.events import Event, Goal
 from tensorscope.stepping.frames import frame_to_show, model_frames, will_be_caught
 from tensorscope.stepping.history import OutsideOperands, PassHistory
-from tensorscope.torch_compat.nesting import main_tensors
-from tensorscope.tracing.observer import Arguments, Observer, written_result
+from tensorscope.torch_compat.nesting import Arguments, main_tensors
+from tensorscope.tracing.observer import Observer, written_result
 from tensorscope.tracing.statistics import statistics
 from tensorscope.tracing.tracer import Tracer
 

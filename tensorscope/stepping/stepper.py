@@ -20,9 +20,10 @@ from tensorscope.stepping.thread_state import ThreadState
 from tensorscope.stepping.worker import Worker
 from tensorscope.torch_compat.composites import is_composite
 from tensorscope.torch_compat.global_state import Modes, RngState
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.process_groups import has_peers
 from tensorscope.tracing.failure import Failure
-from tensorscope.tracing.observer import Arguments, Observer, Stopped, writes_in_place
+from tensorscope.tracing.observer import Observer, Stopped, writes_in_place
 
 RecordingT = TypeVar("RecordingT", bound=TracedPass)
 

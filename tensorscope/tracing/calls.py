@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.overrides import TorchFunctionMode
 
-from tensorscope.record.steps import ModuleCall, Record, Step
+from tensorscope.record.steps import Gap, ModuleCall, Record, Step
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.nesting import Arguments, first_tensor, main_tensors, tensors_in
 from tensorscope.torch_compat.patches import FUSED_PATHS
@@ -20,6 +20,11 @@ from tensorscope.tracing.dataflow import Dataflow
 from tensorscope.tracing.frame_notes import FrameNotes
 from tensorscope.tracing.module_names import ModuleInfo, Names, argument_names
 from tensorscope.tracing.recursion import SHALLOW, recursion_limit
+
+RAN_EAGERLY = Gap(
+    "eager",
+    "Compiled code ran eagerly, so its own results were not seen. ts.compare checks them.",
+)
 
 
 class Subscriber(Protocol):
@@ -109,9 +114,7 @@ class CallTracer(TorchFunctionMode):
             if named.builtin and not (parent and parent.builtin):
                 self._note_arguments(call, args, kwargs)
             if named.compiled:
-                record.note(
-                    "Compiled code ran eagerly, so rounding can differ from a compiled run."
-                )
+                record.add_gap(RAN_EAGERLY)
             if named.fusable:
                 FUSED_PATHS.acquire(self, call)
             if module_call and isinstance(target, LazyModuleMixin):

@@ -6,7 +6,8 @@ import torch
 
 from tensorscope.record.steps import Step
 from tensorscope.torch_compat import cuda
-from tensorscope.tracing.observer import Arguments, Observer
+from tensorscope.torch_compat.nesting import Arguments
+from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.tracer import Tracer
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from tensorscope.record.exceptions import exception_chain, traceback_entries
 from tensorscope.record.steps import NOWHERE, ModuleCall, Site, Step
 from tensorscope.torch_compat.global_state import Modes
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.tracing.sites import is_machinery, is_users, site_at
 from tensorscope.tracing.tracer import Tracer
 

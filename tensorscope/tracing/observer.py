@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from tensorscope.record.steps import ModuleCall, Step
-from tensorscope.torch_compat.nesting import Arguments as Arguments
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.tracing.ops import Op, identify
 from tensorscope.tracing.tracer import Tracer
 

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 
 from tensorscope.record.steps import NOWHERE, Site
+from tensorscope.torch_compat.compiled_code import is_in_compiled_code
+from tensorscope.torch_compat.internals import has_compiler
 
 Invoker = Callable[[Callable[..., Any], Any, Any], Any]
 
@@ -75,6 +77,7 @@ class Sites:
     """
 
     def __init__(self) -> None:
+        self.met_compiled_code = False
         self._sites: dict[tuple[int, int], Site] = {}
         self._callers: dict[tuple[int, int], tuple[Site | None, Invoker, CodeType]] = {}
 
@@ -86,6 +89,7 @@ class Sites:
         key = (id(code), frame.f_lasti)
         entry = self._callers.get(key)
         if entry is None:
+            self.met_compiled_code |= has_compiler() and is_in_compiled_code(frame)
             site = self.users(frame) if is_users(code.co_filename) else None
             entry = self._callers[key] = (site, invoker(frame), code)
         return entry[0] or self.users(frame.f_back), entry[1]

@@ -16,7 +16,7 @@ from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import next_autograd_number, no_torch_function
 from tensorscope.torch_compat.nesting import Arguments, tensors_in
 from tensorscope.torch_compat.undo import UndoStack
-from tensorscope.tracing.calls import CallTracer, FailedCall, Subscriber
+from tensorscope.tracing.calls import RAN_EAGERLY, CallTracer, FailedCall, Subscriber
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.ops import Op, identify
@@ -201,6 +201,8 @@ class Tracer(CallTracer):
         self._count_time()
         patches.FUSED_PATHS.release(self)
         recursion_limit.release(self)
+        if self._sites.met_compiled_code:
+            self.record.add_gap(RAN_EAGERLY)
         if self.meter:
             self.meter.fetch()
             if self.meter.saw_shards:

@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from tensorscope.torch_compat.internals import function_modes, set_function_modes
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.patches import hold_for_loop, running, watching_loop
 from tensorscope.torch_compat.undo import UndoStack
-from tensorscope.tracing.observer import Arguments
 from tensorscope.tracing.ops import Op, identify
 
 AnyCallable = Callable[..., Any]

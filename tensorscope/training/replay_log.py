@@ -26,8 +26,7 @@ from tensorscope.torch_compat.internals import (
     version,
     view_base,
 )
-from tensorscope.torch_compat.nesting import tensors_in
-from tensorscope.tracing.observer import Arguments
+from tensorscope.torch_compat.nesting import Arguments, tensors_in
 from tensorscope.tracing.ops import identify
 
 _KEY = "tensorscope"

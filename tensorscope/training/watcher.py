@@ -13,9 +13,9 @@ from tensorscope.hooks.runner import Hook
 from tensorscope.record.exceptions import exception_chain, traceback_entries
 from tensorscope.torch_compat.global_state import grad_mode
 from tensorscope.torch_compat.internals import no_torch_function, unobserved
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.frame_notes import FrameNotes
-from tensorscope.tracing.observer import Arguments
 from tensorscope.tracing.ops import Op
 from tensorscope.tracing.sites import Sites
 from tensorscope.training.distributed.job import Job

@@ -17,6 +17,7 @@ _REASONS = {
     "truncated": "truncated",
     "crashed": "a check crashed",
     "uncalled": "the model was never called",
+    "eager": "compiled code ran eagerly",
     "no-gradients": "no gradient was checked",
     "missing": "ranks are missing",
     "unreadable": "a file is unreadable",

@@ -24,7 +24,8 @@ def test_a_watch_waits_for_the_device_once_per_iteration():
                 loops.two_optimizers(scope.model, data)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(x.message) for x in told) == len(data)
+    # One for each step, and one for the weights at the end.
+    assert sum("called a synchronizing" in str(x.message) for x in told) == len(data) + 1
 
 
 @pytest.mark.parametrize(("poison", "op"), [(loops.BAD_LOSS, "log"), (loops.BAD_GRADIENT, "sqrt")])

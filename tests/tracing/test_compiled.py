@@ -27,8 +27,9 @@ def compiled_in_place(model, backend):
         lambda model, backend: torch.compile(lambda x: model(x), backend=backend),
         lambda model, backend: nn.Sequential(torch.compile(model, backend=backend)),
         compiled_in_place,
+        lambda model, backend: lambda x, f=torch.compile(model.forward, backend=backend): f(x),  # noqa: B008
     ],
-    ids=["module", "fullgraph", "function", "submodule", "in place"],
+    ids=["module", "fullgraph", "function", "submodule", "in place", "in a lambda"],
 )
 def test_compiled_models_run_eagerly_and_stay_compiled(build):
     torch.compiler.reset()
@@ -37,7 +38,7 @@ def test_compiled_models_run_eagerly_and_stay_compiled(build):
     expected = model(x)
     trace = ts.trace(model, x)
     assert ops(trace) == BLOCK_OPS
-    assert noted(trace, "Compiled")
+    assert "not fully checked (compiled code ran eagerly)" in trace.report()
     same([trace.output, trace.value(5), model(x)], [expected] * 3)
     assert list(ts.trace(model, torch.ones(3)).findings.op) == ["linear"]
     assert len(graphs) == 1

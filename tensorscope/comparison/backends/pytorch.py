@@ -14,7 +14,7 @@ from tensorscope.comparison.backends.activation_observers import (
 )
 from tensorscope.comparison.backends.output_tensors import output_tensors
 from tensorscope.comparison.backends.protocol import UntracedOutputs, Visit
-from tensorscope.comparison.backends.record_outline import RAN_EAGERLY, RecordOutline
+from tensorscope.comparison.backends.record_outline import RecordOutline
 from tensorscope.comparison.metrics.distance import on_cpu
 from tensorscope.comparison.outline import Activation, Crash, RunOutline
 from tensorscope.record.exceptions import message_of
@@ -78,8 +78,7 @@ class TorchBackend:
         run.crash, run.in_objects = traced.crash, traced.in_objects
         run.is_compiled = self._is_compiled = observer.met_compiled_code
         run.is_fusable = observer.met_fusable_layer
-        # A caveat says more exactly what became of compiled code.
-        run.notes = [x for x in traced.record.notes if not x.startswith(RAN_EAGERLY)]
+        run.notes = list(traced.record.notes)
         self._readable = [label for label, x in run.root.outputs.items() if x.stats]
         return run
 

@@ -17,8 +17,6 @@ from tensorscope.record.graph import Node
 from tensorscope.record.op_traits import UNINITIALISED
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
 
-RAN_EAGERLY = "Compiled code ran eagerly"  # how a record's note on it begins
-
 _PRODUCTS = ("linear", "matmul", "baddbmm", "einsum", "scaleddotproductattention")
 _CUDNN = ("conv", "convtranspose", "lstm", "gru", "rnntanh", "rnnrelu")
 

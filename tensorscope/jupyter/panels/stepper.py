@@ -54,7 +54,8 @@ def state(viewer: Viewer) -> Json | None:
         "tensors": [(label, value_json(x)) for label, x in tensors_of(session)],
         "locals": _locals(frame),
         "breakpoints": [
-            {"number": x.number, "enabled": x.enabled, "text": _condition(x)} for x in session.traps
+            {"number": x.number, "enabled": x.enabled, "text": _condition(x)}
+            for x in session.breakpoints
         ],
     }
 
@@ -81,7 +82,7 @@ def run_to(viewer: Viewer, pattern: str, step: int | None = None) -> None:
     An op gives its `step`, since its pattern may fit an earlier op of its module too.
     """
     if paused := viewer.paused:
-        if pattern not in map(_condition, session_of(paused).traps):
+        if pattern not in map(_condition, session_of(paused).breakpoints):
             paused.break_at(pattern)
         return
     model, (args, kwargs) = run_of(viewer.require_trace()).require_replayer().first_call()

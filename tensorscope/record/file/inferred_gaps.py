@@ -15,6 +15,7 @@ _NOTES: dict[str, Any] = {
     r"The run was stopped ": "stopped",
     r"Tensorscope failed while |A rule for \S+ failed: ": "crashed",
     r"scope\.model was never called ": "uncalled",
+    r"Compiled code ran eagerly": "eager",
     r"The probe needs an input |Axis -?\d+ was not probed: ": "skipped",
     r"The model does not repeat even from one seed": "skipped",
     r"NaN and inf could not be followed |Iteration \d+ was not replayed in full": "skipped",

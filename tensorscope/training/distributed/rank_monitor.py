@@ -18,12 +18,12 @@ from torch import nn
 from tensorscope.record.gradients import Gradients, ParameterGradient
 from tensorscope.record.steps import NOWHERE, ModuleCall, Record, Site, Value
 from tensorscope.torch_compat.internals import local_part, no_torch_function, own_parameters
-from tensorscope.torch_compat.nesting import first_tensor, tensors_in
+from tensorscope.torch_compat.nesting import Arguments, first_tensor, tensors_in
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.backward import autograd_graph
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.module_names import joined
-from tensorscope.tracing.observer import Arguments, Observer
+from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
 from tensorscope.training.measurements import local_values
