@@ -121,7 +121,8 @@ def _through_replay(
 def _tell_where_gradients_stop(replayer: Replayer, segment: Segment) -> None:
     if replayer.tape.edits.made:
         replayer.record.note("Gradients come from a replay, and stop at replaced values.")
-    for saved in segment.snapshot.saved_tensors():
+    trains = any(x.requires_grad for x in segment.snapshot.parameters)
+    for saved in segment.snapshot.saved_tensors() if trains else ():
         if saved.is_copy and not saved.is_leaf:
             text = (
                 f"{saved.label} had a graph of its own, which the replay behind the gradients does "

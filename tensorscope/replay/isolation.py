@@ -145,7 +145,8 @@ class Isolation(WriteLog):
     ) -> None:
         """`swapped` has the storages that the run will get copies of."""
         state, undo = self._state, self.undo
-        parts = state.modules, state.saved, state.empty, state.parameters, state.resources
+        parts: list[list[Any]]
+        parts = [state.modules, state.saved, state.empty, state.parameters, state.resources]
         known = [len(part) for part in parts]
         with internals.no_torch_function():
             (state.include_containers if as_containers else state.include)(*roots)
