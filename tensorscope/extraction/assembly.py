@@ -25,7 +25,7 @@ from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import listed, shortened
 from tensorscope.record.op_traits import UNINITIALISED
 from tensorscope.record.steps import Value
-from tensorscope.replay.isolation import isolated_run
+from tensorscope.replay.isolated_run import isolated_run
 from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.replay.tape import Tape

@@ -16,7 +16,7 @@ from tensorscope.loading.arrays import as_tensor
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import shortened
 from tensorscope.record.steps import Gap
-from tensorscope.replay.isolation import isolated_run
+from tensorscope.replay.isolated_run import isolated_run
 from tensorscope.replay.object_kinds import Kind
 from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.replay.state import FOR_A_RERUN, State

@@ -9,7 +9,8 @@ from tensorscope.errors import ReplayError, TensorscopeError
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import Record, Step
 from tensorscope.replay.follower import Follower
-from tensorscope.replay.isolation import Purpose, isolated_run
+from tensorscope.replay.isolated_run import isolated_run
+from tensorscope.replay.isolation import Purpose
 from tensorscope.replay.tape import Segment, Tape
 from tensorscope.replay.verifier import NOT_DETERMINISTIC, check_repeats
 from tensorscope.torch_compat.nesting import Arguments, main_tensors

@@ -1,8 +1,7 @@
 """All that one call started from, so that it can be made again."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +10,9 @@ from torch import nn
 
 from tensorscope.errors import ReplayError
 from tensorscope.replay.containers import Change, changes, truncate
-from tensorscope.replay.saved_tensors import SMALL, Saved, all_restored
+from tensorscope.replay.saved_tensors import Saved, all_restored
 from tensorscope.replay.state import AT_A_CALL, State, TupleOf
+from tensorscope.replay.tensor_store import SavedArray, Slot, TensorStore
 from tensorscope.replay.weights import WeightsChecksum
 from tensorscope.torch_compat.cuda import current_stream
 from tensorscope.torch_compat.global_state import Modes, RngState
@@ -25,75 +25,7 @@ from tensorscope.torch_compat.internals import (
 from tensorscope.torch_compat.nesting import Arguments, mapped
 from tensorscope.tracing.module_names import Names, joined
 
-COPY_LIMIT = 256 << 20  # bytes for one store; tensors beyond it are only watched for changes
-
-
-@dataclass(eq=False, slots=True)
-class Slot:
-    """Stands for a tensor among the arguments.
-
-    Attributes:
-        source: Names the tensor of an earlier call that a replay is to pass, if there is one.
-        saved: Its value, for where there is none or the replay has not made it.
-    """
-
-    source: Hashable | None
-    saved: Saved | None
-
-
-@dataclass(eq=False, slots=True)
-class _SavedArray:
-    """Stands for a NumPy array among the arguments. If it is no copy, it comes back read-only."""
-
-    array: Any
-    is_copy: bool
-
-    def restored(self) -> Any:
-        if self.is_copy:
-            return self.array.copy(order="K")
-        view = self.array.view()
-        view.flags.writeable = False
-        return view
-
-
-class TensorStore:
-    """Decides how a snapshot holds its tensors. This one copies each once, up to a limit."""
-
-    def __init__(self) -> None:
-        self.room, self._room_for_small = COPY_LIMIT, SMALL
-        self._saved: dict[Hashable, Saved] = {}
-
-    def argument(self, tensor: torch.Tensor) -> Slot:
-        return Slot(None, self.save(tensor, tensor, "An input", copy=True))
-
-    def member(self, tensor: torch.Tensor, is_buffer: bool) -> Saved:
-        """For a tensor in a module or an object."""
-        return self.save(tensor, tensor, "A tensor of the model", is_buffer)
-
-    def save(self, key: Hashable, tensor: torch.Tensor, label: str, copy: bool) -> Saved:
-        """Without `copy`, only the first few small tensors are copied."""
-        if (saved := self._saved.get(key)) is None:
-            saved = self._saved[key] = Saved(tensor, label)
-            if copy or self.reserve_small(saved):
-                self.copy(saved)
-        return saved
-
-    def reserve(self, size: int) -> bool:
-        """Take room for a copy that is made elsewhere, if there is enough."""
-        fits = size <= self.room
-        self.room -= size * fits
-        return fits
-
-    def reserve_small(self, saved: Saved) -> bool:
-        """Whether to copy a tensor that is no buffer. Most are constants, or a data set; and one
-        with a graph, such as a tied weight's transpose, has to keep it."""
-        fits = saved.size <= self._room_for_small and saved.is_leaf
-        self._room_for_small -= saved.size * fits
-        return fits
-
-    def copy(self, saved: Saved) -> None:
-        if not saved.is_copy and saved.size <= self.room and saved.copy():
-            self.room -= saved.size
+_HELD = (torch.Tensor, np.ndarray)
 
 
 class CallSnapshot:
@@ -153,29 +85,20 @@ class CallSnapshot:
         self, arguments: Arguments, store: TensorStore, objects: bool = True
     ) -> None:
         """An object that refuses to be copied costs the replay, never the run."""
-        slots: dict[int, Slot] = {}
+        held: dict[int, Slot | SavedArray] = {}
 
-        arrays: dict[int, _SavedArray] = {}
-
-        def slot(tensor: Any) -> Slot | _SavedArray:
-            if isinstance(tensor, np.ndarray):
-                if id(tensor) not in arrays:
-                    fits = store.reserve(tensor.nbytes)
-                    arrays[id(tensor)] = _SavedArray(
-                        tensor.copy(order="K") if fits else tensor, fits
-                    )
-                return arrays[id(tensor)]
-            if id(tensor) not in slots:  # attention treats `query is key` specially
-                slots[id(tensor)] = store.argument(tensor)
-            return slots[id(tensor)]
+        def hold(item: Any) -> Slot | SavedArray:
+            if id(item) not in held:  # attention treats `query is key` specially
+                held[id(item)] = (
+                    store.array(item) if isinstance(item, np.ndarray) else store.argument(item)
+                )
+            return held[id(item)]
 
         try:
             with no_torch_function(), unobserved():
                 listed = list(arguments[0]), arguments[1]
-                self._arguments = mapped(
-                    listed, (torch.Tensor, np.ndarray), slot, objects, copy_all=True
-                )
-            self.slots = list(slots.values())
+                self._arguments = mapped(listed, _HELD, hold, objects, copy_all=True)
+            self.slots = [x for x in held.values() if isinstance(x, Slot)]
         except Exception:
             self.obstacle = "The call's arguments could not be copied for a replay."
 
@@ -247,12 +170,12 @@ class CallSnapshot:
         """The arguments in fresh containers, so that a KV cache of the user's does not grow."""
 
         @functools.cache
-        def fill(slot: Slot | _SavedArray) -> Any:
-            if isinstance(slot, _SavedArray):
+        def fill(slot: Slot | SavedArray) -> Any:
+            if isinstance(slot, SavedArray):
                 return slot.restored()
             return made[slot.source] if slot.source in made else tensors[slot.saved]
 
-        args, kwargs = mapped(self._arguments, (Slot, _SavedArray), fill, copy_all=True)
+        args, kwargs = mapped(self._arguments, (Slot, SavedArray), fill, copy_all=True)
         return tuple(args), kwargs
 
     def apply(self, tensors: Mapping[Saved, torch.Tensor]) -> list[tuple[Change, Change]]:

@@ -17,7 +17,8 @@ from tensorscope.hooks.edits import Edits
 from tensorscope.record.op_traits import EXPOSING, draws_random_numbers
 from tensorscope.record.steps import ModuleCall, Opaque, Step, Value
 from tensorscope.replay.saved_tensors import Saved
-from tensorscope.replay.snapshot import CallSnapshot, Slot, TensorStore
+from tensorscope.replay.snapshot import CallSnapshot
+from tensorscope.replay.tensor_store import Slot, TensorStore
 from tensorscope.replay.weights import WeightsChecksum
 from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.internals import no_torch_function, storage_key, unobserved

@@ -16,7 +16,8 @@ from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.gradients import Gradients
 from tensorscope.record.notation import number_text, shortened
 from tensorscope.record.steps import NOWHERE, Gap, Record
-from tensorscope.replay.isolation import IsolatedRun, Isolation, silence_warnings
+from tensorscope.replay.isolated_run import IsolatedRun, silence_warnings
+from tensorscope.replay.isolation import Isolation
 from tensorscope.session.recording import Recording
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup

@@ -7,7 +7,7 @@ import torch
 
 from tensorscope.errors import ReplayError
 from tensorscope.record.steps import NOWHERE, Step
-from tensorscope.replay.isolation import IsolatedRun
+from tensorscope.replay.isolated_run import IsolatedRun
 from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.torch_compat.global_state import grad_mode
 from tensorscope.torch_compat.internals import (

@@ -16,7 +16,8 @@ from torch import nn
 from tensorscope.record.op_traits import draws_random_numbers
 from tensorscope.record.steps import Site
 from tensorscope.replay.saved_tensors import SMALL, Saved
-from tensorscope.replay.snapshot import CallSnapshot, Slot, TensorStore
+from tensorscope.replay.snapshot import CallSnapshot
+from tensorscope.replay.tensor_store import Slot, TensorStore
 from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.internals import (
     autograd_number,

@@ -14,7 +14,8 @@ from tensorscope.checks.probing.rounding import Reference, changed_elements
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import shortened
 from tensorscope.record.steps import Record
-from tensorscope.replay.isolation import IsolatedRun, Isolation, silence_warnings
+from tensorscope.replay.isolated_run import IsolatedRun, silence_warnings
+from tensorscope.replay.isolation import Isolation
 from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.tracing.module_names import Names

@@ -19,7 +19,7 @@ from tensorscope.comparison.metrics.distance import on_cpu
 from tensorscope.comparison.outline import Activation, Crash, RunOutline
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import NOWHERE, Record
-from tensorscope.replay.isolation import isolated_run, silence_warnings
+from tensorscope.replay.isolated_run import isolated_run, silence_warnings
 from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.torch_compat.compiled_code import collect_compiled_frames, raise_recompile_limits
 from tensorscope.torch_compat.global_state import Modes, RngState
