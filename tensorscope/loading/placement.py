@@ -17,9 +17,7 @@ from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import counted, shortened
 from tensorscope.torch_compat.internals import (
     no_torch_function,
-    own_buffers,
-    own_children,
-    own_parameters,
+    own_members,
 )
 from tensorscope.torch_compat.nesting import mapped, tensors_in
 from tensorscope.tracing.statistics import is_readable
@@ -81,10 +79,11 @@ def device_of(module: nn.Module) -> torch.device | None:
     devices, modules, seen = set(), [module], {id(module)}
     with no_torch_function():
         for member in modules:  # this runs before every trace, and `parameters()` is slow
-            for tensor in (*own_parameters(member).values(), *own_buffers(member).values()):
+            parameters, children, buffers = own_members(member)
+            for tensor in (*parameters.values(), *buffers.values()):
                 if tensor is not None:
                     devices.add(tensor.device)
-            for child in own_children(member).values():
+            for child in children.values():
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
                     modules.append(child)

@@ -82,6 +82,7 @@ class State:
         saved: Each container with its `contents`, in which `keep` has stood in for the tensors.
         empty: Those of torch's dicts in the modules that hold nothing, which most do.
         lengths: The lists and dicts that are too long to copy.
+        seen: All that has been met, by id.
         parameters: Also any other tensor that is being trained.
         structure: Each module's dicts of parameters and of children, with a copy.
     """
@@ -95,13 +96,13 @@ class State:
         self.structure: list[tuple[nn.Module, Container, dict[str, Any]]] = []
         self.resources: list[Resource] = []
         self._reach, self._keep = reach, keep
-        self._seen: dict[int, object] = {}  # held, so that no id is used again
+        self.seen: dict[int, object] = {}  # held, so that no id is used again
         # By whether a module leads to it: each thing that is still to be entered, with its depth.
         self._pending: tuple[deque[tuple[Resource, int]], ...] = deque(), deque()
         self._entered, self._in_model = [0, 0], False
 
     def __contains__(self, item: object) -> bool:
-        return id(item) in self._seen
+        return id(item) in self.seen
 
     def include(self, *roots: object) -> None:
         """Add what these lead to, the nearest first. A function leads to its outer variables."""
@@ -129,16 +130,16 @@ class State:
     def include_containers(self, *containers: Container) -> None:
         """Add what another state has saved, whether or not anything still leads to it."""
         for container in containers:
-            if id(container) not in self._seen:
-                self._seen[id(container)] = container
+            if id(container) not in self.seen:
+                self.seen[id(container)] = container
                 self.saved.append((container, contents(container)))
 
     def seal(self) -> None:
         """Nothing more will be included, so let go of what is needed only for that."""
-        self._seen, self._keep = {}, _unkept
+        self.seen, self._keep = {}, _unkept
 
     def _module_tree(self, root: nn.Module) -> None:
-        seen, reach, modules = self._seen, self._reach, [root]
+        seen, reach, modules = self.seen, self._reach, [root]
         structure, trained, empty = self.structure, self.parameters, self.empty
         for module in modules:  # grows as it goes
             members = vars(module)
@@ -223,11 +224,11 @@ class State:
     def _queue(
         self, item: object, kind: Kind, depth: int, place: tuple[Container, Any] = (None, None)
     ) -> None:
-        if id(item) in self._seen:
+        if id(item) in self.seen:
             return
         member = Resource(*place, item, kind)
         if kind is Kind.MODULE or depth <= self._reach.depth:
-            self._seen[id(item)] = item
+            self.seen[id(item)] = item
             self._pending[self._in_model].append((member, depth))
         else:
             self._out_of_reach(member)
@@ -264,7 +265,7 @@ class State:
                 self.lengths.append((container, len(container)))
             return
         held = contents(container)
-        self._seen[id(container)] = container
+        self.seen[id(container)] = container
         self.saved.append((container, held))
         is_mapping = isinstance(held, dict)
         if not _all_atoms(held.values() if is_mapping else held):
@@ -291,17 +292,17 @@ class State:
             self._queue(inner, Kind.FUNCTION, depth)
 
     def _class(self, cls: type, depth: int) -> None:
-        if id(cls) in self._seen:
+        if id(cls) in self.seen:
             return
         for base in cls.__mro__:
             methods = [x for x in vars(base).values() if isinstance(x, FunctionType)]
-            if id(base) not in self._seen and any(is_own(x.__code__.co_filename) for x in methods):
-                self._seen[id(base)] = base
+            if id(base) not in self.seen and any(is_own(x.__code__.co_filename) for x in methods):
+                self.seen[id(base)] = base
                 data = [k for k, x in vars(base).items() if not hasattr(x, "__get__")]
                 self._collection(Attributes(base, (x for x in data if x[:2] != "__")), depth)
                 for method in methods:
                     self._queue(method, Kind.FUNCTION, depth)
-        self._seen[id(cls)] = cls
+        self.seen[id(cls)] = cls
 
 
 class TupleOf(NamedTuple):

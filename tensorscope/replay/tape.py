@@ -126,7 +126,7 @@ class Tape(Observer):
     ) -> Arguments:
         if self._running is not None and call.kind:
             snapshot = self._running.snapshot
-            if snapshot.state is not None and target not in snapshot.state:
+            if snapshot.state is not None and id(target) not in snapshot.state.seen:
                 snapshot.include(target)
                 snapshot.add_checksums()
         return arguments

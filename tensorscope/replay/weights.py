@@ -5,6 +5,7 @@ too. It covers a small tensor whole, and of a large one an element of each row a
 that it shows an optimizer's step or an ablated unit. It stays on its device.
 """
 
+import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -78,5 +79,7 @@ def _first_row_and_column(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
 
 
 def _checksum(flat: torch.Tensor) -> torch.Tensor:
-    """The sum of running sums depends on the order too."""
+    """On a device it is the sum of running sums, which depends on the order too."""
+    if flat.is_cpu:
+        return torch.tensor(zlib.crc32(as_bits(flat.contiguous()).numpy().data), device="cpu")
     return as_bits(flat).cumsum(0).sum()

@@ -1,5 +1,6 @@
 """Every private torch API that Tensorscope uses, each with its reason."""
 
+import functools
 import importlib
 import itertools
 import operator
@@ -37,10 +38,10 @@ for _key in (_Key.PythonTLSSnapshot, _Key.AutocastCPU, _Key.AutocastCUDA):
     _OBSERVING_KEYS = _OBSERVING_KEYS | torch._C.DispatchKeySet(_key)
 
 
-def unobserved() -> AbstractContextManager[None]:
-    """Hide our arithmetic from autocast and from dispatch modes such as a FLOP counter."""
-    guard: AbstractContextManager[None] = torch._C._ExcludeDispatchKeyGuard(_OBSERVING_KEYS)
-    return guard
+# Hides our arithmetic from autocast and from dispatch modes such as a FLOP counter.
+unobserved: Callable[[], AbstractContextManager[None]] = functools.partial(
+    torch._C._ExcludeDispatchKeyGuard, _OBSERVING_KEYS
+)
 
 
 def unobserved_for(tensor: torch.Tensor) -> AbstractContextManager[None]:

@@ -14,7 +14,7 @@ from tensorscope.torch_compat.internals import (
     is_compiled,
     own_buffers,
     own_children,
-    own_parameters,
+    own_members,
 )
 from tensorscope.tracing.sites import is_users
 
@@ -121,13 +121,12 @@ class Names:
             module, path, kind, builtin, fusable, is_compiled(module)
         )
         prefix, state = path and f"{path}.", self._state
-        for key, parameter in own_parameters(module).items():
-            if parameter is not None:
-                state.setdefault(id(parameter), ("parameter", prefix + key, parameter))
-        for key, buffer in own_buffers(module).items():
-            if buffer is not None:
-                state.setdefault(id(buffer), ("buffer", prefix + key, buffer))
-        for key, child in own_children(module).items():
+        parameters, children, buffers = own_members(module)
+        for origin, tensors in (("parameter", parameters), ("buffer", buffers)):
+            for key, tensor in tensors.items() if tensors else ():
+                if tensor is not None:
+                    state.setdefault(id(tensor), (origin, prefix + key, tensor))
+        for key, child in children.items() if children else ():
             if child is not None and id(child) not in self._modules:
                 self.add(child, prefix + key)
 

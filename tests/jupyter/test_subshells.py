@@ -263,9 +263,11 @@ def test_a_request_on_the_main_shell_waits_for_a_cell_that_awaits(kernel, holds)
 
 
 def test_a_request_has_the_grad_mode_of_the_cells(kernel, holds, sidebar):
-    kernel.run("def mode(): log.append(torch.is_grad_enabled())\ntorch.set_grad_enabled(False)")
+    kernel.run(
+        "def note_grad_mode(): log.append(torch.is_grad_enabled())\ntorch.set_grad_enabled(False)"
+    )
     try:
-        sidebar.reply(sidebar.run("mode")())
+        sidebar.reply(sidebar.run("note_grad_mode")())
     finally:
         kernel.run("torch.set_grad_enabled(True)")
     assert kernel.value("log") == [False]

@@ -30,7 +30,7 @@ _HORIZON = 12  # how many steps after the broadcast are searched for what it was
 
 def outer_broadcast(step: Step, record: Record, cache: SearchCache) -> Finding | None:
     """A finding if this step paired a column with a flat tensor, and does not seem to mean it."""
-    if len(step.operands) != 2:
+    if len(step.operands) != 2 or step.operands[0].shape == step.operands[1].shape:
         return None
     flat, column = sorted(step.operands, key=lambda x: len(shape_of(x)))
     axis = _spare_axis(shape_of(column), shape_of(flat))

@@ -59,9 +59,12 @@ def silent_findings(record: Record, names: Names) -> list[Finding]:
                 break
         for detector in () if step.failed else detectors:
             if (key := (detector, step.site, step.module)) not in found:
-                with guarded(record, "A check for silent bugs"):
+                try:
                     if result := detector(step, context):
                         found[key] = at_step(result, step)
+                except Exception:  # entering the guard takes longer than most detectors
+                    with guarded(record, "A check for silent bugs"):
+                        raise
     return list(found.values())
 
 
