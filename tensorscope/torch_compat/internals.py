@@ -204,10 +204,11 @@ def _common_length(ours: Sequence[object], theirs: Sequence[object]) -> int:
 
 
 def enter_inference_mode(enabled: bool, undo: UndoStack) -> None:
-    """Unlike the public context manager, this guard can be left without having been entered."""
-    guard = torch._C._InferenceMode(enabled)
-    undo.callback(guard.__exit__, None, None, None)
-    guard.__enter__()
+    """Torch's guard acts as soon as it is made, so the stack gets the place for it first."""
+    guards: list[Any] = []
+    undo.callback(lambda: [guard.__exit__(None, None, None) for guard in guards])
+    guards.append(torch._C._InferenceMode(enabled))
+    guards[0].__enter__()
 
 
 def eval_frame() -> ModuleType:

@@ -12,6 +12,7 @@ import torch._dynamo
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.torch_compat.global_state import Modes
 from tests.conftest import torch_state
 from tests.replay.stateful import KINDS, everything
 
@@ -67,11 +68,18 @@ def record(scope, x):
         scope.model(x).sum()
 
 
+class Idle(torch.optim.Optimizer):
+    """An interrupt inside the `step` of torch's own can leave gradients off, watched or not."""
+
+    def step(self):
+        pass
+
+
 def watch(scope, x):
-    optimizer = torch.optim.SGD(scope.model.parameters(), 0.1)
+    optimizer = Idle(scope.model.parameters(), {})
     with scope.watch(stop=False):
         (scope.model(x) / 0).sum().backward()
-        optimizer.zero_grad()
+        scope.model.zero_grad()
         optimizer.step()
 
 
@@ -115,6 +123,18 @@ def test_a_rerun(rerun):
     for nth in moments(lambda: rerun(scope, trace, x)):
         _, error = interrupted(lambda: rerun(scope, trace, x), nth)
         assert (torch_state(), everything(model)) == before, f"at call {nth}"
+        del error
+
+
+def test_at_every_call_on_the_way_into_other_modes_and_out():
+    def enter_and_leave():
+        with Modes(False, True, (("cpu", True, torch.bfloat16),)).entered():
+            assert torch.is_inference_mode_enabled()
+
+    before = torch_state()
+    for nth in range(1, interrupted(enter_and_leave, 0)[0] + 1):
+        _, error = interrupted(enter_and_leave, nth)
+        assert torch_state() == before, f"at call {nth}"
         del error
 
 
