@@ -24,7 +24,7 @@ from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import Record, Step
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.global_state import grad_mode
-from tensorscope.torch_compat.internals import no_torch_function, unobserved
+from tensorscope.torch_compat.internals import is_wrapper_tensor, no_torch_function, unobserved
 from tensorscope.torch_compat.nesting import Arguments, mapped
 from tensorscope.tracing import tracer
 from tensorscope.tracing.dataflow import describe
@@ -88,9 +88,7 @@ def _has_indices(item: Any) -> bool:
 def _violation(func: Callable[..., Any], arguments: Arguments) -> Violation | None:
     call = op_call(func, arguments, describe, {})
     operands = call.all_operands()
-    is_wrapped = any(
-        type(x.tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ for x in operands
-    )
+    is_wrapped = any(is_wrapper_tensor(x.tensor) for x in operands)
     if is_wrapped or cuda.is_capturing() or any(one_device(call.op, operands)):
         return None
     if not all(x.is_readable for x in operands):

@@ -49,14 +49,7 @@ class Saved:
     def copy(self) -> bool:
         """Copy it now, if that can be done. No memory for it is no reason to fail the model."""
         tensor = self._tensor
-        plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
-        if (
-            self._is_dropped
-            or not plain
-            or tensor.is_quantized
-            or tensor.is_nested
-            or not is_readable(tensor)
-        ):
+        if self._is_dropped or not (is_plain_array(tensor) and is_readable(tensor)):
             return False
         try:
             self._tensor = without_repeats(tensor.detach()).clone()
@@ -102,6 +95,12 @@ class Saved:
         """The tensor, which has this one's layout, with this one's elements."""
         without_repeats(tensor).copy_(self._tensor)
         return tensor
+
+
+def is_plain_array(tensor: torch.Tensor) -> bool:
+    """Whether its storage, shape and strides are all there is to it."""
+    is_strided = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    return is_strided and not (tensor.is_nested or tensor.is_quantized)
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import torch
 
 from tensorscope.record.op_traits import EXPOSING
 from tensorscope.record.steps import Step
-from tensorscope.replay.saved_tensors import same_bits
+from tensorscope.replay.saved_tensors import is_plain_array, same_bits
 from tensorscope.replay.verifier import live_operands
 from tensorscope.torch_compat import internals
 from tensorscope.torch_compat.global_state import grad_mode, inference_mode
@@ -84,8 +84,7 @@ class WriteLog(Observer):
                 self.back_up(tensor)
 
     def _back_up_elements(self, data: torch.Tensor, key: int) -> None:
-        is_plain = type(data) is torch.Tensor and data.layout is torch.strided
-        if not is_plain or data.is_nested or data.is_quantized:
+        if not is_plain_array(data):
             self._undo.callback(_restore_elements, data, data.clone())
             return
         storage = data.untyped_storage()
@@ -117,10 +116,9 @@ class WriteLog(Observer):
 
 def _restore_elements(data: torch.Tensor, before: torch.Tensor) -> None:
     with internals.no_torch_function(), inference_mode(data.is_inference()), grad_mode(False):
-        is_plain = type(data) is torch.Tensor and data.layout is torch.strided and data.is_cpu
-        is_plain = is_plain and not (data.is_nested or data.is_quantized)
+        is_comparable = data.is_cpu and is_plain_array(data)
         # What was only read may be a read-only map of a file.
-        if is_readable(data) and not (is_plain and same_bits(data, before)):
+        if is_readable(data) and not (is_comparable and same_bits(data, before)):
             data.copy_(before)
 
 

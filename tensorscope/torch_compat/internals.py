@@ -44,10 +44,14 @@ unobserved: Callable[[], AbstractContextManager[None]] = functools.partial(
 )
 
 
+def is_wrapper_tensor(tensor: torch.Tensor) -> bool:
+    """Whether its class runs its ops in Python, as DTensor and jagged tensors do."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def unobserved_for(tensor: torch.Tensor) -> AbstractContextManager[None]:
     """`unobserved`, unless this tensor needs the same dispatch to Python, as a jagged one does."""
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return nullcontext() if is_wrapper else unobserved()
+    return nullcontext() if is_wrapper_tensor(tensor) else unobserved()
 
 
 # Inside it no op is differentiated. Unlike `no_grad`, it has no Python for an interrupt to land in.

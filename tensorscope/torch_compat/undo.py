@@ -55,10 +55,6 @@ class UndoStack:
         """For work that is no clean-up, which the user may well want to interrupt."""
         self._callbacks.append((functools.partial(function, *args), False))
 
-    def discard(self) -> None:
-        """Let the changes so far stay."""
-        self._callbacks.clear()
-
     def close(self, error: BaseException | None = None) -> None:
         """Run every callback, whatever the others raise."""
         try:

@@ -11,6 +11,7 @@ from tensorscope.record.steps import Statistics, Value
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.internals import (
     is_distributed,
+    is_wrapper_tensor,
     local_part,
     no_torch_function,
     unobserved,
@@ -202,7 +203,7 @@ def _ordinary_statistics(value: Value, tensor: torch.Tensor) -> Statistics | Non
 def _summarise(tensor: torch.Tensor) -> PendingStatistics | None:
     if tensor.layout is torch.jagged:
         return _summarise_jagged(*jagged_parts(tensor))
-    if _is_wrapper(tensor):
+    if is_wrapper_tensor(tensor):
         return None
     if tensor.requires_grad:
         tensor = tensor.detach()
@@ -230,18 +231,13 @@ def _summarise_jagged(
     rows: torch.Tensor, starts: torch.Tensor, stops: torch.Tensor
 ) -> PendingStatistics | None:
     """The buffer may have rows that belong to no sample, and rows that several samples share."""
-    if _is_wrapper(rows):
+    if is_wrapper_tensor(rows):
         return None
     counts = row_counts(starts, stops, len(rows))
     if rows.is_cpu and bool((counts == 1).all()):
         return _summarise(rows)
     weights = counts.to(rows.device).view(-1, *[1] * (rows.ndim - 1)).expand(rows.shape)
     return PendingStatistics(_parts([rows], weights))
-
-
-def _is_wrapper(tensor: torch.Tensor) -> bool:
-    """Arithmetic on one runs its author's code, and on a DTensor might start a collective."""
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def _parts(

@@ -9,7 +9,12 @@ from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import listed
 from tensorscope.record.steps import Gap, Record, Step
 from tensorscope.torch_compat.global_state import grad_mode
-from tensorscope.torch_compat.internals import local_part, no_torch_function, unobserved
+from tensorscope.torch_compat.internals import (
+    is_wrapper_tensor,
+    local_part,
+    no_torch_function,
+    unobserved,
+)
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.statistics import is_readable
 
@@ -62,7 +67,7 @@ def uses_loss_scaling(record: Record) -> bool:
 def _dense_elements(grad: torch.Tensor) -> torch.Tensor | None:
     """The numbers that it stores on this rank; None if they cannot be read."""
     grad = local_part(grad)
-    if type(grad).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if is_wrapper_tensor(grad):
         return None
     if not is_readable(grad):
         return None

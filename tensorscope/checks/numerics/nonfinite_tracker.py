@@ -27,6 +27,7 @@ from tensorscope.record.op_traits import PARTIAL_FILLS, PRESERVING, SCATTERS, UN
 from tensorscope.record.steps import ModuleCall, Record, Statistics, Step, Value
 from tensorscope.torch_compat.global_state import grad_mode
 from tensorscope.torch_compat.internals import (
+    is_wrapper_tensor,
     no_torch_function,
     storage_key,
     unobserved,
@@ -318,7 +319,7 @@ def allocation_of(value: Value, record: Record) -> Step | None:
 def _is_dense(tensor: torch.Tensor) -> bool:
     """Other layouts lack the ops that pick out elements, and a DTensor might start a collective."""
     is_special = tensor.is_nested or tensor.is_quantized
-    is_wrapped = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_wrapped = is_wrapper_tensor(tensor)
     return tensor.layout is torch.strided and not (is_special or is_wrapped)
 
 
