@@ -246,6 +246,18 @@ class Trace(Live):
         """
         return PlainText(repr(self))
 
+    def assert_ok(self) -> None:
+        """Fail a test unless the whole run was checked and nothing was found.
+
+        >>> ts.trace(model, x).assert_ok()
+
+        Raises:
+            AssertionError: There is a finding, be it a warning, or the model raised, or a part of
+                the run was not checked. The message is the full report.
+        """
+        __tracebackhide__ = True
+        run_verdict(self._run).assert_good(self.__repr__)
+
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write one file that `ts.open` reads without the model.
 

@@ -54,6 +54,7 @@ class Finding:
         hint: What to try, if the evidence supports a suggestion.
         operands: For the diagram.
         cause: Where the offending property came from.
+        iteration: Of a watched loop, where it first showed.
     """
 
     severity: str
@@ -67,3 +68,4 @@ class Finding:
     hint: str = ""
     operands: tuple[Sketch, ...] = ()
     cause: Cause = Cause()
+    iteration: int | None = None

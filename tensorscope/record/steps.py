@@ -32,13 +32,36 @@ class Statistics(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Site:
-    """A place in the user's code. `code` and `offset` lead to the exact expression."""
+    """A line of the user's program or of a library, outside torch.
+
+    Sites are equal if they are the same expression, however it was reached.
+
+    Attributes:
+        code: With `offset`, it leads to the exact expression.
+        node: The node of an ONNX file, if the line was generated for one.
+        in_library: Whether the user installed this code, as opposed to writing it.
+        caller: The next site up the stack. It is kept at least as far as the user's own line.
+    """
 
     file: str
     line: int
     code: CodeType | None = None
     offset: int = 0
-    node: str = ""  # of an ONNX file, if the line was generated for one
+    node: str = ""
+    in_library: bool = field(default=False, compare=False)
+    caller: Site | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def own(self) -> Site:
+        """The innermost line on the path that the user wrote, or `NOWHERE`."""
+        return next((site for site in self.path() if not site.in_library), NOWHERE)
+
+    def path(self) -> Iterator[Site]:
+        """This site, then its callers from the inside out."""
+        site: Site | None = self
+        while site is not None:
+            yield site
+            site = site.caller
 
 
 @dataclass(frozen=True, slots=True)

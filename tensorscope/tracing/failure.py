@@ -13,7 +13,7 @@ from tensorscope.record.exceptions import exception_chain, traceback_entries
 from tensorscope.record.steps import NOWHERE, ModuleCall, Site, Step
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.nesting import Arguments
-from tensorscope.tracing.sites import is_machinery, is_users, site_at
+from tensorscope.tracing.sites import is_machinery, is_users, site_at, users_site
 from tensorscope.tracing.tracer import Tracer
 
 
@@ -36,9 +36,15 @@ def read_failure(error: BaseException, tracer: Tracer, caller: Site) -> Failure:
     """`caller` is the line that started the run, for a model made only of torch's modules."""
     failure = Failure(error, Modes.now(), site=caller)
     links = exception_chain(error, explicit=True)
+    callers: dict[
+        FrameType, Site
+    ] = {}  # a cause's traceback starts again at the frame that caught it
     for entry in (entry for link in links for entry in traceback_entries(link)):
         frame = entry.tb_frame
         code = frame.f_code
+        if not callers and not is_machinery(code):  # a `with` block, which has moved on since
+            callers[frame] = users_site(frame.f_back)
+        above = callers.setdefault(frame, failure.site)
         if failed := tracer.failures.at(frame):
             failure.call, failure.arguments = failed.call, failed.arguments
             if failed.step is not None and failed.modes is not None:
@@ -51,7 +57,9 @@ def read_failure(error: BaseException, tracer: Tracer, caller: Site) -> Failure:
             failure.target = failed.target
         elif not is_machinery(code):
             failure.frame = frame
-            failure.raised_at = site_at(frame, entry.tb_lineno, entry.tb_lasti)
+            failure.raised_at = site_at(
+                frame, entry.tb_lineno, entry.tb_lasti, above if above.file else None
+            )
             if is_users(code.co_filename):
                 failure.site = failure.raised_at
     return failure

@@ -1,12 +1,11 @@
-"""Finds the user's line behind an op."""
+"""Finds the line behind an op, and the path to it from the user's own."""
 
 import contextlib
 import functools
 import os
-import sysconfig
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from site import getsitepackages, getusersitepackages
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from tensorscope.record.steps import NOWHERE, Site
 from tensorscope.torch_compat.compiled_code import is_in_compiled_code
 from tensorscope.torch_compat.internals import has_compiler
+from tensorscope.tracing.ownership import is_generated, is_installed
 
 Invoker = Callable[[Callable[..., Any], Any, Any], Any]
 
@@ -23,7 +23,6 @@ NODE_BY_LINE, ONNX_OPERATORS = ".nodes", "<onnx operators>"
 
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _TENSORSCOPE = str(Path(__file__).parents[1]) + os.sep
-_INSTALLED = (sysconfig.get_path("stdlib"), *getsitepackages(), getusersitepackages())
 _REDISPATCH = torch.overrides.handle_torch_function.__code__
 # One line, so that moving its first line moves all of it.
 _INVOKE = (lambda func, args, kwargs: func(*args, **kwargs)).__code__.replace(co_name="<op>")
@@ -40,12 +39,14 @@ def is_users(file: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_own(file: str) -> bool:
     """Whether the user wrote this file, as opposed to installing it."""
-    return is_users(file) and not file.startswith(_INSTALLED)
+    return is_users(file) and not is_installed(file)
 
 
-def site_at(frame: FrameType, line: int, offset: int) -> Site:
+def site_at(frame: FrameType, line: int, offset: int, caller: Site | None = None) -> Site:
     node = frame.f_globals.get(NODE_BY_LINE, {}).get(line, "")
-    return Site(frame.f_code.co_filename, line, frame.f_code, offset, node)
+    code = frame.f_code
+    in_library = not is_own(code.co_filename) or is_generated(frame)
+    return Site(code.co_filename, line, code, offset, node, in_library, caller)
 
 
 def is_machinery(code: CodeType) -> bool:
@@ -70,8 +71,17 @@ def users_site(frame: FrameType | None) -> Site:
     return Sites().users(frame)
 
 
+def as_if_from(site: Site, here: Site, there: Site) -> Site:
+    """A site in a rerun that was started `here`, with the path that it had from `there`."""
+    if site == here:
+        return there
+    if site.caller is None:
+        return replace(site, caller=there) if site.in_library and there.file else site
+    return replace(site, caller=as_if_from(site.caller, here, there))
+
+
 class Sites:
-    """Finds and caches the user's site for each calling frame.
+    """Finds and caches the site of each calling frame. A path that is taken again is shared.
 
     Keys are ids, because hashing a code object reads all of it. The entries keep it alive.
     """
@@ -79,10 +89,11 @@ class Sites:
     def __init__(self) -> None:
         self.met_compiled_code = False
         self._sites: dict[tuple[int, int], Site] = {}
+        self._linked: dict[tuple[int, int], Site] = {}
         self._callers: dict[tuple[int, int], tuple[Site | None, Invoker, CodeType]] = {}
 
     def locate(self, frame: FrameType) -> tuple[Site, Invoker]:
-        """The user's site for an op that this frame called, and an `invoker` for it."""
+        """The site of an op that this frame called, and an `invoker` for it."""
         if frame.f_code is _REDISPATCH and frame.f_back and frame.f_back.f_back:
             frame = frame.f_back.f_back
         code = frame.f_code
@@ -91,10 +102,13 @@ class Sites:
         if entry is None:
             self.met_compiled_code |= has_compiler() and is_in_compiled_code(frame)
             site = self.users(frame) if is_users(code.co_filename) else None
-            entry = self._callers[key] = (site, invoker(frame), code)
-        return entry[0] or self.users(frame.f_back), entry[1]
+            own = None if site is None or site.in_library else site
+            entry = self._callers[key] = (own, invoker(frame), code)
+        return entry[0] or self.users(frame), entry[1]
 
     def users(self, frame: FrameType | None) -> Site:
+        """The innermost site from this frame up, with its path as far as the user's own line."""
+        inner, outer = [], None
         while frame is not None:
             code = frame.f_code
             if is_users(code.co_filename):
@@ -102,9 +116,18 @@ class Sites:
                 site = self._sites.get(key)
                 if site is None:
                     site = self._sites[key] = site_at(frame, frame.f_lineno, key[1])
-                return site
+                if not site.in_library:
+                    outer = site
+                    break
+                inner.append(site)
             frame = frame.f_back
-        return NOWHERE
+        for site in reversed(inner):
+            key = (id(site), id(outer))
+            linked = self._linked.get(key)
+            if linked is None:
+                linked = self._linked[key] = replace(site, caller=outer)
+            outer = linked
+        return outer or NOWHERE
 
 
 def invoker(frame: FrameType) -> Invoker:

@@ -14,6 +14,14 @@ _NodesByEnd = dict[tuple[int | None, int | None], list[ast.expr | ast.stmt]]
 
 
 def place(site: Site) -> str:
+    """The user's line first: `model.py:41 via _backends.py:261`."""
+    own = site.own
+    if own is site or not own.file:
+        return line_label(site)
+    return f"{line_label(own)} via {line_label(site)}"
+
+
+def line_label(site: Site) -> str:
     """`model.py:41`, `In[3]:7` for a notebook cell, or `node /fc/Gemm, line 9` for ONNX."""
     if site.node:
         return f"node {shortened(site.node, 120)}" + (f", line {site.line}" if site.line else "")

@@ -1,6 +1,6 @@
 """What a headline claims. Text, HTML, figures, the sidebar and exit statuses all read it here."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -55,6 +55,12 @@ class Verdict:
     @property
     def is_complete(self) -> bool:
         return all(badge.level != "incomplete" for badge in self.badges)
+
+    def assert_good(self, report: Callable[[], str]) -> None:
+        """Raise an AssertionError with the report, unless all was checked and nothing found."""
+        __tracebackhide__ = True  # pytest then points at the test's own line
+        if self.level != "good":
+            raise AssertionError(report())
 
 
 def verdict_of(

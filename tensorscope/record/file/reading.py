@@ -18,6 +18,7 @@ from tensorscope.record.file.schema import FileRow, Tables, decoded
 from tensorscope.record.findings import Cause, Finding, Link, Sketch
 from tensorscope.record.gradients import Gradients, ParameterGradient
 from tensorscope.record.graph import Attachment
+from tensorscope.record.paths import is_in_packages
 from tensorscope.record.steps import Excerpt, Gap, ModuleCall, Record, Statistics, Step, Value
 
 T = TypeVar("T")
@@ -41,16 +42,14 @@ def read_provenance(path: Path) -> Provenance:
 class _Reader:
     def __init__(self, file: Container, tables: Tables) -> None:
         self._file, self._tables = file, tables
-        self._sites = [
-            Excerpt(file, line, node=node, label=label, text=text)
-            for file, line, node, label, text in tables["sites"]
-        ]
         self._statistics = list(map(Statistics._make, tables["statistics"]))
         self._types = [
             (shape, dtype_named(dtype), _device_named(device), stride)
             for shape, dtype, device, stride in tables["types"]
         ]
         # A row can refer only to earlier ones of its table, so no file can hold a cycle.
+        self._sites: list[Excerpt] = []
+        self._sites += map(self._site, tables["sites"])
         self._values: list[Value] = []
         self._values += map(self._value, tables["values"])
         self._calls: list[ModuleCall] = []
@@ -82,6 +81,12 @@ class _Reader:
             raised,
             _provenance(self._file.header),
         )
+
+    def _site(self, row: FileRow) -> Excerpt:
+        file, line, node, label, text, in_library, caller = row
+        if in_library is None:  # an older file, which has no paths either
+            in_library = is_in_packages(file)
+        return Excerpt(file, line, None, 0, node, in_library, _at(self._sites, caller), label, text)
 
     def _value(self, row: FileRow) -> Value:
         kind, step, position, stats, origin, name, before, replaced_at = row
@@ -123,11 +128,12 @@ class _Reader:
         severity, check, description, details, step, op, module, site, hint, *rest = row
         if severity not in ("error", "warning"):
             raise ValueError(f"a finding's severity is {severity!r}")
-        operands, cause, cause_step, origin, lineage, cause_hint = rest
+        operands, cause, cause_step, origin, lineage, cause_hint, iteration = rest
         return Finding(
             *(severity, check, description, details, step, op, module, self._sites[site], hint),
             tuple(map(self._sketch, operands)),
             Cause(cause, cause_step, origin, tuple(map(self._link, lineage)), cause_hint),
+            iteration,
         )
 
     def _sketch(self, number: int) -> Sketch:

@@ -59,7 +59,9 @@ SCHEMA: dict[str, dict[str, Column]] = {
     },
     "gaps": _texts("kind", "text"),
     "error": _texts("type", "module", "base", "message", "traceback"),
-    "sites": {"file": TEXT, "line": COUNT, "node": TEXT, "label": TEXT, "text": TEXT},
+    "sites": {"file": TEXT, "line": COUNT, "node": TEXT, "label": TEXT, "text": TEXT}
+    | {"in_library": replace(FLAG.or_null, default=None)}
+    | {"caller": replace(_SITE.or_null, default=None)},
     "statistics": dict.fromkeys(("min", "max", "mean", "std"), NUMBER)
     | {"nan": COUNT, "inf": COUNT},
     "types": {"shape": _SIZES, "dtype": TEXT, "device": TEXT, "stride": _SIZES},
@@ -117,6 +119,7 @@ SCHEMA: dict[str, dict[str, Column]] = {
         "origin": TEXT,
         "lineage": _row_of("links").each,
         "cause_hint": TEXT,
+        "iteration": replace(COUNT.or_null, default=None),
     },
     "parameters": {"name": TEXT, "shape": _SIZES, "dtype": TEXT, "bytes": COUNT, "device": TEXT}
     | {"statistics": _STATISTICS.or_null},

@@ -144,12 +144,20 @@ class _Tables:
         return self._add("statistics", stats, id(stats)) if number is None else number
 
     def _site(self, site: Site) -> int:
-        key = (site.file, site.line, site.node)
-        if (number := self._numbers["sites"].get(key)) is None:
-            excerpt = self._describe.excerpt(site)
-            row = (site.file, site.line or 0, site.node, excerpt.label, excerpt.text)
-            number = self._add("sites", row, key)
-        return number
+        numbers, new = self._numbers["sites"], []
+        number = None
+        for x in site.path():  # steps share their sites, and sites their callers
+            if (number := numbers.get(id(x))) is not None:
+                break
+            new.append(x)
+        for x in reversed(new):
+            key = (x.file, x.line, x.node, number)
+            if key not in numbers:
+                excerpt = self._describe.excerpt(x)
+                row = (x.file, x.line or 0, x.node, excerpt.label, excerpt.text)
+                self._add("sites", (*row, x.in_library, number), key)
+            number = numbers[id(x)] = numbers[key]
+        return numbers[id(site)]
 
     def _attributes(self, step: Step) -> int:
         named = self._describe.attributes(step)
@@ -164,7 +172,7 @@ class _Tables:
             *(found.severity, found.check, found.description, found.details),
             *(found.step, found.op, found.module, self._site(found.site), found.hint),
             *([self._operand(x) for x in found.operands], cause.text, cause.step, cause.origin),
-            *([self._link(x) for x in cause.chain], cause.hint),
+            *([self._link(x) for x in cause.chain], cause.hint, found.iteration),
         )
         self._add("findings", row)
 

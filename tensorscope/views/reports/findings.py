@@ -27,21 +27,26 @@ class FindingList(Element):
         super().__init__("", table if rows else None, text=separator.join(x.text() for x in rows))
 
 
-def location(op: str, module: str, site: Site, step: int | None) -> Element:
+def location(
+    op: str, module: str, site: Site, step: int | None, iteration: int | None = None
+) -> Element:
     words = filter(None, [op, module and f"in {module}", site.file and f"({place(site)})"])
-    when = "" if step is None else f" step {step}"
+    moments = [f"iteration {iteration:,}"] if iteration is not None else []
+    moments += [f"step {step}"] if step is not None else []
     return Element(
         "div.location",
-        Element("div", Element("b", op), Element("span.muted", when)),
+        Element("div", Element("b", op), " ", Element("span.muted", ", ".join(moments))),
         Element("div.mono", module) if module else None,
         Element("div.mono.muted", place(site), title=site.file),
-        text=" ".join(words) + (when and f",{when}"),
+        text=", ".join(filter(None, [" ".join(words), *moments])),
     )
 
 
 def source_line(site: Site) -> Element | None:
-    line = line_text(site)
-    return Element("pre.source.mono.wrapped", line, text=f"| {line}") if line else None
+    """The user's line, and under it the library's."""
+    lines = filter(None, map(line_text, [site.own, site] if site.in_library else [site]))
+    shown = [Element("pre.source.mono.wrapped", x, text=f"| {x}") for x in lines]
+    return Element("", shown, separator=INDENTED) if shown else None
 
 
 def _row(label: object, found: Finding) -> Element:
@@ -59,7 +64,9 @@ def _row(label: object, found: Finding) -> Element:
         style="text-align:left",  # which survives in a notebook that is not trusted
     )
     what = Element("td.check", check, text=f"{label}. {found.severity} [{found.check}]")
-    where = Element("td.where", location(found.op, found.module, found.site, found.step))
+    where = Element(
+        "td.where", location(found.op, found.module, found.site, found.step, found.iteration)
+    )
     first_line = Element("", what, where, separator=" ")
     return Element("tr", first_line, Element("td", explanation), separator=INDENTED)
 

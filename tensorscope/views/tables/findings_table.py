@@ -19,7 +19,8 @@ _MAX_IN_FULL = 50  # findings in plain text
 _COLUMNS: Columns = {"severity": "str", "check": "str", "step": "Int64", "op": "str"}
 _COLUMNS |= {"module": "str", "file": "str", "line": "Int64", "description": "str"}
 _COLUMNS |= {"details": "str", "cause": "str", "cause_step": "Int64", "origin": "str"}
-_COLUMNS |= {"hint": "str", "node": "str"}
+_COLUMNS |= {"hint": "str", "node": "str", "user_file": "str", "user_line": "Int64"}
+_WATCH_COLUMNS = _COLUMNS | {"iteration": "Int64"}
 
 
 class FindingsTable(pd.DataFrame):
@@ -30,16 +31,17 @@ class FindingsTable(pd.DataFrame):
     _verdict: Verdict | None = None  # None once pandas has mixed tables, as `concat` does
 
     @classmethod
-    def of(cls, findings: Sequence[Finding], verdict: Verdict) -> Self:
+    def of(cls, findings: Sequence[Finding], verdict: Verdict, iterations: bool) -> Self:
         rows = (
             (
                 *(f.severity, f.check, f.step, f.op, f.module, f.site.file, f.site.line or None),
                 *(f.description, f.details, f.cause.text, f.cause.step, f.cause.origin, f.hint),
-                f.site.node,
+                *(f.site.node, f.site.own.file, f.site.own.line or None),
+                *[f.iteration] * iterations,
             )
             for f in findings
         )
-        frame = cls(table(rows, _COLUMNS, "finding"))
+        frame = cls(table(rows, _WATCH_COLUMNS if iterations else _COLUMNS, "finding"))
         frame._findings, frame._verdict = findings, verdict
         return frame
 
@@ -79,17 +81,25 @@ class FindingsTable(pd.DataFrame):
 
     def _shown(self) -> list[Finding] | None:
         """The finding in each row; None if the table has become something else."""
-        if self._verdict is None or list(self.columns) != list(_COLUMNS):
+        if self._verdict is None or list(self.columns) not in (
+            list(_COLUMNS),
+            list(_WATCH_COLUMNS),
+        ):
             return None
-        by_row = {(f.check, f.module, f.details, f.step): f for f in self._findings}
-        steps = (None if pd.isna(step) else step for step in self["step"])
-        rows = list(zip(self["check"], self["module"], self["details"], steps, strict=True))
+        by_row = {
+            (f.check, f.module, f.details, f.step, f.site.own.file, f.site.own.line or None): f
+            for f in self._findings
+        }
+        keys = self[["check", "module", "details", "step", "user_file", "user_line"]].to_numpy()
+        rows = [tuple(None if pd.isna(x) is True else x for x in row) for row in keys]
         return [by_row[row] for row in rows] if all(row in by_row for row in rows) else None
 
 
-def findings_table(findings: Sequence[Finding], verdict: Verdict | None = None) -> pd.DataFrame:
-    """`verdict` is that of the run that they are from, if there was one."""
-    return FindingsTable.of(findings, verdict or Verdict(()))
+def findings_table(
+    findings: Sequence[Finding], verdict: Verdict | None = None, iterations: bool = False
+) -> pd.DataFrame:
+    """`verdict` is that of their run, if there was one. `iterations` adds a watch's column."""
+    return FindingsTable.of(findings, verdict or Verdict(()), iterations)
 
 
 def finding_at(findings: Sequence[Finding], row: int | pd.Series) -> Finding:
