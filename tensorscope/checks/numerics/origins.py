@@ -6,6 +6,7 @@ import re
 import torch
 
 from tensorscope.checks.numerics import masks
+from tensorscope.checks.numerics.ctc_alignment import no_alignment
 from tensorscope.checks.numerics.op_context import OpContext, nonfinite_at
 from tensorscope.checks.numerics.reasons import reason
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind
@@ -32,7 +33,8 @@ def classify(context: OpContext, mask: NonfiniteOrigin | None) -> NonfiniteOrigi
 def computed(context: OpContext, where: torch.Tensor, masked: bool = False) -> NonfiniteOrigin:
     """The origin of these elements, from operands that were finite or, if `masked`, masks."""
     position, result = first_position(where), math.nan if context.kind == "nan" else math.inf
-    why = reason(context.step, result, context.arguments_at(position), masked)
+    samples = context.arguments_at(position)
+    why = no_alignment(context) or reason(context.step, result, samples, masked)
     if why.overflow and context.kind == "inf" and masks.overflows_as_mask(context, where):
         return NonfiniteOrigin(OriginKind.MASK, context.step, context.value)
     return NonfiniteOrigin(

@@ -24,6 +24,7 @@ class Reason(NamedTuple):
     text: str
     hint: str = ""
     overflow: bool = False  # the true result is finite, but the dtype cannot hold it
+    operand: int | None = None  # the index of the one at fault, if the reason singles one out
 
 
 def reason(step: Step, result: float, samples: Sequence[float | None], masked: bool) -> Reason:

@@ -179,6 +179,8 @@ def from_unknown_step(stats: Statistics | None) -> Finding:
 
 def _operand_at_fault(origin: NonfiniteOrigin) -> int | None:
     """The largest in an overflow, else one that was 0 there, as a divisor is."""
+    if origin.reason and origin.reason.operand is not None:
+        return origin.reason.operand
     if origin.reason and origin.reason.overflow and (largest := _largest(origin.step)):
         return largest[0][1]
     only = 0 if origin.samples or len(origin.step.operands) == 1 else None
