@@ -40,6 +40,11 @@ class Cause:
     chain: tuple[Link, ...] = ()
     hint: str = ""
 
+    @property
+    def site(self) -> Site:
+        """That of its step, or else of the first link."""
+        return next((x.site for x in self.chain if self.step in (x.step, None)), NOWHERE)
+
 
 @dataclass(frozen=True)
 class Finding:

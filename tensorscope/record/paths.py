@@ -16,6 +16,11 @@ def is_in_packages(file: str) -> bool:
     return _PACKAGES.search(file) is not None
 
 
+def path_in_packages(file: str) -> str:
+    """`einops/_backends.py` for an installed file, and "" for any other."""
+    return _PACKAGES.split(file)[-1] if is_in_packages(file) else ""
+
+
 def given_path(path: object, example: str) -> Path:
     if not isinstance(path, str | os.PathLike) or not str(path) or "\0" in str(path):
         raise UsageError(f"Expected a path such as {example!r}, got {shortened(repr(path), 60)}.")

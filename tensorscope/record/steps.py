@@ -54,7 +54,15 @@ class Site:
     @property
     def own(self) -> Site:
         """The innermost line on the path that the user wrote, or `NOWHERE`."""
-        return next((site for site in self.path() if not site.in_library), NOWHERE)
+        site: Site | None = self
+        while site is not None and site.in_library:
+            site = site.caller
+        return site or NOWHERE
+
+    @property
+    def shown(self) -> Site:
+        """The line that a view leads with: the user's own, or this one if there is none."""
+        return own if (own := self.own).file else self
 
     def path(self) -> Iterator[Site]:
         """This site, then its callers from the inside out."""

@@ -48,6 +48,8 @@ def read_failure(error: BaseException, tracer: Tracer, caller: Site) -> Failure:
         if failed := tracer.failures.at(frame):
             failure.call, failure.arguments = failed.call, failed.arguments
             if failed.step is not None and failed.modes is not None:
+                if failed.step.site == failure.site:  # the traceback has more of the path
+                    failed.step.site = failure.site
                 failure.step, failure.site, failure.modes = (
                     failed.step,
                     failed.step.site,

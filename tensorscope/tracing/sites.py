@@ -71,6 +71,12 @@ def users_site(frame: FrameType | None) -> Site:
     return Sites().users(frame)
 
 
+def frame_site(frame: FrameType) -> Site:
+    """Where this frame is now, be it one of torch's, with its path."""
+    caller = users_site(frame.f_back)
+    return site_at(frame, frame.f_lineno, frame.f_lasti, caller if caller.file else None)
+
+
 def as_if_from(site: Site, here: Site, there: Site) -> Site:
     """A site in a rerun that was started `here`, with the path that it had from `there`."""
     if site == here:

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from tensorscope.record.notation import shortened
+from tensorscope.record.paths import path_in_packages
 from tensorscope.record.steps import Excerpt, Site
 
 _NodesByEnd = dict[tuple[int | None, int | None], list[ast.expr | ast.stmt]]
@@ -15,10 +16,9 @@ _NodesByEnd = dict[tuple[int | None, int | None], list[ast.expr | ast.stmt]]
 
 def place(site: Site) -> str:
     """The user's line first: `model.py:41 via _backends.py:261`."""
-    own = site.own
-    if own is site or not own.file:
+    if site.shown is site:
         return line_label(site)
-    return f"{line_label(own)} via {line_label(site)}"
+    return f"{line_label(site.shown)} via {line_label(site)}"
 
 
 def line_label(site: Site) -> str:
@@ -26,6 +26,12 @@ def line_label(site: Site) -> str:
     if site.node:
         return f"node {shortened(site.node, 120)}" + (f", line {site.line}" if site.line else "")
     return f"{_label(site)}:{site.line}" if site.file else ""
+
+
+def frame_label(site: Site) -> str:
+    """As `line_label`, but it names a library's package: `einops/_backends.py:261`."""
+    inside = path_in_packages(site.file) if site.in_library else ""
+    return f"{inside}:{site.line}" if inside else line_label(site)
 
 
 def file_label(file: str) -> str:

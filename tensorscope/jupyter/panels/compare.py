@@ -52,7 +52,7 @@ def details(viewer: Viewer) -> Json:
         and {
             "op": first.op,
             "module": first.module,
-            "code": line_text(first.site)[:400],
+            "code": line_text(first.site.shown)[:400],
             "place": place_json(first.site),
             "cause": first.cause,
             "size": size(first),

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorscope.api.trace import run_of
-from tensorscope.jupyter.panels.serialization import Json, place_json
+from tensorscope.jupyter.panels.serialization import Json, path_json, place_json
 from tensorscope.jupyter.viewer import Viewer
 from tensorscope.record.findings import Finding, Link, Sketch
 from tensorscope.record.notation import shape_text
@@ -35,7 +35,9 @@ def details(viewer: Viewer, number: int) -> Json:
         "details": found.details,
         "cause": found.cause.text,
         "hint": found.hint,
-        "place": place_json(found.site),
+        "place": place_json(found.site.shown),
+        "frames": path_json(found.site),
+        "causePlace": place_json(found.cause.site.shown) if _is_elsewhere(found) else None,
         "operands": [_operand(sketch) for sketch in found.operands],
         "chain": [_link(link) for link in chain],
         "skipped": skipped,  # from the middle of the chain
@@ -50,6 +52,11 @@ def backward(viewer: Viewer) -> None:
 def _mentions(found: Finding, text: str) -> bool:
     fields = (found.severity, found.check, found.op, found.module, found.description, found.details)
     return all(word in " ".join(fields).lower() for word in text.lower().split())
+
+
+def _is_elsewhere(found: Finding) -> bool:
+    cause, effect = found.cause.site.shown, found.site.shown
+    return (cause.file, cause.line) != (effect.file, effect.line)
 
 
 def _row(number: int, found: Finding) -> Json:

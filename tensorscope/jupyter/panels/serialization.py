@@ -1,5 +1,6 @@
 """Values and places as the front end receives them. Numbers are text, since JSON has no NaN."""
 
+import itertools
 import math
 import re
 from pathlib import Path
@@ -7,9 +8,11 @@ from typing import Any
 
 from tensorscope.record.notation import dtype_text, number_text, shape_text, shortened
 from tensorscope.record.steps import Site, Value
-from tensorscope.tracing.source import file_label, line_text, place
+from tensorscope.tracing.source import file_label, frame_label, line_text, place
 
 Json = dict[str, Any]
+
+_MAX_FRAMES = 100
 
 
 def value_json(value: Value | None) -> Json | None:
@@ -30,13 +33,23 @@ def value_json(value: Value | None) -> Json | None:
 
 
 def place_json(site: Site) -> Json | None:
-    """A source line. `cell` or `path` is set if the front end can go there."""
-    if not site.file:
-        return None
+    """The user's line behind a site. `cell` or `path` is set if the front end can go there."""
+    return _line_json(site.shown, place(site)) if site.file else None
+
+
+def path_json(site: Site) -> list[Json]:
+    """The innermost frames of a site, outermost first."""
+    path = itertools.islice(site.path() if site.file else (), _MAX_FRAMES)
+    return [_line_json(x, frame_label(x)) | {"inLibrary": x.in_library} for x in path][::-1]
+
+
+def _line_json(site: Site, label: str) -> Json:
     cell, file = re.fullmatch(r"In\[(\d+)\]", file_label(site.file)), Path(site.file)
     near = not cell and file.is_relative_to(Path.cwd()) and file.is_file()
+    # JupyterLab refuses to open what is hidden, such as a library in `.venv`.
+    near = near and not any(x.startswith(".") for x in file.relative_to(Path.cwd()).parts)
     return {
-        "label": place(site),
+        "label": label,
         "line": site.line,
         "text": shortened(line_text(site), 400),
         "cell": int(cell[1]) if cell else None,

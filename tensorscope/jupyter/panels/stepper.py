@@ -17,7 +17,7 @@ from tensorscope.jupyter.viewer import Viewer, serial
 from tensorscope.record.notation import dtype_text, shape_text, shortened
 from tensorscope.session.workspace import workspace
 from tensorscope.stepping.breakpoints import NONFINITE
-from tensorscope.tracing.sites import site_at
+from tensorscope.tracing.sites import frame_site
 from tensorscope.views.reports.debugger import excerpt_of, position_of, reasons_of, tensors_of
 
 _MOVES: dict[str, Callable[[Debugger], object]] = {
@@ -49,7 +49,7 @@ def state(viewer: Viewer) -> Json | None:
         "done": session.pause is None,
         "stopped": session.stopped,
         "stack": [{"module": call.path, "kind": call.kind} for call in calls if call.kind],
-        "place": frame and place_json(site_at(frame, frame.f_lineno, frame.f_lasti)),
+        "place": frame and place_json(frame_site(frame)),
         "source": [(n, text[:400], here) for n, text, here in excerpt_of(frame)],
         "tensors": [(label, value_json(x)) for label, x in tensors_of(session)],
         "locals": _locals(frame),

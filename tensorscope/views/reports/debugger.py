@@ -11,7 +11,7 @@ from tensorscope.session.debugging import DebugSession
 from tensorscope.stepping.breakpoints import BreakpointState
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.dataflow import describe
-from tensorscope.tracing.sites import site_at
+from tensorscope.tracing.sites import frame_site
 from tensorscope.tracing.source import place
 from tensorscope.tracing.statistics import statistics
 from tensorscope.views.reports import parts
@@ -108,7 +108,7 @@ def tensors_of(session: DebugSession) -> Iterator[tuple[str, Value]]:
 
 
 def _place(frame: FrameType | None) -> str:
-    return f"({place(site_at(frame, frame.f_lineno, frame.f_lasti))})" if frame else ""
+    return f"({place(frame_site(frame))})" if frame else ""
 
 
 def excerpt_of(frame: FrameType | None, context: int = _CONTEXT) -> list[tuple[int, str, bool]]:

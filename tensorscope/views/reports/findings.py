@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from tensorscope.record.findings import Finding, Sketch
+from tensorscope.record.findings import Cause, Finding, Sketch
 from tensorscope.record.steps import Site
-from tensorscope.tracing.source import line_text, place
+from tensorscope.tracing.source import frame_label, line_label, line_text, place
 from tensorscope.views.reports.parts import Table, labelled, paragraph, prose, unstyled
 from tensorscope.views.reports.tree import Element
 
 _MAX_HTML_ROWS = 50
+_MAX_FRAMES = 100
 INDENTED = "\n   "
 
 
@@ -37,16 +38,50 @@ def location(
         "div.location",
         Element("div", Element("b", op), " ", Element("span.muted", ", ".join(moments))),
         Element("div.mono", module) if module else None,
-        Element("div.mono.muted", place(site), title=site.file),
+        Element("div.mono.muted", line_label(site.shown), title=site.shown.file),
         text=", ".join(filter(None, [" ".join(words), *moments])),
     )
 
 
 def source_line(site: Site) -> Element | None:
     """The user's line, and under it the library's."""
-    lines = filter(None, map(line_text, [site.own, site] if site.in_library else [site]))
-    shown = [Element("pre.source.mono.wrapped", x, text=f"| {x}") for x in lines]
-    return Element("", shown, separator=INDENTED) if shown else None
+    if site.shown is site:
+        return _line(site)
+    label, line = f"via {frame_label(site)}", line_text(site)
+    parts = Element("span", label, title=site.file), unstyled(" | "), Element("span", line)
+    library = Element("div.via.mono.muted", parts, text=f"{label} | {line}".removesuffix(" | "))
+    return Element("", _line(site.shown), library, separator=INDENTED)
+
+
+def _line(site: Site) -> Element | None:
+    line = line_text(site)
+    return Element("pre.source.mono.wrapped", line, text=f"| {line}") if line else None
+
+
+def _path(site: Site) -> Element | None:
+    """Every frame, outermost first, if that is more than `source_line` shows."""
+    if len(path := list(site.path())) <= 2:
+        return None
+    frames = (
+        Element(
+            "div.via.mono" + ".muted" * x.in_library,
+            Element("span", frame_label(x), title=x.file),
+            unstyled(" | "),
+            Element("span", line_text(x)),
+        )
+        for x in reversed(path[:_MAX_FRAMES])
+    )
+    return Element("details.frames", Element("summary", f"{len(path):,} frames"), frames, text="")
+
+
+def _cause(cause: Cause, site: Site) -> Element | None:
+    """A library's op means little to the user, so it comes with the line of theirs behind it."""
+    if not cause.text:
+        return None
+    own = cause.site.own
+    is_news = cause.site.in_library and (own.file, own.line) != (site.own.file, site.own.line)
+    line = _line(own) if is_news else None
+    return Element("", labelled("Cause", prose(cause.text)), line, separator=INDENTED)
 
 
 def _row(label: object, found: Finding) -> Element:
@@ -56,9 +91,10 @@ def _row(label: object, found: Finding) -> Element:
     explanation = Element(
         "div.explanation",
         source_line(found.site),
+        _path(found.site),
         Element("div.lead", lead, separator=INDENTED),
         _diagram(found.operands) if found.operands else None,
-        labelled("Cause", prose(found.cause.text)) if found.cause.text else None,
+        _cause(found.cause, found.site),
         labelled("Try", prose(found.hint)) if found.hint else None,
         separator=INDENTED,
         style="text-align:left",  # which survives in a notebook that is not trusted

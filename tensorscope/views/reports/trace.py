@@ -57,7 +57,7 @@ def _step_row(step: Step, mark: str) -> Element:
         cell(step.module, "path", step.module),
         value_cells(next(iter(step.outputs), None), step.failed, len(step.outputs) - 1),
         cell("" if step.failed else seconds_text(step.seconds), "num.muted"),
-        cell(place(step.site), "muted", line_text(step.site)),
+        cell(place(step.site), "muted", line_text(step.site.shown)),
         mark=mark,
     )
 

@@ -12,6 +12,7 @@ from tensorscope.record.notation import counted
 from tensorscope.views.reports.findings import FindingList
 from tensorscope.views.reports.parts import badge, gap_lines
 from tensorscope.views.reports.tree import Element, Report
+from tensorscope.views.tables.trace_tables import USER_PLACE, place_cells
 from tensorscope.views.tables.typed_frame import Columns, table
 from tensorscope.views.verdict import Badge, Verdict, severity_counts
 
@@ -19,7 +20,7 @@ _MAX_IN_FULL = 50  # findings in plain text
 _COLUMNS: Columns = {"severity": "str", "check": "str", "step": "Int64", "op": "str"}
 _COLUMNS |= {"module": "str", "file": "str", "line": "Int64", "description": "str"}
 _COLUMNS |= {"details": "str", "cause": "str", "cause_step": "Int64", "origin": "str"}
-_COLUMNS |= {"hint": "str", "node": "str", "user_file": "str", "user_line": "Int64"}
+_COLUMNS |= {"hint": "str", "node": "str", **USER_PLACE}
 _WATCH_COLUMNS = _COLUMNS | {"iteration": "Int64"}
 
 
@@ -34,9 +35,9 @@ class FindingsTable(pd.DataFrame):
     def of(cls, findings: Sequence[Finding], verdict: Verdict, iterations: bool) -> Self:
         rows = (
             (
-                *(f.severity, f.check, f.step, f.op, f.module, f.site.file, f.site.line or None),
+                *(f.severity, f.check, f.step, f.op, f.module, *place_cells(f.site)),
                 *(f.description, f.details, f.cause.text, f.cause.step, f.cause.origin, f.hint),
-                *(f.site.node, f.site.own.file, f.site.own.line or None),
+                *(f.site.node, *place_cells(f.site.own)),
                 *[f.iteration] * iterations,
             )
             for f in findings
@@ -87,7 +88,7 @@ class FindingsTable(pd.DataFrame):
         ):
             return None
         by_row = {
-            (f.check, f.module, f.details, f.step, f.site.own.file, f.site.own.line or None): f
+            (f.check, f.module, f.details, f.step, *place_cells(f.site.own)): f
             for f in self._findings
         }
         keys = self[["check", "module", "details", "step", "user_file", "user_line"]].to_numpy()

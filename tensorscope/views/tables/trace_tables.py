@@ -11,7 +11,7 @@ from tensorscope.record.findings import Link
 from tensorscope.record.gradients import Gradients
 from tensorscope.record.memory import memory_of
 from tensorscope.record.notation import dtype_text
-from tensorscope.record.steps import Record, Statistics, Step, Value
+from tensorscope.record.steps import Record, Site, Statistics, Step, Value
 from tensorscope.views.tables.typed_frame import Columns, table
 
 if TYPE_CHECKING:
@@ -23,8 +23,9 @@ STATISTICS: Columns = dict.fromkeys(("min", "max", "mean", "std"), float)
 STATISTICS |= {"nan": "Int64", "inf": "Int64"}
 _VALUE: Columns = {"shape": object, "dtype": _TEXT, "device": _TEXT, **STATISTICS}
 _PLACE: Columns = {"file": _TEXT, "line": "Int64"}
+USER_PLACE: Columns = {"user_file": _TEXT, "user_line": "Int64"}
 _STEPS = {"op": _TEXT, "module": _TEXT, **_VALUE, **_PLACE, "seconds": float, "inputs": object}
-_STEPS |= {"memory": "int64"}
+_STEPS |= {"memory": "int64", **USER_PLACE}
 _MODULES = {"module": _TEXT, "type": _TEXT, "depth": int, "start": int, "stop": "Int64", **_VALUE}
 _MODULES |= {"seconds": float}
 
@@ -35,11 +36,11 @@ def steps_table(record: Record) -> pd.DataFrame:
             step.op,
             step.module,
             *_value_cells(step.outputs[0] if step.outputs else None),
-            step.site.file,
-            step.site.line or None,
+            *place_cells(step.site),
             step.seconds,
             step.sources,
             memory_of(step),
+            *place_cells(step.site.own),
         )
         for step in record.steps
     )
@@ -87,18 +88,11 @@ def weights_table(weights: Iterable["WeightRow"]) -> pd.DataFrame:
 
 def lineage_table(chain: Sequence[Link]) -> pd.DataFrame:
     columns = {"step": "Int64", "op": _TEXT, "module": _TEXT, "shape": object, "dtype": _TEXT}
-    columns |= {"axis": "Int64", "effect": _TEXT, **_PLACE}
+    columns |= {"axis": "Int64", "effect": _TEXT, **_PLACE, **USER_PLACE}
     rows = (
         (
-            x.step,
-            x.op,
-            x.module,
-            x.shape,
-            x.dtype,
-            x.axis,
-            x.effect,
-            x.site.file,
-            x.site.line or None,
+            *(x.step, x.op, x.module, x.shape, x.dtype, x.axis, x.effect),
+            *(*place_cells(x.site), *place_cells(x.site.own)),
         )
         for x in chain
     )
@@ -110,6 +104,10 @@ def _with_nodes(frame: pd.DataFrame, rows: Iterable[Step | Link]) -> pd.DataFram
     if any(nodes := [row.site.node for row in rows]):
         frame.insert(list(frame).index("module") + 1, "node", pd.Series(nodes, dtype=_TEXT))
     return frame
+
+
+def place_cells(site: Site) -> tuple[str, int | None]:
+    return site.file, site.line or None
 
 
 def statistics_cells(stats: Statistics | None) -> Sequence[float | None]:

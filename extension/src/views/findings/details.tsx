@@ -19,11 +19,19 @@ interface Link {
   effect: string;
 }
 
+interface Frame extends Place {
+  inLibrary: boolean;
+}
+
 interface FindingDetails {
   details: string;
   cause: string;
   hint: string;
   place: Place | null;
+  /** Outermost first. */
+  frames?: Frame[];
+  /** If the cause is on another line. */
+  causePlace: Place | null;
   operands: Operand[];
   chain: Link[];
   skipped: number;
@@ -45,17 +53,15 @@ export function FindingView({ number, step }: { number: number; step: number | n
       <p>
         <Prose text={details.details} />
       </p>
-      {details.place?.text && (
-        <div class="tsp-source tsp-wrap">
-          <div>{details.place.text}</div>
-        </div>
-      )}
+      {details.place && <Source place={details.place} />}
+      <Frames frames={details.frames ?? []} />
       {details.operands.length > 0 && <Diagram operands={details.operands} />}
       {details.cause && (
         <p>
           <b class="tsp-label">Cause</b> <Prose text={details.cause} />
         </p>
       )}
+      {details.causePlace && <Source place={details.causePlace} title="Go to the cause" />}
       {details.chain.length > 1 && <Chain chain={details.chain} skipped={details.skipped} />}
       {details.hint && (
         <p>
@@ -63,7 +69,6 @@ export function FindingView({ number, step }: { number: number; step: number | n
         </p>
       )}
       <div class="tsp-links">
-        {details.place && <PlaceLink place={details.place} />}
         {step !== null && (
           <>
             <button class="tsp-link" onClick={() => select({ step }, "Graph")}>
@@ -87,6 +92,38 @@ export function FindingView({ number, step }: { number: number; step: number | n
       </div>
       {notice}
     </div>
+  );
+}
+
+function Source({ place, title }: { place: Place; title?: string }) {
+  return (
+    <div class="tsp-place">
+      <PlaceLink place={place} title={title} />
+      {place.text && (
+        <div class="tsp-source tsp-wrap">
+          <div>{place.text}</div>
+        </div>
+      )}
+    </div>
+  );
+}
+
+/** The path to the failure. Closed, it names the library's line if that is where it ends. */
+function Frames({ frames }: { frames: Frame[] }) {
+  const last = frames.at(-1);
+  if (!last || frames.length <= (last.inLibrary ? 1 : 2)) return null;
+  return (
+    <details class="tsp-frames">
+      <summary>{last.inLibrary ? `via ${last.label}` : counted(frames.length, "frame")}</summary>
+      <ol aria-label="Frames">
+        {frames.map((frame) => (
+          <li class={frame.inLibrary ? "tsp-muted" : ""}>
+            <PlaceLink place={frame} title="Go to this frame" />
+            <div class="tsp-mono">{frame.text}</div>
+          </li>
+        ))}
+      </ol>
+    </details>
   );
 }
 

@@ -84,13 +84,13 @@ export function Path({ text }: { text: string }) {
   );
 }
 
-export function PlaceLink({ place }: { place: Place }) {
+export function PlaceLink({ place, title }: { place: Place; title?: string }) {
   const { jump } = useKernel();
   if (!jump || (place.cell === null && place.path === null)) {
     return <span class="tsp-muted">{place.label}</span>;
   }
   return (
-    <button class="tsp-link" title="Go to this line" onClick={() => jump(place)}>
+    <button class="tsp-link" title={title ?? "Go to this line"} onClick={() => jump(place)}>
       {place.label}
     </button>
   );
