@@ -2,7 +2,9 @@
 
 import argparse
 import io
+import itertools
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -14,6 +16,7 @@ from tensorscope.cli.console import UNUSABLE, say
 from tensorscope.errors import TensorscopeError, UsageError
 
 FAILURES = "tensorscope-failures"
+_LOCAL_RANK = re.compile(r"--local[_-]rank=\d+")
 
 _STATUSES = """\
 exit status:
@@ -23,14 +26,16 @@ exit status:
   3  no error was found, but the run was not fully checked
 A script keeps its own status, which is 1 if a NaN or inf stops it."""
 _RUN_USAGE = """\
-%(prog)s [--out DIR] [--keep-going] (SCRIPT | -m MODULE) [ARG ...]
+%(prog)s [--out DIR] [--keep-going] [--keep-batch] (SCRIPT | -m MODULE) [ARG ...]
        %(prog)s [--out DIR] [--device DEVICE] [--trust] MODEL [[NAME=]INPUT ...]"""
 _RUN = """\
-Run a script as Python would, and explain and save its first exception or non-finite
-loss or gradient. Or trace one call of a model file and print the findings.
+Run a script as Python would, say what keeps its model from learning, and explain and
+save its first exception or non-finite loss or gradient. Or trace one call of a model
+file and print the findings.
 
   tensorscope run train.py --epochs 3
   torchrun --nproc-per-node 8 -m tensorscope run train.py
+  deepspeed --module tensorscope run train.py
   tensorscope run model.onnx ids.npy mask=mask.npy"""
 
 
@@ -47,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if options.command == "script":
             from tensorscope.cli.scripts import Script
 
-            script = Script(options.words, options.module, options.out, options.keep_going)
+            script = Script(options)
         else:
             from tensorscope.cli import commands
 
@@ -92,6 +97,9 @@ def _parsed(argv: Sequence[str]) -> argparse.Namespace:
     run = command("run", "watch a script, or trace a model file", _RUN, _RUN_USAGE)
     run.add_argument("--out", metavar="DIR", help=f"save here (for a script: {FAILURES})")
     run.add_argument("--keep-going", action="store_true", help="let a script run on after a NaN")
+    run.add_argument(
+        "--keep-batch", action="store_true", help="save a script's failing batch with its trace"
+    )
     run.add_argument("-m", dest="module", action="store_true", help="run a module, as python -m")
     run.add_argument("--device", help="where a model runs, such as cuda:0 or auto")
     run.add_argument(
@@ -109,11 +117,15 @@ def _parsed(argv: Sequence[str]) -> argparse.Namespace:
     convert.add_argument("path", metavar="MODEL")
     convert.add_argument("folder", metavar="DIR")
 
-    options = parser.parse_args(argv)
-    return _for_its_target(run, options) if options.command == "run" else options
+    # DeepSpeed's launcher and torch.distributed.launch put this before all other arguments.
+    launchers = list(itertools.takewhile(_LOCAL_RANK.fullmatch, argv))
+    options = parser.parse_args(argv[len(launchers) :])
+    return _for_its_target(run, options, launchers) if options.command == "run" else options
 
 
-def _for_its_target(run: _Parser, options: argparse.Namespace) -> argparse.Namespace:
+def _for_its_target(
+    run: _Parser, options: argparse.Namespace, launchers: list[str]
+) -> argparse.Namespace:
     """What follows a script is the script's. What follows a model may still be an option."""
     words = options.words = options.words[options.words[:1] == ["--"] :]
     if not words:
@@ -121,14 +133,17 @@ def _for_its_target(run: _Parser, options: argparse.Namespace) -> argparse.Names
     if options.module or not _is_model(words[0]):
         if options.device or options.trust:
             run.error("--device and --trust are for a model file, and a script loads its own")
+        words[1:1] = launchers
         options.command, options.out = "script", FAILURES if options.out is None else options.out
         return options
     options.model, options.inputs = words[0], []
     while len(options.words) > 1:
         run.parse_args(options.words[1:], options)
         options.inputs += options.words[:1]
-    if options.keep_going or options.module:
-        run.error(f"--keep-going and -m are for a script, and {options.model} is a model")
+    if options.keep_going or options.keep_batch or options.module:
+        run.error(
+            f"--keep-going, --keep-batch and -m are for a script, and {options.model} is a model"
+        )
     return options
 
 

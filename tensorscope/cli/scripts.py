@@ -5,6 +5,7 @@ import os
 import runpy
 import shlex
 import sys
+from argparse import Namespace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
@@ -24,11 +25,11 @@ from tensorscope.views.reports.findings import FindingList
 class Script:
     """A script or module to run under a watch. Bad arguments are refused before `run`."""
 
-    def __init__(self, argv: list[str], is_module: bool, out: str, keep_going: bool) -> None:
-        self._argv = argv
-        self._file = None if is_module else os.path.abspath(os.path.expanduser(argv[0]))
+    def __init__(self, options: Namespace) -> None:
+        argv = self._argv = options.words
+        self._file = None if options.module else os.path.abspath(os.path.expanduser(argv[0]))
         self._source = b"" if self._file is None else _read(self._file, argv[0])
-        self._watch = _ScriptWatch(os.path.basename(argv[0]), file_path(out), not keep_going)
+        self._watch = _ScriptWatch(os.path.basename(argv[0]), file_path(options.out), not options.keep_going)
 
     def run(self) -> None:
         """An exception goes on to the interpreter, which knows how to print it and to exit."""

@@ -139,6 +139,13 @@ def test_a_crash_in_inference_is_saved(run, word, raised):
     assert (found.check, found.module, found.cause_step) == ("matmul-inner-size", "model.1", 0)
 
 
+@pytest.mark.parametrize("word", ["--local_rank=1", "--local-rank=12"])
+def test_a_launchers_rank_goes_to_the_script_where_the_launcher_would_put_it(run, capsys, word):
+    Path("script.py").write_text("import sys; print(sys.argv)")
+    assert main([word, "run", "--out", "elsewhere", "script.py", "--epochs", "3"]) == 0
+    assert capsys.readouterr().out == f"{['script.py', word, '--epochs', '3']}\n"
+
+
 def test_a_place_where_nothing_can_be_saved_is_refused_before_the_script_runs(run, capsys):
     assert run("print('ran')", options=["--out", "script.py/failures"]) == 2
     printed, said = capsys.readouterr()
