@@ -6,12 +6,12 @@ from tensorscope.api.trace import Trace
 from tensorscope.session.saved_job import SavedJob
 from tensorscope.views.reports.job import job_report
 from tensorscope.views.reports.tree import Report
-from tensorscope.views.tables.job_tables import differences_table, ranks_table
+from tensorscope.views.tables.job_tables import differences_table, job_findings_table, ranks_table
 
 
 class JobTrace(Trace):
-    """The latest failure in a directory: the trace of the rank where it began, and the other ranks
-    beside it. `ts.open` makes one.
+    """What the latest job saved in a directory: the trace of the rank where its failure began, the
+    other ranks beside it, and the findings of their watch. `ts.open` makes one.
 
     >>> ts.open("failures").ranks
     """
@@ -19,6 +19,11 @@ class JobTrace(Trace):
     def __init__(self, job: SavedJob) -> None:
         super().__init__(job.run)
         self._job = job
+
+    @property
+    def findings(self) -> pd.DataFrame:
+        """A row per fault, with its `iteration` and the `ranks` that had it."""
+        return job_findings_table(self._job)
 
     @property
     def rank(self) -> int | None:

@@ -19,7 +19,7 @@ def open(path: str | os.PathLike[str]) -> Trace:
         path: A `.tscope` file, or a directory that a watch saved in.
 
     Returns:
-        The trace. For a directory, a `JobTrace` of the latest failure there, its ranks merged.
+        The trace. For a directory, a `JobTrace` of the latest job there, its ranks merged.
 
     Raises:
         LoadError: The file is missing, is damaged, is not a trace, or needs a newer release.

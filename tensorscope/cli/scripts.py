@@ -29,7 +29,9 @@ class Script:
         argv = self._argv = options.words
         self._file = None if options.module else os.path.abspath(os.path.expanduser(argv[0]))
         self._source = b"" if self._file is None else _read(self._file, argv[0])
-        self._watch = _ScriptWatch(os.path.basename(argv[0]), file_path(options.out), not options.keep_going)
+        self._watch = _ScriptWatch(
+            os.path.basename(argv[0]), file_path(options.out), not options.keep_going
+        )
 
     def run(self) -> None:
         """An exception goes on to the interpreter, which knows how to print it and to exit."""

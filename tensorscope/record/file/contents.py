@@ -31,6 +31,7 @@ class Provenance:
     # or "exception". It is "received" if its own passes were finite.
     stage: str = ""
     moment: int = 0  # of that, on a clock that runs alike on all ranks
+    findings_only: bool = False  # a watch's findings after `iteration` iterations, and no trace
 
     @classmethod
     def here(cls) -> Self:

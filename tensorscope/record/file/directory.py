@@ -1,4 +1,4 @@
-"""Finds the files of the latest failure in a directory that many jobs may have saved in."""
+"""Finds the files of the latest job in a directory that many jobs may have saved in."""
 
 import os
 from dataclasses import dataclass
@@ -14,37 +14,50 @@ from tensorscope.record.steps import Gap
 
 @dataclass(frozen=True)
 class JobFiles:
-    """The files of one job in a directory, and what else lay there."""
+    """The files of one job in a directory, by rank and in order, and what else lay there."""
 
-    files: dict[int, Path]  # by rank, in order
+    traces: dict[int, Path]
+    findings: dict[int, Path]  # of its watch, which has them whether or not an iteration failed
     notes: list[str]
     gaps: list[Gap]
 
 
 def latest_job(directory: Path) -> JobFiles:
     """Times come from the files' headers, so copying the directory changes nothing."""
-    found: dict[Path, Provenance] = {}
-    unreadable: list[str] = []
+    found, unreadable = _headers(directory)
+    if not found:
+        raise LoadError(next(iter(unreadable), f"{directory} holds no {SUFFIX} file."))
+    by_time = sorted(found, key=lambda path: found[path].time or path.stat().st_mtime)
+    latest = found[by_time[-1]]
+    traces: dict[int, Path] = {}
+    findings: dict[int, Path] = {}
+    for path in sorted(by_time, key=lambda path: found[path].rank):
+        if (found[path].job, found[path].world_size) == (latest.job, latest.world_size):
+            (findings if found[path].findings_only else traces)[found[path].rank] = path
+    # A file that cannot be read may hold a later failure.
+    gaps = [Gap("unreadable", f"A file was left out. {reason}") for reason in unreadable]
+    notes = []
+    if earlier := len(found) - len(traces) - len(findings):
+        what = "failure" if traces else "watch"
+        notes.append(f"This is the latest {what}. Left out: {counted(earlier, 'earlier trace')}.")
+    return JobFiles(traces, findings, notes, gaps)
+
+
+def has_findings_of(directory: Path, job: str) -> bool:
+    """Whether any rank of this job has saved its watch's findings there."""
+    found = _headers(directory)[0] if os.path.isdir(directory) else {}
+    return any(x.findings_only and x.job == job for x in found.values())
+
+
+def _headers(directory: Path) -> tuple[dict[Path, Provenance], list[str]]:
+    """And why each of the other files could not be read."""
+    found, unreadable = {}, []
     for path in _traces_in(directory):
         try:
             found[path] = read_provenance(path)
         except LoadError as error:
             unreadable.append(str(error))
-    if not found:
-        raise LoadError(next(iter(unreadable), f"{directory} holds no {SUFFIX} file."))
-    by_time = sorted(found, key=lambda path: found[path].time or path.stat().st_mtime)
-    latest = found[by_time[-1]]
-    files = {
-        found[path].rank: path
-        for path in by_time
-        if (found[path].job, found[path].world_size) == (latest.job, latest.world_size)
-    }
-    # A file that cannot be read may hold a later failure.
-    gaps = [Gap("unreadable", f"A file was left out. {reason}") for reason in unreadable]
-    notes = []
-    if earlier := len(found) - len(files):
-        notes.append(f"This is the latest failure. Left out: {counted(earlier, 'earlier trace')}.")
-    return JobFiles(dict(sorted(files.items())), notes, gaps)
+    return found, unreadable
 
 
 def _traces_in(directory: Path) -> list[Path]:

@@ -174,7 +174,8 @@ def _provenance(header: dict[str, Any]) -> Provenance:
     if {type(rank), type(size), type(iteration or 0)} != {int} or not 0 <= rank < size:
         raise ValueError("its rank, world size or iteration makes no sense")
     known = Provenance(rank, size, iteration)
-    extras = {x: header[x] for x in ("job", "time", "loss", "stage", "moment") if x in header}
+    optional = "job", "time", "loss", "stage", "moment", "findings_only"
+    extras = {x: header[x] for x in optional if x in header}
     if any(type(given) is not type(getattr(known, key)) for key, given in extras.items()):
         raise ValueError("its header makes no sense")
     float(extras.get("loss") or 0)  # it raises here, and not when the ranks are shown

@@ -15,7 +15,7 @@ _TEXT_ROWS, _HTML_ROWS = 8, 200
 
 
 def job_report(job: SavedJob) -> Report:
-    if job.world_size == 1:
+    if job.world_size == 1 or not job.has_failed:
         return trace_report(job.run)
     ranks, verdict = ranks_table(job), run_verdict(job.run)
     caveats = [f"The job was {x.text}." for x in verdict.badges if x.level == "incomplete"]

@@ -4,11 +4,19 @@ import pandas as pd
 
 from tensorscope.session.saved_job import SavedJob
 from tensorscope.training.distributed.ranks import first_error
+from tensorscope.views.tables.findings_table import findings_table
 from tensorscope.views.tables.typed_frame import table
+from tensorscope.views.verdict import run_verdict
 
 _RANKS = {"fault": "str", "stage": "str", "iteration": "Int64", "loss": float}
 _RANKS |= {"check": "str", "op": "str", "module": "str"}
 _DIFFERENCES = {"name": "str", "call": "Int64", "kind": "str", "ranks": object, "details": "str"}
+
+
+def job_findings_table(job: SavedJob) -> pd.DataFrame:
+    findings = findings_table(job.run.findings(), run_verdict(job.run), iterations=True)
+    findings["ranks"] = pd.Series([x.ranks for x in job.findings], findings.index, object)
+    return findings
 
 
 def ranks_table(job: SavedJob) -> pd.DataFrame:
