@@ -1,5 +1,7 @@
 """Explains an error that happened with no tracer running."""
 
+import functools
+from collections.abc import Callable
 from types import FrameType
 
 from torch import nn
@@ -7,7 +9,7 @@ from torch import nn
 from tensorscope.errors import HookError, UsageError
 from tensorscope.loading.sources import Loaded
 from tensorscope.record.exceptions import exception_chain, message_of, traceback_entries
-from tensorscope.replay.isolation import Isolation
+from tensorscope.replay.isolation import Isolation, Purpose
 from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.session.recording import Recording
 from tensorscope.session.run import Run
@@ -20,20 +22,20 @@ from tensorscope.tracing.sites import invoker, is_users
 _ADVICE = "Put %%tensorscope at the top of the cell and run that again."
 
 
-def rerun_crashed_call(error: BaseException) -> Run:
+def rerun_crashed_call(error: BaseException, purpose: Purpose = "experiment") -> Run:
     """Trace the outermost module call in the error's traceback once more."""
     if isinstance(error, HookError):
         raise UsageError(f"The last error came from a callback, not from the model. {error}")
-    error, caller, module, arguments = _crashed_call(error)
+    error, callers, module, arguments = _crashed_call(error)
     # The grad mode is gone. Without gradients takes less memory, but some errors need them.
     inference = any(tensor.is_inference() for _, tensor in tensors_in(arguments))
     with inference_mode(True) if inference else grad_mode(False):
-        run = _rerun(module, arguments, caller)
-    if _is_same(run.error, error):
+        run = _rerun(module, arguments, callers, purpose)
+    if is_same_error(run.error, error):
         return run
     with grad_mode(True):
-        with_gradients = _rerun(module, arguments, caller)
-    if _is_same(with_gradients.error, error):
+        with_gradients = _rerun(module, arguments, callers, purpose)
+    if is_same_error(with_gradients.error, error):
         return with_gradients
     run.record.note(
         f"The rerun did not raise the same error ({type(error).__name__}). It may depend on "
@@ -42,8 +44,10 @@ def rerun_crashed_call(error: BaseException) -> Run:
     return run
 
 
-def _crashed_call(error: BaseException) -> tuple[BaseException, FrameType, nn.Module, Arguments]:
-    """The error that left a module, the user's frame above the module's call, and that call."""
+def _crashed_call(
+    error: BaseException,
+) -> tuple[BaseException, list[FrameType], nn.Module, Arguments]:
+    """The error that left a module, the frames above the module's call, and that call."""
     for link in exception_chain(error):
         frames = [entry.tb_frame for entry in traceback_entries(link)]
         for depth, frame in enumerate(frames):
@@ -53,25 +57,29 @@ def _crashed_call(error: BaseException) -> tuple[BaseException, FrameType, nn.Mo
                     raise UsageError(
                         "The last error came from an earlier trace. Its findings explain it."
                     )
-                users = (x for x in reversed(frames[:depth]) if is_users(x.f_code.co_filename))
-                return link, next(users, frame), module, (args, kwargs)
+                users = [x for x in frames[:depth] if is_users(x.f_code.co_filename)]
+                return link, users or [frame], module, (args, kwargs)
     raise UsageError(
         f"The last error ({type(error).__name__}) did not come from inside a module call. {_ADVICE}"
     )
 
 
-def _is_same(ours: BaseException | None, theirs: BaseException) -> bool:
+def is_same_error(ours: BaseException | None, theirs: BaseException) -> bool:
     return ours is not None and (type(ours), message_of(ours)) == (type(theirs), message_of(theirs))
 
 
-def _rerun(module: nn.Module, arguments: Arguments, caller: FrameType) -> Run:
+def _rerun(
+    module: nn.Module, arguments: Arguments, callers: list[FrameType], purpose: Purpose
+) -> Run:
     name = getattr(module, "original_name", type(module).__name__)
-    # A model made only of torch's modules has no line of the user's but the one that called it.
-    from_callers_line = invoker(caller)
-    with Isolation() as isolation:
+    with Isolation(purpose) as isolation:
         recording = Recording(Setup(Loaded(module, name)), [isolation])
         copies = isolation.restore(CallSnapshot.take(module, *arguments))
-        from_callers_line(recording.call, (module, *copies), {})
+        call: Callable[[], object] = functools.partial(recording.call, module, *copies)
+        # A model from torch or a library has no line of the user's but those that led to its call.
+        for frame in reversed(callers):
+            call = functools.partial(invoker(frame), call, (), {})
+        call()
     recording.tracer.record.note(
         f"This is a rerun of the {name} call that crashed, on the arguments that it had."
     )

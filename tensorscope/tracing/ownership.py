@@ -6,7 +6,6 @@ import os
 import re
 import sysconfig
 import tempfile
-from pathlib import Path
 from types import FrameType
 
 import torch
@@ -32,5 +31,5 @@ def is_generated(frame: FrameType) -> bool:
     if file.startswith("<"):  # such as a dataclass's `__init__`, but no cell and no `python -c`
         return "__file__" in module and not linecache.getlines(file)
     # torch_geometric imports each layer's `propagate` from a temporary file named after it.
-    temporary = re.escape(str(Path(tempfile.gettempdir(), f"{module.get('__name__')}_")))
+    temporary = re.escape(os.path.join(tempfile.tempdir or "", f"{module.get('__name__')}_"))
     return re.fullmatch(temporary + r"\w{8}\.py", file) is not None
