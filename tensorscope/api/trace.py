@@ -90,7 +90,8 @@ class Trace(Live):
         It covers only what was checked. If anything was not, as in an interrupted run, the table
         says so when it is displayed, and `notes` has the reason.
         """
-        return findings_table(self._run.findings(), run_verdict(self._run))
+        run = self._run
+        return findings_table(run.findings(), run_verdict(run), run.provenance.findings_only)
 
     @property
     def gradients(self) -> pd.DataFrame:

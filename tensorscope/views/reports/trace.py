@@ -21,8 +21,12 @@ def trace_report(run: Run) -> Report:
     steps, seconds = counted(len(record.steps), "step"), seconds_text(record.seconds)
     calls = counted(len(record.calls), "module call") if record.calls else ""
     headline = f"Trace of {run.name}: {steps} in {seconds}, {verdict.text}."
+    facts = [steps, calls, seconds]
+    if run.provenance.findings_only:
+        facts = [counted(run.provenance.iteration or 0, "iteration")]
+        headline = f"Watch of {run.name}: {facts[0]}, {verdict.text}."
     return Report(
-        parts.heading(headline, run.name, *verdict.badges, steps, calls, seconds),
+        parts.heading(headline, run.name, *verdict.badges, *facts),
         parts.gap_lines(verdict.gaps),
         FindingList(findings),
         parts.note_lines(record.notes),

@@ -82,10 +82,8 @@ class FindingsTable(pd.DataFrame):
 
     def _shown(self) -> list[Finding] | None:
         """The finding in each row; None if the table has become something else."""
-        if self._verdict is None or list(self.columns) not in (
-            list(_COLUMNS),
-            list(_WATCH_COLUMNS),
-        ):
+        columns = [x for x in self.columns if x != "ranks"]  # a job's, which its details repeat
+        if self._verdict is None or columns not in (list(_COLUMNS), list(_WATCH_COLUMNS)):
             return None
         by_row = {
             (f.check, f.module, f.details, f.step, *place_cells(f.site.own)): f
