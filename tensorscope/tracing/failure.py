@@ -59,9 +59,7 @@ def read_failure(error: BaseException, tracer: Tracer, caller: Site) -> Failure:
             failure.target = failed.target
         elif not is_machinery(code):
             failure.frame = frame
-            failure.raised_at = site_at(
-                frame, entry.tb_lineno, entry.tb_lasti, above if above.file else None
-            )
+            failure.raised_at = site_at(frame, entry.tb_lineno, entry.tb_lasti, above)
             if is_users(code.co_filename):
                 failure.site = failure.raised_at
     return failure

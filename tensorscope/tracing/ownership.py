@@ -3,7 +3,6 @@
 import functools
 import linecache
 import os
-import re
 import sysconfig
 import tempfile
 from types import FrameType
@@ -31,5 +30,4 @@ def is_generated(frame: FrameType) -> bool:
     if file.startswith("<"):  # such as a dataclass's `__init__`, but no cell and no `python -c`
         return "__file__" in module and not linecache.getlines(file)
     # torch_geometric imports each layer's `propagate` from a temporary file named after it.
-    temporary = re.escape(os.path.join(tempfile.tempdir or "", f"{module.get('__name__')}_"))
-    return re.fullmatch(temporary + r"\w{8}\.py", file) is not None
+    return file.startswith(f"{tempfile.tempdir}{os.sep}{module.get('__name__')}_")

@@ -42,11 +42,19 @@ def is_own(file: str) -> bool:
     return is_users(file) and not is_installed(file)
 
 
-def site_at(frame: FrameType, line: int, offset: int, caller: Site | None = None) -> Site:
-    node = frame.f_globals.get(NODE_BY_LINE, {}).get(line, "")
-    code = frame.f_code
-    in_library = not is_own(code.co_filename) or is_generated(frame)
-    return Site(code.co_filename, line, code, offset, node, in_library, caller)
+def is_librarys(frame: FrameType) -> bool:
+    return not is_own(frame.f_code.co_filename) or is_generated(frame)
+
+
+def site_at(frame: FrameType, line: int, offset: int, caller: Site = NOWHERE) -> Site:
+    return _site(frame, line, offset, is_librarys(frame), caller)
+
+
+def _site(frame: FrameType, line: int, offset: int, in_library: bool, caller: Site) -> Site:
+    code, node = frame.f_code, frame.f_globals.get(NODE_BY_LINE, {}).get(line, "")
+    return Site(
+        code.co_filename, line, code, offset, node, in_library, caller if caller.file else None
+    )
 
 
 def is_machinery(code: CodeType) -> bool:
@@ -73,8 +81,7 @@ def users_site(frame: FrameType | None) -> Site:
 
 def frame_site(frame: FrameType) -> Site:
     """Where this frame is now, be it one of torch's, with its path."""
-    caller = users_site(frame.f_back)
-    return site_at(frame, frame.f_lineno, frame.f_lasti, caller if caller.file else None)
+    return site_at(frame, frame.f_lineno, frame.f_lasti, users_site(frame.f_back))
 
 
 def as_if_from(site: Site, here: Site, there: Site) -> Site:
@@ -90,12 +97,17 @@ class Sites:
     """Finds and caches the site of each calling frame. A path that is taken again is shared.
 
     Keys are ids, because hashing a code object reads all of it. The entries keep it alive.
+
+    Attributes:
+        calls: The ids of frames that are known to be running, as those of module calls are. Their
+            callers cannot move, so each holds its path once that has been walked.
     """
 
     def __init__(self) -> None:
         self.met_compiled_code = False
-        self._sites: dict[tuple[int, int], Site] = {}
-        self._linked: dict[tuple[int, int], Site] = {}
+        self.calls: dict[int, Site | None] = {}
+        self._in_library: dict[int, bool] = {}  # by code
+        self._sites: dict[tuple[int, int, int], Site] = {}  # by code, offset and caller
         self._callers: dict[tuple[int, int], tuple[Site | None, Invoker, CodeType]] = {}
 
     def locate(self, frame: FrameType) -> tuple[Site, Invoker]:
@@ -107,33 +119,42 @@ class Sites:
         entry = self._callers.get(key)
         if entry is None:
             self.met_compiled_code |= has_compiler() and is_in_compiled_code(frame)
-            site = self.users(frame) if is_users(code.co_filename) else None
-            own = None if site is None or site.in_library else site
-            entry = self._callers[key] = (own, invoker(frame), code)
+            site = self.users(frame)
+            is_fixed = site.code is code and not site.in_library
+            entry = self._callers[key] = (site if is_fixed else None, invoker(frame), code)
+            return site, entry[1]
         return entry[0] or self.users(frame), entry[1]
 
     def users(self, frame: FrameType | None) -> Site:
         """The innermost site from this frame up, with its path as far as the user's own line."""
-        inner, outer = [], None
+        calls, site = self.calls, NOWHERE
+        passed: list[tuple[FrameType, bool | None]] = []  # each is a library's, or None for a call
         while frame is not None:
             code = frame.f_code
             if is_users(code.co_filename):
-                key = (id(code), frame.f_lasti)
-                site = self._sites.get(key)
-                if site is None:
-                    site = self._sites[key] = site_at(frame, frame.f_lineno, key[1])
-                if not site.in_library:
-                    outer = site
+                in_library = self._in_library.get(id(code))
+                if in_library is None:
+                    in_library = self._in_library[id(code)] = is_librarys(frame)
+                passed.append((frame, in_library))
+                if not in_library:
                     break
-                inner.append(site)
+            elif id(frame) in calls:
+                if known := calls[id(frame)]:
+                    site = known
+                    break
+                passed.append((frame, None))
             frame = frame.f_back
-        for site in reversed(inner):
-            key = (id(site), id(outer))
-            linked = self._linked.get(key)
-            if linked is None:
-                linked = self._linked[key] = replace(site, caller=outer)
-            outer = linked
-        return outer or NOWHERE
+        for frame, in_library in reversed(passed):
+            if in_library is None:
+                calls[id(frame)] = site
+                continue
+            code, offset = frame.f_code, frame.f_lasti
+            key = (id(code), offset, id(site))
+            known = self._sites.get(key)
+            if known is None:
+                known = self._sites[key] = _site(frame, frame.f_lineno, offset, in_library, site)
+            site = known
+        return site
 
 
 def invoker(frame: FrameType) -> Invoker:
