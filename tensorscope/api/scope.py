@@ -263,8 +263,13 @@ class Scope:
         prepared = self._setup.prepared(args, dict(kwargs or {}))
         return workspace.announce(Trace(probe(*prepared, batch_axis, causal_axis)))
 
-    def watch(self, directory: str | os.PathLike[str] | None = None, stop: bool = True) -> Watch:
-        """Wrap a training loop, and explain its first exception or non-finite value.
+    def watch(
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        stop: bool = True,
+        keep_batch: bool = False,
+    ) -> Watch:
+        """Wrap a training loop, and say why it fails or does not learn.
 
         >>> with scope.watch("failures") as watch:
         ...     train(model)
@@ -273,12 +278,13 @@ class Scope:
             directory: Where to save the trace of the iteration that fails. None saves nothing.
             stop: Whether a NaN or inf in the loss or a gradient raises `NonFiniteError`, before
                 it reaches the weights. Otherwise it is a warning, and the loop goes on.
+            keep_batch: Whether the trace of a failure keeps its batch, and so its file too.
 
         Returns:
             The watch: a context manager that can be entered once.
         """
         workspace.announce(self)
-        return Watch(self._setup, directory, stop)
+        return Watch(self._setup, directory, stop, keep_batch)
 
     def __repr__(self) -> str:
         return scope_report(self._setup).text()

@@ -14,7 +14,8 @@ from tensorscope.session.watching import WatchSession
 from tensorscope.session.workspace import workspace
 from tensorscope.torch_compat.undo import ExitThrough
 from tensorscope.views.reports.findings import FindingList
-from tensorscope.views.reports.watch import WatchSummary, watch_report
+from tensorscope.views.reports.watch import WatchSummary, watch_report, watch_verdict
+from tensorscope.views.tables.findings_table import findings_table
 from tensorscope.views.tables.watch_tables import history_table
 
 if TYPE_CHECKING:
@@ -28,12 +29,20 @@ class Watch:
     ...     train(model)
     """
 
-    def __init__(self, setup: Setup, directory: str | os.PathLike[str] | None, stop: bool) -> None:
+    def __init__(
+        self, setup: Setup, directory: str | os.PathLike[str] | None, stop: bool, keep_batch: bool
+    ) -> None:
         folder = None if directory is None else given_path(directory, "out/").absolute()
         self._trace: Trace | None = None
         self._session = WatchSession(
-            setup, folder, stop, lambda x: FindingList(x).text(), self._show
+            setup, folder, stop, keep_batch, lambda x: FindingList(x).text(), self._show
         )
+
+    @property
+    def findings(self) -> pd.DataFrame:
+        """A row for each fault, root causes first: a trace's columns, and `iteration`."""
+        summary = self._summary()
+        return findings_table(summary.findings, watch_verdict(summary), iterations=True)
 
     @property
     def history(self) -> pd.DataFrame:
@@ -50,6 +59,19 @@ class Watch:
     def path(self) -> Path | None:
         """Where the trace was saved, if it was."""
         return self._session.path
+
+    def report(self) -> str:
+        """The verdict, the findings in full, and which checks ran."""
+        return watch_report(self._summary(), with_checks=True).text()
+
+    def assert_ok(self) -> None:
+        """For tests: pass only if the watch has checked the loop and has found nothing.
+
+        Raises:
+            AssertionError: With the full report.
+        """
+        __tracebackhide__ = True
+        watch_verdict(self._summary()).assert_good(self.report)
 
     def plot(self, statistic: str | None = None) -> "Figure":
         """A Plotly figure of the loss, and of one statistic for layers against iterations.
@@ -82,10 +104,15 @@ class Watch:
         session = self._session
         metrics, run = session.watcher.metrics, session.run
         return WatchSummary(
-            *(session.setup.loaded.name, self.history, metrics.iteration, metrics.skipped),
+            *(
+                session.setup.loaded.name,
+                self.history,
+                session.watcher.loop.iterations.number,
+                metrics.skipped,
+            ),
             session.events,
             run.provenance.iteration if run and session.failed else None,
-            run.findings() if run else [],
+            session.findings(),
             run.record.notes if run else [],
             [*session.gaps, *(run.record.gaps if run else [])],
             session.has_started and not session.has_ended,

@@ -66,7 +66,9 @@ class _ScriptWatch(WatchSession):
 
     def __init__(self, name: str, out: Path, stop: bool) -> None:
         setup = Setup(Loaded(lambda: None, name))
-        super().__init__(setup, out.absolute(), stop, lambda found: FindingList(found).text())
+        super().__init__(
+            setup, out.absolute(), stop, False, lambda found: FindingList(found).text()
+        )
         self._out = out  # as it was typed, wherever the script goes
         require_writable(next(filter(os.path.lexists, [out, *out.absolute().parents])))
 
@@ -101,8 +103,8 @@ class _ScriptWatch(WatchSession):
         watcher = self.watcher
         if self.failed or self.gaps or self.job.rank:  # a gap has been told already
             return
-        if watcher.metrics.steps:
-            say(f"No failure in {counted(watcher.metrics.iteration, 'iteration')}.")
+        if watcher.loop.iterations.updates:
+            say(f"No failure in {counted(watcher.loop.iterations.number, 'iteration')}.")
         elif watcher.modules.calls:
             say("No exception. No optimizer stepped, so no gradient was checked.")
         else:

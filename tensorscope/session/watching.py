@@ -1,24 +1,27 @@
 """One watch from start to end: when it stops the loop, and what it keeps and tells."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from tensorscope.checks.guard import guarded
 from tensorscope.errors import HookError, NonFiniteError, SaveError, UsageError, warn
 from tensorscope.record.exceptions import add_note
 from tensorscope.record.file.container import require_writable, unused_path
 from tensorscope.record.findings import Finding
-from tensorscope.record.notation import listed
 from tensorscope.record.steps import Gap, Record
 from tensorscope.session.run import Run
 from tensorscope.session.saving import save_run
 from tensorscope.session.setup import Setup
 from tensorscope.session.watch_replay import replay_iteration
+from tensorscope.torch_compat.internals import no_torch_function, unobserved
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.failure import hide_tracer_frames
 from tensorscope.tracing.tracer import active_tracer
 from tensorscope.training.distributed.job import Job
+from tensorscope.training.findings import LoopFindings
 from tensorscope.training.incidents import Incident
-from tensorscope.training.loop_mode import LoopMode
+from tensorscope.training.metrics import MAX_BAD_LOSSES
 from tensorscope.training.watcher import Watcher
 
 _UNDER_COMPILE = " What a function does under torch.compile cannot be seen."
@@ -40,20 +43,24 @@ class WatchSession:
         setup: Setup,
         directory: Path | None,
         stop: bool,
+        keep_batch: bool,
         describe: Callable[[Sequence[Finding]], str],
         on_run: Callable[[Run], None] = lambda run: None,
     ) -> None:
         """`describe` words findings for a message, and `on_run` is given each run that is kept."""
         self.setup, self.undo = setup, UndoStack()
         self.job = Job(directory)
-        self.watcher = Watcher(setup.loaded.root, setup.hooks, self.job, self.report)
+        self._findings = LoopFindings(setup.exemptions)
+        self.watcher = Watcher(
+            setup.loaded.root, setup.hooks, self.job, self._findings, self.report, self._tell_new
+        )
         self.run: Run | None = None
         self.path: Path | None = None
         self.events: list[str] = []
-        self.gaps: list[Gap] = []
+        self.gaps = self.watcher.loop.record.gaps
         self.failed, self.failure = False, ""
         self.has_started = self.has_ended = False
-        self._directory, self._stop = directory, stop
+        self._directory, self._stop, self._keep_batch = directory, stop, keep_batch
         self._describe, self._on_run = describe, on_run
 
     def start(self) -> None:
@@ -65,18 +72,29 @@ class WatchSession:
         self.has_started = True
         self.undo.callback(self._close)
         self.undo.callback_once(lambda: self.conclude(self.undo.error))
-        LoopMode(self.watcher).start(self.undo)
+        self.watcher.start(self.undo)
+
+    def findings(self) -> list[Finding]:
+        """One for each fault so far, root causes first."""
+        return self._findings.rows()
+
+    def on_finding(self, found: Finding) -> None:
+        """A fault has been established while the loop goes on."""
+        self.warn(self._describe([found]))
 
     def conclude(self, error: BaseException | None) -> None:
         """Report how the loop has ended. Torch is as it was by now."""
         if error is None:
             self._finish()
+            self._finish_detectors()
             self._check_updates()
             self.report_unchecked()
         elif isinstance(error, HookError):
             self.gaps.append(Gap("stopped", "A callback failed, which ended the loop."))
         elif isinstance(error, Exception):
             self.report(self.watcher.crash(error))
+        else:
+            self.watcher.finish_detectors()
 
     def report(self, incident: Incident) -> None:
         """Keep and tell what has gone wrong, and stop the loop if that is due."""
@@ -86,6 +104,9 @@ class WatchSession:
                 message = f"{subject} broke an expectation. {incident.text}"
                 is_first = self.run is None and bool(incident.suspects)
                 self._tell(message + self._keep(incident) if is_first else message)
+            return
+        if incident.kind == "inference":
+            self._report_inference(incident)
             return
         error, is_first = incident.error, not self.failed
         stops = self._stop and error is None
@@ -121,7 +142,8 @@ class WatchSession:
             text = f"scope.model was never called in this watch.{advice or _UNDER_COMPILE}"
             self._tell(text, Gap("uncalled", text))
             return
-        if not watcher.metrics.steps:
+        is_explained = self.findings() or any(x.kind == "no-gradients" for x in self.gaps)
+        if not (watcher.loop.iterations.updates or is_explained):
             text = (
                 f"No optimizer stepped in this watch, so no gradient was checked.{_UNDER_COMPILE}"
             )
@@ -144,21 +166,38 @@ class WatchSession:
             self.job.stop()
             raise NonFiniteError(self.failure)
 
+    def _finish_detectors(self) -> None:
+        self.watcher.finish_detectors()
+        self._tell_new()
+
     def _check_updates(self) -> None:
-        """A loop can end with no failure and yet with weights that are of no use."""
-        metrics = self.watcher.metrics
-        if self.failed or not metrics.steps:
+        """A loop can end with no failure and yet have learned nothing."""
+        metrics, updates = self.watcher.metrics, self.watcher.loop.iterations.updates
+        if self.failed:
             return
-        if metrics.skipped == metrics.steps:
+        if updates and metrics.skipped == updates:
             text = "The GradScaler skipped every step, so no gradient was finite or was applied."
             self._tell(text, Gap("no-gradients", text))
-        elif names := metrics.spoiled_weights():
+        elif metrics.bad_losses >= MAX_BAD_LOSSES:
             text = (
-                f"Training left NaN or inf in {listed((f'`{x}`' for x in names), most=3)}, "
-                "though the gradients were finite. No later iteration ran to be checked. "
-                "Look at the optimizer's settings and the weights' dtype."
+                f"The loop skipped its last {metrics.bad_losses:,} iterations, whose losses were "
+                "NaN or inf. To have one explained, let it reach the optimizer's step."
             )
             self._tell(text, Gap("skipped", text))
+
+    def _report_inference(self, incident: Incident) -> None:
+        """An inf may be a mask, so the replay decides whether there is a fault."""
+        with guarded(self.watcher.loop.record, "The replay of a call without gradients"):
+            run = replay_iteration(self.setup, self.watcher, incident)
+            for found in [x for x in run.findings() if x.check.startswith("nonfinite")][:1]:
+                found = replace(found, iteration=incident.iteration)
+                self._findings.add(found, (found.site, found.site.own))
+                if self.run is None:
+                    self._adopt(run, incident)
+
+    def _tell_new(self) -> None:
+        for found in self._findings.take_untold() if self._findings.untold else ():
+            self.on_finding(found)
 
     def _close(self) -> None:
         error, self.has_ended = self.undo.error, True
@@ -171,11 +210,12 @@ class WatchSession:
 
     def _fail(self, incident: Incident) -> None:
         self.failed, job = True, self.job
+        self.watcher.finish_detectors()
         where = f" on rank {job.rank}" * (job.world_size > 1)
         what = incident.text or f"It raised {type(incident.error).__name__}."
         with job.saving():
             message = f"Iteration {incident.iteration} failed{where}. {what}{self._keep(incident)}"
-        self.watcher.is_logging = False
+        self.watcher.stop_explaining()
         self.events.append(message)
         found = self._describe(self.run.findings()[:1]) if self.run else ""
         self.failure = "\n\n".join(filter(None, [message, found]))
@@ -183,11 +223,21 @@ class WatchSession:
     def _keep(self, incident: Incident) -> str:
         """Make the run and save it. Return a sentence that says where it is."""
         try:
-            run = self.run = replay_iteration(self.setup, self.watcher, incident)
+            run = replay_iteration(self.setup, self.watcher, incident)
         except Exception as bug:  # it must not hide the loop's own failure
             text = f"Tensorscope failed while tracing iteration {incident.iteration}: {bug!r}"
             self.gaps.append(Gap("crashed", text))
             return f" {text}"
+        if self.failed:
+            with no_torch_function(), unobserved():
+                earlier = self.watcher.detectors.send("explain", incident)
+            diagnosis = run.diagnosis
+            (diagnosis.crash if run.replayer else diagnosis.observed)[:0] = earlier
+        self._findings.set_failure(run.findings(), incident.iteration)
+        return self._adopt(run, incident)
+
+    def _adopt(self, run: Run, incident: Incident) -> str:
+        self.run = run
         self._on_run(run)
         self.path, stem = None, f"iteration-{incident.iteration}-rank-{run.provenance.rank}"
         try:

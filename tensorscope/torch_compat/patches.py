@@ -1,11 +1,10 @@
-"""Every patch of torch. Each is in place only while it is needed, and acts only on the thread that
-needs it, unless it says otherwise.
+"""The patches of torch that tracing needs. Each is in place only while it is needed, and acts only
+on the thread that needs it, unless it says otherwise.
 
 Module hooks would survive `deepcopy`, break pickling and be refused by scripted modules, and
 global hooks miss keyword arguments. So `nn.Module.__call__` is wrapped, as torch.fx does.
 """
 
-import functools
 import os
 import threading
 from collections.abc import Callable
@@ -13,12 +12,6 @@ from typing import Any, Protocol
 
 import torch
 import torch.utils.checkpoint
-from torch.amp.grad_scaler import GradScaler
-from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from tensorscope.errors import TensorscopeError
 from tensorscope.record.exceptions import message_of
@@ -48,25 +41,17 @@ class TracerEvents(Protocol):
     def note(self, text: str) -> None: ...
 
 
-class LoopEvents(Protocol):
+class LoopCalls(Protocol):
     """What they tell the watch of their thread, while no tracer runs."""
 
     def call(self, module: torch.nn.Module, arguments: Arguments, original: Function) -> Any: ...
 
     def tap(self, name: str, tensor: Any) -> Any: ...
 
-    def scale(self, scaler: GradScaler, original: Function, outputs: Any) -> Any: ...
-
-    def scaler_step(self, scaler: GradScaler, optimizer: Optimizer, step: Function) -> Any: ...
-
-    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None: ...
-
-    def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None: ...
-
 
 class _Running(threading.local):
     tracer: TracerEvents | None = None
-    loop: LoopEvents | None = None
+    loop: LoopCalls | None = None
     inlines_checkpoints = False
 
 
@@ -77,7 +62,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: setattr(running, "loop", None))
 
 
-def watching_loop() -> LoopEvents | None:
+def watching_loop() -> LoopCalls | None:
     """The watch of this thread, unless a trace or the compiler has taken over."""
     if torch.compiler.is_dynamo_compiling() or running.tracer is not None:
         return None
@@ -96,15 +81,10 @@ def release_for_tracer(tracer: TracerEvents) -> None:
         patch.release(tracer)
 
 
-def hold_for_loop(loop: LoopEvents, undo: UndoStack) -> None:
+def hold_for_loop(loop: LoopCalls, undo: UndoStack) -> None:
     undo.callback(setattr, running, "loop", running.loop)
     running.loop = loop
-    for patch in (_MODULE_CALLS, _SCALE, _SCALER_STEP):
-        patch.hold(undo)
-    before, after = loop.before_step, loop.after_step
-    undo.callback(internals.remove_optimizer_hooks, before, after)
-    register_optimizer_step_pre_hook(before)
-    register_optimizer_step_post_hook(after)
+    _MODULE_CALLS.hold(undo)
 
 
 def inline_reentrant_checkpoints(undo: UndoStack) -> None:
@@ -184,23 +164,6 @@ def _compiling_eagerly(original: Function) -> Function:
     return compile
 
 
-def _seeing_scale(original: Function) -> Function:
-    def scale(scaler: GradScaler, outputs: Any) -> Any:
-        loop = watching_loop() if scaler.is_enabled() else None
-        return loop.scale(scaler, original, outputs) if loop else original(scaler, outputs)
-
-    return scale
-
-
-def _seeing_scaler_step(original: Function) -> Function:
-    def step(scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        loop = watching_loop() if scaler.is_enabled() else None
-        run = functools.partial(original, scaler, optimizer, *args, **kwargs)
-        return loop.scaler_step(scaler, optimizer, run) if loop else run()
-
-    return step
-
-
 def _inlining(original: Any) -> type:
     def apply(function: Function, preserve_rng: bool, *args: Any) -> Any:
         if not running.inlines_checkpoints:
@@ -222,7 +185,5 @@ FUSED_PATHS = Patch(lambda: torch.overrides, "has_torch_function", _ignoring_tra
 _FIRST_COMPILE = Patch(lambda: torch, "compile", _compiling_eagerly)
 # Torch has one stance for all threads.
 _EAGER_STANCE = Patch(internals.eval_frame, "_stance", lambda stance: type(stance)("force_eager"))
-_SCALE = Patch(lambda: GradScaler, "scale", _seeing_scale)
-_SCALER_STEP = Patch(lambda: GradScaler, "step", _seeing_scaler_step)
 _CHECKPOINTS = Patch(lambda: torch.utils.checkpoint, "CheckpointFunction", _inlining)
 _NO_FAST_PATH = Patch(lambda: torch.backends.mha, "_is_fastpath_enabled", lambda enabled: False)

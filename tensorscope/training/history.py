@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+COLUMNS = ("loss", "grad_norm", "skipped", "lr", "unclipped_grad_norm")
 RECENT = 1000  # iterations that are all kept; as many again stand for those before
 
 
@@ -26,7 +27,7 @@ class MetricsHistory:
     """
 
     def __init__(self) -> None:
-        self.columns = {"loss": 0, "grad_norm": 1, "skipped": 2}
+        self.columns = {name: place for place, name in enumerate(COLUMNS)}
         self._recent: deque[_HistoryRow] = deque()
         self._older: list[_HistoryRow] = []
         self._span = 1
@@ -35,14 +36,21 @@ class MetricsHistory:
         """Add a row, or add to the latest."""
         if not self._recent or self._recent[-1].iteration != iteration:
             self._recent.append(_HistoryRow(iteration, array("d")))
-        cells = self._recent[-1].cells
-        for name in numbers:
-            self.columns.setdefault(name, len(self.columns))
-        cells.extend([math.nan] * (len(self.columns) - len(cells)))
-        for name, number in numbers.items():
-            cells[self.columns[name]] = number
+        self._fill(self._recent[-1], numbers)
         if len(self._recent) > RECENT:
             self._age(self._recent.popleft())
+
+    def amend(self, iteration: int, numbers: Mapping[str, float]) -> None:
+        """Add numbers that have come late to a row, if that is still among the recent ones."""
+        for row in reversed(self._recent):
+            if row.iteration <= iteration:
+                self._fill(row, numbers if row.iteration == iteration else {})
+                return
+
+    def retract(self, iteration: int) -> None:
+        """Drop the rows from this one on."""
+        while self._recent and self._recent[-1].iteration >= iteration:
+            self._recent.pop()
 
     def table(self) -> tuple[list[int], np.ndarray[tuple[int, int], np.dtype[np.float64]]]:
         """The iterations that are kept, and a row of `columns` for each."""
@@ -51,6 +59,15 @@ class MetricsHistory:
         for line, row in zip(cells, rows, strict=True):
             line[: len(row.cells)] = row.cells
         return [row.iteration for row in rows], cells
+
+    def _fill(self, row: _HistoryRow, numbers: Mapping[str, float]) -> None:
+        cells, columns = row.cells, self.columns
+        if not numbers.keys() <= columns.keys():
+            for name in numbers:
+                columns.setdefault(name, len(columns))
+        cells.extend([math.nan] * (len(columns) - len(cells)))
+        for name, number in numbers.items():
+            cells[columns[name]] = number
 
     def _age(self, row: _HistoryRow) -> None:
         self._merge(row)
@@ -68,4 +85,6 @@ class MetricsHistory:
 
 
 def _spike_size(row: _HistoryRow) -> float:
-    return math.inf if math.isnan(row.cells[1]) else row.cells[1]
+    size = row.cells[COLUMNS.index("unclipped_grad_norm")]
+    size = row.cells[1] if math.isnan(size) else size
+    return math.inf if math.isnan(size) else size

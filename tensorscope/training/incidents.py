@@ -17,7 +17,8 @@ class Incident:
     """Something that went wrong in one iteration.
 
     Attributes:
-        kind: "loss", "gradient", "error", "peer" (another rank's) or "expectation" (no failure).
+        kind: "loss", "gradient", "error", "peer" (another rank's), or "expectation" or
+            "inference" (a call without gradients), which are no failures.
         suspects: The backward passes to replay, or the call that raised. None for one not kept.
         finding: For when a replay shows no more.
         labels: One for each suspect, if the iteration had several backward passes.

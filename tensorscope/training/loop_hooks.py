@@ -55,10 +55,14 @@ class LoopHooks(HookRunner):
     ) -> Tracer:
         """For one outermost call. Unless a hook names an op, it sees only modules and taps."""
         tracer = Tracer(names, None, [self, *observers])
-        self._measuring = torch.is_grad_enabled()
-        undo.callback(self._end_call, tracer)
+        undo.callback(tracer.flow.forget)
+        self.begin_call(undo)
         tracer.start(undo, sys._getframe(1), ops=self.reach_ops)
         return tracer
+
+    def begin_call(self, undo: UndoStack) -> None:
+        self._measuring = torch.is_grad_enabled()
+        undo.callback(self._end_call)
 
     def readings(self) -> Iterator[object]:
         for summaries in (*self._summaries.values(), *self._expected.values()):
@@ -76,8 +80,7 @@ class LoopHooks(HookRunner):
         self._summaries, self._expected, self._broken, self._last = {}, {}, {}, None
         return found, broken
 
-    def _end_call(self, tracer: Tracer) -> None:
-        tracer.flow.forget()
+    def _end_call(self) -> None:
         self._edits.made.clear()
         self._last = None
 

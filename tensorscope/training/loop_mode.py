@@ -5,16 +5,18 @@ inside modules and optimizers, where nearly all ops are, so those run exactly as
 """
 
 import sys
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterable
+from types import FrameType, GeneratorType
 from typing import Any, Protocol
 
 import torch
+from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from tensorscope.torch_compat.internals import function_modes, set_function_modes
+from tensorscope.torch_compat import loop_patches
+from tensorscope.torch_compat.internals import function_modes
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.patches import hold_for_loop, running, watching_loop
 from tensorscope.torch_compat.undo import UndoStack
@@ -22,26 +24,47 @@ from tensorscope.tracing.ops import Op, identify
 
 AnyCallable = Callable[..., Any]
 
-# `zero_grad` and logging use these on every parameter, and no loss can come of them.
-_GRAD, _DATA = (vars(torch.Tensor.__base__)[name] for name in ("grad", "data"))
-_IGNORED = {_GRAD.__get__, _GRAD.__set__, _DATA.__get__}
+_GET_GRAD = vars(torch.Tensor.__base__)["grad"].__get__
 
 
 class LoopListener(Protocol):
     """Receives a loop's events. Nothing that it does is seen as part of the loop."""
 
     def call(
-        self, module: torch.nn.Module, arguments: Arguments, original: AnyCallable, frame: FrameType
+        self, module: nn.Module, arguments: Arguments, original: AnyCallable, frame: FrameType
     ) -> Any: ...
 
     def op(self, op: Op, func: AnyCallable, arguments: Arguments, frame: FrameType) -> Any: ...
 
     def tap(self, name: str, tensor: Any) -> Any: ...
 
+    def gradient_read(self) -> None: ...
+
     def scaled(self, loss: Any, result: Any) -> None: ...
 
-    def step(self, optimizer: Optimizer, scaler: GradScaler | None, again: bool = False) -> None:
-        """The optimizer is about to use the gradients, or the scaler has kept it from them."""
+    def clip(self, op: str, parameters: list[torch.Tensor], limit: Any, frame: FrameType) -> None:
+        """The gradients are about to be clipped."""
+
+    def cleared(self, owner: Optimizer | nn.Module, frame: FrameType) -> None:
+        """Its `zero_grad` has run."""
+
+    def step(self, optimizer: Optimizer, scaling: "Scaling | None", again: bool) -> None:
+        """The optimizer is about to use the gradients, or the scaler has kept it from them.
+
+        `again` is for a further evaluation of one step's closure.
+        """
+
+    def stepped(self, optimizer: Optimizer) -> None: ...
+
+    def model_changes(self) -> None:
+        """A model is being built or moved."""
+
+
+class Scaling:
+    """A GradScaler as its `step` begins. `scale` is None if `unscale_` has been called."""
+
+    def __init__(self, scaler: GradScaler, optimizer: Optimizer) -> None:
+        self.scaler, self.scale = scaler, loop_patches.pending_scale(scaler, optimizer)
 
 
 class LoopMode(TorchFunctionMode):
@@ -51,63 +74,107 @@ class LoopMode(TorchFunctionMode):
         self._listener = listener
         self._height = 0  # its place on the stack, beneath the modes that the loop enters later
         self._stepping: Optimizer | None = None  # a subclass's `step` may call its parent's
-        self._scaler: GradScaler | None = None  # until its `step` has reached the optimizer
+        self._scaling: Scaling | None = None  # until the scaler's `step` has reached the optimizer
 
     def start(self, undo: UndoStack) -> None:
         self._height = len(function_modes())
         hold_for_loop(self, undo)
-        undo.callback(self._hide)
-        self._show()
+        loop_patches.hold_step_hooks(undo, self._before_step, self._after_step)
+        for interception, handler in (
+            (loop_patches.SCALE, self._scale),
+            (loop_patches.SCALER_STEP, self._scaler_step),
+            (loop_patches.CLIP_NORM, self._clip),
+            (loop_patches.CLIP_VALUE, self._clip),
+            (loop_patches.OPTIMIZER_ZERO_GRAD, self._zero_grad),
+            (loop_patches.MODULE_ZERO_GRAD, self._zero_grad),
+            (loop_patches.REGISTER_PARAMETER, self._change_model),
+            (loop_patches.CONVERT_MODULE, self._change_model),
+        ):
+            interception.hold(undo, handler)
+        undo.callback(loop_patches.remove_function_mode, self)
+        self._return()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if watching_loop() is not self or func in _IGNORED or (op := identify(func)).query:
+        if watching_loop() is not self or (op := identify(func)).query:
             return func(*args, **kwargs)
+        if func == _GET_GRAD:
+            self._listener.gradient_read()
+            return func(*args)
         try:
             running.loop = None
             return self._listener.op(op, func, (args, kwargs), sys._getframe(1))
         finally:
             running.loop = self
 
-    def call(self, module: torch.nn.Module, arguments: Arguments, original: AnyCallable) -> Any:
-        try:
-            self._leave()
-            return self._listener.call(module, arguments, original, sys._getframe(2))
-        finally:
-            self._return()
+    def call(self, module: nn.Module, arguments: Arguments, original: AnyCallable) -> Any:
+        return self._unseen(self._listener.call, module, arguments, original, sys._getframe(2))
 
     def tap(self, name: str, tensor: Any) -> Any:
-        try:
-            self._leave()
-            return self._listener.tap(name, tensor)
-        finally:
-            self._return()
+        return self._unseen(self._listener.tap, name, tensor)
 
-    def scale(self, scaler: GradScaler, original: AnyCallable, outputs: Any) -> Any:
+    def _scale(self, original: AnyCallable, scaler: GradScaler, outputs: Any) -> Any:
         result = original(scaler, outputs)
-        self._listener.scaled(outputs, result)
+        if scaler.is_enabled():
+            self._listener.scaled(outputs, result)
         return result
 
-    def scaler_step(self, scaler: GradScaler, optimizer: Optimizer, step: AnyCallable) -> Any:
+    def _scaler_step(
+        self, original: AnyCallable, scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if self._scaling is not None or not scaler.is_enabled():
+            return original(scaler, optimizer, *args, **kwargs)
         try:
-            self._scaler = scaler
-            self._hide()
-            result = step()
-            if self._scaler is not None:
+            self._scaling = Scaling(scaler, optimizer)
+            loop_patches.remove_function_mode(self)
+            result = original(scaler, optimizer, *args, **kwargs)
+            if self._scaling is not None:
                 self._leave()
-                self._listener.step(optimizer, scaler)
+                self._listener.step(optimizer, self._scaling, False)
+                self._listener.stepped(optimizer)
             return result
         finally:
-            self._scaler = None
+            self._scaling = None
             self._return()
 
-    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
+    def _clip(
+        self,
+        original: AnyCallable,
+        parameters: torch.Tensor | Iterable[torch.Tensor],
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        frame = sys._getframe(1)
+
+        def clip() -> Any:
+            listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+            limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
+            self._listener.clip(original.__name__, listed, limit, frame)
+            is_spent = isinstance(parameters, GeneratorType) and not listed  # torch warns of that
+            return original(parameters if is_spent else listed, *args, **kwargs)
+
+        return self._unseen(clip)
+
+    def _zero_grad(self, original: AnyCallable, owner: Any, *args: Any, **kwargs: Any) -> None:
+        frame = sys._getframe(1)
+
+        def zero_grad() -> None:
+            original(owner, *args, **kwargs)
+            self._listener.cleared(owner, frame)
+
+        self._unseen(zero_grad)
+
+    def _change_model(self, original: AnyCallable, /, *args: Any, **kwargs: Any) -> Any:
+        self._unseen(self._listener.model_changes)
+        return original(*args, **kwargs)
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
         if watching_loop() is not self or optimizer is self._stepping:
             return None
-        scaler, self._scaler = self._scaler, None
+        scaling, self._scaling = self._scaling, None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
-            self._report_step(optimizer, scaler, again=False)
+            self._report_step(optimizer, scaling, again=False)
             return None
         evaluated = False
 
@@ -115,7 +182,7 @@ class LoopMode(TorchFunctionMode):
             nonlocal evaluated
             self._return()
             loss = closure()
-            self._report_step(optimizer, scaler, again=evaluated)
+            self._report_step(optimizer, scaling, again=evaluated)
             evaluated = True
             return loss
 
@@ -124,30 +191,30 @@ class LoopMode(TorchFunctionMode):
             return (args[0], evaluate, *args[2:]), kwargs
         return args, kwargs | {"closure": evaluate}
 
-    def _report_step(self, optimizer: Optimizer, scaler: GradScaler | None, again: bool) -> None:
+    def _report_step(self, optimizer: Optimizer, scaling: Scaling | None, again: bool) -> None:
         try:
             self._leave()
-            self._listener.step(optimizer, scaler, again)
+            self._listener.step(optimizer, scaling, again)
         except BaseException:
             self._return()
             raise
         running.loop, self._stepping = self, optimizer
 
-    def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if watching_loop() is self:
+            self._unseen(self._listener.stepped, optimizer)
+
+    def _unseen(self, function: AnyCallable, /, *args: Any) -> Any:
+        try:
+            self._leave()
+            return function(*args)
+        finally:
             self._return()
 
     def _leave(self) -> None:
         running.loop = None
-        self._hide()
+        loop_patches.remove_function_mode(self)
 
     def _return(self) -> None:
         running.loop, self._stepping = self, None
-        self._show()
-
-    def _hide(self) -> None:
-        set_function_modes([mode for mode in function_modes() if mode is not self])
-
-    def _show(self) -> None:
-        modes = [mode for mode in function_modes() if mode is not self]
-        set_function_modes([*modes[: self._height], self, *modes[self._height :]])
+        loop_patches.insert_function_mode(self, self._height)

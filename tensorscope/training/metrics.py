@@ -1,239 +1,213 @@
-"""Keeps each iteration's numbers, and checks them when the optimizer is about to step."""
+"""Measures each iteration's loss and gradients, and makes an `Incident` of a bad one."""
 
 import math
-import weakref
+import numbers
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.amp.grad_scaler import GradScaler
-from torch.optim import Optimizer
 
-from tensorscope.record.steps import NOWHERE, Site, Statistics
-from tensorscope.torch_compat.internals import local_part, no_torch_function, unobserved
-from tensorscope.tracing.statistics import PendingStatistics, summarise
-from tensorscope.training.history import MetricsHistory
+from tensorscope.record.steps import NOWHERE, Statistics
+from tensorscope.training.call_log import CallLog
+from tensorscope.training.events import Backward, Update
 from tensorscope.training.incidents import Incident, bad_gradients, bad_loss
 from tensorscope.training.loop_hooks import LoopHooks
-from tensorscope.training.measurements import HostTransfer, exact_norm, gradient_norms, total
-from tensorscope.training.module_registry import ModuleRegistry, layer_of
-from tensorscope.training.replay_log import LogEntry, bytes_held
+from tensorscope.training.loop_mode import Scaling
+from tensorscope.training.measurements import (
+    HostTransfer,
+    Reading,
+    Readings,
+    exact_norm,
+    gradient_norms,
+    norms_of,
+)
+from tensorscope.training.module_registry import ModuleRegistry
+from tensorscope.training.rows import RowWriter
 
-MAX_HELD = 1 << 30  # bytes of batches in one iteration; past it the earliest cannot be replayed
-MAX_PASSES = 1024  # with no step after them; then they are checked as they are
 # A GradScaler cures an overflow by skipping and scaling down. These show that it cannot.
 MAX_BAD_LOSSES = 3  # iterations in a row with a non-finite loss
 MIN_SCALE = 2.0**-10
 
 
-@dataclass
-class _BackwardCall:
-    """One call of `backward`."""
-
-    loss: torch.Tensor
-    entry: LogEntry | None
-    site: Site
-    size: int
-    is_scaled: bool
-
-
 class LoopMetrics:
-    """Measures each iteration's loss and gradients, and makes an `Incident` of a bad one.
+    """Fetches an iteration's numbers with one wait for the device, and checks them.
 
     Attributes:
-        iteration: The one that is running.
-        steps: How many iterations have ended in an optimizer's step.
-        skipped: How many of those a GradScaler skipped.
+        skipped: How many iterations a GradScaler has skipped.
+        discarded: How many the loop has, by clearing their gradients.
+        bad_losses: How many of the latest in a row had a loss that was not finite.
     """
 
-    def __init__(self, modules: ModuleRegistry, hooks: LoopHooks) -> None:
-        self.history = MetricsHistory()
-        self.iteration = 0
-        self.steps = self.skipped = 0
-        self._modules, self._hooks = modules, hooks
-        self._passes: list[_BackwardCall] = []
-        self._reached: dict[torch.Tensor, None] = {}  # the parameters of the modules behind them
-        self._bad_losses = 0  # in a row
-        self._broken_expectations: set[object] = set()
-        # Of the iteration that ended last, since other optimizers may yet step in it. Tensors are
-        # known by id, so that a model which the loop has dropped is not held.
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._norms: dict[int, float] = {}
-        self._applied: dict[int, float] = {}
-        self._was_skipped = False
-        self._known_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._initial: dict[int, PendingStatistics | None] = {}  # of each weight, before any step
-        self._layers: dict[str, list[int]] = {}
-        self._grouped: set[int | str] = set()  # the parameters and points that `_layers` covers
-
-    @property
-    def is_full(self) -> bool:
-        return len(self._passes) >= MAX_PASSES
-
-    def backward(
-        self, loss: torch.Tensor, entry: LogEntry | None, site: Site, is_scaled: bool
+    def __init__(
+        self, modules: ModuleRegistry, hooks: LoopHooks, log: CallLog, readings: Readings
     ) -> None:
-        ancestry = entry.ancestry() if entry else []
-        for snapshot in filter(None, (x.snapshot for x in ancestry)):
-            self._reached |= dict.fromkeys(x for x in snapshot.parameters if x.is_leaf)
-        self._passes.append(_BackwardCall(loss, entry, site, bytes_held(ancestry), is_scaled))
-        excess = sum(x.size for x in self._passes) - MAX_HELD
-        for earlier in self._passes[:-1] if excess > 0 else ():
-            if excess > 0:
-                excess, earlier.entry, earlier.size = excess - earlier.size, None, 0
+        self.rows = RowWriter(modules)
+        self.history = self.rows.history
+        self.skipped = self.discarded = self.bad_losses = 0
+        self._modules, self._hooks, self._log, self._readings = modules, hooks, log, readings
+        self._broken_expectations: set[object] = set()
+        self._unclipped: dict[int, Reading] = {}
+        self._norms: dict[int, float] = {}  # since the last backward pass
+        self._returned: dict[int, Reading] = {}
+        self._last_skipped = -1
 
-    def step(self, optimizer: Optimizer, scaler: GradScaler | None, again: bool) -> list[Incident]:
-        """Check the gradients that an optimizer is about to use, and write the iteration's row.
+    def before_clip(self, parameters: Iterable[torch.Tensor]) -> None:
+        unread = [x for x in parameters if id(x) not in self._unclipped]
+        self._unclipped |= gradient_norms(unread)
+        self.gradients_change(set(map(id, unread)))
 
-        `again` is for a further evaluation of one step's closure, which is checked but gets no
-        row. A second optimizer after the same backward pass shares the first one's row.
-        """
-        own = [x for group in optimizer.param_groups for x in group["params"]]
-        continues = bool(self._optimizers) and optimizer not in self._optimizers
-        continues = continues and not self._passes
-        if not (again or continues):
-            self.iteration += 1
-            self.steps += 1
-            self._optimizers, self._applied, self._was_skipped = weakref.WeakSet(), {}, False
-        if not continues:
+    def gradients_change(self, ids: set[int]) -> None:
+        """Another optimizer's check may have measured these already."""
+        self._norms = {key: x for key, x in self._norms.items() if key not in ids}
+
+    def after_backward(self) -> None:
+        self._unclipped, self._norms, self._returned = {}, {}, {}
+
+    def after_functional(self, inputs: Sequence[torch.Tensor], gradients: Sequence[Any]) -> None:
+        """These gradients were returned, and may never be put in `.grad`."""
+        self.after_backward()
+        given = zip(map(id, inputs), gradients, strict=False)
+        self._returned = norms_of({key: x for key, x in given if x is not None})
+
+    def check_update(self, update: Update, scaling: Scaling | None) -> list[Incident]:
+        """Check the gradients that an update is about to use, and write the iteration's row."""
+        if not (update.shares or update.unchecked):
             self._norms = {}
-        self._optimizers.add(optimizer)
-        if optimizer not in self._known_optimizers:  # its parameters may have the ids of dead ones
-            self._known_optimizers.add(optimizer)
-            self._initial |= {id(x): _summary(x) for x in own if id(x) not in self._initial}
-            self._grouped = {x for x in self._grouped if isinstance(x, str)}
         # Another optimizer's gradients are checked now, while the weights allow a replay. Under a
         # scaler they would still be scaled.
-        checked = dict.fromkeys(own) | ({} if scaler else self._reached)
-        unread = [x for x in checked if id(x) not in self._norms]
+        checked = {id(x): x for x in update.parameters}
+        for backward in () if scaling else update.unchecked:
+            checked |= {id(x): x for x in backward.leaves if id(x) in backward.parameter_ids}
+        unread = {key: x for key, x in checked.items() if key not in self._norms}
+        points, incidents, unclipped = self._read_update(update, unread.values(), scaling)
+        norms = update.norms = self._norms
+        bad = []
+        if not math.isfinite(sum(norms.values())):
+            for key, parameter in () if scaling else unread.items():
+                if norms.get(key) == math.inf and parameter.grad is not None:
+                    norms[key] = exact_norm(parameter.grad)
+            bad = [x for key, x in unread.items() if not math.isfinite(norms.get(key, 0))]
+        update.skipped = bool(scaling and bad)
+        if not update.repeats:
+            self._modules.note_gradients(norms)
+            self.rows.write_update(update, unclipped, points)
+        if update.skipped and self._last_skipped != update.iteration:
+            self.skipped, self._last_skipped = self.skipped + 1, update.iteration
+        # A loop that clears a bad batch's gradients, and steps all the same, has skipped it.
+        passes = [x for x in update.unchecked if x.cleared_at is None or bad]
+        self._count_losses(update.unchecked)
+        if scaling is None or (bad and self._skipping_has_failed(scaling.scaler)):
+            incidents += self._failure(update.iteration, passes, bad, points, scaling is not None)
+        return incidents
+
+    def check_remaining(self, iteration: int, passes: Sequence[Backward]) -> list[Incident]:
+        """Check the losses that no update has followed."""
+        _, points, incidents = self._read(iteration, passes, ())
+        if passes:
+            self.rows.write_losses(iteration, [x.loss for x in passes], points)
+        # A loop that has skipped such batches before has had no chance to clear its last one.
+        if not (any(x.is_scaled for x in passes) or self.discarded):
+            incidents += self._failure(iteration, passes, [], points, scaled=False)
+        return incidents
+
+    def discard(self, iteration: int, passes: Sequence[Backward]) -> None:
+        """Write the row of an iteration that the loop has skipped by itself."""
+
+        def write(transfer: HostTransfer) -> None:
+            for backward in passes:
+                backward.loss = transfer.number(backward.reading)
+            self._count_losses(passes)
+            self.history.amend(iteration, {"loss": sum(x.loss for x in passes)})
+
+        self.discarded += 1
+        self.history.put(iteration, {"skipped": True})
+        self._readings.request([x.reading for x in passes], write)
+
+    def _read_update(
+        self, update: Update, parameters: Iterable[torch.Tensor], scaling: Scaling | None
+    ) -> tuple[dict[str, Statistics], list[Incident], dict[int, float]]:
+        optimizer, norms = update.optimizer, gradient_norms(parameters)
+        if optimizer is None:
+            norms |= self._returned
+        rates = [_rate_of(x) for x in optimizer.param_groups] if optimizer else []
+        scale = scaling.scale if scaling else None
         # A fused optimizer is handed the scale, and divides by it itself.
-        scale = getattr(optimizer, "grad_scale", None) if scaler else None
-        losses, points, incidents = self._read(unread, scale)
-        for parameter in () if scaler else unread:
-            if self._norms.get(id(parameter)) == math.inf and parameter.grad is not None:
-                self._norms[id(parameter)] = exact_norm(parameter.grad)
-        bad = [x for x in unread if not math.isfinite(self._norms.get(id(x), 0))]
-        if not again:
-            self._applied |= {id(x): self._norms[id(x)] for x in own if id(x) in self._norms}
-            self._modules.note_gradients(self._applied)
-            self._write(losses, points, skipped=bool(scaler and bad))
-        if losses:
-            self._bad_losses = 0 if all(map(math.isfinite, losses)) else self._bad_losses + 1
-        if scaler is None or self._skipping_has_failed(scaler, bool(bad)):
-            incidents += self._failure(self.iteration - 1, losses, bad, points, scaler is not None)
-        self.close()
-        return incidents
-
-    def check_remaining(self) -> list[Incident]:
-        """Check the losses that no step has followed."""
-        self.iteration += bool(self._passes)
-        losses, points, incidents = self._read([], None)
-        if losses:
-            self._optimizers, self._applied, self._was_skipped = weakref.WeakSet(), {}, False
-            self._write(losses, points, skipped=False)
-        if not any(x.is_scaled for x in self._passes):
-            incidents += self._failure(self.iteration - 1, losses, [], points, scaled=False)
-        self.close()
-        return incidents
-
-    def spoiled_weights(self) -> list[str]:
-        """The weights of the last step that have gained a NaN or inf. It waits for the device."""
-        pairs = {
-            name: (before, now)
-            for name, x in self._modules.names.parameters()
-            if id(x) in self._applied
-            and (before := self._initial.get(id(x)))
-            and (now := _summary(x))
-        }
-        transfer = HostTransfer(part for pair in pairs.values() for x in pair for part in x.parts)
-        counts = {
-            name: [stats.nan + stats.inf for stats in (transfer.statistics([x]) for x in pair)]
-            for name, pair in pairs.items()
-        }
-        return [name for name, (before, now) in counts.items() if now > before]
-
-    def close(self) -> None:
-        self._passes, self._reached = [], {}
+        fused = getattr(optimizer, "grad_scale", None) if scaling else None
+        wanted = [*norms.values(), *self._unclipped.values(), *rates, scale, fused]
+        transfer, points, incidents = self._read(update.iteration, update.unchecked, wanted)
+        divisor = 1.0 if fused is None else transfer.number(fused)
+        for key, reading in norms.items():
+            self._norms[key] = transfer.number(reading) / divisor if divisor else math.nan
+        update.rates = list(map(transfer.number, rates))
+        update.scale = 1.0 if scale is None else transfer.number(scale)
+        unscale = 1 / update.scale if update.scale else math.nan
+        unclipped = {key: transfer.number(x) * unscale for key, x in self._unclipped.items()}
+        return points, incidents, unclipped
 
     def _read(
-        self, parameters: Iterable[torch.Tensor], scale: torch.Tensor | None
-    ) -> tuple[list[float], dict[str, Statistics], list[Incident]]:
-        norms, losses = gradient_norms(parameters), [x.loss for x in self._passes]
-        transfer = HostTransfer([*norms.values(), *losses, scale, *self._hooks.readings()])
-        divisor = 1.0 if scale is None else transfer.number(scale)
-        for parameter, reading in norms.items():
-            self._norms[id(parameter)] = transfer.number(reading) / divisor if divisor else math.nan
+        self, iteration: int, passes: Sequence[Backward], wanted: Iterable[object]
+    ) -> tuple[HostTransfer, dict[str, Statistics], list[Incident]]:
+        losses = [x.reading for x in passes]
+        transfer = self._readings.fetch([*wanted, *losses, *self._hooks.readings()])
+        for backward in passes:
+            backward.loss = transfer.number(backward.reading)
         points, broken = self._hooks.take(transfer)
-        suspects, labels = self._suspects(range(len(losses)))
         incidents = [
-            Incident(max(self.iteration - 1, 0), "expectation", suspects, text, labels=labels)
+            self._incident(iteration, "expectation", passes, passes, text)
             for key, text in broken.items()
             if key not in self._broken_expectations
         ]
         self._broken_expectations.update(broken)
-        return list(map(transfer.number, losses)), points, incidents
+        return transfer, points, incidents
 
-    def _skipping_has_failed(self, scaler: GradScaler, skipped: bool) -> bool:
-        return skipped and (self._bad_losses >= MAX_BAD_LOSSES or scaler.get_scale() < MIN_SCALE)
+    def _count_losses(self, passes: Sequence[Backward]) -> None:
+        if passes:
+            is_finite = all(math.isfinite(x.loss) for x in passes)
+            self.bad_losses = 0 if is_finite else self.bad_losses + 1
+
+    def _skipping_has_failed(self, scaler: GradScaler) -> bool:
+        return self.bad_losses >= MAX_BAD_LOSSES or scaler.get_scale() < MIN_SCALE
 
     def _failure(
         self,
         iteration: int,
-        losses: Sequence[float],
+        passes: Sequence[Backward],
         bad: Sequence[torch.Tensor],
         points: Mapping[str, Statistics],
         scaled: bool,
     ) -> list[Incident]:
-        first = next((n for n, loss in enumerate(losses) if not math.isfinite(loss)), None)
-        if first is not None:
+        if first := next((x for x in passes if not math.isfinite(x.loss)), None):
             point = next((name for name, stats in points.items() if stats.nan), "")
-            text, found = bad_loss(losses[first], self._passes[first].site, point)
-            kind, (suspects, labels) = "loss", self._suspects([first])
+            text, found = bad_loss(first.loss, first.site, point)
+            kind, suspects = "loss", [first]
         elif bad:
             names = {id(x): name for name, x in self._modules.names.parameters()}
             known = [names.get(id(x), f"a tensor of shape {tuple(x.shape)}") for x in bad]
-            text, found = bad_gradients(known, self._passes[-1].site if self._passes else NOWHERE)
-            kind, (suspects, labels) = "gradient", self._suspects(range(len(losses)))
+            text, found = bad_gradients(known, passes[-1].site if passes else NOWHERE)
+            kind, suspects = "gradient", list(passes)
         else:
             return []
         text += " Skipping steps and lowering the scale has not cured it." * scaled
-        return [Incident(iteration, kind, suspects, text, found, labels=labels)]
+        return [replace(self._incident(iteration, kind, passes, suspects, text), finding=found)]
 
-    def _suspects(self, numbers: Sequence[int]) -> tuple[list[LogEntry | None], list[str]]:
-        count = len(self._passes)
-        labels = [f"backward pass {n + 1} of {count}" for n in numbers] if count > 1 else []
-        return [self._passes[n].entry for n in numbers], labels
-
-    def _write(
-        self, losses: Sequence[float], points: Mapping[str, Statistics], skipped: bool
-    ) -> None:
-        self.skipped += skipped and not self._was_skipped
-        self._was_skipped |= skipped
-        row = {"loss": sum(losses)} if losses else {}
-        row["skipped"] = self._was_skipped
-        for point, stats in points.items():
-            row |= {f"{point}/{name}": x for name, x in zip(stats._fields, stats, strict=True)}
-        if self._applied:
-            row["grad_norm"] = total(list(self._applied.values()))
-            if not self._grouped.issuperset([*self._applied, *points]):
-                self._regroup(points)
-            for layer, members in self._layers.items():
-                if norms := [self._applied[x] for x in members if x in self._applied]:
-                    row[f"{layer}/grad_norm"] = total(norms)
-        self.history.put(self.iteration - 1, row)
-
-    def _regroup(self, points: Iterable[str]) -> None:
-        """Find the parameters of each block of the model, and of each hooked module."""
-        self._grouped.update(self._applied, points)
-        self._layers = {}
-        for name, parameter in self._modules.names.parameters():
-            owners = (name[:end] for end, letter in enumerate(name) if letter == ".")
-            for layer in dict.fromkeys(
-                [layer_of(name), *(x for x in owners if x in self._grouped)]
-            ):
-                self._layers.setdefault(layer, []).append(id(parameter))
+    def _incident(
+        self,
+        iteration: int,
+        kind: str,
+        passes: Sequence[Backward],
+        suspects: Sequence[Backward],
+        text: str,
+    ) -> Incident:
+        count, places = len(passes), {x: n for n, x in enumerate(passes, 1)}
+        labels = [f"backward pass {places[x]} of {count}" for x in suspects] if count > 1 else []
+        entries = [self._log.suspect(x) for x in suspects]
+        return Incident(iteration, kind, entries, text, labels=labels)
 
 
-def _summary(weight: torch.Tensor) -> PendingStatistics | None:
-    with no_torch_function(), unobserved():
-        return summarise(local_part(weight))
+def _rate_of(group: Mapping[str, object]) -> Reading:
+    rate = group.get("lr")
+    if isinstance(rate, torch.Tensor):
+        return rate.detach().clone()
+    return float(rate) if isinstance(rate, numbers.Real) else math.nan

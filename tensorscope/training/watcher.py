@@ -1,38 +1,47 @@
-"""Turns a loop's events into iterations, and says when one has gone wrong."""
+"""Hands each event of a loop to the log, the audits, the metrics and the detectors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
 from tensorscope.hooks.runner import Hook
-from tensorscope.record.exceptions import exception_chain, traceback_entries
-from tensorscope.torch_compat.global_state import grad_mode
+from tensorscope.record.steps import Site
 from tensorscope.torch_compat.internals import no_torch_function, unobserved
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.undo import UndoStack
-from tensorscope.tracing.frame_notes import FrameNotes
+from tensorscope.tracing.backward import autograd_graph
+from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import Op
-from tensorscope.tracing.sites import Sites
+from tensorscope.training.audits import Audits
+from tensorscope.training.call_log import CallLog
+from tensorscope.training.detectors.detector import Detectors, Loop
+from tensorscope.training.detectors.registry import DETECTORS
 from tensorscope.training.distributed.job import Job
 from tensorscope.training.distributed.rank_monitor import RankMonitor
+from tensorscope.training.events import Backward, Call, Update
+from tensorscope.training.findings import LoopFindings
 from tensorscope.training.incidents import Incident
+from tensorscope.training.inference import InferenceCheck
 from tensorscope.training.loop_hooks import LoopHooks
-from tensorscope.training.loop_mode import AnyCallable
-from tensorscope.training.measurements import local_values, loss_of
+from tensorscope.training.loop_mode import AnyCallable, LoopMode, Scaling
+from tensorscope.training.measurements import loss_of
 from tensorscope.training.metrics import LoopMetrics
 from tensorscope.training.module_registry import ModuleRegistry
-from tensorscope.training.replay_log import LogEntry, ReplayLog, is_differentiated
+from tensorscope.training.replay_log import is_differentiated
+from tensorscope.training.seeds import Seeds, functional_inputs, seeds_of
+from tensorscope.training.updates import Updates
+
+_OUTSIDE_THE_GRAPH = ("data", "detach", "set_grad", "set_data")
 
 
 class Watcher:
-    """Logs, measures and checks what a loop does, and reports each incident.
+    """The loop's `LoopListener`. `root` is None if the model is not known in advance.
 
-    It is the loop's `LoopListener`. `root` is None if the model is not known in advance.
+    `report` is given each incident, and `tell` is called when there are findings to tell.
     """
 
     def __init__(
@@ -40,172 +49,232 @@ class Watcher:
         root: nn.Module | None,
         hooks: list[Hook],
         job: Job,
+        findings: LoopFindings,
         report: Callable[[Incident], None],
+        tell: Callable[[], None],
     ) -> None:
-        self.job = job
-        self.modules, self.hooks, self.monitor = (
-            ModuleRegistry(root),
-            LoopHooks(hooks),
-            RankMonitor(),
-        )
-        self.metrics = LoopMetrics(self.modules, self.hooks)
-        self.is_logging = True  # until there is nothing more to explain
-        self._report = report
-        self._log, self._sites = ReplayLog(), Sites()
-        self._running: FrameNotes[LogEntry] = FrameNotes()  # for `crash` to find
+        self.job, self.modules, self.hooks = job, ModuleRegistry(root), LoopHooks(hooks)
+        self.monitor, self.log = RankMonitor(), CallLog()
+        self.loop = loop = Loop(self.modules, job, findings)
+        self.detectors = Detectors(loop, DETECTORS)
+        self.audits = Audits(loop, self.detectors, self.hooks, self._observers)
+        self.metrics = LoopMetrics(self.modules, self.hooks, self.log, loop.readings)
+        self.updates = Updates(loop, self.detectors, self.metrics, self.log, self._conclude)
+        self._inference = InferenceCheck(loop, self.log, report)
+        self._report, self._tell = report, tell
         self._scaled: tuple[Any, Any] = (None, None)  # a loss, and what a GradScaler made of it
+
+    def start(self, undo: UndoStack) -> None:
+        self.detectors.send("start", undo)
+        LoopMode(self).start(undo)
 
     def call(
         self, module: nn.Module, arguments: Arguments, original: AnyCallable, frame: FrameType
     ) -> Any:
         self.modules.register(module, frame)
-        trains = is_differentiated(arguments, module.parameters())
-        observers = [self.monitor] if self._is_monitoring() else []
+        observers = self._observers()
+        with no_torch_function(), unobserved():
+            trains = is_differentiated(arguments, module.parameters())
+            call = Call(module, arguments, self.loop.sites.users(frame), trains)
+            self.updates.end_by_hand()
+            audit = self.audits.before_call(call)
+            self.detectors.send("before_call", call)
 
         def run() -> Any:
-            if not (observers or self.hooks.wanted):
+            if not (audit or observers or self.hooks.wanted):
                 return original(module, *arguments[0], **arguments[1])
-            self.monitor.site = self._sites.users(frame)
+            self.monitor.site = call.site
             with UndoStack() as undo:
-                tracer = self.hooks.start_tracer(undo, self.modules.names, observers)
-                return tracer.run_call(module, *arguments, original)
+                if audit is None:
+                    tracer = self.hooks.start_tracer(undo, self.modules.names, observers)
+                else:
+                    tracer = self.audits.start_tracer(audit, undo, for_module=True)
+                first = len(tracer.record.steps)
+                output = tracer.run_call(module, *arguments, original)
+                call.steps = range(first, len(tracer.record.steps) if audit else 0)
+                return output
 
-        return self._logged(module, arguments, frame, trains, run)
+        try:
+            output = self.log.run(module, None, arguments, call.site, trains, run)
+            with no_torch_function(), unobserved():
+                self.detectors.send("after_call", call, output)
+            if not trains:
+                self._inference.check(call, output)
+        finally:
+            call.arguments = (), {}
+        self._tell()
+        return output
 
     def op(self, op: Op, func: AnyCallable, arguments: Arguments, frame: FrameType) -> Any:
-        _, invoke = self._sites.locate(frame)
-        trains = is_differentiated(arguments)
-        if op.name == "backward" and (seeds := self._seeds(func, arguments)):
-            return self._backward(seeds, frame, lambda: invoke(func, *arguments))
+        site, invoke = self.loop.sites.locate(frame)
+        with no_torch_function():
+            trains = is_differentiated(arguments)
+            builds_graph = trains and op.name not in _OUTSIDE_THE_GRAPH
+            is_bookkeeping = self.updates.before_op(op, arguments, site, builds_graph)
+        audit = None if is_bookkeeping else self.audits.before_op(builds_graph)
 
         def run() -> Any:
-            if not self.hooks.reach_ops:
+            if audit is None and (op.name == "backward" or not self.hooks.reach_ops):
                 return invoke(func, *arguments)
             with UndoStack() as undo:
-                tracer = self.hooks.start_tracer(undo, self.modules.names)
+                if audit is None:
+                    tracer = self.hooks.start_tracer(undo, self.modules.names)
+                else:
+                    tracer = self.audits.start_tracer(audit, undo, for_module=False)
                 tracer.paused = True
                 return tracer.run_op(op, func, arguments, frame)
 
-        return self._logged(func, arguments, frame, trains, run)
+        if op.name == "backward" and (seeds := seeds_of(func, arguments)):
+            return self._backward(seeds, site, run)
+        if func is torch.autograd.grad:
+            return self._functional_backward(op, arguments, site, run)
+        if op.name == "set_grad" or (op.name == "data" and arguments[0][0].is_leaf):
+            return run()
+        return self.log.run(func, op, arguments, site, trains, run)
 
     def tap(self, name: str, tensor: Any) -> Any:
         with UndoStack() as undo:
             return self.hooks.start_tracer(undo, self.modules.names).tap(name, tensor)
 
+    def gradient_read(self) -> None:
+        self.updates.gradient_read()
+
     def scaled(self, loss: Any, result: Any) -> None:
         self._scaled = loss, result
 
-    def step(self, optimizer: Optimizer, scaler: GradScaler | None, again: bool = False) -> None:
-        self._end_iteration(lambda: self.metrics.step(optimizer, scaler, again))
+    def clip(self, op: str, parameters: list[torch.Tensor], limit: Any, frame: FrameType) -> None:
+        with no_torch_function(), unobserved():
+            self.updates.clip(op, parameters, limit, self.loop.sites.users(frame))
+
+    def cleared(self, owner: Optimizer | nn.Module, frame: FrameType) -> None:
+        with no_torch_function():
+            self.updates.cleared(owner, self.loop.sites.users(frame))
+
+    def step(self, optimizer: Optimizer, scaling: Scaling | None, again: bool) -> None:
+        self.updates.step(optimizer, scaling, again)
         if self.job.last_iteration is not None:  # it has failed, and goes on only for the others
             with no_torch_function():
                 for group in optimizer.param_groups:
-                    for gradient in (x.grad for x in group["params"] if x.grad is not None):
-                        local_values(gradient).nan_to_num_(0, 0, 0)
+                    for parameter in group["params"]:
+                        parameter.grad = None
+
+    def stepped(self, optimizer: Optimizer) -> None:
+        self.updates.stepped(optimizer)
+        self._tell()
+
+    def model_changes(self) -> None:
+        """Let go of the modules, which may have been dropped, and of the weak references to their
+        parameters, which `swap_tensors` refuses."""
+        self.audits.end()
+        self.modules.release_names()
 
     def finish(self) -> None:
-        """Check what has happened since the last step."""
-        self._end_iteration(self.metrics.check_remaining)
+        """Check what has happened since the last update."""
+        self.updates.check_remaining()
+
+    def finish_detectors(self) -> None:
+        """The loop has ended, in any way."""
+        with no_torch_function(), unobserved():
+            self.updates.end_by_hand()
+            self.audits.end()
+            self.loop.readings.fetch()
+            self.detectors.send("finish")
+            self.loop.readings.fetch()
 
     def crash(self, error: Exception) -> Incident:
-        """The incident of an exception that has ended the loop.
-
-        The traceback has the entry, so an error that the loop catches is never held.
-        """
         self.job.detect_group()
-        entry = None
-        for link in exception_chain(error, explicit=True):
-            found = (self._running.at(x.tb_frame) for x in traceback_entries(link))
-            entry = entry or next(filter(None, reversed(list(found))), None)
-        entry = entry or self._log.latest()
-        return Incident(self.metrics.iteration, "error", [entry] if entry else [], error=error)
+        return self.log.crash(error, self.loop.iterations.number)
+
+    def stop_explaining(self) -> None:
+        """After a failure, NaNs would mislead every check, and a second one is not replayed."""
+        self.log.is_on = False
+        self.audits.close()
+        self.detectors.drop_all()
 
     def close(self) -> None:
-        self._log.release()
-        self.metrics.close()
+        self.stop_explaining()
+        self.log.close()
+        self.updates.close()
         self.hooks.close()
         self.monitor.clear()
         self.modules.release_names()
         self._scaled = (None, None)
 
-    def _is_monitoring(self) -> bool:
+    def _observers(self) -> Sequence[Observer]:
         self.job.detect_group()
-        return self.job.has_joined and self.is_logging
+        return [self.monitor] if self.job.has_joined and self.log.is_on else ()
 
-    def _logged(
-        self,
-        target: AnyCallable,
-        arguments: Arguments,
-        frame: FrameType,
-        trains: bool,
-        run: AnyCallable,
-    ) -> Any:
-        entry = self._begin(target, arguments, frame) if trains else None
-        try:
-            result = run()
-        except Exception:
-            if entry := entry or self._begin(target, arguments, frame):
-                self._log.end(entry, arguments, None)
-                _pinned = self._running.pin(entry)
-            raise
-        if entry is not None:
-            self._log.end(entry, arguments, result)
-        return result
-
-    def _begin(
-        self, target: AnyCallable, arguments: Arguments, frame: FrameType
-    ) -> LogEntry | None:
-        if not self.is_logging:
-            return None
-        return self._log.begin(target, arguments, self._sites.users(frame))
-
-    def _seeds(self, func: AnyCallable, arguments: Arguments) -> list[tuple[Any, Any]]:
-        """Each loss with its cotangent or None; empty if torch is about to refuse the call."""
-        args, kwargs = arguments
-        given = kwargs.get("gradient" if func is torch.Tensor.backward else "grad_tensors")
-        losses = list(args[0]) if isinstance(args[0], tuple | list) else [args[0]]
-        cotangents = list(given) if isinstance(given, tuple | list) else [given] * len(losses)
-        seeds = list(zip(losses, cotangents, strict=False))
-        for loss, cotangent in seeds:
-            if not (isinstance(loss, torch.Tensor) and loss.requires_grad):
-                return []
-            if cotangent is None and loss.numel() != 1:
-                return []
-        plain, scaled = self._scaled
-        return [(plain if loss is scaled else loss, cotangent) for loss, cotangent in seeds]
-
-    def _backward(self, seeds: list[tuple[Any, Any]], frame: FrameType, run: AnyCallable) -> Any:
-        entry = self._begin(torch.autograd.backward, (tuple(seeds), {}), frame)
-        is_scaled, self._scaled = self._scaled[0] is not None, (None, None)
-        with no_torch_function(), unobserved():
-            loss = loss_of(seeds)
-        site = self.monitor.site = self._sites.users(frame)
-        losses = [tensor for tensor, _ in seeds]
+    def _backward(self, seeds: Seeds, site: Site, run: AnyCallable) -> Any:
+        (plain, scaled), self._scaled = self._scaled, (None, None)
+        seeds = [(plain if loss is scaled else loss, cotangent) for loss, cotangent in seeds]
         with UndoStack() as undo:
-            if self._is_monitoring():
-                self.monitor.before_backward(undo, losses, loss)
-            try:
-                result = run()
-            except Exception:
-                _pinned = entry and self._running.pin(entry)
-                raise
+            with no_torch_function(), unobserved():
+                backward = _described(seeds, site)
+                backward.is_scaled = plain is not None
+                self.updates.before_backward(backward)
+                if (audit := self.loop.audit) is not None:
+                    audit.passes.append(backward)
+                self.detectors.send("before_backward", backward, undo)
+            if self._observers():
+                self.monitor.site = site
+                self.monitor.before_backward(undo, backward.losses, backward.reading)
+            undo.callback(_let_go_of_graph, backward)
+            result = self.log.run_backward(backward, seeds, run)
         self.hooks.close()
         with no_torch_function(), unobserved():
-            self.metrics.backward(loss, entry, site, is_scaled)
-        if self.metrics.is_full:
+            self.updates.after_backward(backward)
+            self.detectors.send("after_backward", backward)
+            self.audits.after_backward()
+        if self.loop.iterations.is_full:
             self.finish()
+        self._tell()
         return result
 
-    def _end_iteration(self, check: Callable[[], list[Incident]]) -> None:
+    def _functional_backward(
+        self, op: Op, arguments: Arguments, site: Site, run: AnyCallable
+    ) -> Any:
+        """`torch.autograd.grad` is an iteration's backward pass if an update follows no other."""
+        with no_torch_function(), unobserved():
+            inputs, seeds = functional_inputs(arguments)
+            self.detectors.send("differentiated", inputs)
+            if seeds:
+                backward = Backward(site, loss_of(seeds), (), (), inputs)
+        if not seeds:
+            return self.log.run(torch.autograd.grad, op, arguments, site, True, run)
+        gradients = self.log.run_backward(backward, seeds, run)
+        with no_torch_function(), unobserved():
+            self.updates.after_functional(backward, gradients)
+        return gradients
+
+    def _conclude(self, check: Callable[[], list[Incident]], update: Update | None) -> None:
+        """End an iteration, with the incidents that `check` finds."""
         try:
-            with no_torch_function(), unobserved(), grad_mode(False):
+            with no_torch_function(), unobserved():
                 incidents = check()
             if all(x.kind == "expectation" for x in incidents) and self.job.is_stopping():
                 text = "Another rank met a NaN or inf, so this one stops with it."
-                incidents.append(Incident(max(self.metrics.iteration - 1, 0), "peer", [], text))
+                number = max(self.loop.iterations.number - 1, 0)
+                incidents.append(Incident(number, "peer", [], text))
+            if update is not None and all(x.kind == "expectation" for x in incidents):
+                with no_torch_function(), unobserved():
+                    self.detectors.send("before_update", update)
+            if update is None or not (update.shares or update.skipped) or update.unchecked:
+                self.audits.end(None if incidents or not update or update.skipped else update)
+                self.audits.next_round()
             for incident in incidents:
                 self._report(incident)
         finally:
-            self._log.stepped()
+            self.log.stepped(update)
             self.monitor.clear()
             self.modules.release_names()
+
+
+def _described(seeds: Seeds, site: Site) -> Backward:
+    losses = [loss for loss, _ in seeds]
+    nodes = autograd_graph(losses)
+    leaves = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
+    return Backward(site, loss_of(seeds), losses, nodes, leaves)
+
+
+def _let_go_of_graph(backward: Backward) -> None:
+    backward.losses = backward.nodes = ()

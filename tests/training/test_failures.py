@@ -10,7 +10,7 @@ from torch import nn
 
 import tensorscope as ts
 from tensorscope.api.trace import run_of
-from tensorscope.training import metrics
+from tensorscope.training import call_log
 from tests.saved.sameness import assert_same_views
 from tests.training import loops
 from tests.training.loops import BAD_GRADIENT, BAD_LOSS, Net, batches
@@ -223,7 +223,7 @@ def test_a_fault_that_no_replay_shows_is_still_reported():
 
 
 def test_past_the_limit_on_batches_the_fault_is_reported_without_a_replay(monkeypatch):
-    monkeypatch.setattr(metrics, "MAX_HELD", 200)
+    monkeypatch.setattr(call_log, "MAX_HELD", 200)
     model = Net()
     watch, _ = failure(model, lambda: loops.accumulating(model, batches(2, {0: BAD_LOSS})))
     assert first(watch).details == "The loss is NaN."

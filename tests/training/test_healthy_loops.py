@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 import tensorscope as ts
 from tensorscope.api.watch import watch_session_of
-from tensorscope.training import history, metrics
+from tensorscope.training import history, iterations
 from tensorscope.training.history import MetricsHistory
 from tests.training import loops
 from tests.training.loops import Net, batches
@@ -132,11 +132,11 @@ def test_a_long_history_is_bounded_and_keeps_its_spikes():
 
 
 def test_nothing_piles_up_in_a_loop_that_keeps_its_graphs_or_never_steps(monkeypatch):
-    monkeypatch.setattr(metrics, "MAX_PASSES", 4)
+    monkeypatch.setattr(iterations, "MAX_PASSES", 4)
     model, ((x, y),), total = Net(), batches(1), 0
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with ts.load(model).watch() as watch:
-        entries = watch_session_of(watch).watcher._log._entries
+        entries = watch_session_of(watch).watcher.log._log._entries
         for _ in range(50):
             loss = F.cross_entropy(model(x), y)
             loss.backward()
@@ -160,7 +160,7 @@ def test_calls_share_their_copies_of_unchanged_state():
     with ts.load(model).watch() as watch:
         for _ in range(20):
             hidden = model(hidden)
-        held = sum(x.size for x in watch_session_of(watch).watcher._log._entries)
+        held = sum(x.size for x in watch_session_of(watch).watcher.log._log._entries)
         hidden.sum().backward()
         optimizer.step()
     assert held // (1 << 20) == 8
@@ -175,6 +175,7 @@ def test_a_watch_holds_no_activation_and_no_model_that_the_loop_drops():
     with ts.load(lambda: None).watch() as watch:
         output, dropped = fold()
         assert output() is None
+        Net()  # an audit that is still recording ends as the next model is built
         gc.collect()
         assert dropped() is None
     assert "model.head/grad_norm" in watch.history

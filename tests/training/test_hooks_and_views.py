@@ -138,5 +138,5 @@ def test_a_watch_can_be_shown_before_it_has_run():
     watch = ts.load(Net()).watch()
     assert repr(watch) == "Watch of Net: 0 iterations, not fully checked (no iteration ran)."
     assert "no iteration ran" in watch._repr_html_()
-    assert list(watch.history) == ["loss", "grad_norm", "skipped"]
+    assert list(watch.history) == ["loss", "grad_norm", "skipped", "lr", "unclipped_grad_norm"]
     assert len(watch.plot().data) == 2

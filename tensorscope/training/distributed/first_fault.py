@@ -33,7 +33,9 @@ class FirstFault:
 
 def first_fault_of(monitor: RankMonitor, incident: Incident) -> FirstFault:
     """Call it after `monitor.record`, which fetches the measurements."""
-    if incident.kind in ("expectation", "peer") or not (monitor.modules or incident.error):
+    if incident.kind in ("expectation", "inference", "peer") or not (
+        monitor.modules or incident.error
+    ):
         return FirstFault()
     if incident.error is not None and _lost_a_peer(incident.error):
         return FirstFault("received")

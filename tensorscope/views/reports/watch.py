@@ -43,7 +43,7 @@ class WatchSummary:
     running: bool = False
 
 
-def watch_report(watch: WatchSummary) -> Report:
+def watch_report(watch: WatchSummary, with_checks: bool = False) -> Report:
     verdict = watch_verdict(watch)
     told = {gap.text for gap in verdict.gaps}
     title, facts = f"Watch of {watch.name}", _facts(watch)

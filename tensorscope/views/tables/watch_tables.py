@@ -13,4 +13,9 @@ def history_table(
     index = pd.Index(list(iterations), dtype="int64", name="iteration")
     history = pd.DataFrame(cells, index, list(columns))
     history["skipped"] = history["skipped"] == 1
+    # A column for each optimizer says something only if it differs from the common one.
+    for common in ("loss", "lr"):
+        own = [name for name in columns if name.endswith(f"/{common}")]
+        if len(own) < 2 or all(history[name].equals(history[common]) for name in own):
+            history = history.drop(columns=own)
     return history

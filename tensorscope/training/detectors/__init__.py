@@ -1,0 +1,1 @@
+"""The checks of a training loop, a file for each family."""
