@@ -127,33 +127,34 @@ class Sites:
 
     def users(self, frame: FrameType | None) -> Site:
         """The innermost site from this frame up, with its path as far as the user's own line."""
-        calls, site = self.calls, NOWHERE
-        passed: list[tuple[FrameType, bool | None]] = []  # each is a library's, or None for a call
+        calls, sites, site = self.calls, self._sites, NOWHERE
+        passed: list[FrameType | int] = []  # libraries' frames, and the ids of new calls among them
         while frame is not None:
             code = frame.f_code
             if is_users(code.co_filename):
-                in_library = self._in_library.get(id(code))
-                if in_library is None:
+                if (in_library := self._in_library.get(id(code))) is None:
                     in_library = self._in_library[id(code)] = is_librarys(frame)
-                passed.append((frame, in_library))
                 if not in_library:
+                    key = (id(code), frame.f_lasti, 0)
+                    if key not in sites:
+                        sites[key] = _site(frame, frame.f_lineno, key[1], False, NOWHERE)
+                    site = sites[key]
                     break
-            elif id(frame) in calls:
+                passed.append(frame)
+            elif passed and id(frame) in calls:
                 if known := calls[id(frame)]:
                     site = known
                     break
-                passed.append((frame, None))
+                passed.append(id(frame))
             frame = frame.f_back
-        for frame, in_library in reversed(passed):
-            if in_library is None:
-                calls[id(frame)] = site
-                continue
-            code, offset = frame.f_code, frame.f_lasti
-            key = (id(code), offset, id(site))
-            known = self._sites.get(key)
-            if known is None:
-                known = self._sites[key] = _site(frame, frame.f_lineno, offset, in_library, site)
-            site = known
+        while passed:
+            if isinstance(inner := passed.pop(), int):
+                calls[inner] = site
+            else:
+                key = (id(inner.f_code), inner.f_lasti, id(site))
+                if key not in sites:
+                    sites[key] = _site(inner, inner.f_lineno, key[1], True, site)
+                site = sites[key]
         return site
 
 
