@@ -15,6 +15,7 @@ from tensorscope.api.trace import Trace, TraceBlock
 from tensorscope.api.watch import Watch
 from tensorscope.checks.diagnosis import Exemption
 from tensorscope.checks.expectations import Extent, parse_expectation
+from tensorscope.checks.probing.experiments import ProbeOptions
 from tensorscope.errors import NotApplicableError
 from tensorscope.hooks.kept import parse_size
 from tensorscope.hooks.patterns import Selector
@@ -240,10 +241,13 @@ class Scope:
         kwargs: Mapping[str, Any] | None = None,
         batch_axis: int | None = 0,
         causal_axis: int | None = None,
+        gradients: bool = False,
     ) -> Trace:
         """Run the model several times to find silent bugs: an output that is not deterministic,
-        samples that affect each other, and positions that see the future.
+        samples that affect each other, positions that see the future, padding or a KV cache that
+        changes the result, and a wrong custom backward.
 
+        Padding is probed if the call has an attention mask, and the cache if the model takes one.
         The model and the random generators are left as they were, and hooks do not fire.
 
         >>> scope.probe(ids, causal_axis=1).findings
@@ -255,13 +259,16 @@ class Scope:
                 that experiment.
             causal_axis: The inputs' axis of positions, none of which may depend on a later one.
                 None skips that experiment.
+            gradients: Whether to check each custom autograd function by finite differences.
 
         Returns:
-            The trace of the first run, whose findings name the first step that goes wrong.
+            The trace of the first run, whose findings name the first step that goes wrong. Its
+            `notes` say which experiments were made.
         """
         workspace.announce(self)
         prepared = self._setup.prepared(args, dict(kwargs or {}))
-        return workspace.announce(Trace(probe(*prepared, batch_axis, causal_axis)))
+        options = ProbeOptions(batch_axis, causal_axis, gradients)
+        return workspace.announce(Trace(probe(*prepared, options)))
 
     def watch(
         self,

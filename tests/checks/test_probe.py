@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -321,3 +322,66 @@ def test_an_input_that_may_be_data_or_a_table_is_a_gap():
     findings, texts = skipped(lambda m, x, y, table: (x + y) @ table, *noise(3, 4, 4))
     assert findings == []
     assert "did not change the input of shape (4, 4): its axis 0 may have length 4" in texts
+
+
+def vae(m, x):
+    mean, log_variance = m.fc(x).chunk(2, -1)
+    return mean + torch.randn_like(mean) * (0.5 * log_variance).exp()
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        vae,
+        lambda m, x: torch.empty_like(x).normal_().mul_(m.fc(x).exp()).add_(x),
+        lambda m, x: torch.normal(x, F.softplus(m.fc(x))),
+        lambda m, x: torch.distributions.Normal(m.fc(x), 1).rsample(),
+        lambda m, x: m.fc(x[:, 0]).softmax(-1).multinomial(9, replacement=True),
+        lambda m, x: F.gumbel_softmax(m.fc(x)),
+        lambda m, x: m.fc(torch.cat([torch.randn(len(x), 2), x[:, 0, :2]], 1)),
+        lambda m, x: x + m.fc(x).exp() * torch.randn(4, generator=m.generator),
+    ],
+)
+def test_sampling_that_is_meant_is_no_finding(body):
+    net = model(body)
+    net.generator = torch.Generator()
+    trace = ts.load(net).probe(X, batch_axis=None)
+    assert verdicts(trace) == []
+    assert "taken as meant" in trace.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("body", "op"),
+    [
+        (lambda m, x: m.layer.train().dropout(vae(m, x)), "dropout"),
+        (lambda m, x: vae(m, m.layer.train().dropout(x)), "dropout"),
+        (lambda m, x: x * (torch.rand_like(x) > 0.5), "rand_like"),
+        (lambda m, x: x * torch.bernoulli(torch.full_like(x, 0.5)), "bernoulli"),
+        (lambda m, x: x + 0.1 * x.std() * torch.randn_like(x), "randn_like"),
+        (lambda m, x: F.linear(x, torch.randn(4, 4)), "randn"),
+        (lambda m, x: m.gru(x, torch.randn(1, 5, 4))[0], "randn"),
+    ],
+)
+def test_other_randomness_still_is(body, op):
+    assert probed(body, X, batch_axis=None) == [f"not-repeatable {op}"]
+
+
+def test_a_lazy_module_stays_lazy():
+    net, twin = (nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()) for _ in range(2))
+    weight = net[0].weight
+    assert verdicts(ts.load(net).probe(X)) == ["batch-leak batch_norm"]
+    assert (type(net[0]), net[0].weight is weight) == (nn.LazyLinear, True)
+    outputs = [(torch.manual_seed(0), each(noise(2, 3, 6)))[1] for each in (net, twin)]
+    torch.testing.assert_close(*outputs)
+
+
+def test_an_iterator_is_not_advanced():
+    net = model(lambda m, x, given: x * next(m.scales) + next(given))
+    net.scales, given = (scales := itertools.count(1)), iter([0] * 9)
+    assert verdicts(ts.load(net).probe(X, given)) == ["not-repeatable mul"]
+    assert (net.scales is scales, next(scales), len(list(given))) == (True, 1, 9)
+
+    net.scales = (x for x in range(9))
+    trace = ts.load(net).probe(X, given)
+    assert "the generator `scales` cannot be copied" in " ".join(gaps(trace))
+    assert next(net.scales) == 0

@@ -9,10 +9,10 @@ from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.steps import Record, Value
 
 
-def affected_path(
+def affected_values(
     result: Value, record: Record, is_affected: Callable[[Value], bool]
-) -> list[Value]:
-    """Walk back from an output through affected values. The path from the earliest of them."""
+) -> dict[Value, Value | None]:
+    """Walk back from an output through affected values. Each, with the next on the way to it."""
     reached: dict[Value, Value | None] = {result: None}
     pending = [result]
     while pending:
@@ -22,6 +22,14 @@ def affected_path(
             if earlier.step is not None and earlier not in reached and is_affected(earlier):
                 reached[earlier] = value
                 pending.append(earlier)
+    return reached
+
+
+def affected_path(
+    result: Value, record: Record, is_affected: Callable[[Value], bool]
+) -> list[Value]:
+    """The path to an output from the earliest of its `affected_values`."""
+    reached = affected_values(result, record, is_affected)
     path = [min(reached, key=lambda value: value.step or 0)]
     while (later := reached[path[-1]]) is not None:
         path.append(later)

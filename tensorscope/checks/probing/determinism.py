@@ -3,12 +3,14 @@
 import torch
 
 from tensorscope.checks.catalog import define
+from tensorscope.checks.lineage.wording import step_phrase
 from tensorscope.checks.probing.blame import affected_path, blamed
-from tensorscope.checks.probing.fingerprints import has_changes
+from tensorscope.checks.probing.fingerprints import Fingerprints, has_changes
 from tensorscope.checks.probing.rounding import RoundingRemover
+from tensorscope.checks.probing.sampling import SameDraws, meant_draws
 from tensorscope.checks.probing.trials import Trial, TrialRunner
 from tensorscope.record.findings import Finding
-from tensorscope.record.notation import number_text, shape_text
+from tensorscope.record.notation import listed, number_text, shape_text
 from tensorscope.record.steps import Step, Value
 
 NOT_REPEATABLE = define(
@@ -16,17 +18,23 @@ NOT_REPEATABLE = define(
 )
 
 
-def nondeterminism(runner: TrialRunner, second: Trial) -> Finding | None:
-    """The first step that differs between the first run and `second`, if their outputs do.
+def nondeterminism(runner: TrialRunner) -> Finding | None:
+    """The first step that differs between two runs in a row, if their outputs do.
 
     A kernel that adds in another order each time is blamed only if nothing else explains it.
+    Sampling that is meant draws the same numbers in both, so that it hides nothing else.
     """
-    record, before, after = runner.record, runner.base, second
+    record, before = runner.record, runner.base
+    draws = SameDraws(meant := meant_draws(record))
+    if meant:
+        where = listed(dict.fromkeys(map(step_phrase, meant)), most=3)
+        record.note(f"The model samples at {where}. That is taken as meant, and was held fixed.")
+    after = runner.twice(Fingerprints(), Fingerprints(), draws)[1]
     if not (differing := _differing_outputs(before, after)):
         return None
     index, reference = differing[0], runner.new_reference()
     details = f"The output {_difference(before, after, index)}."
-    without_rounding = runner.twice(reference, RoundingRemover(reference, None))
+    without_rounding = runner.twice(reference, RoundingRemover(reference, None), draws)
     is_rounding = index not in _differing_outputs(*without_rounding)
     if is_rounding:
         details += " The difference starts as small as rounding, and later steps amplify it."

@@ -29,29 +29,41 @@ OutputKey = tuple[Hashable, int]  # a step's key, and a position among its outpu
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-class OutputObserver(Observer):
-    """Sees each output of each step, under a key that is the same in another run.
+class KeyedObserver(Observer):
+    """Gives each step a key that is the same in another run.
 
     A step's key is its place and its turn there, since another run may take a step more or less.
+
+    Attributes:
+        keys: By step number.
     """
 
     def __init__(self) -> None:
+        self.keys: dict[int, Hashable] = {}
         self._turns: Counter[Hashable] = Counter()
-        self._keys: dict[int, Hashable] = {}  # by step number
+
+    def new_key(self, step: Step) -> Hashable:
+        """The key of a step that has just ended."""
+        place = place_of(step)
+        self._turns[place] += 1
+        key = self.keys[step.index] = place, self._turns[place]
+        return key
+
+    def key_of(self, value: Value) -> OutputKey:
+        """The key of a value of this observer's own run."""
+        return None if value.step is None else self.keys.get(value.step), value.position or 0
+
+
+class OutputObserver(KeyedObserver):
+    """Sees each output of each step, under its key."""
 
     def at_output(
         self, step: Step, arguments: Arguments, key: OutputKey, tensor: torch.Tensor
     ) -> None:
         raise NotImplementedError
 
-    def key_of(self, value: Value) -> OutputKey:
-        """The key of a value of this observer's own run."""
-        return None if value.step is None else self._keys.get(value.step), value.position or 0
-
     def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
-        place = step.module, step.site, step.op
-        self._turns[place] += 1
-        key = self._keys[step.index] = place, self._turns[place]
+        key = self.new_key(step)
         if step.op not in UNINITIALISED:
             with guarded(tracer.record, "The probe"), no_torch_function(), unobserved():
                 tensors = main_tensors(result) or identify(step.func).written(*arguments)
@@ -79,6 +91,11 @@ class Fingerprints(OutputObserver):
         if ours is None or theirs is None or [x.shape for x in ours] != [x.shape for x in theirs]:
             return None
         return [a != b for a, b in zip(ours, theirs, strict=True)]
+
+
+def place_of(step: Step) -> Hashable:
+    """Where in the model's code a step is, whichever run takes it."""
+    return step.module, step.site, step.op
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

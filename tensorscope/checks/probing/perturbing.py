@@ -23,7 +23,7 @@ def data_inputs(arguments: Arguments, axis: int) -> list[torch.Tensor]:
     Masks and lengths are left alone, since they steer the model's path.
     """
     tensors = inputs_along(arguments, axis)
-    tensors = [x for x in tensors if not _is_mask(x)] or tensors
+    tensors = [x for x in tensors if not is_mask_like(x)] or tensors
     return tensors[:1] + [
         x
         for x in tensors[1:]
@@ -36,27 +36,31 @@ def perturbed(
 ) -> Arguments:
     """The arguments, with new values in these inputs wherever `touched` is true along the axis."""
     generator = torch.Generator().manual_seed(0)
-    return _with(arguments, {id(x): _perturbed(x, axis, touched, generator) for x in inputs})
+    return replaced(
+        arguments, {id(x): perturbed_tensor(x, axis, touched, generator) for x in inputs}
+    )
 
 
 def resized(arguments: Arguments, inputs: Sequence[torch.Tensor], axis: int) -> Arguments:
     """The arguments with these inputs one slice shorter, or longer if that would leave just one."""
     size = inputs[0].shape[axis]
     kept = torch.tensor([0, 1, 1] if size == 2 else range(size - 1), device="cpu")
-    return _with(arguments, {id(x): x.index_select(axis, kept.to(x.device)) for x in inputs})
+    return replaced(arguments, {id(x): x.index_select(axis, kept.to(x.device)) for x in inputs})
 
 
-def _with(arguments: Arguments, changed: dict[int, torch.Tensor]) -> Arguments:
+def replaced(arguments: Arguments, changed: dict[int, torch.Tensor]) -> Arguments:
+    """The arguments in new containers, with other tensors for those that have these ids."""
     result: Arguments = mapped(
         arguments, torch.Tensor, lambda x: changed.get(id(x), x), copy_all=True
     )
     return result
 
 
-def _perturbed(
-    tensor: torch.Tensor, axis: int, touched: torch.Tensor, generator: torch.Generator
+def perturbed_tensor(
+    tensor: torch.Tensor, axis: int, touched: torch.Tensor, generator: torch.Generator | None = None
 ) -> torch.Tensor:
     """New values are drawn from the tensor's own, so token ids stay in the vocabulary."""
+    generator = generator or torch.Generator().manual_seed(0)
     old = widened(tensor.detach().cpu())
     distinct = old[old.isfinite()].unique()
     if len(distinct) > 1:
@@ -74,7 +78,8 @@ def _perturbed(
     return result.requires_grad_().clone() if tensor.requires_grad else result
 
 
-def _is_mask(tensor: torch.Tensor) -> bool:
+def is_mask_like(tensor: torch.Tensor) -> bool:
+    """Whether it holds only zeros and ones, or zeros and additive masks."""
     tensor = widened(tensor)
     zero = tensor == 0
     return bool((zero | (tensor == 1)).all() or (zero | may_be_mask(tensor.float())).all())

@@ -107,12 +107,12 @@ class RoundingRemover(Fingerprints):
         kept, tensor = torch.atleast_1d(kept.to(tensor.device), tensor)
         varies = self._touched is None or self._reference.varies(key)
         # Where the two are equal, they can still differ in the sign of a zero.
-        equal = ~_differs(kept, tensor)
+        equal = ~differs(kept, tensor)
         if self._is_confined(~equal):
             rounded = equal
         elif tensor.is_floating_point():
             allowed = tolerance if inherited or varies else _tolerance(tensor, 1)
-            rounded = self._rounded(_is_far(kept, tensor, allowed, _typical_size(kept)), varies)
+            rounded = self._rounded(_is_far(kept, tensor, allowed, typical_size(kept)), varies)
         else:
             rounded = torch.zeros_like(equal)
         if (rounded & ~equal).any() and self._may_be_small_leak(step):
@@ -122,7 +122,7 @@ class RoundingRemover(Fingerprints):
                 return
         if rounded.any() and self._can_write(step, arguments, tensor):
             tensor.data.copy_(kept.where(rounded, tensor))
-        if not self._is_confined(_differs(kept, tensor)):
+        if not self._is_confined(differs(kept, tensor)):
             self._tolerances[step.index] = tolerance
             self._mixed.add(step.index)
 
@@ -170,7 +170,8 @@ def _tolerance(tensor: torch.Tensor, kernels: int) -> float:
     return max(100 * eps, 1e-9)
 
 
-def _differs(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+def differs(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
+    """Where two tensors are not equal. A NaN equals a NaN."""
     return (before != after) & ~(before.isnan() & after.isnan())
 
 
@@ -179,10 +180,10 @@ def _is_far(
 ) -> torch.Tensor:
     before, after = before.double(), after.double()
     is_close = (after - before).abs() <= tolerance * (before.abs() + scale)
-    return _differs(before, after) & ~(is_close & before.isfinite())
+    return differs(before, after) & ~(is_close & before.isfinite())
 
 
-def _typical_size(tensor: torch.Tensor) -> torch.Tensor:
+def typical_size(tensor: torch.Tensor) -> torch.Tensor:
     """A sum that cancels has the rounding error of its terms, which are like its neighbours."""
     tensor = tensor.double()
     sizes = tensor.abs().where(tensor.isfinite() & (tensor != 0) & ~may_be_mask(tensor), torch.nan)

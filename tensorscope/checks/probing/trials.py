@@ -1,29 +1,49 @@
 """Runs the model for a probe, each time from the state that the user left it in."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from tensorscope.checks.guard import is_check_crash
 from tensorscope.checks.operands import widened
 from tensorscope.checks.probing.array_inputs import with_arrays
 from tensorscope.checks.probing.fingerprints import Fingerprints, is_plain
+from tensorscope.checks.probing.first_use import IteratorCopy, ProbeIsolation
 from tensorscope.checks.probing.rounding import Reference, changed_elements
+from tensorscope.checks.probing.sampling import SameDraws
+from tensorscope.errors import Refused
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import shortened
-from tensorscope.record.steps import Record
+from tensorscope.record.steps import ModuleCall, Record
 from tensorscope.replay.isolated_run import IsolatedRun, silence_warnings
 from tensorscope.replay.isolation import Isolation
 from tensorscope.replay.snapshot import CallSnapshot
+from tensorscope.torch_compat.internals import function_modes, set_function_modes
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.module_names import Names
+from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.tracer import Tracer
 
 
 class TrialError(Exception):
     """An experiment could not be made. The message is a clause that says why."""
+
+
+class NotApplicableError(Exception):
+    """The model has nothing for an experiment to check."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One traced call, with the copies of the arguments that the model got and may have changed."""
+
+    record: Record
+    arguments: Arguments
+    output: Any
 
 
 @dataclass(frozen=True)
@@ -35,9 +55,7 @@ class Trial:
 
     @classmethod
     def of(cls, prints: Fingerprints, output: Any) -> "Trial":
-        tensors = (x.detach() for x in main_tensors(output))
-        reals = (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in tensors)
-        return cls(prints, [widened(x).clone() if is_plain(x) else None for x in reals])
+        return cls(prints, [comparable(x) for x in main_tensors(output)])
 
     def shape(self, index: int) -> tuple[int, ...]:
         """The shape of an output; () if there is no such output, or it cannot be compared."""
@@ -62,6 +80,7 @@ class TrialRunner:
         record: The record of the first run, which also gets the gaps.
         base: That run as a trial.
         budget: How many bytes a reference may keep.
+        iterators: The stand-ins for those that the model or the arguments hold.
     """
 
     model: Callable[..., Any]
@@ -70,28 +89,64 @@ class TrialRunner:
     record: Record
     base: Trial
     budget: int
+    iterators: Sequence[IteratorCopy]
 
     def once(self, arguments: Arguments, prints: Fingerprints | None = None) -> Trial:
         """Run from the same state and random numbers as the first run."""
-        with Isolation() as isolation:
-            return self._run(arguments, prints or Fingerprints(), isolation)
+        with self.isolation() as isolation:
+            return self._trial(arguments, prints or Fingerprints(), isolation)
 
-    def twice(self, first: Fingerprints, second: Fingerprints) -> tuple[Trial, Trial]:
+    def twice(
+        self, first: Fingerprints, second: Fingerprints, draws: SameDraws
+    ) -> tuple[Trial, Trial]:
         """The second run follows straight after the first, as the user's own next call would."""
-        with Isolation() as isolation:
-            before = self._run(self.arguments, first, isolation)
-            return before, self._run(self.arguments, second, isolation)
+        noter, repeater = draws.observers()
+        with self.isolation() as isolation:
+            before = self._trial(self.arguments, first, isolation, noter)
+            return before, self._trial(self.arguments, second, isolation, repeater)
+
+    def check(self, arguments: Arguments) -> None:
+        """Raise a `TrialError` if the model refuses these arguments."""
+        with self.isolation() as isolation:
+            self.call(arguments, isolation)
 
     def new_reference(self) -> Reference:
         return Reference(self.base.prints, self.budget)
 
-    def _run(self, arguments: Arguments, prints: Fingerprints, isolation: Isolation) -> Trial:
-        tracer = Tracer(Names(self.root), None, [isolation, prints])
+    def isolation(self) -> Isolation:
+        """For the `with` block of one or more calls."""
+        return ProbeIsolation(self.iterators)
+
+    def call(
+        self,
+        arguments: Arguments,
+        isolation: Isolation,
+        observers: Sequence[Observer] = (),
+        modes: Sequence[TorchFunctionMode] = (),
+        target: Callable[..., Any] | None = None,
+    ) -> Call:
+        """Make a traced call, from the state that the block's earlier calls have left.
+
+        Args:
+            arguments: The model gets copies.
+            isolation: Whose block is running.
+            observers: They take part in the call.
+            modes: They get each op after the tracer, so the record does not show what they do.
+            target: What to call in place of the model.
+
+        Raises:
+            TrialError: If the call raises.
+        """
+        catcher = _ArgumentCatcher()
+        tracer = Tracer(Names(self.root), None, [isolation, catcher, *observers])
         silence_warnings(isolation.undo)  # the first run has shown them
-        snapshot = CallSnapshot.take(self.model, *with_arrays(arguments))
+        snapshot = CallSnapshot.take(target or self.model, *with_arrays(arguments))
         try:
-            output = IsolatedRun(isolation, tracer).call(snapshot)
-        except Exception as error:
+            with UndoStack() as undo:
+                undo.callback(set_function_modes, function_modes())
+                set_function_modes([*function_modes(), *modes])
+                output = IsolatedRun(isolation, tracer).call(snapshot)
+        except (Exception, Refused) as error:
             if is_check_crash(error):
                 raise
             message = shortened(message_of(error), 200).rstrip(".")
@@ -100,4 +155,26 @@ class TrialRunner:
             tracer.flow.forget()
             for gap in tracer.record.gaps:
                 self.record.add_gap(gap)
-        return Trial.of(prints, output)
+        return Call(tracer.record, catcher.arguments, output)
+
+    def _trial(
+        self, arguments: Arguments, prints: Fingerprints, isolation: Isolation, *others: Observer
+    ) -> Trial:
+        return Trial.of(prints, self.call(arguments, isolation, [*others, prints]).output)
+
+
+def comparable(output: torch.Tensor) -> torch.Tensor | None:
+    """A real copy of an output, or None if its elements cannot be read."""
+    output = output.detach()
+    real = torch.view_as_real(output.resolve_conj()) if output.is_complex() else output
+    return widened(real).clone() if is_plain(real) else None
+
+
+class _ArgumentCatcher(Observer):
+    def __init__(self) -> None:
+        self.arguments: Arguments = (), {}
+
+    def before_outermost(
+        self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
+    ) -> None:
+        self.arguments = arguments

@@ -1,0 +1,74 @@
+"""Works out, from a model's signature and its output, how its KV cache is handed on."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from tensorscope.checks.probing.named_inputs import POSITIONS, parameters_of
+from tensorscope.torch_compat.nesting import tensors_in
+
+_CACHE = re.compile(
+    r"(?!(use|return|update|reset|max)_)(\w+_)?caches?(_params|_state|_kv|_k|_v)?|cached_kv"
+    r"|(layer_)?pasts?(_(kvs?|keys?|key_values?|k|v|states?)(_\w+)?)?|(prev_)?kvs?|incremental_state"
+)
+_RETURNED = re.compile(rf"{_CACHE.pattern}|presents?(_\w+)?")
+_SWITCH = re.compile(r"(use|return|update)_(\w+_)?(cache|kv|past)")
+
+
+class CacheInterface:
+    """The parameters by which a model takes a cache.
+
+    Attributes:
+        names: Those that hold it. There are none if the model keeps it itself.
+        switches: The flags that turn it on, such as `use_cache`.
+        positions: Those that say where the new tokens are, such as `start_pos`.
+    """
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self.parameters = parameters_of(model)
+        later = list(self.parameters)[1:]  # a forecaster's first is its `past`
+        self.names = [x for x in later if _CACHE.fullmatch(x)]
+        self.switches = [x for x in later if _SWITCH.fullmatch(x)]
+        self.positions = [x for x in later if POSITIONS.fullmatch(x)]
+        kinds = [x.kind for x in self.parameters.values()]
+        self.takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
+
+    def default(self, name: str) -> Any:
+        """Its default, or `inspect.Parameter.empty`."""
+        return self.parameters[name].default if name in self.parameters else None
+
+    def returned(self, output: Any) -> dict[str, Any]:
+        """The caches in an output, by the parameter that takes each."""
+        if isinstance(output, tuple | list) and not hasattr(output, "_fields"):
+            return self._in_sequence(output)
+        members = getattr(output, "_asdict", lambda: output)()
+        if not isinstance(members, Mapping):
+            members = {} if isinstance(output, torch.Tensor) else getattr(output, "__dict__", {})
+        found = {k: x for k, x in members.items() if _RETURNED.fullmatch(str(k)) and has_tensors(x)}
+        if not self.names:  # a wrapper passes its keywords on
+            return found if self.takes_any_keyword else {}
+        if found.keys() <= set(self.names):
+            return found
+        return dict(zip(self.names, found.values(), strict=False))
+
+    def _in_sequence(self, output: tuple[Any, ...] | list[Any]) -> dict[str, Any]:
+        if not (self.names or self.switches):
+            return {}
+        later = [x for x in output[1:] if has_tensors(x)]
+        nested = [x for x in later if not isinstance(x, torch.Tensor)]
+        tensors = [x for x in later if isinstance(x, torch.Tensor) and x.ndim > 2]
+        if nested:
+            return dict(zip(self.names, nested, strict=False))
+        if len(self.names) == 1 and len(tensors) > 1:
+            return {self.names[0]: tuple(tensors[-2:])}  # as in `return out, k, v`
+        return dict(zip(self.names, tensors[-len(self.names) :], strict=False))
+
+
+def has_tensors(structure: Any) -> bool:
+    """Whether it could be a cache that holds something."""
+    members = structure if isinstance(structure, list) else [structure]
+    is_module = any(isinstance(x, torch.nn.Module) for x in members)  # for the sake of `.to`
+    return is_module or next(tensors_in(structure), None) is not None

@@ -1,0 +1,31 @@
+"""Takes the noise out of runs whose shapes differ, which one seed cannot give the same draws."""
+
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from tensorscope.record.op_traits import DROPOUTS, RECURRENT
+from tensorscope.tracing.ops import identify
+
+# Where the ops that hold a dropout take its rate.
+_RATE_POSITIONS = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
+# Not the mean, or whatever scales the noise would have no effect.
+_DRAWS = dict.fromkeys(("randn", "randn_like", "normal_", "rand", "rand_like", "uniform_"), 0.625)
+
+
+class NoNoiseMode(TorchFunctionMode):
+    """Dropout drops nothing, and each normal or uniform draw gives one and the same number."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = identify(func).name, kwargs or {}
+        if name.rstrip("_") in DROPOUTS and args:
+            return args[0]
+        if name in RECURRENT:  # the rate is their only float
+            args = [0.0 if type(x) is float else x for x in args]
+        elif name in _RATE_POSITIONS:
+            args = [0.0 if i == _RATE_POSITIONS[name] else x for i, x in enumerate(args)]
+            kwargs = {key: 0.0 if key == "dropout_p" else x for key, x in kwargs.items()}
+        result = func(*args, **kwargs)
+        if name in _DRAWS:
+            result.data.fill_(_DRAWS[name])
+        return result
