@@ -23,6 +23,10 @@ def torch_state():
         "has_torch_function": torch.overrides.has_torch_function,
         "compile": torch.compile,
         "checkpoint": torch.utils.checkpoint.CheckpointFunction,
+        "checkpoint hooks": (
+            torch.utils.checkpoint._checkpoint_hook.__init__,
+            torch.utils.checkpoint._recomputation_hook,
+        ),
         "custom functions": [vars(x).get("apply") for x in torch.autograd.Function.__mro__],
         "scaler": (torch.amp.GradScaler.scale, torch.amp.GradScaler.step),
         "step hooks": (len(_global_optimizer_pre_hooks), len(_global_optimizer_post_hooks)),

@@ -1,31 +1,38 @@
 """Ties what a backward pass showed to the forward steps and the parameters."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from tensorscope.checks.catalog import define
+from tensorscope.checks.catalog import UNEXPLAINED, define
+from tensorscope.checks.crashes.explain import explain
 from tensorscope.checks.guard import guarded
-from tensorscope.checks.lineage.wording import outside_phrase, step_phrase
+from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
 from tensorscope.checks.located import at_step, finding
+from tensorscope.checks.operand_names import operand_names
+from tensorscope.checks.operands import element_text
+from tensorscope.checks.recomputation import raising_difference, silent_differences
+from tensorscope.checks.slopes import why_nonfinite
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.findings import Cause, Finding, Link
+from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.gradients import Gradients, ParameterGradient
 from tensorscope.record.memory import is_view
 from tensorscope.record.notation import listed, nonfinite_text, shape_text, shortened
 from tensorscope.record.steps import Record, Statistics, Step
 from tensorscope.replay.replayer import Replayer
 from tensorscope.torch_compat.internals import autograd_number
-from tensorscope.tracing.backward import (
-    BackwardPass,
-    Node,
-    NonfiniteGradient,
-    StepOf,
-)
+from tensorscope.tracing.backward import BackwardPass, NonfiniteGradient
+from tensorscope.tracing.custom_backward import BackwardFault, last_line
+from tensorscope.tracing.failure import Failure
+from tensorscope.tracing.nodes import Node, StepOf, is_custom
 from tensorscope.tracing.ops import identify
+from tensorscope.tracing.source import place
+from tensorscope.tracing.tracer import Tracer
 
 NONFINITE_GRADIENT = define(
     "nonfinite-gradient",
@@ -33,15 +40,7 @@ NONFINITE_GRADIENT = define(
 )
 BACKWARD_ERROR = define("backward-error", "The backward of this op raised an error.")
 
-_STEEP = {
-    ("sqrt", "rsqrt", "std", "cdist"): "a square root has no finite slope at 0",
-    ("log", "log2", "log10", "xlogy"): "a log has no finite slope at 0",
-    ("pow",): "a power below 1 has no finite slope at 0",
-    ("div", "reciprocal"): "its slope divides by a number that is 0 or tiny",
-    ("acos", "asin", "arccos", "arcsin", "atanh"): "it has no finite slope at -1 and 1",
-    ("atan2", "angle", "hypot"): "it has no slope at the origin",
-    ("eigh", "svd", "eig"): "it has no slope where two eigenvalues or singular values are equal",
-}
+_BAD_RETURN = re.compile("returned an? (invalid gradient|incorrect number|gradient different)")
 
 
 def gradients_of(result: BackwardPass, step_of: StepOf, replayer: Replayer) -> Gradients:
@@ -51,6 +50,9 @@ def gradients_of(result: BackwardPass, step_of: StepOf, replayer: Replayer) -> G
         findings += _error_findings(result, step_of, replayer.record)
     with guarded(replayer.record, "The gradient check"):
         findings += _nonfinite_findings(result, step_of, parameters)
+    with guarded(replayer.record, "The check of recomputation"):
+        if result.error is None and not replayer.tape.edits.made:
+            findings += silent_differences(result.recomputations)
     rows = [] if result.error else list(_parameter_rows(result, parameters.items()))
     return Gradients(_by_step(result, step_of, replayer.record), rows, findings)
 
@@ -63,6 +65,14 @@ def _by_step(result: BackwardPass, step_of: StepOf, record: Record) -> dict[int,
         if step is not None and step.outputs and step.outputs[0].shape == shape:
             found[step.index] = stats
     for step in record.steps:  # one that returned its input, as dropout does in eval mode
+        if isinstance(step, FunctionStep):  # a checkpoint that ran as plain code has no node
+            if (
+                step.outputs
+                and (inner := step.returned[0].step or 0) in found
+                and inner >= step.start
+            ):
+                found.setdefault(step.index, found[inner])
+            continue
         source = step.operands[0] if step.operands and step.outputs else None
         idle = step.first_node == step.stop_node and step.op not in ("detach", "data")
         if (
@@ -105,73 +115,112 @@ def _nonfinite_findings(
         by_origin.setdefault(key, (path, []))[1].append(names.get(leaf, "an input"))
     for path, reached in by_origin.values():
         origin, step = path[0], step_of(path[0].node)
-        why, hint = _why(step)
+        fault = result.faults.get(origin.node)
+        why, hint = ("", "") if fault else _why(step, origin)
         first = "at" if origin.stats.nan + origin.stats.inf == 1 else "the first at"
         where = f" in {shape_text(origin.shape)}" if origin.shape else ""
         where += f", {first} {shape_text(origin.position)}" if origin.position else ""
         culprit = f"The backward of `{step.op}`" if step else origin.node.name()
         details = (
-            f"{culprit} gave {nonfinite_text(origin.stats)}{where}{why}. "
-            f"It reaches the gradient of {listed(dict.fromkeys(reached), most=3)}."
+            f"{culprit} gave {nonfinite_text(origin.stats)}{where}{why and ': '}{why}. "
+            f"{_inside(fault)}It reaches the gradient of {listed(dict.fromkeys(reached), most=3)}."
         )
         if step is None:
             cause = Cause("It first appears outside the traced steps, as in the `loss` function.")
         else:
             chain = tuple({x.step: x for item in path if (x := _link(item, step_of))}.values())
-            cause = replace(_cause(step), chain=chain)
-        yield _placed(
-            finding(NONFINITE_GRADIENT(details, hint=hint), cause=cause), step, origin.node
-        )
+            cause = replace(_cause(step, fault), chain=chain)
+        found = finding(NONFINITE_GRADIENT(details, hint=hint), cause=cause)
+        yield _placed(found, step, origin.node, fault)
 
 
-def _cause(step: Step) -> Cause:
+def _inside(fault: BackwardFault | None) -> str:
+    """What the op inside a custom backward did, as a sentence and a space."""
+    if fault is None or (step := fault.step) is None:
+        return ""
+    if isinstance(step, FunctionStep):
+        return "A kernel wrote it there. " if step.raw else ""
+    names = operand_names(step)
+    there = listed(f"`{names[index]}` is {element_text(x)}" for index, x in fault.samples)
+    if not there:
+        bad = (name for name, x in zip(names, step.operands, strict=True) if x.is_nonfinite)
+        there = listed(f"`{name}` held one already" for name in bad)
+    return f"It came from `{step.op}` there{there and ', where '}{there}. "
+
+
+def _cause(step: Step, fault: BackwardFault | None) -> Cause:
     for value in step.operands:
         if value.step is None and value.has_nan:
             return Cause(f"It came from the NaN in {outside_phrase(value)}.", None, value.origin)
+    if fault is not None:
+        applied = f" The function was called at {place(step.site)}." if step.site.file else ""
+        return Cause(
+            f"It first appears here, from a finite incoming gradient.{applied}", step.index
+        )
     return Cause("It first appears here, from a finite incoming gradient.", step.index)
 
 
-def _why(step: Step | None) -> tuple[str, str]:
-    if step is None:
+def _why(step: Step | None, gradient: NonfiniteGradient) -> tuple[str, str]:
+    if step is None or isinstance(step, FunctionStep):
         return "", ""
-    if any(x.is_nonfinite for x in (*step.outputs, *step.operands)):
-        return (
-            ": the forward pass discarded a NaN or inf here, and 0 times that is NaN",
-            "Make the operand safe before this op. `where` after it does not protect the backward.",
-        )
-    if step.op == "pow" and len(step.operands) == 2:
-        why = ": its slope is not finite at a base of 0, nor in the exponent at a negative base"
-        return why, "Keep the base above 0, as with `clamp_min`."
-    for ops, why in _STEEP.items():
-        if step.op.rstrip("_") in ops:
-            return f": {why}", "Keep the operand away from that point, with an epsilon or a clamp."
-    if step.outputs and step.outputs[0].dtype == torch.float16:
-        return ": probably beyond the range of float16", "Compute this part in float32 or bfloat16."
-    return "", ""
+    why, hint = why_nonfinite(step)
+    is_half = bool(step.outputs) and step.outputs[0].dtype == torch.float16
+    if not why and is_half and not gradient.stats.nan:  # no pole is near, so it is too large
+        return "it is beyond the range of float16", "Compute this part in float32 or bfloat16."
+    return why, hint
 
 
 def _error_findings(result: BackwardPass, step_of: StepOf, record: Record) -> Iterator[Finding]:
     if result.error is None:
         return
+    if found := raising_difference(result.recomputations, BACKWARD_ERROR, result.error):
+        yield found
+        return
     step = None if result.running is None else step_of(result.running)
+    fault = result.faults.get(result.running)
     message = shortened(message_of(result.error).partition(" Hint:")[0], 300).replace("`", "'")
     cause = Cause()
     if step is not None and "inplace" in message and (writer := overwriter(step, record)):
-        hint = f"Use the out-of-place form of `{writer.op}`, or clone first."
-        cause = Cause(
-            f"A tensor that it saved was overwritten at {step_phrase(writer)}.",
-            writer.index,
-            hint=hint,
-        )
+        text = f"A tensor that it saved was overwritten at {step_phrase(writer)}."
+        chain = tuple(link(writer, value, "Overwritten") for value in writer.outputs[:1])
+        cause = Cause(text, writer.index, chain=chain, hint=_without_writing(writer))
+    elif fault is not None and fault.failure is not None:
+        cause = _inner_cause(*fault.failure)
+    elif step is not None and is_custom(result.running) and _BAD_RETURN.search(message):
+        fault = BackwardFault(last_line(result.running))
+        cause = Cause(hint="Return one gradient for each argument, shaped like it, or else None.")
     violation = BACKWARD_ERROR(f"{type(result.error).__name__}: {message}")
-    yield _placed(finding(violation, cause=cause), step, result.running)
+    yield _placed(finding(violation, cause=cause), step, result.running, fault)
+
+
+def _inner_cause(failure: Failure, tracer: Tracer) -> Cause:
+    """An op inside a custom backward is held to the same rules as one in the forward pass."""
+    found = explain(failure, tracer.record, tracer.flow)[0]
+    if found.check == UNEXPLAINED.code:
+        return Cause()
+    return Cause(f"In its backward, `{found.op}` failed: {found.details}")
+
+
+def _without_writing(writer: Step) -> str:
+    if writer.kwargs.get("inplace"):
+        return "Pass `inplace=False`."
+    if any(x.origin == "parameter" for x in writer.operands[0].history()):
+        return "Change the parameter only after the backward pass."
+    if writer.op.endswith("_") and hasattr(torch.Tensor, writer.op[:-1]):
+        return f"Use `{writer.op[:-1]}` in place of `{writer.op}`, or write to a `clone`."
+    return "Write to a `clone`."
 
 
 def overwriter(step: Step, record: Record) -> Step | None:
     """The first later step to write to this one's output or operands, or to a view of one."""
     saved = {*step.outputs, *step.operands}
     for later in record.steps[step.index + 1 :]:
-        if later.operands and not saved.isdisjoint(later.operands[0].history()):
+        if isinstance(later, FunctionStep):
+            if any(not saved.isdisjoint(x.history()) for x in later.overwritten):
+                return later
+            pairs = zip(later.returned, later.outputs, strict=True)
+            saved.update(new for old, new in pairs if not saved.isdisjoint(old.history()))
+        elif later.operands and not saved.isdisjoint(later.operands[0].history()):
             if identify(later.func).in_place or later.kwargs.get("inplace"):
                 return later
             if is_view(later) and later.op != "data":  # autograd sees no write through `.data`
@@ -187,5 +236,6 @@ def _link(gradient: NonfiniteGradient, step_of: StepOf) -> Link | None:
     return Link(step.index, step.op, step.module, step.site, gradient.shape, "", None, effect)
 
 
-def _placed(found: Finding, step: Step | None, node: Node) -> Finding:
-    return at_step(found, step) if step else replace(found, op=node.name() if node else "backward")
+def _placed(found: Finding, step: Step | None, node: Node, fault: BackwardFault | None) -> Finding:
+    found = at_step(found, step) if step else replace(found, op=node.name() if node else "backward")
+    return replace(found, site=fault.site) if fault and fault.site.file else found

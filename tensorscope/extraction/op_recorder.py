@@ -7,8 +7,7 @@ code that runs.
 
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,30 +16,21 @@ from torch.nn.parameter import is_lazy
 from tensorscope.errors import ReplayError
 from tensorscope.extraction.statements import CapturedTensor, OpStatement, Variable
 from tensorscope.extraction.torch_calls import torch_path
+from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.steps import ModuleCall, Step, Value
 from tensorscope.replay.follower import Follower
 from tensorscope.replay.replayer import Replay, Replayer
 from tensorscope.replay.verifier import check_repeats, live_operands
-from tensorscope.torch_compat.custom_functions import intercept_custom_functions
+from tensorscope.torch_compat.custom_functions import is_checkpoint
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import no_torch_function, storage_key
-from tensorscope.torch_compat.nesting import Arguments, mapped, tensors_in
+from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped, tensors_in
 from tensorscope.torch_compat.patches import inline_reentrant_checkpoints
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import Op, identify
 from tensorscope.tracing.statistics import statistics
-from tensorscope.tracing.tracer import Tracer, active_tracer
-
-
-@dataclass
-class _CustomFunctionCall:
-    """A custom autograd function that is running. Its ops alone would lose its gradient."""
-
-    kind: type
-    arguments: Arguments
-    modes: Modes
-    statement: OpStatement | None = None
+from tensorscope.tracing.tracer import Tracer
 
 
 class OpRecorder(Observer):
@@ -55,7 +45,9 @@ class OpRecorder(Observer):
         self.known: dict[Value, Variable] = {}  # by the replay's values and by the trace's
         self.pending: OpStatement | None = None  # of the op that is running
         self._ran: dict[int, OpStatement] = {}  # by the replay's step numbers
-        self._custom_call: _CustomFunctionCall | None = None
+        self._function: tuple[FunctionStep, OpStatement] | None = None  # one that is recorded whole
+        self._written: set[int] = set()  # the storages that its ops have written to
+        self._hands_on = False  # the running step is the end of one that is not
         self._by_memory: dict[object, tuple[weakref.ref[torch.Tensor], Variable]] = {}
 
     def statement_recorded(
@@ -83,8 +75,6 @@ class OpRecorder(Observer):
         ]
         undo.callback(self._by_memory.clear)  # `swap_tensors` refuses a weak reference
         inline_reentrant_checkpoints(undo)
-        if not self.opens_custom_functions:
-            intercept_custom_functions(self._apply, undo)
         return replayer.replaying(segments, observers=[self], grad=grad, purpose="replay")
 
     def position(self, tracer: Tracer) -> int:
@@ -123,20 +113,44 @@ class OpRecorder(Observer):
         templates = mapped(arguments, kinds, frozen, objects=False, copy_all=True)
         return OpStatement(step, func, templates, reads, Modes.now())
 
+    def function_starts(self, tracer: Tracer, step: FunctionStep, arguments: Arguments) -> None:
+        original = self._whole_functions.get(self.position(tracer))
+        if self._function is None and original is not None and original.func is step.func:
+            with no_torch_function():
+                operands = live_operands(step, arguments)
+                for value, (_, tensor) in zip(original.operands, operands, strict=False):
+                    self.variable(tracer, tensor, value)
+                statement = self.statement(tracer, original, step.func, arguments)
+            statement.modes, statement.drawn = step.modes, _generator_states()
+            self._function = step, statement
+
+    def before_write(self, tracer: Tracer, tensors: Sequence[torch.Tensor]) -> None:
+        if self._function is not None:
+            self._written.update(map(storage_key, tensors))
+
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
-        self.pending = None
+        self.pending, self._hands_on = None, False
+        if self._function is not None:
+            function, statement = self._function
+            self._ran[step.index] = statement
+            if step is function:
+                self.pending, self._function = statement, None
+                statement.writes = {
+                    self.known[value].root
+                    for value, x in live_operands(step, arguments)
+                    if value in function.overwritten or storage_key(x) in self._written
+                }
+                self._written.clear()
+            return
         if (position := self.position(tracer)) not in self.chosen:
             return
         original = self.replayer.record.steps[position]
-        if (outer := self._custom_call) is not None:
-            if outer.statement is None:
-                outer.statement = self.statement(tracer, original, outer.kind, outer.arguments)
-                outer.statement.modes = outer.modes
-            self._ran[step.index] = outer.statement
+        if isinstance(original, FunctionStep) and not original.is_kernel:
+            self._hands_on = original.op == step.op
         elif original.op == step.op:  # or else it will turn out to be no step, as `numpy` does
             with no_torch_function():
                 operands = live_operands(step, arguments)
-                for value, (_, tensor) in zip(original.operands, operands, strict=True):
+                for value, (_, tensor) in zip(original.operands, operands, strict=False):
                     self.variable(tracer, tensor, value)
                 self.pending = self.statement(tracer, original, step.func, arguments)
                 self.pending.writes = {
@@ -145,6 +159,9 @@ class OpRecorder(Observer):
                 self.pending.drawn = _generator_states()
 
     def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
+        if self._hands_on:
+            with no_torch_function():
+                self._hand_on(tracer, step, result)
         if (statement := self.pending) is None:
             return result
         self.pending, self._ran[step.index] = None, statement
@@ -189,27 +206,31 @@ class OpRecorder(Observer):
         self.statements.append(statement)
         return made
 
-    def _apply(
-        self, kind: type, arguments: Arguments, modes: Modes, apply: Callable[[], Any]
-    ) -> Any:
-        tracer = active_tracer()
-        if tracer is None or tracer.paused or self not in tracer.observers or self._custom_call:
-            return apply()
-        custom_call = self._custom_call = _CustomFunctionCall(kind, arguments, modes)
-        try:
-            result = apply()
-        finally:
-            self._custom_call = None
-        if (statement := custom_call.statement) is not None:
-            tracer.paused = True
-            try:
-                with no_torch_function():
-                    self.statement_recorded(
-                        tracer, statement, self._assign(tracer, statement, arguments, result)
-                    )
-            finally:
-                tracer.paused = False
-        return result
+    def _hand_on(self, tracer: Tracer, step: Step, result: Any) -> None:
+        """The results of a function that was recorded op by op keep their variables."""
+        original = self.replayer.record.steps[self.position(tracer)]
+        statement = OpStatement(original, step.func, ((), {}), [], Modes.now())
+        made, returned = main_tensors(result), step.operands[-len(step.outputs) :]
+        for old, new, tensor, value in zip(
+            returned, step.outputs, made, original.outputs, strict=True
+        ):
+            if old in self.known:
+                self.known[new] = self.known[old]
+            statement.makes.append(self.variable(tracer, tensor, value))
+        self.statement_recorded(tracer, statement, made)
+
+    @functools.cached_property
+    def _whole_functions(self) -> dict[int, FunctionStep]:
+        """The chosen custom functions that become one statement, by their first step. Their ops
+        alone would lose their gradient and their kernels."""
+        steps = (self.replayer.record.steps[index] for index in sorted(self.chosen))
+        return {
+            step.start: step
+            for step in steps
+            if isinstance(step, FunctionStep)
+            and not (step.is_kernel or is_checkpoint(step.func))
+            and (step.raw or not self.opens_custom_functions)
+        }
 
     def _written_through_view(self, value: Value) -> Variable | None:
         """The variable of a tensor that a statement has changed by writing to another."""

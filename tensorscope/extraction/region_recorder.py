@@ -136,12 +136,7 @@ class RegionRecorder(OpRecorder):
     ) -> None:
         if self.entry is not None:
             return
-        steps, ran = self.replayer.record.steps, self.position(tracer)
-        if isinstance(statement.func, type):  # its results are those of the last op inside it
-            self.known.update(zip(steps[ran - 1].outputs, statement.makes, strict=False))
-            values = steps[ran - 1].outputs
-        else:
-            values, ran = statement.step.outputs, ran + 1
+        values, ran = statement.step.outputs, self.position(tracer) + 1
         for value, variable, tensor in zip(values, statement.makes, made, strict=False):
             if value in self._wanted:
                 self._outputs_by_value[value] = self._output(variable, tensor)
@@ -162,7 +157,7 @@ class RegionRecorder(OpRecorder):
         if variable is None:
             raise ReplayError(
                 f"Step {value.step} is inside a custom autograd function, which cannot be cut "
-                "open. Choose its last step."
+                "open. Choose the function's own step."
             )
         return RegionOutput(variable, value, len(self.statements))
 

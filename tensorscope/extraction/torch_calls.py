@@ -13,6 +13,7 @@ import torch
 
 from tensorscope.codegen.expressions import Code, ExpressionWriter
 from tensorscope.extraction.statements import OpStatement, Variable
+from tensorscope.torch_compat.custom_functions import is_function
 from tensorscope.torch_compat.internals import operator_path
 from tensorscope.torch_compat.nesting import Arguments
 
@@ -41,8 +42,8 @@ class TorchCallWriter(ExpressionWriter):
             if method := _method_name(func):
                 short = None if kwargs else self._as_operator(method, subject, args[1:])
                 return short or self.call(f"{subject}.{method}", *args[1:], **kwargs)
-        is_custom = isinstance(func, type) and issubclass(func, torch.autograd.Function)
-        callee = f"{self.foreign(func)}.apply" if is_custom else self.literal(func)
+        kind = getattr(func, "__self__", func)
+        callee = f"{self.foreign(kind)}.apply" if is_function(kind) else self.literal(func)
         return self.call(callee, *args, **kwargs)
 
     def statement(self, statement: OpStatement) -> str:

@@ -48,7 +48,7 @@ class _RunGraphBuilder:
         self._parameters = {x.name: x for x in parameters}
         self._stored: dict[Value, Attachment] = {}
         self._originals: dict[Value, Value] = {}
-        self._places: dict[tuple[str, int], dict[str, str]] = {}
+        self._places: dict[tuple[str, int, str, int], dict[str, str]] = {}
 
     def add(self, step: Step) -> None:
         cluster = self._cluster_name(step.call)
@@ -139,9 +139,9 @@ class _RunGraphBuilder:
         return "" if call is None else self.calls[call]
 
     def _place(self, site: Site) -> dict[str, str]:
-        key = (site.file, site.line)
+        key = (site.file, site.line, site.own.file, site.own.line)
         if key not in self._places:
-            facts = {"source": place(site), "code": shortened(line_text(site), 200)}
+            facts = {"source": place(site), "code": shortened(line_text(site.shown), 200)}
             self._places[key] = {name: text for name, text in facts.items() if text}
         return self._places[key]
 

@@ -60,6 +60,7 @@ FUSED = _ops("_native_multi_head_attention _transformer_encoder_layer_fwd")
 # Ways out of torch. Some casts share a name with these: `float(x)` is not `x.float()`.
 VALUE_READS = _ops("item tolist bool int float equal allclose contains")
 EXPOSING = _ops("numpy array dlpack")  # they hand its memory to code whose writes no mode sees
+POINTERS = _ops("data_ptr __cuda_array_interface__")  # they give its address, as for a kernel
 
 
 # These change the shape, and not the order of the elements.

@@ -1,15 +1,19 @@
 """Differentiates a finished run, without using up or changing the user's own graph."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
+from tensorscope.errors import ReplayError
 from tensorscope.record.steps import Gap
 from tensorscope.replay.isolation import Isolation
+from tensorscope.replay.reentrant import ReentrantCheckpoints
 from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.tape import Segment
+from tensorscope.torch_compat.checkpoints import is_recomputed
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import (
     autograd_number,
@@ -17,17 +21,10 @@ from tensorscope.torch_compat.internals import (
     no_torch_function,
     saved_for_backward,
 )
+from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.torch_compat.undo import UndoStack
-from tensorscope.tracing.backward import (
-    BackwardPass,
-    StepOf,
-    autograd_graph,
-    is_custom,
-    is_reentrant,
-    run_backward,
-    seeds_for,
-    step_finder,
-)
+from tensorscope.tracing.backward import BackwardPass, is_reentrant, run_backward, seeds_for
+from tensorscope.tracing.nodes import StepOf, autograd_graph, is_custom, is_marked, step_finder
 from tensorscope.tracing.observer import Observer
 
 Loss = Callable[[Any], torch.Tensor] | None
@@ -46,7 +43,8 @@ def differentiate(
     """Run a backward pass from the last call of the model. None if nothing is differentiable.
 
     It goes through the run's own graph, if that is still as the run left it, and else through a
-    replay, whose values are verified.
+    replay, whose values are verified. A checkpoint runs the model's code again, and only after a
+    replay is the model as the forward pass leaves it, so for one the replay is tried first.
 
     Args:
         replayer: Of the run.
@@ -60,8 +58,22 @@ def differentiate(
         return None
     last, replayer.tape.loss = (roots or calls)[-1], loss
     replayer.require_same_weights(calls)
+    if _has_checkpoint(output) and _replay_has_whole_graph(replayer, last):
+        with suppress(ReplayError):
+            return _through_replay(replayer, last, loss, observers)
     found = _through_own_graph(replayer, last, output, loss)
     return found or _through_replay(replayer, last, loss, observers)
+
+
+def _has_checkpoint(output: Any) -> bool:
+    with no_torch_function():
+        outputs = [x for x in main_tensors(output) if x.grad_fn is not None]
+    return any(map(is_recomputed, autograd_graph(outputs)))
+
+
+def _replay_has_whole_graph(replayer: Replayer, segment: Segment) -> bool:
+    has_graph = (x.is_copy and not x.is_leaf for x in segment.snapshot.saved_tensors())
+    return not (replayer.tape.edits.made or any(has_graph))
 
 
 def _through_own_graph(
@@ -89,7 +101,10 @@ def _through_own_graph(
 def _through_replay(
     replayer: Replayer, segment: Segment, loss: Loss, observers: Sequence[Observer]
 ) -> Differentiated | None:
-    replay = replayer.replaying([segment], observers=observers, grad=True, purpose="replay")
+    reentrant = ReentrantCheckpoints()
+    replay = replayer.replaying(
+        [segment], observers=[*observers, reentrant], stats=True, grad=True, purpose="replay"
+    )
     if not replay.follower.strict:  # fused layers now run op by op, which cannot be verified
         with replayer.replaying([segment], purpose="replay"):
             pass
@@ -107,13 +122,19 @@ def _through_replay(
         # `loss` may use the run's own tensors.
         _protect_graph(isolation, replayer, [x for x in nodes if autograd_number(x) < first_node])
         result = run_backward(seeds, _parameters(replayer))
+        if result.error is None:
+            result.error = reentrant.recompute(result.recomputations)
+            result.running = None
+    for recomputation in result.recomputations:
+        if recomputation.forward.record is replay.record:
+            recomputation.original = replay.follower.original
     _tell_where_gradients_stop(replayer, segment)
     replayed, original = step_finder(replay.record), step_finder(replayer.record)
 
     def step_of(node: Any) -> Any:
-        if autograd_number(node) < first_node:
-            return original(node)
-        return (step := replayed(node)) and replay.follower.original(step)
+        if step := replayed(node):
+            return replay.follower.original(step)
+        return original(node) if is_marked(node) or autograd_number(node) < first_node else None
 
     return Differentiated(result, step_of)
 

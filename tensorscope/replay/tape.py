@@ -5,6 +5,7 @@ segment's arguments name earlier steps where they can, and only tensors from out
 So `generate` keeps no KV cache per token: a replay computes it again.
 """
 
+import bisect
 import sys
 import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 
 from tensorscope.hooks.edits import Edits
+from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.op_traits import EXPOSING, draws_random_numbers
 from tensorscope.record.steps import ModuleCall, Opaque, Step, Value
 from tensorscope.replay.saved_tensors import Saved
@@ -25,7 +27,7 @@ from tensorscope.torch_compat.internals import no_torch_function, storage_key, u
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.tracing.dataflow import Dataflow
 from tensorscope.tracing.observer import Observer
-from tensorscope.tracing.ops import Op
+from tensorscope.tracing.ops import HandedOn, Op
 from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
 
@@ -36,6 +38,7 @@ class Segment:
 
     Attributes:
         call: None for a lone op.
+        length: How many steps a lone op has. A custom function has those of its forward too.
         results: The call's outputs, with statistics even if the steps have none.
         weights_before: If the call may have written to its own weights, their checksums at its
             start. The snapshot then has those at its end.
@@ -46,10 +49,11 @@ class Segment:
     call: ModuleCall | None = None
     results: list[Value] = field(default_factory=list)
     weights_before: Sequence[WeightsChecksum] = ()
+    length: int = 1
 
     @property
     def steps(self) -> range:
-        stop = self.start + 1 if self.call is None else self.call.stop
+        stop = self.start + self.length if self.call is None else self.call.stop
         return range(self.start, sys.maxsize if stop is None else stop)
 
     @property
@@ -71,16 +75,29 @@ class Tape(Observer):
         self._store: _StepStore | None = None
         self._rng: RngState | None = None
         self._running: Segment | None = None
+        self._function: Segment | None = None  # of the outermost custom function outside any call
         self._written: Container[int] = ()  # storages
         self._activations: list[weakref.ref[torch.Tensor]] = []
 
     def listens(self, event: str) -> bool:
-        return super().listens(event) and (self._has_body or event not in ("op_starts", "after_op"))
+        is_for_lone_ops = event in ("op_starts", "after_op", "function_starts")
+        return super().listens(event) and (self._has_body or not is_for_lone_ops)
+
+    def function_starts(self, tracer: Tracer, step: FunctionStep, arguments: Arguments) -> None:
+        if step.call is not None or step.outer is not None:
+            return
+        self._function = None
+        if not _opaque_among((*step.args, *step.kwargs.values())):
+            self._function = Segment(step.start, CallSnapshot(step.func, self._random_state()))
+            self._function.snapshot.modes = step.modes
+            self._function.snapshot.hold_arguments(arguments, self._store_for(tracer), False)
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         if op.name in EXPOSING:
             self._store_for(tracer).exposed.add(storage_key(arguments[0][0]))
         if step.call is not None or op.name == "set_grad" or not tracer.record.complete:
+            return
+        if isinstance(step, FunctionStep) and not step.is_kernel:
             return
         snapshot = CallSnapshot(
             step.func, self._random_state() if draws_random_numbers(step.op) else None
@@ -88,10 +105,7 @@ class Tape(Observer):
         opaque = _opaque_among((*step.args, *step.kwargs.values()))
         if step.op in ("backward", "grad") or opaque:
             why = f"took a {opaque[0].kind}, which was not kept" if opaque else _NEEDS_BACKWARD
-            snapshot.obstacle = (
-                f"Step {step.index} ({step.op}) ran outside the model and {why}, so it cannot be "
-                f"replayed. Keep values with a hook, as in scope.hook(':{step.op}')."
-            )
+            snapshot.obstacle = _cannot_replay(step, why)
         else:
             snapshot.hold_arguments(arguments, self._store_for(tracer), objects=False)
         self._running = Segment(step.index, snapshot)
@@ -101,7 +115,9 @@ class Tape(Observer):
             self._store.copy_before_write(tensors)
 
     def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
-        if step.call is None and self._running is not None:
+        if step.call is None and isinstance(step, FunctionStep) and not step.is_kernel:
+            self._end_function(tracer, step, result)
+        elif step.call is None and self._running is not None:
             self.segments.append(self._running)
             self._running = None
         return result
@@ -148,7 +164,7 @@ class Tape(Observer):
         self._written, self._activations = flow.written_storages(), flow.live_outputs()
         if self._running is not None:
             self._running.snapshot.seal()
-        self._running = self._store = None
+        self._running = self._function = self._store = None
         self.meter.fetch()
 
     def activations(self) -> list[torch.Tensor]:
@@ -167,6 +183,27 @@ class Tape(Observer):
         with no_torch_function(), unobserved():
             pairs = ((x, saved) for x in tensors for saved in copies.pop(storage_key(x), ()))
             return not all(saved.matches(tensor) for tensor, saved in pairs)
+
+    def _end_function(self, tracer: Tracer, step: FunctionStep, result: Any) -> None:
+        """It is repeated whole if it can be, so that a replay has its gradient and its kernels.
+        One that calls the model leaves that call its own snapshot."""
+        if not tracer.record.complete:
+            return
+        first = bisect.bisect_left(self.segments, step.start, key=lambda x: x.start)
+        whole = self._function if step.outer is None else None
+        if whole is not None and not any(x.call for x in self.segments[first:]):
+            whole.length, self._function = step.index + 1 - step.start, None
+            self.segments[first:] = [whole]
+        else:
+            snapshot = CallSnapshot(HandedOn(step.func.__name__), None)
+            numbers = [x for x in (*step.args, *step.kwargs.values()) if type(x) in (int, float)]
+            store = self._store_for(tracer)
+            store.earlier = dict(zip(step.outputs, step.returned, strict=True))
+            snapshot.hold_arguments(((*numbers, *main_tensors(result)), {}), store)
+            store.earlier = {}
+            if step.raw:
+                snapshot.obstacle = _cannot_replay(step, "wrote through a pointer")
+            self.segments.append(Segment(step.index, snapshot))
 
     def _end_call(self, tracer: Tracer) -> Segment | None:
         segment, self._running = self._running, None
@@ -199,10 +236,12 @@ class _StepStore(TensorStore):
         super().__init__()
         self.uncopied: dict[int, set[Saved]] = {}  # by storage
         self.exposed: set[int] = set()  # storages that may have changed with no new value
+        self.earlier: dict[Value, Value] = {}  # a function's results, as its ops gave them
         self._flow = flow
 
     def argument(self, tensor: torch.Tensor) -> Slot:
         value = self._flow.read(tensor)
+        value = self.earlier.get(value, value)
         if value.position is not None:
             return Slot(value, None)
         return Slot(None, self.save(self._key(value, tensor), tensor, _label(value), copy=True))
@@ -227,6 +266,13 @@ class _StepStore(TensorStore):
             for tensor in tensors:
                 for saved in self.uncopied.pop(storage_key(tensor), ()):
                     self.copy(saved)
+
+
+def _cannot_replay(step: Step, why: str) -> str:
+    return (
+        f"Step {step.index} ({step.op}) ran outside the model and {why}, so it cannot be "
+        f"replayed. Keep values with a hook, as in scope.hook(':{step.op}')."
+    )
 
 
 def _opaque_among(arguments: Iterable[object]) -> list[Opaque]:

@@ -71,11 +71,11 @@ def _tolerances(value: Value, stats: Statistics, other_kernels: bool) -> Statist
 
 
 def live_operands(step: Step, arguments: Arguments) -> Iterator[tuple[Value, torch.Tensor]]:
-    """Each operand of a step that is running, with its tensor."""
+    """Each operand among the arguments of a step that is running, with its tensor."""
     tensors = [x for x in (*arguments[0], *arguments[1].values()) if isinstance(x, torch.Tensor)]
     if len(tensors) != len(step.operands):  # some are in lists
         tensors = _nested_operands((step.args, step.kwargs), arguments)
-    return zip(step.operands, tensors, strict=True)
+    return zip(step.operands, tensors, strict=False)  # a `FunctionStep` has more
 
 
 def _nested_operands(template: Any, argument: Any) -> list[torch.Tensor]:

@@ -8,8 +8,10 @@ from typing import Any
 from tensorscope.checks.crashes.explain import explain
 from tensorscope.checks.diagnosis import Diagnosis
 from tensorscope.checks.expectations import Inspector
+from tensorscope.checks.gradients import BACKWARD_ERROR
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
+from tensorscope.checks.recomputation import raising_difference, silent_differences
 from tensorscope.errors import Refused, UsageError, warn
 from tensorscope.hooks.edits import Edits
 from tensorscope.hooks.kept import Budget, KeptTensors
@@ -21,6 +23,7 @@ from tensorscope.replay.tape import Tape
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
 from tensorscope.torch_compat.undo import ExitThrough, UndoStack
+from tensorscope.tracing.checkpoints import Recomputation, collect_recomputations
 from tensorscope.tracing.cuda_memory import CudaMemoryObserver
 from tensorscope.tracing.failure import hide_tracer_frames, read_failure, release_frames
 from tensorscope.tracing.module_names import Names
@@ -55,6 +58,7 @@ class Recording:
         self.hooks = HookRunner(setup.hooks, tensors, edits, self._inspector.inspect, has_body)
         self._tape = Tape(edits, has_body)
         self._outputs = OutputCatcher()
+        self._recomputations: list[Recomputation] = []  # in the user's own backward passes
         everyone = [
             self._tape,
             CudaMemoryObserver(),
@@ -97,6 +101,7 @@ class Recording:
         self.undo.callback(self._finish)
         self.undo.callback_once(self._explain)
         self.undo.callback(self.hooks.close)
+        self._recomputations = collect_recomputations(self.undo, self.tracer.record)
         self.tracer.start(self.undo, frame)
 
     def __enter__(self) -> Run:
@@ -110,6 +115,9 @@ class Recording:
         if isinstance(error, Exception) and self.hooks.error is None:
             failure = read_failure(error, self.tracer, self.caller)
             self.diagnosis.crash = explain(failure, record, self.tracer.flow)
+            with guarded(record, "The check of recomputation"):
+                if found := raising_difference(self._recomputations, BACKWARD_ERROR, error):
+                    self.diagnosis.crash, self._recomputations = [found], []
             with guarded(record, "The explanation by the model's file"):
                 self.diagnosis.crash = self._setup.loaded.explained(self.diagnosis.crash, record)
 
@@ -119,6 +127,9 @@ class Recording:
         self.tracer.flow.forget()
         self._setup.seen.update(self.hooks.taps, (call.path for call in record.calls))
         self.diagnosis.observed = list(self._inspector.findings)
+        with guarded(record, "The check of recomputation"):
+            if not self.edits.made:  # then they are bound to differ, and a note says so
+                self.diagnosis.observed += silent_differences(self._recomputations)
         if error is not None:
             hide_tracer_frames(error)
         if isinstance(error, Stopped | Refused):

@@ -46,3 +46,5 @@ def add_gradients(run: Run, loss: Callable[[Any], torch.Tensor] | None) -> None:
     if found is None:
         warn("No output of the model can be differentiated, so there are no gradients.")
     run.diagnosis.gradients = gradients_of(*found, replayer) if found else Gradients()
+    again = {(x.check, x.step) for x in run.diagnosis.gradients.findings}
+    run.diagnosis.observed = [x for x in run.diagnosis.observed if (x.check, x.step) not in again]

@@ -103,15 +103,18 @@ class RngState:
 
     def restore(self, current: Self | None = None) -> None:
         """Given the `current` state, it skips NumPy's generator if that is right: it is slow."""
+        self.restore_torch()
+        random.setstate(self.python)
+        if current is None or not same_rng_state(self.numpy, current.numpy):
+            np.random.set_state(self.numpy)
+
+    def restore_torch(self) -> None:
         with no_torch_function():
             torch.set_rng_state(self.cpu)
             torch.cuda.set_rng_state_all(self.cuda)
         if not self.cuda and torch.cuda.is_initialized():  # it started later, from its seeds
             for generator in torch.cuda.default_generators:
                 generator.manual_seed(generator.initial_seed())
-        random.setstate(self.python)
-        if current is None or not same_rng_state(self.numpy, current.numpy):
-            np.random.set_state(self.numpy)
 
 
 def same_rng_state(ours: Any, theirs: Any) -> bool:

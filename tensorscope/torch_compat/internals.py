@@ -101,15 +101,19 @@ def autograd_number(node: Any) -> int:
 
 
 def saved_for_backward(node: Any) -> list[torch.Tensor]:
-    """What an autograd node holds. The public attributes unpack, which under checkpointing would
-    run the forward again."""
+    """The tensors that an autograd node holds."""
+    return [x.data for x in saved_slots(node) if isinstance(x.data, torch.Tensor)]
+
+
+def saved_slots(node: Any) -> list[Any]:
+    """The public attributes unpack, which under checkpointing would run the forward again."""
     slots: list[Any] = []
     for name in dir(type(node)):
         if name.startswith("_raw_saved_"):
             with suppress(RuntimeError):  # a backward pass has freed them
                 held = getattr(node, name)
                 slots += held if isinstance(held, tuple) else [held]
-    return [x.data for x in slots if x is not None and isinstance(x.data, torch.Tensor)]
+    return [x for x in slots if x is not None]
 
 
 def written_arguments(func: Any) -> tuple[tuple[int, str], ...]:
@@ -120,9 +124,9 @@ def written_arguments(func: Any) -> tuple[tuple[int, str], ...]:
     )
 
 
-def is_cond(func: Any) -> bool:
-    """The higher-order op behind `torch.cond`, which is not `torch.linalg.cond`."""
-    return isinstance(func, torch._ops.HigherOrderOperator) and func.name() == "cond"
+def is_higher_order(func: Any) -> bool:
+    """Whether it is an op that takes code. `torch.cond` is one, and `torch.linalg.cond` is not."""
+    return isinstance(func, torch._ops.HigherOrderOperator)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

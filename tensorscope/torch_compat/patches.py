@@ -16,6 +16,7 @@ import torch.utils.checkpoint
 from tensorscope.errors import TensorscopeError
 from tensorscope.record.exceptions import message_of
 from tensorscope.torch_compat import internals
+from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.patching import Patch
 from tensorscope.torch_compat.undo import UndoStack
@@ -31,6 +32,12 @@ class TracerEvents(Protocol):
     def run_call(
         self, target: Any, args: Any, kwargs: Any, module_call: Function | None
     ) -> Any: ...
+
+    def run_function(
+        self, kind: type, call: Function, arguments: Any, modes: Modes, node: int
+    ) -> Any: ...
+
+    def checkpoint_starts(self) -> Any: ...
 
     def tap(self, name: str, tensor: torch.Tensor) -> torch.Tensor: ...
 
@@ -165,9 +172,15 @@ def _compiling_eagerly(original: Function) -> Function:
 
 
 def _inlining(original: Any) -> type:
-    def apply(function: Function, preserve_rng: bool, *args: Any) -> Any:
+    def apply(*args: Any) -> Any:
         if not running.inlines_checkpoints:
-            return original.apply(function, preserve_rng, *args)
+            return original.apply(*args)
+        if (tracer := running.tracer) is None or tracer.paused:
+            return inlined(*args)
+        node = internals.next_autograd_number()
+        return tracer.run_function(original, inlined, (args, {}), Modes.now(), node)
+
+    def inlined(function: Function, preserve_rng: bool, *args: Any) -> Any:
         # As under a real checkpoint, nothing inside gets a gradient unless an argument needs one.
         is_needed = any(isinstance(x, torch.Tensor) and x.requires_grad for x in args)
         with torch.set_grad_enabled(is_needed and torch.is_grad_enabled()):

@@ -1,6 +1,5 @@
 """Runs a backward pass that touches no `.grad`, and watches each autograd node as it goes."""
 
-import bisect
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,15 +8,20 @@ from typing import Any
 import torch
 
 from tensorscope.errors import HookError, UsageError
-from tensorscope.record.steps import Record, Statistics, Step
-from tensorscope.torch_compat.internals import autograd_number
+from tensorscope.record.steps import Statistics
+from tensorscope.torch_compat import checkpoints
+from tensorscope.torch_compat.internals import function_modes, set_function_modes
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.torch_compat.undo import UndoStack
+from tensorscope.tracing.checkpoints import Recomputation, collect_recomputations
+from tensorscope.tracing.custom_backward import BackwardFault, trace_backward
+from tensorscope.tracing.nodes import Node, UntracedGradients, is_custom
+from tensorscope.tracing.nodes import StepOf as StepOf
+from tensorscope.tracing.nodes import autograd_graph as autograd_graph
+from tensorscope.tracing.nodes import step_finder as step_finder
 from tensorscope.tracing.statistics import first_position, statistics
 
-Node = Any  # torch.autograd.graph.Node, whose stub lacks most of its members
 Seeds = list[tuple[torch.Tensor, torch.Tensor]]  # outputs, each with its cotangent
-StepOf = Callable[[Node], Step | None]
 Gradient = torch.Tensor | None
 
 
@@ -48,6 +52,8 @@ class BackwardPass:
         leaves: The statistics of each leaf's gradient.
         nonfinite: For each leaf whose gradient holds NaN or inf, the way that it came.
         running: If there is an error, the node that raised it.
+        faults: For each custom function whose backward raised or gave a NaN or inf, where.
+        recomputations: Of each traced checkpoint, in the order in which they ran.
     """
 
     arrivals: list[tuple[Node, tuple[int, ...], Statistics]] = field(default_factory=list)
@@ -55,25 +61,18 @@ class BackwardPass:
     nonfinite: dict[torch.Tensor, NonfiniteGradient] = field(default_factory=dict)
     error: Exception | None = None
     running: Node = None
-
-
-def autograd_graph(outputs: Sequence[torch.Tensor]) -> list[Any]:
-    """Every node that a backward pass from these tensors can reach."""
-    nodes = list(dict.fromkeys(torch.autograd.graph.get_gradient_edge(x).node for x in outputs))
-    seen = set(nodes)
-    for node in nodes:  # grows as it goes
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                nodes.append(following)
-    return nodes
+    faults: dict[Node, BackwardFault] = field(default_factory=dict)
+    recomputations: list[Recomputation] = field(default_factory=list)
 
 
 def seeds_for(output: Any, loss: Callable[[Any], torch.Tensor] | None) -> Seeds:
     """What to differentiate; empty if none of it requires a gradient."""
     named = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", None)
     if loss is not None:
-        named = loss(output)
+        with UndoStack() as undo:
+            undo.callback(set_function_modes, modes := function_modes())
+            set_function_modes([*modes, UntracedGradients()])
+            named = loss(output)
         if not isinstance(named, torch.Tensor) or named.numel() != 1:
             got = tuple(named.shape) if isinstance(named, torch.Tensor) else type(named).__name__
             raise UsageError(f"loss(output) must return a tensor with one element; got {got}.")
@@ -89,11 +88,6 @@ def is_reentrant(seeds: Seeds) -> bool:
     """Whether the graph has a reentrant checkpoint, whose own backward pass writes to `.grad`."""
     nodes = autograd_graph([output for output, _ in seeds])
     return any(node.name() == "CheckpointFunctionBackward" for node in nodes)
-
-
-def is_custom(node: Node) -> bool:
-    """Whether it is the context of a custom `autograd.Function`."""
-    return isinstance(node, torch.autograd.function.FunctionCtx)
 
 
 def run_backward(seeds: Seeds, parameters: Iterable[torch.Tensor] = ()) -> BackwardPass:
@@ -113,6 +107,11 @@ def run_backward(seeds: Seeds, parameters: Iterable[torch.Tensor] = ()) -> Backw
         for parameter in exposed:
             hooks.callback(setattr, parameter, "grad", parameter.grad)
             parameter.grad = None
+        result.recomputations = collect_recomputations(hooks)
+        hooks.callback(checkpoints.release, result)
+        checkpoints.acquire(result)
+        for node in filter(is_custom, nodes):
+            trace_backward(node, result.faults, hooks)
         for node in nodes:
             if not hasattr(node, "variable"):
                 after = functools.partial(_after_node, result, nonfinite, node)
@@ -138,21 +137,6 @@ def run_backward(seeds: Seeds, parameters: Iterable[torch.Tensor] = ()) -> Backw
         if stats and not stats.finite and leaf in by_leaf:
             result.nonfinite[leaf] = by_leaf[leaf]
     return result
-
-
-def step_finder(record: Record) -> StepOf:
-    """Finds the step that made an autograd node, or None for one made outside the run."""
-    steps = [step for step in record.steps if not step.failed]
-
-    def step_of(node: Node) -> Step | None:
-        number = autograd_number(node)
-        # A custom Function's node is made just before the first op of its forward.
-        index = bisect.bisect_right(steps, number, key=lambda step: step.stop_node)
-        if index == len(steps) or number < steps[index].first_node - 1:
-            return None
-        return steps[index] if number >= steps[index].first_node or is_custom(node) else None
-
-    return step_of
 
 
 def _cotangent(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

@@ -18,8 +18,10 @@ from tensorscope.torch_compat.nesting import Arguments, first_tensor, main_tenso
 from tensorscope.torch_compat.patches import FUSED_PATHS
 from tensorscope.tracing.dataflow import Dataflow
 from tensorscope.tracing.frame_notes import FrameNotes
+from tensorscope.tracing.kernels import Launch
 from tensorscope.tracing.module_names import ModuleInfo, Names, argument_names
 from tensorscope.tracing.recursion import SHALLOW, recursion_limit
+from tensorscope.tracing.sites import Sites
 
 RAN_EAGERLY = Gap(
     "eager",
@@ -51,6 +53,7 @@ class CallTracer(TorchFunctionMode):
         current: The innermost running call.
         boundary: Frames above this one are not searched for the names of modules.
         failures: By the frames of an error's traceback, what was running in each.
+        launch: What has been handed to code outside torch, and has no step yet.
         idle: The seconds spent suspended.
     """
 
@@ -60,9 +63,11 @@ class CallTracer(TorchFunctionMode):
         self.current: ModuleCall | None = None
         self.boundary: FrameType | None = None
         self.failures: FrameNotes[FailedCall] = FrameNotes()
+        self.launch: Launch | None = None
         self.idle = 0.0
         self._running: list[ModuleInfo] = []
         self._deepest = SHALLOW
+        self._sites = Sites()
         # A bound method would make a cycle, which keeps the run alive until the next collection.
         self.flow = Dataflow(self.record.steps, functools.partial(_locate, names, self._running))
         self._before_outermost = self._handlers("before_outermost")
@@ -93,6 +98,8 @@ class CallTracer(TorchFunctionMode):
             return module_call(target, *args, **kwargs)  # a function that `kernels` has dressed up
         parent, record, depth = self.current, self.record, len(self._running)
         self.paused = True
+        if self.launch:
+            self.end_launch()
         if depth > self._deepest:
             self._deepest = depth
             recursion_limit.make_room(self, depth)
@@ -104,6 +111,7 @@ class CallTracer(TorchFunctionMode):
         try:
             self.current = call
             self._running.append(named)
+            self._sites.calls[id(sys._getframe())] = None
             if named.kind and record.complete:
                 record.calls.append(call)
             if parent is None:
@@ -124,8 +132,10 @@ class CallTracer(TorchFunctionMode):
             output = (
                 module_call(target, *args, **kwargs) if module_call else target(*args, **kwargs)
             )
-            call.seconds, call.stop = perf_counter() - self.idle - began, len(record.steps)
-            self.paused, call.failed = True, False
+            call.seconds, self.paused = perf_counter() - self.idle - began, True
+            if self.launch:
+                self.end_launch()
+            call.stop, call.failed = len(record.steps), False
 
             tensor = output if isinstance(output, torch.Tensor) else first_tensor(output)
             call.output = None if tensor is None else self.flow.read(tensor)
@@ -144,9 +154,14 @@ class CallTracer(TorchFunctionMode):
             raise
         finally:
             del self._running[depth:]
+            self._sites.calls.pop(id(sys._getframe()), None)
             call.stop, self.current, self.paused = len(record.steps), parent, False
             if named.fusable:
                 FUSED_PATHS.release(self, call)
+
+    def end_launch(self) -> None:
+        """Make a step of what a kernel has written, if one has."""
+        raise NotImplementedError
 
     def must_unfuse(self) -> bool:
         """Like torch's own hooks, ours take an encoder layer off its fused path."""

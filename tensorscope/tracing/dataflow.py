@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from tensorscope.record.steps import Opaque, Value
+from tensorscope.record.steps import Opaque, Step, Value
 from tensorscope.torch_compat.internals import (
     is_distributed,
     local_part,
     no_torch_function,
     storage_key,
 )
+from tensorscope.torch_compat.nesting import Arguments
 
 _PLAIN = {int, float, bool, complex, str, type(None), type(...), type, range}
 _PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
@@ -27,6 +28,19 @@ def describe(tensor: torch.Tensor, step: int | None = None, position: int | None
         return Value(None, tensor.dtype, tensor.device, None, step, position)
     stride = tensor.stride() if tensor.layout is torch.strided else None
     return Value(tensor.size(), tensor.dtype, tensor.device, stride, step, position)
+
+
+def live_arguments(step: Step, arguments: Arguments) -> Arguments:
+    """The step's own arguments, with the tensor in the place of each value."""
+
+    def filled(template: Any, argument: Any) -> Any:
+        if isinstance(template, list | tuple):
+            return type(template)(map(filled, template, argument))
+        if isinstance(template, dict):
+            return {key: filled(x, argument[key]) for key, x in template.items()}
+        return argument if isinstance(template, Value | slice) else template
+
+    return filled(step.args, arguments[0]), filled(step.kwargs, arguments[1])
 
 
 class Dataflow:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.steps import ModuleCall, Step
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.tracing.ops import Op, identify
@@ -29,6 +30,16 @@ class Observer:
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         """The arguments are final. The call may yet turn out to be no step, as `item` does."""
+
+    def after_query(self, tracer: Tracer, op: Op, args: Sequence[Any], result: Any) -> None:
+        """A call that is no step has read a tensor's value, as `item` does, or set grad mode."""
+
+    def function_starts(self, tracer: Tracer, step: FunctionStep, arguments: Arguments) -> None:
+        """A custom autograd function is about to run.
+
+        The ops of its forward come next. If it returns a tensor, its own step then has its
+        `op_starts` and `after_op`, and only from then on its number.
+        """
 
     def before_write(self, tracer: Tracer, tensors: Sequence[torch.Tensor]) -> None:
         """The op that is starting will write to these."""

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from tensorscope.record.op_traits import ASSERTING, VALUE_READS
+from tensorscope.errors import ReplayError
+from tensorscope.record.op_traits import ASSERTING, POINTERS, VALUE_READS
 from tensorscope.record.steps import Step
-from tensorscope.torch_compat.internals import VERSION_GETTER, written_arguments
+from tensorscope.torch_compat.custom_functions import is_function
+from tensorscope.torch_compat.internals import VERSION_GETTER, is_higher_order, written_arguments
 
 _RENAMED = {
     "and": "bitwise_and",
@@ -31,9 +33,10 @@ _NAMESPACES = ("linalg_", "special_", "fft_")
 
 # Most calls in a model are these. They return no tensor and change none, so they are not steps.
 _QUERIES = {"size", "dim", "ndimension", "numel", "nelement", "stride", "len", "element_size"}
-_QUERIES |= {"shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn", "data_ptr"}
-_QUERIES |= {"storage_offset", VERSION_GETTER, "_set_grad_enabled", "hash", "repr", "format"}
-_QUERIES |= VALUE_READS
+_QUERIES |= {"shape", "ndim", "dtype", "device", "layout", "requires_grad", "grad_fn"}
+_QUERIES |= {"storage_offset", VERSION_GETTER, "hash", "repr", "format"}
+_ANNOUNCED = VALUE_READS | POINTERS | {"_set_grad_enabled"}
+_QUERIES |= _ANNOUNCED
 
 # The flag that makes each of these update its running mean and variance.
 _RUNNING_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
@@ -47,8 +50,11 @@ class Op:
     in_place: bool = False  # writes to its first argument
     declared: tuple[tuple[int, str], ...] = ()  # other arguments that its schema says it writes
     cast: bool = False  # `x.float()`, which has the same name as `float(x)`
+    higher_order: bool = False  # it takes code, as `cond` does
+    custom: bool = False  # a custom autograd function, given by its class
     may_write: bool = field(init=False)  # even when it is given no keywords
     may_assert: bool = field(init=False)
+    announced: bool = field(init=False)  # a query that the tracer takes note of
 
     def __post_init__(self) -> None:
         writes = (
@@ -58,6 +64,7 @@ class Op:
         )
         object.__setattr__(self, "may_write", writes)
         object.__setattr__(self, "may_assert", self.name in ASSERTING)
+        object.__setattr__(self, "announced", self.name in _ANNOUNCED)
 
     def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
         """The tensors that this call writes to.
@@ -85,6 +92,29 @@ class Op:
         return [target for target in targets if isinstance(target, torch.Tensor)]
 
 
+@dataclass(frozen=True)
+class RawKernel:
+    """Stands where a step has its function, for code that wrote through a pointer."""
+
+    name: str
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise ReplayError(
+            f"`{self.name}` wrote through a pointer, which cannot be repeated apart from the code "
+            "round it."
+        )
+
+
+@dataclass(frozen=True)
+class HandedOn:
+    """Repeats the step of a custom function whose ops are repeated one by one."""
+
+    name: str
+
+    def __call__(self, *args: Any) -> tuple[torch.Tensor, ...]:
+        return tuple(x for x in args if isinstance(x, torch.Tensor))
+
+
 def args_as_written(step: Step) -> tuple[Any, ...]:
     """`(1, x)` for `1 - x`, which torch is handed the other way round."""
     return step.args[::-1] if identify(step.func).reflected else step.args
@@ -93,7 +123,13 @@ def args_as_written(step: Step) -> tuple[Any, ...]:
 @functools.lru_cache(maxsize=4096)
 def identify(func: Callable[..., Any]) -> Op:
     """Name a function as its user would: `__rsub__` is `sub`, `aten.add_.Tensor` is `add_`."""
+    if isinstance(func, RawKernel | HandedOn):
+        return Op(_own_name(func.name))
+    if is_function(kind := getattr(func, "__self__", func)):
+        return Op(_own_name(kind.__name__), custom=kind is func)
     name = str(getattr(func, "__name__", type(func).__name__)).partition(".")[0]
+    if is_higher_order(func):
+        return Op(name, higher_order=True)
     if name in ("__get__", "__set__", "__delete__"):
         descriptor = func.__self__  # type: ignore[attr-defined]
         attribute = getattr(descriptor, "fget", descriptor).__name__
@@ -121,3 +157,10 @@ def identify(func: Callable[..., Any]) -> Op:
     in_place = name == "setitem" or (name.endswith("_") and name != "requires_grad_")
     query = name in _QUERIES or name.startswith("is_")
     return Op(name, query, in_place=in_place, declared=written_arguments(func))
+
+
+def _own_name(name: str) -> str:
+    """Checks know an op by its name, and the user's `softmax` need not be torch's."""
+    name = name.rstrip("_")
+    is_taken = any(hasattr(x, name) for x in (torch, torch.Tensor, torch.nn.functional))
+    return f"custom_{name}" if is_taken else name

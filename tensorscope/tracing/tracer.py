@@ -1,5 +1,6 @@
 """Turns the ops of one run into steps. This is the hot path: it appends raw facts only."""
 
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,19 +10,28 @@ from typing import Any
 
 import torch
 
-from tensorscope.record.op_traits import EXPOSING, FUSED, PRESERVING, REARRANGING, UNINITIALISED
+from tensorscope.record.op_traits import (
+    EXPOSING,
+    FUSED,
+    POINTERS,
+    PRESERVING,
+    REARRANGING,
+    UNINITIALISED,
+)
 from tensorscope.record.steps import NO_KEYWORDS, Gap, Step, Value
-from tensorscope.torch_compat import composites, internals, patches
+from tensorscope.torch_compat import checkpoints, composites, custom_functions, internals, patches
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import next_autograd_number, no_torch_function
 from tensorscope.torch_compat.nesting import Arguments, tensors_in
 from tensorscope.torch_compat.undo import UndoStack
-from tensorscope.tracing.calls import RAN_EAGERLY, CallTracer, FailedCall, Subscriber
+from tensorscope.tracing.calls import RAN_EAGERLY, FailedCall, Subscriber
+from tensorscope.tracing.checkpoints import TracedCheckpoint
 from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.functions import FunctionTracer
 from tensorscope.tracing.module_names import Names
+from tensorscope.tracing.nodes import mark_nodes
 from tensorscope.tracing.ops import Op, identify
 from tensorscope.tracing.recursion import recursion_limit
-from tensorscope.tracing.sites import Sites
 from tensorscope.tracing.statistics import Meter
 
 MAX_STEPS = 2_000_000
@@ -30,21 +40,17 @@ MAX_STEPS = 2_000_000
 guards: list[Callable[[Step, Arguments], None]] = []
 
 
-class Tracer(CallTracer):
+class Tracer(FunctionTracer):
     """Records what its thread does from `start` until the stack that it was given closes."""
 
     def __init__(
         self, names: Names, meter: Meter | None, observers: Sequence[Subscriber] = ()
     ) -> None:
-        super().__init__(names, observers)
-        self.meter = meter
-        self._sites = Sites()
+        super().__init__(names, meter, observers)
         self._began: float | None = None
         self._exposed = False  # NumPy has some tensor's memory, and can write to it unseen
-        self._before_op = self._handlers("before_op")
-        self._op_starts = self._handlers("op_starts")
         self._before_write = self._handlers("before_write")
-        self._after_op = self._handlers("after_op")
+        self._after_query = self._handlers("after_query")
         self._at_node = self._handlers("at_node")
 
     def start(self, undo: UndoStack, boundary: FrameType | None, ops: bool = True) -> None:
@@ -64,7 +70,7 @@ class Tracer(CallTracer):
         patches.running.tracer, self.boundary = self, boundary
         if ops:
             undo.callback(self._leave_torch)
-            patches.acquire_for_tracer(self)
+            self._patch_torch()
             internals.set_function_modes([*internals.function_modes(), self])
         self.paused, self._began = False, perf_counter() - self.idle
 
@@ -75,11 +81,11 @@ class Tracer(CallTracer):
         began, fused = perf_counter(), patches.FUSED_PATHS.purposes(self)
         self._count_time()
         self.record.suspended = True
-        patches.release_for_tracer(self)
+        self._unpatch_torch()
         try:
             yield
         finally:
-            patches.acquire_for_tracer(self)
+            self._patch_torch()
             for call in fused:
                 patches.FUSED_PATHS.acquire(self, call)
             self.record.suspended = False
@@ -99,13 +105,24 @@ class Tracer(CallTracer):
         op = identify(func)
         if op.query:
             try:
-                return func(*args, **kwargs)
+                answer = func(*args, **kwargs)
             except Exception:
                 pass  # it changed nothing, so it can fail once more as a step
-        elif op.name == "cond" and internals.is_cond(func):
-            # Uncompiled, the op cannot differentiate its branches. The chosen one is plain code.
-            with self:
-                return (args[1] if args[0] else args[2])(*args[3])
+            else:
+                if op.announced:
+                    for handler in self._after_query:
+                        handler(self, op, args, answer)
+                    if op.name in POINTERS:
+                        self._hand_over(op, args[0], sys._getframe(1))
+                return answer
+        elif op.higher_order:
+            if op.name == "cond":
+                # Uncompiled, the op cannot differentiate its branches. The chosen is plain code.
+                with self:
+                    return (args[1] if args[0] else args[2])(*args[3])
+            if op.name == "custom_function_call":  # under vmap or grad, which hide its ops
+                func, args = args[0].apply, args[1:]
+                op = identify(func)
         elif self.record.opened and self._opens(op, func):
             with self:
                 return composites.opened(func)(*args, **kwargs)
@@ -118,6 +135,11 @@ class Tracer(CallTracer):
     def run_op(
         self, op: Op, func: Callable[..., Any], arguments: Arguments, caller: FrameType
     ) -> Any:
+        if op.custom:  # a replay repeats the whole function
+            self.paused = False
+            return func.apply(*arguments[0], **arguments[1])  # type: ignore[attr-defined]
+        if self.launch and self.launch.is_over(op, arguments):
+            self.end_launch()
         for handler in self._before_op:
             arguments = handler(self, op, arguments)
         args, kwargs = arguments
@@ -155,16 +177,24 @@ class Tracer(CallTracer):
                 handler(self, step, arguments, error)
             raise
         step.seconds, step.stop_node = perf_counter() - began, next_autograd_number()
+        if kwargs and kwargs.get("create_graph"):
+            mark_nodes(step, arguments, result)
 
         tensors = (result,) if isinstance(result, torch.Tensor) else _tensors_of(result) or written
         if not tensors and op.name != "backward":
-            self._exposed |= op.name in EXPOSING
+            if op.name in EXPOSING:
+                self._exposed = True
+                self._hand_over(op, args[0], caller)
             return result
         if self._append(step):
             self._track(step, args, tensors, written)
         for handler in self._after_op:
             result = handler(self, step, arguments, result)
         return result
+
+    def checkpoint_starts(self) -> TracedCheckpoint:
+        meter = self.meter and Meter()
+        return TracedCheckpoint(self.record, functools.partial(start_aside, self.names, meter))
 
     def tap(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
         self.paused = True
@@ -191,13 +221,23 @@ class Tracer(CallTracer):
             if self.meter:
                 self.meter.measure(value, new)
 
+    def _patch_torch(self) -> None:
+        patches.acquire_for_tracer(self)
+        custom_functions.acquire(self)
+        checkpoints.acquire(self)
+
+    def _unpatch_torch(self) -> None:
+        checkpoints.release(self)
+        custom_functions.release(self)
+        patches.release_for_tracer(self)
+
     def _leave_torch(self) -> None:
         self.paused = True
         internals.set_function_modes([x for x in internals.function_modes() if x is not self])
-        patches.release_for_tracer(self)
+        self._unpatch_torch()
 
     def _finish(self) -> None:
-        self.paused, self.boundary = True, None
+        self.paused, self.boundary, self.launch = True, None, None
         self._count_time()
         patches.FUSED_PATHS.release(self)
         recursion_limit.release(self)
@@ -279,6 +319,18 @@ def active_tracer() -> Tracer | None:
     """The tracer that is recording this thread."""
     tracer = patches.running.tracer
     return tracer if isinstance(tracer, Tracer) else None
+
+
+def start_aside(
+    names: Names, meter: Meter | None, observers: Sequence[Subscriber], undo: UndoStack
+) -> Tracer:
+    """Trace Python code that autograd calls, on its thread, until the stack closes."""
+    tracer = Tracer(names, meter, observers)
+    undo.callback(tracer.flow.forget)
+    undo.callback(setattr, patches.running, "tracer", patches.running.tracer)
+    patches.running.tracer = None  # that one is inside an op, and misses nothing
+    tracer.start(undo, sys._getframe(1))
+    return tracer
 
 
 def _tensors_of(result: Any) -> Sequence[torch.Tensor]:

@@ -55,7 +55,7 @@ CASES = {
     "masked row": (lambda y: (y + torch.where(ROW, -torch.inf, 0)).softmax(-1)[1:], "softmax"),
     "missing targets": (lambda y: (y - X.sqrt()).square().nanmean(), "square"),
     "eigh": (lambda y: torch.linalg.eigh(y * 0 + torch.eye(4))[1], "eigh"),
-    "custom function": (lambda y: Root.apply(y * 0), "sqrt"),
+    "custom function": (lambda y: Root.apply(y * 0), "Root"),
     "in place": (lambda y: (y * 0).sqrt_(), "sqrt_"),
     "in place on a view": (lambda y: (y * 0)[1:].sqrt_(), "sqrt_"),
     "checkpoint": (lambda y: checkpoint(distances, y, use_reentrant=False), "sqrt"),

@@ -3,15 +3,11 @@
 import contextlib
 import inspect
 import sys
-import threading
 
-import pytest
 import torch
 from torch.autograd import Function
 
 import tensorscope as ts
-from tensorscope.torch_compat import custom_functions
-from tensorscope.torch_compat.undo import UndoStack
 from tests.conftest import torch_state
 
 
@@ -31,25 +27,6 @@ rounded = Round.apply
 def patched_state():
     members = (vars(x).get(name) for x in Round.__mro__ for name in ("apply", "forward"))
     return torch_state(), list(members), torch.is_grad_enabled()
-
-
-@pytest.mark.parametrize("by_forward", sorted({True, custom_functions.APPLY_IS_NATIVE}))
-def test_only_this_threads_custom_functions_are_seen(by_forward, monkeypatch):
-    def handler(kind, arguments, modes, call):
-        seen.append((kind, arguments[0][0].item()))
-        return call()
-
-    monkeypatch.setattr(custom_functions, "APPLY_IS_NATIVE", by_forward)
-    seen, results, before = [], [], patched_state()
-    with UndoStack() as undo:
-        custom_functions.intercept_custom_functions(handler, undo)
-        other = threading.Thread(target=lambda: results.append(rounded(torch.tensor(2.25))))
-        other.start()
-        other.join()
-        results.append(rounded(torch.tensor(1.25)))
-    rounded(torch.tensor(3.25))
-    assert (seen, results) == ([(Round, 1.25)], [2, 1])
-    assert patched_state() == before
 
 
 def test_an_interrupt_anywhere_leaves_torch_clean():

@@ -68,7 +68,7 @@ class Reverse(torch.autograd.Function):
 def test_custom_autograd_functions_keep_their_backward():
     x = torch.ones(2, requires_grad=True)
     trace = ts.trace(lambda x: Reverse.apply(x).sum(), x)
-    assert (ops(trace), list(trace.steps.inputs)) == (["mul", "sum"], [(), (0,)])
+    assert (ops(trace), list(trace.steps.inputs)) == (["mul", "Reverse", "sum"], [(), (0,), (1,)])
     trace.output.backward()
     same(x.grad, -torch.ones(2))
 

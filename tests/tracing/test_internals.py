@@ -66,8 +66,8 @@ def test_a_schema_names_the_arguments_that_it_writes():
 
 
 def test_cond_is_told_from_its_namesake():
-    assert internals.is_cond(torch.ops.higher_order.cond)
-    assert not internals.is_cond(torch.linalg.cond)
+    assert internals.is_higher_order(torch.ops.higher_order.cond)
+    assert not internals.is_higher_order(torch.linalg.cond)
 
 
 def test_norms_are_summed_in_the_dtype_that_is_asked_for():

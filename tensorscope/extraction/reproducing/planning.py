@@ -10,6 +10,7 @@ from tensorscope.checks.device_asserts import OutOfRangeError
 from tensorscope.checks.expectations import EXPECTED_FINITE
 from tensorscope.checks.gradients import BACKWARD_ERROR, NONFINITE_GRADIENT, overwriter
 from tensorscope.checks.numerics.wording import ABSORBED, NONFINITE, NONFINITE_SOURCE
+from tensorscope.checks.recomputation import WHEN_RECOMPUTED
 from tensorscope.codegen.output_folder import GeneratedFiles
 from tensorscope.errors import UsageError
 from tensorscope.extraction.regions import ancestors
@@ -124,6 +125,8 @@ def _nonfinite(
 
 def _backward(replayer: Replayer, found: Finding, step: Step) -> Reproducer:
     record, loss = replayer.record, None
+    if WHEN_RECOMPUTED in found.details:
+        raise UsageError("A recomputation differs by the model's own state, which no script has.")
     raised = found.details if found.check == BACKWARD_ERROR.code else ""
     if _is_backward(step):
         loss = step.operands[0]

@@ -1,0 +1,97 @@
+"""Ties autograd's nodes to the steps that made them.
+
+Autograd numbers its nodes as it makes them, but each thread counts for itself. On CUDA a backward
+pass has a thread of its own, so what it makes under `create_graph=True` is marked instead.
+"""
+
+import bisect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tensorscope.record.function_steps import FunctionStep
+from tensorscope.record.steps import Record, Step
+from tensorscope.torch_compat.internals import autograd_number, no_torch_function
+from tensorscope.torch_compat.nesting import Arguments, main_tensors
+
+Node = Any  # torch.autograd.graph.Node, whose stub lacks most of its members
+StepOf = Callable[[Node], Step | None]
+
+_MAKER = "tensorscope.step"
+
+
+def autograd_graph(outputs: Sequence[torch.Tensor]) -> list[Node]:
+    """Every node that a backward pass from these tensors can reach."""
+    return _reached((torch.autograd.graph.get_gradient_edge(x).node for x in outputs), set())
+
+
+def is_custom(node: Node) -> bool:
+    """Whether it is the context of a custom `autograd.Function`."""
+    return isinstance(node, torch.autograd.function.FunctionCtx)
+
+
+def is_marked(node: Node) -> bool:
+    """Whether a backward pass made it, so that its number says nothing."""
+    return _MAKER in node.metadata
+
+
+def mark_nodes(step: Step | None, arguments: Arguments, result: Any) -> None:
+    """Mark what a call of `grad` or `backward` has added to the graph as this step's."""
+    with no_torch_function():
+        given = [x.grad_fn for x in main_tensors(arguments) if x.grad_fn is not None]
+        old = _reached(given, set())
+        leaves = (x.variable for x in old if hasattr(x, "variable"))
+        made = main_tensors([x.grad for x in leaves] if result is None else result)
+        for node in _reached((x.grad_fn for x in made if x.grad_fn is not None), set(old)):
+            if not hasattr(node, "variable"):
+                # Numbers, as the graph must not keep the record alive.
+                node.metadata.setdefault(_MAKER, (step.index, id(step)) if step else (0, 0))
+
+
+class UntracedGradients(TorchFunctionMode):
+    """Marks the nodes that code which is no part of the run makes in a backward pass."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if kwargs and kwargs.get("create_graph"):
+            mark_nodes(None, (args, kwargs), result)
+        return result
+
+
+def step_finder(record: Record) -> StepOf:
+    """Finds the step that made an autograd node, or None for one made outside the run."""
+    steps = [x for x in record.steps if not (x.failed or isinstance(x, FunctionStep))]
+    functions = [x for x in record.steps if isinstance(x, FunctionStep) and not x.is_kernel]
+    by_own_node = {step.first_node: step for step in reversed(functions)}
+
+    def step_of(node: Node) -> Step | None:
+        if is_marked(node):
+            index, identity = node.metadata[_MAKER]
+            return next((x for x in record.steps[index : index + 1] if id(x) == identity), None)
+        number = autograd_number(node)
+        index = bisect.bisect_right(steps, number, key=lambda step: step.stop_node)
+        following = steps[index] if index < len(steps) else None
+        if following is not None and number >= following.first_node:
+            return following
+        if number in by_own_node:
+            return by_own_node[number]
+        if following is not None and number == following.first_node - 1 and is_custom(node):
+            return following  # one of torch's own functions, which has no step
+        # Such as the view that torch makes of a result, or the write to its base.
+        inside = functions[bisect.bisect_right(functions, number, key=lambda x: x.stop_node) :][:1]
+        return next((step for step in inside if step.first_node <= number), None)
+
+    return step_of
+
+
+def _reached(starts: Iterable[Node], seen: set[Node]) -> list[Node]:
+    nodes = [node for node in dict.fromkeys(starts) if node not in seen]
+    seen.update(nodes)
+    for node in nodes:  # grows as it goes
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
