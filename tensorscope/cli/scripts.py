@@ -3,23 +3,16 @@
 import builtins
 import os
 import runpy
-import shlex
 import sys
 from argparse import Namespace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType, TracebackType
 
-from tensorscope.cli.console import say
+from tensorscope.cli.script_watch import ScriptWatch
 from tensorscope.errors import MissingFileError, UsageError
-from tensorscope.loading.sources import Loaded
-from tensorscope.record.file.container import file_path, require_writable
-from tensorscope.record.notation import counted
-from tensorscope.session.setup import Setup
-from tensorscope.session.watching import WatchSession
+from tensorscope.record.file.container import file_path
 from tensorscope.tracing.sites import is_machinery
-from tensorscope.training.incidents import Incident
-from tensorscope.views.reports.findings import FindingList
 
 
 class Script:
@@ -29,9 +22,8 @@ class Script:
         argv = self._argv = options.words
         self._file = None if options.module else os.path.abspath(os.path.expanduser(argv[0]))
         self._source = b"" if self._file is None else _read(self._file, argv[0])
-        self._watch = _ScriptWatch(
-            os.path.basename(argv[0]), file_path(options.out), not options.keep_going
-        )
+        name, out = os.path.basename(argv[0]), file_path(options.out)
+        self._watch = ScriptWatch(name, out, not options.keep_going, options.keep_batch)
 
     def run(self) -> None:
         """An exception goes on to the interpreter, which knows how to print it and to exit."""
@@ -42,6 +34,8 @@ class Script:
         except BaseException:
             _leave_out_our_frames()
             raise
+        finally:
+            self._watch.sum_up()
 
     def _execute(self) -> None:
         # It stays in place afterwards: threads and exit handlers may still pickle its classes.
@@ -59,56 +53,6 @@ class Script:
         loader = SourceFileLoader("__main__", self._file)
         vars(main).update(__file__=self._file, __cached__=None, __loader__=loader)
         exec(compile(self._source, self._file, "exec", dont_inherit=True), vars(main))
-
-
-class _ScriptWatch(WatchSession):
-    """The watch of a script, which reports to the terminal since its user has no `watch`."""
-
-    def __init__(self, name: str, out: Path, stop: bool) -> None:
-        setup = Setup(Loaded(lambda: None, name))
-        super().__init__(
-            setup, out.absolute(), stop, False, lambda found: FindingList(found).text()
-        )
-        self._out = out  # as it was typed, wherever the script goes
-        require_writable(next(filter(os.path.lexists, [out, *out.absolute().parents])))
-
-    def conclude(self, error: BaseException | None) -> None:
-        if not isinstance(error, SystemExit):
-            super().conclude(error)
-        elif not error.code:
-            super().conclude(None)
-        elif error.__context__ is not None:  # Hydra prints the exception, and exits in its handler
-            super().conclude(error.__context__)
-            if self.failed:
-                self.warn(self.failure)
-
-    def prepare_directory(self) -> None:
-        """It is made only for a failure, so that a healthy run leaves nothing behind."""
-
-    def report(self, incident: Incident) -> None:
-        # An error from before any model ran, such as a typing mistake, is left to Python.
-        if incident.suspects or self.watcher.modules.calls or self.job.world_size > 1:
-            super().report(incident)
-
-    def trace_location(self) -> str:
-        if self.path is None:
-            return ""
-        shown = Path(self._out, "" if self.job.world_size > 1 else self.path.name)
-        return f" Its trace is saved: tensorscope report {shlex.quote(str(shown))}"
-
-    def warn(self, message: str) -> None:
-        sys.stderr.write(f"Tensorscope: {message}\n")
-
-    def report_unchecked(self) -> None:
-        watcher = self.watcher
-        if self.failed or self.gaps or self.job.rank:  # a gap has been told already
-            return
-        if watcher.loop.iterations.updates:
-            say(f"No failure in {counted(watcher.loop.iterations.number, 'iteration')}.")
-        elif watcher.modules.calls:
-            say("No exception. No optimizer stepped, so no gradient was checked.")
-        else:
-            say("No module was called in the main thread of this process, so nothing was checked.")
 
 
 def _read(file: str, typed: str) -> bytes:

@@ -33,7 +33,11 @@ class FindingsFile:
     ) -> None:
         """A rank with no finding saves only if another has, so as not to count as missing."""
         job = self._job
-        if not (findings or (job.world_size > 1 and has_findings_of(self._directory, job.name))):
+        is_asked = has_ended and job.world_size > 1 and self.path is None
+        if not (findings or (is_asked and has_findings_of(self._directory, job.name))):
+            if self.path is not None:  # the loop has gone on to show that it was no fault
+                self.path.unlink(missing_ok=True)
+                self.path = None
             return
         record = Record(gaps=[*gaps] if has_ended else [*gaps, _UNFINISHED])
         place = job.rank, job.world_size, iterations, job.name, time.time()

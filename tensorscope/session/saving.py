@@ -1,6 +1,8 @@
 """Writes a run to a file, and reads it back."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tensorscope.errors import warn
@@ -8,6 +10,7 @@ from tensorscope.graph.attributes import attributes_of
 from tensorscope.record.file.container import SUFFIX
 from tensorscope.record.file.reading import read
 from tensorscope.record.file.writing import Describers, write
+from tensorscope.record.findings import Finding
 from tensorscope.record.graph import Attachment
 from tensorscope.record.paths import file_to_write
 from tensorscope.session.run import Run, opened_from
@@ -15,13 +18,20 @@ from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.source import excerpt
 
 
-def save_run(run: Run, path: str | os.PathLike[str], measured: tuple[Attachment, ...]) -> Path:
-    """The parameters in `measured` keep the statistics that they have."""
+def save_run(
+    run: Run,
+    path: str | os.PathLike[str],
+    measured: tuple[Attachment, ...],
+    earlier: Sequence[Finding] = (),
+) -> Path:
+    """The parameters in `measured` keep the statistics that they have. `earlier` has the findings
+    of the watch that made the run."""
     run.require_finished("save")
-    file = file_to_write(path, f"run{SUFFIX}")
-    for note in write(
-        file, run.to_contents(measured), Describers(excerpt, attributes_of, describe)
-    ):
+    file, contents = file_to_write(path, f"run{SUFFIX}"), run.to_contents(measured)
+    known = {(x.check, x.site) for x in contents.findings}
+    findings = [*contents.findings, *(x for x in earlier if (x.check, x.site) not in known)]
+    describers = Describers(excerpt, attributes_of, describe)
+    for note in write(file, replace(contents, findings=findings), describers):
         warn(note)
     return file
 

@@ -10,6 +10,7 @@ from tensorscope.record.exceptions import add_note
 from tensorscope.record.file.container import require_writable, unused_path
 from tensorscope.record.findings import Finding
 from tensorscope.record.steps import Gap, Record
+from tensorscope.session.findings_file import FindingsFile, without_steps
 from tensorscope.session.run import Run
 from tensorscope.session.saving import save_run
 from tensorscope.session.setup import Setup
@@ -49,13 +50,14 @@ class WatchSession:
     ) -> None:
         """`describe` words findings for a message, and `on_run` is given each run that is kept."""
         self.setup, self.undo = setup, UndoStack()
-        self.job = Job(directory)
+        self.job = Job(directory, stop)
         self._findings = LoopFindings(setup.exemptions)
         self.watcher = Watcher(
             setup.loaded.root, setup.hooks, self.job, self._findings, self.report, self._tell_new
         )
         self.run: Run | None = None
         self.path: Path | None = None
+        self.findings_file = directory and FindingsFile(directory, setup.loaded.name, self.job)
         self.events: list[str] = []
         self.gaps = self.watcher.loop.record.gaps
         self.failed, self.failure = False, ""
@@ -98,7 +100,7 @@ class WatchSession:
 
     def report(self, incident: Incident) -> None:
         """Keep and tell what has gone wrong, and stop the loop if that is due."""
-        job, subject = self.job, f"Iteration {incident.iteration}"
+        stopping, subject = self.watcher.stopping, f"Iteration {incident.iteration}"
         if incident.kind == "expectation":
             if not self.failed:
                 message = f"{subject} broke an expectation. {incident.text}"
@@ -110,15 +112,15 @@ class WatchSession:
             return
         error, is_first = incident.error, not self.failed
         stops = self._stop and error is None
-        if stops and not is_first and job.last_iteration is None:  # the loop caught one and went on
+        if stops and not is_first and not stopping.is_due:  # the loop caught one and went on
             self.failure = f"{subject} failed too. {incident.text}"
-        stops_now = stops and job.stops_at(incident.iteration)
+        if stops:
+            stopping.arrive()
         if is_first:
             self._fail(incident)
-        if stops_now:
-            job.stop()
+        if stops and stopping.stops_here():
             raise NonFiniteError(self.failure)
-        if error is not None and (is_first or job.last_iteration is not None):
+        if error is not None and (is_first or stopping.is_due):
             add_note(error, f"\nTensorscope: {self.failure}")
         elif is_first and not stops:
             self.warn(self.failure)
@@ -160,10 +162,9 @@ class WatchSession:
 
     def _finish(self) -> None:
         if self._stop:
-            self.job.finish()
+            self.watcher.stopping.finish()
         self.watcher.finish()
-        if self.job.last_iteration is not None:  # the ranks agreed on a step that never came
-            self.job.stop()
+        if self.watcher.stopping.is_due:  # the process group has gone, and the flag with it
             raise NonFiniteError(self.failure)
 
     def _finish_detectors(self) -> None:
@@ -196,17 +197,34 @@ class WatchSession:
                     self._adopt(run, incident)
 
     def _tell_new(self) -> None:
-        for found in self._findings.take_untold() if self._findings.untold else ():
-            self.on_finding(found)
+        if self._findings.untold:
+            untold = self._findings.take_untold()
+            self._save_findings()
+            for found in untold:
+                self.on_finding(found)
+
+    def _save_findings(self) -> None:
+        findings, iterations = (
+            self._findings.rows_of_the_loop(),
+            self.watcher.loop.iterations.number,
+        )
+        try:
+            if self.findings_file:
+                self.findings_file.save(findings, self.gaps, iterations, self.has_ended)
+        except SaveError as error:
+            self.findings_file = None
+            self.warn(str(error))
 
     def _close(self) -> None:
         error, self.has_ended = self.undo.error, True
         self.watcher.close()
+        self.job.leave()
         if error is not None:
             hide_tracer_frames(error)
             is_exit = isinstance(error, SystemExit) and not error.code
             if not (isinstance(error, Exception) or is_exit):
                 self.gaps.append(Gap("interrupted", f"A {type(error).__name__} ended the loop."))
+        self._save_findings()
 
     def _fail(self, incident: Incident) -> None:
         self.failed, job = True, self.job
@@ -242,7 +260,8 @@ class WatchSession:
         self.path, stem = None, f"iteration-{incident.iteration}-rank-{run.provenance.rank}"
         try:
             if self._directory is not None:
-                self.path = save_run(run, unused_path(self._directory, stem), ())
+                earlier = list(map(without_steps, self._findings.rows_of_the_loop()))
+                self.path = save_run(run, unused_path(self._directory, stem), (), earlier)
         except SaveError as error:
             return f"{self.trace_location()} {error}"
         return self.trace_location()

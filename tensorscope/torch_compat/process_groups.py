@@ -35,6 +35,20 @@ def has_peers() -> bool:
     return has_group() and torch.distributed.get_world_size() > 1
 
 
+def collectives_so_far() -> int:
+    """A number that grows whenever this process communicates, in any group."""
+    groups = torch.distributed.distributed_c10d._world.pg_map if has_group() else ()
+    return sum(map(collectives_of, groups))
+
+
+def collectives_of(group: Any) -> int:
+    """Ranks of a group have the same number at the same point of their program."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:  # a backend that does not count, such as MPI
+        return 0
+
+
 def require_standalone(modules: Iterable[nn.Module]) -> None:
     """Refuse modules that cannot run, or be differentiated, without the other ranks."""
     for module in modules if torch.distributed.is_available() else ():

@@ -56,6 +56,10 @@ class LoopFindings:
         untold, self.untold = self.untold, []
         return [x for x in self.rows() if any(x is new for new in untold)]
 
+    def rows_of_the_loop(self) -> list[Finding]:
+        """Without those of the iteration that was replayed."""
+        return [x for x in self.rows() if not any(x is other for other in self._failure)]
+
     def rows(self) -> list[Finding]:
         known = {_place(x) for x in self._found.values()}
         rows = [*(x for x in self._failure if _place(x) not in known), *self._found.values()]

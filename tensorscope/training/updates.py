@@ -49,6 +49,7 @@ class Updates:
         self._loop, self._iterations, self._send = loop, loop.iterations, detectors.send
         self._metrics, self._log, self._conclude = metrics, log, conclude
         self._writes = HandWrites()
+        self.op_writes_weights = False  # the latest that `before_op` was given
         self._running: list[tuple[Update, WeightSample | None]] = []  # one optimizer may wrap one
         self._by_hand: tuple[Update, WeightSample, dict[int, torch.Tensor]] | None = None
         self._functional: Backward | None = None
@@ -67,6 +68,7 @@ class Updates:
                 self._before_write(write, op, site)
             if op.name != "set_grad":
                 self._send("written", op.written(*arguments), self._by_hand is not None)
+        self.op_writes_weights = write is not None and write.effect == "update"
         if write is not None and write.effect == "clear":
             self._has_peeked = False
         elif op.name not in _PART_OF_CLEARING:

@@ -22,6 +22,7 @@ from tensorscope.training.detectors.detector import Detectors, Loop
 from tensorscope.training.detectors.registry import DETECTORS
 from tensorscope.training.distributed.job import Job
 from tensorscope.training.distributed.rank_monitor import RankMonitor
+from tensorscope.training.distributed.stopping import Stopping
 from tensorscope.training.events import Backward, Call, Update
 from tensorscope.training.findings import LoopFindings
 from tensorscope.training.incidents import Incident
@@ -54,7 +55,7 @@ class Watcher:
         tell: Callable[[], None],
     ) -> None:
         self.job, self.modules, self.hooks = job, ModuleRegistry(root), LoopHooks(hooks)
-        self.monitor, self.log = RankMonitor(), CallLog()
+        self.monitor, self.log, self.stopping = RankMonitor(), CallLog(), Stopping(job)
         self.loop = loop = Loop(self.modules, job, findings)
         self.detectors = Detectors(loop, DETECTORS)
         self.audits = Audits(loop, self.detectors, self.hooks, self._observers)
@@ -111,6 +112,8 @@ class Watcher:
             trains = is_differentiated(arguments)
             builds_graph = trains and op.name not in _OUTSIDE_THE_GRAPH
             is_bookkeeping = self.updates.before_op(op, arguments, site, builds_graph)
+        if self.stopping.is_due and self.updates.op_writes_weights:
+            return arguments[1].get("out", arguments[0][0])
         audit = None if is_bookkeeping else self.audits.before_op(builds_graph)
 
         def run() -> Any:
@@ -152,7 +155,7 @@ class Watcher:
 
     def step(self, optimizer: Optimizer, scaling: Scaling | None, again: bool) -> None:
         self.updates.step(optimizer, scaling, again)
-        if self.job.last_iteration is not None:  # it has failed, and goes on only for the others
+        if self.stopping.is_due:  # an optimizer passes over a parameter that has no gradient
             with no_torch_function():
                 for group in optimizer.param_groups:
                     for parameter in group["params"]:
@@ -212,6 +215,8 @@ class Watcher:
                 backward = _described(seeds, site)
                 backward.is_scaled = plain is not None
                 self.updates.before_backward(backward)
+                if not self.loop.iterations.pending:
+                    self.monitor.forget_passes()
                 if (audit := self.loop.audit) is not None:
                     audit.passes.append(backward)
                 self.detectors.send("before_backward", backward, undo)
@@ -251,7 +256,10 @@ class Watcher:
         try:
             with no_torch_function(), unobserved():
                 incidents = check()
-            if all(x.kind == "expectation" for x in incidents) and self.job.is_stopping():
+            if (
+                all(x.kind == "expectation" for x in incidents)
+                and self.stopping.others_have_failed()
+            ):
                 text = "Another rank met a NaN or inf, so this one stops with it."
                 number = max(self.loop.iterations.number - 1, 0)
                 incidents.append(Incident(number, "peer", [], text))

@@ -1,16 +1,15 @@
 """A watch's place among the processes of a job.
 
 Ranks signal each other through the process group's store. That is no collective: no request
-waits for another rank to make one, and every wait here has a deadline.
+waits for another rank to make one.
 """
 
 import os
 import secrets
 import signal
 import threading
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,23 +18,28 @@ import torch
 
 from tensorscope.torch_compat.process_groups import has_group, has_peers
 
-# A backward pass has just brought the ranks together, so they arrive together.
-_SECONDS_TO_ARRIVE, _SECONDS_TO_SAVE = 2.0, 30.0
 _watches: Counter[Path | None] = Counter()
 
 
 class Job:
-    """This rank's view of a distributed job, through which the ranks agree on when to stop.
+    """This rank's view of a distributed job, and the keys that its watch shares with the others.
 
     It keeps the rank and world size, since the loop may destroy its process group on the way out.
+    With no other rank to ask, or once the store has gone, every key is empty.
+
+    Attributes:
+        name: The same on all ranks of one watch. It tells their files from older ones.
+        stops: Whether a NaN or inf stops this watch. If not, no rank waits for it.
+        is_uneven: The ranks may take different numbers of steps, as in DDP's `join`.
     """
 
-    def __init__(self, directory: Path | None) -> None:
+    def __init__(self, directory: Path | None, stops: bool) -> None:
         self.rank, self.world_size = _from_launcher()
-        self.name = os.environ.get("TORCHELASTIC_RUN_ID", "")  # tells its files from older ones
-        self.has_joined = False
-        self.last_iteration: int | None = None  # once the ranks have agreed to stop
-        self._stops = 0  # a loop may catch one and go on
+        self.name = secrets.token_hex(8)
+        if self.world_size > 1:
+            self.name = os.environ.get("TORCHELASTIC_RUN_ID", "")
+        self.has_joined = self.is_uneven = False
+        self.stops = stops
         _watches[directory] += 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._watch = f"{attempt}/{directory}/{_watches[directory]}"
@@ -44,42 +48,31 @@ class Job:
         """Join the process group once there is one. A script makes it after the watch has begun."""
         if self.has_joined or not has_group():
             return
-        self.has_joined = True
+        self.has_joined, self.name = True, ""
         self.rank = torch.distributed.get_rank()
         self.world_size = torch.distributed.get_world_size()
-        self.name = self._agree(self._watch, secrets.token_hex(8))
-        if self.is_stopping():  # that was a watch in which this rank had no part
+        self.name = self.agree(self._watch, secrets.token_hex(8))
+        if self.count("failed"):  # that was a watch in which this rank had no part
             self.name = secrets.token_hex(8)
-        self._count("watching", 1)
+        self.count("joined", self.stops)
+        self.count("watching", self.stops)
 
-    def is_stopping(self) -> bool:
-        """Whether any rank has asked to stop."""
-        return self._count(self._arrived) > 0
+    def leave(self) -> None:
+        """No rank need wait for this one any more."""
+        self.count("watching", -self.stops)
 
-    def stops_at(self, iteration: int) -> bool:
-        """Ask to stop, and return whether the ranks do so in this iteration.
+    def count(self, key: str, more: int = 0) -> int:
+        """Add to a counter, and return it."""
+        return int(self._ask("add", key, int(more)) or 0)
 
-        A NaN may be in one rank's shard alone. The others are then in the next iteration already,
-        and would wait for ever for a rank that left now. They hear of it at their next step.
-        """
-        if self.last_iteration is None:
-            self._count(self._arrived, 1)
-            last = iteration + (
-                not _wait(lambda: self._have_all(self._arrived), _SECONDS_TO_ARRIVE)
-            )
-            self.last_iteration = int(self._agree(f"{self.name}/last/{self._stops}", str(last)))
-        return iteration >= self.last_iteration
+    def agree(self, key: str, proposal: str) -> str:
+        """The value that the first rank proposed for this key."""
+        answer = self._ask("compare_set", key, "", proposal)
+        return proposal if answer is None else str(answer, "utf-8")
 
-    def stop(self) -> None:
-        """Wait for the others to save, since a launcher ends every rank once one has exited."""
-        _wait(lambda: self._have_all(self._arrived), _SECONDS_TO_ARRIVE)
-        _wait(lambda: self._count("saved") >= self._count(self._arrived), _SECONDS_TO_SAVE)
-        self._stops, self.last_iteration = self._stops + 1, None
-
-    def finish(self) -> None:
-        """Wait for the others at the loop's end, in case one has failed in its last step."""
-        self._count("finished", 1)
-        _wait(lambda: self.is_stopping() or self._have_all("finished"), _SECONDS_TO_ARRIVE)
+    def read(self, key: str) -> str:
+        """What has been agreed for this key, if anything has. A plain `get` would wait."""
+        return self.agree(key, "")
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -96,41 +89,14 @@ class Job:
                 signal.signal(signal.SIGTERM, previous)
             if held:
                 signal.raise_signal(signal.SIGTERM)
-        self._count("saved", 1)
 
-    @property
-    def _arrived(self) -> str:
-        return f"arrived/{self._stops}"
-
-    def _have_all(self, key: str) -> bool:
-        return self._count(key) >= self._count("watching")
-
-    def _count(self, key: str, more: int = 0) -> int:
+    def _ask(self, request: str, key: str, *values: object) -> Any:
         if self.has_joined and has_peers():
+            assert torch.distributed.group.WORLD is not None
             with suppress(RuntimeError):  # the process that held the store has gone
-                return int(_store().add(f"tensorscope/{self.name}/{key}", more))
-        return 0
-
-    def _agree(self, key: str, proposal: str) -> str:
-        """The value that the first rank proposed for this key."""
-        if has_peers():
-            with suppress(RuntimeError):
-                return str(_store().compare_set(f"tensorscope/{key}", "", proposal), "utf-8")
-        return proposal
-
-
-def _wait(is_done: Callable[[], bool], seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while not is_done():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.01)
-    return True
-
-
-def _store() -> Any:
-    assert torch.distributed.group.WORLD is not None
-    return torch.distributed.group.WORLD.get_group_store()
+                store = torch.distributed.group.WORLD.get_group_store()
+                return getattr(store, request)(f"tensorscope/{self.name}/{key}", *values)
+        return None
 
 
 def _from_launcher() -> tuple[int, int]:

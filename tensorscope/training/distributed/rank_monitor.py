@@ -79,6 +79,11 @@ class RankMonitor(Observer):
         self.observations: list[Observation] = []
         self.moment = 0
 
+    def forget_passes(self) -> None:
+        """Drop all up to the end of the last backward pass, whose batch the loop has skipped."""
+        ends = (n for n, x in enumerate(self.observations, 1) if x.total is not None)
+        del self.observations[: max(ends, default=0)]
+
     def before_outermost(
         self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
     ) -> None:
