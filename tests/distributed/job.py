@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 import tensorscope as ts
+from tests.distributed import replicas, stops
 from tests.distributed.models import BAD_ITERATION, batch, spread, train
 
 OUT, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
@@ -41,7 +42,8 @@ def healthy(way):
         else:
             train(model, seed=RANK)
         results.append([collectives() - before, state_of(model)])
-    return {"runs": results, "rows": len(watch.history.dropna()), "trace": repr(watch.trace)}
+    rows, found = len(watch.history.dropna()), list(watch.findings.check)
+    return {"runs": results, "rows": rows, "trace": repr(watch.trace), "found": found}
 
 
 def lag_until_the_other_has_stepped(model):
@@ -126,7 +128,10 @@ def main():
         faulty(way, "parameter", f"{way}-parameter")
     for way in ("unused", "static"):
         faulty(way, "backward", f"{way}-backward")
-    seen["lagging"] = faulty("dtensor", "backward", "lagging")
+    with stops.patience(0.5, 0.5):
+        seen["lagging"] = faulty("dtensor", "backward", "lagging")
+    seen["stops"] = stops.run_all(OUT)
+    seen["replicas"] = replicas.run_all(OUT)
     seen["last"] = faulty("ddp", "offset", "last", iterations=BAD_ITERATION + 1)
     faulty("ddp", "forward", "both", culprits=(0, 1))
     faulty("ddp", "forward", "going-on", stop=False)

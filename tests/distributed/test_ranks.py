@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 import tensorscope as ts
+from tests.distributed import replicas
 from tests.distributed.launching import torchrun
 
 WAYS = ["ddp", "talking", "fsdp", "dtensor"]
@@ -32,6 +33,7 @@ def test_healthy_training_has_the_same_weights_and_collectives(out, seen, way):
         unwatched, watched = rank[f"healthy-{way}"]["runs"]
         assert watched == unwatched
         assert unwatched[0] >= 8
+        assert rank[f"healthy-{way}"]["found"] == []
         assert (rank[f"healthy-{way}"]["rows"], rank[f"healthy-{way}"]["trace"]) == (4, "None")
     assert list((out / "healthy").iterdir()) == []
 
@@ -77,6 +79,55 @@ def test_a_rank_that_never_meets_the_nan_stops_with_the_other(out, seen):
     assert "Iteration 2 failed on rank 1" in seen[1]["lagging"]["message"]
     assert list(ts.open(out / "lagging").ranks.iteration) == [3, 2]
     assert all(rank["lagging"]["finite"] for rank in seen)
+
+
+@pytest.mark.parametrize("case", ["late receiver", "late loss", "late shard", "by hand"])
+def test_no_rank_applies_the_failed_iterations_update(seen, case):
+    for rank in seen:
+        assert rank["stops"][case] == {"raised": True, "at": 2, "moved": False}
+
+
+def test_a_rank_that_has_run_out_of_batches_is_not_left_in_a_collective(seen):
+    assert seen[0]["stops"]["uneven inputs"]["raised"]
+    assert seen[1]["stops"]["uneven inputs"] == {"raised": True, "at": 4, "moved": False}
+
+
+@pytest.mark.parametrize("case", ["too late", "too late by hand"])
+def test_a_rank_that_goes_on_for_the_others_leaves_its_weights_alone(seen, case):
+    ahead, failed = (rank["stops"][case] for rank in seen)
+    assert (ahead["raised"], ahead["moved"]) == (True, True)
+    assert (failed["raised"], failed["moved"], failed["at"] > 2) == (True, False, True)
+
+
+def test_a_rank_that_is_not_watched_is_not_waited_for(seen):
+    assert seen[1]["stops"]["unwatched"] == {"raised": True, "at": 2, "moved": False}
+    assert not seen[0]["stops"]["unwatched"]["raised"]
+
+
+@pytest.mark.parametrize("case", replicas.FAULTS)
+def test_replicas_that_differ_are_found_on_every_rank_with_the_cause(out, seen, case):
+    words, iteration, line = replicas.FAULTS[case]
+    assert seen[0]["replicas"][case] == seen[1]["replicas"][case]
+    ((cause, first, text),) = seen[0]["replicas"][case]
+    assert (words in cause, first, line in text) == (True, iteration, True), (cause, text)
+    found = ts.open(out / f"replicas-{case}").findings.query("check == 'ranks-out-of-sync'")
+    assert list(found.ranks) == [(0, 1)]
+    assert "between ranks 0 and 1" in found.details.iloc[0]
+
+
+@pytest.mark.parametrize("case", replicas.HEALTHY)
+def test_weights_that_are_meant_to_differ_or_do_not_get_no_finding(seen, case):
+    assert [rank["replicas"][case] for rank in seen] == [[], []]
+
+
+def test_a_warning_of_one_rank_is_saved_as_that_ranks_alone(out):
+    trace = ts.open(out / "replicas-broadcasting")
+    assert trace.findings[["check", "iteration", "ranks"]].values.tolist() == [
+        ["outer-broadcast", 0, (1,)]
+    ]
+    assert "6 iterations, 1 warning." in trace.report()
+    assert "Found on rank 1." in trace.report()
+    assert (list(trace.ranks.fault), trace.rank) == (["clear", "clear"], None)
 
 
 def test_they_stop_together_after_the_last_step_too(out, seen):
