@@ -4,12 +4,13 @@ A pytree would do for containers, but a KV cache or a distribution is an ordinar
 replay has to reach the tensors in those too.
 """
 
+import contextlib
 import copy
 import dataclasses
 import enum
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from types import ModuleType
+from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -21,12 +22,16 @@ _DEEPEST_NESTING = 100  # what lies deeper in a parse tree is not copied, or the
 _ATOMS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size})
 _SEQUENCES, _INDEXED = (tuple, list), (tuple, list, dict)
 _NOT_DATA = (ModuleType, enum.Enum, logging.Logger, torch.Tensor)
+_CODE = (type, FunctionType, MethodType, torch.nn.Module)
 
 
 def tensors_in(
-    structure: Any, path: str = "", objects: bool = True
+    structure: Any, path: str = "", objects: bool = True, thorough: bool = False
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """Each tensor with its path, such as `batch['ids']` or `cache.layers[0].keys`."""
+    """Each tensor with its path, such as `batch['ids']` or `cache.layers[0].keys`.
+
+    With `thorough` it also looks into the objects that `mapped` would not copy.
+    """
     pending, seen = [(structure, path, _DEEPEST_OBJECT if objects else 0)], set()
     while pending:  # a parse tree can be nested deeper than the stack allows
         item, path, depth = pending.pop()
@@ -34,6 +39,8 @@ def tensors_in(
             yield path, item
             continue
         members, depth = _members(item, depth)
+        if members is None and thorough and depth:
+            members, depth = _attributes(item), depth - 1
         if members is not None and id(item) not in seen:
             seen.add(id(item))
             indexed = isinstance(item, _INDEXED)
@@ -125,6 +132,19 @@ def _members(item: Any, depth: int) -> tuple[Iterable[tuple[Any, Any]] | None, i
     if has_dict and (depth or is_dataclass):
         return vars(item).items(), max(depth - 1, 0)
     return None, depth
+
+
+def _attributes(item: Any) -> Iterable[tuple[str, Any]] | None:
+    """Those of an object that has slots, or is callable as torch_geometric's `Data` is."""
+    if type(item) in _ATOMS or isinstance(item, (*_NOT_DATA, *_CODE)):
+        return None
+    found = dict(vars(item)) if type(item).__dictoffset__ else {}
+    for kind in (x for x in type(item).__mro__ if "__slots__" in vars(x)):
+        for name, slot in vars(kind).items():
+            if isinstance(slot, MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # it was never set
+                    found[name] = slot.__get__(item)
+    return found.items()
 
 
 def _rebuilt(item: Any, changes: dict[Any, Any]) -> Any:

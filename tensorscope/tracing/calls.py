@@ -14,10 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from tensorscope.record.steps import Gap, ModuleCall, Record, Step
 from tensorscope.torch_compat.global_state import Modes
-from tensorscope.torch_compat.nesting import Arguments, first_tensor, main_tensors, tensors_in
+from tensorscope.torch_compat.nesting import Arguments, first_tensor, main_tensors
 from tensorscope.torch_compat.patches import FUSED_PATHS
 from tensorscope.tracing.dataflow import Dataflow
 from tensorscope.tracing.frame_notes import FrameNotes
+from tensorscope.tracing.input_names import named_inputs
 from tensorscope.tracing.kernels import Launch
 from tensorscope.tracing.module_names import ModuleInfo, Names, argument_names
 from tensorscope.tracing.recursion import SHALLOW, recursion_limit
@@ -182,7 +183,7 @@ class CallTracer(TorchFunctionMode):
     def _begin_outermost(self, call: ModuleCall, target: Any, args: Any, kwargs: Any) -> None:
         named = zip(argument_names(target, len(args)), args, strict=True)
         for name, argument in (*named, *kwargs.items()):
-            for path, tensor in tensors_in(argument, name):
+            for path, tensor in named_inputs(argument, name):
                 self.flow.read(tensor, input_name=path)
         for handler in self._before_outermost:
             handler(self, call, target, (args, kwargs))
