@@ -59,6 +59,29 @@ def test_inputs_are_checked_against_the_signature(difference, args, kwargs, mess
         difference.run(*args, **kwargs)
 
 
+@pytest.mark.parametrize(
+    ("declared", "given", "advice"),
+    [
+        (("n", 3, 8, 8), (2, 8, 8, 3), "move the channels with moveaxis(x, -1, 1)."),
+        (("n", 3, "h", "w"), (2, 8, 9, 3), "move the channels with moveaxis(x, -1, 1)."),
+        ((1, 8, 8, 3), (1, 3, 8, 8), "move the channels with moveaxis(x, 1, -1)."),
+        ((3, 8, 8), (8, 8, 3), "move the channels with moveaxis(x, -1, 0)."),
+        ((1, 3, 8, 8), (1, 9, 12, 3), "move the channels with moveaxis(x, -1, 1) and resize it."),
+        ((1, 3, 8, 8), (8, 8, 3), "x[None], then move the channels with moveaxis(x, -1, 1)."),
+        ((1, 3, 8, 8), (3, 8, 8), "Add a batch axis with x[None]."),
+        (("n", 1, 8, 8), (5, 8, 8), "Add a channel axis with x[:, None]."),
+        ((1, 3, 8, 8), (1, 4, 8, 8), "convert it to 3 channels."),
+        ((1, 3, 8, 8), (1, 3, 9, 9), "with that axis dynamic."),
+        ((1, 3, 8, 8), (2, 3, 8, 8), "with that axis dynamic."),
+    ],
+)
+def test_an_image_that_does_not_fit_is_told_how_it_would(tmp_path, declared, given, advice):
+    scope = ts.load(write(tmp_path, graph([node("Neg")], [value("x", declared)])))
+    with pytest.raises(ts.UsageError) as raised:
+        scope.run(np.ones(given, np.uint8))
+    assert str(raised.value).endswith(advice)
+
+
 def test_python_numbers_take_the_declared_dtype_only_if_they_fit(tmp_path):
     scope = ts.load(write(tmp_path, graph([node("Neg")], [value("x", (), TensorProto.INT32)])))
     assert scope.run(3).output[0].dtype == torch.int32

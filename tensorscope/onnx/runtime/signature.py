@@ -14,7 +14,10 @@ from tensorscope.onnx.reader.weights import to_torch, torch_dtype
 from tensorscope.record.graph import Shape
 from tensorscope.record.notation import counted, dtype_text, listed, shape_text, suggestion
 
+Sizes = Sequence[int | str | None]
+
 _MAX_LISTED = 12
+_MAX_CHANNELS = 4  # of an image
 
 
 @dataclass(frozen=True)
@@ -91,21 +94,25 @@ def _fitted(
     dtype = torch_dtype(kind.dtype) if kind is not None and kind.dtype else None
     tensor = _as_tensor(name, given, dtype)
     will_be_cast = floats and dtype and dtype.is_floating_point and tensor.is_floating_point()
-    if dtype not in (None, tensor.dtype) and not will_be_cast:
-        assert dtype is not None
-        cast = f".to({dtype})" if tensor is given else f".astype({dtype_text(dtype)!r})"
-        raise UsageError(
-            f"The input {name} must have the dtype {dtype_text(dtype)}, but has "
-            f"{dtype_text(tensor.dtype)}. Convert it with {cast}."
-        )
     if shape == () and tensor.shape == (1,):  # onnxruntime takes this too
-        return tensor.reshape(())
-    if shape is not None and (problem := _shape_mismatch(shape, tensor.shape)):
+        shaped = tensor.reshape(())
+    elif shape is not None and (problem := _shape_mismatch(shape, tensor.shape)):
         raise UsageError(
             f"The input {name} must have the shape {sizes_text(shape)}, but has "
             f"{tuple(tensor.shape)}: {problem}"
         )
-    return tensor
+    else:
+        shaped = tensor
+    if dtype not in (None, tensor.dtype) and not will_be_cast:
+        assert dtype is not None
+        cast = f".to({dtype})" if tensor is given else f".astype({dtype_text(dtype)!r})"
+        if tensor.dtype == torch.uint8 and dtype.is_floating_point:
+            cast += ", and scale it as the model's training data was"
+        raise UsageError(
+            f"The input {name} must have the dtype {dtype_text(dtype)}, but has "
+            f"{dtype_text(tensor.dtype)}. Convert it with {cast}."
+        )
+    return shaped
 
 
 def _as_tensor(name: str, given: Any, dtype: torch.dtype | None) -> torch.Tensor:
@@ -128,15 +135,43 @@ def _as_tensor(name: str, given: Any, dtype: torch.dtype | None) -> torch.Tensor
     return cast if dtype.is_floating_point or cast.tolist() == tensor.tolist() else tensor
 
 
-def _shape_mismatch(expected: Sequence[int | str | None], actual: Sequence[int]) -> str:
-    """Named sizes are not compared: exporters give one name to sizes that may differ."""
+def _shape_mismatch(expected: Sizes, actual: Sequence[int]) -> str:
     if len(expected) != len(actual):
-        advice = " Add a batch axis with x[None]." if len(expected) == len(actual) + 1 else ""
-        return f"its rank is {len(actual)}, not {len(expected)}.{advice}"
+        problem = f"its rank is {len(actual)}, not {len(expected)}."
+        if len(expected) != len(actual) + 1:
+            return problem
+        if len(actual) > 2 and _fits(expected, (actual[0], 1, *actual[1:])) and expected[1] == 1:
+            return f"{problem} Add a channel axis with x[:, None]."
+        move = "" if _fits(expected[1:], actual) else _channel_move(expected, (1, *actual))
+        return f"{problem} Add a batch axis with x[None]{move and ', then '}{move}."
     for axis, (size, found) in enumerate(zip(expected, actual, strict=True)):
         if isinstance(size, int) and size != found:
-            return (
-                f"axis {axis} is {found}, and the file fixes it at {size}. To let it vary, export "
-                "the model with that axis dynamic."
-            )
+            problem = f"axis {axis} is {found}, and the file fixes it at {size}."
+            if move := _channel_move(expected, actual):
+                return f"{problem} It looks like the other layout: {move}."
+            if len(actual) > 2 and axis == 1 and max(size, found) <= _MAX_CHANNELS:
+                return f"{problem} If it is an image, convert it to {counted(size, 'channel')}."
+            return f"{problem} To let it vary, export the model with that axis dynamic."
     return ""
+
+
+def _channel_move(expected: Sizes, actual: Sequence[int]) -> str:
+    """The advice for channels that are at the wrong end. An image may need resizing as well."""
+    if len(actual) < 3:
+        return ""
+    first = 0 if len(actual) == 3 and expected[0] == actual[-1] != actual[0] > _MAX_CHANNELS else 1
+    for source, target in ((-1, first), (first, -1)):
+        moved = np.moveaxis(np.broadcast_to(False, actual), source, target).shape
+        has_channels = expected[target] == actual[source] != actual[target]
+        if has_channels and (
+            _fits(expected, moved) or actual[source] <= _MAX_CHANNELS < actual[target]
+        ):
+            then = "" if _fits(expected, moved) else " and resize it"
+            return f"move the channels with moveaxis(x, {source}, {target}){then}"
+    return ""
+
+
+def _fits(expected: Sizes, actual: Sequence[int]) -> bool:
+    """Named sizes are not compared: exporters give one name to sizes that may differ."""
+    pairs = zip(expected, actual, strict=True)
+    return all(size == found for size, found in pairs if isinstance(size, int))
