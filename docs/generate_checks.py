@@ -26,11 +26,13 @@ FAMILIES = {
     "Arithmetic and conversion": "arithmetic elementwise activations conversion filling reductions",
     "Shapes": "axes reshaping expanding splitting joining",
     "Matrix products": "matmul linear einsum distances",
+    "Linear algebra": "linalg linalg_values",
     "Indexing": "indexing indices subscripts gathering index_rows masked_selection embedding"
     " sampling",
-    "Layers": "layer_conditions convolution pooling padding resampling normalization recurrent",
+    "Layers": "layer_conditions convolution pooling padding resampling normalization recurrent"
+    " folding",
     "Attention": "attention multi_head_attention",
-    "Losses": "losses class_losses",
+    "Losses": "losses class_losses ctc",
     "NaN, inf and gradients": "numerics gradients",
     "Silent bugs": "silent probing",
     "ONNX files": "onnx_spec",

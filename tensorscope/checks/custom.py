@@ -45,8 +45,8 @@ def add_rule(function: UserRule, targets: Sequence[RuleTarget], code: str | None
     for rules in RULES.values():
         rules[:] = [rule for rule in rules if rule is not _ADDED.get(code)]
     _ADDED[code] = user_rule
-    for target in targets:
-        RULES[target].append(user_rule)
+    for rules in (RULES[target] for target in targets):
+        rules.insert(sum(map(bool, map(user_code, rules))), user_rule)  # before the built-in ones
 
 
 def user_code(rule: Rule) -> str:

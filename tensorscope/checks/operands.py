@@ -119,6 +119,13 @@ class Strides(Suspect):
 
 
 @dataclass(frozen=True)
+class Entries(Suspect):
+    """The elements of a matrix as a whole, which make it singular or indefinite."""
+
+    is_marginal: bool = False  # a little more on its diagonal would mend it
+
+
+@dataclass(frozen=True)
 class Dtype(Suspect):
     """The dtype, and one that would have fitted."""
 

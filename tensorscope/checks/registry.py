@@ -43,6 +43,7 @@ _DEEPEST_LIST = 32  # a list may contain itself
 _KEPT_WHOLE = (torch.Size, torch.nn.utils.rnn.PackedSequence)
 _OTHER_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input"}
 _OTHER_SPELLINGS |= {"x1": "input", "x2": "other", "self": "input", "tensor": "input"}
+_OTHER_SPELLINGS |= {"A": "input", "B": "other"}
 
 
 def rule(*targets: RuleTarget) -> Callable[[RuleT], RuleT]:
@@ -117,6 +118,9 @@ def op_call(
         args = (args[1], args[0], *args[2:])
     elif len(args) > 1 and _is_aten_embedding(func, op):
         args, kwargs = (args[1], args[0]), {}  # it does not check its `padding_idx`
+    elif func is torch.nn.functional.unfold:  # as in a trace, or it would read as `Tensor.unfold`
+        settings = zip(("dilation", "padding", "stride"), args[2:], strict=False)
+        args, kwargs = args[:2], {**dict(settings), **kwargs}
     return Call("to" if op.cast else op.name, args, kwargs, describe, names)
 
 

@@ -40,8 +40,8 @@ def test_check_is_empty_for_a_valid_call(op):
 
 
 def test_check_refuses_an_op_without_a_rule():
-    with pytest.raises(UsageError, match="no rule for 'cholesky'"):
-        ts.check(torch.linalg.cholesky, torch.ones(2, 3))
+    with pytest.raises(UsageError, match="no rule for 'vander'"):
+        ts.check(torch.linalg.vander, torch.ones(2, 3))
 
 
 def test_check_runs_nothing():
@@ -63,9 +63,12 @@ def test_a_rule_for_an_op_serves_traces_and_check():
 
     x = torch.ones(2, 3)
     for findings in (ts.trace(torch.linalg.cholesky, x).findings, ts.check("cholesky", x)):
-        assert findings[["check", "description", "details"]].values.tolist() == [
-            ["square-matrix", "Only a square matrix can be factorised.", "The matrix is (2, 3)."]
+        assert findings[["check", "description", "details"]].values[0].tolist() == [
+            "square-matrix",
+            "Only a square matrix can be factorised.",
+            "The matrix is (2, 3).",
         ]
+        assert list(findings.check[1:]) == ["linalg-not-square"]
     assert ts.check(torch.linalg.cholesky, torch.eye(2)).empty
 
 
@@ -104,8 +107,8 @@ def test_a_rule_for_a_users_module():
 
 def test_defining_a_rule_again_replaces_it():
     for text in ("Old.", "New."):
-        ts.rule("cholesky", code="mine")(lambda input, *, text=text: text)
-    assert list(ts.check("cholesky", torch.ones(2)).details) == ["New."]
+        ts.rule("vander", code="mine")(lambda input, *, text=text: text)
+    assert list(ts.check("vander", torch.ones(2)).details) == ["New."]
 
 
 def test_a_rule_that_raises_hides_neither_the_error_nor_the_other_rules():

@@ -1,7 +1,9 @@
 """What a finding about a NaN says of its operands."""
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 import tensorscope as ts
 
@@ -23,3 +25,36 @@ def rooted(x):
 )
 def test_wording(function, element, column, text):
     assert text in ts.trace(function, torch.tensor([element])).findings[column][0]
+
+
+@pytest.mark.parametrize(
+    ("function", "near", "far"),
+    [(torch.acos, 1.0000002, 3.0), (torch.sqrt, -1e-7, -4.0), (torch.logit, 1.0, 255.0)],
+)
+def test_a_clamp_is_advised_only_within_rounding(function, near, far):
+    hints = [ts.trace(function, torch.tensor([x])).findings.hint[0] for x in (near, far)]
+    assert ["lamp" in hint for hint in hints] == [True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.poisson_nll_loss(x * 0, x, log_input=False, eps=0),
+        lambda x: F.layer_norm(x, (2,), eps=0),
+        lambda x: torch.special.xlog1py(x, -x),
+        lambda x: x[:0].logsumexp(0),
+        lambda x: torch.tensor(np.array([np.inf])) * x,
+    ],
+)
+def test_the_range_of_the_dtype_is_no_default_reason(function, dtype):
+    [details] = ts.trace(function, torch.ones(2, dtype=dtype)).findings.details
+    assert "range" not in details
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x / 1e-20, lambda x: x**2, lambda x: F.mse_loss(x, -x), torch.var]
+)
+def test_a_true_overflow_is_called_one(function):
+    [details] = ts.trace(function, torch.tensor([1e30, -1e30])).findings.details
+    assert "beyond the range of float32" in details

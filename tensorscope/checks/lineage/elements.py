@@ -5,9 +5,12 @@ from dataclasses import replace
 
 import torch
 
+from tensorscope.checks.lineage.positions import source_of
 from tensorscope.checks.lineage.tracked import BackStep, Tracked
 from tensorscope.checks.operands import element_text
 from tensorscope.record.op_traits import (
+    ALIASES,
+    CASTS,
     CONSTANTS,
     GATHERS,
     JOINS,
@@ -26,6 +29,9 @@ _MOVES = PRESERVING | JOINS | _WRITES | {"copy_", "tensor", "where"}
 _MOVES |= {"pad", "pad_sequence", "sort", "unique"}
 _MOVES |= {"clamp", "clamp_", "clip", "clamp_min", "clamp_max", "abs", "round"}
 
+_IN_POSITION = ALIASES | CASTS | PARTIAL_FILLS | {"clone", "contiguous", "copy", "where"}
+_IN_POSITION |= {"add", "sub", "mul", "clamp", "clip", "clamp_min", "clamp_max", "abs", "round"}
+
 _FILLS = re.compile("fill|full|pad$|where|setitem|clamp|clip")
 
 
@@ -35,13 +41,17 @@ def follow_element(step: Step, tracked: Tracked) -> BackStep:
     Without statistics for an operand, an op that only moves elements is taken at its word.
     """
     subject = f"The {element_text(tracked.found)}"
+    if tracked.position is not None and (
+        source := source_of(step, tracked.value, tracked.position)
+    ):
+        return BackStep([replace(tracked, value=source[0], position=source[1])])
     literals = [x for x in (*step.args[1:], *step.kwargs.values()) if type(x) in (int, float)]
     if _FILLS.search(step.op) and tracked.found in literals:
         return BackStep(effect=f"{subject} was written")
     if step.op in CONSTANTS:
         return BackStep(effect=f"{subject} was written", innocent=tracked.found not in (0, 1))
     carriers = data_operands(step) if step.op in _MOVES else _unchanged_by_arithmetic(step)
-    if kept := [replace(tracked, value=x) for x in carriers if may_hold(x, tracked.found)]:
+    if kept := [_carried(step, tracked, x) for x in carriers if may_hold(x, tracked.found)]:
         return BackStep(kept)
     return BackStep(effect=f"{subject} was {'computed' if step.operands else 'made'}")
 
@@ -63,6 +73,15 @@ def data_operands(step: Step) -> list[Value]:
     if step.op == "where":
         return [x for x in step.operands if x.dtype != torch.bool] or step.operands
     return step.operands
+
+
+def _carried(step: Step, tracked: Tracked, operand: Value) -> Tracked:
+    """The element in an operand. Its position is lost if a tensor's values chose it."""
+    is_target = operand is step.operands[0] and step.op in SCATTERS
+    stays = (is_target or step.op.rstrip("_") in _IN_POSITION) and (
+        operand.shape == tracked.value.shape
+    )
+    return replace(tracked, value=operand, position=tracked.position if stays else None)
 
 
 def _unchanged_by_arithmetic(step: Step) -> list[Value]:

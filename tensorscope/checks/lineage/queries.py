@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 from tensorscope.checks.lineage import properties
 from tensorscope.checks.lineage.elements import follow_element
+from tensorscope.checks.lineage.matrices import follow_entries
 from tensorscope.checks.lineage.sizes import follow_size
-from tensorscope.checks.lineage.tracked import BackStep, Tracked
+from tensorscope.checks.lineage.tracked import BackStep, Position, Tracked
 from tensorscope.checks.operands import (
     Count,
     Device,
     Dtype,
+    Entries,
     Rank,
     Size,
     Strides,
@@ -19,7 +21,8 @@ from tensorscope.checks.operands import (
     element_text,
 )
 from tensorscope.record.notation import dtype_text
-from tensorscope.record.steps import Step
+from tensorscope.record.steps import Step, Value
+from tensorscope.tracing.statistics import first_position
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,21 +50,29 @@ def query_of(suspect: Suspect) -> Query | None:
             return Query(tracked, properties.follow_count, "The number of elements")
         case Strides():
             return Query(Tracked(value, None), properties.follow_strides, "The layout")
+        case Entries(_, is_marginal):
+            return Query(Tracked(value, is_marginal), follow_entries, "The matrix")
         case Dtype(_, wanted):
             tracked = Tracked(value, x.dtype, wanted)
             return Query(tracked, properties.follow_dtype, f"The dtype {dtype_text(x.dtype)}")
         case Device(_, wanted):
             tracked = Tracked(value, x.device, wanted)
             return Query(tracked, properties.follow_device, f"The device {x.device}")
-        case Values() if (element := _first_offender(suspect)) is not None:
-            return Query(Tracked(value, element), follow_element, f"The {element_text(element)}")
+        case Values() if (position := _first_offender(suspect)) is not None:
+            return element_query(value, float(x.elements[position]), position)
     return None
 
 
-def _first_offender(suspect: Values) -> float | None:
-    """The element that the finding's details name."""
+def element_query(value: Value, element: float, position: Position) -> Query:
+    """Follow the element that lies at this position."""
+    tracked = Tracked(value, element, position=position)
+    return Query(tracked, follow_element, f"The {element_text(element)}")
+
+
+def _first_offender(suspect: Values) -> Position | None:
+    """Where the element that the finding's details name lies."""
     elements = suspect.operand.elements.double()
-    outside = elements[(elements < suspect.low) | (elements > suspect.high)]
+    outside = (elements < suspect.low) | (elements > suspect.high)
     if suspect.ignore is not None:
-        outside = outside[outside != suspect.ignore]
-    return outside[0].item() if outside.numel() else None
+        outside &= elements != suspect.ignore
+    return first_position(outside) if outside.any() else None

@@ -15,9 +15,9 @@ import torch
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.axes import WINDOWED
 from tensorscope.checks.lineage.elements import follow_element, may_hold
-from tensorscope.checks.lineage.queries import Query, query_of
+from tensorscope.checks.lineage.queries import Query, element_query, query_of
 from tensorscope.checks.lineage.sizes import follow_size
-from tensorscope.checks.lineage.tracked import BackStep, Tracked, shape_of
+from tensorscope.checks.lineage.tracked import BackStep, Position, Tracked, shape_of
 from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
 from tensorscope.checks.operands import Suspect
 from tensorscope.record.findings import Cause, Link
@@ -108,19 +108,19 @@ def find_cause(
         The cause, which is empty if none is found.
     """
     with guarded(record, "The search for the cause"):
-        return _best_cause(suspects, record, failing, now, cache)
+        return _best_cause(_queries(suspects, record, cache), record, failing, now, cache)
     return Cause()
 
 
+def element_cause(value: Value, element: float, position: Position, record: Record) -> Cause:
+    """Where the element at this position came from. The text does not say how long ago."""
+    return _best_cause([element_query(value, element, position)], record, None, 0, None)
+
+
 def _best_cause(
-    suspects: Sequence[Suspect],
-    record: Record,
-    failing: Step | None,
-    now: int,
-    cache: SearchCache | None,
+    queries: list[Query], record: Record, failing: Step | None, now: int, cache: SearchCache | None
 ) -> Cause:
     shrinks: list[int] = []
-    queries = _queries(suspects, record, cache)
     candidates = _without_copied_sizes(list(_candidates(queries, record, shrinks, cache)))
     best = min(candidates, key=lambda x: (*_ranking(x), queries.index(x.node.query)), default=None)
     if best is None:
@@ -246,7 +246,8 @@ def _step_back(node: SearchNode, record: Record) -> tuple[Step | None, BackStep]
     step = record.producer(value)
     if value.before is not None:
         if _unchanged(node, value.before):
-            return None, BackStep([replace(tracked, value=value.before)])
+            position = tracked.position if value.before.shape == value.shape else None
+            return None, BackStep([replace(tracked, value=value.before, position=position)])
         return step, BackStep(effect="It was overwritten")
     if step is None:
         return None, BackStep()

@@ -5,6 +5,8 @@ from typing import Any
 
 from tensorscope.record.steps import Value
 
+Position = tuple[int, ...]
+
 
 @dataclass(frozen=True)
 class Tracked:
@@ -18,6 +20,7 @@ class Tracked:
     inner: int = 1  # for a size merged into a longer axis: the product of those merged after it
     scale: float = 1.0  # how much a size grows between here and the clash
     shrink: int = 1  # the product of the strides between here and the clash
+    position: Position | None = None  # of an element, while every step has shown where it lay
 
     @property
     def is_merged(self) -> bool:

@@ -35,6 +35,13 @@ def numerical_findings(
         replayer: Runs it again if the tracker missed one. Its record gets any gap.
         crashed: Whether a NaN may be why the run ended. What was read last then counts as output.
     """
+    lost_jitters = tracker.factorisations.findings(replayer.record)
+    return [*_nonfinite_findings(tracker, replayer, crashed), *lost_jitters]
+
+
+def _nonfinite_findings(
+    tracker: NonfiniteTracker, replayer: Replayer, crashed: bool
+) -> list[Finding]:
     record = replayer.record
     if any(map(_is_unread, (*_unrecorded_results(replayer), *tracker.unmeasured.values()))):
         text = "An output was not checked for NaN and inf, since its elements cannot be read."
@@ -159,7 +166,7 @@ def _identity(origin: NonfiniteOrigin) -> object:
 
 
 def _place(step: Step) -> object:
-    return step.site, step.op, step.call and step.call.kind
+    return step.site, step.site.own, step.op, step.call and step.call.kind
 
 
 def _is_gelu(origin: NonfiniteOrigin) -> bool:

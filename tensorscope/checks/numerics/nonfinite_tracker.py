@@ -16,12 +16,14 @@ import torch
 
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.numerics import masks, mixed_origins, origins
+from tensorscope.checks.numerics.cholesky_audit import CholeskyAudit
 from tensorscope.checks.numerics.grad_audit import GradientAudit
 from tensorscope.checks.numerics.mixed_origins import NanShare
 from tensorscope.checks.numerics.op_context import OpContext, nonfinite_at
 from tensorscope.checks.numerics.plain_outputs import nonfinite_numbers
 from tensorscope.checks.numerics.reasons import Reason
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind, Trail
+from tensorscope.checks.numerics.zeros import ZeroSearch
 from tensorscope.checks.operands import widened
 from tensorscope.record.op_traits import PARTIAL_FILLS, PRESERVING, SCATTERS, UNINITIALISED
 from tensorscope.record.steps import ModuleCall, Record, Statistics, Step, Value
@@ -33,6 +35,7 @@ from tensorscope.torch_compat.internals import (
     unobserved,
 )
 from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped, tensors_in
+from tensorscope.tracing.dataflow import Dataflow
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import Op, identify
 from tensorscope.tracing.statistics import (
@@ -68,6 +71,7 @@ class NonfiniteTracker(Observer):
             They arrive from an accelerator after the run, and never if it cannot be read.
         plain_outputs: The NaNs and infs that a call returned in numbers and arrays.
         audit: Checks `.grad` after each backward pass of the user's.
+        factorisations: Checks each Cholesky factorisation that passed.
     """
 
     def __init__(self, replaying: bool = False, stats: bool = True) -> None:
@@ -79,6 +83,7 @@ class NonfiniteTracker(Observer):
         self.unmeasured: dict[Value, Value] = {}
         self.plain_outputs: dict[ModuleCall, Statistics] = {}
         self.audit = GradientAudit()
+        self.factorisations = CholeskyAudit()
         self._shared: dict[Value, list[NanShare]] = {}  # values with NaNs from several origins
         self._stored: dict[tuple[int, str], Trail] = {}  # writes by storage, for its other views
 
@@ -103,7 +108,7 @@ class NonfiniteTracker(Observer):
             if stats is not None and (stats.nan or stats.inf):
                 guard = guarded(tracer.record, _CHECK)
                 with guard, no_torch_function(), unobserved(), grad_mode(False):
-                    self._follow(tracer.record, step, arguments, result)
+                    self._follow(tracer, step, arguments, result)
                     return result
                 with guard:
                     self._follow_by_statistics(step)
@@ -111,6 +116,10 @@ class NonfiniteTracker(Observer):
         if step.op == "backward":
             with guarded(tracer.record, "The check of `.grad`"):
                 self.audit.after_backward(step, tracer.names, tracer.record)
+        elif step.op == "cholesky" and step.outputs and tracer.record.complete:
+            guard = guarded(tracer.record, "The check of `cholesky`")
+            with guard, no_torch_function(), unobserved(), grad_mode(False):
+                self.factorisations.after_cholesky(step, main_tensors(arguments)[0], result)
         if self.overflows and step.outputs and _absorbs(step):
             for trail in filter(None, map(self.trail, step.operands)):
                 trail.origin.absorbed_by = trail.origin.absorbed_by or step
@@ -157,8 +166,8 @@ class NonfiniteTracker(Observer):
             and masks.is_mask_from_outside(returned, widened(without_repeats(tensor)))
         )
 
-    def _follow(self, record: Record, step: Step, arguments: Arguments, result: Any) -> None:
-        op = identify(step.func)
+    def _follow(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> None:
+        op, record = identify(step.func), tracer.record
         written = op.written(*arguments)
         operands = [tensor for _, tensor in tensors_in(arguments, objects=False)]
         # An op that only takes its dtype or shape from a tensor may be given a freed one.
@@ -174,11 +183,14 @@ class NonfiniteTracker(Observer):
         intact = {value: widen(x) for value, x in live.items() if id(x) not in lost}
         given = [*arguments[0], *(arguments[1][x] for x in _OPERAND_KEYWORDS if x in arguments[1])]
         args = [None if id(x) in lost else x for x in (given[::-1] if op.reflected else given)]
+        zeros = ZeroSearch(record, functools.cache(functools.partial(_live_tensor, tracer.flow)))
         for value, output in zip(step.outputs, main_tensors(result) or written, strict=False):
             for kind in KINDS:
                 if value.stats is None or not getattr(value.stats, kind):
                     continue
-                context = OpContext(step, args, intact, bool(written), value, widened(output), kind)
+                context = OpContext(
+                    step, args, intact, bool(written), value, widened(output), kind, zeros
+                )
                 self.trails[value, kind] = self._trail_of_output(record, context, arguments, live)
                 if written:
                     self._stored[storage_key(output), kind] = self.trails[value, kind]
@@ -314,6 +326,14 @@ def allocation_of(value: Value, record: Record) -> Step | None:
             break
         value = step.operands[0]
     return None
+
+
+def _live_tensor(flow: Dataflow, value: Value) -> torch.Tensor | None:
+    """The tensor that still holds this value, if there is one and it can be read."""
+    tensor = next((x for x, held in flow.live() if held is value), None)
+    if tensor is None or flow.read(tensor) is not value or not is_readable(tensor):
+        return None
+    return widened(tensor) if _is_dense(tensor) else None
 
 
 def _is_dense(tensor: torch.Tensor) -> bool:

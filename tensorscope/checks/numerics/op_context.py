@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tensorscope.checks.numerics.zeros import ZeroSearch
 from tensorscope.checks.operands import widened
 from tensorscope.record.op_traits import CASTS, ELEMENTWISE
 from tensorscope.record.steps import Step, Value
@@ -27,6 +28,7 @@ class OpContext:
     value: Value
     output: torch.Tensor
     kind: str
+    zeros: ZeroSearch
 
     @property
     def is_elementwise(self) -> bool:

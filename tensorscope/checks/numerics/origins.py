@@ -1,15 +1,17 @@
 """Classifies a NaN or inf that no operand's fault accounts for."""
 
-import math
 import re
 
 import torch
 
+from tensorscope.checks.lineage.positions import aligned
 from tensorscope.checks.numerics import masks
 from tensorscope.checks.numerics.ctc_alignment import no_alignment
 from tensorscope.checks.numerics.op_context import OpContext, nonfinite_at
 from tensorscope.checks.numerics.reasons import reason
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind
+from tensorscope.checks.numerics.zeros import Zero, ZeroKind
+from tensorscope.tracing.ops import args_as_written
 from tensorscope.tracing.statistics import first_position
 
 
@@ -32,11 +34,25 @@ def classify(context: OpContext, mask: NonfiniteOrigin | None) -> NonfiniteOrigi
 
 def computed(context: OpContext, where: torch.Tensor, masked: bool = False) -> NonfiniteOrigin:
     """The origin of these elements, from operands that were finite or, if `masked`, masks."""
-    position, result = first_position(where), math.nan if context.kind == "nan" else math.inf
+    position = first_position(where)
     samples = context.arguments_at(position)
-    why = no_alignment(context) or reason(context.step, result, samples, masked)
+    why = no_alignment(context) or reason(context, samples, masked)
     if why.overflow and context.kind == "inf" and masks.overflows_as_mask(context, where):
         return NonfiniteOrigin(OriginKind.MASK, context.step, context.value)
-    return NonfiniteOrigin(
-        OriginKind.FAULT, context.step, context.value, position, context.operands_at(position), why
-    )
+    operands = context.operands_at(position)
+    origin = NonfiniteOrigin(OriginKind.FAULT, context.step, context.value, position, operands, why)
+    origin.zero = _zero(context, position) if why.of_zero else None
+    return origin
+
+
+def _zero(context: OpContext, position: tuple[int, ...]) -> Zero | None:
+    """Of a 0/0 the divisor tells more, unless the dividend is a loss that ignored every label."""
+    step, search = context.step, context.zeros
+    if not (context.is_elementwise or step.op == "normalize"):
+        return search.ignored_labels(step)
+    elements = dict(context.operands_at(position))
+    zeros = [x for i, x in enumerate(step.operands) if not elements.get(i)]
+    found = [search.follow(x, aligned(position, x)) for x in zeros]
+    ignored = (x for x in found if x and x.kind is ZeroKind.ALL_IGNORED)
+    is_divided_by_number = len(step.operands) == 1 and 0 in args_as_written(step)[1:2]
+    return next(ignored, None if is_divided_by_number or not found else found[-1])

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from tensorscope.checks.numerics.reasons import Reason
+from tensorscope.checks.numerics.zeros import Zero
 from tensorscope.record.steps import Step, Value
 
 
@@ -27,6 +28,7 @@ class NonfiniteOrigin:
     reason: Reason | None = None  # None for a tensor from outside
     mask: "NonfiniteOrigin | None" = None  # the constant that it was made from
     absorbed_by: Step | None = None
+    zero: Zero | None = None  # where the 0 began that it divided by, or took the log of
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
 from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.numerics.stable_forms import stable_form
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind, Trail
+from tensorscope.checks.numerics.zero_wording import explain_zero
 from tensorscope.checks.operand_names import operand_names
 from tensorscope.checks.operands import element_text
 from tensorscope.record.findings import Cause, Finding, Link
@@ -119,11 +120,15 @@ class FindingWriter:
         if origin.reason.overflow and not there:
             details += _magnitudes(origin.step, names)
         cause = Cause(self._origin_text(origin, names), step.index, chain=chain)
+        hint = origin.reason.hint
+        if origin.zero is not None:
+            text, better = explain_zero(origin.zero, self.record)
+            cause, hint = replace(cause, text=f"{cause.text} {text}"), better or hint
         if overflow is not None:
             where = step_phrase(self.original(overflow.step))
             text = f"{cause.text} An earlier overflow, at {where}, went into its operands."
             cause = replace(cause, text=text, hint="Fix that overflow first.")
-        hint = stable_form(origin.step, self.record.steps) or origin.reason.hint
+        hint = stable_form(origin.step, self.record.steps) or hint
         violation = check(f"{details} {outcome}".strip(), hint=hint)
         return at_step(finding(violation, cause=cause), step)
 

@@ -80,10 +80,19 @@ def broadcast_together(operands: Sequence[Operand], skip: int = 0) -> Violations
 
 
 def _alignment_hint(short: Operand, long: Operand) -> str:
+    for image, other in ((short, long), (long, short)):
+        per_channel = (*image.shape[-1:], 1, 1)
+        if image.ndim > 2 and other.shape in (per_channel, (1, *per_channel)):
+            return move_channels(image, -3)
     if short.shape != long.shape[: short.ndim]:
         return ""
     index = ", ".join(["...", *["None"] * (long.ndim - short.ndim)])
     return f"Broadcasting aligns the last axes. To align the first, index {short} with `[{index}]`."
+
+
+def move_channels(x: Operand, axis: int) -> str:
+    """The hint for an image whose channels are last, and belong on this axis."""
+    return f"{x} looks channels-last: move the channels with `.movedim(-1, {axis % x.ndim})`."
 
 
 def same_dtype(*operands: Operand | None, autocast: bool = False) -> Violations:
@@ -129,6 +138,17 @@ def is_floating(x: Operand, complex_too: bool = False) -> Violations:
     if not (x.dtype.is_floating_point or (complex_too and x.dtype.is_complex)):
         yield DTYPE_UNSUPPORTED(
             f"{x.is_dtype}; expected a floating-point dtype.", Dtype(x, wanted=torch.float32)
+        )
+
+
+def has_full_precision(x: Operand) -> Violations:
+    """`x` has 32 bits or more, for an op that has no narrower kernel. CPU autocast widens it."""
+    is_widened = x.device.type == "cpu" and torch.is_autocast_enabled("cpu")
+    if x.dtype.to_real().itemsize < 4 and not is_widened:
+        yield DTYPE_UNSUPPORTED(
+            f"{x.is_dtype}; expected float32 or float64.",
+            Dtype(x, wanted=torch.float32),
+            hint="Convert it with `float()` for this op.",
         )
 
 

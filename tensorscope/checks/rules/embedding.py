@@ -77,13 +77,26 @@ def _is_table_first(first: Operand, second: Operand) -> bool:
 
 def _rows_exist(input: Operand, weight: Operand) -> Violations:
     for found in indices_within(input, weight.shape[0], f"rows in {weight}"):
-        lowest, highest = map(int, input.elements.aminmax())
-        hint = f"For these indices, num_embeddings should be at least {highest + 1}."
-        if lowest == -100:
-            hint = "-100 marks labels for a loss to ignore; replace it before the lookup."
-        elif lowest < 0:
-            hint = "An embedding does not count negative indices from the end."
-        yield replace(found, hint=hint)
+        yield replace(found, hint=_index_hint(input.elements, weight.shape[0]))
+
+
+def _index_hint(indices: torch.Tensor, rows: int) -> str:
+    """A larger table would take any wrong id in silence, so the ids are doubted first."""
+    lowest, highest = map(int, indices.aminmax())
+    if lowest == -100:
+        return "-100 marks labels for a loss to ignore; replace it before the lookup."
+    if lowest < 0:
+        return "An embedding does not count negative indices from the end."
+    length = indices.shape[-1] if indices.ndim else 1
+    if length > 3 and (indices.diff() == 1).all(-1).any():
+        return (
+            f"These are {length} positions in a row. If they are a sequence's, "
+            "truncate it or split it to fit the table."
+        )
+    hint = "Check that the indices are numbered as this table's rows are"
+    if highest == rows and lowest > 0:
+        return f"{hint}: they may count from 1, or come from a vocabulary that has grown."
+    return f"{hint}: they may come from another tokenizer or vocabulary, or be no ids at all."
 
 
 def _padding_row_exists(weight: Operand, padding_idx: int) -> Violations:

@@ -63,8 +63,15 @@ def index_dtype(index: Operand, *dtypes: torch.dtype) -> Violations:
         yield INDEX_TYPE(
             f"{index.is_dtype}; expected {listed(map(dtype_text, dtypes), 'or')}.",
             Dtype(index, wanted=dtypes[0]),
-            hint="If it holds indices, convert it with `long()`.",
+            hint=_conversion_hint(index),
         )
+
+
+def _conversion_hint(index: Operand) -> str:
+    """`long()` would cut fractions off in silence."""
+    if index.dtype.is_floating_point and index.is_readable and index.elements.frac().any():
+        return f"{index} holds fractions, so it may not be the indices at all."
+    return "If it holds indices, convert it with `long()`."
 
 
 def as_torch_reads(item: Any) -> Any:

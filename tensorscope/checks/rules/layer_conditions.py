@@ -6,7 +6,7 @@ from typing import Any
 from tensorscope.checks.catalog import Check, define
 from tensorscope.checks.operands import Operand, Rank, Size, Suspect
 from tensorscope.checks.registry import Violations
-from tensorscope.checks.rules.conditions import has_rank
+from tensorscope.checks.rules.conditions import has_rank, move_channels
 from tensorscope.record.notation import counted, listed, shape_text
 
 SETTING = define(
@@ -116,9 +116,15 @@ def has_channels(x: Operand, axis: int) -> str:
     return f"{x.is_shape}, with {counted(x.shape[axis], 'channel')} on axis {axis}"
 
 
+def channels_last_hint(x: Operand) -> str:
+    """For an op that asks for no number of channels: move them, if `x` ends as an image does."""
+    is_image = x.ndim in (3, 4) and x.shape[-1] in (1, 3, 4) and min(x.shape[-3:-1]) > 4
+    return move_channels(x, -3) if is_image else ""
+
+
 def channels_hint(x: Operand, axis: int, wanted: int, setting: str) -> str:
     """Move the channels if they seem to be last; else change the layer's `setting`."""
     looks_square = x.ndim - axis > 2 and x.shape[axis] != x.shape[-2] == x.shape[-1]
     if x.shape[-1] == wanted and not looks_square:
-        return f"{x} looks channels-last: move its channels with `.movedim(-1, {axis})`."
+        return move_channels(x, axis)
     return f"If {x} is right, `{setting}` should be {x.shape[axis]}."

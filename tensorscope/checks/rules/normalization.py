@@ -218,7 +218,7 @@ def _ends_in(
         ending = shape_text(input.shape[-len(shape) :])
         hint = f"If {input} is right, `normalized_shape` should be {ending}."
         if input.ndim > 2 and shape == input.shape[1:2]:
-            hint = f"{input} looks channels-first: move its channels with `.movedim(1, -1)`."
+            hint = f"{input} looks channels-first: move the channels with `.movedim(1, -1)`."
         sized = [x for x in present[:1] if x.shape == shape]
         yield SHAPE(
             details,

@@ -46,7 +46,7 @@ def test_an_id_past_the_vocabulary():
         "`input` holds 50 at (1, 6) (the first of 2 such elements), "
         "but there are 50 rows in `weight`, so an index must be from 0 to 49."
     )
-    assert found.hint == "For these indices, num_embeddings should be at least 53."
+    assert found.hint.startswith("Check that the indices are numbered as")
     assert [type(suspect) for suspect in found.suspects] == [Values]
 
 

@@ -1,0 +1,184 @@
+"""Follows the 0 that a step divided by, or took the log of, back to where it began."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import torch
+
+from tensorscope.checks.lineage.axes import axis_sources
+from tensorscope.checks.lineage.positions import aligned, source_of
+from tensorscope.checks.lineage.tracked import Position, shape_of
+from tensorscope.record.op_traits import ALIASES, CASTS
+from tensorscope.record.steps import Record, Statistics, Step, Value
+from tensorscope.tracing.ops import args_as_written
+from tensorscope.tracing.statistics import statistics
+
+Element = tuple[Value, Position]
+
+_MAX_STEPS = 32  # healthy code can divide by 0 in every layer, so each search has to be cheap
+_COPIES = ALIASES | CASTS | {"clone", "contiguous"}
+_ZERO_TO_ZERO = {"abs", "neg", "sqrt", "square", "pow", "tanh"}
+_NORMS = {"norm", "vector_norm", "count_nonzero"}  # 0 only if every element is
+_TOTALS = {"sum", "mean", "amax", "max", "any"}  # the same, of elements that are not negative
+_FLOORS = {"add", "clamp", "clamp_min", "clip"}
+_LOSSES = {"cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd"}
+
+
+class ZeroKind(Enum):
+    """How a 0 began. Each says what the `value` of a `Zero` is."""
+
+    HELD = (
+        auto()
+    )  # a tensor from outside, which is all zero under the leading indices in `position`
+    ALL_IGNORED = auto()  # labels that all equal `number`, which a loss or a comparison leaves out
+    LOST_EPSILON = auto()  # the result of adding `number`, which the dtype cannot hold
+    UNDERFLOW = auto()  # the result of a step whose operands were too small for the dtype
+    NOTHING = auto()  # a sum of no elements
+    COMPUTED = auto()  # the result of any other step
+
+
+@dataclass(frozen=True)
+class Zero:
+    """Where a 0 began."""
+
+    kind: ZeroKind
+    value: Value
+    position: Position
+    number: float = 0
+
+
+@dataclass(frozen=True)
+class ZeroSearch:
+    """Walks back along one element. A step's result is judged by its statistics.
+
+    Attributes:
+        record: The run so far.
+        tensor_of: The live tensor of a value from outside, if it can still be read.
+    """
+
+    record: Record
+    tensor_of: Callable[[Value], torch.Tensor | None]
+
+    def follow(self, value: Value, position: Position) -> Zero | None:
+        """Where the 0 at this position began; None if the way to it is lost."""
+        for _ in range(_MAX_STEPS):
+            step = self.record.producer(value)
+            if step is None:
+                return self._from_outside(value, position)
+            if value.position is None:  # a hook replaced it, or a view of it was written to
+                return None
+            back = self._back(step, value, position)
+            if not isinstance(back, tuple):
+                return back or Zero(ZeroKind.COMPUTED, value, position)
+            value, position = back
+        return None
+
+    def ignored_labels(self, loss: Step) -> Zero | None:
+        """The targets of a loss over classes, if it ignores every one."""
+        if loss.op not in _LOSSES:
+            return None
+        return self._all_equal(loss.argument(1, "target"), loss.argument(4, "ignore_index", -100))
+
+    def _back(self, step: Step, value: Value, position: Position) -> Element | Zero | None:
+        op = step.op.rstrip("_")
+        if not step.operands or any(x.shape is None for x in step.operands):
+            return None
+        first, args = step.operands[0], args_as_written(step)
+        if source := source_of(step, value, position):
+            return source
+        if op in _COPIES | _ZERO_TO_ZERO and first.shape == value.shape and first in args[:1]:
+            return self._unless_lost([first], value, position)
+        if op == "mul" or (op in ("div", "true_divide") and first is args[0]):
+            factors = step.operands if op == "mul" else [first]
+            return None if 0 in args else self._unless_lost(factors, value, position)
+        if op in _NORMS | _TOTALS and len(step.operands) == 1:
+            return self._reduced(step, value, position)
+        if op in _FLOORS and len(step.operands) == 1:
+            return _lost_epsilon(step, value, position)
+        if op in ("ne", "gt", "ge"):
+            return self._none_counted(step)
+        if op in ("linear", "matmul", "mm", "bmm", "embedding") or op.startswith("conv"):
+            factors = [x for x in step.operands[:2] if x.can_be_nan and self._is_all_zero(x)]
+            return (factors[0], (0,) * len(shape_of(factors[0]))) if factors else None
+        return self.ignored_labels(step)
+
+    def _unless_lost(
+        self, factors: list[Value], value: Value, position: Position
+    ) -> Element | Zero | None:
+        """The one factor that can be 0 there. If none can, the result was too small to hold."""
+        elements = [(x, aligned(position, x)) for x in factors]
+        zeros = [x for x in elements if self._may_be_zero(*x)]
+        if not zeros and value.can_be_nan:
+            return Zero(ZeroKind.UNDERFLOW, value, position)
+        if len(zeros) > 1:
+            zeros = [x for x in zeros if self._is_all_zero(x[0])][:1] or [
+                x for x in zeros if x[0].step is None or not x[0].can_be_nan
+            ]
+        return zeros[0] if len(zeros) == 1 else None
+
+    def _reduced(self, step: Step, value: Value, position: Position) -> Element | Zero | None:
+        """The first of the elements that went into this one stands for them all."""
+        first = step.operands[0]
+        if not first.numel:
+            return Zero(ZeroKind.NOTHING, value, position)
+        stats = self._stats(first)
+        if step.op in _TOTALS and (stats is None or stats.min < 0):
+            return None  # they may have cancelled
+        inner = [0] * len(shape_of(first))
+        for axis, index in enumerate(position):
+            for _, source_axis in axis_sources(step, value, axis):
+                inner[source_axis] = index
+        return first, tuple(inner)
+
+    def _none_counted(self, comparison: Step) -> Zero | None:
+        """As in `labels != -100` or `labels >= 0`, false everywhere."""
+        labels, bound = comparison.operands[0], comparison.argument(1, "other")
+        stats = self._stats(labels)
+        if (
+            stats is None
+            or not isinstance(bound, int)
+            or (comparison.op != "ne" and stats.max >= 0)
+        ):
+            return None
+        return self._all_equal(labels, bound if comparison.op == "ne" else stats.max)
+
+    def _all_equal(self, labels: object, number: float) -> Zero | None:
+        if not isinstance(labels, Value) or labels.can_be_nan or labels.dtype == torch.bool:
+            return None
+        stats = self._stats(labels)
+        if stats is None or not stats.min == stats.max == number:
+            return None
+        return Zero(ZeroKind.ALL_IGNORED, labels, (0,) * len(shape_of(labels)), number)
+
+    def _from_outside(self, value: Value, position: Position) -> Zero | None:
+        """The largest part that is all zero: the tensor, a sample, a row or just the element."""
+        if (tensor := self.tensor_of(value)) is None:
+            return None
+        parts = (position[:length] for length in range(len(position) + 1))
+        part = next((x for x in parts if not tensor[x].any()), None)
+        return None if part is None else Zero(ZeroKind.HELD, value, part)
+
+    def _may_be_zero(self, value: Value, position: Position) -> bool:
+        if value.step is None and (tensor := self.tensor_of(value)) is not None:
+            return bool(tensor[position] == 0)
+        return value.stats is None or value.stats.min <= 0 <= value.stats.max
+
+    def _is_all_zero(self, value: Value) -> bool:
+        stats = self._stats(value)
+        return stats is not None and stats.finite and stats.min == stats.max == 0
+
+    def _stats(self, value: Value) -> Statistics | None:
+        if value.stats is None and value.step is None:
+            tensor = self.tensor_of(value)
+            return None if tensor is None else statistics(tensor)
+        return value.stats
+
+
+def _lost_epsilon(step: Step, value: Value, position: Position) -> Zero | None:
+    epsilon = step.argument(1, "other", step.kwargs.get("min"))
+    if not (isinstance(epsilon, float) and value.dtype.is_floating_point):
+        return None
+    info = torch.finfo(value.dtype)
+    is_lost = 0 < epsilon <= info.tiny * info.eps / 2  # half of the least subnormal
+    return Zero(ZeroKind.LOST_EPSILON, value, position, epsilon) if is_lost else None
