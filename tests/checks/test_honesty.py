@@ -115,7 +115,7 @@ def test_an_odd_exception_is_explained(error):
 
     trace = ts.trace(fail, X)
     assert trace.error is error
-    assert (verdicts(trace), gaps(trace)) == (["unexplained fail"], [])
+    assert (verdicts(trace), gaps(trace)) == (["unexplained"], [])
     assert type(error).__name__ in trace.report()
 
 

@@ -402,7 +402,7 @@ def test_a_nan_points_at_an_overflow_that_went_into_its_operands(related, timing
     trace = ts.trace(forward, torch.full((4,), 300.0).half())
     assert verdicts(trace) == ["nonfinite div", "absorbed-overflow pow"]
     assert ("overflow, at `pow" in trace.findings.cause[0]) == related
-    assert ("epsilon" in trace.findings.hint[0]) != related
+    assert (trace.findings.hint[0] == "Fix that overflow first.") == related
 
 
 @pytest.mark.parametrize("name", HEALTHY)

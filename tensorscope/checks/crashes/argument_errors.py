@@ -5,10 +5,12 @@ import inspect
 import re
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 
 from tensorscope.checks.catalog import NOT_A_TENSOR, Violation
 from tensorscope.checks.crashes.non_tensor_args import Returned, not_a_tensor
+from tensorscope.checks.crashes.variables import UNKNOWN, innermost
 from tensorscope.checks.operand_names import text
 from tensorscope.checks.rules.joining import TENSOR_LIST
 from tensorscope.record.exceptions import message_of
@@ -27,7 +29,8 @@ _OPERATORS: dict[type[ast.operator], str] = {
     ast.BitAnd: "bitwise_and",
     ast.BitOr: "bitwise_or",
 }
-_NON_TENSOR = r"(?P<kind>NoneType|tuple|list|dict|numpy\.ndarray|\w*Output\w*)"
+_NON_TENSOR = r"(?P<kind>NoneType|tuple|list|str|\w*[dD]ict|numpy\.ndarray|\w*Output\w*|Batch\w+)"
+_STAND_INS = (type(None), tuple, list, str, Mapping, np.ndarray)
 _ARGUMENT = re.compile(
     rf"argument '(?P<key>\w+)'(?: \(position (?P<at>\d+)\))? must be Tensor, not {_NON_TENSOR}"
 )
@@ -62,21 +65,20 @@ def in_module_call(failure: Failure, names: Mapping[int, str]) -> Violation | No
 def in_expression(failure: Failure) -> Violation | None:
     """The part of the user's failing expression that torch's or Python's message points at."""
     error, node = failure.error, expression(failure.raised_at)
-    if isinstance(error, AttributeError) and isinstance(node, ast.Attribute):
-        holds_tensors = error.obj is None or isinstance(error.obj, tuple | list | dict)
-        if holds_tensors and error.name == node.attr and hasattr(torch.Tensor, node.attr):
-            return not_a_tensor(text(node.value), error.obj)
+    if misused := _used_as_tensor(error):
+        return not_a_tensor(text(misused[0].value), misused[1])
     if isinstance(node, ast.Call) and node.args and _NO_LIST.match(message_of(error)):
         details = f"`{text(node.args[0])}` is a single tensor; expected a list or tuple of them."
         return TENSOR_LIST(details, hint="Put the tensors in one list, as in `[a, b]`.")
     if not isinstance(error, TypeError) or not (found := _offending_node(node, message_of(error))):
         return None
     offender, kind = found
-    variables = failure.frame.f_locals if failure.frame else {}
-    if isinstance(offender, ast.Name) and offender.id in variables:
-        return not_a_tensor(offender.id, variables[offender.id])
     if isinstance(offender, ast.Constant):
         return NOT_A_TENSOR(f"An operand is {text(offender)}; expected a tensor.")
+    frame = innermost(error)
+    is_held = not isinstance(offender, ast.Tuple | ast.List | ast.Call)
+    if frame and is_held and (held := frame.value(offender)) is not UNKNOWN:
+        return not_a_tensor(text(offender), held)
     if kind == "NoneType":
         return not_a_tensor(text(offender), None)
     if isinstance(offender, ast.Call):
@@ -86,7 +88,9 @@ def in_expression(failure: Failure) -> Violation | None:
 
 def attempted_op(failure: Failure) -> str:
     """The op that the user's expression was about to be, or "" if it was none."""
-    error = failure.error
+    error, frame = failure.error, innermost(failure.error)
+    if misused := _used_as_tensor(error):
+        return misused[0].attr if isinstance(misused[0], ast.Attribute) else "getitem"
     match expression(failure.raised_at):
         case ast.Subscript() if _SUBSCRIPTED.match(message_of(error)):
             return "getitem"
@@ -96,12 +100,40 @@ def attempted_op(failure: Failure) -> str:
             "Tensor" in message_of(error) and type(operator) in _OPERATORS
         ):
             return _OPERATORS[type(operator)] + "_"
-        case ast.Call(ast.Attribute(attr=name) | ast.Name(id=name)) if isinstance(error, TypeError):
+        case ast.Call(ast.Attribute(attr=name) | ast.Name(id=name) as func) if frame:
             owners = (torch, torch.Tensor, torch.nn.functional)
-            return name if any(name in dir(owner) for owner in owners) else ""
-        case ast.Attribute(attr=name) if isinstance(error, AttributeError):
-            return name if hasattr(torch.Tensor, name) else ""
+            is_known = isinstance(error, TypeError) and any(name in dir(x) for x in owners)
+            return name if is_known and _may_be_torchs(frame.value(func)) else ""
     return ""
+
+
+def _used_as_tensor(error: BaseException) -> tuple[ast.Attribute | ast.Subscript, object] | None:
+    """A tensor's attribute or subscript, and the other object that it was asked of.
+
+    A BatchEncoding raises from a method of its own, so the frame that asked may be further out.
+    """
+    last = innermost(error)
+    for frame in list(last.outwards())[:3] if last else ():
+        match frame.running, error:
+            case ast.Attribute(attr=name) as node, AttributeError(name=missing, obj=owner):
+                if (
+                    name == missing
+                    and isinstance(owner, _STAND_INS)
+                    and hasattr(torch.Tensor, name)
+                ):
+                    return node, owner
+            case ast.Subscript(container, ast.Tuple(axes)) as item, KeyError() | TypeError():
+                owner = frame.value(container)
+                if isinstance(owner, Mapping) and any(isinstance(x, ast.Slice) for x in axes):
+                    return item, owner
+    return None
+
+
+def _may_be_torchs(callee: object) -> bool:
+    """The user's own `split` or `norm` is no op, whatever its name."""
+    if callee is UNKNOWN or isinstance(getattr(callee, "__self__", None), torch.Tensor):
+        return True
+    return str(getattr(callee, "__module__", "")).partition(".")[0] == "torch"
 
 
 def _offending_node(node: ast.AST | None, message: str) -> tuple[ast.expr, str] | None:

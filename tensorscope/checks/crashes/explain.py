@@ -1,10 +1,11 @@
 """Turns the error that ended a run into findings."""
 
 import copy
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -12,9 +13,12 @@ from tensorscope.checks import rules as rules
 from tensorscope.checks.catalog import UNEXPLAINED, Violation
 from tensorscope.checks.crashes import argument_errors
 from tensorscope.checks.crashes.common_errors import common_refusal
+from tensorscope.checks.crashes.kv_cache import through_cache
 from tensorscope.checks.crashes.non_tensor_args import NonTensorViolation, cause_of
 from tensorscope.checks.crashes.out_of_memory import is_out_of_memory, out_of_memory
 from tensorscope.checks.crashes.shape_reads import misread_shape
+from tensorscope.checks.crashes.size_checks import refused_size
+from tensorscope.checks.crashes.unpacking import batch_for_arguments, with_unpacking
 from tensorscope.checks.custom import user_code
 from tensorscope.checks.device_asserts import fatal_error
 from tensorscope.checks.guard import add_crash, guarded, is_check_crash
@@ -29,6 +33,7 @@ from tensorscope.record.notation import dtype_text, listed, shortened
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
 from tensorscope.tracing.dataflow import Dataflow, describe
 from tensorscope.tracing.failure import Failure
+from tensorscope.tracing.ops import identify
 
 
 def explain(failure: Failure, record: Record, flow: Dataflow) -> list[Finding]:
@@ -64,6 +69,8 @@ def _explain_step(failure: Failure, step: Step, record: Record, flow: Dataflow) 
         violations = _apply_rules(call, record) or common_refusal(
             failure.error, call.all_operands()
         )
+        if not (violations or step.operands):  # `torch._assert` is a step
+            violations = _refused_sizes(failure, record, flow)
         findings = [at_step(x, step) for x in _findings(failure, call, violations, record, flow)]
     findings.sort(key=lambda found: found.cause.step is None)  # one bug can break several rules
     return findings if record.complete else [replace(found, step=None) for found in findings]
@@ -82,7 +89,10 @@ def _explain_call(failure: Failure, record: Record, flow: Dataflow) -> list[Find
     if device_failure := _device_failure(failure, call, record, flow):
         return [replace(device_failure, op=op, module=module, site=failure.site)]
 
-    if builtin:
+    wrong_argument: Violation | None
+    if whole_batch := batch_for_arguments(failure):
+        wrong_argument = whole_batch
+    elif builtin:
         wrong_argument = argument_errors.in_module_call(failure, call.names)
     elif misread := misread_shape(failure, flow):
         op, wrong_argument = misread
@@ -92,8 +102,16 @@ def _explain_call(failure: Failure, record: Record, flow: Dataflow) -> list[Find
     if not wrong_argument and isinstance(failure.target, torch.nn.Module):
         call.module = failure.target
         violations = _apply_rules(call, record)
+    violations = violations or _refused_sizes(failure, record, flow)
     findings = _findings(failure, call, violations, record, flow)
     return [replace(found, op=op, module=module, site=failure.site) for found in findings]
+
+
+def _refused_sizes(failure: Failure, record: Record, flow: Dataflow) -> list[Violation]:
+    with guarded(record, "The reading of the check that raised"):
+        if violation := refused_size(failure.error, _quoted(failure.error), flow):
+            return [violation]
+    return []
 
 
 def _device_failure(failure: Failure, call: Call, record: Record, flow: Dataflow) -> Finding | None:
@@ -115,10 +133,12 @@ def _findings(
         elif isinstance(violation, NonTensorViolation):
             cause = Cause()
             with guarded(record, "The search for the cause"):
-                cause = cause_of(violation, record, flow, now)
+                cause = with_unpacking(cause_of(violation, record, flow, now), violation, failure)
             yield finding(violation, cause=cause)
         else:
             cause = find_cause(violation.suspects, record, failure.step, now)
+            with guarded(record, "The search for the cause"):
+                cause = through_cache(cause, violation.suspects, failure.error, record, flow)
             yield finding(violation, operands, cause)
 
 
@@ -162,23 +182,39 @@ def _apply_rules(call: Call, record: Record) -> list[Violation]:
 
 
 def _unexplained(error: BaseException, operands: list[Operand]) -> Violation:
+    described = [f"{operand.is_shape} {dtype_text(operand.dtype)}" for operand in operands]
+    return UNEXPLAINED(f"{_quoted(error)} {listed(described)}." if described else _quoted(error))
+
+
+def _quoted(error: BaseException) -> str:
+    """The error's type and message, as one sentence."""
     lines = message_of(error).strip().splitlines() or [""]
     # TorchScript puts a whole traceback in the message, and the reason last.
     message = lines[-1] if "TorchScript" in lines[0] else " ".join(lines)
-    details = shortened(f"{type(error).__name__}: {message}", 400).replace("`", "'").rstrip(": .")
-    described = [f"{operand.is_shape} {dtype_text(operand.dtype)}" for operand in operands]
-    return UNEXPLAINED(f"{details}. {listed(described)}." if described else f"{details}.")
+    text = shortened(f"{type(error).__name__}: {message}", 400).replace("`", "'")
+    return f"{text.rstrip(': .')}."
 
 
 def _functional_name(call: ModuleCall | None, target: object) -> str:
-    """`lstm` for an LSTM, `batch_norm` for a BatchNorm2d, `my_block` for a MyBlock."""
+    """The op that one of torch's modules stands for, as `batch_norm` for a BatchNorm2d; else ""."""
     if call is None or not call.kind:
-        return str(getattr(target, "__name__", ""))
+        return identify(target).name if _is_torchs_function(target) else ""
+    if not call.builtin:
+        return ""
     if isinstance(target, torch.nn.MultiheadAttention):
         return "multi_head_attention_forward"
-    functions = {name.replace("_", ""): name for name in dir(torch.nn.functional) if name.islower()}
-    plain = call.kind.lower().removeprefix("lazy")
-    for spelling in (plain, re.sub(r"\dd$|loss$", "", plain)):
-        if call.builtin and spelling in functions:
-            return functions[spelling]
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", call.kind).lower()
+    if isinstance(target, torch.nn.RNNBase):
+        return target.mode.lower()
+    if isinstance(target, torch.nn.RNNCell):
+        return f"rnn_{target.nonlinearity}_cell"
+    names = [*dir(torch.nn.functional), "lstm_cell", "gru_cell"]
+    functions = {name.replace("_", ""): name for name in names if name.islower()}
+    kinds = (x.__name__ for x in type(target).__mro__ if x.__module__.startswith("torch."))
+    plain = next(kinds).lower().removeprefix("lazy").replace("bce", "binarycrossentropy")
+    spellings = (plain, re.sub(r"\dd$|loss$", "", plain))
+    return next((functions[x] for x in spellings if x in functions), "")
+
+
+def _is_torchs_function(target: object) -> TypeGuard[Callable[..., Any]]:
+    owner = getattr(target, "__objclass__", target)  # a method of Tensor has no module
+    return inspect.isroutine(target) and str(owner.__module__).partition(".")[0] == "torch"

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -9,7 +10,7 @@ from tensorscope.checks.catalog import NOT_A_TENSOR, Violation
 from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
 from tensorscope.checks.operands import Operand
 from tensorscope.record.findings import Cause, Link
-from tensorscope.record.notation import counted, listed
+from tensorscope.record.notation import counted, listed, shortened
 from tensorscope.record.steps import NOWHERE, ModuleCall, Record, Value
 from tensorscope.torch_compat.nesting import first_tensor, mapped
 from tensorscope.tracing.dataflow import Dataflow
@@ -20,6 +21,7 @@ class NonTensorViolation(Violation):
     """A violation that keeps the object which is no tensor."""
 
     argument: object = None
+    name: str = ""
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,9 @@ def not_a_tensor(name: str, argument: object) -> NonTensorViolation:
         hint = "Unpack it with `pad_packed_sequence`."
     elif isinstance(argument, list | tuple):
         found = f"a {kind} of {counted(len(argument), 'item')}"
-        if argument and isinstance(argument[0], torch.Tensor | Operand):
-            hint = f"Its first item is a tensor: unpack the {kind}, or pass `{name}[0]`."
+        hint = _sequence_hint(name, argument)
+    elif isinstance(argument, str):
+        found = f"the string {shortened(repr(argument), 40)}".replace("`", "'")
     elif isinstance(argument, Mapping):
         keys = [repr(key) for key, item in argument.items() if isinstance(item, torch.Tensor)]
         hint = f"Take the tensor out of it, by the key {listed(keys, 'or')}." if keys else ""
@@ -50,8 +53,20 @@ def not_a_tensor(name: str, argument: object) -> NonTensorViolation:
     elif kind.endswith("ndarray"):
         hint = "Convert it with `torch.from_numpy`."
     return NonTensorViolation(
-        NOT_A_TENSOR, f"`{name}` is {found}; expected a tensor.", (), hint, argument
+        NOT_A_TENSOR, f"`{name}` is {found}; expected a tensor.", (), hint, argument, name
     )
+
+
+def _sequence_hint(name: str, items: list[Any] | tuple[Any, ...]) -> str:
+    """A tuple is most often a module's results. A list is data, which `[0]` would cut short."""
+    tensors = [x for x in items if isinstance(x, torch.Tensor | Operand)]
+    if not tensors or tensors[0] is not items[0]:
+        is_data = isinstance(items, list) and items and isinstance(items[0], int | float | list)
+        return "Convert it with `torch.tensor`." if is_data else ""
+    is_uniform = len(tensors) == len(items) > 1 and len({(x.ndim, x.dtype) for x in tensors}) == 1
+    if isinstance(items, list) and is_uniform:
+        return "If its items are the samples of a batch, join them with `torch.stack`."
+    return f"Its first item is a tensor: unpack the {_kind(items)}, or pass `{name}[0]`."
 
 
 def cause_of(violation: NonTensorViolation, record: Record, flow: Dataflow, now: int) -> Cause:
