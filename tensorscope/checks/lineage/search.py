@@ -21,6 +21,7 @@ from tensorscope.checks.lineage.tracked import BackStep, Position, Tracked, shap
 from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
 from tensorscope.checks.operands import Suspect
 from tensorscope.record.findings import Cause, Link
+from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.steps import Record, Step, Value
 
 # A search this long ends at the first value that an earlier search has explained, which keeps the
@@ -251,6 +252,12 @@ def _step_back(node: SearchNode, record: Record) -> tuple[Step | None, BackStep]
         return step, BackStep(effect="It was overwritten")
     if step is None:
         return None, BackStep()
+    if isinstance(step, FunctionStep) and value.position is not None:
+        inner = step.returned[value.position]
+        is_raw = value.position in step.raw
+        if is_raw and (inner.step is None or not _unchanged(node, inner)):
+            return step, BackStep(effect="It was made")
+        return None, BackStep([replace(tracked, value=inner)])
     with guarded(record, f"The search for the cause, at {step.op},"):
         return step, node.query.follow(step, tracked)
     return step, BackStep(effect="It was made")

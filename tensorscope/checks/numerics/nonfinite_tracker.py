@@ -17,6 +17,7 @@ import torch
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.numerics import masks, mixed_origins, origins
 from tensorscope.checks.numerics.cholesky_audit import CholeskyAudit
+from tensorscope.checks.numerics.function_trails import trail_of_result
 from tensorscope.checks.numerics.grad_audit import GradientAudit
 from tensorscope.checks.numerics.mixed_origins import NanShare
 from tensorscope.checks.numerics.op_context import OpContext, nonfinite_at
@@ -25,6 +26,7 @@ from tensorscope.checks.numerics.reasons import Reason
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind, Trail
 from tensorscope.checks.numerics.zeros import ZeroSearch
 from tensorscope.checks.operands import widened
+from tensorscope.record.function_steps import FunctionStep, before_return
 from tensorscope.record.op_traits import PARTIAL_FILLS, PRESERVING, SCATTERS, UNINITIALISED
 from tensorscope.record.steps import ModuleCall, Record, Statistics, Step, Value
 from tensorscope.torch_compat.global_state import grad_mode
@@ -176,6 +178,9 @@ class NonfiniteTracker(Observer):
             self._follow_by_statistics(step)
             return
         live = dict(zip(step.operands, operands, strict=False))
+        if isinstance(step, FunctionStep):
+            self._follow_function(record, step, live, main_tensors(result))
+            return
         # One copy of each, since operands are told apart by identity.
         widen = functools.cache(lambda x: x if id(x) in lost else widened(x))
         if any(x.itemsize == 1 for x in operands):
@@ -194,6 +199,27 @@ class NonfiniteTracker(Observer):
                 self.trails[value, kind] = self._trail_of_output(record, context, arguments, live)
                 if written:
                     self._stored[storage_key(output), kind] = self.trails[value, kind]
+
+    def _follow_function(
+        self, record: Record, step: FunctionStep, given: LiveOperands, results: list[torch.Tensor]
+    ) -> None:
+        inner = [before_return(step, value) for value in step.outputs]
+        live = given | {x: tensor for x, tensor in zip(inner, results, strict=True) if x}
+
+        def trail_of(value: Value, kind: str) -> Trail | None:
+            if (value, kind) in self.trails or not (value in live and _is_unmeasured(value)):
+                return self.trails.get((value, kind))
+            if value not in step.overwritten:
+                value.stats = value.stats or statistics(live[value])
+            return self._trail_of_unmeasured(record, step, value, live[value], kind)
+
+        for value, before, tensor in zip(step.outputs, inner, results, strict=True):
+            if before in self._shared:
+                self._shared[value] = self._shared.pop(before)
+            for kind in (x for x in KINDS if value.stats and getattr(value.stats, x)):
+                self.trails[value, kind] = trail_of_result(step, value, tensor, kind, trail_of)
+                if before is None:
+                    self._stored[storage_key(tensor), kind] = self.trails[value, kind]
 
     def _trail_of_output(
         self, record: Record, context: OpContext, arguments: Arguments, live: LiveOperands
@@ -363,6 +389,8 @@ def _is_still_finite(value: Value, tensor: torch.Tensor) -> bool:
 
 def _absorbs(step: Step) -> bool:
     """Whether this step's finite result depends on how large its operands were."""
+    if isinstance(step, FunctionStep):  # the ops inside it have shown that
+        return False
     if step.outputs[0].dtype.is_floating_point:
         return not (step.op in PRESERVING or _DISCARDS.match(step.op))
     return step.op in ("argmax", "argmin", "argsort")

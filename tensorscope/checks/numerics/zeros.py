@@ -9,6 +9,7 @@ import torch
 from tensorscope.checks.lineage.axes import axis_sources
 from tensorscope.checks.lineage.positions import aligned, source_of
 from tensorscope.checks.lineage.tracked import Position, shape_of
+from tensorscope.record.function_steps import before_return
 from tensorscope.record.op_traits import ALIASES, CASTS
 from tensorscope.record.steps import Record, Statistics, Step, Value
 from tensorscope.tracing.ops import args_as_written
@@ -81,6 +82,8 @@ class ZeroSearch:
         return self._all_equal(loss.argument(1, "target"), loss.argument(4, "ignore_index", -100))
 
     def _back(self, step: Step, value: Value, position: Position) -> Element | Zero | None:
+        if inner := before_return(step, value):
+            return inner, position
         op = step.op.rstrip("_")
         if not step.operands or any(x.shape is None for x in step.operands):
             return None
