@@ -1,5 +1,6 @@
 """The errors and the warning that Tensorscope raises. The model's own errors are never wrapped."""
 
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +9,8 @@ from types import FrameType
 
 _PACKAGE = str(Path(__file__).parent)
 _NODES_LISTED = 3
+# The last two hold the code that Hugging Face's libraries download with a model.
+IN_PACKAGES = re.compile(r"[/\\](?:(?:site|dist)-packages|(?:transformers|diffusers)_modules)[/\\]")
 
 
 class TensorscopeError(Exception):
@@ -84,6 +87,7 @@ def warn(message: str) -> None:
     while frame and (
         frame.f_code.co_filename.startswith(_PACKAGE)
         or frame.f_globals.get("__name__") == "contextlib"
+        or (frame.f_back and IN_PACKAGES.search(frame.f_code.co_filename))
     ):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, TensorscopeWarning, stacklevel=level)

@@ -1,24 +1,20 @@
 """Paths as people type them, and what a path says of its file."""
 
 import os
-import re
 from pathlib import Path
 
-from tensorscope.errors import UsageError
+from tensorscope.errors import IN_PACKAGES, UsageError
 from tensorscope.record.notation import shortened
-
-# The last two hold the code that Hugging Face's libraries download with a model.
-_PACKAGES = re.compile(r"[/\\]((site|dist)-packages|(transformers|diffusers)_modules)[/\\]")
 
 
 def is_in_packages(file: str) -> bool:
     """Whether it lies among installed packages, on whichever machine it is from."""
-    return _PACKAGES.search(file) is not None
+    return IN_PACKAGES.search(file) is not None
 
 
 def path_in_packages(file: str) -> str:
     """`einops/_backends.py` for an installed file, and "" for any other."""
-    return _PACKAGES.split(file)[-1] if is_in_packages(file) else ""
+    return IN_PACKAGES.split(file)[-1] if is_in_packages(file) else ""
 
 
 def given_path(path: object, example: str) -> Path:

@@ -66,6 +66,8 @@ def test_from_a_crash_to_its_cause(net):
     expect(net.sidebar.get_by_label("Printed by the model")).to_have_text("going forward")
     findings.get_by_title("Go to this line").click()
     net.page.wait_for_function("getSelection().toString().includes('self.head(x.relu())')")
+    findings.get_by_title("Go to the cause").click()
+    net.page.wait_for_function("getSelection().toString().includes('transpose(1, 2)')")
 
     steps, tensor = net.section("Steps"), net.section("Tensor")
     steps.get_by_label("Filter steps").fill("tanh")

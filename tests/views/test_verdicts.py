@@ -95,6 +95,8 @@ def test_every_view_of_an_incomplete_run_says_so(make, reason, monkeypatch, tmp_
         assert_is_no_all_clear(trace.findings[["check", "op"]], reason)
         assert trace.report().count(trace.notes[0]) == 1
         assert reason in trace.plot().layout.title.text
+        with pytest.raises(AssertionError, match="not fully checked"):
+            trace.assert_ok()
     assert main(["report", str(tmp_path / "run.tscope")]) == 3
 
 
@@ -104,8 +106,36 @@ def test_the_page_of_an_incomplete_run_says_so(tmp_path):
     assert "not fully checked (stopped)" in page.read_text(encoding="utf-8")
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        nn.Linear(3, 1),
+        lambda x: (x - 2).log(),
+        lambda x: nn.functional.log_softmax(x.softmax(1), 1),
+        lambda x: {}["key"],
+    ],
+    ids=["crash", "nan", "warning", "python"],
+)
+def test_assert_ok_fails_with_the_report_of_any_finding(model):
+    trace = ts.trace(model, X)
+    with pytest.raises(AssertionError) as raised:
+        trace.assert_ok()
+    assert len(trace.findings) == 1
+    assert str(raised.value) == trace.report()
+
+
+def test_assert_ok_fails_until_the_run_has_ended():
+    scope = ts.load(net())
+    with scope.record() as trace:
+        scope.model(X)
+        with pytest.raises(AssertionError, match="still running"):
+            trace.assert_ok()
+    trace.assert_ok()
+
+
 def test_a_whole_run_is_green():
     trace = ts.trace(net(), X)
+    trace.assert_ok()
     assert trace.report().endswith("s, no findings.")
     assert repr(trace.findings) == "No findings."
     for shown in (trace, trace.findings):

@@ -40,7 +40,12 @@ def place_json(site: Site) -> Json | None:
 def path_json(site: Site) -> list[Json]:
     """The innermost frames of a site, outermost first."""
     path = itertools.islice(site.path() if site.file else (), _MAX_FRAMES)
-    return [_line_json(x, frame_label(x)) | {"inLibrary": x.in_library} for x in path][::-1]
+    return [_frame_json(x) for x in path][::-1]
+
+
+def _frame_json(site: Site) -> Json:
+    label = re.sub("/.*/", "/…/", frame_label(site)) if site.in_library else frame_label(site)
+    return _line_json(site, label) | {"inLibrary": site.in_library}
 
 
 def _line_json(site: Site, label: str) -> Json:
