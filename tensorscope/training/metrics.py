@@ -183,7 +183,7 @@ class LoopMetrics:
             text, found = bad_loss(first.loss, first.site, point)
             kind, suspects = "loss", [first]
         elif bad:
-            names = {id(x): name for name, x in self._modules.names.parameters()}
+            names = self._modules.parameter_names()
             known = [names.get(id(x), f"a tensor of shape {tuple(x.shape)}") for x in bad]
             text, found = bad_gradients(known, passes[-1].site if passes else NOWHERE)
             kind, suspects = "gradient", list(passes)

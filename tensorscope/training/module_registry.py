@@ -3,7 +3,7 @@
 import re
 import traceback
 import weakref
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from types import FrameType
 
 from torch import nn
@@ -67,6 +67,21 @@ class ModuleRegistry:
             if (module := held()) is not None and not names.knows(module):
                 names.add(module, path)
         return names
+
+    def parameter_names(self) -> dict[int, str]:
+        return {id(x): name for name, x in self.names.parameters()}
+
+    def names_of(self, ids: Iterable[int]) -> list[str]:
+        """Of those among these parameters that have one."""
+        names = self.parameter_names()
+        return [names[key] for key in ids if key in names]
+
+    def named_modules(self) -> list[tuple[str, nn.Module]]:
+        """The root's, and those of the other modules that the loop has called."""
+        roots = [(self._root, ""), *((held(), path) for held, path in self._outside_root.values())]
+        return [
+            x for root, path in roots if root is not None for x in root.named_modules(None, path)
+        ]
 
     def release_names(self) -> None:
         self._names = None

@@ -170,7 +170,10 @@ class Updates:
     def _before_write(self, write: Write, op: Op, site: Site) -> None:
         parameters = write.parameters
         if write.effect == "update":
-            if self._by_hand is None and (self._iterations.pending or self._functional):
+            self._note_reads()
+            # A write that no gradient has gone into is a constraint, a decay or an average.
+            has_gradients = self._functional or any(x.is_read for x in self._iterations.pending)
+            if self._by_hand is None and has_gradients:
                 self._begin_by_hand(site)
             if self._by_hand is not None:
                 self._by_hand[2].update((id(x), x) for x in parameters)

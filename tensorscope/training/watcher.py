@@ -66,6 +66,7 @@ class Watcher:
         self._scaled: tuple[Any, Any] = (None, None)  # a loss, and what a GradScaler made of it
 
     def start(self, undo: UndoStack) -> None:
+        self.loop.optimizers.start(undo, self.loop.here)
         self.detectors.send("start", undo)
         LoopMode(self).start(undo)
 
@@ -169,6 +170,7 @@ class Watcher:
         """Let go of the modules, which may have been dropped, and of the weak references to their
         parameters, which `swap_tensors` refuses."""
         self.audits.end()
+        self.detectors.send("model_changes")
         self.modules.release_names()
 
     def finish(self) -> None:

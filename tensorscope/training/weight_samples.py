@@ -74,13 +74,6 @@ class WeightSample:
         readings.request([*first, *second], compare)
 
 
-def sample_like(parameter: torch.Tensor, tensor: torch.Tensor, count: int) -> torch.Tensor | None:
-    """The elements of `tensor` at the places where `count` of the parameter were sampled."""
-    is_alike = tensor.layout is torch.strided and tensor.stride() == parameter.stride()
-    sampled = _sampled(tensor, count) if is_alike else None
-    return None if sampled is None else sampled[0]
-
-
 def _sampled(parameter: torch.Tensor, most: int) -> tuple[torch.Tensor, float] | None:
     part = parameter
     if type(part) is not torch.nn.Parameter or not part.is_floating_point():

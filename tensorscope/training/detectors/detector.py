@@ -24,6 +24,7 @@ from tensorscope.training.incidents import Incident
 from tensorscope.training.iterations import Iterations
 from tensorscope.training.measurements import HostTransfer, Readings
 from tensorscope.training.module_registry import ModuleRegistry
+from tensorscope.training.optimizer_registry import OptimizerRegistry
 from tensorscope.training.weight_samples import Movement
 
 
@@ -43,6 +44,7 @@ class Loop:
     findings: LoopFindings
     iterations: Iterations = field(default_factory=Iterations)
     readings: Readings = field(default_factory=Readings)
+    optimizers: OptimizerRegistry = field(default_factory=OptimizerRegistry)
     sites: Sites = field(default_factory=Sites)
     audit: Audit | None = None
     wants_audit: bool = False
@@ -140,6 +142,9 @@ class Detector:
 
     def moved(self, update: Update, movement: Movement) -> None:
         """What the update did to the weights. On an accelerator this comes an update later."""
+
+    def model_changes(self) -> None:
+        """A model is being built or moved. Let go of the modules, which may have been dropped."""
 
     def observers(self, audit: Audit) -> Iterable[Observer]:
         """For an audit that is about to begin, and has no tracer yet."""

@@ -1,10 +1,35 @@
 """Every detector of a watch."""
 
+from tensorscope.training.detectors.accumulation import GradientsDiscarded, GradientsNotCleared
+from tensorscope.training.detectors.checkpoints import Checkpoints
+from tensorscope.training.detectors.clipping import Clipping
 from tensorscope.training.detectors.detector import Detector
+from tensorscope.training.detectors.divergence import Divergence
+from tensorscope.training.detectors.kept_graphs import KeptGraphs
+from tensorscope.training.detectors.learning_rate import LearningRate
+from tensorscope.training.detectors.modes import TrainingInEval, ValidationInTraining
+from tensorscope.training.detectors.module_hooks import AccumulatingHooks
+from tensorscope.training.detectors.rounding import LostUpdates
 from tensorscope.training.detectors.single_calls import SingleCalls
 from tensorscope.training.distributed.replicas import Replicas
 
 DETECTORS: list[type[Detector]] = [
     SingleCalls,
     Replicas,
+from tensorscope.training.detectors.untrained import Untrained
+
+DETECTORS: list[type[Detector]] = [
+    SingleCalls,
+    Checkpoints,
+    AccumulatingHooks,
+    KeptGraphs,
+    TrainingInEval,
+    ValidationInTraining,
+    Clipping,
+    Divergence,
+    LostUpdates,
+    LearningRate,
+    Untrained,
+    GradientsDiscarded,
+    GradientsNotCleared,
 ]

@@ -1,0 +1,190 @@
+"""Failures that the optimizer has brought about: slowly, or in one step."""
+
+import itertools
+import math
+import re
+import weakref
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from tensorscope.checks.catalog import define
+from tensorscope.checks.located import finding
+from tensorscope.record.exceptions import message_of
+from tensorscope.record.findings import Cause, Finding
+from tensorscope.record.notation import counted, dtype_text, number_text
+from tensorscope.record.steps import Gap, Site
+from tensorscope.tracing.statistics import statistics
+from tensorscope.training.detectors.detector import Detector, Loop
+from tensorscope.training.detectors.wording import capitalised, owner_of, quoted, step_name
+from tensorscope.training.events import Update
+from tensorscope.training.incidents import Incident
+from tensorscope.training.iterations import parameters_of
+from tensorscope.training.measurements import HostTransfer, local_values, norms_of
+from tensorscope.training.weight_samples import Movement
+
+DIVERGING = define("diverging", "The loss and the weights grew step after step into a failure.")
+NONFINITE_UPDATE = define(
+    "nonfinite-update", "An update made a NaN or inf in the weights, from finite gradients."
+)
+
+_REMEMBERED = 200  # steps of each optimizer
+_LOSS_GROWTH, _WEIGHT_GROWTH, _RISING = 1e3, 3, 0.6
+_NAMES_A_NAN = re.compile(r"\b(nan|inf|finite|diverged)\b", re.IGNORECASE)
+
+
+class _Point(NamedTuple):
+    """One step: the loss and the norm of the weights before it, and the norm of its change."""
+
+    iteration: int
+    loss: float
+    weights: float
+    change: float
+    rate: float
+
+
+class _Course(NamedTuple):
+    points: deque[_Point]
+    optimizer: weakref.ref[Optimizer] | None
+    site: Site
+    name: str
+
+
+class Divergence(Detector):
+    """Remembers the latest steps, and reads all the weights only once it has reason to."""
+
+    checks = (DIVERGING, NONFINITE_UPDATE)
+
+    def __init__(self, loop: Loop) -> None:
+        super().__init__(loop)
+        self._courses: dict[tuple[Site, int], _Course] = {}  # by the step's line and its size
+        self._was_finite: dict[int, bool] = {}  # each weight before its first update
+        self._spoiled: Finding | None = None
+
+    def before_update(self, update: Update) -> None:
+        if new := {id(x): x for x in update.parameters if id(x) not in self._was_finite}:
+            self._was_finite |= dict.fromkeys(new, False)
+            norms = norms_of({key: x for key, x in new.items() if key in update.norms})
+
+            def note(transfer: HostTransfer) -> None:
+                self._was_finite |= {k: math.isfinite(transfer.number(x)) for k, x in norms.items()}
+
+            self.loop.when_read(list(norms.values()), note)
+
+    def moved(self, update: Update, movement: Movement) -> None:
+        if update.skipped:
+            return
+        key, optimizer = (update.site, len(update.parameters)), update.optimizer
+        course = self._courses.get(key)
+        if course is None or (course.optimizer and course.optimizer()) is not optimizer:
+            self.loop.checked.update(x.code for x in self.checks)
+            site = self.loop.optimizers.site_of(optimizer, update.site)
+            held = weakref.ref(optimizer) if optimizer else None
+            course = _Course(deque(maxlen=_REMEMBERED), held, site, step_name(optimizer))
+            self._courses[key] = course
+        weights, change = math.sqrt(sum(movement.weights)), math.sqrt(sum(movement.changes))
+        loss, rate = sum([x.loss for x in update.passes]), max(update.rates, default=math.nan)
+        course.points.append(_Point(update.iteration, loss, weights, change, rate))
+        if math.isfinite(weights) and not math.isfinite(change) and self._spoiled is None:
+            self._check_weights(course, update.parameters, is_seen=True)
+
+    def explain(self, incident: Incident) -> Iterator[Finding]:
+        if self._spoiled is not None:
+            yield self._spoiled
+        elif incident.error is None or _NAMES_A_NAN.search(message_of(incident.error)):
+            yield from itertools.islice(filter(None, map(_diverging, self._courses.values())), 1)
+
+    def finish(self) -> None:
+        """A sample can miss the few elements that a step has spoiled."""
+        for course in self._courses.values() if self._spoiled is None else ():
+            optimizer = course.optimizer and course.optimizer()
+            named = [x for _, x in self.loop.modules.names.parameters()]
+            self._check_weights(course, parameters_of(optimizer) if optimizer else named, False)
+
+    def _check_weights(
+        self, course: _Course, parameters: Sequence[torch.Tensor], is_seen: bool
+    ) -> None:
+        """`is_seen` if the latest step's own sample has shown it."""
+        finite = {id(x): x for x in parameters if self._was_finite.get(id(x))}
+        norms = norms_of(finite)
+        transfer = HostTransfer(norms.values())
+        suspects = (finite[k] for k, x in norms.items() if not math.isfinite(transfer.number(x)))
+        if not (spoiled := [x for x in suspects if not _is_finite(x)]):
+            return
+        names = self.loop.modules.names_of(map(id, spoiled))
+        subject = quoted(names) if names else counted(len(spoiled), "parameter")
+        optimizer = course.optimizer and course.optimizer()
+        cause, hint = _why(optimizer, spoiled[0]) if optimizer else ("", "")
+        found = None if cause else _diverging(course)
+        if found is None and not (cause or is_seen):
+            text = f"Training has left NaN or inf in {subject}, and no step was seen to do it."
+            self.loop.record.add_gap(Gap("skipped", text))
+            return
+        if found is None:
+            details = f"{course.name} left NaN or inf in {subject}. The gradients were finite."
+            found = finding(NONFINITE_UPDATE(capitalised(details), hint=hint), cause=Cause(cause))
+            module, iteration = owner_of(names[0]) if names else "", course.points[-1].iteration
+            found = replace(found, op="step", module=module, site=course.site, iteration=iteration)
+        self._spoiled = found
+        self.loop.findings.add(found, None)
+
+
+def _diverging(course: _Course) -> Finding | None:
+    points = [x for x in course.points if math.isfinite(x.loss + x.weights)]
+    if not points:
+        return None
+    points = points[min(range(len(points)), key=lambda n: abs(points[n].loss)) :]
+    start, end = points[0], points[-1]
+    size = max(end.weights, end.change) if math.isfinite(end.change) else end.weights
+    rises = [abs(b.loss) > abs(a.loss) for a, b in itertools.pairwise(points)]
+    if rises:
+        has_grown = abs(end.loss) > _LOSS_GROWTH * abs(start.loss)
+        has_grown &= size > _WEIGHT_GROWTH * start.weights and sum(rises) >= _RISING * len(rises)
+    else:  # the very next loss has overflowed
+        has_grown = size > _LOSS_GROWTH * start.weights > 0
+    if not has_grown:
+        return None
+    loss = f"the loss went from {number_text(start.loss)} to {number_text(end.loss)}, and "
+    details = (
+        f"In {counted(len(points), 'step')} {loss * bool(rises)}the norm of the weights "
+        f"{'' if rises else 'went '}from {number_text(start.weights)} to {number_text(size)}."
+    )
+    rate = "" if math.isnan(end.rate) else f" of {number_text(end.rate)}"
+    cause = f"The steps overshoot: the learning rate{rate} is too high for this loss and data."
+    hint = "Lower the learning rate tenfold, and check that inputs and targets are normalised."
+    if course.optimizer is None:
+        cause = "The steps lead uphill: the learning rate is too high, or their sign is wrong."
+    if rises and end.loss < 0:
+        cause = "The loss has no lower bound, and the steps have followed it down."
+        hint = "Check the sign of each term of the loss."
+    found = finding(DIVERGING(details, hint=hint), cause=Cause(cause))
+    return replace(found, op="step", site=course.site, iteration=start.iteration)
+
+
+def _why(optimizer: Optimizer, parameter: torch.Tensor) -> tuple[str, str]:
+    """The cause and the hint, where the optimizer's settings or its state show them."""
+    group = next(x for x in optimizer.param_groups if any(p is parameter for p in x["params"]))
+    dtype, eps = dtype_text(parameter.dtype), group.get("eps")
+    wider = "Keep the weights in float32, and use `torch.autocast` with a `GradScaler`."
+    for name, setting in group.items():
+        if isinstance(setting, float) and not math.isfinite(setting) and name in optimizer.defaults:
+            return f"Its `{name}` is {number_text(setting)}.", "Look at the code that sets it."
+    if isinstance(eps, int | float) and not torch.tensor(eps, dtype=parameter.dtype, device="cpu"):
+        zero = (
+            f"Its `eps` of {number_text(eps)} rounds to 0 in {dtype}" if eps else "Its `eps` is 0"
+        )
+        cause = f"{zero}, so a gradient that is 0, or whose square underflows, divides by zero."
+        return cause, wider if eps else "Leave `eps` above 0."
+    for name, state in optimizer.state.get(parameter, {}).items():
+        if isinstance(state, torch.Tensor) and not _is_finite(state) and state.itemsize < 4:
+            return f"Its `{name}` does not fit in {dtype_text(state.dtype)}.", wider
+    return "", ""
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    stats = statistics(local_values(tensor))
+    return stats is None or stats.finite
