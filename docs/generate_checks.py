@@ -2,20 +2,21 @@
 
 import importlib
 import inspect
+import itertools
 import pkgutil
 import re
 import textwrap
 from collections.abc import Iterable, Iterator
 
-from tensorscope import checks
+from tensorscope import checks, training
 from tensorscope.checks.catalog import CHECKS, Check
 from tensorscope.checks.registry import EVERY_OP, RULES
 
 INTRODUCTION = """\
 # Checks
 
-Each row of `trace.findings` has one of these codes in its `check` column. A warning can be
-switched off with `scope.ignore(code, pattern)`; an error cannot.
+Each row of `trace.findings` or `watch.findings` has one of these codes in its `check` column.
+A warning can be switched off with `scope.ignore(code, pattern)`; an error cannot.
 
 `python docs/generate_checks.py > docs/checks.md` writes this page from the registry.
 """
@@ -35,6 +36,7 @@ FAMILIES = {
     "Losses": "losses class_losses ctc",
     "NaN, inf and gradients": "numerics gradients",
     "Silent bugs": "silent probing",
+    "Training loops": "training",
     "ONNX files": "onnx_spec",
     "Memory and CUDA": "crashes device_asserts",
 }
@@ -43,10 +45,11 @@ FAMILIES = {
 def homes() -> dict[Check, str]:
     """The module that defines each check, as opposed to those that import it."""
     found = {}
-    for entry in pkgutil.walk_packages(checks.__path__, f"{checks.__name__}."):
+    packages = (pkgutil.walk_packages(x.__path__, f"{x.__name__}.") for x in (checks, training))
+    for entry in itertools.chain(*packages):
         source = inspect.getsource(importlib.import_module(entry.name))
         for code in re.findall(r'define\(\s*"([\w-]+)"', source):
-            found[CHECKS[code]] = entry.name.removeprefix(f"{checks.__name__}.")
+            found[CHECKS[code]] = entry.name.removeprefix("tensorscope.").removeprefix("checks.")
     assert len(found) == len(CHECKS), "Some check's code is not a literal."
     return found
 

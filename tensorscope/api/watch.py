@@ -14,6 +14,7 @@ from tensorscope.session.watching import WatchSession
 from tensorscope.session.workspace import workspace
 from tensorscope.torch_compat.undo import ExitThrough
 from tensorscope.views.reports.findings import FindingList
+from tensorscope.views.reports.parts import PlainText
 from tensorscope.views.reports.watch import WatchSummary, watch_report, watch_verdict
 from tensorscope.views.tables.findings_table import findings_table
 from tensorscope.views.tables.watch_tables import history_table
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Watch:
-    """Statistics for each iteration of a training loop, and the first bad one in full.
+    """A training loop under watch: why it does not learn, its numbers, and its first failure.
 
     >>> with scope.watch("failures") as watch:
     ...     train(model)
@@ -46,7 +47,7 @@ class Watch:
 
     @property
     def history(self) -> pd.DataFrame:
-        """A row per iteration: the loss, the gradient's norm, and `layer/statistic` columns."""
+        """A row per iteration: the loss, the rate, the gradient's norm, and `layer/statistic`."""
         history = self._session.watcher.metrics.history
         return history_table(list(history.columns), *history.table())
 
@@ -62,7 +63,7 @@ class Watch:
 
     def report(self) -> str:
         """The verdict, the findings in full, and which checks ran."""
-        return watch_report(self._summary(), with_checks=True).text()
+        return PlainText(watch_report(self._summary(), with_checks=True).text())
 
     def assert_ok(self) -> None:
         """For tests: pass only if the watch has checked the loop and has found nothing.
@@ -77,7 +78,8 @@ class Watch:
         """A Plotly figure of the loss, and of one statistic for layers against iterations.
 
         Args:
-            statistic: What follows the slash in a column of `history`, such as "grad_norm".
+            statistic: What follows the slash in a column of `history`, such as "grad_norm",
+                "update_ratio" or "dead_share".
 
         >>> watch.plot("grad_norm")
         """
@@ -95,27 +97,28 @@ class Watch:
         return watch_report(self._summary()).text()
 
     def _repr_html_(self) -> str:
-        return watch_report(self._summary()).html()
+        return watch_report(self._summary(), with_checks=True).html()
 
     def _show(self, run: Run) -> None:
         self._trace = workspace.announce(Trace(run))
 
     def _summary(self) -> WatchSummary:
-        session = self._session
-        metrics, run = session.watcher.metrics, session.run
+        session, watcher = self._session, self._session.watcher
+        run = session.run
         return WatchSummary(
-            *(
-                session.setup.loaded.name,
-                self.history,
-                session.watcher.loop.iterations.number,
-                metrics.skipped,
-            ),
-            session.events,
-            run.provenance.iteration if run and session.failed else None,
-            session.findings(),
-            run.record.notes if run else [],
-            [*session.gaps, *(run.record.gaps if run else [])],
-            session.has_started and not session.has_ended,
+            name=session.setup.loaded.name,
+            history=self.history,
+            iterations=watcher.loop.iterations.number,
+            skipped=watcher.metrics.skipped,
+            events=session.events,
+            failed_at=session.failed_at,
+            findings=session.findings(),
+            notes=run.record.notes if run else [],
+            gaps=[*session.gaps, *(run.record.gaps if run else [])],
+            running=session.has_started and not session.has_ended,
+            discarded=watcher.metrics.discarded,
+            checks=session.checks(),
+            audited=watcher.audits.iterations,
         )
 
 

@@ -22,7 +22,7 @@ from tensorscope.tracing.tracer import active_tracer
 from tensorscope.training.distributed.job import Job
 from tensorscope.training.findings import LoopFindings
 from tensorscope.training.incidents import Incident
-from tensorscope.training.metrics import MAX_BAD_LOSSES
+from tensorscope.training.metrics import FAILURE_CODES, MAX_BAD_LOSSES
 from tensorscope.training.watcher import Watcher
 
 _UNDER_COMPILE = " What a function does under torch.compile cannot be seen."
@@ -60,10 +60,15 @@ class WatchSession:
         self.findings_file = directory and FindingsFile(directory, setup.loaded.name, self.job)
         self.events: list[str] = []
         self.gaps = self.watcher.loop.record.gaps
-        self.failed, self.failure = False, ""
+        self.failed_at: int | None = None
+        self.failure = ""
         self.has_started = self.has_ended = False
         self._directory, self._stop, self._keep_batch = directory, stop, keep_batch
         self._describe, self._on_run = describe, on_run
+
+    @property
+    def failed(self) -> bool:
+        return self.failed_at is not None
 
     def start(self) -> None:
         if self.has_started:
@@ -79,6 +84,11 @@ class WatchSession:
     def findings(self) -> list[Finding]:
         """One for each fault so far, root causes first."""
         return self._findings.rows()
+
+    def checks(self) -> dict[str, bool]:
+        """For each code of a watch, whether its check has had something to look at."""
+        codes = [*FAILURE_CODES, *(check.code for check in self.watcher.detectors.checks)]
+        return {code: code in self.watcher.loop.checked for code in codes}
 
     def on_finding(self, found: Finding) -> None:
         """A fault has been established while the loop goes on."""
@@ -144,12 +154,14 @@ class WatchSession:
             text = f"scope.model was never called in this watch.{advice or _UNDER_COMPILE}"
             self._tell(text, Gap("uncalled", text))
             return
-        is_explained = self.findings() or any(x.kind == "no-gradients" for x in self.gaps)
-        if not (watcher.loop.iterations.updates or is_explained):
+        if not (
+            watcher.loop.iterations.updates or any(x.kind == "no-gradients" for x in self.gaps)
+        ):
             text = (
                 f"No optimizer stepped in this watch, so no gradient was checked.{_UNDER_COMPILE}"
             )
-            self._tell(text, Gap("no-gradients", text))
+            gap = Gap("no-gradients", text)
+            self.gaps.append(gap) if self.findings() else self._tell(text, gap)
         for hook in self.setup.hooks:
             if hook not in watcher.hooks.fired:
                 reason = hook.target.why_silent(Record(), watcher.hooks.taps)
@@ -227,7 +239,7 @@ class WatchSession:
         self._save_findings()
 
     def _fail(self, incident: Incident) -> None:
-        self.failed, job = True, self.job
+        self.failed_at, job = incident.iteration, self.job
         self.watcher.finish_detectors()
         where = f" on rank {job.rank}" * (job.world_size > 1)
         what = incident.text or f"It raised {type(incident.error).__name__}."

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch.amp.grad_scaler import GradScaler
 
+from tensorscope.checks.gradients import NONFINITE_GRADIENT
+from tensorscope.checks.numerics.wording import NONFINITE
 from tensorscope.record.steps import NOWHERE, Statistics
 from tensorscope.training.call_log import CallLog
+from tensorscope.training.detectors.detector import Loop
 from tensorscope.training.events import Backward, Update
 from tensorscope.training.incidents import Incident, bad_gradients, bad_loss
 from tensorscope.training.loop_hooks import LoopHooks
@@ -18,14 +21,13 @@ from tensorscope.training.loop_mode import Scaling
 from tensorscope.training.measurements import (
     HostTransfer,
     Reading,
-    Readings,
     exact_norm,
     gradient_norms,
     norms_of,
 )
-from tensorscope.training.module_registry import ModuleRegistry
 from tensorscope.training.rows import RowWriter
 
+FAILURE_CODES = (NONFINITE.code, NONFINITE_GRADIENT.code)
 # A GradScaler cures an overflow by skipping and scaling down. These show that it cannot.
 MAX_BAD_LOSSES = 3  # iterations in a row with a non-finite loss
 MIN_SCALE = 2.0**-10
@@ -40,13 +42,17 @@ class LoopMetrics:
         bad_losses: How many of the latest in a row had a loss that was not finite.
     """
 
-    def __init__(
-        self, modules: ModuleRegistry, hooks: LoopHooks, log: CallLog, readings: Readings
-    ) -> None:
-        self.rows = RowWriter(modules)
-        self.history = self.rows.history
+    def __init__(self, loop: Loop, hooks: LoopHooks, log: CallLog) -> None:
+        self.rows = RowWriter(loop.modules, loop.history)
+        self.history = loop.history
         self.skipped = self.discarded = self.bad_losses = 0
-        self._modules, self._hooks, self._log, self._readings = modules, hooks, log, readings
+        self._modules, self._hooks, self._log, self._readings = (
+            loop.modules,
+            hooks,
+            log,
+            loop.readings,
+        )
+        self._checked = loop.checked
         self._broken_expectations: set[object] = set()
         self._unclipped: dict[int, Reading] = {}
         self._norms: dict[int, float] = {}  # since the last backward pass
@@ -89,6 +95,7 @@ class LoopMetrics:
                 if norms.get(key) == math.inf and parameter.grad is not None:
                     norms[key] = exact_norm(parameter.grad)
             bad = [x for key, x in unread.items() if not math.isfinite(norms.get(key, 0))]
+        self._checked.update(FAILURE_CODES if norms else ())
         update.skipped = bool(scaling and bad)
         if not update.repeats:
             self._modules.note_gradients(norms)
@@ -106,6 +113,7 @@ class LoopMetrics:
         """Check the losses that no update has followed."""
         _, points, incidents = self._read(iteration, passes, ())
         if passes:
+            self._checked.add(NONFINITE.code)
             self.rows.write_losses(iteration, [x.loss for x in passes], points)
         # A loop that has skipped such batches before has had no chance to clear its last one.
         if not (any(x.is_scaled for x in passes) or self.discarded):

@@ -18,8 +18,8 @@ from tensorscope.training.weight_samples import Movement
 class RowWriter:
     """Writes the rows of a history. The updates that share an iteration add to one row."""
 
-    def __init__(self, modules: ModuleRegistry) -> None:
-        self.history = MetricsHistory()
+    def __init__(self, modules: ModuleRegistry, history: MetricsHistory) -> None:
+        self.history = history
         self._modules = modules
         self._applied: dict[int, float] = {}  # in the latest row
         self._unclipped: dict[int, float] = {}

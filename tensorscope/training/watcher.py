@@ -59,7 +59,7 @@ class Watcher:
         self.loop = loop = Loop(self.modules, job, findings)
         self.detectors = Detectors(loop, DETECTORS)
         self.audits = Audits(loop, self.detectors, self.hooks, self._observers)
-        self.metrics = LoopMetrics(self.modules, self.hooks, self.log, loop.readings)
+        self.metrics = LoopMetrics(loop, self.hooks, self.log)
         self.updates = Updates(loop, self.detectors, self.metrics, self.log, self._conclude)
         self._inference = InferenceCheck(loop, self.log, report)
         self._report, self._tell = report, tell

@@ -20,6 +20,7 @@ from tensorscope.tracing.sites import Sites
 from tensorscope.training.distributed.job import Job
 from tensorscope.training.events import Audit, Backward, Call, Clip, Update
 from tensorscope.training.findings import LoopFindings
+from tensorscope.training.history import MetricsHistory
 from tensorscope.training.incidents import Incident
 from tensorscope.training.iterations import Iterations
 from tensorscope.training.measurements import HostTransfer, Readings
@@ -45,6 +46,7 @@ class Loop:
     iterations: Iterations = field(default_factory=Iterations)
     readings: Readings = field(default_factory=Readings)
     optimizers: OptimizerRegistry = field(default_factory=OptimizerRegistry)
+    history: MetricsHistory = field(default_factory=MetricsHistory)
     sites: Sites = field(default_factory=Sites)
     audit: Audit | None = None
     wants_audit: bool = False

@@ -1,5 +1,6 @@
 """Every detector of a watch."""
 
+from tensorscope.training.detectors.dead_units import DeadUnits
 from tensorscope.training.detectors.accumulation import GradientsDiscarded, GradientsNotCleared
 from tensorscope.training.detectors.checkpoints import Checkpoints
 from tensorscope.training.detectors.clipping import Clipping
@@ -15,11 +16,13 @@ from tensorscope.training.distributed.replicas import Replicas
 
 DETECTORS: list[type[Detector]] = [
     SingleCalls,
+    DeadUnits,
     Replicas,
 from tensorscope.training.detectors.untrained import Untrained
 
 DETECTORS: list[type[Detector]] = [
     SingleCalls,
+    DeadUnits,
     Checkpoints,
     AccumulatingHooks,
     KeptGraphs,

@@ -1,20 +1,22 @@
 """The report of a watch: its verdict, its findings and its latest iterations."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
 
 from tensorscope.record.findings import Finding
-from tensorscope.record.notation import counted, number_text
+from tensorscope.record.notation import counted, listed, number_text
 from tensorscope.record.steps import Gap
 from tensorscope.views.reports import parts
 from tensorscope.views.reports.findings import FindingList
 from tensorscope.views.reports.parts import Table, cell, row
 from tensorscope.views.reports.tree import Element, Report
+from tensorscope.views.tables.watch_tables import loss_columns
 from tensorscope.views.verdict import Badge, Verdict, severity_counts, verdict_of
 
+_MAX_SERIES = 3  # of losses, in the headline
 _LATEST = 6  # iterations shown
 _HEADINGS = ["iteration.num", "loss.num", "gradient norm.num", "largest in", "norm.num", ""]
 
@@ -25,10 +27,13 @@ class WatchSummary:
 
     Attributes:
         skipped: How many iterations a GradScaler skipped.
+        discarded: How many the loop did, by clearing their gradients.
         events: What the watch has told its user, in order.
-        findings: Those of its trace, as are the `notes`.
+        notes: Those of its trace.
         gaps: What was not checked, in the loop or in that trace.
         running: Whether the watch has been entered and not yet left.
+        checks: For each code, whether its check has had something to look at.
+        audited: The iterations that the full tracer has seen.
     """
 
     name: str
@@ -41,6 +46,9 @@ class WatchSummary:
     notes: Sequence[str]
     gaps: Sequence[Gap] = ()
     running: bool = False
+    discarded: int = 0
+    checks: Mapping[str, bool] = field(default_factory=dict)
+    audited: Sequence[int] = ()
 
 
 def watch_report(watch: WatchSummary, with_checks: bool = False) -> Report:
@@ -54,6 +62,7 @@ def watch_report(watch: WatchSummary, with_checks: bool = False) -> Report:
         (parts.paragraph(event) for event in watch.events if event not in told),
         FindingList(watch.findings),
         parts.note_lines(note for note in watch.notes if note not in told),
+        check_lines(watch.checks, watch.audited) if with_checks else None,
         parts.html_only(Table(_HEADINGS, [*_latest(watch)], "snug"))
         if len(watch.history)
         else None,
@@ -63,18 +72,34 @@ def watch_report(watch: WatchSummary, with_checks: bool = False) -> Report:
 def watch_verdict(watch: WatchSummary) -> Verdict:
     if watch.failed_at is not None:
         faults = [Badge("error", f"failed at iteration {watch.failed_at:,}")]
+        faults += [x for x in severity_counts(watch.findings) if x.level == "warning"]
     else:
         faults = severity_counts(watch.findings)
     state = "" if watch.iterations or faults else "no iteration ran"
     return verdict_of(faults, watch.gaps, "no failure", "still running" if watch.running else state)
 
 
+def check_lines(checks: Mapping[str, bool], audited: Sequence[int]) -> Element:
+    """Which checks ran, and which had nothing to look at."""
+    ran, idle = (sorted(x for x, has_run in checks.items() if has_run is y) for y in (True, False))
+    rows = {
+        "Checked": ", ".join(ran),
+        "Nothing to check": ", ".join(idle),
+        "Iterations audited op by op": listed((f"{x:,}" for x in audited), most=12) * bool(audited),
+    }
+    lines = (parts.labelled(label, f"{text}.", "note") for label, text in rows.items() if text)
+    return Element("div", lines, separator="\n")
+
+
 def _facts(watch: WatchSummary) -> list[str]:
     facts = [counted(watch.iterations, "iteration")]
     facts += [f"{watch.skipped:,} skipped by the GradScaler"] * bool(watch.skipped)
-    losses = watch.history["loss"]
-    if len(losses := losses[np.isfinite(losses)]) > 1:
-        facts.append(f"loss from {number_text(losses.iloc[0])} to {number_text(losses.iloc[-1])}")
+    facts += [f"{watch.discarded:,} with no update"] * bool(watch.discarded)
+    for column in loss_columns(watch.history)[:_MAX_SERIES]:
+        losses = watch.history[column]
+        if len(losses := losses[np.isfinite(losses)]) > 1:
+            first, last = number_text(losses.iloc[0]), number_text(losses.iloc[-1])
+            facts.append(f"{column.replace('/', ' ')} from {first} to {last}")
     return facts
 
 

@@ -19,3 +19,8 @@ def history_table(
         if len(own) < 2 or all(history[name].equals(history[common]) for name in own):
             history = history.drop(columns=own)
     return history
+
+
+def loss_columns(history: pd.DataFrame) -> list[str]:
+    """One for each optimizer, if they have losses of their own."""
+    return [name for name in history.columns if name.endswith("/loss")] or ["loss"]
