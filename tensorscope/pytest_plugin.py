@@ -78,7 +78,9 @@ class _Explainer:
         try:
             original = _original(item, start) if has_ended else None
             text = self._explanation(item, call.excinfo.value, original)
-        except (Exception, pytest.fail.Exception) as error:  # the latter as from a timeout
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # even a timeout's, which from here would end the session
             text = f"This failure could not be traced. {type(error).__name__}: {error}"
         if text and hasattr(report.longrepr, "addsection"):  # which JUnit's files show too
             report.longrepr.addsection("Tensorscope", text)

@@ -71,7 +71,9 @@ def _operand(sketch: Sketch) -> Json:
 
 def _link(link: Link) -> Json:
     names = ("step", "op", "module", "effect")
-    return {"shape": shape_text(link.shape)} | {name: getattr(link, name) for name in names}
+    is_tensor = link.shape is not None or link.dtype  # a statement or a call may have none
+    shape = shape_text(link.shape) if is_tensor else ""
+    return {"shape": shape} | {name: getattr(link, name) for name in names}
 
 
 REQUESTS = (page, details, backward)
