@@ -174,3 +174,22 @@ def test_a_transformers_model_is_healthy_in_bfloat16(name):
     trace = probed(model.eval().bfloat16(), **batch)
     made = "Probed for determinism, padding leaks by `attention_mask` and cache mismatches."
     assert (verdicts(trace), trace.notes) == ([], [made])
+
+
+def test_a_model_that_is_given_every_token_and_picks_the_new_ones():
+    class Picking(Decoder):
+        def forward(self, ids, past=None):
+            return self.extend(ids[:, past[0].shape[1] :] if past else ids, past)
+
+    trace = probed(Picking(), IDS)
+    assert (verdicts(trace), gaps(trace)) == ([], [])
+
+
+def test_a_mask_that_is_for_the_new_positions_alone():
+    class Zeroing(Decoder):
+        def forward(self, ids, mask, past=None):
+            logits, past = self.extend(ids, past)
+            return logits * mask[..., None], past
+
+    trace = probed(Zeroing(), IDS, torch.ones(2, 8))
+    assert (verdicts(trace), gaps(trace)) == ([], [])

@@ -87,6 +87,7 @@ CASES = {
     "second layer": (
         lambda m, x, k: F.scaled_dot_product_attention(*[attend(x, k)] * 3), RIGHT, SDPA),
     "convolution": (lambda m, x, k: m.conv(x.mT).mT, RIGHT, "conv1d"),
+    "strided": (lambda m, x, k: m.fc(m.strided(x.mT).softmax(2).mT), RIGHT, "softmax"),
     "shifted positions": (lambda m, x, k: attend(positions(m, x), k), LEFT, "embedding"),
     "shifted table": (lambda m, x, k: x[..., :2] + m.turns[: x.shape[1]], LEFT, "getitem"),
     "rotary with no mask": (lambda m, x, k: rotary(m, rotary(m, x, k), None), LEFT, SDPA),
@@ -98,6 +99,7 @@ CASES = {
     "dropout": (lambda m, x, k: m.layer.train()(x, src_key_padding_mask=~k), LEFT, None),
     "rotary": (rotary, LEFT, None),
     "packed": (packed, RIGHT, None),
+    "tokens after it": (lambda m, x, k: torch.cat([x, m.fc(x[:, :2])], 1), RIGHT, None),
     "a summary token": (with_summary_token, LEFT, None),
     "zeroed for a convolution": (lambda m, x, k: m.conv((x * k[..., None]).mT), RIGHT, None),
     "downsampled": (lambda m, x, k: m.strided(x.mT), RIGHT, None),

@@ -20,8 +20,8 @@ class Match:
     Attributes:
         indices: For each axis, the slices of the whole that are compared; None for all.
         distance: The largest relative difference between those and the part.
-        is_certain: False if an axis is neither the positions nor a multiple of them, as after a
-            strided convolution, so that a distance may come from the layout.
+        is_certain: False if an axis has shrunk in a way that the positions do not explain, so that
+            a distance may come from the layout.
     """
 
     indices: tuple[torch.Tensor | None, ...]
@@ -52,7 +52,7 @@ class Alignment:
         sizes = list(zip(whole.shape, part.shape, strict=True))
         if any(ours < theirs or (ours > theirs and not self.is_cut) for ours, theirs in sizes):
             return None
-        is_certain = all(ours == theirs or self._scales(ours, theirs) for ours, theirs in sizes)
+        is_certain = all(self._explains(*x) for x in sizes)
         choices = [list(self._cut(*x) if self.is_cut else self._uncut(x[0])) for x in sizes]
         best = None
         for indices in itertools.islice(itertools.product(*choices), _MAX_LAYOUTS):
@@ -63,6 +63,14 @@ class Alignment:
             if found < _ZERO:
                 break
         return best
+
+    def _explains(self, ours: int, theirs: int) -> bool:
+        """The axis may have the positions merged with others, with some added, or downsampled."""
+        kept = self.stop - self.start
+        is_downsampled = ours < self.length and abs(theirs - ours * kept / self.length) < 2
+        return (
+            ours - theirs in (0, self.length - kept) or self._scales(ours, theirs) or is_downsampled
+        )
 
     def _scales(self, ours: int, theirs: int) -> bool:
         return not ours % self.length and ours * (self.stop - self.start) == theirs * self.length
@@ -77,7 +85,11 @@ class Alignment:
             first = round((ours - theirs) * self.start / max(self.start + after, 1))
             yield every[first : first + theirs]
             if (added := ours - self.length) > 0 and theirs == added + self.stop - self.start:
-                yield torch.cat([every[:added], every[added:][self.start : self.stop]])  # a [CLS]
+                for before in sorted({0, 1, added}):  # as with a [CLS], or an image's patches
+                    own = every[before:]
+                    yield torch.cat(
+                        [every[:before], own[self.start : self.stop], own[self.length :]]
+                    )
 
     def _uncut(self, size: int) -> Iterator[torch.Tensor | None]:
         if size != self.length:

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from tensorscope.checks.probing.named_inputs import POSITIONS, parameters_of
-from tensorscope.torch_compat.nesting import tensors_in
+from tensorscope.checks.probing.named_inputs import POSITIONS, named_arguments, parameters_of
+from tensorscope.torch_compat.nesting import Arguments, tensors_in
 
 _CACHE = re.compile(
     r"(?!(use|return|update|reset|max)_)(\w+_)?caches?(_params|_state|_kv|_k|_v)?|cached_kv"
     r"|(layer_)?pasts?(_(kvs?|keys?|key_values?|k|v|states?)(_\w+)?)?|(prev_)?kvs?|incremental_state"
 )
-_RETURNED = re.compile(rf"{_CACHE.pattern}|presents?(_\w+)?")
+_RETURNED = re.compile(rf"{_CACHE.pattern}|presents?(_\w+)?|states?")
 _SWITCH = re.compile(r"(use|return|update)_(\w+_)?(cache|kv|past)")
 
 
@@ -27,11 +27,15 @@ class CacheInterface:
         positions: Those that say where the new tokens are, such as `start_pos`.
     """
 
-    def __init__(self, model: Callable[..., Any]) -> None:
-        self.parameters = parameters_of(model)
+    def __init__(self, model: Callable[..., Any], arguments: Arguments) -> None:
+        self.model, self.parameters = model, parameters_of(model)
         later = list(self.parameters)[1:]  # a forecaster's first is its `past`
-        self.names = [x for x in later if _CACHE.fullmatch(x)]
+        tensors = [k for k, x in named_arguments(model, arguments).items() if torch.is_tensor(x)]
+        data = [x for x in tensors if not re.search("cache|_k|_v", x)]  # as in `forward(q, kv)`
+        self.names = [x for x in later if _CACHE.fullmatch(x) and x not in data]
         self.switches = [x for x in later if _SWITCH.fullmatch(x)]
+        if self.switches and not self.names:  # without one, it is an RNN's
+            self.names = [x for x in later if x in ("state", "states")]
         self.positions = [x for x in later if POSITIONS.fullmatch(x)]
         kinds = [x.kind for x in self.parameters.values()]
         self.takes_any_keyword = inspect.Parameter.VAR_KEYWORD in kinds
@@ -39,6 +43,11 @@ class CacheInterface:
     def default(self, name: str) -> Any:
         """Its default, or `inspect.Parameter.empty`."""
         return self.parameters[name].default if name in self.parameters else None
+
+    def given(self, arguments: Arguments) -> list[Any]:
+        """What a call passes for each of `names`."""
+        named = named_arguments(self.model, arguments)
+        return [named.get(x) for x in self.names]
 
     def returned(self, output: Any) -> dict[str, Any]:
         """The caches in an output, by the parameter that takes each."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorscope.checks.guard import guarded
-from tensorscope.checks.probing import cache, padding
+from tensorscope.checks.probing import cache, custom_gradients, padding
 from tensorscope.checks.probing.axis_experiment import (
     BATCH,
     CAUSALITY,
@@ -69,6 +69,9 @@ def run_experiments(runner: TrialRunner, options: ProbeOptions, output: Any) -> 
                 found.append(padding.padding_leak(runner, inputs, readings, samples_at))
     with log.experiment(cache.SUBJECT):
         found.append(cache.cache_mismatch(runner, samples_at, causal_axis, output))
+    if options.gradients:
+        with log.experiment(custom_gradients.SUBJECT):
+            found += custom_gradients.wrong_gradients(runner)
     if log.made:
         record.note(f"Probed for {listed(log.made, most=len(log.made))}.")
     return list({(x.check, x.module, x.site, x.op): x for x in reversed(found) if x}.values())[::-1]

@@ -75,15 +75,14 @@ def named_arguments(model: Callable[..., Any], arguments: Arguments) -> dict[str
     return dict(zip(argument_names(model, len(args)), args, strict=True)) | kwargs
 
 
-def with_argument(
-    model: Callable[..., Any], arguments: Arguments, name: str, value: Any
+def with_arguments(
+    model: Callable[..., Any], arguments: Arguments, changes: Mapping[str, Any]
 ) -> Arguments:
-    """The arguments with this one set: in its place if it was given there, else by keyword."""
+    """The arguments with these set: each in its place if it was given there, else by keyword."""
     args, kwargs = arguments
     names = argument_names(model, len(args))
-    if name not in names:
-        return args, kwargs | {name: value}
-    return tuple(value if x == name else old for x, old in zip(names, args, strict=True)), kwargs
+    positional = tuple(changes.get(name, old) for name, old in zip(names, args, strict=True))
+    return positional, kwargs | {name: x for name, x in changes.items() if name not in names}
 
 
 def named_inputs(arguments: Mapping[str, Any]) -> list[Input]:

@@ -90,7 +90,7 @@ class _PaddingExperiment:
     ) -> None:
         self._runner, self._inputs, self._mask = runner, inputs, mask
         self._samples, self._length = mask.real.shape
-        self._cache = CacheInterface(runner.model)
+        self._cache = CacheInterface(runner.model, runner.arguments)
         own = mask.sequence.input
         read = {x.name for step in runner.record.steps for x in step.operands if x.step is None}
         others = [x for x in inputs if x is not own and (x.path in read or x.is_array)]
@@ -174,7 +174,7 @@ class _PaddingExperiment:
         alignment = Alignment(self._length, start, stop, can_cut)
         for whole, how in self._variants(sample, start, stop, can_cut):
             sides = (lambda _, x=x: x for x in (whole, part))
-            pair = Pair(self._runner, SUBJECT, *sides, alignment, self._cache.returned)
+            pair = Pair(self._runner, SUBJECT, *sides, alignment, self._cache)
             if (mismatch := pair.mismatch()) is not None:
                 return _Leak(pair, mismatch, f"{subject}, {how}: {mismatch.text}.")
         return None

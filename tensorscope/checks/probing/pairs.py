@@ -5,13 +5,13 @@ import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from tensorscope.checks.probing.alignment import Alignment, Match, distance
+from tensorscope.checks.probing.cache_interface import CacheInterface
 from tensorscope.checks.probing.named_inputs import computed_from_data, last_name
 from tensorscope.checks.probing.no_noise import NoNoiseMode
 from tensorscope.checks.probing.precision import Float64Mode, Jitter, JitterMode, in_float64
@@ -82,7 +82,7 @@ class Pair:
 
     Attributes:
         subject: Completes "the probe for".
-        cache_in: Gives the part of an output that is state for the next call, and no result.
+        cache: Tells the part of an output that is state for the next call, and no result.
         is_by_position: Whether to pass over what sums a sequence up, such as a loss.
     """
 
@@ -91,7 +91,7 @@ class Pair:
     whole: Side
     part: Side
     alignment: Alignment
-    cache_in: Callable[[Any], Any]
+    cache: CacheInterface
     is_by_position: bool = False
 
     def mismatch(self) -> Mismatch | None:
@@ -139,7 +139,7 @@ class Pair:
         return Outcome(last.record, results, jitter.has_values)
 
     def _results(self, call: Call) -> Iterator[Result]:
-        state = {id(x) for _, x in tensors_in(self.cache_in(call.output))}
+        state = {id(x) for _, x in tensors_in(self.cache.returned(call.output))}
         tensors = main_tensors(call.output)
         names = {id(x): last_name(path) for path, x in tensors_in(call.output)}
         for index, (value, tensor) in enumerate(zip(call.record.results, tensors, strict=False)):
@@ -158,7 +158,8 @@ class Pair:
         for index, (ours, theirs) in sorted(pairs, key=lambda x: not x[1][0].tensor.ndim):
             if not from_data(theirs.value):
                 continue
-            if (match := self.alignment.match(ours.tensor, theirs.tensor)) is not None:
+            match = self.alignment.match(ours.tensor, theirs.tensor)
+            if match is not None and (match.is_certain or match.distance <= SMALLEST):
                 yield index, match
             else:
                 shapes = " and then ".join(shape_text(x.tensor.shape) for x in (ours, theirs))
