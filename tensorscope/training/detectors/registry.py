@@ -1,9 +1,9 @@
 """Every detector of a watch."""
 
-from tensorscope.training.detectors.dead_units import DeadUnits
 from tensorscope.training.detectors.accumulation import GradientsDiscarded, GradientsNotCleared
 from tensorscope.training.detectors.checkpoints import Checkpoints
 from tensorscope.training.detectors.clipping import Clipping
+from tensorscope.training.detectors.dead_units import DeadUnits
 from tensorscope.training.detectors.detector import Detector
 from tensorscope.training.detectors.divergence import Divergence
 from tensorscope.training.detectors.kept_graphs import KeptGraphs
@@ -12,17 +12,13 @@ from tensorscope.training.detectors.modes import TrainingInEval, ValidationInTra
 from tensorscope.training.detectors.module_hooks import AccumulatingHooks
 from tensorscope.training.detectors.rounding import LostUpdates
 from tensorscope.training.detectors.single_calls import SingleCalls
+from tensorscope.training.detectors.untrained import Untrained
 from tensorscope.training.distributed.replicas import Replicas
 
 DETECTORS: list[type[Detector]] = [
     SingleCalls,
     DeadUnits,
     Replicas,
-from tensorscope.training.detectors.untrained import Untrained
-
-DETECTORS: list[type[Detector]] = [
-    SingleCalls,
-    DeadUnits,
     Checkpoints,
     AccumulatingHooks,
     KeptGraphs,
