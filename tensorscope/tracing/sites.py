@@ -1,6 +1,7 @@
 """Finds the line behind an op, and the path to it from the user's own."""
 
 import contextlib
+import dis
 import functools
 import os
 from collections.abc import Callable, Iterator
@@ -24,6 +25,8 @@ NODE_BY_LINE, ONNX_OPERATORS = ".nodes", "<onnx operators>"
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _TENSORSCOPE = str(Path(__file__).parents[1]) + os.sep
 _REDISPATCH = torch.overrides.handle_torch_function.__code__
+# Once a loop is warm, Python 3.11 calls a C function from this instruction, the one before `CALL`.
+_PRECALL = dis.opmap.get("PRECALL")
 # One line, so that moving its first line moves all of it.
 _INVOKE = (lambda func, args, kwargs: func(*args, **kwargs)).__code__.replace(co_name="<op>")
 
@@ -52,6 +55,8 @@ def site_at(frame: FrameType, line: int, offset: int, caller: Site = NOWHERE) ->
 
 def _site(frame: FrameType, line: int, offset: int, in_library: bool, caller: Site) -> Site:
     code, node = frame.f_code, frame.f_globals.get(NODE_BY_LINE, {}).get(line, "")
+    if code.co_code[offset] == _PRECALL:
+        offset += 4
     return Site(
         code.co_filename, line, code, offset, node, in_library, caller if caller.file else None
     )

@@ -125,6 +125,15 @@ def test_a_module_that_is_called_twice_has_the_line_of_each_call(library):
     )
 
 
+def test_an_expression_is_one_site_however_often_it_runs():
+    def loop(x):
+        for _ in range(100):
+            x = torch.relu(x).tanh()
+        return x
+
+    assert len({step.site for step in run_of(ts.trace(loop, GOOD)).record.steps}) == 2
+
+
 def test_the_users_code_that_a_library_calls_is_the_users(library):
     def inner(x):
         return x @ x
