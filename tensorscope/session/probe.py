@@ -5,9 +5,12 @@ from dataclasses import replace
 from tensorscope.checks.probing.array_inputs import ArrayInput
 from tensorscope.checks.probing.experiments import ProbeOptions, run_experiments
 from tensorscope.checks.probing.fingerprints import Fingerprints
-from tensorscope.checks.probing.first_use import ProbeIsolation, protect_from_first_use
+from tensorscope.checks.probing.first_use import (
+    IteratorRefused,
+    ProbeIsolation,
+    protect_from_first_use,
+)
 from tensorscope.checks.probing.trials import Trial, TrialRunner
-from tensorscope.errors import Refused
 from tensorscope.loading.arrays import as_tensor, with_each_array
 from tensorscope.record.steps import Gap
 from tensorscope.replay.snapshot import CallSnapshot
@@ -36,7 +39,7 @@ def probe(setup: Setup, arguments: Arguments, options: ProbeOptions) -> Run:
             recording = Recording(replace(setup, hooks=[]), [isolation, prints])
             try:
                 recording.call(model, *isolation.restore(CallSnapshot.take(model, *arguments)))
-            except Refused as refusal:
+            except IteratorRefused as refusal:
                 recording.run.record.add_gap(Gap("skipped", f"The probe was stopped: {refusal}."))
                 return recording.run
             run = recording.run

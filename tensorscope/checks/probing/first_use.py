@@ -19,6 +19,10 @@ from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.undo import UndoStack
 
 
+class IteratorRefused(Refused):
+    """The model used an iterator that cannot be copied. The message is a clause."""
+
+
 def protect_from_first_use(
     model: Callable[..., Any], arguments: Arguments, undo: UndoStack
 ) -> tuple[Arguments, list["IteratorCopy"]]:
@@ -59,7 +63,9 @@ class IteratorCopy:
             try:
                 self._copy = copy.deepcopy(self._iterator)
             except Exception:
-                raise Refused(f"the {self._name} cannot be copied, and would be used up") from None
+                raise IteratorRefused(
+                    f"the {self._name} cannot be copied, and would be used up"
+                ) from None
         return self._copy
 
     def __getattr__(self, name: str) -> Any:

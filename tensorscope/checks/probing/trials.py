@@ -11,10 +11,9 @@ from tensorscope.checks.guard import is_check_crash
 from tensorscope.checks.operands import widened
 from tensorscope.checks.probing.array_inputs import with_arrays
 from tensorscope.checks.probing.fingerprints import Fingerprints, is_plain
-from tensorscope.checks.probing.first_use import IteratorCopy, ProbeIsolation
+from tensorscope.checks.probing.first_use import IteratorCopy, IteratorRefused, ProbeIsolation
 from tensorscope.checks.probing.rounding import Reference, changed_elements
 from tensorscope.checks.probing.sampling import SameDraws
-from tensorscope.errors import Refused
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import shortened
 from tensorscope.record.steps import ModuleCall, Record
@@ -146,7 +145,7 @@ class TrialRunner:
                 undo.callback(set_function_modes, function_modes())
                 set_function_modes([*function_modes(), *modes])
                 output = IsolatedRun(isolation, tracer).call(snapshot)
-        except (Exception, Refused) as error:
+        except (Exception, IteratorRefused) as error:
             if is_check_crash(error):
                 raise
             message = shortened(message_of(error), 200).rstrip(".")
