@@ -14,6 +14,7 @@ from tensorscope.checks.numerics.findings import numerical_findings
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.checks.numerics.wording import NONFINITE, NONFINITE_SOURCE
 from tensorscope.checks.silent.detectors import silent_findings
+from tensorscope.checks.silent.evidence import Evidence
 from tensorscope.errors import UsageError
 from tensorscope.hooks.patterns import Selector
 from tensorscope.record.findings import Finding
@@ -23,7 +24,7 @@ from tensorscope.record.steps import Record
 from tensorscope.replay.replayer import Replayer
 
 # A NaN can be why an op raises. It cannot be why shapes clash.
-_MAY_COME_FROM_NAN = ("unexplained", "loss-value-range", "sampling-weights")
+_MAY_COME_FROM_NAN = ("unexplained", "loss-value-range", "sampling-weights", "linalg-not-finite")
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,13 @@ class Diagnosis:
     crash: list[Finding] = field(default_factory=list)
     observed: list[Finding] = field(default_factory=list)  # by expectations and probes
     gradients: Gradients | None = None
+    evidence: Evidence = field(default_factory=Evidence)
 
     def findings(self) -> list[Finding]:
         """Errors first. Among those the crash comes first, and the rest in order of steps."""
         record = self.replayer.record
-        rest = [*self._read_from_record, *self.observed]
+        rest = [*self._read_from_record, *self.evidence.findings(record, self.gradients)]
+        rest += self.observed
         rest.sort(key=lambda found: -1 if found.step is None else found.step)
         gradients = self.gradients.findings if self.gradients else []
         crash, rest = self.crash, [*rest, *gradients]

@@ -12,6 +12,7 @@ from tensorscope.checks.gradients import BACKWARD_ERROR
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.checks.recomputation import raising_difference, silent_differences
+from tensorscope.checks.silent.evidence import Evidence
 from tensorscope.errors import Refused, UsageError, warn
 from tensorscope.hooks.edits import Edits
 from tensorscope.hooks.kept import Budget, KeptTensors
@@ -59,10 +60,12 @@ class Recording:
         self._tape = Tape(edits, has_body)
         self._outputs = OutputCatcher()
         self._recomputations: list[Recomputation] = []  # in the user's own backward passes
+        evidence = Evidence()
         everyone = [
             self._tape,
             CudaMemoryObserver(),
             tracker,
+            *evidence.observers,
             self.hooks,
             *observers,
             self._outputs,
@@ -70,6 +73,7 @@ class Recording:
         self.tracer = Tracer(names, Meter() if setup.stats else None, everyone)
         replayer = Replayer(self.tracer.record, self._tape, names)
         self.diagnosis = Diagnosis(replayer, tracker, setup.exemptions, setup.loaded.inspected)
+        self.diagnosis.evidence = evidence
         record = self.tracer.record
         if note := setup.array_note:
             record.add_gap(note) if isinstance(note, Gap) else record.note(note)

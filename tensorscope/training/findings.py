@@ -17,6 +17,7 @@ _ROOTS_FIRST = [
 # With the first, the others are its symptoms.
 _SYMPTOMS = {
     "gradients-discarded": ("zero-gradient", "clipping-misplaced", "update-lost"),
+    "constant-target": ("zero-gradient",),
     "gradient-cut": ("clipping-misplaced",),
     "learning-rate-zero": ("update-lost", "zero-gradient"),
     "zero-gradient": ("update-lost",),

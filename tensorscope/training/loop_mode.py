@@ -5,7 +5,7 @@ inside modules and optimizers, where nearly all ops are, so those run exactly as
 """
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import FrameType, GeneratorType
 from typing import Any, Protocol
 
@@ -37,6 +37,9 @@ class LoopListener(Protocol):
     def op(self, op: Op, func: AnyCallable, arguments: Arguments, frame: FrameType) -> Any: ...
 
     def tap(self, name: str, tensor: Any) -> Any: ...
+
+    def queried(self, op: Op, args: Sequence[Any], result: Any) -> None:
+        """The loop has read a tensor's value, as `item` does, or has set grad mode."""
 
     def gradient_read(self) -> None: ...
 
@@ -96,8 +99,13 @@ class LoopMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if watching_loop() is not self or (op := identify(func)).query:
+        if watching_loop() is not self:
             return func(*args, **kwargs)
+        if (op := identify(func)).query:
+            result = func(*args, **kwargs)
+            if op.announced:
+                self._listener.queried(op, args, result)
+            return result
         if func == _GET_GRAD:
             self._listener.gradient_read()
             return func(*args)

@@ -116,6 +116,8 @@ class Watcher:
         if self.stopping.is_due and self.updates.op_writes_weights:
             return arguments[1].get("out", arguments[0][0])
         audit = None if is_bookkeeping else self.audits.before_op(builds_graph)
+        with no_torch_function(), unobserved():
+            self.detectors.send("before_op", op, arguments, site)
 
         def run() -> Any:
             if audit is None and (op.name == "backward" or not self.hooks.reach_ops):
@@ -139,6 +141,13 @@ class Watcher:
     def tap(self, name: str, tensor: Any) -> Any:
         with UndoStack() as undo:
             return self.hooks.start_tracer(undo, self.modules.names).tap(name, tensor)
+
+    def queried(self, op: Op, args: Sequence[Any], result: Any) -> None:
+        if (audit := self.loop.audit) is not None:
+            with no_torch_function():
+                for observer in audit.tracer.observers:
+                    if isinstance(observer, Observer):
+                        observer.after_query(audit.tracer, op, args, result)
 
     def gradient_read(self) -> None:
         self.updates.gradient_read()

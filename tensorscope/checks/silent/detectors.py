@@ -12,7 +12,10 @@ from tensorscope.checks.lineage.wording import link, step_phrase
 from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.rules.placement import META_TENSOR, one_device
 from tensorscope.checks.silent.broadcasts import PAIRWISE_LOSSES, outer_broadcast
+from tensorscope.checks.silent.causal_masks import misaligned_causal_mask
 from tensorscope.checks.silent.producers import named_operands, unrearranged
+from tensorscope.checks.silent.zero_gradients import single_output_normalised
+from tensorscope.checks.silent.zero_reasons import NORMALISING
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import number_text
 from tensorscope.record.op_traits import DROPOUTS, JOINS
@@ -37,7 +40,7 @@ class RunContext:
 
 
 Detector = Callable[[Step, RunContext], Finding | None]
-_DETECTORS: dict[str, Detector] = {}
+_DETECTORS: dict[str, list[Detector]] = {}
 _META = torch.device("meta")
 _STILL_PROBABILITIES = JOINS | {"mean", "clamp", "clamp_min", "clip", "div"}
 
@@ -52,10 +55,10 @@ def silent_findings(record: Record, names: Names) -> list[Finding]:
     found: dict[object, Finding] = {}
     context = RunContext(record, names, {})
     for step in record.steps:
-        detectors = [_DETECTORS[step.op]] if step.op in _DETECTORS else []
+        detectors = _DETECTORS.get(step.op, [])
         for value in step.operands:
             if value.device == _META:
-                detectors.append(_meta_operand)
+                detectors = [*detectors, _meta_operand]
                 break
         for detector in () if step.failed else detectors:
             if (key := (detector, step.site, step.module)) not in found:
@@ -78,7 +81,8 @@ def meta_violation(step: Step) -> Violation | None:
 
 def _detects(*ops: str) -> Callable[[Detector], Detector]:
     def register(detector: Detector) -> Detector:
-        _DETECTORS.update(dict.fromkeys(ops, detector))
+        for op in ops:
+            _DETECTORS.setdefault(op, []).append(detector)
         return detector
 
     return register
@@ -136,6 +140,16 @@ def _dropout_in_eval(step: Step, run: RunContext) -> Finding | None:
         hint = "Make it in `__init__`, as an attribute or in an `nn.ModuleList`."
     details = f"`{step.op}` drops with probability {number_text(rate)} in eval mode."
     return finding(DROPOUT_IN_EVAL(details, hint=hint), cause=Cause(why, step.index))
+
+
+@_detects("scaled_dot_product_attention", "multi_head_attention_forward")
+def _causal_mask_misaligned(step: Step, run: RunContext) -> Finding | None:
+    return misaligned_causal_mask(step, run.record)
+
+
+@_detects(*NORMALISING)
+def _single_output_normalised(step: Step, run: RunContext) -> Finding | None:
+    return single_output_normalised(step, run.record, run.cache)
 
 
 def _meta_operand(step: Step, run: RunContext) -> Finding | None:

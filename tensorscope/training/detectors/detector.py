@@ -14,8 +14,10 @@ from tensorscope.checks.guard import guarded
 from tensorscope.checks.located import finding
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.steps import Record, Site
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.observer import Observer
+from tensorscope.tracing.ops import Op
 from tensorscope.tracing.sites import Sites
 from tensorscope.training.distributed.job import Job
 from tensorscope.training.events import Audit, Backward, Call, Clip, Update
@@ -108,6 +110,9 @@ class Detector:
     def before_call(self, call: Call) -> None: ...
 
     def after_call(self, call: Call, output: Any) -> None: ...
+
+    def before_op(self, op: Op, arguments: Arguments, site: Site) -> None:
+        """An op of the loop's own, between its calls."""
 
     def before_backward(self, backward: Backward, undo: UndoStack) -> None:
         """The graph is whole. `undo` closes once the pass has run."""

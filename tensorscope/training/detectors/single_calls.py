@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from tensorscope.checks.catalog import CHECKS
 from tensorscope.checks.silent.detectors import silent_findings
+from tensorscope.checks.silent.producers import line_of
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted
 from tensorscope.training.detectors.detector import Detector
 from tensorscope.training.events import Audit
 
 _STEP_NUMBER = re.compile(r"\bstep [\d,]*\d,? ")
-_CODES = ("outer-broadcast", "probabilities-as-logits", "dropout-in-eval")
+_CODES = ("outer-broadcast", "probabilities-as-logits", "dropout-in-eval", "causal-mask-misaligned")
 
 
 class SingleCalls(Detector):
@@ -22,10 +23,10 @@ class SingleCalls(Detector):
     def audited(self, audit: Audit) -> None:
         if audit.record.steps:
             self.loop.checked.update(_CODES)
-        by_line: dict[object, list[Finding]] = {}
+        by_line: dict[tuple[str, object], list[Finding]] = {}
         for found in silent_findings(audit.record, audit.names):
-            by_line.setdefault((found.check, found.site, found.site.own), []).append(found)
-        for key, (found, *others) in by_line.items():
+            by_line.setdefault((found.check, line_of(found.site)), []).append(found)
+        for (_, key), (found, *others) in by_line.items():
             also = f" The same happens in {counted(len(others), 'other module')}." * bool(others)
             found = replace(found, details=found.details + also)
             self.loop.findings.add(from_audit(found, audit), key)

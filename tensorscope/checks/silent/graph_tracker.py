@@ -1,0 +1,162 @@
+"""Notes which values have an autograd graph behind them, and each place where one ends."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tensorscope.checks.silent.producers import carried
+from tensorscope.record.function_steps import FunctionStep
+from tensorscope.record.op_traits import EXPOSING
+from tensorscope.record.steps import NOWHERE, Site, Step, Value
+from tensorscope.torch_compat.internals import no_torch_function, storage_key
+from tensorscope.torch_compat.nesting import Arguments, main_tensors
+from tensorscope.tracing.observer import Observer
+from tensorscope.tracing.ops import Op
+from tensorscope.tracing.sites import Sites
+from tensorscope.tracing.tracer import Tracer
+
+NO_GRAD, REWRAPPED = "no_grad", "rewrapped"
+
+_NUMBER_READS = ("item", "float", "tolist")
+
+
+@dataclass(frozen=True, eq=False)
+class Cut:
+    """A place past which no gradient goes back.
+
+    Attributes:
+        how: The op, `NO_GRAD` or `REWRAPPED`.
+        step: The op's step or, for a call that is no step, the one before it.
+        sources: What went in.
+        number: What came out, if that is a Python number.
+    """
+
+    how: str
+    step: Step
+    site: Site
+    module: str
+    sources: tuple[Value, ...]
+    number: float | None = None
+
+
+class GraphTracker(Observer):
+    """Follows `requires_grad` through a run.
+
+    Attributes:
+        connected: The values from which a gradient would reach something that asks for one.
+        hollow: Those that have a graph only because a lone number was marked as needing one.
+        cuts: By the value that came out.
+        exits: The reads that took elements out of torch, in order.
+    """
+
+    def __init__(self, is_active: bool = True) -> None:
+        self.connected: set[Value] = set()
+        self.hollow: set[Value] = set()
+        self.cuts: dict[Value, Cut] = {}
+        self.exits: list[Cut] = []
+        self._is_active, self._sites = is_active, Sites()
+        self._no_grad = NOWHERE  # the line that switched gradients off, while they are off
+        self._latest: tuple[Value | None, int] = (None, 0)  # the last result, and its storage
+
+    def listens(self, event: str) -> bool:
+        return self._is_active and super().listens(event)
+
+    def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
+        if not self.connected.issuperset(step.operands):
+            with no_torch_function():
+                for value, tensor in _pairs(step.args, arguments[0]):
+                    self.meet(tracer, value, tensor)
+                for value, tensor in _pairs(step.kwargs.values(), arguments[1].values()):
+                    self.meet(tracer, value, tensor)
+        if op.name in EXPOSING and step.operands:
+            self._note_exit(tracer, op.name, step.operands[0], None)
+
+    def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
+        connected = self.connected
+        if isinstance(step, FunctionStep):
+            if step.outer is not None or step.is_kernel:
+                return result
+            inner = tracer.record.steps[step.start : step.index]
+            operands = [*step.operands, *(x for y in inner for x in y.operands if x.step is None)]
+        elif tracer.function is not None:  # its ops are not differentiated, and it may be
+            return result
+        else:
+            operands = step.operands
+        if connected.isdisjoint(operands):
+            if self.hollow and not self.hollow.isdisjoint(step.operands):
+                self.hollow.update(step.outputs)
+            return result
+        tensors = (result,) if isinstance(result, torch.Tensor) else main_tensors(result)
+        with no_torch_function():
+            for value, tensor in zip(step.outputs, tensors, strict=False):
+                self._latest = value, storage_key(tensor)
+                if not tensor.is_leaf or (tensor.requires_grad and _is_first(tensor, arguments)):
+                    connected.add(value)
+                    continue
+                given = carried(step) if operands is step.operands else dict.fromkeys(operands)
+                if sources := tuple(x for x in given if x in connected):
+                    self.cuts[value] = self._cut(step, sources)
+        return result
+
+    def after_query(self, tracer: Tracer, op: Op, args: Sequence[Any], result: Any) -> None:
+        if tracer.function is not None:
+            return
+        if not (args and isinstance(args[0], torch.Tensor)):
+            if torch.is_grad_enabled():
+                self._no_grad = NOWHERE
+            elif self._no_grad is NOWHERE:
+                self._no_grad = self._sites.users(sys._getframe())
+        elif op.name in _NUMBER_READS:
+            number = result if isinstance(result, float) else None
+            self._note_exit(tracer, op.name, tracer.flow.read(args[0]), number)
+
+    def after_outermost(self, tracer: Tracer, call: object, output: Any) -> None:
+        with no_torch_function():
+            for tensor in main_tensors(output):
+                self.meet(tracer, tracer.flow.read(tensor), tensor)
+
+    def meet(self, tracer: Tracer, value: Value, tensor: torch.Tensor) -> None:
+        """A tensor can get a graph with no op, by its attribute or inside compiled code."""
+        if not tensor.requires_grad or value in self.connected or value in self.hollow:
+            return
+        if not tensor.is_leaf:
+            self.cuts.pop(value, None)
+        elif value.step is None and not value.name:
+            self._note_rewrapping(tracer, value, tensor)
+        is_marked = tensor.is_leaf and (value.step is not None or value in self.cuts)
+        (self.hollow if is_marked and value.numel == 1 else self.connected).add(value)
+
+    def _note_rewrapping(self, tracer: Tracer, value: Value, leaf: torch.Tensor) -> None:
+        """`Variable(x)` and `Parameter(x)` are no ops, but their result lies in `x`'s memory."""
+        latest, storage = self._latest
+        if latest is None or latest.shape != value.shape or storage != storage_key(leaf):
+            return
+        if (step := tracer.record.producer(latest)) is not None:
+            self.cuts[value] = Cut(REWRAPPED, step, step.site, step.module, (latest,))
+
+    def _cut(self, step: Step, sources: tuple[Value, ...]) -> Cut:
+        if torch.is_grad_enabled():
+            return Cut(step.op, step, step.site, step.module, sources)
+        site = step.site if self._no_grad is NOWHERE else self._no_grad
+        return Cut(NO_GRAD, step, site, step.module, sources)
+
+    def _note_exit(self, tracer: Tracer, how: str, source: Value, number: float | None) -> None:
+        if self.connected and tracer.record.steps and tracer.record.complete:
+            site = self._sites.users(sys._getframe())
+            last = tracer.record.steps[-1]
+            self.exits.append(Cut(how, last, site, tracer.path, (source,), number))
+
+
+def _pairs(templates: Iterable[Any], given: Iterable[Any]) -> Iterator[tuple[Value, torch.Tensor]]:
+    for template, argument in zip(templates, given, strict=False):
+        if type(template) is Value:
+            yield template, argument
+        elif type(template) in (list, tuple):
+            yield from _pairs(template, argument)
+
+
+def _is_first(tensor: torch.Tensor, arguments: Arguments) -> bool:
+    return bool(arguments[0]) and tensor is arguments[0][0]
