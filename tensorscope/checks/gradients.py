@@ -13,6 +13,7 @@ from tensorscope.checks.crashes.explain import explain
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
 from tensorscope.checks.located import at_step, finding
+from tensorscope.checks.numerics.reasons import only_overflows
 from tensorscope.checks.operand_names import operand_names
 from tensorscope.checks.operands import element_text
 from tensorscope.checks.recomputation import raising_difference, silent_differences
@@ -165,7 +166,7 @@ def _why(step: Step | None, gradient: NonfiniteGradient) -> tuple[str, str]:
         return "", ""
     why, hint = why_nonfinite(step)
     is_half = bool(step.outputs) and step.outputs[0].dtype == torch.float16
-    if not why and is_half and not gradient.stats.nan:  # no pole is near, so it is too large
+    if not why and is_half and only_overflows(step.op) and not gradient.stats.nan:
         return "it is beyond the range of float16", "Compute this part in float32 or bfloat16."
     return why, hint
 

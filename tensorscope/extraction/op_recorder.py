@@ -228,8 +228,7 @@ class OpRecorder(Observer):
             step.start: step
             for step in steps
             if isinstance(step, FunctionStep)
-            and not (step.is_kernel or is_checkpoint(step.func))
-            and (step.raw or not self.opens_custom_functions)
+            and not (step.is_kernel or is_checkpoint(step.func) or self.opens_custom_functions)
         }
 
     def _written_through_view(self, value: Value) -> Variable | None:
@@ -301,5 +300,7 @@ def _memory_key(tensor: torch.Tensor) -> object:
 
 def _hint(step: Step) -> str:
     """What a layer of torch's makes is called after the layer, and anything else after its op."""
+    if isinstance(step, FunctionStep):  # the code names its class too
+        return f"{step.op.lower()}_result"
     layer = step.module.rpartition(".")[2] if step.call and step.call.builtin else ""
     return layer if layer.isidentifier() else step.op

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorscope.errors import ReplayError
-from tensorscope.record.steps import Gap
+from tensorscope.record.function_steps import FunctionStep
+from tensorscope.record.steps import Gap, Opaque, Step
 from tensorscope.replay.isolation import Isolation
 from tensorscope.replay.reentrant import ReentrantCheckpoints
 from tensorscope.replay.replayer import Replayer
@@ -43,8 +44,8 @@ def differentiate(
     """Run a backward pass from the last call of the model. None if nothing is differentiable.
 
     It goes through the run's own graph, if that is still as the run left it, and else through a
-    replay, whose values are verified. A checkpoint runs the model's code again, and only after a
-    replay is the model as the forward pass leaves it, so for one the replay is tried first.
+    replay, whose values are verified. A checkpoint or a reversible layer runs the model's code
+    again, and only a replay leaves the model as the forward pass did, so there it is tried first.
 
     Args:
         replayer: Of the run.
@@ -58,7 +59,8 @@ def differentiate(
         return None
     last, replayer.tape.loss = (roots or calls)[-1], loss
     replayer.require_same_weights(calls)
-    if _has_checkpoint(output) and _replay_has_whole_graph(replayer, last):
+    reads_state = _has_checkpoint(output) or any(map(_takes_objects, replayer.record.steps))
+    if reads_state and _replay_has_whole_graph(replayer, last):
         with suppress(ReplayError):
             return _through_replay(replayer, last, loss, observers)
     found = _through_own_graph(replayer, last, output, loss)
@@ -69,6 +71,10 @@ def _has_checkpoint(output: Any) -> bool:
     with no_torch_function():
         outputs = [x for x in main_tensors(output) if x.grad_fn is not None]
     return any(map(is_recomputed, autograd_graph(outputs)))
+
+
+def _takes_objects(step: Step) -> bool:
+    return isinstance(step, FunctionStep) and any(type(x) is Opaque for x in step.args)
 
 
 def _replay_has_whole_graph(replayer: Replayer, segment: Segment) -> bool:
@@ -90,7 +96,8 @@ def _through_own_graph(
         nodes = autograd_graph([tensor for tensor, _ in seeds])
         if replayer.tape.has_changed(x for node in nodes for x in saved_for_backward(node)):
             return None
-        isolation.restore_state(segment.snapshot)  # checkpointing runs modules again
+        if any(map(is_recomputed, nodes)):  # a custom backward may read what the forward has set
+            isolation.restore_state(segment.snapshot)
         _protect_graph(isolation, replayer, nodes)
         result = run_backward(seeds, _parameters(replayer))
     if "a second time" in str(result.error):  # the user's own backward pass has freed it

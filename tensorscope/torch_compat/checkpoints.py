@@ -53,8 +53,9 @@ def is_recomputed(node: Any) -> bool:
 def _seeing_forward(original: Any) -> Any:
     def __init__(hooks: Any, frame: Any) -> None:
         original(hooks, frame)
-        if (tracer := running.tracer) is not None and not tracer.paused:
-            events = _TRACED[frame] = tracer.checkpoint_starts()
+        tracer = running.tracer
+        if tracer is not None and not tracer.paused and (events := tracer.checkpoint_starts()):
+            _TRACED[frame] = events
             hooks.pack_hook = events.packing(hooks.pack_hook)
 
     return __init__

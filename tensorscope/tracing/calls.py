@@ -21,6 +21,7 @@ from tensorscope.tracing.frame_notes import FrameNotes
 from tensorscope.tracing.input_names import named_inputs
 from tensorscope.tracing.kernels import Launch
 from tensorscope.tracing.module_names import ModuleInfo, Names, argument_names
+from tensorscope.tracing.nodes import mark_other_threads_nodes
 from tensorscope.tracing.recursion import SHALLOW, recursion_limit
 from tensorscope.tracing.sites import Sites
 
@@ -185,6 +186,8 @@ class CallTracer(TorchFunctionMode):
         for name, argument in (*named, *kwargs.items()):
             for path, tensor in named_inputs(argument, name):
                 self.flow.read(tensor, input_name=path)
+                if not self.record.steps:
+                    mark_other_threads_nodes(tensor)
         for handler in self._before_outermost:
             handler(self, call, target, (args, kwargs))
 

@@ -187,3 +187,8 @@ class FunctionTracer(CallTracer):
     def _append(self, step: Step) -> bool:
         """Add a step to the record, and return whether there was room."""
         raise NotImplementedError
+
+
+def is_function_frame(frame: FrameType) -> bool:
+    """Whether this is the tracer's frame round the call of a custom function."""
+    return frame.f_code is FunctionTracer.run_function.__code__

@@ -13,13 +13,17 @@ from torch.overrides import TorchFunctionMode
 
 from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.steps import Record, Step
-from tensorscope.torch_compat.internals import autograd_number, no_torch_function
+from tensorscope.torch_compat.internals import (
+    autograd_number,
+    next_autograd_number,
+    no_torch_function,
+)
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 
 Node = Any  # torch.autograd.graph.Node, whose stub lacks most of its members
 StepOf = Callable[[Node], Step | None]
 
-_MAKER = "tensorscope.step"
+_MAKER, _NO_STEP = "tensorscope.step", (0, 0)
 
 
 def autograd_graph(outputs: Sequence[torch.Tensor]) -> list[Node]:
@@ -47,7 +51,19 @@ def mark_nodes(step: Step | None, arguments: Arguments, result: Any) -> None:
         for node in _reached((x.grad_fn for x in made if x.grad_fn is not None), set(old)):
             if not hasattr(node, "variable"):
                 # Numbers, as the graph must not keep the record alive.
-                node.metadata.setdefault(_MAKER, (step.index, id(step)) if step else (0, 0))
+                node.metadata.setdefault(_MAKER, (step.index, id(step)) if step else _NO_STEP)
+
+
+def mark_other_threads_nodes(tensor: torch.Tensor) -> None:
+    """For an input that has a graph, as the weights of a meta-learner's inner loop do. Only
+    another thread can have given out a number that this one has yet to reach."""
+    with no_torch_function():
+        if tensor.grad_fn is None:
+            return
+        upcoming = next_autograd_number()
+        for node in _reached([tensor.grad_fn], set()):
+            if autograd_number(node) >= upcoming and not hasattr(node, "variable"):
+                node.metadata.setdefault(_MAKER, _NO_STEP)
 
 
 class UntracedGradients(TorchFunctionMode):

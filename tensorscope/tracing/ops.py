@@ -50,7 +50,7 @@ class Op:
     in_place: bool = False  # writes to its first argument
     declared: tuple[tuple[int, str], ...] = ()  # other arguments that its schema says it writes
     cast: bool = False  # `x.float()`, which has the same name as `float(x)`
-    higher_order: bool = False  # it takes code, as `cond` does
+    special: bool = False  # the tracer may not record it as it comes
     custom: bool = False  # a custom autograd function, given by its class
     may_write: bool = field(init=False)  # even when it is given no keywords
     may_assert: bool = field(init=False)
@@ -101,7 +101,7 @@ class RawKernel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise ReplayError(
             f"`{self.name}` wrote through a pointer, which cannot be repeated apart from the code "
-            "round it."
+            "round it"
         )
 
 
@@ -128,8 +128,8 @@ def identify(func: Callable[..., Any]) -> Op:
     if is_function(kind := getattr(func, "__self__", func)):
         return Op(_own_name(kind.__name__), custom=kind is func)
     name = str(getattr(func, "__name__", type(func).__name__)).partition(".")[0]
-    if is_higher_order(func):
-        return Op(name, higher_order=True)
+    if is_higher_order(func) or func is torch.Tensor.view_as:
+        return Op(name, special=True)
     if name in ("__get__", "__set__", "__delete__"):
         descriptor = func.__self__  # type: ignore[attr-defined]
         attribute = getattr(descriptor, "fget", descriptor).__name__

@@ -27,7 +27,7 @@ from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.calls import RAN_EAGERLY, FailedCall, Subscriber
 from tensorscope.tracing.checkpoints import TracedCheckpoint
 from tensorscope.tracing.dataflow import describe
-from tensorscope.tracing.functions import FunctionTracer
+from tensorscope.tracing.functions import FunctionTracer, is_function_frame
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.nodes import mark_nodes
 from tensorscope.tracing.ops import Op, identify
@@ -47,6 +47,7 @@ class Tracer(FunctionTracer):
         self, names: Names, meter: Meter | None, observers: Sequence[Subscriber] = ()
     ) -> None:
         super().__init__(names, meter, observers)
+        self.is_aside = False  # it traces a part of a backward pass, for a record of its own
         self._began: float | None = None
         self._exposed = False  # NumPy has some tensor's memory, and can write to it unseen
         self._before_write = self._handlers("before_write")
@@ -115,7 +116,12 @@ class Tracer(FunctionTracer):
                     if op.name in POINTERS:
                         self._hand_over(op, args[0], sys._getframe(1))
                 return answer
-        elif op.higher_order:
+        elif op.special:
+            if op.name == "view_as" and is_function_frame(sys._getframe(1)):
+                # Autograd's own, of an argument that a custom function returns as it is.
+                view = func(*args)
+                self.flow.assign(view, self.flow.read(args[0]), len(self.record.steps) - 1)
+                return view
             if op.name == "cond":
                 # Uncompiled, the op cannot differentiate its branches. The chosen is plain code.
                 with self:
@@ -192,7 +198,9 @@ class Tracer(FunctionTracer):
             result = handler(self, step, arguments, result)
         return result
 
-    def checkpoint_starts(self) -> TracedCheckpoint:
+    def checkpoint_starts(self) -> TracedCheckpoint | None:
+        if self.is_aside:
+            return None
         meter = self.meter and Meter()
         return TracedCheckpoint(self.record, functools.partial(start_aside, self.names, meter))
 
@@ -326,6 +334,7 @@ def start_aside(
 ) -> Tracer:
     """Trace Python code that autograd calls, on its thread, until the stack closes."""
     tracer = Tracer(names, meter, observers)
+    tracer.is_aside = True
     undo.callback(tracer.flow.forget)
     undo.callback(setattr, patches.running, "tracer", patches.running.tracer)
     patches.running.tracer = None  # that one is inside an op, and misses nothing

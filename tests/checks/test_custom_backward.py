@@ -1,16 +1,21 @@
 """A fault in a custom backward is placed at its function and line, on whichever thread it runs."""
 
+import itertools
 import linecache
+import runpy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
 
 import tensorscope as ts
+from tensorscope.api.trace import run_of
+from tensorscope.extraction.reproducing.planning import plan
 from tests.checks.sketches import Net, noise, verdicts
 from tests.tracing.custom_functions import Kernel, in_place, raw
 
@@ -149,13 +154,42 @@ def test_a_kernel_that_overwrites_what_was_saved():
     assert trace.steps.op[trace.findings.cause_step[0]] == "Kernel"
 
 
+@pytest.mark.parametrize("draw", [lambda: 2, itertools.count(2).__next__], ids=["same", "not"])
+def test_a_backward_sees_what_the_forward_set_on_the_model(draw):
+    def forward(m, x):
+        m.scale = draw()
+        return Root.apply(m.fc(x).exp() * m.scale, lambda gradient, _: gradient / m.scale)
+
+    model = Net(forward, fc=nn.Linear(4, 4))
+    model.scale = None
+    assert verdicts(ts.trace(model, X).backward()) == []
+
+
+def test_a_reproducer_has_the_function(tmp_path):
+    class Steep(Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / 0
+
+    run = run_of(ts.trace(after_linear(Steep.apply), X).backward())
+    files = plan(run.replayer, run.findings()[0], None).files
+    (tmp_path / "repro.py").write_text(files.source)
+    save_file(dict(files.tensors), tmp_path / "repro.safetensors")
+    with pytest.raises(AssertionError, match="the backward of Steep gave 0 NaN and 16 inf"):
+        runpy.run_path(str(tmp_path / "repro.py"))
+
+
 def penalty(y, x):
-    """Its slope is finite at 0, and its curvature is not."""
     (slope,) = torch.autograd.grad(y, x, create_graph=True)
     return slope.sum()
 
 
 def critic(m, x):
+    """Its slope is finite, and its curvature is not."""
     return ((m.fc(x).tanh() * 0) ** 1.5).sum()
 
 
@@ -173,5 +207,22 @@ def test_one_that_the_loss_function_made_is_at_no_step(engine):
         return ts.trace(Net(critic, fc=nn.Linear(4, 4)), x).backward(lambda y: penalty(y, x))
 
     findings = in_a_new_thread(work).findings
+    assert list(findings.check) == ["nonfinite-gradient"]
+    assert findings.step.isna().all()
+
+
+def test_one_that_an_input_brought_is_at_no_step():
+    def slope_of_critic():
+        x = X.clone().requires_grad_()
+        y = critic(Net(None, fc=nn.Linear(4, 4)), x)
+        return torch.autograd.grad(y, x, create_graph=True)[0]
+
+    def deep(x):
+        for _ in range(40):  # so that its nodes have every number that the other thread gave out
+            x = x + 1
+        return x
+
+    slope = in_a_new_thread(slope_of_critic)
+    findings = in_a_new_thread(lambda: ts.trace(deep, slope).backward()).findings
     assert list(findings.check) == ["nonfinite-gradient"]
     assert findings.step.isna().all()

@@ -125,6 +125,23 @@ def test_a_saved_tensor_that_was_overwritten(function, op, writer):
     assert trace.steps.op[trace.findings.cause_step[0]] == writer
 
 
+@pytest.mark.parametrize(
+    ("function", "hint"),
+    [
+        (lambda y: y.exp().add_(1), "Use `add` in place of `add_`"),
+        (lambda y: y.exp().zero_(), "Write to a `clone`"),
+        (lambda y: y.square() + F.relu(y, inplace=True), "Pass `inplace=False`"),
+        (distances, "epsilon"),
+        (lambda y: (y * 0 + 1e-30).log() * 1e20, "Find out why"),
+        (lambda y: torch.linalg.eigh(y * 0 + torch.eye(4))[1], "`eigvalsh`"),
+        (lambda y: (y.abs() * 1e-3 + 1e-3).log() * 1e37, ""),  # an overflow, far from the pole
+    ],
+)
+def test_a_hint_is_given_only_where_the_run_bears_it_out(function, hint):
+    (given,) = ts.trace(after_linear(function), X).backward(torch.sum).findings.hint
+    assert hint in given if hint else not given
+
+
 def test_a_forward_nan_is_not_reported_twice():
     assert verdicts(ts.trace(after_linear(torch.sqrt), X).backward()) == ["nonfinite sqrt"]
 

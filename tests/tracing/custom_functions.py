@@ -176,5 +176,9 @@ STYLES = {
     "vmap": (lambda y: torch.vmap(Cube.apply)(y), "Cube"),
     "kernel": (lambda y: Twice.apply(y), "Twice"),
     "reentrant": (lambda y: checkpoint(bound, y, use_reentrant=True), "CheckpointFunction"),
+    "reentrant, handing on its input": (
+        lambda y: torch.mul(*checkpoint(lambda z: (z.sin(), z), y, use_reentrant=True)),
+        "CheckpointFunction",
+    ),
     "checkpointed": (lambda y: checkpoint(Cube.apply, y, use_reentrant=False), "Cube"),
 }

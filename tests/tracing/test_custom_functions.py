@@ -10,6 +10,7 @@ from torch.autograd import Function
 
 import tensorscope as ts
 from tensorscope.torch_compat import custom_functions
+from tensorscope.torch_compat.nesting import main_tensors
 from tests.checks.sketches import Net, noise, verdicts
 from tests.tracing.custom_functions import (
     SQUARE_ROOTS,
@@ -20,6 +21,7 @@ from tests.tracing.custom_functions import (
     Twice,
     bound,
     by_rows,
+    in_place,
     into_empty,
     into_zeros_then_scaled,
     raw,
@@ -56,9 +58,8 @@ def test_it_is_one_step_and_changes_no_bit(function, name):
     model = between_layers(function)
     expected, trace = model(X), ts.trace(model, X)
     index = step_named(trace, name)
-    assert 0 in trace.steps.inputs[index] or name == "Halve" or name == "Cube"
     same([trace.output, trace.value(-1)], [expected] * 2)
-    assert trace.value(index) is not None
+    assert main_tensors(trace.value(index))[0].shape == trace.steps["shape"][index]
     norms = list(trace.backward(torch.sum).gradients["norm"])
     assert verdicts(trace) == []
     theirs = gradients(expected, model)
@@ -138,20 +139,14 @@ def test_only_this_threads_functions_are_steps(by_forward, monkeypatch):
         other.join()
         return bound(x)
 
-    monkeypatch.setattr(custom_functions, "APPLY_IS_NATIVE", by_forward)
-    monkeypatch.setattr(custom_functions._APPLY, "_wrap", _kept if by_forward else WRAP)
+    if by_forward:  # as with a torch whose `apply` cannot be wrapped
+        monkeypatch.setattr(custom_functions, "APPLY_IS_NATIVE", True)
+        monkeypatch.setattr(custom_functions._APPLY, "_wrap", lambda original: original)
     forward = vars(Round)["forward"]
     trace = ts.trace(model, X.clone().requires_grad_()).backward(torch.sum)
     assert list(trace.steps.op) == ["mul", "round", "div", "Round"]
     assert trace.steps.grad_mean[3] == 1
     assert vars(Round)["forward"] is forward
-
-
-WRAP = custom_functions._APPLY._wrap
-
-
-def _kept(original):
-    return original
 
 
 def test_a_fault_in_its_forward_is_at_the_op():
@@ -193,9 +188,8 @@ def test_a_kernels_write_is_its_functions(launch):
 
 
 def test_a_kernel_that_overwrites_an_input():
-    launch = SQUARE_ROOTS[4]
-    assert verdicts(ts.trace(Kernel.apply, X.clone(), launch)) == ["nonfinite Kernel"]
-    assert ts.trace(Kernel.apply, X.sqrt(), launch).findings.origin[0] == "input"
+    assert verdicts(ts.trace(Kernel.apply, X.clone(), in_place)) == ["nonfinite Kernel"]
+    assert ts.trace(Kernel.apply, X.sqrt(), in_place).findings.origin[0] == "input"
 
 
 def test_an_op_in_the_function_can_spoil_what_its_kernel_reads():

@@ -18,10 +18,11 @@ from tensorscope.replay.replayer import Replayer
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.nesting import Arguments, mapped
 from tensorscope.torch_compat.undo import UndoStack
-from tensorscope.tracing.backward import BackwardPass, run_backward, seeds_for, step_finder
+from tensorscope.tracing.backward import BackwardPass, run_backward, seeds_for
 from tensorscope.tracing.calls import is_call_frame
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.failure import read_failure
+from tensorscope.tracing.nodes import step_finder
 from tensorscope.tracing.observer import Stopped
 from tensorscope.tracing.ops import Op
 from tensorscope.tracing.sites import is_users

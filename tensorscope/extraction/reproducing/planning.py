@@ -19,6 +19,7 @@ from tensorscope.extraction.reproducing.script import write_script
 from tensorscope.extraction.statements import outside
 from tensorscope.record.exceptions import exception_chain, message_of
 from tensorscope.record.findings import Finding
+from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.op_traits import UNINITIALISED
 from tensorscope.record.steps import Record, Step
 from tensorscope.replay.replayer import Replayer
@@ -67,6 +68,7 @@ def _attempt(
 
     assert error is not None
     before = _first_and_last([x for x in chain if step is None or x < step.index], most)
+    before = _through_functions(before, record.steps[: step.index if step else None])
     last = replayer.tape.segments[-1].call if replayer.tape.segments else None
     if step is not None:
         if writes_in_place(step) and step.operands and most:  # it may be refused for being a view
@@ -106,7 +108,7 @@ def _nonfinite(
     """A mask that has a part in it is made on the spot. Old memory cannot be, so it is data."""
     steps = replayer.record.steps
     is_computed = step.op not in UNINITIALISED and any(x.is_nonfinite for x in step.outputs)
-    if found.check == NONFINITE.code and not (chain or is_computed):
+    if found.check == NONFINITE.code and (_is_raw(step) or not (chain or is_computed)):
         raise UsageError(
             f"No traced op gave this NaN or inf, so no script can show it. {found.cause.text}"
         )
@@ -144,6 +146,20 @@ def _backward(replayer: Replayer, found: Finding, step: Step) -> Reproducer:
 def _is_backward(step: Step) -> bool:
     """The user's own pass. If it refused its arguments, it is an op like any other."""
     return step.op == "backward" and step.operands[0].numel == 1 and step.call is None
+
+
+def _through_functions(chosen: list[int], steps: Sequence[Step]) -> list[int]:
+    """With each custom function that hands on one of their results. What a kernel wrote is data."""
+    kept = {index for index in chosen if not _is_raw(steps[index])}
+    for step in steps[min(kept, default=len(steps)) :]:
+        is_plain = isinstance(step, FunctionStep) and not step.raw
+        if is_plain and any(x.step in kept for x in step.operands[-len(step.outputs) :]):
+            kept.add(step.index)
+    return sorted(kept)
+
+
+def _is_raw(step: Step) -> bool:
+    return isinstance(step, FunctionStep) and bool(step.raw)
 
 
 def _first_and_last(steps: list[int], most: int) -> list[int]:

@@ -67,7 +67,13 @@ def stub(item: Any, writer: TorchCallWriter) -> tuple[list[str], str]:
         except (OSError, TypeError, SyntaxError):
             raise ReplayError(f"The source of {item.__name__} is not available.") from None
         assert isinstance(definition, ast.ClassDef)
-        return source.split("\n"), definition.name
+        lines = source.split("\n")
+        if [ast.unparse(x).rpartition(".")[2] for x in definition.bases] == ["Function"]:
+            # Whatever the user's file imported it as.
+            lines[definition.lineno - 1 : definition.bases[0].end_lineno] = [
+                f"class {definition.name}(torch.autograd.Function):"
+            ]
+        return lines, definition.name
     if isinstance(item, MethodType):
         owner = _name(type(item.__self__))
         return block(f"class {owner}", [_header(item.__func__)]), f"{owner}().{_name(item)}"
