@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tensorscope.errors import Refused, ReplayError
+from tensorscope.torch_compat import deepspeed_engine
 from tensorscope.torch_compat.internals import (
     StopCollectives,
     clones_its_output,
@@ -59,8 +60,13 @@ def require_standalone(modules: Iterable[nn.Module]) -> None:
 def bypass_ddp(modules: Iterable[nn.Module], undo: UndoStack) -> None:
     """The group may be gone by now, as after a `finally` in the user's code."""
     for module in modules:
-        if isinstance(module, DistributedDataParallel) and module not in _bypassing:
-            _bypass(module, undo)
+        if module in _bypassing:
+            continue
+        if isinstance(module, DistributedDataParallel):
+            # With a static graph, even `autograd.grad` would start the first all-reduce.
+            _bypass(module, undo, forward=_local_forward(module), static_graph=False)
+        elif deepspeed_engine.is_engine(type(module)):
+            _bypass(module, undo, forward=functools.partial(deepspeed_engine.call_module, module))
 
 
 def stop_collectives(undo: UndoStack) -> None:
@@ -70,8 +76,9 @@ def stop_collectives(undo: UndoStack) -> None:
 
 
 def is_wrapper(kind: type) -> bool:
-    """Whether this class is DDP's or FSDP's, whose attributes keep the ranks in step."""
-    return issubclass(kind, DistributedDataParallel) or bool(_wrapper(kind))
+    """Whether this class is DDP's, FSDP's or DeepSpeed's, whose attributes are the job's."""
+    is_bypassed = issubclass(kind, DistributedDataParallel) or deepspeed_engine.is_engine(kind)
+    return is_bypassed or bool(_wrapper(kind))
 
 
 def _obstacle(module: nn.Module) -> str:
@@ -80,7 +87,10 @@ def _obstacle(module: nn.Module) -> str:
         return f"uses {wrapper}"
     if isinstance(module, nn.SyncBatchNorm) and module.training and has_group():
         return "uses SyncBatchNorm"
-    return "uses DTensor" * any(is_distributed(type(x)) for x in own_parameters(module).values())
+    parameters = own_parameters(module).values()
+    if any(map(deepspeed_engine.is_partitioned, parameters)):
+        return "uses ZeRO-3"
+    return "uses DTensor" * any(is_distributed(type(x)) for x in parameters)
 
 
 def _wrapper_of(kind: type) -> str:
@@ -91,7 +101,7 @@ def _wrapper_of(kind: type) -> str:
 _wrapper: Callable[[type], str] = functools.lru_cache(maxsize=1024)(_wrapper_of)
 
 
-def _bypass(ddp: DistributedDataParallel, undo: UndoStack) -> None:
+def _local_forward(ddp: DistributedDataParallel) -> Callable[..., Any]:
     """DDP's own forward broadcasts buffers, and arms the all-reduce of the next backward pass."""
     clones = clones_its_output(ddp)
 
@@ -102,15 +112,16 @@ def _bypass(ddp: DistributedDataParallel, undo: UndoStack) -> None:
         output = ddp.module(*args, **kwargs)
         return mapped(output, torch.Tensor, torch.clone, objects=False) if clones else output
 
-    members = vars(ddp)
-    undo.callback(
-        members.update, {x: members[x] for x in ("forward", "static_graph") if x in members}
-    )
+    return forward
+
+
+def _bypass(wrapper: nn.Module, undo: UndoStack, **replaced: object) -> None:
+    members = vars(wrapper)
+    undo.callback(members.update, {x: members[x] for x in replaced if x in members})
     undo.callback(members.pop, "forward", None)
-    undo.callback(_bypassing.discard, ddp)
-    _bypassing.add(ddp)
-    # With a static graph, even `autograd.grad` would start the first iteration's all-reduce.
-    members.update(forward=forward, static_graph=False)
+    undo.callback(_bypassing.discard, wrapper)
+    _bypassing.add(wrapper)
+    members.update(replaced)
 
 
 def _stop(what: str) -> None:

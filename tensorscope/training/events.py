@@ -116,6 +116,23 @@ class Update:
     skipped: bool = False
 
 
+@dataclass(frozen=True)
+class ShardedStep:
+    """What an optimizer that keeps the gradients to itself tells of its step.
+
+    Attributes:
+        norm: Of all gradients, unscaled and before clipping to `limit`, unless that is 0.
+        scale: Of the next loss.
+        skipped: Whether it has found a NaN or inf, and leaves the weights alone.
+    """
+
+    groups: Sequence[dict[str, Any]]
+    norm: float | torch.Tensor | None
+    limit: float
+    scale: float
+    skipped: bool
+
+
 @dataclass(eq=False)
 class Audit:
     """A stretch of the loop that the full tracer records, with statistics, as it runs.

@@ -45,3 +45,8 @@ def bad_gradients(names: Sequence[str], site: Site) -> tuple[str, Finding]:
     text = f"The gradient of {listed((f'`{name}`' for name in names), most=3)} holds NaN or inf."
     hint = "Look at what the loop does to the gradients between `backward` and the step."
     return text, replace(finding(NONFINITE_GRADIENT(text, hint=hint)), op="backward", site=site)
+
+
+def bad_gradient_norm(site: Site) -> tuple[str, Finding]:
+    text = "The gradients of some rank hold NaN or inf."
+    return text, replace(finding(NONFINITE_GRADIENT(text)), op="backward", site=site)

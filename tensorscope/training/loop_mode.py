@@ -116,10 +116,10 @@ class LoopMode(TorchFunctionMode):
             running.loop = self
 
     def call(self, module: nn.Module, arguments: Arguments, original: AnyCallable) -> Any:
-        return self._unseen(self._listener.call, module, arguments, original, sys._getframe(2))
+        return self.unseen(self._listener.call, module, arguments, original, sys._getframe(2))
 
     def tap(self, name: str, tensor: Any) -> Any:
-        return self._unseen(self._listener.tap, name, tensor)
+        return self.unseen(self._listener.tap, name, tensor)
 
     def _scale(self, original: AnyCallable, scaler: GradScaler, outputs: Any) -> Any:
         result = original(scaler, outputs)
@@ -161,7 +161,7 @@ class LoopMode(TorchFunctionMode):
             is_spent = isinstance(parameters, GeneratorType) and not listed  # torch warns of that
             return original(parameters if is_spent else listed, *args, **kwargs)
 
-        return self._unseen(clip)
+        return self.unseen(clip)
 
     def _zero_grad(self, original: AnyCallable, owner: Any, *args: Any, **kwargs: Any) -> None:
         frame = sys._getframe(1)
@@ -170,10 +170,10 @@ class LoopMode(TorchFunctionMode):
             original(owner, *args, **kwargs)
             self._listener.cleared(owner, frame)
 
-        self._unseen(zero_grad)
+        self.unseen(zero_grad)
 
     def _change_model(self, original: AnyCallable, /, *args: Any, **kwargs: Any) -> Any:
-        self._unseen(self._listener.model_changes)
+        self.unseen(self._listener.model_changes)
         return original(*args, **kwargs)
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
@@ -210,9 +210,10 @@ class LoopMode(TorchFunctionMode):
 
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         if watching_loop() is self:
-            self._unseen(self._listener.stepped, optimizer)
+            self.unseen(self._listener.stepped, optimizer)
 
-    def _unseen(self, function: AnyCallable, /, *args: Any) -> Any:
+    def unseen(self, function: AnyCallable, /, *args: Any) -> Any:
+        """Call it as no part of the loop."""
         try:
             self._leave()
             return function(*args)

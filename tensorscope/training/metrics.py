@@ -14,8 +14,8 @@ from tensorscope.checks.numerics.wording import NONFINITE
 from tensorscope.record.steps import NOWHERE, Statistics
 from tensorscope.training.call_log import CallLog
 from tensorscope.training.detectors.detector import Loop
-from tensorscope.training.events import Backward, Update
-from tensorscope.training.incidents import Incident, bad_gradients, bad_loss
+from tensorscope.training.events import Backward, ShardedStep, Update
+from tensorscope.training.incidents import Incident, bad_gradient_norm, bad_gradients, bad_loss
 from tensorscope.training.loop_hooks import LoopHooks
 from tensorscope.training.loop_mode import Scaling
 from tensorscope.training.measurements import (
@@ -57,7 +57,7 @@ class LoopMetrics:
         self._unclipped: dict[int, Reading] = {}
         self._norms: dict[int, float] = {}  # since the last backward pass
         self._returned: dict[int, Reading] = {}
-        self._last_skipped = -1
+        self._last_skipped, self._skips = -1, 0  # the latter in a row
 
     def before_clip(self, parameters: Iterable[torch.Tensor]) -> None:
         unread = [x for x in parameters if id(x) not in self._unclipped]
@@ -77,8 +77,10 @@ class LoopMetrics:
         given = zip(map(id, inputs), gradients, strict=False)
         self._returned = norms_of({key: x for key, x in given if x is not None})
 
-    def check_update(self, update: Update, scaling: Scaling | None) -> list[Incident]:
+    def check_update(self, update: Update, scaling: Scaling | ShardedStep | None) -> list[Incident]:
         """Check the gradients that an update is about to use, and write the iteration's row."""
+        if isinstance(scaling, ShardedStep):
+            return self._check_sharded(update, scaling)
         if not (update.shares or update.unchecked):
             self._norms = {}
         # Another optimizer's gradients are checked now, while the weights allow a replay. Under a
@@ -132,6 +134,30 @@ class LoopMetrics:
         self.discarded += 1
         self.history.put(iteration, {"skipped": True})
         self._readings.request([x.reading for x in passes], write)
+
+    def _check_sharded(self, update: Update, step: ShardedStep) -> list[Incident]:
+        number, passes = update.iteration, update.unchecked
+        rates = list(map(_rate_of, step.groups))
+        transfer, points, incidents = self._read(number, passes, [step.norm, *rates])
+        update.rates, update.skipped = list(map(transfer.number, rates)), step.skipped
+        norm = math.nan if step.norm is None or step.skipped else transfer.number(step.norm)
+        norm = math.inf if norm < 0 else norm  # its mark for one that is not finite
+        self.rows.write_update(update, {}, points)
+        applied = min(norm, step.limit or math.inf)
+        self.history.amend(number, {"grad_norm": applied, "unclipped_grad_norm": norm})
+        self._count_losses(passes)
+        self._skips = self._skips + 1 if step.skipped else 0
+        self.skipped += step.skipped
+        is_beyond_scaling = self._skips >= MAX_BAD_LOSSES and step.scale <= 1
+        if step.skipped and self.bad_losses < MAX_BAD_LOSSES and not is_beyond_scaling:
+            return incidents
+        failure = self._failure(number, passes, [], points, scaled=False)
+        if not failure and (step.skipped or not (step.norm is None or math.isfinite(norm))):
+            text, found = bad_gradient_norm(passes[-1].site if passes else NOWHERE)
+            incident = self._incident(number, "gradient", passes, passes, text)
+            failure = [replace(incident, finding=found)]
+        tried = f" DeepSpeed has skipped {self._skips:,} steps in a row." * step.skipped
+        return incidents + [replace(x, text=x.text + tried) for x in failure]
 
     def _read_update(
         self, update: Update, parameters: Iterable[torch.Tensor], scaling: Scaling | None

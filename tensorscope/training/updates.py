@@ -14,7 +14,7 @@ from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.tracing.ops import Op
 from tensorscope.training.call_log import CallLog
 from tensorscope.training.detectors.detector import Detectors, Loop
-from tensorscope.training.events import Backward, Clip, Update
+from tensorscope.training.events import Backward, Clip, ShardedStep, Update
 from tensorscope.training.hand_updates import HandWrites, Write
 from tensorscope.training.incidents import Incident
 from tensorscope.training.iterations import parameters_of
@@ -132,6 +132,10 @@ class Updates:
             self._running = [x for x in self._running[-1:] if x[0].optimizer is not optimizer]
             self._running.append((update, None if update.repeats else self._sample(update)))
 
+    def sharded_step(self, update: Update, step: ShardedStep) -> None:
+        self._begin(update, step, again=False)
+        self._running = [(update, None)]
+
     def stepped(self, optimizer: Optimizer) -> None:
         if self._running and self._running[-1][0].optimizer is optimizer:
             with no_torch_function(), unobserved():
@@ -199,7 +203,7 @@ class Updates:
         self._begin(update, None, again=False)
         self._by_hand = update, self._sample(update), {}
 
-    def _begin(self, update: Update, scaling: Scaling | None, again: bool) -> None:
+    def _begin(self, update: Update, scaling: Scaling | ShardedStep | None, again: bool) -> None:
         iterations = self._iterations
         if self._functional is not None and not iterations.pending:
             iterations.pending.append(self._functional)

@@ -20,10 +20,11 @@ from tensorscope.training.audits import Audits
 from tensorscope.training.call_log import CallLog
 from tensorscope.training.detectors.detector import Detectors, Loop
 from tensorscope.training.detectors.registry import DETECTORS
+from tensorscope.training.distributed.deepspeed import DeepSpeedEvents
 from tensorscope.training.distributed.job import Job
 from tensorscope.training.distributed.rank_monitor import RankMonitor
 from tensorscope.training.distributed.stopping import Stopping
-from tensorscope.training.events import Backward, Call, Update
+from tensorscope.training.events import Backward, Call, ShardedStep, Update
 from tensorscope.training.findings import LoopFindings
 from tensorscope.training.incidents import Incident
 from tensorscope.training.inference import InferenceCheck
@@ -68,12 +69,15 @@ class Watcher:
     def start(self, undo: UndoStack) -> None:
         self.loop.optimizers.start(undo, self.loop.here)
         self.detectors.send("start", undo)
-        LoopMode(self).start(undo)
+        mode = LoopMode(self)
+        self._deepspeed = DeepSpeedEvents(self, mode, undo)
+        mode.start(undo)
 
     def call(
         self, module: nn.Module, arguments: Arguments, original: AnyCallable, frame: FrameType
     ) -> Any:
         self.modules.register(module, frame)
+        self._deepspeed.attach()
         observers = self._observers()
         with no_torch_function(), unobserved():
             trains = is_differentiated(arguments, module.parameters())
@@ -131,7 +135,7 @@ class Watcher:
                 return tracer.run_op(op, func, arguments, frame)
 
         if op.name == "backward" and (seeds := seeds_of(func, arguments)):
-            return self._backward(seeds, site, run)
+            return self.backward(seeds, site, run)
         if func is torch.autograd.grad:
             return self._functional_backward(op, arguments, site, run)
         if op.name == "set_grad" or (op.name == "data" and arguments[0][0].is_leaf):
@@ -165,6 +169,13 @@ class Watcher:
 
     def step(self, optimizer: Optimizer, scaling: Scaling | None, again: bool) -> None:
         self.updates.step(optimizer, scaling, again)
+        self.hold_back(optimizer)
+
+    def sharded_step(self, update: Update, step: ShardedStep) -> None:
+        self.updates.sharded_step(update, step)
+
+    def hold_back(self, optimizer: Optimizer) -> None:
+        """Keep it from updating the weights of a rank that goes on only for the others."""
         if self.stopping.is_due:  # an optimizer passes over a parameter that has no gradient
             with no_torch_function():
                 for group in optimizer.param_groups:
@@ -218,7 +229,7 @@ class Watcher:
         self.job.detect_group()
         return [self.monitor] if self.job.has_joined and self.log.is_on else ()
 
-    def _backward(self, seeds: Seeds, site: Site, run: AnyCallable) -> Any:
+    def backward(self, seeds: Seeds, site: Site, run: AnyCallable) -> Any:
         (plain, scaled), self._scaled = self._scaled, (None, None)
         seeds = [(plain if loss is scaled else loss, cotangent) for loss, cotangent in seeds]
         with UndoStack() as undo:
