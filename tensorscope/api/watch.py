@@ -110,6 +110,7 @@ class Watch:
             history=self.history,
             iterations=watcher.loop.iterations.number,
             skipped=watcher.metrics.skipped,
+            skipped_by=watcher.metrics.skipped_by,
             events=session.events,
             failed_at=session.failed_at,
             findings=session.findings(),

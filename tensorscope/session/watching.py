@@ -189,7 +189,8 @@ class WatchSession:
         if self.failed:
             return
         if updates and metrics.skipped == updates:
-            text = "The GradScaler skipped every step, so no gradient was finite or was applied."
+            who = metrics.skipped_by.replace("the", "The")
+            text = f"{who} skipped every step, so no gradient was finite or was applied."
             self._tell(text, Gap("no-gradients", text))
         elif metrics.bad_losses >= MAX_BAD_LOSSES:
             text = (

@@ -37,7 +37,7 @@ class LoopMetrics:
     """Fetches an iteration's numbers with one wait for the device, and checks them.
 
     Attributes:
-        skipped: How many iterations a GradScaler has skipped.
+        skipped: How many iterations have been skipped for a NaN or inf, by `skipped_by`.
         discarded: How many the loop has, by clearing their gradients.
         bad_losses: How many of the latest in a row had a loss that was not finite.
     """
@@ -57,6 +57,7 @@ class LoopMetrics:
         self._unclipped: dict[int, Reading] = {}
         self._norms: dict[int, float] = {}  # since the last backward pass
         self._returned: dict[int, Reading] = {}
+        self.skipped_by = "the GradScaler"
         self._last_skipped, self._skips = -1, 0  # the latter in a row
 
     def before_clip(self, parameters: Iterable[torch.Tensor]) -> None:
@@ -147,7 +148,8 @@ class LoopMetrics:
         self.history.amend(number, {"grad_norm": applied, "unclipped_grad_norm": norm})
         self._count_losses(passes)
         self._skips = self._skips + 1 if step.skipped else 0
-        self.skipped += step.skipped
+        self._checked.update([NONFINITE.code] if step.norm is None else FAILURE_CODES)
+        self.skipped, self.skipped_by = self.skipped + step.skipped, "DeepSpeed"
         is_beyond_scaling = self._skips >= MAX_BAD_LOSSES and step.scale <= 1
         if step.skipped and self.bad_losses < MAX_BAD_LOSSES and not is_beyond_scaling:
             return incidents

@@ -40,9 +40,20 @@ net = Net(3, 1)
 optimizer = torch.optim.SGD(net.parameters())
 for x in torch.utils.data.DataLoader(Batches(), num_workers=int(sys.argv[1])):
     net(x.abs() if "healthy" in sys.argv else x).sum().backward()
-    optimizer.step()
+    optimizer.step(); optimizer.zero_grad()
 print("finished")
 sys.exit(int(sys.argv[-1]))
+"""
+BROADCASTING = """\
+import sys, torch
+net = torch.nn.Linear(3, 1)
+optimizer = torch.optim.SGD(net.parameters())
+for step in range(6):
+    x = torch.randn(4, 3)
+    (net(x) - x.prod(1)).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+print("the loop has ended", file=sys.stderr)
 """
 INFERENCE = """\
 import sys, torch
@@ -129,6 +140,39 @@ def test_a_healthy_script_keeps_its_status_and_leaves_nothing(run, capsys, statu
         run(TRAINING, "0", "healthy", status)
     assert ("No failure in 4 iterations" in capsys.readouterr().err) == (status == "0")
     assert os.listdir() == ["script.py"]
+
+
+def test_a_warning_is_printed_at_once_summed_up_and_saved(run, capsys):
+    assert run(BROADCASTING) == 0
+    said = capsys.readouterr().err
+    assert said.index("1. warning [outer-broadcast]") < said.index("the loop has ended")
+    assert said.splitlines()[-1] == (
+        "tensorscope: 1 warning in 6 iterations: outer-broadcast at script.py:6. In full: "
+        "tensorscope report tensorscope-failures/findings-rank-0.tscope"
+    )
+    for path in ("tensorscope-failures", "tensorscope-failures/findings-rank-0.tscope"):
+        found = ts.open(path).findings
+        assert found[["check", "line", "iteration"]].values.tolist() == [["outer-broadcast", 6, 0]]
+        assert main(["report", path]) == 0
+        assert capsys.readouterr().out.startswith("Watch of script.py: 6 iterations, 1 warning.")
+
+
+def test_a_file_from_before_the_end_says_so(run):
+    run(f"{BROADCASTING}import shutil; shutil.copytree('tensorscope-failures', 'killed')")
+    assert "1 warning, not fully checked (interrupted)" in ts.open("killed").report()
+
+
+def test_a_failure_is_saved_with_the_warnings_before_it_and_not_those_of_an_earlier_run(run):
+    run(BROADCASTING)
+    with pytest.raises(FloatingPointError):
+        run(TRAINING, "0", "0")
+    assert list(ts.open("tensorscope-failures").findings.check) == ["nonfinite"]
+    with pytest.raises(FloatingPointError):
+        run(BROADCASTING.replace("3)\n", "3) / (4 - step)\n"))
+    for path in ("tensorscope-failures", "tensorscope-failures/iteration-4-rank-0.tscope"):
+        found = ts.open(path).findings
+        assert list(found.severity) == ["error", "warning"]
+        assert found.check[1] == "outer-broadcast"
 
 
 @pytest.mark.parametrize(("word", "raised"), [("plain", RuntimeError), ("handled", SystemExit)])

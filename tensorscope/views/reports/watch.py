@@ -40,6 +40,7 @@ class WatchSummary:
     history: pd.DataFrame
     iterations: int
     skipped: int
+    skipped_by: str
     events: Sequence[str]
     failed_at: int | None
     findings: Sequence[Finding]
@@ -93,7 +94,7 @@ def check_lines(checks: Mapping[str, bool], audited: Sequence[int]) -> Element:
 
 def _facts(watch: WatchSummary) -> list[str]:
     facts = [counted(watch.iterations, "iteration")]
-    facts += [f"{watch.skipped:,} skipped by the GradScaler"] * bool(watch.skipped)
+    facts += [f"{watch.skipped:,} skipped by {watch.skipped_by}"] * bool(watch.skipped)
     facts += [f"{watch.discarded:,} with no update"] * bool(watch.discarded)
     for column in loss_columns(watch.history)[:_MAX_SERIES]:
         losses = watch.history[column]
