@@ -63,6 +63,17 @@ FROM_THE_DATA = {
     "a constant column": (
         lambda m, x: m.fc((x - x.mean(0)) / x.std(0)), (with_element(X.clone(), (..., 1), 2),),
         "computed at `std(0)`"),
+    "squares by a product": (lambda m, x: (x * x).mean(1).rsqrt(), (X * MASK,), "all zero at [2]"),
+    "an empty target": (
+        lambda m, y: 1 / (m.spread.sum() + y.sum()), (IGNORED * 0,), "`args[0]`, which is"),
+    "rows looked up": (lambda m, i: unit(m.dead.weight[i]), (IGNORED * 0,), "`dead.weight`"),
+    "weight norm": (
+        lambda m: torch._weight_norm(torch.vstack([m.fc.weight, m.blank]), X[:, :1]), (), "`blank`"),
+    "only padding": (
+        lambda m, ids: X.sum(1) / (ids != 0).sum(1), (MASK,), "from the input `args[0]` alone"),
+    "a count of nothing": (lambda m, x: m.fc(x).sum() / len(x[x > 99]), (X,), ""),
+    "labels that select nothing": (
+        lambda m, x, y: m.fc(x)[y != -100].square().mean(), (X, IGNORED), "so all are ignored"),
     "no positives": (lambda m, x: x.sum() / x[x > 99].sum(), (X,), "which was given no elements"),
     "labels that are all ignored": (
         lambda m, x, y: F.cross_entropy(m.fc(x), y), (X, IGNORED),

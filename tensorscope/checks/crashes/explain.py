@@ -94,7 +94,7 @@ def _explain_call(failure: Failure, record: Record, flow: Dataflow) -> list[Find
         wrong_argument = whole_batch
     elif builtin:
         wrong_argument = argument_errors.in_module_call(failure, call.names)
-    elif misread := misread_shape(failure, flow):
+    elif misread := misread_shape(failure.error, flow):
         op, wrong_argument = misread
     else:
         wrong_argument = argument_errors.in_expression(failure)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -65,20 +66,25 @@ def _caches(error: BaseException, record: Record, flow: Dataflow) -> Iterator[Va
     """What may be a cache: it is named as one, or was grown as one is. Then what it grew from."""
     live = [value for _, value in flow.live()]
     held = [x for x in live if x.origin in ("input", "buffer") and _CACHE_NAME.search(x.name)]
-    held += map(flow.read, _named_in_frames(error))
+    held += _named_in_frames(error, flow)
     held += [x for x in reversed(live) if _grown_from(x, record) and len(shape_of(x)) == 4]
     held += [earlier for x in held if (earlier := _grown_from(x, record))]
-    return (x for x in held if x.can_be_nan)
+    return (x for x in held if x.can_be_nan and x.origin != "parameter")
 
 
-def _named_in_frames(error: BaseException) -> Iterator[torch.Tensor]:
+def _named_in_frames(error: BaseException, flow: Dataflow) -> Iterator[Value]:
+    """Those in a variable, or in an attribute of a running module or of one inside it."""
     frame = innermost(error)
-    for outer in frame.outwards() if frame else ():
-        variables = dict(outer.frame.f_locals)
-        if isinstance(module := variables.get("self"), torch.nn.Module):
-            variables |= vars(module)
-        for name in filter(_CACHE_NAME.search, variables):
-            yield from (tensor for _, tensor in tensors_in(variables[name]))
+    variables = [x.frame.f_locals for x in frame.outwards()] if frame else []
+    roots = [x["self"] for x in variables if isinstance(x.get("self"), torch.nn.Module)]
+    attributes = [vars(module) for root in roots[-1:] for module in root.modules()]
+    for origin, namespaces in (("buffer", attributes), ("input", variables)):
+        named = [item for x in namespaces for item in x.items() if _CACHE_NAME.search(item[0])]
+        for name, holder in named:
+            for path, tensor in tensors_in(holder, name):
+                value = flow.read(tensor)
+                is_known = value.name or value.step is not None
+                yield value if is_known else replace(value, origin=origin, name=path)
 
 
 def _grown_from(value: Value, record: Record) -> Value | None:

@@ -71,36 +71,47 @@ def _conditions(error: BaseException) -> Iterator[tuple[Activation, ast.expr, bo
             return
 
 
-def _refusals(test: ast.expr, outcome: bool, frame: Activation) -> Iterator[Refusal]:
+def _refusals(
+    test: ast.expr, outcome: bool, frame: Activation, is_certain: bool = True
+) -> Iterator[Refusal]:
+    """The sizes that gave the test this outcome. Unless `is_certain`, it may not have had it."""
     match test:
         case ast.UnaryOp(ast.Not(), inner):
-            yield from _refusals(inner, not outcome, frame)
+            yield from _refusals(inner, not outcome, frame, is_certain)
         case ast.BoolOp(op, parts) if isinstance(op, ast.And) != outcome:  # any one was enough
             for part in parts:
-                yield from _refusals(part, outcome, frame)
+                yield from _refusals(part, outcome, frame, is_certain=False)
         case ast.BoolOp(_, parts):  # those before the last only say when it applies
             for part in [x for x in parts if not _is_flag(x)][-1:]:
-                yield from _refusals(part, outcome, frame)
+                yield from _refusals(part, outcome, frame, is_certain)
         case ast.Compare(first, ops, others):
-            for left, op, right in zip([first, *others], ops, others, strict=False):
-                yield from _compared(left, op, right, outcome, frame)
+            for pair in zip([first, *others], ops, others, strict=False):
+                yield from _compared(*pair, outcome, frame, is_certain and len(ops) == 1)
         case ast.BinOp(op=ast.Mod()) if outcome and frame.value(test) not in (0, UNKNOWN):
             yield from _sides(test, None, frame)
 
 
 def _compared(
-    left: ast.expr, op: ast.cmpop, right: ast.expr, outcome: bool, frame: Activation
+    left: ast.expr,
+    op: ast.cmpop,
+    right: ast.expr,
+    outcome: bool,
+    frame: Activation,
+    is_certain: bool,
 ) -> Iterator[Refusal]:
     a, b = (_plain(frame.value(x)) for x in (left, right))
-    if UNKNOWN in (a, b) or type(op) not in _COMPARISONS:
-        return
-    is_membership = isinstance(op, ast.In | ast.NotIn)
-    if not (isinstance(b, tuple) if is_membership else type(a) is type(b)):
-        return
-    if _COMPARISONS[type(op)](a, b) != outcome:
+    if type(op) not in _COMPARISONS:
         return
     if isinstance(op, ast.Eq | ast.In if outcome else ast.NotEq | ast.NotIn) and a != 0:
         return  # it chose a branch, as in `if x.dim() == 3`
+    if UNKNOWN in (a, b):  # the limit comes from a call or a property
+        for side in (left, right) if is_certain else ():
+            yield from _sides(side, None, frame)
+        return
+    is_membership = isinstance(op, ast.In | ast.NotIn)
+    is_comparable = isinstance(b, tuple) if is_membership else type(a) is type(b)
+    if not is_comparable or _COMPARISONS[type(op)](a, b) != outcome:
+        return
     yield from _sides(left, None if is_membership or a == b else b, frame)
     if not is_membership:
         yield from _sides(right, None if a == b else a, frame)

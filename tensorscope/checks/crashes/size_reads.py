@@ -51,7 +51,7 @@ def size_read(node: ast.expr, frame: Activation, hops: int = _MAX_HOPS) -> SizeR
 def _variable(name: str, frame: Activation, hops: int) -> SizeRead | None:
     if (binding := frame.binding(name)) is not None:
         read = None if binding.is_loop else size_read(binding.source, frame, hops)
-        return read if binding.index is None else _item(read, binding.index)
+        return read if binding.position is None else _item(read, binding.position)
     passed = frame.argument(name)
     return size_read(passed, frame.caller, hops) if passed and frame.caller else None
 

@@ -45,7 +45,7 @@ def with_unpacking(cause: Cause, violation: NonTensorViolation, failure: Failure
             return _at(frame, frame.site.line, effect, f"For its values, pass `**{starred}`.")
         for name in _names_of(violation, frame):
             binding = frame.binding(name)
-            if binding is not None and binding.index is not None:
+            if binding is not None and binding.position is not None:
                 return _unpacked(name, argument, binding, frame, cause)
     return cause
 

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import inspect
 import linecache
 import operator
 from collections.abc import Callable, Iterator
@@ -36,7 +37,7 @@ class Binding(NamedTuple):
 
     line: int
     source: ast.expr  # what was assigned, or looped over
-    index: int | None  # of the variable among those unpacked, from the end if after a `*`
+    position: int | None  # of the variable among those unpacked, from the end if after a `*`
     is_loop: bool = False
 
 
@@ -79,11 +80,12 @@ class Activation:
     def value(self, node: ast.AST) -> Any:
         """What an expression of names, attributes, items and sizes comes to; else `UNKNOWN`.
 
-        It calls none of the user's functions, and computes nothing with a tensor.
+        It calls none of the user's functions or properties,
+        and computes nothing with a tensor.
         """
         try:
             return self._evaluate(node)
-        except Exception:  # a property of the user's may raise anything
+        except Exception:  # a `__getattr__` may raise anything
             return UNKNOWN
 
     def binding(self, name: str) -> Binding | None:
@@ -112,14 +114,20 @@ class Activation:
                 variables = self.frame.f_locals
                 return variables[name] if name in variables else self.frame.f_globals[name]
             case ast.Attribute(owner, name):
-                return getattr(self._evaluate(owner), name)
+                held = self._evaluate(owner)
+                is_computed = isinstance(inspect.getattr_static(held, name, None), property)
+                if not is_computed:  # which may change something, as spectral norm's weight does
+                    return getattr(held, name)
             case ast.Tuple(items) | ast.List(items):
                 return tuple(map(self._evaluate, items))
             case ast.Slice(lower, upper, step):
                 return slice(*map(self._evaluate, (lower, upper, step)))
             case ast.Subscript(owner, index):
-                if isinstance(container := self._evaluate(owner), tuple | list | dict):
-                    return container[self._evaluate(index)]
+                container, key = self._evaluate(owner), self._evaluate(index)
+                if isinstance(container, dict):
+                    return container.get(key, UNKNOWN)
+                if isinstance(container, tuple | list):
+                    return container[key]
             case ast.UnaryOp(ast.USub(), operand):
                 return -self._integer(operand)
             case ast.BinOp(left, op, right):
@@ -175,7 +183,7 @@ def _bound(target: ast.expr, name: str, whole: Binding) -> Iterator[Binding]:
             yield from _bound(item, name, whole._replace(source=whole.source.elts[index]))
         else:
             is_late = any(isinstance(x, ast.Starred) for x in items[:index])
-            yield from _bound(item, name, whole._replace(index=index - len(items) * is_late))
+            yield from _bound(item, name, whole._replace(position=index - len(items) * is_late))
 
 
 @functools.lru_cache(maxsize=4)

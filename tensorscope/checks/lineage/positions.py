@@ -13,6 +13,7 @@ from tensorscope.torch_compat.internals import no_torch_function, unobserved
 from tensorscope.torch_compat.nesting import main_tensors, mapped
 
 _STRIDED = PERMUTATIONS | SLICES | SPLITS | {"diagonal", "getitem"}
+_STACKS = {"vstack": 0, "row_stack": 0, "hstack": 1, "column_stack": 1, "dstack": 2}  # their axes
 _TILED = {"expand", "expand_as", "broadcast_to", "repeat", "tile"}
 
 
@@ -27,7 +28,10 @@ def source_of(step: Step, output: Value, position: Position) -> tuple[Value, Pos
     if op in RESHAPES:
         return first, unravel(_ravel(position, shape_of(output)), shape_of(first))
     if op in JOINS:
-        return _joined(step, position)
+        axis = step.argument(1, "dim", step.kwargs.get("axis", 0))
+        return _joined(step, position, axis % len(position))
+    if op in _STACKS and all(len(shape_of(x)) == len(position) for x in step.operands):
+        return _joined(step, position, min(_STACKS[op], len(position) - 1))
     if op in _TILED:
         return first, aligned(position, first)
     if op == "pad":
@@ -55,8 +59,7 @@ def _ravel(position: Position, shape: Sequence[int]) -> int:
     return sum(index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(position))
 
 
-def _joined(step: Step, position: Position) -> tuple[Value, Position] | None:
-    axis = step.argument(1, "dim", step.kwargs.get("axis", 0)) % len(position)
+def _joined(step: Step, position: Position, axis: int) -> tuple[Value, Position] | None:
     before, index, after = position[:axis], position[axis], position[axis + 1 :]
     if step.op == "stack":
         return step.operands[index], (*before, *after)

@@ -8,7 +8,7 @@ from tensorscope.checks.lineage.positions import aligned
 from tensorscope.checks.numerics import masks
 from tensorscope.checks.numerics.ctc_alignment import no_alignment
 from tensorscope.checks.numerics.op_context import OpContext, nonfinite_at
-from tensorscope.checks.numerics.reasons import reason
+from tensorscope.checks.numerics.reasons import TO_UNIT_LENGTH, reason
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind
 from tensorscope.checks.numerics.zeros import Zero, ZeroKind
 from tensorscope.tracing.ops import args_as_written
@@ -48,7 +48,9 @@ def computed(context: OpContext, where: torch.Tensor, masked: bool = False) -> N
 def _zero(context: OpContext, position: tuple[int, ...]) -> Zero | None:
     """Of a 0/0 the divisor tells more, unless the dividend is a loss that ignored every label."""
     step, search = context.step, context.zeros
-    if not (context.is_elementwise or step.op == "normalize"):
+    if step.op in TO_UNIT_LENGTH:
+        return search.follow(step.operands[0], position)
+    if not context.is_elementwise:
         return search.ignored_labels(step)
     elements = dict(context.operands_at(position))
     zeros = [x for i, x in enumerate(step.operands) if not elements.get(i)]

@@ -12,6 +12,8 @@ from tensorscope.record.notation import dtype_text, number_text
 from tensorscope.record.op_traits import CASTS, RECURRENT
 from tensorscope.record.steps import Step
 
+TO_UNIT_LENGTH = {"normalize", "_weight_norm"}
+
 _LOGS = {"log", "log2", "log10", "xlogy"}
 _BOUNDED = {"acos": "-1 to 1", "asin": "-1 to 1", "arccos": "-1 to 1", "arcsin": "-1 to 1"}
 _BOUNDED |= {"atanh": "-1 to 1", "erfinv": "-1 to 1", "logit": "0 to 1", "acosh": "1 upwards"}
@@ -59,6 +61,8 @@ def reason(context: OpContext, samples: Sequence[float | None], masked: bool) ->
     if any(isinstance(x, float) and math.isnan(x) for x in (*step.args, *step.kwargs.values())):
         return Reason("it was given the constant NaN")
     if found := _outside_domain(op, is_nan, samples, dtype):
+        if op in _DIVISIONS and isinstance(context.args[-1], int):
+            return found._replace(hint="The divisor is a Python integer. See why it is 0.")
         return found
     if is_nan and (found := _nothing_to_average(step) or _negative_variance(context)):
         return found
@@ -139,8 +143,8 @@ def _outside_domain(
         return Reason("a negative number to a fractional power")
     if op in ("pow", "float_power") and not samples[0] and (samples[-1] or 0) < 0:
         return Reason("0 to a negative power", floor, of_zero=True)
-    if op == "normalize" and is_nan:
-        hint = _FIND_THE_ZERO.format("pass an `eps` that the dtype can hold")
+    if op in TO_UNIT_LENGTH and is_nan:
+        hint = _FIND_THE_ZERO.format("pass an `eps` that the dtype can hold") * (op == "normalize")
         return Reason("0/0 for a vector of zeros", hint, of_zero=True)
     if op == "kl_div" and is_nan:
         return Reason(
@@ -151,7 +155,9 @@ def _outside_domain(
 
 def _nothing_to_average(step: Step) -> Reason | None:
     if step.operands and not step.operands[0].numel:
-        return Reason("the mean of no elements", "Handle the empty case before this line.")
+        return Reason(
+            "the mean of no elements", "Handle the empty case before this line.", of_zero=True
+        )
     if re.match("std|var|cov", step.op) and _has_one_element_each(step):
         hint = "Check the axis, and handle a batch of one: `correction=0` would only give 0."
         return Reason("the unbiased variance of a single element", hint)

@@ -143,6 +143,8 @@ class FindingWriter:
         if not origin.step.operands:
             return "It first appears here."
         index = _operand_at_fault(origin)
+        if index is not None and origin.zero and origin.step.operands[index].step is not None:
+            index = None  # the sentence on the 0 goes further back
         source = "" if index is None else self._operand_source(origin.step, index, names[index])
         return f"It first appears here, from finite operands{source and '; '}{source}."
 

@@ -14,6 +14,7 @@ from tensorscope.record.steps import Record, Step, Value
 _IGNORED = "Check how the labels are masked and truncated, and skip a batch that has none left."
 _WIDER = "Compute this part in float32."
 _STATISTICS = REDUCTIONS | {"diff", "bincount", "one_hot", "eq", "ne", "gt", "ge", "lt", "le"}
+_STATISTICS |= {f"{kind}_{op}" for kind in ("bitwise", "logical") for op in ("not", "and", "or")}
 _HELD_HINTS = {
     "parameter": "Check that it was initialised or loaded.",
     "buffer": "Check that it was filled or loaded.",

@@ -10,7 +10,7 @@ from tensorscope.checks.lineage.axes import axis_sources
 from tensorscope.checks.lineage.positions import aligned, source_of
 from tensorscope.checks.lineage.tracked import Position, shape_of
 from tensorscope.record.function_steps import before_return
-from tensorscope.record.op_traits import ALIASES, CASTS
+from tensorscope.record.op_traits import ALIASES, CASTS, CONSTANTS, GATHERS
 from tensorscope.record.steps import Record, Statistics, Step, Value
 from tensorscope.tracing.ops import args_as_written
 from tensorscope.tracing.statistics import statistics
@@ -22,6 +22,7 @@ _COPIES = ALIASES | CASTS | {"clone", "contiguous"}
 _ZERO_TO_ZERO = {"abs", "neg", "sqrt", "square", "pow", "tanh"}
 _NORMS = {"norm", "vector_norm", "count_nonzero"}  # 0 only if every element is
 _TOTALS = {"sum", "mean", "amax", "max", "any"}  # the same, of elements that are not negative
+_PRODUCTS = {"linear", "matmul", "mm", "bmm", "einsum", "embedding"}
 _FLOORS = {"add", "clamp", "clamp_min", "clip"}
 _LOSSES = {"cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd"}
 
@@ -76,7 +77,9 @@ class ZeroSearch:
         return None
 
     def ignored_labels(self, loss: Step) -> Zero | None:
-        """The targets of a loss over classes, if it ignores every one."""
+        """The labels, if a loss ignores every one, or a mask made from them left it nothing."""
+        if loss.operands and not loss.operands[0].numel:
+            return self._none_selected(loss.operands[0])
         if loss.op not in _LOSSES:
             return None
         return self._all_equal(loss.argument(1, "target"), loss.argument(4, "ignore_index", -100))
@@ -93,16 +96,20 @@ class ZeroSearch:
         if op in _COPIES | _ZERO_TO_ZERO and first.shape == value.shape and first in args[:1]:
             return self._unless_lost([first], value, position)
         if op == "mul" or (op in ("div", "true_divide") and first is args[0]):
-            factors = step.operands if op == "mul" else [first]
+            factors = list(dict.fromkeys(step.operands)) if op == "mul" else [first]
             return None if 0 in args else self._unless_lost(factors, value, position)
         if op in _NORMS | _TOTALS and len(step.operands) == 1:
             return self._reduced(step, value, position)
         if op in _FLOORS and len(step.operands) == 1:
             return _lost_epsilon(step, value, position)
+        if op == "add" and all((x := self._stats(term)) and x.min >= 0 for term in step.operands):
+            terms = [x for x in step.operands if not self._is_constant(x)]
+            return (terms[-1], aligned(position, terms[-1])) if terms else None
         if op in ("ne", "gt", "ge"):
             return self._none_counted(step)
-        if op in ("linear", "matmul", "mm", "bmm", "embedding") or op.startswith("conv"):
-            factors = [x for x in step.operands[:2] if x.can_be_nan and self._is_all_zero(x)]
+        if op in _PRODUCTS | GATHERS or op.startswith("conv"):
+            data = step.operands[: 1 if op in GATHERS else 2]
+            factors = [x for x in data if x.can_be_nan and self._is_all_zero(x)]
             return (factors[0], (0,) * len(shape_of(factors[0]))) if factors else None
         return self.ignored_labels(step)
 
@@ -124,7 +131,7 @@ class ZeroSearch:
         """The first of the elements that went into this one stands for them all."""
         first = step.operands[0]
         if not first.numel:
-            return Zero(ZeroKind.NOTHING, value, position)
+            return self._none_selected(first) or Zero(ZeroKind.NOTHING, value, position)
         stats = self._stats(first)
         if step.op in _TOTALS and (stats is None or stats.min < 0):
             return None  # they may have cancelled
@@ -138,13 +145,25 @@ class ZeroSearch:
         """As in `labels != -100` or `labels >= 0`, false everywhere."""
         labels, bound = comparison.operands[0], comparison.argument(1, "other")
         stats = self._stats(labels)
-        if (
-            stats is None
-            or not isinstance(bound, int)
-            or (comparison.op != "ne" and stats.max >= 0)
-        ):
+        if stats is None or not isinstance(bound, int):
             return None
-        return self._all_equal(labels, bound if comparison.op == "ne" else stats.max)
+        if comparison.op == "ne":  # 0 and 1 are more likely a mask's or a padding token's
+            return None if bound in (0, 1) else self._all_equal(labels, bound)
+        return self._all_equal(labels, stats.max) if stats.max < 0 else None
+
+    def _none_selected(self, empty: Value) -> Zero | None:
+        """As in `logits[labels != -100]`."""
+        step = self.record.producer(empty)
+        while step and step.operands and not step.operands[0].numel:
+            step = self.record.producer(step.operands[0])
+        if step is None or step.op not in GATHERS or not (mask := step.operands[-1]).numel:
+            return None
+        zero = self.follow(mask, (0,) * len(shape_of(mask))) if mask.dtype == torch.bool else None
+        return zero if zero and zero.kind is ZeroKind.ALL_IGNORED else None
+
+    def _is_constant(self, value: Value) -> bool:
+        step = self.record.producer(value)
+        return step is not None and step.op in CONSTANTS
 
     def _all_equal(self, labels: object, number: float) -> Zero | None:
         if not isinstance(labels, Value) or labels.can_be_nan or labels.dtype == torch.bool:

@@ -22,7 +22,7 @@ def can_decompose(x: Operand, op: str, *settings: str) -> Violations:
             return
         try:
             getattr(torch.linalg, op)(_elements(x), *settings)
-        except torch.linalg.LinAlgError:
+        except RuntimeError:
             yield found
 
 

@@ -39,6 +39,16 @@ def test_a_cache_that_is_fed_the_same_tokens_again(lookup):
         assert "only the tokens that it does not hold" in trace.findings.hint[0]
 
 
+def test_a_cache_that_a_layer_kept_from_an_earlier_prompt():
+    class Stateful(Decoder):
+        def forward(self, x):
+            self.key.cache = super().forward(x, getattr(self.key, "cache", None))
+
+    model, x = Stateful("arange"), torch.ones(1, 5, 4)
+    model(x)
+    assert "the length of the cache in the buffer `" in ts.trace(model, x).findings.cause[0]
+
+
 def test_one_token_too_many_is_not_called_feeding_twice():
     found = ts.trace(Decoder("arange"), torch.ones(1, 1, 4), torch.ones(1, 8, 4)).findings
     assert "outgrown" in found.hint[0]

@@ -15,6 +15,7 @@ MOVES = [
     lambda a, b: torch.cat([a, b[:0], b], 0),
     lambda a, b: torch.concatenate([b, a], axis=-1),
     lambda a, b: torch.stack([a, b], -2),
+    lambda a, b: torch.hstack([a, torch.dstack([b[..., :1], a[..., 1:]])]),
     lambda a, b: a.permute(2, 0, 1),
     lambda a, b: a.mT.reshape(4, -1),
     lambda a, b: a[1, ::2, None, -3:],

@@ -115,6 +115,18 @@ def test_an_image_in_the_wrong_layout_is_told_to_move_its_channels(function, x, 
     assert hint.endswith(f"move the channels with `.movedim({move})`.") if move else not hint
 
 
+def test_reading_the_check_runs_no_property_again():
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(9, 9))
+    reads = []
+    layer.parametrizations.weight.register_forward_hook(lambda *_: reads.append(1))
+
+    def forward(x):
+        assert x.size(-1) == layer.weight.size(1)
+
+    assert "refused the 4 on its axis 2" in ts.trace(forward, SEQUENCES).findings.details[0]
+    assert len(reads) == 1
+
+
 def needs_a_mode(x):
     if x.shape[0] > 1 and CONFIG.mode is None:
         raise ValueError("A batch needs a mode")
