@@ -1,5 +1,6 @@
 """The tensors that a snapshot holds, and how they come back as they were."""
 
+import functools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -95,6 +96,39 @@ class Saved:
         """The tensor, which has this one's layout, with this one's elements."""
         without_repeats(tensor).copy_(self._tensor)
         return tensor
+
+
+class BlockCopy(Saved):
+    """A copy of an ordinary contiguous tensor that has no graph, as nearly every batch is.
+
+    It asks torch a third of the questions, since the copy can answer the rest later.
+    """
+
+    requires_grad, is_leaf, is_copy, _is_dropped = False, True, True, False
+
+    def __init__(self, tensor: torch.Tensor, label: str, size: int, start: int) -> None:
+        self.label, self.size, self._is_inference = label, size, tensor.is_inference()
+        self._tensor, self._place = tensor.clone(), (storage_key(tensor), start)
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor, label: str, largest: int) -> "BlockCopy | None":
+        """None for any other tensor, or one of more bytes. Call it with torch functions off."""
+        if type(tensor) is not torch.Tensor or tensor.is_nested or tensor.is_quantized:
+            return None
+        try:
+            size, start = tensor.nbytes, int(tensor.storage_offset())
+            is_there = start * tensor.itemsize + size <= tensor.untyped_storage().nbytes()
+            is_block = (
+                size <= largest and is_there and tensor.is_contiguous() and not tensor.is_meta
+            )
+            return cls(tensor, label, size, start) if is_block else None
+        except RuntimeError:  # it is sparse or under vmap, or there is no memory
+            return None
+
+    @functools.cached_property
+    def layout(self) -> Layout:  # type: ignore[override]
+        copy = self._tensor
+        return Layout(copy.shape, copy.stride(), copy.dtype, copy.device, *self._place)
 
 
 def is_plain_array(tensor: torch.Tensor) -> bool:

@@ -10,8 +10,9 @@ from torch import nn
 
 from tensorscope.errors import ReplayError
 from tensorscope.replay.containers import Change, changes, truncate
+from tensorscope.replay.plain_arguments import with_stand_ins
 from tensorscope.replay.saved_tensors import Saved, all_restored
-from tensorscope.replay.state import AT_A_CALL, State, TupleOf
+from tensorscope.replay.state import AT_A_CALL, Member, State, TupleOf
 from tensorscope.replay.tensor_store import SavedArray, Slot, TensorStore
 from tensorscope.replay.weights import WeightsChecksum
 from tensorscope.torch_compat.cuda import current_stream
@@ -20,6 +21,7 @@ from tensorscope.torch_compat.internals import (
     MODULE_HOOKS,
     next_hook_id,
     no_torch_function,
+    own_buffers,
     unobserved,
 )
 from tensorscope.torch_compat.nesting import Arguments, mapped
@@ -36,13 +38,17 @@ class CallSnapshot:
     Attributes:
         slots: One for each tensor among the arguments.
         state: What the target leads to; None for a lone op.
+        members: The tensors of the state, in the order of the `Member`s that stand for them.
         obstacle: Why the call cannot be made again, if it cannot.
     """
 
-    def __init__(self, target: Callable[..., Any], rng: RngState | None) -> None:
+    def __init__(
+        self, target: Callable[..., Any], rng: RngState | None, modes: Modes | None = None
+    ) -> None:
         self.target, self.rng = target, rng
-        self.modes, self.stream = Modes.now(), current_stream()
+        self.modes, self.stream = modes or Modes.now(), current_stream()
         self.slots: list[Slot] = []
+        self.members: list[Saved] = []
         self.state: State | None = None
         self.obstacle = ""
         self.weights: list[WeightsChecksum] = []
@@ -69,17 +75,30 @@ class CallSnapshot:
         """
         snapshot, store = cls(target, rng or RngState.now()), store or TensorStore()
         snapshot.hold_arguments((args, dict(kwargs)), store)
-        snapshot.state = State(AT_A_CALL, store.member)
+        snapshot.state = State(AT_A_CALL, functools.partial(_keep, snapshot.members, store))
         snapshot.include(target, *(snapshot._arguments or ()))
         return snapshot
 
     @property
     def modules(self) -> list[nn.Module]:
-        return self.state.modules if self.state else []
+        modules = self.state.modules if self.state else []
+        if isinstance(self.target, nn.Module) and self.target not in modules:
+            return [self.target, *modules]
+        return modules
 
     @property
     def parameters(self) -> list[torch.Tensor]:
         return self.state.parameters if self.state else []
+
+    @property
+    def held_arguments(self) -> Arguments:
+        """The arguments with a `Slot` for each tensor; none if they could not be copied."""
+        args, kwargs = self._arguments or ((), {})
+        return tuple(args), kwargs
+
+    def hold_plain_arguments(self, arguments: Arguments, slots: dict[int, Slot]) -> None:
+        """The quick way, for arguments that have `plain_tensors`. The slots are by those ids."""
+        self._arguments, self.slots = with_stand_ins(arguments, slots), list(slots.values())
 
     def hold_arguments(
         self, arguments: Arguments, store: TensorStore, objects: bool = True
@@ -127,17 +146,32 @@ class CallSnapshot:
         for module, members, held in self.state.structure if self.state else ():
             now = dict(members.items())
             for key in (key for key, member in held.items() if now.get(key) is not member):
-                return f"{joined(names.of(module).path, key)} was replaced"
+                owner: Any = self.target if module is None else module
+                return f"{joined(names.of(owner).path, key)} was replaced"
         for checksum in self.weights:
             if (parameter := checksum.first_written()) is not None:
                 return f"{names.locate(parameter, ())[1] or 'a parameter'} was written to"
-        if not all(x.matches(WeightsChecksum(x.parameters)) for x in self.weights):
+        if not all(x.is_current() for x in self.weights):
             return "its weights were written to, as by a fused optimizer or through `.data`"
         return ""
 
     def saved_tensors(self) -> list[Saved]:
         """The inputs from outside the run, and the tensors of the state."""
-        return [*(slot.saved for slot in self.slots if slot.saved is not None), *self._members()]
+        return [*(slot.saved for slot in self.slots if slot.saved is not None), *self.members]
+
+    def member_name(self, member: Saved, names: Names) -> str:
+        """The attribute that held this tensor, with its module's path if it is directly in one."""
+        owners = {
+            id(x): module for module in self.modules for x in (vars(module), own_buffers(module))
+        }
+        for container, held in self.state.saved if self.state else ():
+            for key, item in held.items() if type(held) is dict else ():
+                found: list[Member] = []
+                _filled(self._contents_of(item), found.append)
+                if any(self.members[x.position] is member for x in found):
+                    owner = owners.get(id(container))
+                    return joined("" if owner is None else names.of(owner).path, str(key))
+        return ""
 
     def additions(self) -> list[tuple[Any, str]]:
         """The parameters, buffers and children that the modules have gained, as dict and key."""
@@ -153,16 +187,19 @@ class CallSnapshot:
         """Fresh copies of the inputs and of the state's tensors, which may share their memory.
 
         Args:
-            made: The tensors that earlier calls of the replay gave, by their slots' `source`.
+            made: The tensors that earlier calls of the replay gave, by their slots' `source`. One
+                under a slot itself takes the place of whatever that slot stands for.
             differentiable: Whether the floating-point inputs are to require gradients.
         """
         if self.obstacle:
             raise ReplayError(self.obstacle)
-        missing = [slot.saved for slot in self.slots if slot.source not in made]
+        missing = [
+            slot.saved for slot in self.slots if slot.source not in made and slot not in made
+        ]
         inputs = [saved for saved in missing if saved is not None]
         if len(inputs) < len(missing):
             raise ReplayError("An earlier call returned fewer tensors than it had in the run.")
-        return all_restored([*inputs, *self._members()], inputs if differentiable else ())
+        return all_restored([*inputs, *self.members], inputs if differentiable else ())
 
     def arguments(
         self, made: Mapping[Any, torch.Tensor], tensors: Mapping[Any, torch.Tensor]
@@ -173,6 +210,8 @@ class CallSnapshot:
         def fill(slot: Slot | SavedArray) -> Any:
             if isinstance(slot, SavedArray):
                 return slot.restored()
+            if slot in made:
+                return made[slot]
             return made[slot.source] if slot.source in made else tensors[slot.saved]
 
         args, kwargs = mapped(self._arguments, (Slot, SavedArray), fill, copy_all=True)
@@ -187,7 +226,8 @@ class CallSnapshot:
         present: list[tuple[Change, Change]] = []
         if self.state is not None:
             for container, held in self.state.saved:
-                for change in list(changes(container, _filled(held, tensors.__getitem__))):
+                past = _filled(held, lambda x: tensors[self.members[x.position]])
+                for change in list(changes(container, past)):
                     present.append((change.inverse(), change))
                     change.undo()
             for container, length in self.state.lengths:
@@ -199,11 +239,10 @@ class CallSnapshot:
             self.rng.restore()
         return present
 
-    def _members(self) -> list[Saved]:
-        members: list[Saved] = []
-        for _, held in self.state.saved if self.state else ():
-            _filled(held, members.append)
-        return members
+    def _contents_of(self, item: Any) -> Any:
+        """The saved contents of a container in the state. Any other item stands in a list."""
+        saved = self.state.saved if self.state else ()
+        return next((held for container, held in saved if container is item), [item])
 
     def _remove_own_hooks(self) -> None:
         """Many models install hooks on their first call, and set a flag that says so. Taking back
@@ -214,16 +253,23 @@ class CallSnapshot:
                     del hooks[key]
 
 
-def _filled(held: Any, fill: Callable[[Saved], Any]) -> Any:
+def _keep(
+    members: list[Saved], store: TensorStore, tensor: torch.Tensor, is_buffer: bool
+) -> Member:
+    members.append(store.member(tensor, is_buffer))
+    return Member(len(members) - 1)
+
+
+def _filled(held: Any, fill: Callable[[Member], Any]) -> Any:
     """A container's saved contents, with `fill` applied to the tensors in it."""
 
     def member(item: Any) -> Any:
         if type(item) is TupleOf:
             return getattr(item.kind, "_make", item.kind)([member(x) for x in item.members])
-        return fill(item) if type(item) is Saved else item
+        return fill(item) if type(item) is Member else item
 
     members = held.values() if type(held) is dict else held if type(held) is list else ()
-    if {Saved, TupleOf}.isdisjoint(map(type, members)):
+    if {Member, TupleOf}.isdisjoint(map(type, members)):
         return held
     filled = map(member, members)
     return dict(zip(held, filled, strict=True)) if type(held) is dict else list(filled)

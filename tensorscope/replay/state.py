@@ -84,7 +84,8 @@ class State:
         lengths: The lists and dicts that are too long to copy.
         seen: All that has been met, by id.
         parameters: Also any other tensor that is being trained.
-        structure: Each module's dicts of parameters and of children, with a copy.
+        structure: Each module's dicts of parameters and of children, with a copy. The module is
+            None for a root that has been let go of.
     """
 
     def __init__(self, reach: Reach, keep: Keep) -> None:
@@ -93,7 +94,7 @@ class State:
         self.empty: list[Container] = []
         self.lengths: list[tuple[Container, int]] = []
         self.parameters: list[torch.Tensor] = []
-        self.structure: list[tuple[nn.Module, Container, dict[str, Any]]] = []
+        self.structure: list[tuple[nn.Module | None, Container, dict[str, Any]]] = []
         self.resources: list[Resource] = []
         self._reach, self._keep = reach, keep
         self.seen: dict[int, object] = {}  # held, so that no id is used again
@@ -137,6 +138,11 @@ class State:
     def seal(self) -> None:
         """Nothing more will be included, so let go of what is needed only for that."""
         self.seen, self._keep = {}, _unkept
+
+    def let_go_of(self, root: nn.Module) -> None:
+        """Hold only what is inside this module, so that it dies when the user drops it."""
+        self.modules = [x for x in self.modules if x is not root]
+        self.structure = [(None if x is root else x, *rest) for x, *rest in self.structure]  # type: ignore[misc]
 
     def _module_tree(self, root: nn.Module) -> None:
         seen, reach, modules = self.seen, self._reach, [root]
@@ -303,6 +309,12 @@ class State:
                 for method in methods:
                     self._queue(method, Kind.FUNCTION, depth)
         self.seen[id(cls)] = cls
+
+
+class Member(NamedTuple):
+    """Stands for a tensor that is kept in a list beside the state."""
+
+    position: int
 
 
 class TupleOf(NamedTuple):

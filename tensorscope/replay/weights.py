@@ -12,7 +12,7 @@ from contextlib import suppress
 import torch
 from torch import nn
 
-from tensorscope.replay.saved_tensors import as_bits
+from tensorscope.replay.saved_tensors import as_bits, same_bits
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.internals import (
     flattened,
@@ -42,6 +42,10 @@ class WeightsChecksum:
         triples = zip(self.parameters, self.versions, now, strict=True)
         return next(parameter for parameter, old, new in triples if old != new)
 
+    def is_current(self) -> bool:
+        """Whether the parameters still have these values. On a GPU it waits."""
+        return self.matches(WeightsChecksum(self.parameters))
+
     def matches(self, other: "WeightsChecksum") -> bool:
         """Whether the values are the same. On a GPU it waits."""
         with no_torch_function(), unobserved():
@@ -49,6 +53,42 @@ class WeightsChecksum:
                 return True
             pairs = ((x, other.sums[key]) for key, x in self.sums.items())
             return self.sums.keys() == other.sums.keys() and all(x.equal(y) for x, y in pairs)
+
+
+class WeightsSample(WeightsChecksum):
+    """For every call of a loop: the versions, and a few elements of the last trained parameter.
+
+    That shows an update of the model which no version counts, at a tenth of a checksum's cost.
+    Make it with torch functions off.
+    """
+
+    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
+        self.parameters, self.versions, self.sums = parameters, versions(parameters), None
+        self._sampled = next((x for x in reversed(parameters) if x.requires_grad), None)
+        self._sample = _sample_of(self._sampled)
+
+    def is_current(self) -> bool:
+        with no_torch_function(), unobserved():
+            then, now = self._sample, _sample_of(self._sampled)
+            return (
+                then is None or now is None or (then.device == now.device and same_bits(then, now))
+            )
+
+
+def _sample_of(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    if tensor is None or type(tensor) not in _PLAIN or tensor.is_meta or cuda.is_capturing():
+        return None
+    try:
+        if not tensor.untyped_storage().nbytes():  # an offloader has freed it
+            return None
+        elements = tensor.detach()
+        return (elements if tensor.numel() <= _WHOLE else _first_row(elements)).clone()
+    except RuntimeError:  # it is sparse, or under vmap
+        return None
+
+
+def _first_row(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_strided((min(tensor.shape[-1], _WHOLE),), tensor.stride()[-1:])
 
 
 def _checksums(parameters: Sequence[torch.Tensor]) -> dict[object, torch.Tensor] | None:

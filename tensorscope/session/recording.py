@@ -13,6 +13,7 @@ from tensorscope.checks.guard import guarded
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.checks.recomputation import raising_difference, silent_differences
 from tensorscope.checks.silent.evidence import Evidence
+from tensorscope.checks.stale_graphs.traced import explain_traced_backward
 from tensorscope.errors import Refused, UsageError, warn
 from tensorscope.hooks.edits import Edits
 from tensorscope.hooks.kept import Budget, KeptTensors
@@ -122,6 +123,9 @@ class Recording:
             with guarded(record, "The check of recomputation"):
                 if found := raising_difference(self._recomputations, BACKWARD_ERROR, error):
                     self.diagnosis.crash, self._recomputations = [found], []
+            with guarded(record, "The search of the autograd graph"):
+                if found := explain_traced_backward(failure, self.tracer):
+                    self.diagnosis.crash = [found]
             with guarded(record, "The explanation by the model's file"):
                 self.diagnosis.crash = self._setup.loaded.explained(self.diagnosis.crash, record)
 

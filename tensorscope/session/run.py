@@ -1,6 +1,6 @@
 """The state of one run, live or saved. A `Trace` is the user's view of it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -41,6 +41,7 @@ class Run:
         finished: Whether the run has ended, in any way.
         returned: Whether it ended with an output that is still held.
         contents: What a saved run was read from.
+        remarks: What an experiment has added to a finding, by the finding's details.
     """
 
     name: str
@@ -57,6 +58,7 @@ class Run:
     output: Any = None
     error: BaseException | None = None
     traceback: TracebackType | None = None
+    remarks: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def saved(cls, contents: Contents, why_no_replay: str) -> Self:
@@ -72,7 +74,13 @@ class Run:
         self.traceback = None if error is None else error.__traceback__
 
     def findings(self) -> list[Finding]:
-        return self.diagnosis.findings() if self.finished else self.diagnosis.so_far()
+        found = self.diagnosis.findings() if self.finished else self.diagnosis.so_far()
+        return list(map(self._with_remark, found))
+
+    def add_remark(self, found: Finding, sentence: str) -> None:
+        """Add a sentence to the details of one of its findings."""
+        self.remarks[found.details] = sentence
+        self.diagnosis.crash = list(map(self._with_remark, self.diagnosis.crash))
 
     def parameters(self, known: tuple[Attachment, ...] = ()) -> tuple[Attachment, ...]:
         """The model's parameters as a graph shows them. Those in `known` are not measured again."""
@@ -102,6 +110,10 @@ class Run:
     def require_finished(self, member: str) -> None:
         if not self.finished:
             raise UsageError(f"trace.{member} is there once the run has ended.")
+
+    def _with_remark(self, found: Finding) -> Finding:
+        remark = self.remarks.get(found.details)
+        return replace(found, details=f"{found.details} {remark}") if remark else found
 
 
 def opened_from(file: Path) -> str:

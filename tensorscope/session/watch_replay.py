@@ -1,6 +1,7 @@
 """Makes the trace of a watch's bad iteration."""
 
 import bisect
+import math
 import time
 from dataclasses import replace
 
@@ -8,7 +9,10 @@ import torch
 from tqdm.auto import tqdm
 
 from tensorscope.checks.crashes.explain import explain
+from tensorscope.checks.diagnosis import Diagnosis
 from tensorscope.checks.gradients import gradients_of
+from tensorscope.checks.numerics.wording import FindingWriter
+from tensorscope.checks.stale_graphs.explain import GRAPH_REUSED
 from tensorscope.errors import ReplayError
 from tensorscope.record.exceptions import exception_chain
 from tensorscope.record.file.contents import Contents, Provenance
@@ -18,21 +22,25 @@ from tensorscope.record.notation import number_text, shortened
 from tensorscope.record.steps import NOWHERE, Gap, Record
 from tensorscope.replay.isolated_run import IsolatedRun, silence_warnings
 from tensorscope.replay.isolation import Isolation
+from tensorscope.session.kept_batch import add_batch
 from tensorscope.session.recording import Recording
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
 from tensorscope.torch_compat.nesting import mapped
 from tensorscope.tracing.backward import run_backward, step_finder
+from tensorscope.tracing.calls import RAN_EAGERLY
 from tensorscope.tracing.failure import read_failure
 from tensorscope.tracing.tracer import Tracer
 from tensorscope.training.distributed.first_fault import FirstFault, first_fault_of
 from tensorscope.training.history import MetricsHistory
 from tensorscope.training.incidents import Incident
-from tensorscope.training.log_replay import LogReplay
-from tensorscope.training.replay_log import LogEntry
+from tensorscope.training.log_entries import LogEntry
+from tensorscope.training.log_replay import LogReplay, with_cotangents
+from tensorscope.training.measurements import loss_of
 from tensorscope.training.watcher import Watcher
 
 _PRECEDING = 5  # iterations
+_ATTEMPTS = 3  # with preprocessing
 _RECEIVED = Cause(
     "This rank's own forward and backward passes were sound. Most likely it came from another."
 )
@@ -43,7 +51,9 @@ _NOT_REPRODUCED = (
 )
 
 
-def replay_iteration(setup: Setup, watcher: Watcher, incident: Incident) -> Run:
+def replay_iteration(
+    setup: Setup, watcher: Watcher, incident: Incident, keep_batch: bool = False
+) -> Run:
     """The first suspect whose replay shows the fault. Failing that, whatever was seen."""
     # Callbacks have seen this batch. Only those that change values are needed again.
     hooks = [x for x in setup.hooks if x.callback is None or x in watcher.hooks.replacing]
@@ -60,7 +70,7 @@ def replay_iteration(setup: Setup, watcher: Watcher, incident: Incident) -> Run:
         bar.update()
         try:
             run = None  # one at a time in memory
-            run = _replayed(setup, watcher, incident, suspect)
+            run, entries = _replayed(setup, watcher, incident, suspect)
         except Exception as error:  # it must not hide the loop's own failure
             plain = isinstance(error, ReplayError)
             obstacle = obstacle or shortened(str(error) if plain else repr(error), 300)
@@ -70,11 +80,17 @@ def replay_iteration(setup: Setup, watcher: Watcher, incident: Incident) -> Run:
         if _shows(run, incident):
             if first_fault.stage == "received":  # a reentrant checkpoint hid it from the monitor
                 first_fault = FirstFault("backward", watcher.monitor.moment)
+            suspects = [suspect]
             break
     else:
-        run = run or _unreplayed(calls, watcher.monitor.gradients())
+        run, entries = run or _unreplayed(calls, watcher.monitor.gradients(), setup.budget), []
         _add_observed_findings(run, watcher, incident, obstacle, first_fault)
     bar.close()
+    if keep_batch and incident.kind != "peer":
+        # A callback that replaces values has seen this batch, and is not to see others.
+        varied = [] if watcher.hooks.replacing else entries
+        kept = list(filter(None, suspects or incident.suspects))
+        add_batch(run, watcher.modules.names, incident, kept, varied)
     _note_preceding_iterations(run.record, watcher.metrics.history, incident.iteration)
     run.name = f"{setup.loaded.name}, iteration {incident.iteration}"
     place = job.rank, job.world_size, incident.iteration, job.name, time.time()
@@ -85,10 +101,31 @@ def replay_iteration(setup: Setup, watcher: Watcher, incident: Incident) -> Run:
     return run
 
 
-def _replayed(setup: Setup, watcher: Watcher, incident: Incident, suspect: LogEntry | None) -> Run:
+def _replayed(
+    setup: Setup, watcher: Watcher, incident: Incident, suspect: LogEntry | None
+) -> tuple[Run, list[LogEntry]]:
+    """With the entries that it took. Preprocessing that does not repeat is left out."""
     if suspect is None:
         raise ReplayError("Its inputs were not kept.")
-    log_replay, seeds = LogReplay(suspect), []
+    plan = watcher.log.plan(suspect, watcher.modules.names)
+    for _ in range(_ATTEMPTS):
+        entries = plan.with_preprocessing()
+        log_replay = LogReplay(entries)
+        try:
+            return _traced(setup, watcher, incident, suspect, log_replay), entries
+        except Exception:
+            if len(entries) == len(plan.required):
+                raise
+            if log_replay.entry in plan.required:
+                break
+            plan.doubted.add(log_replay.entry)
+    return _traced(setup, watcher, incident, suspect, LogReplay(plan.required)), plan.required
+
+
+def _traced(
+    setup: Setup, watcher: Watcher, incident: Incident, suspect: LogEntry, log_replay: LogReplay
+) -> Run:
+    seeds = []
     with Isolation("unasked") as isolation:
         silence_warnings(isolation.undo)
         recording = Recording(setup, [isolation, log_replay], True, expects_model=False)
@@ -99,18 +136,51 @@ def _replayed(setup: Setup, watcher: Watcher, incident: Incident, suspect: LogEn
                 recording.caller = suspect.site
                 seeds = log_replay.run(IsolatedRun(isolation, recording.tracer))
         except Exception as error:
-            if type(error) not in map(type, exception_chain(incident.error, explicit=True)):
+            is_alike = type(error) in map(type, exception_chain(incident.error, explicit=True))
+            if not is_alike or log_replay.entry is not suspect:
                 raise
-        if seeds and incident.kind != "loss" and suspect.snapshot is not None:
+        if seeds and suspect.loss is not None:
+            _require_same_loss(float(suspect.loss), float(loss_of(seeds)), run.record)
+        is_reuse = incident.finding is not None and incident.finding.check == GRAPH_REUSED.code
+        if seeds and incident.kind != "loss" and suspect.snapshot is not None and not is_reuse:
             with suspect.snapshot.modes.entered():
-                result = run_backward(
-                    [(x, torch.ones_like(x) if y is None else y) for x, y in seeds]
-                )
+                result = run_backward(with_cotangents(seeds))
             gradients = gradients_of(result, step_finder(replayer.record), replayer)
             recording.diagnosis.gradients = gradients
+            recording.diagnosis.observed += _bad_inputs_behind(gradients, recording.diagnosis)
     run.output = mapped(run.output, torch.Tensor, torch.detach)  # frees the activations
     run.findings()  # finding them may take a replay, and the weights are about to change
     return run
+
+
+def _bad_inputs_behind(gradients: Gradients, diagnosis: Diagnosis) -> list[Finding]:
+    """An inf from preprocessing can vanish in a `tanh`, and come back as a NaN in a gradient."""
+    record = diagnosis.replayer.record
+    steps = [record.steps[found.step] for found in gradients.findings if found.step is not None]
+    trails = (diagnosis.tracker.trail(x) for step in steps for x in step.operands)
+    for trail in filter(None, trails):
+        origin = trail.origin
+        if origin.reason is not None and origin.step.first_node == origin.step.stop_node:
+            return [FindingWriter(record).reaching(trail, "the op whose gradient fails")]
+    return []
+
+
+def _require_same_loss(seen: float, replayed: float, record: Record) -> None:
+    """The log has no checksum of the weights, and not all of the model's state."""
+    if RAN_EAGERLY in record.gaps:  # compiled code rounds otherwise, and draws other numbers
+        return
+    if math.isfinite(replayed) and not math.isfinite(seen):  # it shows no fault, so misleads nobody
+        return
+    dtypes = {x.dtype for step in record.steps for x in step.outputs if x.dtype.is_floating_point}
+    on_cpu = all(x.device.type == "cpu" for step in record.steps for x in step.outputs)
+    eps = max((torch.finfo(x).eps for x in dtypes if x.itemsize > 1), default=0)
+    slack = max(4 * eps, 1e-5 if on_cpu else 1e-3)  # an accelerator's sums have no fixed order
+    is_same = math.isclose(seen, replayed, rel_tol=slack, abs_tol=slack * 0.01)
+    if not (is_same or (math.isnan(seen) and math.isnan(replayed))):
+        raise ReplayError(
+            f"The replay's loss was {replayed:.6g} and the loop's {seen:.6g}, so the weights or "
+            "some other state must have changed unseen."
+        )
 
 
 def _shows(run: Run, incident: Incident) -> bool:
@@ -121,8 +191,8 @@ def _shows(run: Run, incident: Incident) -> bool:
     return any(check.startswith(family) for check in checks)
 
 
-def _unreplayed(calls: Record, gradients: Gradients | None) -> Run:
-    contents = Contents("", calls, [], gradients, (), (), 0, None, Provenance())
+def _unreplayed(calls: Record, gradients: Gradients | None, budget: int) -> Run:
+    contents = Contents("", calls, [], gradients, (), (), budget, None, Provenance())
     return Run.saved(contents, "This iteration could not be replayed")
 
 
@@ -138,7 +208,9 @@ def _add_observed_findings(
         record.note(_NOT_REPRODUCED)
     if first_fault.finding is not None:
         observed.append(first_fault.finding)
-    if incident.error is not None:
+    if incident.error is not None and incident.finding is not None:
+        observed.insert(0, incident.finding)
+    elif incident.error is not None:
         module = watcher.monitor.innermost_failure()
         observed[:0] = [replace(x, module=module) for x in _explained(incident.error, watcher)]
     elif incident.finding is not None and not _shows(run, incident):

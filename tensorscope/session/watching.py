@@ -202,7 +202,7 @@ class WatchSession:
     def _report_inference(self, incident: Incident) -> None:
         """An inf may be a mask, so the replay decides whether there is a fault."""
         with guarded(self.watcher.loop.record, "The replay of a call without gradients"):
-            run = replay_iteration(self.setup, self.watcher, incident)
+            run = replay_iteration(self.setup, self.watcher, incident, self._keep_batch)
             for found in [x for x in run.findings() if x.check.startswith("nonfinite")][:1]:
                 found = replace(found, iteration=incident.iteration)
                 self._findings.add(found, (found.site, found.site.own))
@@ -254,7 +254,7 @@ class WatchSession:
     def _keep(self, incident: Incident) -> str:
         """Make the run and save it. Return a sentence that says where it is."""
         try:
-            run = replay_iteration(self.setup, self.watcher, incident)
+            run = replay_iteration(self.setup, self.watcher, incident, self._keep_batch)
         except Exception as bug:  # it must not hide the loop's own failure
             text = f"Tensorscope failed while tracing iteration {incident.iteration}: {bug!r}"
             self.gaps.append(Gap("crashed", text))

@@ -1,28 +1,31 @@
 """Logs each call of a loop as it runs, so that the iteration which fails can be replayed."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from tensorscope.checks.guard import guarded
+from tensorscope.checks.stale_graphs.explain import explain_stale_graph
 from tensorscope.record.exceptions import exception_chain, traceback_entries
-from tensorscope.record.steps import Site
-from tensorscope.torch_compat.nesting import Arguments
+from tensorscope.record.steps import Record, Site
+from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.tracing.frame_notes import FrameNotes
+from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.ops import Op
 from tensorscope.training.events import Backward, Update
 from tensorscope.training.incidents import Incident
-from tensorscope.training.replay_log import LogEntry, ReplayLog, bytes_held
+from tensorscope.training.log_entries import LogEntry
+from tensorscope.training.log_replay import ReplayPlan
+from tensorscope.training.logged_graph import LoggedHistory
+from tensorscope.training.replay_log import ReplayLog
+from tensorscope.training.seeds import Seeds
 
-MAX_HELD = 1 << 30  # bytes of batches in one iteration; past it the earliest cannot be replayed
 
-
-@dataclass
-class _HeldPass:
+class _Failed(NamedTuple):
     entry: LogEntry | None
-    size: int
+    losses: Sequence[torch.Tensor] = ()  # if it was a backward pass
 
 
 class CallLog:
@@ -35,8 +38,8 @@ class CallLog:
     def __init__(self) -> None:
         self.is_on = True
         self._log = ReplayLog()
-        self._running: FrameNotes[LogEntry] = FrameNotes()  # for `crash` to find
-        self._passes: list[_HeldPass] = []
+        self._running: FrameNotes[_Failed] = FrameNotes()  # for `crash` to find
+        self._passes: dict[Backward, None] = {}  # those that hold an entry
 
     def run(
         self,
@@ -48,77 +51,94 @@ class CallLog:
         run: Callable[[], Any],
     ) -> Any:
         """A module's call, which has no `op`, or any op between the calls."""
-        entry = self._begin(target, arguments, site) if trains else None
+        if not self.is_on:
+            return run()
+        log, is_pass = self._log, target is torch.autograd.grad
+        entry = log.begin(target, op, arguments, site, trains)
         try:
             result = run()
         except Exception:
-            if entry := entry or self._begin(target, arguments, site):
-                self._log.end(entry, arguments, None)
-                _pinned = self._running.pin(entry)
+            if not trains:
+                entry = log.begin(target, op, arguments, site, whole=True)
+            if entry is not None:
+                log.end(entry, arguments, None)
+            losses = main_tensors(arguments[0][0]) if is_pass else ()
+            _pinned = self._running.pin(_Failed(entry, losses))
             raise
         if entry is not None:
-            self._log.end(entry, arguments, result)
+            log.end(entry, arguments, result)
+            if is_pass and not arguments[1].get("create_graph"):
+                log.passed(entry)
         return result
 
-    def run_backward(
-        self, backward: Backward, seeds: list[tuple[Any, Any]], run: Callable[[], Any]
-    ) -> Any:
+    def run_backward(self, backward: Backward, seeds: Seeds, run: Callable[[], Any]) -> Any:
         """`seeds` has each unscaled loss, with its cotangent or None."""
-        entry = self._begin(torch.autograd.backward, (tuple(seeds), {}), backward.site)
+        if not self.is_on:
+            return run()
+        if (entry := self._log.begin_backward(seeds, backward.site)) is not None:
+            entry.loss = backward.reading
         try:
             result = run()
         except Exception:
-            _pinned = entry and self._running.pin(entry)
+            _pinned = self._running.pin(_Failed(entry, [loss for loss, _ in seeds]))
             raise
-        backward.held = _HeldPass(entry, bytes_held(entry.ancestry() if entry else []))
-        self._passes.append(backward.held)
-        excess = sum(x.size for x in self._passes) - MAX_HELD
-        for earlier in self._passes[:-1] if excess > 0 else ():
-            if excess > 0:
-                excess, earlier.entry, earlier.size = excess - earlier.size, None, 0
+        if entry is not None:
+            self._log.passed(entry)
+            backward.held, self._passes[backward] = entry, None
         return result
 
     def after_the_fact(
         self, module: nn.Module, arguments: Arguments, site: Site
     ) -> LogEntry | None:
         """An entry for a call without gradients, whose result has turned out not to be finite."""
-        if entry := self._begin(module, arguments, site):
+        if entry := self._log.begin(module, None, arguments, site, whole=True):
             self._log.end(entry, arguments, None)
         return entry
 
     def suspect(self, backward: Backward) -> LogEntry | None:
         """What to replay for this pass; None if it was not kept."""
-        return backward.held.entry if backward.held else None
+        entry: LogEntry | None = backward.held
+        return entry
+
+    def plan(self, suspect: LogEntry, names: Names) -> ReplayPlan:
+        return ReplayPlan(suspect, self._log.overwrites, names)
 
     def drop(self, backward: Backward) -> None:
         """The loop has cleared this pass's gradients, so it will never be replayed."""
-        self._passes = [x for x in self._passes if x is not backward.held]
+        self._passes.pop(backward, None)
         backward.held = None
 
     def stepped(self, update: Update | None) -> None:
         """An iteration has been checked, and the update, if any, is about to write."""
-        for held in self._passes:
-            held.entry = None
-        self._passes = []
+        self._drop_passes()
+        if update is not None and update.optimizer is not None and not update.skipped:
+            self._log.updating(update.optimizer, update.site)
         self._log.stepped()
 
-    def crash(self, error: Exception, iteration: int) -> Incident:
+    def model_changes(self) -> None:
+        self._log.release_models()
+
+    def crash(self, error: Exception, iteration: int, names: Names) -> Incident:
         """The incident of an exception that has ended the loop.
 
         The traceback has the entry, so an error that the loop catches is never held.
         """
-        entry = None
         for link in exception_chain(error, explicit=True):
-            found = (self._running.at(x.tb_frame) for x in traceback_entries(link))
-            entry = entry or next(filter(None, reversed(list(found))), None)
-        entry = entry or self._log.latest()
-        return Incident(iteration, "error", [entry] if entry else [], error=error)
+            notes = [self._running.at(x.tb_frame) for x in traceback_entries(link)]
+            if (failed := next(filter(None, reversed(notes)), None)) is not None:
+                break
+        entry, found = (failed and failed.entry) or self._log.latest(), None
+        if failed is not None and failed.entry is not None and failed.losses:
+            with guarded(Record(), "The search of the autograd graph"):  # torch's message remains
+                history = LoggedHistory(self._log, names, link)
+                found = explain_stale_graph(link, failed.losses, failed.entry.site, history)
+        return Incident(iteration, "error", [entry] if entry else [], finding=found, error=error)
 
     def close(self) -> None:
-        self._passes = []
+        self._drop_passes()
         self._log.release()
 
-    def _begin(
-        self, target: Callable[..., Any], arguments: Arguments, site: Site
-    ) -> LogEntry | None:
-        return self._log.begin(target, arguments, site) if self.is_on else None
+    def _drop_passes(self) -> None:
+        for backward in self._passes:
+            backward.held = None
+        self._passes.clear()

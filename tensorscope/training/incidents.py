@@ -9,7 +9,7 @@ from tensorscope.checks.numerics.wording import NONFINITE
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import listed, number_text
 from tensorscope.record.steps import Site
-from tensorscope.training.replay_log import LogEntry
+from tensorscope.training.log_entries import LogEntry
 
 
 @dataclass(frozen=True)

@@ -191,6 +191,7 @@ class Watcher:
         parameters, which `swap_tensors` refuses."""
         self.audits.end()
         self.detectors.send("model_changes")
+        self.log.model_changes()
         self.modules.release_names()
 
     def finish(self) -> None:
@@ -208,7 +209,7 @@ class Watcher:
 
     def crash(self, error: Exception) -> Incident:
         self.job.detect_group()
-        return self.log.crash(error, self.loop.iterations.number)
+        return self.log.crash(error, self.loop.iterations.number, self.modules.names)
 
     def stop_explaining(self) -> None:
         """After a failure, NaNs would mislead every check, and a second one is not replayed."""

@@ -10,7 +10,7 @@ from torch import nn
 
 import tensorscope as ts
 from tensorscope.api.trace import run_of
-from tensorscope.training import call_log
+from tensorscope.training import replay_log
 from tests.saved.sameness import assert_same_views
 from tests.training import loops
 from tests.training.loops import BAD_GRADIENT, BAD_LOSS, Net, batches
@@ -196,7 +196,8 @@ def test_a_gradient_penalty_is_replayed():
 
 def test_a_bad_batch_is_blamed_on_the_input():
     model = Net()
-    watch, _ = failure(model, lambda: loops.plain(model, batches(3, {1: math.nan})))
+    data = batches(3, {1: math.nan})
+    watch, _ = failure(model, lambda: loops.plain(model, data))
     assert (first(watch).check, first(watch).origin) == ("nonfinite-source", "input")
 
 
@@ -223,7 +224,7 @@ def test_a_fault_that_no_replay_shows_is_still_reported():
 
 
 def test_past_the_limit_on_batches_the_fault_is_reported_without_a_replay(monkeypatch):
-    monkeypatch.setattr(call_log, "MAX_HELD", 200)
+    monkeypatch.setattr(replay_log, "MAX_HELD", 200)
     model = Net()
     watch, _ = failure(model, lambda: loops.accumulating(model, batches(2, {0: BAD_LOSS})))
     assert first(watch).details == "The loss is NaN."
@@ -356,7 +357,7 @@ def test_the_replay_has_the_autocast_that_the_loop_had():
             model(torch.full((1, 2), 1e6)).sum().backward()
 
     watch, _ = failure(model, loop)
-    assert watch.trace.steps.dtype[0] == "float16"
+    assert watch.trace.steps.set_index("op").dtype["linear"] == "float16"
     assert first(watch).op == "linear"
 
 

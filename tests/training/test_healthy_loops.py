@@ -136,20 +136,20 @@ def test_nothing_piles_up_in_a_loop_that_keeps_its_graphs_or_never_steps(monkeyp
     model, ((x, y),), total = Net(), batches(1), 0
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with ts.load(model).watch() as watch:
-        entries = watch_session_of(watch).watcher.log._log._entries
+        entries = watch_session_of(watch).watcher.log._log.entries
         for _ in range(50):
             loss = F.cross_entropy(model(x), y)
             loss.backward()
             optimizer.step()
             total += loss
-        assert len(entries) < 25
+        assert len(list(entries)) < 25
         for _ in range(50):
             model(x).sum()
-        assert len(entries) < 25
+        assert len(list(entries)) < 25
         for _ in range(50):
             model(x).sum().backward()
-        assert len(entries) < 25
-    assert len(entries) == 0
+        assert len(list(entries)) < 25
+    assert len(list(entries)) == 0
 
 
 def test_calls_share_their_copies_of_unchanged_state():
@@ -160,7 +160,7 @@ def test_calls_share_their_copies_of_unchanged_state():
     with ts.load(model).watch() as watch:
         for _ in range(20):
             hidden = model(hidden)
-        held = sum(x.size for x in watch_session_of(watch).watcher.log._log._entries)
+        held = sum(x.size for x in watch_session_of(watch).watcher.log._log.entries)
         hidden.sum().backward()
         optimizer.step()
     assert held // (1 << 20) == 8

@@ -62,7 +62,7 @@ def _attempt(
     step = None if found.step is None else record.steps[found.step]
     chain = sorted({link.step for link in found.cause.chain if link.step is not None})
     if step is not None and (found.check in _BACKWARD or _is_backward(step)):
-        return _backward(replayer, found, step)
+        return _backward(replayer, found, step, error)
     if step is not None and found.check in _NONFINITE:
         return _nonfinite(replayer, found, step, chain, most)
 
@@ -125,11 +125,15 @@ def _nonfinite(
     return Reproducer(write_script(case, found), failure)
 
 
-def _backward(replayer: Replayer, found: Finding, step: Step) -> Reproducer:
+def _backward(
+    replayer: Replayer, found: Finding, step: Step, error: BaseException | None
+) -> Reproducer:
     record, loss = replayer.record, None
     if WHEN_RECOMPUTED in found.details:
         raise UsageError("A recomputation differs by the model's own state, which no script has.")
     raised = found.details if found.check == BACKWARD_ERROR.code else ""
+    if raised and error is not None:  # the user's own pass
+        raised = f"{type(error).__name__}: {message_of(error)}"
     if _is_backward(step):
         loss = step.operands[0]
         step, error = failure_cases.first_backward_fault(replayer, loss)
