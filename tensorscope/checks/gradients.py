@@ -121,7 +121,8 @@ def _nonfinite_findings(
         first = "at" if origin.stats.nan + origin.stats.inf == 1 else "the first at"
         where = f" in {shape_text(origin.shape)}" if origin.shape else ""
         where += f", {first} {shape_text(origin.position)}" if origin.position else ""
-        culprit = f"The backward of `{step.op}`" if step else origin.node.name()
+        culprit = step.op if step else _name(origin.node)
+        culprit = f"The backward of `{culprit}`" if step or is_custom(origin.node) else culprit
         details = (
             f"{culprit} gave {nonfinite_text(origin.stats)}{where}{why and ': '}{why}. "
             f"{_inside(fault)}It reaches the gradient of {listed(dict.fromkeys(reached), most=3)}."
@@ -237,6 +238,11 @@ def _link(gradient: NonfiniteGradient, step_of: StepOf) -> Link | None:
     return Link(step.index, step.op, step.module, step.site, gradient.shape, "", None, effect)
 
 
+def _name(node: Node) -> str:
+    """`Root` for the node of that custom function, and `SqrtBackward0` for one of torch's."""
+    return str(node.name().removesuffix("Backward") if is_custom(node) else node.name())
+
+
 def _placed(found: Finding, step: Step | None, node: Node, fault: BackwardFault | None) -> Finding:
-    found = at_step(found, step) if step else replace(found, op=node.name() if node else "backward")
+    found = at_step(found, step) if step else replace(found, op=_name(node) if node else "backward")
     return replace(found, site=fault.site) if fault and fault.site.file else found

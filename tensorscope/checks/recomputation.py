@@ -119,7 +119,13 @@ def _same_path(
     forward: CheckpointPass, again: CheckpointPass, start: tuple[int, int]
 ) -> Iterator[tuple[Step, Step]]:
     pairs = zip(forward.record.steps[start[0] :], again.record.steps[start[1] :], strict=False)
-    return itertools.takewhile(lambda x: (x[0].op, x[0].site) == (x[1].op, x[1].site), pairs)
+    return itertools.takewhile(lambda pair: _is_same_code(*pair), pairs)
+
+
+def _is_same_code(before: Step, now: Step) -> bool:
+    """Inside torch's own modules a step has its caller's line, which is another in backward."""
+    is_torchs = before.call is not None and before.call.builtin
+    return before.op == now.op and (is_torchs or before.site == now.site)
 
 
 def _other_path(
@@ -142,6 +148,12 @@ def _explained(before: Step, now: Step) -> _Difference:
         how = _value_difference(f"an operand of `{before.op}`", *pair)
     how = how or f"`{before.op}` raised an error"
     settings = [(x, y) for x, y in zip(_settings(before), _settings(now), strict=False) if x != y]
+    if before.call and now.call and before.module != now.module:
+        hint = "A function made in a loop sees the loop's last value. Pass the module itself."
+        return _Difference(before, how, f"it ran in `{now.module}`", hint)
+    if before.call and now.call and before.call.training != now.call.training:
+        why = f"its module was in {'train' if now.call.training else 'eval'} mode by then"
+        return _Difference(before, how, why, "Change the mode only after the backward pass.")
     if len(before.operands) != len(now.operands):
         why = f"it was given {counted(len(now.operands), 'tensor')} and not {len(before.operands)}"
         hint = "Checkpointed code runs twice. Do not let it add to a cache or a list."

@@ -123,6 +123,12 @@ def test_it_says_what_the_operands_were():
     assert "`div` there, where `root` is 0" in trace.findings.details[0]
 
 
+def test_one_in_the_loss_function():
+    trace = ts.trace(nn.Linear(4, 4), X).backward(lambda y: Root.apply(y, divides).sum())
+    assert verdicts(trace) == ["nonfinite-gradient Root"]
+    assert line_of(trace).endswith("# culprit")
+
+
 def test_the_backward_of_a_custom_op():
     trace = ts.trace(after_linear(root), X).backward()
     assert verdicts(trace) == ["nonfinite-gradient root"]

@@ -110,6 +110,30 @@ def test_a_last_dropout_without_its_random_state(reentrant):
     assert verdicts(ts.trace(model, X).backward()) == ["recomputation-differs dropout"]
 
 
+def test_a_function_made_in_a_loop_recomputes_the_last_layer():
+    def forward(m, x):
+        for layer in m.layers:
+            x = checkpoint(lambda y: layer(y).tanh(), x, use_reentrant=False)  # noqa: B023
+        return x
+
+    model = Net(forward, layers=nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)]))
+    (found,) = ts.trace(model, X).backward().findings.itertuples()
+    assert (found.module, found.op) == ("layers.0", "linear")
+    assert "it ran in `layers.1`" in found.cause
+
+
+def test_a_mode_that_changes_before_the_backward_pass():
+    def forward(m, x):
+        y = checkpoint(m.layers.eval(), x, use_reentrant=False)
+        m.layers.train()
+        return y
+
+    model = Net(forward, layers=nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 4)))
+    trace = ts.trace(model, X).backward()
+    assert verdicts(trace) == ["backward-error dropout"]
+    assert "train mode" in trace.findings.cause[0]
+
+
 def test_the_users_own_backward_is_checked_and_not_changed():
     model = checkpointed(HEALTHY["dropout"], preserve_rng_state=False)
     twin, seed = copy.deepcopy(model), torch.get_rng_state()
