@@ -51,7 +51,7 @@ class Op:
     declared: tuple[tuple[int, str], ...] = ()  # other arguments that its schema says it writes
     cast: bool = False  # `x.float()`, which has the same name as `float(x)`
     special: bool = False  # the tracer may not record it as it comes
-    custom: bool = False  # a custom autograd function, given by its class
+    custom: bool = False  # a custom autograd function, given by its class or its `apply`
     may_write: bool = field(init=False)  # even when it is given no keywords
     may_assert: bool = field(init=False)
     announced: bool = field(init=False)  # a query that the tracer takes note of
@@ -126,7 +126,7 @@ def identify(func: Callable[..., Any]) -> Op:
     if isinstance(func, RawKernel | HandedOn):
         return Op(_own_name(func.name))
     if is_function(kind := getattr(func, "__self__", func)):
-        return Op(_own_name(kind.__name__), custom=kind is func)
+        return Op(_own_name(kind.__name__), custom=True)
     name = str(getattr(func, "__name__", type(func).__name__)).partition(".")[0]
     if is_higher_order(func) or func is torch.Tensor.view_as:
         return Op(name, special=True)

@@ -128,7 +128,7 @@ class Tracer(FunctionTracer):
                     return (args[1] if args[0] else args[2])(*args[3])
             if op.name == "custom_function_call":  # under vmap or grad, which hide its ops
                 func, args = args[0].apply, args[1:]
-                op = identify(func)
+                op = Op(identify(func).name)
         elif self.record.opened and self._opens(op, func):
             with self:
                 return composites.opened(func)(*args, **kwargs)
@@ -141,9 +141,12 @@ class Tracer(FunctionTracer):
     def run_op(
         self, op: Op, func: Callable[..., Any], arguments: Arguments, caller: FrameType
     ) -> Any:
-        if op.custom:  # a replay repeats the whole function
-            self.paused = False
-            return func.apply(*arguments[0], **arguments[1])  # type: ignore[attr-defined]
+        if op.custom:  # it was logged as one op, and `run_function` makes its steps
+            try:
+                self.paused = False
+                return getattr(func, "apply", func)(*arguments[0], **arguments[1])
+            finally:
+                self.paused = True
         if self.launch and self.launch.is_over(op, arguments):
             self.end_launch()
         for handler in self._before_op:

@@ -38,6 +38,16 @@ class Root(Function):
         return ctx.differentiate(gradient, *ctx.saved_tensors), None
 
 
+class Steep(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x + 1
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient / 0
+
+
 def divides(gradient, root):
     slope = 0.5 / root  # culprit
     return gradient * slope
@@ -172,15 +182,6 @@ def test_a_backward_sees_what_the_forward_set_on_the_model(draw):
 
 
 def test_a_reproducer_has_the_function(tmp_path):
-    class Steep(Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x + 1
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return gradient / 0
-
     run = run_of(ts.trace(after_linear(Steep.apply), X).backward())
     files = plan(run.replayer, run.findings()[0], None).files
     (tmp_path / "repro.py").write_text(files.source)
