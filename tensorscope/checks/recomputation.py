@@ -84,19 +84,25 @@ def _first_difference(recomputation: Recomputation, has_raised: bool) -> _Differ
         before, now = ours[first], theirs[second]
         if before.op != now.op:
             if has_raised or (is_needed and (now.failed or _result_difference(before, now))):
-                return _other_path(forward, again, matched)
+                return _next_difference(forward, again, matched)
         elif is_needed and (_result_difference(before, now) or any(_differing(before, now))):
             return _earliest(forward, again, before, now, matched)
         matched = first + 1, second + 1
     if not (has_raised or recomputation.has_failed):
         return None
-    pairs = list(_same_path(forward, again, matched))
-    for before, now in pairs:
+    return _next_difference(forward, again, matched)
+
+
+def _next_difference(
+    forward: CheckpointPass, again: CheckpointPass, start: tuple[int, int]
+) -> _Difference | None:
+    """The two passes are known to differ somewhere from these steps on."""
+    for before, now in _same_path(forward, again, start):
         if _result_difference(before, now) or any(_differing(before, now)):
-            return _earliest(forward, again, before, now, matched)
-        if now.failed and not before.failed and recomputation.has_failed:
+            return _earliest(forward, again, before, now, start)
+        if now.failed and not before.failed:  # or torch stopped it, having all its tensors
             return _explained(before, now)
-    return _other_path(forward, again, matched)
+    return _other_path(forward, again, start)
 
 
 def _earliest(
@@ -146,7 +152,7 @@ def _explained(before: Step, now: Step) -> _Difference:
     how = _result_difference(before, now)
     if not how and (pair := next(_differing(before, now), None)):
         how = _value_difference(f"an operand of `{before.op}`", *pair)
-    how = how or f"`{before.op}` raised an error"
+    how = how or f"`{before.op}` did not finish"
     settings = [(x, y) for x, y in zip(_settings(before), _settings(now), strict=False) if x != y]
     if before.call and now.call and before.module != now.module:
         hint = "A function made in a loop sees the loop's last value. Pass the module itself."
