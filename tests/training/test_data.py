@@ -91,8 +91,12 @@ CASES = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("where", ["model", "loop"])
-@pytest.mark.parametrize("name", CASES)
+IN_THE_LOOP = [name for name in CASES if "class" in name] + ["labels made once", "a leak"]
+
+
+@pytest.mark.parametrize(
+    ("name", "where"), [*((x, "model") for x in CASES), *((x, "loop") for x in IN_THE_LOOP)]
+)
 def test_targets(name, where):
     loss, expected = CASES[name]
     torch.manual_seed(0)

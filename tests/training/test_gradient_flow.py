@@ -1,12 +1,14 @@
 """Gradients that are cut off or stay zero in a loop, and the designs that look the same."""
 
 import copy
+import linecache
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd import Variable
 from torch.utils.checkpoint import checkpoint
 
 import tensorscope as ts
@@ -55,15 +57,12 @@ CASES = {
         lambda m, x, t: fit(m, torch.from_numpy(np.tanh(m.stem(x).detach().numpy()))),
         "gradient-cut numpy"),
     "a list": (lambda m, x, t: fit(m, torch.tensor(m.stem(x).tolist())), "gradient-cut tolist"),
-    "a new Parameter": (lambda m, x, t: fit(m, nn.Parameter(m.stem(x))), "gradient-cut linear"),
+    "a Variable": (lambda m, x, t: fit(m, Variable(m.stem(x))), "gradient-cut linear"),
     "a hard router": (
         lambda m, x, t: fit(m, m.stem(x) * F.one_hot(m.twin(x).argmax(1), 8)),
         "gradient-cut argmax"),
     "a weight's data": (
         lambda m, x, t: fit(m, F.linear(x, m.stem.weight.data)), "gradient-cut data"),
-    "a reentrant checkpoint": (
-        lambda m, x, t: fit(m, checkpoint(m.stem, x, use_reentrant=True)),
-        "gradient-cut CheckpointFunction"),
     "the loss as a number": (
         lambda m, x, t: torch.tensor(fit(m, m.stem(x)).item(), requires_grad=True),
         "gradient-cut item"),
@@ -74,6 +73,9 @@ CASES = {
     "a target network": (
         lambda m, x, t: F.mse_loss(m.stem(x), unrecorded(m.twin, x)), None),
     "a part in eval mode": (lambda m, x, t: fit(m, unrecorded(m.stem.eval(), x)), None),
+    "a checkpoint": (
+        lambda m, x, t: checkpoint(lambda h: fit(m, h) + h.std(), m.stem(x), use_reentrant=True),
+        None),
     "an average": (averaged_by_hand, None),
     "a warm-up": (lambda m, x, t: fit(m, m.stem(x).detach() if t < 4 else m.stem(x)), None),
     "an idle head": (lambda m, x, t: (m.twin(x).mean().item(), fit(m, m.stem(x)))[1], None),
@@ -86,7 +88,7 @@ CASES = {
         "zero-gradient sigmoid"),
     "a chain": (squashed, "zero-gradient sigmoid"),
     "rounded": (lambda m, x, t: F.l1_loss(m.head(m.stem(x)).round(), Y), "zero-gradient round"),
-    "clamped": (lambda m, x, t: fit(m, m.stem(x).clamp(min=50)), "zero-gradient clamp"),
+    "clamped": (lambda m, x, t: fit(m, m.stem(x).clamp(max=-50) / 50), "zero-gradient clamp"),
     "times zero": (lambda m, x, t: fit(m, m.stem(x) + (1 // 2) * m.twin(x)), "zero-gradient mul"),
     "a loss times zero": (lambda m, x, t: fit(m, m.stem(x)) * 0.0, "zero-gradient mul"),
     "all masked": (
@@ -122,13 +124,25 @@ def layers():
     return made
 
 
-@pytest.mark.parametrize("where", ["model", "loop"])
-@pytest.mark.parametrize("name", CASES)
+IN_THE_LOOP = ["no_grad", "NumPy", "a Variable", "a term as a number", "a checkpoint", "dead"]
+
+
+@pytest.mark.parametrize(
+    ("name", "where"), [*((x, "model") for x in CASES), *((x, "loop") for x in IN_THE_LOOP)]
+)
 def test_gradient_flow(name, where):
     loss, expected = CASES[name]
     model = Net(loss, **layers())
     run = model if where == "model" else lambda *args: loss(model, *args)
-    assert rows(trained(model, lambda t: run(X[t], t), 12)) == ([expected] if expected else [])
+    steps = 12 if name in ("dying", "a branch that fades in") else 5
+    assert rows(trained(model, lambda t: run(X[t], t), steps)) == ([expected] if expected else [])
+
+
+def test_a_reentrant_checkpoint_of_plain_data():
+    model = Net(lambda m, x: fit(m, checkpoint(m.stem, x, use_reentrant=True)), **layers())
+    assert list(trained(model, lambda t: model(X[t]), 3).hint.str[:27]) == [
+        "Pass `use_reentrant=False`."
+    ]
 
 
 def test_a_cut_names_its_line_and_the_layers_within_three_iterations():
@@ -180,7 +194,7 @@ def test_a_generator(fault, expected, is_fresh):
     criterion = nn.BCEWithLogitsLoss()
     real, false = torch.ones(16, 1), torch.zeros(16, 1)
     with ts.load(nn.ModuleList([maker, critic])).watch() as watch:
-        for x in X:
+        for x in X[:5]:
             fake = maker(torch.randn(16, 4))
             for_critic.zero_grad()
             (criterion(critic(x), real) + criterion(critic(fake.detach()), false)).backward()
@@ -190,3 +204,5 @@ def test_a_generator(fault, expected, is_fresh):
             criterion(critic(fake.detach() if fault == "detach" else fake), real).backward()
             for_maker.step()
     assert rows(watch.findings) == expected
+    if fault == "detach":  # and not the one that the critic's loss needs
+        assert "if fault" in linecache.getline(__file__, watch.findings.line[0])

@@ -9,7 +9,7 @@ from typing import Any
 
 from tensorscope.checks.lineage.axes import as_list
 from tensorscope.checks.silent.graph_tracker import Cut, GraphTracker
-from tensorscope.checks.silent.producers import line_of, parents, upstream
+from tensorscope.checks.silent.producers import is_state, line_of, parents, upstream
 from tensorscope.record.op_traits import CASTS, JOINS, REARRANGING
 from tensorscope.record.steps import Opaque, Record, Step, Value
 
@@ -27,6 +27,11 @@ class CutSearch:
 
     def parameters_behind(self, losses: Iterable[Value]) -> dict[Value, Cut]:
         """Each parameter that goes into these only across a cut, with the cut nearest to them."""
+        behind = self.sources_behind(losses)
+        return {value: cut for value, cut in behind.items() if value.origin == "parameter"}
+
+    def sources_behind(self, losses: Iterable[Value]) -> dict[Value, Cut]:
+        """The same for every tensor from outside that asks for a gradient."""
         found: dict[Value, Cut] = {}
         seen: set[Value] = set()
         pending: deque[tuple[Value, Cut | None, Step | None]]
@@ -36,7 +41,7 @@ class CutSearch:
             if value in seen:
                 continue
             seen.add(value)
-            if crossed and value.origin == "parameter" and value in self._graph.connected:
+            if crossed and value.step is None and value in self._graph.connected:
                 found[value] = crossed
             cut, step = self._cut_at(value, reader), self._record.producer(value)
             if cut:
@@ -88,6 +93,8 @@ class CutSearch:
             if step is None or value not in connected:
                 continue
             op, live = step.op.rstrip("_"), [x for x in step.operands if x in connected]
+            if step.first_node == step.stop_node and op not in _TOTALS:
+                continue  # it is the last op of a custom function that the run did not see
             if op in _SUMS or op in JOINS:
                 given = as_list(step.args[0]) if op in JOINS and step.args else step.args[:2]
                 for term in given:
@@ -122,11 +129,12 @@ class CutSearch:
     def _cut_at(self, value: Value, reader: Step | None) -> Cut | None:
         if (cut := self._graph.cuts.get(value)) or not self._graph.exits:
             return cut
-        if not value.can_be_nan or value.name:
+        if not value.can_be_nan or is_state(value):
             return None
         if (step := self._record.producer(value)) is not None:
             return self._exit_among(step.args, step) if step.op in _FROM_PYTHON else None
-        return self._latest_exit(reader) if reader else None  # as from `torch.from_numpy`
+        read = self._latest_exit(reader) if reader else None  # as for `torch.from_numpy`
+        return read if read and value.numel in (1, read.sources[0].numel) else None
 
     def _exit_among(self, arguments: Iterable[Any], step: Step) -> Cut | None:
         """The read that a Python number or an array among these arguments came from."""

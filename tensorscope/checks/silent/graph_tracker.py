@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tensorscope.checks.silent.producers import carried
+from tensorscope.checks.silent.producers import carried, is_state
 from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.op_traits import EXPOSING
 from tensorscope.record.steps import NOWHERE, Site, Step, Value
@@ -119,13 +119,15 @@ class GraphTracker(Observer):
                 self.meet(tracer, tracer.flow.read(tensor), tensor)
 
     def meet(self, tracer: Tracer, value: Value, tensor: torch.Tensor) -> None:
-        """A tensor can get a graph with no op, by its attribute or inside compiled code."""
-        if not tensor.requires_grad or value in self.connected or value in self.hollow:
+        """A tensor can get a graph with no op, by its attribute or from code that is unseen."""
+        if value in self.connected or value in self.hollow:
+            return
+        if value.step is None and not is_state(value) and tensor.is_leaf:
+            self._note_rewrapping(tracer, value, tensor)
+        if not tensor.requires_grad:
             return
         if not tensor.is_leaf:
             self.cuts.pop(value, None)
-        elif value.step is None and not value.name:
-            self._note_rewrapping(tracer, value, tensor)
         is_marked = tensor.is_leaf and (value.step is not None or value in self.cuts)
         (self.hollow if is_marked and value.numel == 1 else self.connected).add(value)
 

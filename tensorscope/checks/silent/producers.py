@@ -77,6 +77,11 @@ def has_weights(step: Step) -> bool:
     return len(step.operands) > 1 and any(x.origin == "parameter" for x in step.operands)
 
 
+def is_state(value: Value) -> bool:
+    """Whether it is a parameter or a buffer of some module."""
+    return bool(value.name) and value.origin != "input"
+
+
 def is_zero(value: Value) -> bool:
     """Whether it was measured, and every element was 0."""
     return value.stats is not None and value.stats.min == value.stats.max == 0

@@ -70,9 +70,8 @@ class Batches(Detector):
         self._datasets: dict[int, _Dataset] = {}
         self._latest: _Dataset | None = None  # until a call with gradients follows its batch
         self._untouched: list[_Dataset] = []
-        self._draws: dict[
-            object, tuple[object, int, int]
-        ] = {}  # the last, how often and since when
+        # By line: the rows that it drew last, how often in a row, and since which iteration.
+        self._draws: dict[object, tuple[object, int, int]] = {}
 
     def start(self, undo: UndoStack) -> None:
         data_loaders.NEXT_BATCH.hold(undo, self._next_batch)
@@ -84,7 +83,9 @@ class Batches(Detector):
     def before_call(self, call: Call) -> None:
         if self._untouched:
             self._note_use(call.arguments)
-        if self._latest is not None and call.trains:
+        if self._latest is not None and not torch.is_grad_enabled():  # it was for a validation
+            self._latest = None
+        elif self._latest is not None and call.trains:
             dataset, self._latest = self._latest, None
             dataset.trained += 1
             self._judge(dataset)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+import torch
 from torch.optim import Optimizer
 
 from tensorscope.checks.silent.cut_search import CutSearch
@@ -19,6 +20,7 @@ from tensorscope.checks.silent.producers import (
     upstream,
 )
 from tensorscope.record.steps import Record, Value
+from tensorscope.tracing.nodes import autograd_graph
 from tensorscope.tracing.observer import Observer
 from tensorscope.training.detectors.detector import Detector, Loop
 from tensorscope.training.detectors.single_calls import from_audit
@@ -35,6 +37,7 @@ class _Behind(NamedTuple):
     name: str
     cut: Cut
     place: int  # in the order of the forward pass
+    is_own: bool  # whether that loss was for its optimizer: another's rightly detaches it
 
 
 @dataclass
@@ -45,6 +48,7 @@ class _Optimized:
     updates: int = 0
     reached: set[int] = field(default_factory=set)
     waiting: set[int] = field(default_factory=set)  # they are not frozen, and have had no gradient
+    reported: set[int] = field(default_factory=set)
 
 
 class GradientFlow(Detector):
@@ -110,21 +114,29 @@ class GradientFlow(Detector):
             self.loop.wants_audit |= bool(state.waiting)
         elif not (self._has_passes or state.reached or update.passes) and self._has_graphs:
             self._report_no_backward(state, update)
-        elif ids := state.waiting.intersection(self._behind):
+        elif ids := state.waiting.intersection(self._behind) - state.reported:
+            state.reported |= ids
             self._report_parameters({x: self._behind.pop(x) for x in ids}, state)
 
     def _note_parameters(self, audit: Audit, graph: GraphTracker, losses: Sequence[Value]) -> None:
         record, flow = audit.record, audit.tracer.flow
-        if not (behind := CutSearch(graph, record).parameters_behind(losses)):
+        if not (behind := CutSearch(graph, record).sources_behind(losses)):
             return
         meant = _meant_to_be_cut(behind, graph, record, losses)
         places = {value: -number for number, value in enumerate(behind)}
+        held = set(map(id, audit.update.parameters)) if audit.update else set()
+        names = {id(x): name for name, x in audit.names.parameters()}
         for tensor, value in flow.live():
-            if value in behind and value not in meant and not flow.was_written([tensor]):
-                name = name_of(value, record)
-                self._behind[id(tensor)] = _Behind(name, behind[value], places[value])
-            else:  # it may be an average of others, kept by hand
-                self._behind.pop(id(tensor), None)
+            if value not in behind or value in meant or flow.was_written([tensor]):
+                if id(tensor) in held:  # it may be an average of others, kept by hand
+                    self._behind.pop(id(tensor), None)
+                continue
+            # A tensor with a graph was made before the audit began, as a generator's sample is.
+            for key in [id(tensor)] if tensor.is_leaf else names.keys() & _leaves(tensor):
+                name = names.get(key) or name_of(value, record)
+                known = self._behind.get(key)
+                if key in held or known is None or not known.is_own:
+                    self._behind[key] = _Behind(name, behind[value], places[value], key in held)
 
     def _report_parameters(self, behind: dict[int, _Behind], state: _Optimized) -> None:
         by_line: dict[object, dict[int, _Behind]] = {}
@@ -150,7 +162,7 @@ def _meant_to_be_cut(
     behind: dict[Value, Cut], graph: GraphTracker, record: Record, losses: Sequence[Value]
 ) -> set[Value]:
     """The parameters of a part that was put in eval mode, or of a copy that only makes targets."""
-    stopped = {value for value, cut in behind.items() if cut.how in _STOP_GRADIENTS}
+    stopped = {x for x in behind if behind[x].how in _STOP_GRADIENTS and x.origin == "parameter"}
     meant = set()
     if any(call.training for call in record.calls):
         frozen = (x for x in record.steps if x.call and x.call.kind and not x.call.training)
@@ -162,3 +174,7 @@ def _meant_to_be_cut(
     if Counter(x.shape for x in targets) <= Counter(x.shape for x in trained):
         meant |= targets
     return meant
+
+
+def _leaves(tensor: torch.Tensor) -> set[int]:
+    return {id(node.variable) for node in autograd_graph([tensor]) if hasattr(node, "variable")}

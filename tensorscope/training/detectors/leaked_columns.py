@@ -61,6 +61,8 @@ def _matched(table: torch.Tensor, targets: torch.Tensor, shape: torch.Size) -> L
         is_rescaled |= not exact
         index = torch.arange(math.prod(shape)).view(shape) == (exact or scaled)[0]
         columns.append(tuple(index.nonzero()[0].tolist()))
+    if 2 * torch.linalg.matrix_rank(centred, rtol=_TOLERANCE) < min(len(table) - 1, len(table.T)):
+        return None  # most columns follow from a few, as in windows of a periodic series
     commonest = int(targets[:, 0].unique(return_counts=True)[1].max())
     return Leak(tuple(columns), is_rescaled, len(targets) - commonest)
 

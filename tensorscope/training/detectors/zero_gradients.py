@@ -200,13 +200,10 @@ class ZeroGradients(Detector):
             keys = {ids[x.name] for x in blockage.parameters} & self._streaks.keys()
             streaks = [self._streaks[x] for x in keys if self._streaks[x].length >= _UPDATES]
             if streaks and _is_fault(blockage, first := min(x.first for x in streaks), ends):
-                found = blockage.finding(
-                    f", in {max(x.length for x in streaks):,} updates in a row"
-                )
-                self.loop.findings.add(
-                    replace(found, step=None, iteration=first), line_of(found.site)
-                )
-                self._reported.setdefault(line_of(found.site), _Reported()).parameters.update(keys)
+                length, line = max(x.length for x in streaks), line_of(blockage.step.site)
+                found = blockage.finding(f", in {length:,} updates in a row")
+                self.loop.findings.add(replace(found, step=None, iteration=first), line)
+                self._reported.setdefault(line, _Reported()).parameters.update(keys)
 
     def _unhook(self) -> None:
         for meter in filter(None, (self._meter, self._earlier)):
