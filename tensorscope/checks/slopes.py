@@ -24,7 +24,7 @@ def _may_be_zero(value: Value) -> bool:
     """Or so small that its reciprocal squared overflows. An input has not been measured."""
     if value.stats is None or not value.dtype.is_floating_point:
         return value.stats is None or value.stats.min <= 0 <= value.stats.max
-    tiny = torch.finfo(value.dtype).max ** -0.5
+    tiny: float = torch.finfo(value.dtype).max ** -0.5
     return value.stats.min <= tiny and value.stats.max >= -tiny
 
 
