@@ -43,6 +43,7 @@ def test_a_clamp_is_advised_only_within_rounding(function, near, far):
         lambda x: F.poisson_nll_loss(x * 0, x, log_input=False, eps=0),
         lambda x: F.layer_norm(x, (2,), eps=0),
         lambda x: torch.special.xlog1py(x, -x),
+        lambda x: x.var(correction=2),
         lambda x: x[:0].logsumexp(0),
         lambda x: torch.tensor(np.array([np.inf])) * x,
     ],

@@ -60,7 +60,7 @@ def assigned(x, index, value, fill=torch.clone):
 def stale(x):
     """Uninitialised memory that is known to hold NaN."""
     out = torch.empty_like(x)
-    out.detach().numpy().fill(nan)
+    out.untyped_storage().fill_(255)  # which no tracer sees, as it does a pointer or an array
     return out
 
 
@@ -150,7 +150,7 @@ COMPUTED = {
         call(lambda x: written(x, torch.clone, (0, torch.log_), (1, torch.abs_))), "log_", "log"),
     "never written": (call(lambda x: assigned(x, 0, 1.0, stale) * 2), "empty_like", "never"),
     "a kernel's, viewed and read": (
-        call(lambda x: by_kernel(torch.empty_like)(x).view(-1) * 2), "empty_like", "outside"),
+        call(lambda x: by_kernel(torch.empty_like)(x).view(-1) * 2), "run", "outside"),
     "cast like a tensor of another shape": (
         call(lambda x: x.sqrt().type_as(HALF[:3, :3])), "sqrt", "negative"),
     "written into empty": (
@@ -321,18 +321,17 @@ def test_findings_are_the_same_without_statistics(name):
 @pytest.mark.parametrize(
     ("make", "then", "op"),
     [
-        (torch.empty_like, lambda y: y, "empty_like"),
-        (torch.empty_like, lambda y: y.view(2, 8).T, "empty_like"),
-        (torch.zeros_like, lambda y: y, "zeros_like"),
+        (torch.empty_like, lambda y: y, "run"),
+        (torch.empty_like, lambda y: y.view(2, 8).T, "run"),
+        (torch.zeros_like, lambda y: y, "run"),
         (torch.relu, lambda y: y, "relu"),
     ],
 )
 def test_an_output_that_a_kernel_wrote_is_checked(make, then, op, number, stats, timing):
     trace = run(call(lambda x: then(by_kernel(make, number)(x))), stats=stats)
     assert verdicts(trace) == [f"nonfinite {op}"]
-    assert trace.findings.details[0].startswith(
-        f"The output has 1 {'inf' if number > 0 else 'NaN'}"
-    )
+    start = "`run` gave" if op == "run" else "The output has"
+    assert trace.findings.details[0].startswith(f"{start} 1 {'inf' if number > 0 else 'NaN'}")
     assert gaps(trace) == []
 
 

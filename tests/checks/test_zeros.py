@@ -68,7 +68,8 @@ FROM_THE_DATA = {
         lambda m, y: 1 / (m.spread.sum() + y.sum()), (IGNORED * 0,), "`args[0]`, which is"),
     "rows looked up": (lambda m, i: unit(m.dead.weight[i]), (IGNORED * 0,), "`dead.weight`"),
     "weight norm": (
-        lambda m: torch._weight_norm(torch.vstack([m.fc.weight, m.blank]), X[:, :1]), (), "`blank`"),
+        lambda m: torch._weight_norm(torch.vstack([m.fc.weight, m.blank]), X[:, :1]), (),
+        "`blank`"),
     "only padding": (
         lambda m, ids: X.sum(1) / (ids != 0).sum(1), (MASK,), "from the input `args[0]` alone"),
     "a count of nothing": (lambda m, x: m.fc(x).sum() / len(x[x > 99]), (X,), ""),
@@ -96,6 +97,8 @@ OTHERS = {
     "squares that underflow": (
         lambda m, x: x / x.square().sum(), (torch.full((3,), 1e-5).half(),), "too small",
         "float32"),
+    "small activations": (
+        lambda m, x: (x * 1e-5).square().mean().rsqrt(), (X.half(),), "too small", "float32"),
     "a point's own distance": (
         lambda m, x: 1 / (x[:, None] - x).norm(dim=-1), (X,), "less itself", "those pairs"),
     "one probability": (lambda m, p: p * p.log(), (tensor([1.0, 0]),), "is 0 at [1]", "If it may"),
@@ -134,6 +137,7 @@ def test_a_zero_that_the_arithmetic_made(name):
     [
         (lambda m: (m.blank + 1) / (m.blank + m.fc.weight[:1]).relu().amin(), "`blank`"),
         (lambda m: m.blank.sum() / 0, "`blank`"),
+        (lambda m: torch.div(X[:1], X[:1].sign().relu() * 0, out=m.blank.data), "`blank`"),
         (lambda m: m.blank / torch.cat([m.fc.weight[0], -m.fc.weight[0]])[::3].sum(), "`blank`"),
     ],
 )

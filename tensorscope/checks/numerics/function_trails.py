@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 import torch
 
+from tensorscope.checks.numerics.masks import is_mask_from_outside
 from tensorscope.checks.numerics.op_context import nonfinite_at
 from tensorscope.checks.numerics.reasons import Reason
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind, Trail
+from tensorscope.checks.operands import widened
 from tensorscope.record.function_steps import FunctionStep, before_return
 from tensorscope.record.steps import Value
-from tensorscope.tracing.statistics import first_position
+from tensorscope.tracing.statistics import first_position, without_repeats
 
 TrailOf = Callable[[Value, str], Trail | None]  # of a value's "nan" or "inf"
 
@@ -32,6 +34,8 @@ def trail_of_result(
     earlier = min(trails, key=lambda x: (x.precedence, not x.value.has_nan), default=None)
     if earlier and (earlier.origin.kind is OriginKind.FAULT or kind == "inf"):
         return Trail(earlier.origin, step, value, earlier)
+    if kind == "inf" and is_mask_from_outside(value, widened(without_repeats(tensor))):
+        return Trail(NonfiniteOrigin(OriginKind.MASK, step, value), step, value)
     position = first_position(nonfinite_at(tensor, kind))
     origin = NonfiniteOrigin(OriginKind.FAULT, step, value, position, reason=_RAW)
     origin.mask = earlier.origin if earlier and earlier.origin.kind is OriginKind.MASK else None

@@ -188,7 +188,8 @@ class NonfiniteTracker(Observer):
         intact = {value: widen(x) for value, x in live.items() if id(x) not in lost}
         given = [*arguments[0], *(arguments[1][x] for x in _OPERAND_KEYWORDS if x in arguments[1])]
         args = [None if id(x) in lost else x for x in (given[::-1] if op.reflected else given)]
-        zeros = ZeroSearch(record, functools.cache(functools.partial(_live_tensor, tracer.flow)))
+        held = functools.cache(lambda: {value: x for x, value in tracer.flow.live()})
+        zeros = ZeroSearch(record, lambda value: _if_intact(held().get(value), value, tracer.flow))
         for value, output in zip(step.outputs, main_tensors(result) or written, strict=False):
             for kind in KINDS:
                 if value.stats is None or not getattr(value.stats, kind):
@@ -354,9 +355,8 @@ def allocation_of(value: Value, record: Record) -> Step | None:
     return None
 
 
-def _live_tensor(flow: Dataflow, value: Value) -> torch.Tensor | None:
-    """The tensor that still holds this value, if there is one and it can be read."""
-    tensor = next((x for x, held in flow.live() if held is value), None)
+def _if_intact(tensor: torch.Tensor | None, value: Value, flow: Dataflow) -> torch.Tensor | None:
+    """The tensor, if it still holds this value and can be read."""
     if tensor is None or flow.read(tensor) is not value or not is_readable(tensor):
         return None
     return widened(tensor) if _is_dense(tensor) else None

@@ -54,6 +54,7 @@ def _zero(context: OpContext, position: tuple[int, ...]) -> Zero | None:
         return search.ignored_labels(step)
     elements = dict(context.operands_at(position))
     zeros = [x for i, x in enumerate(step.operands) if not elements.get(i)]
+    zeros = [x for x in zeros if x is not step.kwargs.get("out")]
     found = [search.follow(x, aligned(position, x)) for x in zeros]
     ignored = (x for x in found if x and x.kind is ZeroKind.ALL_IGNORED)
     is_divided_by_number = len(step.operands) == 1 and 0 in args_as_written(step)[1:2]

@@ -9,8 +9,8 @@ import torch
 
 from tensorscope.checks.numerics.op_context import OpContext
 from tensorscope.record.notation import dtype_text, number_text
-from tensorscope.record.op_traits import CASTS, RECURRENT
-from tensorscope.record.steps import Step
+from tensorscope.record.op_traits import CASTS, DROPOUTS, FUSED, RECURRENT
+from tensorscope.record.steps import Opaque, Step
 
 TO_UNIT_LENGTH = {"normalize", "_weight_norm"}
 
@@ -21,15 +21,19 @@ _BOUNDED |= {"log1p": "-1 upwards"}
 _POLES = {"lgamma", "digamma", "gammaln", "ndtri", "logdet", "slogdet", "entr", "tan"}
 _DIVISIONS = {"div", "divide", "true_divide", "floor_divide", "remainder", "fmod", "addcdiv"}
 # These are finite wherever their operands are, so only the dtype's range can make them otherwise.
-_NO_POLES = re.compile(
-    r"r?sub|add(cmul|mm|bmm|mv|r)?|(bad)?d?b?mm|mv|(mat)?mul|multiply|(vec|tensor|v)?dot|inner|outer"
-    r"|kron|einsum|(bi)?linear|_?conv.*|(nan|cum)?sum|mean|(cum)?prod|trace|.*_add|lerp|square"
-    r"|(matrix_)?exp2?|expm1|ldexp|sinh|cosh|hypot|(vector_|matrix_)?norm|[cp]?dist|pairwise_distance"
-    r"|var|std|(var|std)_mean|cov|det|matrix_power|(mse|l1|smooth_l1|huber)_loss|cross_entropy"
-    r"|nll_loss|.*_with_logits|(log_)?softmax|softplus|.*elu|silu|glu|.*dropout.*|.*avg_pool.*"
-    r"|interpolate|embedding_bag|.*attention.*|.*encoder_layer.*|copy|setitem|diff|_?foreach_(add|mul)"
+_NO_POLES = CASTS | RECURRENT | DROPOUTS | FUSED
+_NO_POLES |= set(
+    "add sub rsub mul multiply addcmul lerp square diff exp exp2 expm1 ldexp sinh cosh hypot "
+    "matmul mm bmm mv addmm addbmm baddbmm addmv addr dot vdot vecdot tensordot inner outer kron "
+    "einsum linear bilinear convolution det matrix_power matrix_exp trace "
+    "sum nansum cumsum mean prod cumprod index_add scatter_add embedding_bag interpolate "
+    "norm vector_norm matrix_norm dist cdist pdist pairwise_distance copy setitem "
+    "mse_loss l1_loss smooth_l1_loss huber_loss cross_entropy nll_loss "
+    "binary_cross_entropy_with_logits softmax log_softmax softplus gelu silu glu selu prelu "
+    "scaled_dot_product_attention multi_head_attention_forward".split()
 )
-_NORMALISERS = re.compile(r"(native_)?(batch|layer|group|instance|rms)_norm")
+_NO_POLES |= {f"{op}{n}d" for op in ("conv", "conv_transpose", "avg_pool") for n in (1, 2, 3)}
+_SQUARING = re.compile(r"(native_)?(batch|layer|group|instance|rms)_norm|(var|std)(_mean)?|cov")
 _FIND_THE_ZERO = "Find out why it is 0 there. Only if 0 is a valid value, {}."
 
 
@@ -66,8 +70,8 @@ def reason(context: OpContext, samples: Sequence[float | None], masked: bool) ->
         return found
     if is_nan and (found := _nothing_to_average(step) or _negative_variance(context)):
         return found
-    if not step.operands:
-        return Reason("it was in the data that the op was given")
+    if not step.operands or Opaque("ndarray") in step.args:
+        return Reason("it may have been in the list or array that the op was given")
     if only_overflows(op) or _is_too_large(context, samples):
         return _overflow(op, dtype, "an intermediate result" if is_nan else "the result")
     hint = "See whether it stays finite in float32." if dtype.itemsize <= 2 else ""
@@ -76,7 +80,7 @@ def reason(context: OpContext, samples: Sequence[float | None], masked: bool) ->
 
 def only_overflows(op: str) -> bool:
     """Whether a NaN or inf from finite operands shows by itself that this op overflowed."""
-    return op in CASTS | RECURRENT or _NO_POLES.fullmatch(op.rstrip("_")) is not None
+    return op.rstrip("_") in _NO_POLES
 
 
 def _is_too_large(context: OpContext, samples: Sequence[float | None]) -> bool:
@@ -86,8 +90,8 @@ def _is_too_large(context: OpContext, samples: Sequence[float | None]) -> bool:
         return bool(samples and samples[-1])
     if op in ("pow", "float_power"):
         return bool(samples and (samples[0] or (samples[-1] or 0) > 0))
-    if _NORMALISERS.fullmatch(op):
-        limit = math.sqrt(torch.finfo(context.value.dtype).max)
+    if _SQUARING.fullmatch(op):
+        limit = math.sqrt(torch.finfo(context.value.dtype).max) / 2
         tensors = filter(lambda x: x.numel(), context.intact.values())
         has_epsilon = step.kwargs.get("eps", 1) != 0
         return has_epsilon and any(float(x.abs().max()) > limit for x in tensors)

@@ -52,11 +52,11 @@ class Zero:
 
 @dataclass(frozen=True)
 class ZeroSearch:
-    """Walks back along one element. A step's result is judged by its statistics.
+    """Walks back along one element. A tensor that is gone is judged by its statistics.
 
     Attributes:
         record: The run so far.
-        tensor_of: The live tensor of a value from outside, if it can still be read.
+        tensor_of: The tensor that still holds a value, if there is one and it can be read.
     """
 
     record: Record
@@ -93,6 +93,8 @@ class ZeroSearch:
         first, args = step.operands[0], args_as_written(step)
         if source := source_of(step, value, position):
             return source
+        if any(x.is_nonfinite for x in step.operands):  # as in 1 / inf
+            return None
         if op in _COPIES | _ZERO_TO_ZERO and first.shape == value.shape and first in args[:1]:
             return self._unless_lost([first], value, position)
         if op == "mul" or (op in ("div", "true_divide") and first is args[0]):
@@ -119,6 +121,8 @@ class ZeroSearch:
         """The one factor that can be 0 there. If none can, the result was too small to hold."""
         elements = [(x, aligned(position, x)) for x in factors]
         zeros = [x for x in elements if self._may_be_zero(*x)]
+        if len(factors) == 1 and self._is_all_zero(value) and not self._is_all_zero(factors[0]):
+            zeros = []
         if not zeros and value.can_be_nan:
             return Zero(ZeroKind.UNDERFLOW, value, position)
         if len(zeros) > 1:
@@ -182,7 +186,7 @@ class ZeroSearch:
         return None if part is None else Zero(ZeroKind.HELD, value, part)
 
     def _may_be_zero(self, value: Value, position: Position) -> bool:
-        if value.step is None and (tensor := self.tensor_of(value)) is not None:
+        if (tensor := self.tensor_of(value)) is not None:
             return bool(tensor[position] == 0)
         return value.stats is None or value.stats.min <= 0 <= value.stats.max
 
