@@ -20,9 +20,7 @@ _BOUNDED |= {"atanh": "-1 to 1", "erfinv": "-1 to 1", "logit": "0 to 1", "acosh"
 _BOUNDED |= {"log1p": "-1 upwards"}
 _POLES = {"lgamma", "digamma", "gammaln", "ndtri", "logdet", "slogdet", "entr", "tan"}
 _DIVISIONS = {"div", "divide", "true_divide", "floor_divide", "remainder", "fmod", "addcdiv"}
-# These are finite wherever their operands are, so only the dtype's range can make them otherwise.
-_NO_POLES = CASTS | RECURRENT | DROPOUTS | FUSED
-_NO_POLES |= set(
+_ARITHMETIC = (
     "add sub rsub mul multiply addcmul lerp square diff exp exp2 expm1 ldexp sinh cosh hypot "
     "matmul mm bmm mv addmm addbmm baddbmm addmv addr dot vdot vecdot tensordot inner outer kron "
     "einsum linear bilinear convolution det matrix_power matrix_exp trace "
@@ -30,8 +28,10 @@ _NO_POLES |= set(
     "norm vector_norm matrix_norm dist cdist pdist pairwise_distance copy setitem "
     "mse_loss l1_loss smooth_l1_loss huber_loss cross_entropy nll_loss "
     "binary_cross_entropy_with_logits softmax log_softmax softplus gelu silu glu selu prelu "
-    "scaled_dot_product_attention multi_head_attention_forward".split()
+    "scaled_dot_product_attention multi_head_attention_forward"
 )
+# These are finite wherever their operands are, so only the dtype's range can make them otherwise.
+_NO_POLES = CASTS | RECURRENT | DROPOUTS | FUSED | set(_ARITHMETIC.split())
 _NO_POLES |= {f"{op}{n}d" for op in ("conv", "conv_transpose", "avg_pool") for n in (1, 2, 3)}
 _SQUARING = re.compile(r"(native_)?(batch|layer|group|instance|rms)_norm|(var|std)(_mean)?|cov")
 _FIND_THE_ZERO = "Find out why it is 0 there. Only if 0 is a valid value, {}."
