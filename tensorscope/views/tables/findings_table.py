@@ -85,7 +85,7 @@ class FindingsTable(pd.DataFrame):
         columns = [x for x in self.columns if x != "ranks"]  # a job's, which its details repeat
         if self._verdict is None or columns not in (list(_COLUMNS), list(_WATCH_COLUMNS)):
             return None
-        by_row = {
+        by_row: dict[tuple[object, ...], Finding] = {
             (f.check, f.module, f.details, f.step, *place_cells(f.site.own)): f
             for f in self._findings
         }
