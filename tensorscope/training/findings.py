@@ -74,7 +74,7 @@ class LoopFindings:
 
 
 def _place(found: Finding) -> tuple[object, ...]:
-    return found.check, found.site
+    return found.check, found.site.file, found.site.line
 
 
 def _rank(found: Finding) -> int:

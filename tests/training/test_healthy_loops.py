@@ -270,7 +270,7 @@ def one_adam_step(model):
 
 def test_weights_that_the_last_step_spoiled_are_no_all_clear():
     with pytest.warns(ts.TensorscopeWarning, match="left NaN or inf in `weight`"):
-        assert "not fully checked" in one_adam_step(nn.Linear(4, 2).half())  # its eps rounds to 0
+        assert one_adam_step(nn.Linear(4, 2).half()).endswith("1 error.")  # its eps rounds to 0
 
 
 def test_a_weight_that_held_a_mask_from_the_start_is_not_spoiled():

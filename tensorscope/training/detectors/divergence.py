@@ -61,7 +61,7 @@ class Divergence(Detector):
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._courses: dict[tuple[Site, int], _Course] = {}  # by the step's line and its size
+        self._courses: dict[tuple[int, int], _Course] = {}  # by the step's line and its size
         self._was_finite: dict[int, bool] = {}  # each weight before its first update
         self._spoiled: Finding | None = None
 
@@ -78,7 +78,7 @@ class Divergence(Detector):
     def moved(self, update: Update, movement: Movement) -> None:
         if update.skipped:
             return
-        key, optimizer = (update.site, len(update.parameters)), update.optimizer
+        key, optimizer = (update.site.line, len(update.parameters)), update.optimizer
         course = self._courses.get(key)
         if course is None or (course.optimizer and course.optimizer()) is not optimizer:
             self.loop.checked.update(x.code for x in self.checks)

@@ -41,6 +41,8 @@ def watch_figure(watch: WatchSummary, statistic: str | None) -> go.Figure:
     split, losses = body / height, loss_columns(history)
     norms = ["grad_norm", "unclipped_grad_norm"]
     norms = norms[: 1 + bool((history[norms[1]] > history[norms[0]]).any())]
+    if len(losses) > 1:  # the optimizers take turns, and each has its own layers in the heat map
+        norms = []
     figure = go.Figure(
         [
             *(_curve(history, x, "y2", _SERIES[n % len(_SERIES)]) for n, x in enumerate(losses)),
@@ -126,6 +128,8 @@ def _heat(
     else:  # these are measured in some iterations only, and each stands until the next
         layers = layers.ffill()
         bad = np.zeros(layers.shape, dtype=bool)
+    if len(loss_columns(history)) > 1:
+        layers = layers.ffill()
     values = layers.where(np.isfinite(layers)).to_numpy()
     starts = np.arange(0, len(layers), -(-layers.size // _MAX_CELLS))
     extreme = np.fmin if statistic == "min" else np.fmax
