@@ -12,6 +12,16 @@ import tensorscope as ts
 from tensorscope.torch_compat.patches import running
 from tests.zoo import Net
 
+_CLIPS = (torch.nn.utils.clip_grad_norm_, torch.nn.utils.clip_grad_value_)
+_LOOP_METHODS = (
+    (
+        torch.nn.Module,
+        "zero_grad train load_state_dict register_parameter _apply register_forward_hook",
+    ),
+    (torch.optim.Optimizer, "__init__ zero_grad"),
+    (torch.optim.lr_scheduler.LRScheduler, "__init__"),
+)
+
 
 def torch_state():
     """Everything in torch that a trace or a replay changes for a while."""
@@ -29,6 +39,12 @@ def torch_state():
         ),
         "custom functions": [vars(x).get("apply") for x in torch.autograd.Function.__mro__],
         "scaler": (torch.amp.GradScaler.scale, torch.amp.GradScaler.step),
+        "scaler subclasses": "__init_subclass__" in vars(torch.amp.GradScaler),
+        "loop methods": [
+            vars(kind)[name] for kind, names in _LOOP_METHODS for name in names.split()
+        ],
+        "clipping": [clip.__closure__[0].cell_contents for clip in _CLIPS],
+        "swap_tensors": torch.utils.swap_tensors,
         "step hooks": (len(_global_optimizer_pre_hooks), len(_global_optimizer_post_hooks)),
         "fast path": torch.backends.mha.get_fastpath_enabled(),
         "running": (running.tracer, running.loop, running.inlines_checkpoints),

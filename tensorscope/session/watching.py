@@ -5,7 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from tensorscope.checks.guard import guarded
-from tensorscope.errors import HookError, NonFiniteError, SaveError, UsageError, warn
+from tensorscope.errors import (
+    HookError,
+    NonFiniteError,
+    SaveError,
+    TensorscopeWarning,
+    UsageError,
+    warn,
+)
 from tensorscope.record.exceptions import add_note
 from tensorscope.record.file.container import require_writable, unused_path
 from tensorscope.record.findings import Finding
@@ -92,7 +99,7 @@ class WatchSession:
 
     def on_finding(self, found: Finding) -> None:
         """A fault has been established while the loop goes on."""
-        self.warn(self._describe([found]))
+        self.warn(self._describe([found]).removeprefix("1. "))
 
     def conclude(self, error: BaseException | None) -> None:
         """Report how the loop has ended. Torch is as it was by now."""
@@ -103,6 +110,10 @@ class WatchSession:
             self.report_unchecked()
         elif isinstance(error, HookError):
             self.gaps.append(Gap("stopped", "A callback failed, which ended the loop."))
+        elif isinstance(error, TensorscopeWarning):
+            self.gaps.append(
+                Gap("stopped", "A filter made an error of a warning, which ended the loop.")
+            )
         elif isinstance(error, Exception):
             self.report(self.watcher.crash(error))
         else:

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import next_autograd_number
-from tensorscope.torch_compat.patches import running
+from tensorscope.torch_compat.patches import running, watching_loop
 from tensorscope.torch_compat.patching import Patch
 from tensorscope.torch_compat.undo import UndoStack
 
@@ -77,6 +77,9 @@ def _seeing_apply(original: Any) -> Any:
     def apply(kind: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = original.__get__(None, kind)
         tracer = None if torch.compiler.is_dynamo_compiling() else running.tracer
+        # One that is given code, as a checkpoint is, may call modules that the loop has to see.
+        if (loop := watching_loop()) and is_shown(kind) and not any(map(callable, args)):
+            return loop.function(kind.apply, (args, kwargs))
         if tracer is None or tracer.paused or not is_shown(kind):
             return call(*args, **kwargs)
         return tracer.run_function(kind, call, (args, kwargs), Modes.now(), next_autograd_number())

@@ -174,6 +174,7 @@ LOAD_STATE_DICT = Interception(lambda: nn.Module, "load_state_dict")
 # A model is being built, or moved by `to` and its kin.
 REGISTER_PARAMETER = Interception(lambda: nn.Module, "register_parameter")
 CONVERT_MODULE = Interception(lambda: nn.Module, "_apply")
+SWAP_TENSORS = Interception(lambda: torch.utils, "swap_tensors")
 REGISTER_HOOK = [
     Interception(lambda: nn.Module, f"register_{kind}_hook", anywhere=True)
     for kind in ("forward", "forward_pre", "backward", "full_backward", "full_backward_pre")

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
 from tensorscope.record.steps import Gap
-from tensorscope.torch_compat import custom_functions, loop_patches
+from tensorscope.torch_compat import loop_patches
 from tensorscope.torch_compat.internals import function_modes, no_torch_function, unobserved
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.observer import Observer
@@ -119,8 +119,6 @@ class Audits:
         if for_module and not hooks.reach_ops:
             undo.callback(loop_patches.remove_function_mode, tracer)
             loop_patches.insert_function_mode(tracer, len(function_modes()))
-            undo.callback(custom_functions.release, tracer)
-            custom_functions.acquire(tracer)
         tracer.paused = not for_module
         return tracer
 

@@ -15,7 +15,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
-from tensorscope.torch_compat import loop_patches
+from tensorscope.torch_compat import custom_functions, loop_patches
 from tensorscope.torch_compat.internals import function_modes
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.patches import hold_for_loop, running, watching_loop
@@ -82,6 +82,8 @@ class LoopMode(TorchFunctionMode):
     def start(self, undo: UndoStack) -> None:
         self._height = len(function_modes())
         hold_for_loop(self, undo)
+        undo.callback(custom_functions.release, self)
+        custom_functions.acquire(self)
         loop_patches.hold_step_hooks(undo, self._before_step, self._after_step)
         for interception, handler in (
             (loop_patches.SCALE, self._scale),
@@ -92,6 +94,7 @@ class LoopMode(TorchFunctionMode):
             (loop_patches.MODULE_ZERO_GRAD, self._zero_grad),
             (loop_patches.REGISTER_PARAMETER, self._change_model),
             (loop_patches.CONVERT_MODULE, self._change_model),
+            (loop_patches.SWAP_TENSORS, self._change_model),
         ):
             interception.hold(undo, handler)
         undo.callback(loop_patches.remove_function_mode, self)
@@ -117,6 +120,10 @@ class LoopMode(TorchFunctionMode):
 
     def call(self, module: nn.Module, arguments: Arguments, original: AnyCallable) -> Any:
         return self.unseen(self._listener.call, module, arguments, original, sys._getframe(2))
+
+    def function(self, apply: AnyCallable, arguments: Arguments) -> Any:
+        """A custom autograd function between the modules, such as a fused loss, is one op."""
+        return self.unseen(self._listener.op, identify(apply), apply, arguments, sys._getframe(2))
 
     def tap(self, name: str, tensor: Any) -> Any:
         return self.unseen(self._listener.tap, name, tensor)
@@ -174,7 +181,7 @@ class LoopMode(TorchFunctionMode):
 
     def _change_model(self, original: AnyCallable, /, *args: Any, **kwargs: Any) -> Any:
         self.unseen(self._listener.model_changes)
-        return original(*args, **kwargs)
+        return self.unseen(lambda: original(*args, **kwargs))
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Arguments | None:
         if watching_loop() is not self or optimizer is self._stepping:

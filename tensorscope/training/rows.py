@@ -66,7 +66,8 @@ class RowWriter:
             now = dict.fromkeys(before, math.nan) | self._gradients(())
             self.history.amend(update.iteration, now)
 
-    def write_movement(self, iteration: int, movement: Movement, ids: Collection[int]) -> None:
+    def write_movement(self, update: Update, movement: Movement) -> None:
+        ids = set(map(id, update.parameters))
         place = {key: n for n, key in enumerate(movement.ids) if key in ids}
         row, weights, changes = {}, movement.weights, movement.changes
         for layer, members in self._layers.items():
@@ -75,7 +76,7 @@ class RowWriter:
                 change = sum([changes[n] for n in places])
                 ratio = math.sqrt(change / size) if size else change and math.inf
                 row[f"{layer}/update_ratio"] = ratio
-        self.history.amend(iteration, row)
+        self.history.amend(update.iteration, row)
 
     def _gradients(self, points: Iterable[str]) -> dict[str, float]:
         if not (applied := self._applied):

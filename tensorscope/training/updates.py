@@ -35,7 +35,8 @@ _UNSEEN = Gap(
 class Updates:
     """Makes an `Update` of each optimizer step and of each run of writes by hand.
 
-    `conclude` runs the check that ends an iteration, and reports what that finds.
+    `conclude` runs the check that ends an iteration, and reports what that finds. That may be a
+    replay, so it is never called with torch functions switched off.
     """
 
     def __init__(
@@ -63,11 +64,15 @@ class Updates:
         """Return whether the op belongs to the handling of gradients, and so to no audit."""
         write = None
         if op.may_write or op.name == "set_grad" or "out" in arguments[1]:
-            write = self._writes.of(op, arguments)
-            if write is not None:
-                self._before_write(write, op, site)
-            if op.name != "set_grad":
-                self._send("written", op.written(*arguments), self._by_hand is not None)
+            with no_torch_function():
+                write = self._writes.of(op, arguments)
+            if write is not None and write.effect == "update" and self._by_hand is None:
+                self._begin_by_hand(site)
+            with no_torch_function(), unobserved():
+                if write is not None:
+                    self._before_write(write, site)
+                if op.name != "set_grad":
+                    self._send("written", op.written(*arguments), self._by_hand is not None)
         self.op_writes_weights = write is not None and write.effect == "update"
         if write is not None and write.effect == "clear":
             self._has_peeked = False
@@ -118,13 +123,14 @@ class Updates:
         optimizer = None if isinstance(owner, nn.Module) else owner
         parameters = parameters_of(optimizer) if optimizer else owner.parameters()  # type: ignore[union-attr]
         ids = set(map(id, parameters))
+        if optimizer is not None:
+            self._loop.optimizers.meet(optimizer)
         self._iterations.cleared(ids, site, optimizer)
         self._metrics.gradients_change(ids)
         self._send("cleared", owner, ids, site)
 
     def step(self, optimizer: Optimizer, scaling: Scaling | None, again: bool) -> None:
-        with no_torch_function(), unobserved():
-            self.end_by_hand()
+        self.end_by_hand()
         update = Update(self._loop.here(), optimizer, parameters_of(optimizer))
         self._begin(update, scaling, again)
         self._writes.forget(update.parameters)
@@ -138,8 +144,7 @@ class Updates:
 
     def stepped(self, optimizer: Optimizer) -> None:
         if self._running and self._running[-1][0].optimizer is optimizer:
-            with no_torch_function(), unobserved():
-                self._end(*self._running.pop())
+            self._end(*self._running.pop())
 
     def end_by_hand(self) -> None:
         """The writes have ended once the loop has gone on to something else."""
@@ -149,17 +154,15 @@ class Updates:
             self._writes.forget(update.parameters)
             if not update.repeats:
                 self._metrics.rows.narrow(update)
-            with unobserved():
-                self._end(update, sample)
+            self._end(update, sample)
 
     def check_remaining(self) -> None:
         """End an iteration with the passes that no update has followed, if there are any."""
-        with no_torch_function(), unobserved():
-            self.end_by_hand()
-            self._note_reads()
-            self._settle(is_final=True)
-            if passes := self._iterations.take_remaining():
-                self._send("unapplied", passes)
+        self.end_by_hand()
+        self._note_reads()
+        self._settle(is_final=True)
+        if passes := self._iterations.take_remaining():
+            self._send("unapplied", passes)
         number = self._iterations.skip() if passes else max(self._iterations.number - 1, 0)
         try:
             self._conclude(lambda: self._metrics.check_remaining(number, passes), None)
@@ -171,14 +174,9 @@ class Updates:
         self._writes.forget()
         self._running, self._by_hand, self._functional = [], None, None
 
-    def _before_write(self, write: Write, op: Op, site: Site) -> None:
+    def _before_write(self, write: Write, site: Site) -> None:
         parameters = write.parameters
         if write.effect == "update":
-            self._note_reads()
-            # A write that no gradient has gone into is a constraint, a decay or an average.
-            has_gradients = self._functional or any(x.is_read for x in self._iterations.pending)
-            if self._by_hand is None and has_gradients:
-                self._begin_by_hand(site)
             if self._by_hand is not None:
                 self._by_hand[2].update((id(x), x) for x in parameters)
             self._send("written_by_hand", parameters)
@@ -188,8 +186,7 @@ class Updates:
             self._iterations.cleared(ids, site)
             self._send("cleared", None, ids, site)
         elif write.effect == "clip":
-            with unobserved():
-                self._metrics.before_clip(parameters)
+            self._metrics.before_clip(parameters)
         else:
             self._send("gradients_edited", parameters)
             if write.effect == "assign":
@@ -197,6 +194,10 @@ class Updates:
         self._metrics.gradients_change(ids)
 
     def _begin_by_hand(self, site: Site) -> None:
+        """A write that no gradient has gone into is a constraint, a decay or an average."""
+        self._note_reads()
+        if not (self._functional or any(x.is_read for x in self._iterations.pending)):
+            return
         passes = self._iterations.pending or [x for x in [self._functional] if x]
         leaves = {id(x): x for one in passes for x in one.leaves if id(x) in one.parameter_ids}
         update = Update(site, None, list(leaves.values()))
@@ -223,16 +224,15 @@ class Updates:
             return WeightSample([x for x in update.parameters if id(x) in update.norms])
 
     def _end(self, update: Update, sample: WeightSample | None) -> None:
-        self._send("after_update", update)
-        iteration, written = update.iteration, set(map(id, update.parameters))
-
         def moved(movement: Movement) -> None:
-            self._metrics.rows.write_movement(iteration, movement, written)
+            self._metrics.rows.write_movement(update, movement)
             self._send("moved", update, movement)
 
-        if sample is not None and not update.repeats:
-            with no_autograd():
-                sample.finish(self._loop.readings, moved)
+        with no_torch_function(), unobserved():
+            self._send("after_update", update)
+            if sample is not None and not update.repeats:
+                with no_autograd():
+                    sample.finish(self._loop.readings, moved)
 
     def _settle(self, is_final: bool) -> None:
         """Make an iteration of each group of passes whose gradients the loop has thrown away,
@@ -240,7 +240,8 @@ class Updates:
         for passes in self._iterations.take_discarded(is_final):
             if not all(x.for_input and x.is_read for x in passes):
                 self._metrics.discard(self._iterations.skip(), passes)
-            self._send("discarded", passes)
+            with no_torch_function(), unobserved():
+                self._send("discarded", passes)
             for backward in passes:
                 self._log.drop(backward)
             _release(passes)

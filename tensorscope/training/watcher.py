@@ -115,8 +115,8 @@ class Watcher:
         site, invoke = self.loop.sites.locate(frame)
         with no_torch_function():
             trains = is_differentiated(arguments)
-            builds_graph = trains and op.name not in _OUTSIDE_THE_GRAPH
-            is_bookkeeping = self.updates.before_op(op, arguments, site, builds_graph)
+        builds_graph = trains and op.name not in _OUTSIDE_THE_GRAPH
+        is_bookkeeping = self.updates.before_op(op, arguments, site, builds_graph)
         if self.stopping.is_due and self.updates.op_writes_weights:
             return arguments[1].get("out", arguments[0][0])
         audit = None if is_bookkeeping else self.audits.before_op(builds_graph)
@@ -233,11 +233,12 @@ class Watcher:
     def backward(self, seeds: Seeds, site: Site, run: AnyCallable) -> Any:
         (plain, scaled), self._scaled = self._scaled, (None, None)
         seeds = [(plain if loss is scaled else loss, cotangent) for loss, cotangent in seeds]
+        with no_torch_function(), unobserved():
+            backward = _described(seeds, site)
+        backward.is_scaled = plain is not None
+        self.updates.before_backward(backward)
         with UndoStack() as undo:
             with no_torch_function(), unobserved():
-                backward = _described(seeds, site)
-                backward.is_scaled = plain is not None
-                self.updates.before_backward(backward)
                 if not self.loop.iterations.pending:
                     self.monitor.forget_passes()
                 if (audit := self.loop.audit) is not None:

@@ -17,7 +17,7 @@ import tensorscope as ts
 from tensorscope.api.trace import run_of
 from tensorscope.extraction.reproducing.planning import plan
 from tests.checks.sketches import Net, noise, verdicts
-from tests.tracing.custom_functions import Kernel, in_place, raw
+from tests.tracing.custom_functions import Kernel, in_place, into_empty, raw
 
 pytestmark = pytest.mark.filterwarnings("ignore:divide by zero", "ignore:invalid value")
 
@@ -46,6 +46,16 @@ class Steep(Function):
     @staticmethod
     def backward(ctx, gradient):
         return gradient / 0
+
+
+class RawRoot(Root):
+    @staticmethod
+    def forward(ctx, x):
+        return into_empty(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
 
 
 def divides(gradient, root):
@@ -233,3 +243,16 @@ def test_one_that_an_input_brought_is_at_no_step():
     findings = in_a_new_thread(lambda: ts.trace(deep, slope).backward()).findings
     assert list(findings.check) == ["nonfinite-gradient"]
     assert findings.step.isna().all()
+
+
+@pytest.mark.parametrize(
+    ("function", "verdict"),
+    [(Steep.apply, "nonfinite-gradient Steep"), (RawRoot.apply, "nonfinite RawRoot")],
+)
+def test_a_watch_names_one_that_the_loop_calls_itself(function, verdict):
+    model = nn.Linear(4, 4)
+    optimizer, watch = torch.optim.SGD(model.parameters()), ts.load(model).watch()
+    with pytest.raises(ts.NonFiniteError), watch:
+        function(model(X)).sum().backward()
+        optimizer.step()
+    assert verdicts(watch.trace) == [verdict]

@@ -157,11 +157,12 @@ def test_a_loss_that_leaves_the_model_in_an_attribute_is_followed():
 
 def test_a_function_that_cannot_be_replayed_is_admitted():
     class Through(torch.autograd.Function):
-        forward = staticmethod(lambda context, x: x.round())
-        backward = staticmethod(lambda context, gradient: gradient)
+        forward = staticmethod(lambda context, x, function: function(x))
+        backward = staticmethod(lambda context, gradient: (gradient, None))
 
     model, x = Net(), batches(1, {0: BAD_LOSS})[0][0]
-    watch, _ = failure(model, one_step(model, lambda *_: Through.apply(model(x)).sum()))
+    step = one_step(model, lambda *_: Through.apply(model(x), torch.round).sum())
+    watch, _ = failure(model, step)
     assert "log" in set(watch.trace.findings.op)
     assert any("ThroughBackward" in note for note in watch.trace.notes)
 

@@ -135,7 +135,9 @@ def test_nothing_piles_up_in_a_loop_that_keeps_its_graphs_or_never_steps(monkeyp
     monkeypatch.setattr(iterations, "MAX_PASSES", 4)
     model, ((x, y),), total = Net(), batches(1), 0
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    with ts.load(model).watch() as watch:
+    scope = ts.load(model)
+    scope.ignore("g*")  # the loop has these faults on purpose
+    with scope.watch() as watch:
         entries = watch_session_of(watch).watcher.log._log.entries
         for _ in range(50):
             loss = F.cross_entropy(model(x), y)

@@ -137,10 +137,13 @@ def test_a_loop_that_ends_up_skipping_everything_is_no_all_clear():
 def test_steps_inside_backward_are_iterations_whose_gradients_were_not_checked():
     def loop(model):
         optimizers = {x: SGD([x], 0.1) for x in model.parameters()}
+
+        def step(weight):
+            optimizers[weight].step()
+            optimizers[weight].zero_grad()
+
         for weight in optimizers:
-            weight.register_post_accumulate_grad_hook(
-                lambda x: (optimizers[x].step(), optimizers[x].zero_grad()) and None
-            )
+            weight.register_post_accumulate_grad_hook(step)
         for batch in data():
             loss_of(model, batch).backward()
 
@@ -228,7 +231,7 @@ def test_a_scaler_that_overrides_scale_and_is_defined_in_the_watch():
 
     history = assert_silent(loop, mlp()).history
     assert list(history.loss) == losses
-    assert 0 < history.skipped.sum() < 6
+    assert not history.skipped.any()  # though each scaled loss is inf
 
 
 def test_numbers_that_wait_on_a_device_come_in_one_transfer_per_step(monkeypatch):

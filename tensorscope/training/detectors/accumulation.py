@@ -1,7 +1,6 @@
 """Gradients that are applied twice, or never."""
 
 import math
-import weakref
 from collections import deque
 from collections.abc import Sequence
 
@@ -88,7 +87,7 @@ class GradientsNotCleared(Detector):
             return
         self._is_reported = True
         names, old = self.loop.modules.names_of(ids), total([reused[key][0] for key in ids])
-        is_all = len(ids) == len(update.parameters) or not names
+        is_all = len(ids) == len(update.norms) or not names
         whose = "The gradients" if is_all else f"The gradients of {quoted(owners(names))}"
         fix = "`optimizer.zero_grad()`" if update.optimizer else "`model.zero_grad()`"
         violation = NOT_CLEARED(
@@ -120,16 +119,11 @@ class GradientsDiscarded(Detector):
         self._lost: deque[tuple[int, Backward]] = deque(maxlen=_MAX_WARM_UP)  # since an update
         self._lost_by_update: deque[tuple[int, int]] = deque(maxlen=_REPEATS)  # how many, and when
         self._unapplied: list[Backward] = []
-        self._cleared_by: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._rebinding: Step | None = None
         self._in_training_mode = self._has_searched = False
 
     def before_call(self, call: Call) -> None:
         self._in_training_mode |= call.trains and getattr(call.module, "training", False)
-
-    def cleared(self, owner: Optimizer | nn.Module | None, ids: set[int], site: Site) -> None:
-        if not self._has_applied and isinstance(owner, Optimizer):
-            self._cleared_by.add(owner)
 
     def discarded(self, passes: Sequence[Backward]) -> None:
         self.loop.checked.add(DISCARDED.code)
@@ -214,10 +208,11 @@ class GradientsDiscarded(Detector):
 
     def _report_no_step(self) -> None:
         first, backward = self._lost[0] if self._lost else (0, self._unapplied[0])
-        known = {*self._cleared_by, *self.loop.optimizers.made_at}
-        holders = optimizers_holding(backward.parameter_ids)
+        kind = self.loop.optimizers.kind_holding(backward.parameter_ids)
         # One that is left over from earlier training says nothing about a loop in eval mode.
-        if not (holders := [x for x in holders if x in known or self._in_training_mode]):
+        if not kind and self._in_training_mode:
+            kind = next((type(x).__name__ for x in optimizers_holding(backward.parameter_ids)), "")
+        if not kind:
             return
         fate = "pile up"
         if backward.cleared_at is not None:
@@ -227,7 +222,7 @@ class GradientsDiscarded(Detector):
             f"The gradients of {count} in a row {fate}, and the weights never change.",
             hint=f"Call `optimizer.step()`, with its brackets. {_ORDER}",
         )
-        cause = f"{step_name(holders[0])} is not called."
+        cause = f"`{kind}.step` is not called."
         self.loop.report(violation, backward.site, first, op="backward", cause=cause, key="no step")
 
 

@@ -72,7 +72,7 @@ class Clipping(Detector):
             if clip.is_latest and clip.has_gradients:
                 self._effective.add(key)
                 self._check_limit(clip, update)
-            elif key not in self._effective:
+            elif key not in self._effective or not clip.ids:
                 self._misses[key] += 1
                 self._first.setdefault(key, update.iteration)
                 if self._misses[key] == _REPEATS:

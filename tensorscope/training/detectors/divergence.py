@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -52,6 +52,7 @@ class _Course(NamedTuple):
     optimizer: weakref.ref[Optimizer] | None
     site: Site
     name: str
+    groups: list[tuple[set[int], dict[str, Any]]]  # the ids and the settings of each
 
 
 class Divergence(Detector):
@@ -84,7 +85,10 @@ class Divergence(Detector):
             self.loop.checked.update(x.code for x in self.checks)
             site = self.loop.optimizers.site_of(optimizer, update.site)
             held = weakref.ref(optimizer) if optimizer else None
-            course = _Course(deque(maxlen=_REMEMBERED), held, site, step_name(optimizer))
+            course = _Course(deque(maxlen=_REMEMBERED), held, site, step_name(optimizer), [])
+            for group in optimizer.param_groups if optimizer else ():
+                settings = {name: x for name, x in group.items() if isinstance(x, int | float)}
+                course.groups.append((set(map(id, group["params"])), settings))
             self._courses[key] = course
         weights, change = math.sqrt(sum(movement.weights)), math.sqrt(sum(movement.changes))
         loss, rate = sum([x.loss for x in update.passes]), max(update.rates, default=math.nan)
@@ -117,8 +121,7 @@ class Divergence(Detector):
             return
         names = self.loop.modules.names_of(map(id, spoiled))
         subject = quoted(names) if names else counted(len(spoiled), "parameter")
-        optimizer = course.optimizer and course.optimizer()
-        cause, hint = _why(optimizer, spoiled[0]) if optimizer else ("", "")
+        cause, hint = _why(course, spoiled[0])
         found = None if cause else _diverging(course)
         if found is None and not (cause or is_seen):
             text = f"Training has left NaN or inf in {subject}, and no step was seen to do it."
@@ -165,13 +168,16 @@ def _diverging(course: _Course) -> Finding | None:
     return replace(found, op="step", site=course.site, iteration=start.iteration)
 
 
-def _why(optimizer: Optimizer, parameter: torch.Tensor) -> tuple[str, str]:
+def _why(course: _Course, parameter: torch.Tensor) -> tuple[str, str]:
     """The cause and the hint, where the optimizer's settings or its state show them."""
-    group = next(x for x in optimizer.param_groups if any(p is parameter for p in x["params"]))
+    optimizer = course.optimizer and course.optimizer()
+    group = next((x for ids, x in course.groups if id(parameter) in ids), {})
+    if math.isnan(course.points[-1].rate) and "lr" in group:
+        group = group | {"lr": math.nan}
     dtype, eps = dtype_text(parameter.dtype), group.get("eps")
     wider = "Keep the weights in float32, and use `torch.autocast` with a `GradScaler`."
     for name, setting in group.items():
-        if isinstance(setting, float) and not math.isfinite(setting) and name in optimizer.defaults:
+        if math.isnan(setting) or (math.isinf(setting) and name in ("lr", "weight_decay")):
             return f"Its `{name}` is {number_text(setting)}.", "Look at the code that sets it."
     if isinstance(eps, int | float) and not torch.tensor(eps, dtype=parameter.dtype, device="cpu"):
         zero = (
@@ -179,7 +185,7 @@ def _why(optimizer: Optimizer, parameter: torch.Tensor) -> tuple[str, str]:
         )
         cause = f"{zero}, so a gradient that is 0, or whose square underflows, divides by zero."
         return cause, wider if eps else "Leave `eps` above 0."
-    for name, state in optimizer.state.get(parameter, {}).items():
+    for name, state in optimizer.state.get(parameter, {}).items() if optimizer else ():
         if isinstance(state, torch.Tensor) and not _is_finite(state) and state.itemsize < 4:
             return f"Its `{name}` does not fit in {dtype_text(state.dtype)}.", wider
     return "", ""

@@ -219,7 +219,9 @@ def _layers(steps: Iterable[Step]) -> dict[str, None]:
 def _descendants(record: Record, steps: list[Step]) -> list[Step]:
     reached = {step.index for step in steps}
     for step in record.steps[steps[0].index :]:
-        if not reached.isdisjoint(step.sources):
+        # A norm's running statistics lead from one call to the next, and carry no result.
+        sources = [step.operands[0].step] if step.op == "batch_norm" else step.sources
+        if not reached.isdisjoint(sources):
             reached.add(step.index)
     return [record.steps[index] for index in sorted(reached)]
 

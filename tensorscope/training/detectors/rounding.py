@@ -21,6 +21,7 @@ UPDATE_LOST = define("update-lost", "Updates are lost in the rounding of the wei
 
 _FEWEST_STEPS, _STEPS = 3, 10  # momentum has built up by then
 _STEPS_IF_UNKNOWN = 200  # such an optimizer may carry what rounding has lost, as Kahan's sum does
+_MOST = 0.75  # of the parameters
 _MAX_MOVED = 0.1  # of a parameter's elements that get gradients
 
 
@@ -123,7 +124,7 @@ class LostUpdates(Detector):
         if not due:
             return
         # In float32 a plain step vanishes with its gradient, which one layer's may well do.
-        is_all = not self._moving
+        is_all = len(due) >= _MOST * (len(due) + len(self._moving))
         lost = {
             key: x
             for key, x in due.items()

@@ -223,8 +223,8 @@ def _placed(violation: Violation, cause: str, site: Site, module: str, iteration
 
 
 def _key(found: Finding) -> object:
-    """The same fault in the model of the next fold is no new one."""
-    return found.site, found.module
+    """Further weights that the same line has left out are no new fault."""
+    return found.site, found.cause.text
 
 
 def _caller_of(step: Step) -> str:

@@ -35,9 +35,9 @@ def fit(model, optimizer, count=6):
 def watched(loop, model, error=()):
     """The watch, and what it warned of."""
     watch = ts.load(model).watch()
-    with warnings.catch_warnings(record=True, action="always") as told:
-        with contextlib.suppress(error), watch:
-            loop(model)
+    warned = warnings.catch_warnings(record=True, action="always")
+    with warned as told, contextlib.suppress(error), watch:
+        loop(model)
     return watch, [str(x.message) for x in told if x.category is ts.TensorscopeWarning]
 
 
