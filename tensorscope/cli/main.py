@@ -107,7 +107,7 @@ def _parsed(argv: Sequence[str]) -> argparse.Namespace:
     )
     run.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
-    text = "Print a saved trace, or the latest failure in a directory with its ranks merged."
+    text = "Print a saved trace, or what the latest job saved in a directory, its ranks merged."
     report = command("report", "show a saved trace", text)
     report.add_argument("path", metavar="FILE_OR_DIRECTORY")
     report.add_argument("--html", metavar="PAGE", help="write one page that works offline instead")

@@ -34,7 +34,7 @@ class ScriptWatch(WatchSession):
         super().__init__(setup, out.absolute(), stop, keep_batch, lambda x: FindingList(x).text())
         self._out, self._folder = out, out.absolute()  # as typed, and wherever the script goes
         self._is_new_folder = not os.path.lexists(out)
-        self._told, self._ended_well = 0, False
+        self._told, self._ran_to_the_end = 0, False
         require_writable(next(filter(os.path.lexists, [out, *out.absolute().parents])))
 
     def conclude(self, error: BaseException | None) -> None:
@@ -69,7 +69,7 @@ class ScriptWatch(WatchSession):
         sys.stderr.write(f"Tensorscope: {message}\n")
 
     def report_unchecked(self) -> None:
-        self._ended_well = not self.failed
+        self._ran_to_the_end = True
 
     def sum_up(self) -> None:
         """The closing lines. In a job they are rank 0's, and cover the files that it can see."""
@@ -77,18 +77,20 @@ class ScriptWatch(WatchSession):
         if self._is_new_folder and self.job.world_size == 1:
             with suppress(OSError):  # it is empty if a finding has been withdrawn
                 self._folder.rmdir()
-        if self.job.rank or not (self._ended_well or saved):
+        if self.job.rank or not (self._ran_to_the_end or saved):
             return
         for gap in (x for x in self.gaps if x.text not in self.events):
             say(gap.text)
         verdict = verdict_of([], self.gaps, "")
         caveat = "" if verdict.is_complete else f" The run was {verdict.text}."
         if not (rows := self._rows()):
-            say(self._all_clear() + caveat)
+            if not self.failed:
+                say(self._all_clear() + caveat)
             return
         counts = listed(x.text for x in severity_counts([found for found, _ in rows]))
         faults = "; ".join(self._label(*row) for row in rows)
-        command = f" In full: {self._command(saved)}" if saved else ""
+        file = self.path if self.failed else saved
+        command = f" In full: {self._command(file)}" if file else ""
         say(f"{counts} in {self._iterations()}: {faults}.{caveat}{command}")
 
     def _rows(self) -> list[_Row]:

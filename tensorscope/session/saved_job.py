@@ -82,7 +82,7 @@ class SavedJob:
     def _gaps_beside(self, shown: int) -> Iterator[Gap]:
         ranks_with: dict[Gap, list[int]] = {}
         for rank, contents in self.ranks.items():
-            for gap in contents.record.gaps if rank != shown else ():
+            for gap in (x for x in contents.record.gaps if x not in self.ranks[shown].record.gaps):
                 ranks_with.setdefault(gap, []).append(rank)
         for gap, ranks in ranks_with.items():
             yield replace(gap, text=f"On {comparing.ranks_text(ranks)}: {gap.text}")

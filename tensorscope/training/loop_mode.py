@@ -68,6 +68,7 @@ class Scaling:
 
     def __init__(self, scaler: GradScaler, optimizer: Optimizer) -> None:
         self.scaler, self.scale = scaler, loop_patches.pending_scale(scaler, optimizer)
+        self.skips = False  # a sharded one does for an overflow in another rank's shard too
 
 
 class LoopMode(TorchFunctionMode):
@@ -144,6 +145,7 @@ class LoopMode(TorchFunctionMode):
             loop_patches.remove_function_mode(self)
             result = original(scaler, optimizer, *args, **kwargs)
             if self._scaling is not None:
+                self._scaling.skips = True
                 self._leave()
                 self._listener.step(optimizer, self._scaling, False)
                 self._listener.stepped(optimizer)

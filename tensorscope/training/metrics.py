@@ -99,7 +99,7 @@ class LoopMetrics:
                     norms[key] = exact_norm(parameter.grad)
             bad = [x for key, x in unread.items() if not math.isfinite(norms.get(key, 0))]
         self._checked.update(FAILURE_CODES if norms else ())
-        update.skipped = bool(scaling and bad)
+        update.skipped = bool(scaling and (bad or scaling.skips))
         if not update.repeats:
             self._modules.note_gradients(norms)
             self.rows.write_update(update, unclipped, points)

@@ -132,6 +132,7 @@ def test_it_can_keep_going(run, capsys):
     printed, said = capsys.readouterr()
     assert (printed, said.count("Iteration 2 failed")) == ("finished\n", 1)
     assert ts.open("a/b").findings.op[0] == "sqrt"
+    assert "1 error in 4 iterations: nonfinite at script.py:10" in said.splitlines()[-1]
 
 
 @pytest.mark.parametrize("status", ["0", "5"])

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 import tensorscope as ts
 from tests.distributed import replicas, stops
@@ -68,6 +69,23 @@ def faulty(way, fault, name, culprits=(1,), stop=True, iterations=4):
         dist.barrier()  # which hangs unless both ranks stop at the same step
         weights = (getattr(x, "to_local", x.detach)() for x in model.parameters())
         return {"message": str(error), "finite": all(x.isfinite().all() for x in weights)}
+
+
+def overflow_in_one_shard():
+    model, scaler, losses = spread("fsdp"), ShardedGradScaler("cpu"), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with ts.load(model).watch() as watch:
+        for iteration in range(4):
+            optimizer.zero_grad()
+            loss = model(*batch(iteration, seed=RANK)[0]).square().mean()
+            scaler.scale(loss).backward()
+            if (iteration, RANK) == (1, 1):
+                model.up.weight.grad.to_local()[0, 0] = math.inf
+            scaler.step(optimizer)
+            scaler.update()
+            losses.append(loss.item())
+    history = watch.history
+    return [list(history.loss), losses, history.skipped.tolist(), list(watch.findings.check)]
 
 
 def outcome(action):
@@ -130,6 +148,7 @@ def main():
         faulty(way, "backward", f"{way}-backward")
     with stops.patience(0.5, 0.5):
         seen["lagging"] = faulty("dtensor", "backward", "lagging")
+    seen["sharded-scaler"] = overflow_in_one_shard()
     seen["stops"] = stops.run_all(OUT)
     seen["replicas"] = replicas.run_all(OUT)
     seen["last"] = faulty("ddp", "offset", "last", iterations=BAD_ITERATION + 1)

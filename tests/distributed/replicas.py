@@ -20,7 +20,7 @@ FAULTS = {
     "seeds": ("before the first update", 0, "forward(x)"),
     "seeds by hand": ("before the first update", 0, "optimizer.step()"),
     "one steps": ("Rank 0 has made 1 update, and rank 1 none", 0, "optimizer.step()"),
-    "added": ("did not have them", 0, "forward(x)"),
+    "added": ("added to the model after wrapping", 0, "forward(x)"),
     "unfrozen": ("2 parameters needed no gradient", 0, "forward(x)"),
     "scheduler": ("0.05 on rank 0 and 0.1 on rank 1", 1, "optimizer.step()"),
 }

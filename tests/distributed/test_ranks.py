@@ -130,6 +130,12 @@ def test_a_warning_of_one_rank_is_saved_as_that_ranks_alone(out):
     assert (list(trace.ranks.fault), trace.rank) == (["clear", "clear"], None)
 
 
+def test_an_overflow_in_one_shard_is_a_skipped_step_on_every_rank(seen):
+    for history, losses, skipped, found in (rank["sharded-scaler"] for rank in seen):
+        assert history == pytest.approx(losses)
+        assert (skipped, found) == ([False, True, False, False], [])
+
+
 def test_they_stop_together_after_the_last_step_too(out, seen):
     assert "Another rank met a NaN" in seen[0]["last"]["message"]
     assert list(ts.open(out / "last").ranks.fault) == ["clear", "born"]

@@ -51,8 +51,8 @@ def explained(
 
     if set(names) <= {*first.added, *second.added}:
         return drift(
-            "The model did not have them when DistributedDataParallel wrapped it, so they were "
-            "not broadcast and their gradients are not reduced.",
+            "DistributedDataParallel neither broadcasts nor reduces a parameter that is added "
+            "to the model after wrapping.",
             "Finish building the model before you wrap it.",
         )
     if unreduced is not None:
@@ -60,7 +60,7 @@ def explained(
         return drift(cause, hint, unreduced.unreduced_iteration, unreduced.unreduced_line)
     if at_start:
         return drift(
-            "They differed before the first update, and equal gradients keep a difference.",
+            "The difference was there before the first update, and equal gradients keep it.",
             "Set the weights first, and then wrap the model with `init_sync=True` or broadcast "
             "them from one rank. Load a checkpoint on every rank.",
             start,
@@ -101,7 +101,7 @@ _UNREDUCED = {
     ),
     "no_sync": (
         "The last forward pass before a step ran under `no_sync`, so its gradients were not "
-        "reduced.",
+        "reduced, and the weights have not been averaged since.",
         "Run the last forward and backward pass of each step outside `no_sync`.",
     ),
 }

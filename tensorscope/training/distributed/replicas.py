@@ -6,7 +6,9 @@ loop has made equal by itself. Shards and independent models have neither.
 
 import weakref
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,7 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from tensorscope.record.steps import Site
 from tensorscope.replay.weights import WeightsChecksum
 from tensorscope.torch_compat import data_parallel
+from tensorscope.torch_compat.loop_patches import Interception
 from tensorscope.torch_compat.process_groups import collectives_of, collectives_so_far, has_peers
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.training.detectors.detector import Detector, Loop
 from tensorscope.training.distributed.replica_causes import OUT_OF_SYNC
 from tensorscope.training.distributed.replica_comparison import ReplicaComparison
@@ -32,6 +36,7 @@ from tensorscope.training.events import Backward, Call, Update
 LOCAL_STEPS = 512  # local SGD averages the weights more often than this
 _MAX_SEARCHES = 8  # of the heap, for the wrapper of a module that is called without it
 _UPDATES_BY_HAND = 3  # SAM makes two between an optimizer's steps, and puts the weights back
+_WRAPPING = Interception(lambda: DistributedDataParallel, "__init__")
 
 
 class Replicas(Detector):
@@ -46,6 +51,13 @@ class Replicas(Detector):
         # The models that each of the loop's modules runs, and whether by their wrapper.
         self._runs: weakref.WeakKeyDictionary[nn.Module, list[tuple[_Wrapped, bool]]]
         self._runs, self._searches = weakref.WeakKeyDictionary(), 0
+
+    def start(self, undo: UndoStack) -> None:
+        def wrap(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+            self._runs.clear()  # the loop may have called the module before
+            original(*args, **kwargs)
+
+        _WRAPPING.hold(undo, wrap)
 
     def before_call(self, call: Call) -> None:
         if not (call.trains and self.loop.job.has_joined and has_peers()):
