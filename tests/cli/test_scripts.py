@@ -181,7 +181,7 @@ def test_a_crash_in_inference_is_saved(run, word, raised):
     with pytest.raises(raised):
         run(INFERENCE, word)
     found = ts.open("tensorscope-failures").findings.iloc[0]
-    assert (found.check, found.module, found.cause_step) == ("matmul-inner-size", "model.1", 0)
+    assert (found.check, found.module, found.cause_step) == ("matmul-inner-size", "model.1", 1)
 
 
 @pytest.mark.parametrize("word", ["--local_rank=1", "--local-rank=12"])

@@ -70,7 +70,7 @@ def train(case, rank, net, model, batches):
         x = torch.randn(5, 4, generator=data)
         with model.no_sync() if is_local else contextlib.nullcontext():
             y = forward(x)
-            target = x[:, 0] if (case, rank) == ("broadcasting", 1) else x[:, :1] * x[:, 1:2]
+            target = x.prod(1) if (case, rank) == ("broadcasting", 1) else x[:, :1] * x[:, 1:2]
             (y.sum() if case == "column parallel" else (y - target).square().mean()).backward()
 
     for iteration in range(batches):

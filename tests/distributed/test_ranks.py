@@ -53,7 +53,7 @@ def test_the_rank_where_it_began_is_named(out, seen, way, stage):
             found.module.removeprefix("module.") == {"forward": "gate", "backward": "root"}[stage]
         )
     if way == "ddp":
-        ops = {"input": "linear", "forward": "log", "loss": "div", "backward": "sqrt"}
+        ops = {"input": "setitem", "forward": "log", "loss": "div", "backward": "sqrt"}
         assert found.op == trace.steps.op[found.step] == ops[stage]
     else:
         assert REASONS[way] in trace.report()
