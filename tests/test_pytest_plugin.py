@@ -204,7 +204,7 @@ def test_no_outcome_changes(explained, tmp_path):
         ("test_transposed", "matmul-inner-size", "`transpose(1, 2)`"),
         ("test_training", "loss-class-range", "`tensor`"),
         ("test_random", "reshape-count", "`ones("),
-        ("test_backward", "backward-error", "`add_"),
+        ("test_backward", "backward-error", "`y.add_(1)`"),
         ("test_unit", "matmul-inner-size", "`T`"),
     ],
 )
