@@ -62,7 +62,7 @@ CASES = {
     "labels made once": (lambda m, x, t: F.binary_cross_entropy(m.one(x).sigmoid(), ONES), None),
     "the first candidate": (lambda m, x, t: F.cross_entropy(by_candidate(m, x), ZEROS[t]), None),
     "the better of a pair": (
-        lambda m, x, t: F.binary_cross_entropy_with_logits(m.one(x) - m.one(-x), ONES + ZEROS[t, 0]),
+        lambda m, x, t: F.binary_cross_entropy_with_logits(m.one(x) - m.one(-x), ONES + 0 * t),
         None),
 
     "a leak": (
@@ -116,6 +116,12 @@ def scores(m, tokens, is_causal=True):
     return m.out(hidden + mixed)
 
 
+def masked_by(m, tokens, hidden):
+    embedded = m.embed(tokens)
+    weights = (embedded @ embedded.mT).masked_fill(hidden, -torch.inf).softmax(-1)
+    return flat(m.out(embedded + weights @ embedded), tokens)
+
+
 def flat(logits, labels):
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
@@ -130,6 +136,9 @@ SHIFTS = {
     "not at all": (lambda m, s: F.cross_entropy(scores(m, s).mT, s), "only learns to copy"),
     "time first": (lambda m, s: flat(m.out(m.rnn(m.embed(s.T))[0]), s.T), "only learns to copy"),
     "backwards": (lambda m, s: flat(scores(m, s)[:, 1:], s[:, :-1]), "1 position back"),
+    "under a mask": (
+        lambda m, s: masked_by(m, s, torch.ones(9, 9).tril() == 0), "only learns to copy"),
+    "under a padding mask": (lambda m, s: masked_by(m, s, torch.arange(9).expand(9, 9) > 6), None),
     "by the loop": (lambda m, s: flat(scores(m, s[:, :-1]), s[:, 1:]), None),
     "by the loss": (lambda m, s: flat(scores(m, s)[:, :-1], s[:, 1:]), None),
     "after a prompt": (lambda m, s: flat(scores(m, s)[:, 2:-1], s[:, 3:]), None),

@@ -100,6 +100,7 @@ def line_of(site: Site) -> tuple[object, ...]:
 
 def layers_phrase(parameters: Iterable[str]) -> str:
     """As in: `body.0`, `body.2` and `gain`. A weight or a bias goes by its layer's name."""
-    parts = (name.rpartition(".") for name in parameters)
+    plain = (x.replace("parametrizations.", "").partition(".original")[0] for x in parameters)
+    parts = (name.rpartition(".") for name in plain)
     layers = (x[0] if x[0] and x[2].startswith(("weight", "bias")) else "".join(x) for x in parts)
     return listed((f"`{name}`" for name in dict.fromkeys(layers)), most=_MAX_LAYERS_NAMED)

@@ -1,5 +1,6 @@
 """Works out which token a language model's loss asks each position to predict."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -123,12 +124,16 @@ def _is_causal(scores: Value, length: int, record: Record) -> bool:
 
 
 def _hides_the_future(value: Value, length: int, record: Record) -> bool:
-    step, last = record.producer(value), shape_of(value)[-2:]
-    if step is None:  # a mask that was made in advance
-        is_mask = value.origin != "parameter" and value.dtype is not torch.int64
-        return is_mask and len(last) == 2 and last[0] == last[1] >= length
-    if step.op in RECURRENT:
+    step = record.producer(value)
+    if step is not None and step.op in RECURRENT:
         return step.argument(7, "bidirectional") is False
-    if step.op in ("le", "ge", "lt", "gt"):
-        return last == (length, length)
-    return step.op.rstrip("_") in ("tril", "triu") or bool(step.kwargs.get("is_causal"))
+    if step is not None and step.kwargs.get("is_causal"):
+        return True
+    if shape_of(value)[-2:] != (length, length) or value.origin == "parameter":
+        return False
+    if (stats := value.stats) is None:  # a mask that was made in advance, and is alike for all
+        return value.numel == length * length and value.dtype is not torch.int64
+    share = stats.inf / value.numel
+    if stats.min < stats.max:
+        share = (stats.mean - stats.min) / (stats.max - stats.min)
+    return math.isclose(abs(share - 0.5), 0.5 / length, rel_tol=1e-3)  # a triangle
