@@ -120,8 +120,7 @@ class Watcher:
         if self.stopping.is_due and self.updates.op_writes_weights:
             return arguments[1].get("out", arguments[0][0])
         audit = None if is_bookkeeping else self.audits.before_op(builds_graph)
-        with no_torch_function(), unobserved():
-            self.detectors.send("before_op", op, arguments, site)
+        self.detectors.send("before_op", op, arguments, site)
 
         def run() -> Any:
             if audit is None and (op.name == "backward" or not self.hooks.reach_ops):

@@ -42,6 +42,18 @@ def distilled(m, x):
     return (teacher * teacher.log()).sum() + -(teacher * m.stem(x).log_softmax(1)).sum()
 
 
+def variational(m, x, draw):
+    mean = m.stem(x)
+    code = getattr(torch.distributions.Normal(mean, 1.0), draw)()
+    return F.mse_loss(m.head(code), Y) + mean.square().mean()
+
+
+def policy_gradient(m, x):
+    policy = torch.distributions.Normal(m.stem(x), 1.0)
+    action = policy.sample()
+    return F.mse_loss(m.head(action), Y) - (policy.log_prob(action) * Y).mean()
+
+
 def by_hand_logsumexp(m, x):
     scores = m.stem(x)
     top = scores.max().detach()
@@ -76,6 +88,12 @@ CUTS = {
     "copied": (lambda m, x: torch.tensor(fit(m, x), requires_grad=True), "tensor"),
     "a number, copied": (lambda m, x: torch.tensor(fit(m, x).item(), requires_grad=True), "item"),
     "a Variable": (lambda m, x: torch.autograd.Variable(fit(m, x), requires_grad=True), "mse_loss"),
+    "a Variable of what is cut already": (
+        lambda m, x: torch.autograd.Variable(m.stem(x).argmax(1).float().std(), requires_grad=True),
+        "argmax"),
+    "sampled": (lambda m, x: variational(m, x, "sample"), "normal"),
+    "reparameterised": (lambda m, x: variational(m, x, "rsample"), None),
+    "a policy gradient": (policy_gradient, None),
     "argmax": (lambda m, x: F.mse_loss(m.stem(x).argmax(1).float(), Y[:, 0]), "argmax"),
     "cast": (lambda m, x: (m.head(m.stem(x)).long() - Y).abs().mean(), "long"),
     "output": (lambda m, x: m.stem(x).detach().tanh(), "detach"),

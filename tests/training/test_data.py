@@ -1,5 +1,7 @@
 """Labels, features, batches and running statistics that are wrong, and those that only look so."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -139,6 +141,9 @@ SHIFTS = {
     "under a mask": (
         lambda m, s: masked_by(m, s, torch.ones(9, 9).tril() == 0), "only learns to copy"),
     "under a padding mask": (lambda m, s: masked_by(m, s, torch.arange(9).expand(9, 9) > 6), None),
+    "one-hot": (
+        lambda m, s: flat(m.out(m.rnn(F.one_hot(s.T, 20).float() @ m.embed.weight)[0]), s.T),
+        "only learns to copy"),
     "by the loop": (lambda m, s: flat(scores(m, s[:, :-1]), s[:, 1:]), None),
     "by the loss": (lambda m, s: flat(scores(m, s)[:, :-1], s[:, 1:]), None),
     "after a prompt": (lambda m, s: flat(scores(m, s)[:, 2:-1], s[:, 3:]), None),
@@ -258,6 +263,41 @@ def test_running_statistics(momentum, steps, prepare, words):
     )
     assert rows(found) == ["norm-statistics batch_norm"] * bool(words)
     assert all(words in details for details in found.details)
+
+
+@pytest.mark.parametrize("copied", ["parameters", "all", "none"])
+def test_an_average_needs_the_statistics_too(copied):
+    model = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 1))
+    average = copy.deepcopy(model).eval()
+
+    @torch.no_grad()
+    def validate():
+        state = {"parameters": dict(model.named_parameters()), "all": model.state_dict()}
+        for name, tensor in state.get(copied, {}).items():
+            average.state_dict()[name].copy_(tensor)
+        average(X[0] + 1)
+
+    both = nn.ModuleList([model, average])
+    found = trained(both, lambda t: F.mse_loss(model(X[t] + 1), OUTCOME[t]), 3, after=validate)
+    assert rows(found) == ["norm-statistics batch_norm"] * (copied == "parameters")
+
+
+def test_tracking_that_is_switched_off_too_late():
+    model = nn.Sequential(nn.BatchNorm1d(6), nn.Linear(6, 1))
+    model[0].track_running_stats = False
+    validate = torch.no_grad()(lambda: model.eval()(X[0] + 1))
+    found = trained(model, lambda t: F.mse_loss(model(X[t] + 1), OUTCOME[t]), 3, after=validate)
+    assert "`track_running_stats` off" in found.details.item()
+
+
+def test_a_critic_may_recover_the_code_that_a_generator_was_given():
+    maker, critic = nn.Linear(6, 4), nn.Linear(4, 1)
+
+    def loss(step):
+        latent = torch.randn(16, 6)
+        return F.mse_loss(critic(maker(latent)), latent[:, 5:])
+
+    assert rows(trained(nn.ModuleList([maker, critic]), loss, 3)) == []
 
 
 def test_a_momentum_of_zero_may_freeze_trained_statistics():

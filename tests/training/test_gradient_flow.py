@@ -2,6 +2,7 @@
 
 import copy
 import linecache
+import math
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from tests.training.small_loops import rows, trained
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::tensorscope.TensorscopeWarning"),
-    pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:To copy construct"),
+    pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:Converting a tensor"),
 ]
 
 X, Y = noise(12, 16, 4), noise(16, 1)
@@ -69,6 +70,11 @@ CASES = {
     "a term as a number": (
         lambda m, x, t: fit(m, m.stem(x)) + 0.1 * m.twin(x).abs().mean().item(),
         "gradient-cut item"),
+    "a parameter as a number": (
+        lambda m, x, t: math.exp(m.scale.item()) * fit(m, m.stem(x)), "gradient-cut item"),
+    "a matrix of parameters": (
+        lambda m, x, t: fit(m, m.stem(x @ torch.Tensor([[m.scale.cos(), 0, 0, m.scale]] * 4))),
+        "gradient-cut float"),
     "another path": (lambda m, x, t: fit(m, (h := m.stem(x)) * h.detach()), None),
     "a target network": (
         lambda m, x, t: F.mse_loss(m.stem(x), unrecorded(m.twin, x)), None),
@@ -96,6 +102,8 @@ CASES = {
     "all dropped": (lambda m, x, t: fit(m, F.dropout(m.stem(x), 1.0)), "zero-gradient dropout"),
     "zero input": (lambda m, x, t: fit(m, m.stem(x.abs() // 255)), "zero-gradient linear"),
     "all zero": (lambda m, x, t: fit(m, m.stem(x) + m.up(m.down(x))), "zero-gradient linear"),
+    "underflow": (
+        lambda m, x, t: 1e-7 * m.stem(x).half().float().square().mean(), "zero-gradient float"),
     "one score": (
         lambda m, x, t: F.mse_loss(m.head(m.stem(x)).softmax(1), Y), "zero-gradient softmax"),
     "one key": (
@@ -121,7 +129,7 @@ def layers():
     made |= {"down": nn.Linear(4, 2, bias=False), "up": nn.Linear(2, 8, bias=False)}
     for name in ("down", "up"):
         nn.init.zeros_(made[name].weight)
-    return made
+    return made | {"scale": nn.Parameter(torch.zeros(()))}
 
 
 IN_THE_LOOP = ["no_grad", "NumPy", "a Variable", "a term as a number", "a checkpoint", "dead"]

@@ -17,6 +17,7 @@ _SUMS = frozenset({"add", "sub", "rsub"})
 _TOTALS = JOINS | CASTS | REARRANGING | {"mean", "sum", "neg"}
 _FROM_PYTHON = ("tensor", "as_tensor", "asarray", "scalar_tensor", "new_tensor")
 _HORIZON = 12  # how many steps may lie between leaving torch and coming back
+_MAX_READS = 1024  # that are searched for a number
 
 
 class CutSearch:
@@ -35,7 +36,8 @@ class CutSearch:
         found: dict[Value, Cut] = {}
         seen: set[Value] = set()
         pending: deque[tuple[Value, Cut | None, Step | None]]
-        pending = deque((loss, None, None) for loss in losses)
+        passes = {x.operands[0]: x for x in self._record.steps if x.op == "backward" and x.operands}
+        pending = deque((loss, None, passes.get(loss)) for loss in losses)
         while pending:  # the ways that cross no cut come first
             value, crossed, reader = pending.popleft()
             if value in seen:
@@ -46,7 +48,7 @@ class CutSearch:
             cut, step = self._cut_at(value, reader), self._record.producer(value)
             if cut:
                 pending.extend((source, crossed or cut, None) for source in cut.sources)
-            if step and (left := self._exit_among(step.args, step)):
+            if step and (left := self._exit_among(step.args, step) or self._setting_of(step)):
                 pending.extend((source, crossed or left, None) for source in left.sources)
             behind = [(x, crossed or cut, step) for x in parents(value, self._record)]
             (pending.extend if crossed or cut else pending.extendleft)(behind)
@@ -120,7 +122,8 @@ class CutSearch:
     def _is_straight_through(self, cut: Cut, trained: Iterable[Value]) -> bool:
         """Whether it swaps the value of a term that keeps its gradient, as `x - x.detach()`."""
         source = cut.sources[0]
-        if source.numel == 1 and source.step is not None and source in trained:
+        is_trained = source in trained or source.step is None  # perhaps in an earlier iteration
+        if source.numel == 1 and source.origin != "parameter" and is_trained:
             return True
         maker = self._record.producer(source)
         is_difference = cut.how in ("detach", "data") and maker is not None and maker.op == "sub"
@@ -134,7 +137,10 @@ class CutSearch:
         if (step := self._record.producer(value)) is not None:
             return self._exit_among(step.args, step) if step.op in _FROM_PYTHON else None
         read = self._latest_exit(reader) if reader else None  # as for `torch.from_numpy`
-        return read if read and value.numel in (1, read.sources[0].numel) else None
+        if reader is None or read is None or value.numel in (1, read.sources[0].numel):
+            return read
+        numbers = [x for x in self._exits_before(reader, _HORIZON) if x.site.line == read.site.line]
+        return read if len(numbers) > 1 else None  # as `torch.Tensor` takes them from a list
 
     def _exit_among(self, arguments: Iterable[Any], step: Step) -> Cut | None:
         """The read that a Python number or an array among these arguments came from."""
@@ -147,9 +153,20 @@ class CutSearch:
                 return self._latest_exit(step, arrays=True)
         return None
 
+    def _setting_of(self, step: Step) -> Cut | None:
+        """The read of a scalar parameter that this step may have been given, as in `x / t.item()`."""
+        if not self._graph.exits or float not in map(type, step.args):
+            return None
+        for read in self._exits_before(step, _HORIZON):
+            roots = [x for x in upstream(read.sources, self._record) if x.step is None]
+            if {(x.origin, x.numel) for x in roots} == {("parameter", 1)}:
+                return read
+        return None
+
     def _exit_of_number(self, number: float, step: Step) -> Cut | None:
         """Python's arithmetic is unseen, but a round multiple of a read number is no chance."""
-        reads = [x for x in self._exits_before(step, math.inf) if x.number]
+        recent = itertools.islice(self._exits_before(step, math.inf), _MAX_READS)
+        reads = [x for x in recent if x.number]
         for _, group in itertools.groupby(reads, key=lambda read: line_of(read.site)):
             same_line = list(group)
             total = sum(x.number or 0 for x in same_line)
@@ -168,9 +185,9 @@ class CutSearch:
         """The latest first, and none from before a backward pass."""
         exits, steps = self._graph.exits, self._record.steps
         index = step.index
-        for place in reversed(range(bisect.bisect_left(exits, index, key=lambda x: x.step.index))):
+        for place in reversed(range(bisect.bisect_right(exits, index, key=lambda x: x.position))):
             read = exits[place]
-            between, index = steps[read.step.index + 1 : index], read.step.index + 1
+            between, index = steps[read.position : index], read.position
             if step.index - index > horizon or any(x.op == "backward" for x in between):
                 return
             yield read

@@ -7,6 +7,7 @@ from tensorscope.checks.catalog import define
 from tensorscope.checks.lineage.wording import link
 from tensorscope.checks.located import finding
 from tensorscope.checks.silent.cut_search import CutSearch
+from tensorscope.checks.silent.fixed_samples import fixed_sample
 from tensorscope.checks.silent.graph_tracker import NO_GRAD, REWRAPPED, Cut, GraphTracker
 from tensorscope.checks.silent.producers import layers_phrase, line_of, name_of
 from tensorscope.record.findings import Cause, Finding
@@ -45,6 +46,10 @@ _WORDING = {
         "A reentrant checkpoint has no graph unless one of its inputs has",
         "Pass `use_reentrant=False`.",
     ),
+    "normal": (
+        "A draw by `sample()` or `torch.normal` is a constant to autograd",
+        "Use `rsample()`, or `mean + std * torch.randn_like(std)`.",
+    ),
     NO_GRAD: (
         "Gradients are switched off here, as by `no_grad`",
         "Compute this part with gradients on.",
@@ -75,6 +80,9 @@ def loss_cuts(graph: GraphTracker, record: Record, losses: Sequence[Value]) -> I
     for cut in [x for x in cuts if x.how != NO_GRAD] or cuts:
         effect = "this term changes the loss's value, but sends back no gradient."
         yield cut_finding(cut, effect)
+    if draw := fixed_sample(graph.connected, record, losses):
+        cut = Cut(draw.op, draw, draw.site, draw.module, tuple(draw.operands))
+        yield cut_finding(cut, "the layers after it send no gradient to those before it.")
 
 
 def cut_findings(graph: GraphTracker, record: Record, gradients: Gradients | None) -> list[Finding]:

@@ -1,13 +1,13 @@
 """Notes which values have an autograd graph behind them, and each place where one ends."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tensorscope.checks.silent.producers import carried, is_state
+from tensorscope.checks.silent.producers import carried, is_state, upstream
 from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.op_traits import EXPOSING
 from tensorscope.record.steps import NOWHERE, Site, Step, Value
@@ -29,9 +29,10 @@ class Cut:
 
     Attributes:
         how: The op, `NO_GRAD` or `REWRAPPED`.
-        step: The op's step or, for a call that is no step, the one before it.
+        step: The op's step or, for a call that is no step, a step next to it.
         sources: What went in.
         number: What came out, if that is a Python number.
+        position: For a call that is no step, how many steps came before it.
     """
 
     how: str
@@ -40,6 +41,7 @@ class Cut:
     module: str
     sources: tuple[Value, ...]
     number: float | None = None
+    position: int = 0
 
 
 class GraphTracker(Observer):
@@ -58,6 +60,7 @@ class GraphTracker(Observer):
         self.cuts: dict[Value, Cut] = {}
         self.exits: list[Cut] = []
         self._is_active, self._sites = is_active, Sites()
+        self._early: list[Callable[[Step], Cut]] = []  # exits before the first step
         self._no_grad = NOWHERE  # the line that switched gradients off, while they are off
         self._latest: tuple[Value | None, int] = (None, 0)  # the last result, and its storage
 
@@ -65,6 +68,8 @@ class GraphTracker(Observer):
         return self._is_active and super().listens(event)
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
+        if self._early:
+            self.exits, self._early = [make(step) for make in self._early], []
         if not self.connected.issuperset(step.operands):
             with no_torch_function():
                 for value, tensor in _pairs(step.args, arguments[0]):
@@ -88,6 +93,8 @@ class GraphTracker(Observer):
         if connected.isdisjoint(operands):
             if self.hollow and not self.hollow.isdisjoint(step.operands):
                 self.hollow.update(step.outputs)
+            if self.cuts and step.outputs and type(result) is torch.Tensor:
+                self._latest = step.outputs[0], storage_key(result)
             return result
         tensors = (result,) if isinstance(result, torch.Tensor) else main_tensors(result)
         with no_torch_function():
@@ -111,7 +118,9 @@ class GraphTracker(Observer):
                 self._no_grad = self._sites.users(sys._getframe())
         elif op.name in _NUMBER_READS:
             number = result if isinstance(result, float) else None
-            self._note_exit(tracer, op.name, tracer.flow.read(args[0]), number)
+            with no_torch_function():
+                self.meet(tracer, source := tracer.flow.read(args[0]), args[0])
+            self._note_exit(tracer, op.name, source, number)
 
     def after_outermost(self, tracer: Tracer, call: object, output: Any) -> None:
         with no_torch_function():
@@ -136,8 +145,13 @@ class GraphTracker(Observer):
         latest, storage = self._latest
         if latest is None or latest.shape != value.shape or storage != storage_key(leaf):
             return
-        if (step := tracer.record.producer(latest)) is not None:
+        if latest in self.connected and (step := tracer.record.producer(latest)):
             self.cuts[value] = Cut(REWRAPPED, step, step.site, step.module, (latest,))
+        elif earlier := self.cuts.keys() & upstream([latest], tracer.record, self._is_past_cut):
+            self.cuts[value] = max((self.cuts[x] for x in earlier), key=lambda x: x.step.index)
+
+    def _is_past_cut(self, value: Value) -> bool:
+        return value not in self.cuts
 
     def _cut(self, step: Step, sources: tuple[Value, ...]) -> Cut:
         if torch.is_grad_enabled():
@@ -146,10 +160,18 @@ class GraphTracker(Observer):
         return Cut(NO_GRAD, step, site, step.module, sources)
 
     def _note_exit(self, tracer: Tracer, how: str, source: Value, number: float | None) -> None:
-        if self.connected and tracer.record.steps and tracer.record.complete:
-            site = self._sites.users(sys._getframe())
-            last = tracer.record.steps[-1]
-            self.exits.append(Cut(how, last, site, tracer.path, (source,), number))
+        steps = tracer.record.steps
+        if not (self.connected and tracer.record.complete):
+            return
+        place = self._sites.users(sys._getframe()), tracer.path
+
+        def exit_after(step: Step, position: int = len(steps)) -> Cut:
+            return Cut(how, step, *place, (source,), number, position)
+
+        if steps:
+            self.exits.append(exit_after(steps[-1]))
+        else:
+            self._early.append(exit_after)
 
 
 def _pairs(templates: Iterable[Any], given: Iterable[Any]) -> Iterator[tuple[Value, torch.Tensor]]:

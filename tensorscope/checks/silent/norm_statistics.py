@@ -44,7 +44,8 @@ class NormReading:
 
     Attributes:
         momentum: By which the call has updated them; None if it normalised with them.
-        moments: For each channel, the data's mean and variance, then the running ones.
+        moments: For each channel, the data's mean and variance, then the running ones, then
+            the weight.
         entry: What the first layer on the way was given.
         source: Where that came from, with its statistics in `pending` if no step made it.
     """
@@ -65,7 +66,7 @@ class NormReading:
     @property
     def distance(self) -> float:
         """How far the data lie from the running mean, in its deviations, in the median channel."""
-        mean, variance, running_mean, running_variance = self.moments
+        mean, variance, running_mean, running_variance, _ = self.moments
         squares = (variance + (mean - running_mean).square()) / (running_variance + self.eps)
         return float(squares.median().sqrt())
 
@@ -73,6 +74,13 @@ class NormReading:
     def narrowing(self) -> float:
         """The running standard deviation over the data's, in the median channel."""
         return float((self.moments[3] / (self.moments[1] + self.eps)).median().sqrt())
+
+    @property
+    def is_off(self) -> bool:
+        """Whether the running statistics are plainly not those of the data, if not far."""
+        mean, _, running_mean, running_variance, _ = self.moments
+        shift = ((mean - running_mean).abs() / (running_variance + self.eps).sqrt()).median()
+        return bool(shift > 0.5) or not 0.5 < self.narrowing < 2
 
     def statistics_of(self, value: Value) -> Statistics | None:
         """Those of the entry or the source."""
@@ -101,12 +109,12 @@ class NormReader(Observer):
     def _read(self, tracer: Tracer, step: Step, arguments: Arguments) -> None:
         args, kwargs = arguments
         if len(args) > 7:  # aten's order
-            (data, _, _, *running, uses_batch, momentum, eps) = args[:8]
+            (data, weight, _, *running, uses_batch, momentum, eps) = args[:8]
         else:
             data, *running = args[:3]
             running += [kwargs.get(x) for x in ("running_mean", "running_var")][len(running) :]
             uses_batch, eps = kwargs.get(_USES_BATCH[step.op]), kwargs.get("eps", 1e-5)
-            momentum = kwargs.get("momentum", 0.1)
+            momentum, weight = kwargs.get("momentum", 0.1), kwargs.get("weight")
         if uses_batch and not self._updates:
             return
         way = _way_in(step, tracer.record)
@@ -116,7 +124,8 @@ class NormReader(Observer):
             return
         self._counts[step.module] += 1
         measured = torch.batch_norm_update_stats(data.detach().float(), None, None, 0.0)
-        moments = torch.stack([*measured, *(x.detach().float() for x in running)])
+        weight = weight if is_ordinary(weight) else torch.ones_like(running[0])
+        moments = torch.stack([*measured, *(x.detach().float() for x in (*running, weight))])
         source = way[1]
         live = (x for x, value in tracer.flow.live() if value is source and source.step is None)
         pending = next(map(summarise, live), None)

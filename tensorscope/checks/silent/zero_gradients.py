@@ -118,6 +118,9 @@ def blockages(
             if any(lengths):  # the factor that is zero gets a gradient, so it will not stay zero
                 continue
             reason = zero_reasons.reason_for(step, there.share, there.chain, lengths)
+            if reason.kind in (Kind.OTHER, Kind.ZERO_FACTOR, Kind.ZERO_START):
+                incoming = gradients.get(step.outputs[0], math.inf)
+                reason = zero_reasons.underflow_reason(step, incoming) or reason
             blockage = Blockage(step, reason, there.stage, [], is_total)
             if not _is_by_design(blockage, record, gradients):
                 found.setdefault((line_of(step.site), step.op), blockage).parameters.append(value)
@@ -247,7 +250,7 @@ def _is_by_design(blockage: Blockage, record: Record, measured: Container[Value]
     pair = zero_reasons.factors(step)
     if not all(x.numel for x in step.outputs):
         return True
-    if blockage.is_total or kind in (Kind.STEP_FUNCTION, Kind.SINGLE, Kind.ZERO_START):
+    if blockage.is_total or kind not in (Kind.SATURATED, Kind.ZERO_FACTOR, Kind.OTHER):
         return False
     if kind is Kind.OTHER or blockage.stage is Stage.TERM:
         return True

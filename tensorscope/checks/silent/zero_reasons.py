@@ -5,6 +5,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from tensorscope.checks.lineage.axes import as_list
 from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.record.notation import number_text
@@ -23,6 +25,7 @@ NORMALISING = SOFTMAXES | {"cross_entropy", "layer_norm", "normalize"}
 
 _PRODUCTS = ("mul", "multiply", "linear", "conv", "matmul", "mm", "bmm", "einsum")
 _SUMS_OF_PRODUCTS = ("addmm", "baddbmm", "addcmul")
+_SMALLEST_HALF = 2.0**-24
 
 
 class Kind(enum.Enum):
@@ -31,6 +34,7 @@ class Kind(enum.Enum):
     SATURATED = enum.auto()  # it has no slope where its input lies
     ZERO_START = enum.auto()  # two zero factors, each of which keeps the other from moving
     ZERO_FACTOR = enum.auto()
+    UNDERFLOW = enum.auto()
     OTHER = enum.auto()
 
 
@@ -84,6 +88,15 @@ def single_reason(step: Step) -> Reason:
     text = f"`{step.op}` works over axis {single_axis(step)}, which has size 1, so {result}"
     hint = "Use the axis that has the alternatives, or `sigmoid` for one score."
     return Reason(Kind.SINGLE, text, hint if step.op in SOFTMAXES else "Check the axis.")
+
+
+def underflow_reason(step: Step, incoming: float) -> Reason | None:
+    """If the length of the gradient that came to this step is too small to share out in float16."""
+    halves = [x.numel for x in step.operands if x.dtype is torch.float16]
+    if not halves or incoming / max(max(halves), 1) > _SMALLEST_HALF:
+        return None
+    text = f"The gradient underflows to 0 in float16 at `{step.op}`"
+    return Reason(Kind.UNDERFLOW, text, "Use a `GradScaler`, or bfloat16.")
 
 
 def reason_for(step: Step, share: float, chain: int, lengths: Sequence[float | None]) -> Reason:

@@ -139,7 +139,7 @@ class Batches(Detector):
         is_passed_over = dataset in self._untouched and batches[-1].iteration < iteration
         dataset.unused = dataset.unused + 1 if is_passed_over else 0
         batches.append(_Batch(checksum, number, iteration, has_more))
-        has_repeats = len({x.checksum for x in batches}) < len(batches)
+        has_repeats = len(_runs(batches)) < len(batches)
         dataset.is_done = len(batches) >= (_MAX_BATCHES if has_repeats else _REPEATS + 1)
         self._untouched = [x for x in self._untouched if x is not dataset]
         if not dataset.is_done and dataset.unused == len(batches) - 1:
@@ -168,16 +168,21 @@ class Batches(Detector):
 def _fault(dataset: _Dataset) -> tuple[str, str] | None:
     """What is wrong with these batches, and what to do about it."""
     batches, workers = dataset.batches, dataset.workers
-    runs = [len(list(run)) for _, run in itertools.groupby(x.checksum for x in batches)]
     if all(x.number == 1 for x in batches):
         # A trainer that stops each epoch after one batch has been told to.
-        if len(runs) > 1 or dataset.site.in_library or not all(x.has_more for x in batches):
+        if (
+            len(_runs(batches)) > 1
+            or dataset.site.in_library
+            or not all(x.has_more for x in batches)
+        ):
             return None
         return (
             "The loader is started anew for every step, and hands out its first batch each time.",
             "Write `for batch in loader`, or make the iterator once, before the loop.",
         )
-    if batches[-1].number != len(batches):
+    batches = batches[-batches[-1].number :]  # the loop may have peeked at one before
+    runs = _runs(batches)
+    if len(batches) < _REPEATS:
         return None
     if len(runs) == 1:
         return (
@@ -195,6 +200,10 @@ def _fault(dataset: _Dataset) -> tuple[str, str] | None:
             "Check that the model is given this loop's variables, and not those of an earlier one.",
         )
     return None
+
+
+def _runs(batches: list[_Batch]) -> list[int]:
+    return [len(list(run)) for _, run in itertools.groupby(x.checksum for x in batches)]
 
 
 def _checksum(batch: Any, tensors: list[torch.Tensor]) -> int | None:

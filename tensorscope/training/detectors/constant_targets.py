@@ -44,7 +44,7 @@ _CRITERIA = {nn.CrossEntropyLoss, nn.NLLLoss, nn.BCELoss, nn.BCEWithLogitsLoss}
 _TRUNCATING = CASTS | {"floor_divide", "floor", "trunc"}
 # A class may be rare, so it takes this many batches and samples in a row: as the loop runs, when
 # only audits can see the loss, and when the loop has ended.
-_RUNNING, _AUDITED, _ENDED = (200, 10_000), (32, 100), (8, 100)
+_RUNNING, _AUDITED, _ENDED = (200, 10_000), (32, 32), (5, 32)
 _MAX_LOSSES = 64
 
 
@@ -96,7 +96,8 @@ class ConstantTargets(Detector):
 
     def before_op(self, op: Op, arguments: Arguments, site: Site) -> None:
         if self._open and op.name in _LOSSES and site in self._open and not self.loop.audit:
-            self.read(site, arguments, op.name in CLASS_LOSSES)
+            with no_torch_function(), unobserved():
+                self.read(site, arguments, op.name in CLASS_LOSSES)
 
     def before_call(self, call: Call) -> None:
         if type(call.module) in _CRITERIA:

@@ -112,7 +112,7 @@ class Detector:
     def after_call(self, call: Call, output: Any) -> None: ...
 
     def before_op(self, op: Op, arguments: Arguments, site: Site) -> None:
-        """An op of the loop's own, between its calls."""
+        """An op of the loop's own, between its calls. Other function modes are still on."""
 
     def before_backward(self, backward: Backward, undo: UndoStack) -> None:
         """The graph is whole. `undo` closes once the pass has run."""

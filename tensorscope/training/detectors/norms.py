@@ -40,6 +40,8 @@ class Norms(Detector):
         self._reader = NormReader(updates=True)
         self._trained: dict[str, NormReading] = {}  # the latest update of each, by its module
         self._stuck: set[str] = set()
+        self._untracked: set[str] = set()  # they were given no running statistics to update
+        self._differentiated: set[str] = set()  # in eval mode, so training has what eval has
 
     def observers(self, audit: Audit) -> Iterable[Observer]:
         self._reader = NormReader(updates=True)
@@ -47,6 +49,11 @@ class Norms(Detector):
 
     def audited(self, audit: Audit) -> None:
         readings, self._reader.readings = self._reader.readings, []
+        for step in (x for x in audit.record.steps if x.op == "batch_norm"):
+            if step.kwargs.get("training") and step.argument(1, "running_mean") is None:
+                self._untracked.add(step.module)
+            elif step.first_node < step.stop_node and audit.passes:
+                self._differentiated.add(step.module)
         if not readings:
             return
         self.loop.checked.add(NORM_STATISTICS.code)
@@ -59,6 +66,25 @@ class Norms(Detector):
             self.loop.findings.add(from_audit(found, audit), found.module)
         for reading in (x for x in uses if x.step.module in self._trained and not x.is_initial):
             self._check_validation(reading, self._trained[reading.step.module], audit)
+        for reading in (x for x in untrained if x.is_initial):
+            self._check_unmoved(reading, audit)
+
+    def _check_unmoved(self, reading: NormReading, audit: Audit) -> None:
+        """A new layer may be run in eval mode. One whose weights have been trained is not new."""
+        module, weight = reading.step.module, reading.moments[4]
+        twins = [x for x in self._trained.values() if x.moments.shape == reading.moments.shape]
+        if module in self._untracked:
+            why = "It was trained with `track_running_stats` off, yet has them for eval mode."
+            hint = "Pass `track_running_stats=False` when the layer is made, or leave it on."
+        elif twins and module not in self._differentiated and bool((weight != 1).any()):
+            why = f"Its weights have moved, and so have the statistics of `{twins[0].step.module}`."
+            hint = "If it is a copy or an average of that, copy the `buffers()` too."
+        else:
+            return
+        if reading.is_off and self.loop.iterations.updates > 2:
+            details = f"The running mean and variance of `{module}` are still 0 and 1. {why}"
+            found = at_step(finding(NORM_STATISTICS(details, hint=hint)), reading.step)
+            self.loop.findings.add(from_audit(found, audit), "unmoved")
 
     def _check_movement(self, updates: list[NormReading], audit: Audit) -> None:
         """A momentum of 0 also freezes statistics on purpose, but not those of a new layer."""
@@ -100,10 +126,7 @@ class Norms(Detector):
         left = (1 - momentum) ** updates
         if updates < _MIN_UPDATES or not momentum or left < 1 / _SETTLED:
             return False
-        mean, _, running_mean, running_variance = reading.moments
-        shift = ((mean - running_mean).abs() / (running_variance + reading.eps).sqrt()).median()
-        is_off = shift > 0.5 or not 0.5 < reading.narrowing < 2
-        return reading.distance > FAR or (momentum < SLOW and left > 0.9 and bool(is_off))
+        return reading.distance > FAR or (momentum < SLOW and left > 0.9 and reading.is_off)
 
     def _lag_finding(self, reading: NormReading, momentum: float) -> Finding:
         updates = self.loop.iterations.updates

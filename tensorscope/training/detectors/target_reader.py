@@ -19,6 +19,7 @@ CLASS_LOSSES = ("cross_entropy", "nll_loss")
 BINARY_LOSSES = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
 
 _LOSSES = frozenset({*CLASS_LOSSES, *BINARY_LOSSES, *PAIRWISE_LOSSES, "sub"})
+_LOOKUPS = ("embedding", "one_hot")
 _MAX_KEPT = 8  # of each kind, in one audit
 _MAX_ELEMENTS = 1 << 20
 _MAX_WIDTH = 4096  # of the features of one sample
@@ -54,14 +55,13 @@ class TargetReader(Observer):
         self.tokens: list[tuple[Step, torch.Tensor]] = []
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
-        if not (arguments[0] or op.name in _LOSSES) or len(step.operands) < 2:
-            return
-        if op.name in _LOSSES:
+        kept = self.tokens if op.name in _LOOKUPS else self.features
+        if op.name in _LOSSES and len(step.operands) > 1:
             with no_torch_function(), unobserved():
                 self._read_target(step, arguments)
-        elif len(kept := self.tokens if op.name == "embedding" else self.features) < _MAX_KEPT:
+        elif len(kept) < _MAX_KEPT and arguments[0] and (op.name in _LOOKUPS or has_weights(step)):
             with no_torch_function(), unobserved():
-                if has_weights(step) and _is_data(data := arguments[0][0], op.name):
+                if _is_data(data := arguments[0][0], op.name):
                     kept.append((step, host_copy(data)))
 
     def _read_target(self, step: Step, arguments: Arguments) -> None:
@@ -96,6 +96,6 @@ def _is_data(tensor: Any, op: str) -> bool:
         return False
     if not 0 < tensor.numel() <= _MAX_ELEMENTS:
         return False
-    if op == "embedding":
+    if op in _LOOKUPS:
         return tensor.ndim == 2
     return tensor.ndim in (2, 3) and tensor.numel() <= _MAX_WIDTH * len(tensor)

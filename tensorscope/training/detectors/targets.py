@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tensorscope.checks.catalog import define
 from tensorscope.checks.located import at_step, finding
-from tensorscope.checks.silent.producers import line_of, named_operands, upstream
+from tensorscope.checks.silent.producers import has_weights, line_of, named_operands, upstream
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted, listed
 from tensorscope.record.op_traits import DROPOUTS, RECURRENT, draws_random_numbers
@@ -68,7 +68,8 @@ class Targets(Detector):
             for layer, features in reader.features:
                 leak = find_leak(features, target.elements)
                 if leak is None or _is_predicted_from(target.prediction, layer, audit.record):
-                    leaks.append((target, layer, leak))
+                    is_code = leak is not None and _is_latent_code(target, layer, audit)
+                    leaks.append((target, layer, None if is_code else leak))
         # Several losses that each match a column are an autoencoder's heads.
         matched = {column for _, _, leak in leaks if leak for column in leak.columns}
         for target, layer, leak in leaks:
@@ -86,7 +87,7 @@ class Targets(Detector):
             return
         suspicion.evidence += leak.evidence
         suspicion.looks += 1
-        if suspicion.evidence >= _MIN_EVIDENCE:
+        if suspicion.evidence >= _MIN_EVIDENCE and suspicion.looks > 1:
             found = from_audit(_leak_finding(target, layer, leak), audit)
             self.loop.findings.add(replace(found, iteration=suspicion.first), key[0])
         elif suspicion.looks < _MAX_LOOKS:
@@ -120,6 +121,16 @@ def _is_predicted_from(prediction: Value, layer: Step, record: Record) -> bool:
     return layer in steps and not any(
         draws_random_numbers(x) and "attention" not in x for x in later
     )
+
+
+def _is_latent_code(target: Target, layer: Step, audit: Audit) -> bool:
+    """Whether it is a random number that one model is to recover from what another made of it."""
+    makers = map(audit.record.producer, upstream([target.target], audit.record))
+    is_drawn = all(x and (x.operands or draws_random_numbers(x.op)) for x in makers)
+    layers = [
+        x.index for x in audit.record.steps[layer.index : target.step.index] if has_weights(x)
+    ]
+    return is_drawn and sum(any(x in call.steps for x in layers) for call in audit.calls) > 1
 
 
 def _leak_finding(target: Target, layer: Step, leak: Leak) -> Finding:
