@@ -253,6 +253,5 @@ def test_a_watch_names_one_that_the_loop_calls_itself(function, verdict):
     model = nn.Linear(4, 4)
     optimizer, watch = torch.optim.SGD(model.parameters()), ts.load(model).watch()
     with pytest.raises(ts.NonFiniteError), watch:
-        function(model(X)).sum().backward()
-        optimizer.step()
+        optimizer.step(lambda: function(model(X)).sum().backward())
     assert verdicts(watch.trace) == [verdict]

@@ -130,7 +130,7 @@ def test_an_optimizer_of_another_model():
 
 def test_a_loss_with_weights_of_its_own():
     def loop(model):
-        criterion = nn.AdaptiveLogSoftmaxWithLoss(3, 3, [2], div_value=1)
+        criterion = nn.AdaptiveLogSoftmaxWithLoss(3, 3, [1], div_value=1)
         optimizer = SGD(model.parameters(), 0.1)  # culprit
         for x, y in data():
             optimizer.zero_grad()
