@@ -162,6 +162,13 @@ _NEW_SCALERS = Patch(lambda: GradScaler, "__init_subclass__", _announcing_subcla
 _ENTER_COMPILED = Interception(internals.eval_frame, "_callback_from_stance", anywhere=True)
 _COMPILE = Interception(lambda: torch, "compile", anywhere=True)
 
+# Every step of an optimizer marks itself for the profiler with these.
+PROFILER_OPS = frozenset(
+    [
+        torch.ops.profiler._record_function_enter_new,
+        torch.ops.profiler._record_function_exit._RecordFunction,
+    ]
+)
 SCALE, SCALER_STEP = _ScalerInterception("scale"), _ScalerInterception("step")
 CLIP_NORM = Interception(lambda: _Decorated(nn.utils.clip_grad_norm_), "function")
 CLIP_VALUE = Interception(lambda: _Decorated(nn.utils.clip_grad_value_), "function")

@@ -103,7 +103,7 @@ class LoopMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if watching_loop() is not self:
+        if watching_loop() is not self or func in loop_patches.PROFILER_OPS:
             return func(*args, **kwargs)
         if (op := identify(func)).query:
             result = func(*args, **kwargs)

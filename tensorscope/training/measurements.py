@@ -89,8 +89,12 @@ def local_values(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(part.resolve_conj()) if part.is_complex() else part
 
 
-def loss_of(seeds: Iterable[tuple[torch.Tensor, torch.Tensor | None]]) -> torch.Tensor:
+def loss_of(seeds: Sequence[tuple[torch.Tensor, torch.Tensor | None]]) -> torch.Tensor:
     """One number for what a backward pass was given. Masked elements are left out."""
+    first, cotangent = seeds[0]
+    is_usual = type(first) is torch.Tensor and first.dtype is torch.float32 and not first.ndim
+    if is_usual and cotangent is None and len(seeds) == 1:
+        return first.detach().clone()
     means = []
     for tensor, cotangent in seeds:
         part = local_values(tensor)

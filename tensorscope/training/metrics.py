@@ -67,7 +67,8 @@ class LoopMetrics:
 
     def gradients_change(self, ids: set[int]) -> None:
         """Another optimizer's check may have measured these already."""
-        self._norms = {key: x for key, x in self._norms.items() if key not in ids}
+        is_all = ids >= self._norms.keys()
+        self._norms = {} if is_all else {k: x for k, x in self._norms.items() if k not in ids}
 
     def after_backward(self) -> None:
         self._unclipped, self._norms, self._returned = {}, {}, {}

@@ -8,7 +8,7 @@ from types import FrameType
 
 from torch import nn
 
-from tensorscope.torch_compat.internals import is_compiled
+from tensorscope.torch_compat.internals import is_compiled, own_members
 from tensorscope.tracing.module_names import Names
 
 _CALLS_PER_NAMING = 256  # `Names` holds every module that it meets, such as a fresh nn.ReLU()
@@ -85,6 +85,20 @@ class ModuleRegistry:
 
     def release_names(self) -> None:
         self._names = None
+
+
+def has_trainable(module: nn.Module) -> bool:
+    """Whether any of its parameters requires a gradient. Torch's generators take far longer."""
+    pending, seen = [module], {id(module)}
+    while pending:
+        parameters, children, _ = own_members(pending.pop())
+        for parameter in parameters.values():
+            if parameter is not None and parameter.requires_grad:
+                return True
+        new = [x for x in children.values() if x is not None and id(x) not in seen]
+        pending += new
+        seen.update(map(id, new))
+    return False
 
 
 def layer_of(parameter: str) -> str:

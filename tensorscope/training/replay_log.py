@@ -4,12 +4,11 @@ An entry is stored on its outputs' autograd nodes. So it lives as long as their 
 is never differentiated costs nothing once its result is gone, and no activation is held.
 """
 
-import itertools
 import math
 import operator
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -257,13 +256,13 @@ class ReplayLog:
         return entry
 
 
-def is_differentiated(arguments: Arguments, parameters: Iterable[torch.Tensor] = ()) -> bool:
+def is_differentiated(arguments: Arguments) -> bool:
     if not torch.is_grad_enabled():
         return False
     tensors = plain_tensors(arguments)
     if tensors is None:
         tensors = [tensor for _, tensor in tensors_in(arguments, objects=False)]
-    return any(map(_REQUIRES_GRAD, itertools.chain(tensors, parameters)))
+    return any(map(_REQUIRES_GRAD, tensors))
 
 
 def _is_handed_back(snapshot: CallSnapshot, arguments: Arguments, output: torch.Tensor) -> bool:

@@ -20,7 +20,7 @@ from tensorscope.training.incidents import Incident
 from tensorscope.training.iterations import parameters_of
 from tensorscope.training.loop_mode import Scaling
 from tensorscope.training.metrics import LoopMetrics
-from tensorscope.training.weight_samples import Movement, WeightSample
+from tensorscope.training.weight_samples import Movement, SampleSchedule, WeightSample
 
 Conclude = Callable[[Callable[[], list[Incident]], Update | None], None]
 
@@ -49,10 +49,10 @@ class Updates:
     ) -> None:
         self._loop, self._iterations, self._send = loop, loop.iterations, detectors.send
         self._metrics, self._log, self._conclude = metrics, log, conclude
-        self._writes = HandWrites()
+        self._writes, self._schedule = HandWrites(), SampleSchedule()
         self.op_writes_weights = False  # the latest that `before_op` was given
         self._running: list[tuple[Update, WeightSample | None]] = []  # one optimizer may wrap one
-        self._by_hand: tuple[Update, WeightSample, dict[int, torch.Tensor]] | None = None
+        self._by_hand: tuple[Update, WeightSample | None, dict[int, torch.Tensor]] | None = None
         self._functional: Backward | None = None
         self._versions: list[int] = []  # of the first and last leaf, as the last pass began
         self._has_peeked = False  # at a `.grad`, perhaps only in order to clear it
@@ -136,7 +136,7 @@ class Updates:
         self._writes.forget(update.parameters)
         if not again:
             self._running = [x for x in self._running[-1:] if x[0].optimizer is not optimizer]
-            self._running.append((update, None if update.repeats else self._sample(update)))
+            self._running.append((update, self._sample(update)))
 
     def sharded_step(self, update: Update, step: ShardedStep) -> None:
         self._begin(update, step, again=False)
@@ -219,7 +219,9 @@ class Updates:
             _release(update.unchecked)
             self._drop_functional()
 
-    def _sample(self, update: Update) -> WeightSample:
+    def _sample(self, update: Update) -> WeightSample | None:
+        if update.repeats or not (self._schedule.is_due(update) or self._loop.wants_samples):
+            return None
         with no_torch_function(), unobserved(), no_autograd():
             return WeightSample([x for x in update.parameters if id(x) in update.norms])
 
@@ -230,7 +232,7 @@ class Updates:
 
         with no_torch_function(), unobserved():
             self._send("after_update", update)
-            if sample is not None and not update.repeats:
+            if sample is not None:
                 with no_autograd():
                     sample.finish(self._loop.readings, moved)
 

@@ -32,7 +32,7 @@ from tensorscope.training.loop_hooks import LoopHooks
 from tensorscope.training.loop_mode import AnyCallable, LoopMode, Scaling
 from tensorscope.training.measurements import loss_of
 from tensorscope.training.metrics import LoopMetrics
-from tensorscope.training.module_registry import ModuleRegistry
+from tensorscope.training.module_registry import ModuleRegistry, has_trainable
 from tensorscope.training.replay_log import is_differentiated
 from tensorscope.training.seeds import Seeds, functional_inputs, seeds_of
 from tensorscope.training.updates import Updates
@@ -80,7 +80,9 @@ class Watcher:
         self._deepspeed.attach()
         observers = self._observers()
         with no_torch_function(), unobserved():
-            trains = is_differentiated(arguments, module.parameters())
+            trains = torch.is_grad_enabled() and (
+                has_trainable(module) or is_differentiated(arguments)
+            )
             call = Call(module, arguments, self.loop.sites.users(frame), trains)
             self.updates.end_by_hand()
             audit = self.audits.before_call(call)
@@ -114,7 +116,7 @@ class Watcher:
     def op(self, op: Op, func: AnyCallable, arguments: Arguments, frame: FrameType) -> Any:
         site, invoke = self.loop.sites.locate(frame)
         with no_torch_function():
-            trains = is_differentiated(arguments)
+            trains = op.name == "backward" or is_differentiated(arguments)
         builds_graph = trains and op.name not in _OUTSIDE_THE_GRAPH
         is_bookkeeping = self.updates.before_op(op, arguments, site, builds_graph)
         if self.stopping.is_due and self.updates.op_writes_weights:

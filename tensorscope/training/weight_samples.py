@@ -11,9 +11,12 @@ import numpy.typing as npt
 import torch
 
 from tensorscope.torch_compat.internals import is_wrapper_tensor
+from tensorscope.training.events import Update
 from tensorscope.training.measurements import HostTransfer, Numbers, Readings, local_values
 
 _ELEMENTS = 1 << 16  # for one update, shared among its parameters
+_ALL_SAMPLED, _LATER_EVERY, _SPIKE = 100, 10, 4
+_MAX_OPTIMIZERS = 1024
 _FEWEST, _MOST = 64, 1024  # of one parameter
 
 
@@ -34,6 +37,25 @@ class Movement:
     after: Numbers
     weights: list[float]
     changes: list[float]
+
+
+class SampleSchedule:
+    """Samples each optimizer's first updates, every tenth later one, and those with a spike.
+
+    In a small model a sample costs a tenth of the step.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[int, float]] = {}  # a count, and the last sample's gradient
+
+    def is_due(self, update: Update) -> bool:
+        key, norm = id(update.optimizer), sum(update.norms.values())
+        if key not in self._known and len(self._known) > _MAX_OPTIMIZERS:
+            self._known.clear()
+        count, sampled = self._known.get(key, (0, 0.0))
+        is_due = count < _ALL_SAMPLED or count % _LATER_EVERY == 0 or norm > _SPIKE * sampled
+        self._known[key] = count + 1, norm if is_due else sampled
+        return is_due
 
 
 class WeightSample:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import SGD, Adam
 
 import tensorscope as ts
-from tensorscope.training import measurements
+from tensorscope.training import measurements, weight_samples
 from tests.training import loops
 from tests.training.detectors.watching import assert_silent, data, each, fit, loss_of, mlp, watched
 
@@ -201,6 +201,23 @@ def test_update_ratios_are_exact_for_small_layers_and_near_for_large_ones(width,
     change = nn.utils.parameters_to_vector(model[0].parameters()).detach() - before
     expected = (change.norm() / before.norm()).item()
     assert watch.history["0/update_ratio"][0] == pytest.approx(expected, tolerance)
+
+
+def test_later_update_ratios_are_of_every_tenth_step_and_of_spikes(monkeypatch):
+    def loop(model):
+        optimizer = SGD(model.parameters(), 1e-3)
+        for number in range(13):
+            optimizer.zero_grad()
+            (loss_of(model, data(1)[0]) * (100 if number == 6 else 1)).backward()
+            optimizer.step()
+
+    monkeypatch.setattr(weight_samples, "_ALL_SAMPLED", 2)
+    assert list(assert_silent(loop, mlp()).history["0/update_ratio"].dropna().index) == [
+        0,
+        1,
+        6,
+        10,
+    ]
 
 
 def test_the_share_of_dead_units():

@@ -38,6 +38,7 @@ class Loop:
     Attributes:
         audit: The one that is recording, if any is.
         wants_audit: Set it to have the next iteration audited.
+        wants_samples: While it is set, every update has its `moved`.
         checked: The checks that have had something to look at.
         record: Holds the watch's gaps.
     """
@@ -52,6 +53,7 @@ class Loop:
     sites: Sites = field(default_factory=Sites)
     audit: Audit | None = None
     wants_audit: bool = False
+    wants_samples: bool = False
     checked: set[str] = field(default_factory=set)
     record: Record = field(default_factory=Record)
 
@@ -148,7 +150,7 @@ class Detector:
     def after_update(self, update: Update) -> None: ...
 
     def moved(self, update: Update, movement: Movement) -> None:
-        """What the update did to the weights. On an accelerator this comes an update later."""
+        """What a sampled update did to the weights. On an accelerator it comes an update later."""
 
     def model_changes(self) -> None:
         """A model is being built or moved. Let go of the modules, which may have been dropped."""

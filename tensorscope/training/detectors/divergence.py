@@ -6,7 +6,7 @@ import re
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -37,14 +37,15 @@ _LOSS_GROWTH, _WEIGHT_GROWTH, _RISING = 1e3, 3, 0.6
 _NAMES_A_NAN = re.compile(r"\b(nan|inf|finite|diverged)\b", re.IGNORECASE)
 
 
-class _Point(NamedTuple):
+@dataclass(slots=True)
+class _Point:
     """One step: the loss and the norm of the weights before it, and the norm of its change."""
 
     iteration: int
     loss: float
-    weights: float
-    change: float
     rate: float
+    weights: float = math.nan  # unless it was sampled
+    change: float = math.nan
 
 
 class _Course(NamedTuple):
@@ -67,33 +68,22 @@ class Divergence(Detector):
         self._spoiled: Finding | None = None
 
     def before_update(self, update: Update) -> None:
-        if new := {id(x): x for x in update.parameters if id(x) not in self._was_finite}:
-            self._was_finite |= dict.fromkeys(new, False)
-            norms = norms_of({key: x for key, x in new.items() if key in update.norms})
-
-            def note(transfer: HostTransfer) -> None:
-                self._was_finite |= {k: math.isfinite(transfer.number(x)) for k, x in norms.items()}
-
-            self.loop.when_read(list(norms.values()), note)
+        if update.skipped or update.repeats:
+            return
+        if not self._was_finite.keys() >= update.norms.keys():
+            self._note_weights(update)
+        course = self._course_of(update)
+        loss, rate = sum([x.loss for x in update.passes]), max(update.rates, default=math.nan)
+        course.points.append(_Point(update.iteration, loss, rate))
 
     def moved(self, update: Update, movement: Movement) -> None:
-        if update.skipped:
+        course = self._course_of(update)
+        point = next((x for x in reversed(course.points) if x.iteration == update.iteration), None)
+        if point is None:
             return
-        key, optimizer = (update.site.line, len(update.parameters)), update.optimizer
-        course = self._courses.get(key)
-        if course is None or (course.optimizer and course.optimizer()) is not optimizer:
-            self.loop.checked.update(x.code for x in self.checks)
-            site = self.loop.optimizers.site_of(optimizer, update.site)
-            held = weakref.ref(optimizer) if optimizer else None
-            course = _Course(deque(maxlen=_REMEMBERED), held, site, step_name(optimizer), [])
-            for group in optimizer.param_groups if optimizer else ():
-                settings = {name: x for name, x in group.items() if isinstance(x, int | float)}
-                course.groups.append((set(map(id, group["params"])), settings))
-            self._courses[key] = course
-        weights, change = math.sqrt(sum(movement.weights)), math.sqrt(sum(movement.changes))
-        loss, rate = sum([x.loss for x in update.passes]), max(update.rates, default=math.nan)
-        course.points.append(_Point(update.iteration, loss, weights, change, rate))
-        if math.isfinite(weights) and not math.isfinite(change) and self._spoiled is None:
+        point.weights = math.sqrt(sum(movement.weights))
+        point.change = math.sqrt(sum(movement.changes))
+        if math.isfinite(point.weights) and not (math.isfinite(point.change) or self._spoiled):
             self._check_weights(course, update.parameters, is_seen=True)
 
     def explain(self, incident: Incident) -> Iterator[Finding]:
@@ -104,10 +94,35 @@ class Divergence(Detector):
 
     def finish(self) -> None:
         """A sample can miss the few elements that a step has spoiled."""
-        for course in self._courses.values() if self._spoiled is None else ():
+        for course in [x for x in self._courses.values() if x.points and self._spoiled is None]:
             optimizer = course.optimizer and course.optimizer()
             named = [x for _, x in self.loop.modules.names.parameters()]
             self._check_weights(course, parameters_of(optimizer) if optimizer else named, False)
+
+    def _note_weights(self, update: Update) -> None:
+        new = {id(x): x for x in update.parameters if id(x) not in self._was_finite}
+        norms = norms_of({key: x for key, x in new.items() if key in update.norms})
+        self._was_finite |= dict.fromkeys(norms, False)
+
+        def note(transfer: HostTransfer) -> None:
+            self._was_finite |= {k: math.isfinite(transfer.number(x)) for k, x in norms.items()}
+
+        self.loop.when_read(list(norms.values()), note)
+
+    def _course_of(self, update: Update) -> _Course:
+        optimizer = update.optimizer
+        key = update.site.line, len(parameters_of(optimizer)) if optimizer else 0
+        course = self._courses.get(key)
+        if course is None or (course.optimizer and course.optimizer()) is not optimizer:
+            self.loop.checked.update(x.code for x in self.checks)
+            site = self.loop.optimizers.site_of(optimizer, update.site)
+            held = weakref.ref(optimizer) if optimizer else None
+            course = _Course(deque(maxlen=_REMEMBERED), held, site, step_name(optimizer), [])
+            for group in optimizer.param_groups if optimizer else ():
+                settings = {name: x for name, x in group.items() if isinstance(x, int | float)}
+                course.groups.append((set(map(id, group["params"])), settings))
+            self._courses[key] = course
+        return course
 
     def _check_weights(
         self, course: _Course, parameters: Sequence[torch.Tensor], is_seen: bool
@@ -137,11 +152,11 @@ class Divergence(Detector):
 
 
 def _diverging(course: _Course) -> Finding | None:
-    points = [x for x in course.points if math.isfinite(x.loss + x.weights)]
-    if not points:
+    sampled = [x for x in course.points if math.isfinite(x.loss + x.weights)]
+    if not sampled:
         return None
-    points = points[min(range(len(points)), key=lambda n: abs(points[n].loss)) :]
-    start, end = points[0], points[-1]
+    start, end = min(sampled, key=lambda x: abs(x.loss)), sampled[-1]
+    points = [x for x in course.points if start.iteration <= x.iteration <= end.iteration]
     size = max(end.weights, end.change) if math.isfinite(end.change) else end.weights
     rises = [abs(b.loss) > abs(a.loss) for a, b in itertools.pairwise(points)]
     if rises:

@@ -74,6 +74,7 @@ class LostUpdates(Detector):
                 self._follow(parameters[key], before, after, update, group, rate)
         is_known = type(update.optimizer).__module__.startswith(("torch.", "builtins"))
         self._judge(_STEPS if is_known else _STEPS_IF_UNKNOWN)
+        self.loop.wants_samples = bool(self._still)
         self._at_the_end = _FEWEST_STEPS if is_known else _STEPS_IF_UNKNOWN
 
     def model_changes(self) -> None:
