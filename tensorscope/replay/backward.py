@@ -20,6 +20,7 @@ from tensorscope.torch_compat.internals import (
     autograd_number,
     next_autograd_number,
     no_torch_function,
+    node_of,
     saved_for_backward,
 )
 from tensorscope.torch_compat.nesting import main_tensors
@@ -68,8 +69,7 @@ def differentiate(
 
 
 def _has_checkpoint(output: Any) -> bool:
-    with no_torch_function():
-        outputs = [x for x in main_tensors(output) if x.grad_fn is not None]
+    outputs = [x for x in main_tensors(output) if node_of(x) is not None]
     return any(map(is_recomputed, autograd_graph(outputs)))
 
 

@@ -95,6 +95,16 @@ def set_version(tensor: torch.Tensor, count: int) -> None:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (count,))
 
 
+def node_of(tensor: torch.Tensor) -> Any:
+    """Its `grad_fn`, or None. Asking raises for a view that autograd has given up on, such as a
+    custom function's, once the base has been written to."""
+    try:
+        with no_torch_function():
+            return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def autograd_number(node: Any) -> int:
     """The counterpart of `next_autograd_number`."""
     return int(node._sequence_nr())

@@ -16,7 +16,6 @@ from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.checkpoints import Recomputation, collect_recomputations
 from tensorscope.tracing.custom_backward import BackwardFault, trace_backward
 from tensorscope.tracing.nodes import Node, UntracedGradients, is_custom
-from tensorscope.tracing.nodes import StepOf as StepOf
 from tensorscope.tracing.nodes import autograd_graph as autograd_graph
 from tensorscope.tracing.nodes import step_finder as step_finder
 from tensorscope.tracing.statistics import first_position, statistics

@@ -13,6 +13,7 @@ from tensorscope.torch_compat.internals import (
     is_distributed,
     local_part,
     no_torch_function,
+    node_of,
     storage_key,
 )
 from tensorscope.torch_compat.nesting import Arguments
@@ -127,9 +128,8 @@ class Dataflow:
 
     def live_outputs(self) -> list[weakref.ref[torch.Tensor]]:
         """Those of the `live` tensors that steps have made, and that have a graph."""
-        with no_torch_function():
-            live = ((entry[0], entry[0]()) for entry in self._known.values())
-            return [reference for reference, x in live if x is not None and not x.is_leaf]
+        live = ((entry[0], entry[0]()) for entry in self._known.values())
+        return [reference for reference, x in live if x is not None and node_of(x) is not None]
 
     def written_storages(self) -> Container[int]:
         return self._last_write.keys()

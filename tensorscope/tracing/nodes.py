@@ -17,6 +17,7 @@ from tensorscope.torch_compat.internals import (
     autograd_number,
     next_autograd_number,
     no_torch_function,
+    node_of,
 )
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 
@@ -44,11 +45,10 @@ def is_marked(node: Node) -> bool:
 def mark_nodes(step: Step | None, arguments: Arguments, result: Any) -> None:
     """Mark what a call of `grad` or `backward` has added to the graph as this step's."""
     with no_torch_function():
-        given = [x.grad_fn for x in main_tensors(arguments) if x.grad_fn is not None]
-        old = _reached(given, set())
+        old = _reached(filter(None, map(node_of, main_tensors(arguments))), set())
         leaves = (x.variable for x in old if hasattr(x, "variable"))
         made = main_tensors([x.grad for x in leaves] if result is None else result)
-        for node in _reached((x.grad_fn for x in made if x.grad_fn is not None), set(old)):
+        for node in _reached(filter(None, map(node_of, made)), set(old)):
             if not hasattr(node, "variable"):
                 # Numbers, as the graph must not keep the record alive.
                 node.metadata.setdefault(_MAKER, (step.index, id(step)) if step else _NO_STEP)
@@ -57,11 +57,9 @@ def mark_nodes(step: Step | None, arguments: Arguments, result: Any) -> None:
 def mark_other_threads_nodes(tensor: torch.Tensor) -> None:
     """For an input that has a graph, as the weights of a meta-learner's inner loop do. Only
     another thread can have given out a number that this one has yet to reach."""
-    with no_torch_function():
-        if tensor.grad_fn is None:
-            return
+    if (last := node_of(tensor)) is not None:
         upcoming = next_autograd_number()
-        for node in _reached([tensor.grad_fn], set()):
+        for node in _reached([last], set()):
             if autograd_number(node) >= upcoming and not hasattr(node, "variable"):
                 node.metadata.setdefault(_MAKER, _NO_STEP)
 

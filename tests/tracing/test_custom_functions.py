@@ -16,6 +16,7 @@ from tests.tracing.custom_functions import (
     SQUARE_ROOTS,
     STYLES,
     Kernel,
+    Reverse,
     Round,
     Split,
     Twice,
@@ -124,6 +125,15 @@ def test_hooks_see_and_replace_its_values():
     scope = ts.load(model)
     scope.hook(":Split", on="grad")
     same(scope.run(X).backward(torch.sum).tensors[":Split"][0], model.out.weight.sum(0))
+
+
+def test_a_view_that_autograd_has_given_up_on_does_not_end_the_trace():
+    def model(x):
+        views.append(Reverse.apply(y := x * 2))
+        return y.add_(1)
+
+    views = []
+    assert ts.trace(model, X.clone().requires_grad_()).error is None
 
 
 def test_it_never_takes_the_name_of_an_op():

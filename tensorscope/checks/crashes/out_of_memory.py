@@ -17,8 +17,8 @@ from tensorscope.record.memory import memory_of
 from tensorscope.record.notation import bytes_text, dtype_text, listed, shape_text
 from tensorscope.record.steps import Record, Step, Value
 from tensorscope.torch_compat.internals import no_torch_function, saved_for_backward, storage_key
-from tensorscope.tracing.backward import autograd_graph, step_finder
 from tensorscope.tracing.dataflow import Dataflow, describe
+from tensorscope.tracing.nodes import autograd_graph, step_finder
 
 OUT_OF_MEMORY = define("out-of-memory", "The device has no room for a tensor that the op needs.")
 
