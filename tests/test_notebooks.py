@@ -63,9 +63,10 @@ def test_notebook_fails_only_on_purpose_and_leaves_nothing(executed, name):
     run = executed(name)
     for cell in run.cells:
         errors = ["\n".join(x.traceback) for x in cell.outputs if x.output_type == "error"]
-        assert bool(errors) == ("raises-exception" in cell.metadata.get("tags", [])), errors
-        for output in cell.outputs:
-            assert not (output.get("name") == "stderr" and "Warning" in output.text), output.text
+        tags = cell.metadata.get("tags", [])
+        assert bool(errors) == ("raises-exception" in tags), errors
+        warned = [x.text for x in cell.outputs if x.get("name") == "stderr" and "Warning" in x.text]
+        assert bool(warned) == ("warns" in tags), warned
     assert list(run.folder.iterdir()) == []
 
 
@@ -125,6 +126,13 @@ SHOWN = {
         "ts.open(": ["[nonfinite] log", "`1 - p` is 0"],
         "saved.tensors": [", 1.0)"],
         "final_loss = ": ["300 iterations", "no failure"],
+    },
+    "07_not_learning.ipynb": {
+        "watch:\n    train(model, decay_steps=len": [
+            *("[probabilities-as-logits]", "[not-in-optimizer]", "[learning-rate-zero]"),
+            "`hidden` is a plain list",
+        ],
+        "class Fixed": ["update_ratio by layer", "hidden.1"],
     },
 }
 
