@@ -154,7 +154,7 @@ class CutSearch:
         return None
 
     def _setting_of(self, step: Step) -> Cut | None:
-        """The read of a scalar parameter that this step may have been given, as in `x / t.item()`."""
+        """The read of a scalar parameter that this step may have taken, as in `x / t.item()`."""
         if not self._graph.exits or float not in map(type, step.args):
             return None
         for read in self._exits_before(step, _HORIZON):

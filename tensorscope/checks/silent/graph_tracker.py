@@ -1,7 +1,7 @@
 """Notes which values have an autograd graph behind them, and each place where one ends."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,10 +72,9 @@ class GraphTracker(Observer):
             self.exits, self._early = [make(step) for make in self._early], []
         if not self.connected.issuperset(step.operands):
             with no_torch_function():
-                for value, tensor in _pairs(step.args, arguments[0]):
-                    self.meet(tracer, value, tensor)
-                for value, tensor in _pairs(step.kwargs.values(), arguments[1].values()):
-                    self.meet(tracer, value, tensor)
+                self._meet_all(tracer, step.args, arguments[0])
+                if step.kwargs:
+                    self._meet_all(tracer, step.kwargs.values(), arguments[1].values())
         if op.name in EXPOSING and step.operands:
             self._note_exit(tracer, op.name, step.operands[0], None)
 
@@ -119,15 +118,15 @@ class GraphTracker(Observer):
         elif op.name in _NUMBER_READS:
             number = result if isinstance(result, float) else None
             with no_torch_function():
-                self.meet(tracer, source := tracer.flow.read(args[0]), args[0])
+                self._meet(tracer, source := tracer.flow.read(args[0]), args[0])
             self._note_exit(tracer, op.name, source, number)
 
     def after_outermost(self, tracer: Tracer, call: object, output: Any) -> None:
         with no_torch_function():
             for tensor in main_tensors(output):
-                self.meet(tracer, tracer.flow.read(tensor), tensor)
+                self._meet(tracer, tracer.flow.read(tensor), tensor)
 
-    def meet(self, tracer: Tracer, value: Value, tensor: torch.Tensor) -> None:
+    def _meet(self, tracer: Tracer, value: Value, tensor: torch.Tensor) -> None:
         """A tensor can get a graph with no op, by its attribute or from code that is unseen."""
         if value in self.connected or value in self.hollow:
             return
@@ -139,6 +138,17 @@ class GraphTracker(Observer):
             self.cuts.pop(value, None)
         is_marked = tensor.is_leaf and (value.step is not None or value in self.cuts)
         (self.hollow if is_marked and value.numel == 1 else self.connected).add(value)
+
+    def _meet_all(self, tracer: Tracer, templates: Iterable[Any], given: Iterable[Any]) -> None:
+        for template, argument in zip(templates, given, strict=False):
+            if (kind := type(template)) is Value:
+                if template.origin == "parameter" and template.name:
+                    if argument.requires_grad:
+                        self.connected.add(template)
+                elif template not in self.connected:
+                    self._meet(tracer, template, argument)
+            elif kind is list or kind is tuple:
+                self._meet_all(tracer, template, argument)
 
     def _note_rewrapping(self, tracer: Tracer, value: Value, leaf: torch.Tensor) -> None:
         """`Variable(x)` and `Parameter(x)` are no ops, but their result lies in `x`'s memory."""
@@ -161,6 +171,7 @@ class GraphTracker(Observer):
 
     def _note_exit(self, tracer: Tracer, how: str, source: Value, number: float | None) -> None:
         steps = tracer.record.steps
+        self._latest = None, 0  # what comes back may get the key of a storage that has been freed
         if not (self.connected and tracer.record.complete):
             return
         place = self._sites.users(sys._getframe()), tracer.path
@@ -172,14 +183,6 @@ class GraphTracker(Observer):
             self.exits.append(exit_after(steps[-1]))
         else:
             self._early.append(exit_after)
-
-
-def _pairs(templates: Iterable[Any], given: Iterable[Any]) -> Iterator[tuple[Value, torch.Tensor]]:
-    for template, argument in zip(templates, given, strict=False):
-        if type(template) is Value:
-            yield template, argument
-        elif type(template) in (list, tuple):
-            yield from _pairs(template, argument)
 
 
 def _is_first(tensor: torch.Tensor, arguments: Arguments) -> bool:

@@ -130,7 +130,7 @@ class Batches(Detector):
         return batch
 
     def _add(self, dataset: _Dataset, batch: Any, number: int, has_more: bool) -> None:
-        tensors = [tensor for _, tensor in tensors_in(batch)]
+        tensors = [tensor for _, tensor in tensors_in(batch, thorough=True)]
         if (checksum := _checksum(batch, tensors)) is None:
             dataset.is_done = True
             return
@@ -148,7 +148,7 @@ class Batches(Detector):
         self._latest = dataset
 
     def _note_use(self, arguments: Arguments) -> None:
-        given = {id(tensor) for _, tensor in tensors_in(arguments)}
+        given = {id(tensor) for _, tensor in tensors_in(arguments, thorough=True)}
         left = (x for x in self._untouched if not any(id(y()) in given for y in x.untouched))
         self._untouched = [
             x for x in left if self.loop.iterations.number <= x.batches[-1].iteration + 1

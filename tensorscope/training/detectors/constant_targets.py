@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from tensorscope.checks.catalog import define
+from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.search import setters
 from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.checks.lineage.wording import link, step_phrase
@@ -76,7 +77,7 @@ class _LossObserver(Observer):
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         if op.name in _LOSSES:
-            with no_torch_function(), unobserved():
+            with guarded(tracer.record, "The check of labels"), no_torch_function(), unobserved():
                 if self._detector.read(step.site, arguments, op.name in CLASS_LOSSES):
                     self.steps.append(step)
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from tensorscope.checks.guard import guarded
 from tensorscope.checks.silent.broadcasts import PAIRWISE_LOSSES
 from tensorscope.checks.silent.host_copies import host_copy, is_ordinary
 from tensorscope.checks.silent.producers import has_weights
@@ -20,6 +21,7 @@ BINARY_LOSSES = ("binary_cross_entropy", "binary_cross_entropy_with_logits")
 
 _LOSSES = frozenset({*CLASS_LOSSES, *BINARY_LOSSES, *PAIRWISE_LOSSES, "sub"})
 _LOOKUPS = ("embedding", "one_hot")
+_CHECK = "The check of targets"
 _MAX_KEPT = 8  # of each kind, in one audit
 _MAX_ELEMENTS = 1 << 20
 _MAX_WIDTH = 4096  # of the features of one sample
@@ -57,10 +59,10 @@ class TargetReader(Observer):
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         kept = self.tokens if op.name in _LOOKUPS else self.features
         if op.name in _LOSSES and len(step.operands) > 1:
-            with no_torch_function(), unobserved():
+            with guarded(tracer.record, _CHECK), no_torch_function(), unobserved():
                 self._read_target(step, arguments)
         elif len(kept) < _MAX_KEPT and arguments[0] and (op.name in _LOOKUPS or has_weights(step)):
-            with no_torch_function(), unobserved():
+            with guarded(tracer.record, _CHECK), no_torch_function(), unobserved():
                 if _is_data(data := arguments[0][0], op.name):
                     kept.append((step, host_copy(data)))
 

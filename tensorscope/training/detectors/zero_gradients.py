@@ -31,6 +31,7 @@ from tensorscope.training.measurements import HostTransfer
 
 _UPDATES = 3  # in a row with no gradient, before that is a finding
 _RECOVERY = 5  # in a row with one, before it is taken back
+_SECOND_LOOK = 32  # from this iteration on, audits look again at what they found harmless
 
 
 class GradientMeter(Observer):
@@ -126,7 +127,9 @@ class ZeroGradients(Detector):
             self._conclude(earlier, update, earlier.loose_ends())
 
     def observers(self, audit: Audit) -> Iterable[Observer]:
-        if any(x.length >= _UPDATES - 1 for x in self._streaks.values()):
+        is_late = audit.iteration >= _SECOND_LOOK
+        streaks = (x for x in self._streaks.values() if is_late or not x.is_explained)
+        if any(x.length >= _UPDATES - 1 for x in streaks):
             self._meter = GradientMeter()
             return [self._meter]
         return ()

@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from tests.checks.sketches import Net, noise
-from tests.training.small_loops import rows, trained
+from tests.training.detectors.small_loops import rows, trained
 
 pytestmark = pytest.mark.filterwarnings("ignore::tensorscope.TensorscopeWarning")
 

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tensorscope as ts
 from tests.checks.sketches import Net, noise
-from tests.training.small_loops import rows, trained
+from tests.training.detectors.small_loops import rows, trained
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore::tensorscope.TensorscopeWarning"),
