@@ -173,7 +173,8 @@ class CutSearch:
             candidates = [(x, x.number) for x in same_line]
             candidates += [(same_line[0], total), (same_line[0], total / len(same_line))]
             for read, part in candidates:
-                if part and _is_round(number / part, 3) and self._had_graph(read):
+                is_multiple = part and (_is_round(number / part, 3) or _is_round(part / number, 5))
+                if is_multiple and self._had_graph(read):
                     return read
         return None
 

@@ -11,7 +11,7 @@ from tensorscope.checks.silent.producers import carried, is_state, upstream
 from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.op_traits import EXPOSING
 from tensorscope.record.steps import NOWHERE, Site, Step, Value
-from tensorscope.torch_compat.internals import no_torch_function, storage_key
+from tensorscope.torch_compat.internals import no_torch_function, node_of, storage_key
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import Op
@@ -99,7 +99,9 @@ class GraphTracker(Observer):
         with no_torch_function():
             for value, tensor in zip(step.outputs, tensors, strict=False):
                 self._latest = value, storage_key(tensor)
-                if not tensor.is_leaf or (tensor.requires_grad and _is_first(tensor, arguments)):
+                if node_of(tensor) is not None or (
+                    tensor.requires_grad and _is_first(tensor, arguments)
+                ):
                     connected.add(value)
                     continue
                 given = carried(step) if operands is step.operands else dict.fromkeys(operands)
@@ -130,13 +132,13 @@ class GraphTracker(Observer):
         """A tensor can get a graph with no op, by its attribute or from code that is unseen."""
         if value in self.connected or value in self.hollow:
             return
-        if value.step is None and not is_state(value) and tensor.is_leaf:
+        if value.step is None and not is_state(value) and node_of(tensor) is None:
             self._note_rewrapping(tracer, value, tensor)
         if not tensor.requires_grad:
             return
-        if not tensor.is_leaf:
+        if node_of(tensor) is not None:
             self.cuts.pop(value, None)
-        is_marked = tensor.is_leaf and (value.step is not None or value in self.cuts)
+        is_marked = node_of(tensor) is None and (value.step is not None or value in self.cuts)
         (self.hollow if is_marked and value.numel == 1 else self.connected).add(value)
 
     def _meet_all(self, tracer: Tracer, templates: Iterable[Any], given: Iterable[Any]) -> None:

@@ -23,7 +23,13 @@ from tensorscope.checks.silent.producers import (
 from tensorscope.checks.silent.zero_reasons import Kind, Reason
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.gradients import Gradients
-from tensorscope.record.op_traits import CONSTANTS, JOINS, PRESERVING, draws_random_numbers
+from tensorscope.record.op_traits import (
+    CONSTANTS,
+    JOINS,
+    PRESERVING,
+    RECURRENT,
+    draws_random_numbers,
+)
 from tensorscope.record.steps import Record, Statistics, Step, Value
 
 ZERO_GRADIENT = define(
@@ -204,9 +210,13 @@ def _ways(
             continue
         way = max((ways[x] for x in outputs), key=lambda x: x.share)
         incoming = gradients.get(outputs[0]) if len(step.outputs) == 1 else None
+        if step.op in RECURRENT and _has_stuck_gates(step, gradients, norms):
+            way = _through(step, way, 0.0)
         for operand in carried(step):
             outgoing = gradients.get(operand)
-            if operand.origin == "parameter":  # its norm may be of another scale, as when clipped
+            if step.op in RECURRENT:  # one weight can be idle, as for an input of zeros
+                outgoing = None
+            elif operand.origin == "parameter":  # its norm may be of another scale, as when clipped
                 outgoing = 0.0 if norms.get(operand.name) == 0 else None
             offer(operand, _through(step, way, _slope(step, operand, incoming, outgoing)))
     return ways
@@ -229,6 +239,16 @@ def _slope(step: Step, operand: Value, incoming: float | None, outgoing: float |
     if op in zero_reasons.SQUASHING or (op in _ACTIVATIONS and share < FAINT):
         return share
     return share if share == 0 or (op in zero_reasons.SOFTMAXES and share < _NOISE) else 1.0
+
+
+def _has_stuck_gates(
+    step: Step, gradients: Mapping[Value, float], norms: Mapping[str, float]
+) -> bool:
+    """A recurrent layer is one op. Its gates are saturated if not even its biases get a part of
+    the gradient that it is given."""
+    incoming = max(gradients.get(x, 0) for x in step.outputs)
+    own = [norms[x.name] for x in step.operands if x.origin == "parameter" and x.name in norms]
+    return len(own) > 2 and max(own) < min(FAINT * incoming, faint_limit(norms.values()))
 
 
 def _through(step: Step, way: _Way, slope: float) -> _Way:

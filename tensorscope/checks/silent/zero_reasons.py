@@ -10,7 +10,7 @@ import torch
 from tensorscope.checks.lineage.axes import as_list
 from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.record.notation import number_text
-from tensorscope.record.op_traits import DROPOUTS
+from tensorscope.record.op_traits import DROPOUTS, RECURRENT
 from tensorscope.record.steps import Step, Value
 
 # Flat at both ends. Their slopes are below 1 everywhere, so a chain of them adds up.
@@ -25,6 +25,7 @@ NORMALISING = SOFTMAXES | {"cross_entropy", "layer_norm", "normalize"}
 
 _PRODUCTS = ("mul", "multiply", "linear", "conv", "matmul", "mm", "bmm", "einsum")
 _SUMS_OF_PRODUCTS = ("addmm", "baddbmm", "addcmul")
+_STANDARDISE = "Standardise the inputs, and check the scale of the weights."
 _SMALLEST_HALF = 2.0**-24
 
 
@@ -128,14 +129,15 @@ def reason_for(step: Step, share: float, chain: int, lengths: Sequence[float | N
     if op in CLAMPS:
         hint = "Bring its input within the bounds, or bound it smoothly."
         return Reason(Kind.SATURATED, f"`{op}` holds every element at a bound{span}", hint)
+    if op in RECURRENT and not share:
+        return Reason(Kind.SATURATED, f"Every gate of `{op}` is saturated{span}", _STANDARDISE)
     left = f"passes on {share:.0e} of its gradient" if share else "passes on no gradient"
     if op in SQUASHING and chain > 1:
         text = f"A chain of {chain} ops such as this `{op}` {left}, which vanishes on the way"
         return Reason(Kind.SATURATED, text, "Use ReLU or its kin, skip connections or norms.")
     stats = step.outputs[0].stats
     if op in SQUASHING or (op == "softmax" and stats is not None and stats.max > 0.999):
-        hint = "Standardise the inputs, and check the scale of the weights."
-        return Reason(Kind.SATURATED, f"`{op}` is saturated and {left}{span}", hint)
+        return Reason(Kind.SATURATED, f"`{op}` is saturated and {left}{span}", _STANDARDISE)
     return Reason(Kind.OTHER, f"`{op}` gets a gradient and passes none on")
 
 

@@ -220,7 +220,10 @@ def _span(target: torch.Tensor, has_classes: bool, ignored: Any) -> torch.Tensor
 def _is_meant(step: Step, record: Record) -> bool:
     """Labels that the loop makes up are no data. Nor is the place of the right candidate."""
     scores, target = step.argument(0, "input"), step.argument(1, "target")
-    makers = (record.producer(x) for x in upstream([target], record))
+    behind = upstream([target], record)
+    if any(x.origin == "parameter" for x in behind):  # a model's own, such as pseudo-labels
+        return True
+    makers = map(record.producer, behind)
     if all(x and (x.operands or x.op in CONSTANTS) for x in makers):
         return True
     maker = record.producer(unrearranged(target, record))

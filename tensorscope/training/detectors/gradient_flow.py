@@ -20,6 +20,7 @@ from tensorscope.checks.silent.producers import (
     upstream,
 )
 from tensorscope.record.steps import Record, Value
+from tensorscope.torch_compat.internals import node_of
 from tensorscope.tracing.nodes import autograd_graph
 from tensorscope.tracing.observer import Observer
 from tensorscope.training.detectors.detector import Detector, Loop
@@ -132,7 +133,7 @@ class GradientFlow(Detector):
                     self._behind.pop(id(tensor), None)
                 continue
             # A tensor with a graph was made before the audit began, as a generator's sample is.
-            for key in [id(tensor)] if tensor.is_leaf else names.keys() & _leaves(tensor):
+            for key in [id(tensor)] if node_of(tensor) is None else names.keys() & _leaves(tensor):
                 name = names.get(key) or name_of(value, record)
                 known = self._behind.get(key)
                 if key in held or known is None or not known.is_own:

@@ -69,7 +69,7 @@ class TargetReader(Observer):
     def _read_target(self, step: Step, arguments: Arguments) -> None:
         pair = prediction_and_target(arguments)
         values = [step.argument(0, "input"), step.argument(1, "target")]
-        if step.op not in (*CLASS_LOSSES, *BINARY_LOSSES) and getattr(pair[1], "grad_fn", None):
+        if step.op not in (*CLASS_LOSSES, *BINARY_LOSSES) and getattr(pair[1], "requires_grad", 0):
             pair.reverse()
             values.reverse()
         if not (is_trained_on(*pair) and pair[1].numel() <= _MAX_ELEMENTS):

@@ -1,6 +1,7 @@
 """Works out which token a language model's loss asks each position to predict."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -61,7 +62,7 @@ def alignments(
                 continue
             table = labels.reshape(rows, -1) if time else labels.reshape(-1, rows).T
             shifts = _shifts(ids if time else ids.T, table, ignored)
-            if shifts and (skipped := _skipped(scores, embedded, length, record)) is not None:
+            if shifts and (skipped := _skipped(scores, embedded, rows, length, record)) is not None:
                 # Tokens that repeat match at several shifts. Then the right one counts.
                 ahead = min((x - skipped for x in shifts), key=lambda x: abs(x - 1))
                 yield Alignment(ahead, skipped, _is_causal(scores, length, record))
@@ -81,9 +82,8 @@ def _shifts(ids: torch.Tensor, labels: torch.Tensor, ignored: int) -> list[int]:
     return found
 
 
-def _skipped(scores: Value, embedded: Value, length: int, record: Record) -> int | None:
+def _skipped(scores: Value, embedded: Value, rows: int, length: int, record: Record) -> int | None:
     """The position of the first scores, by a way on which each keeps to its token; else None."""
-    total = embedded.numel // shape_of(embedded)[-1]
     pending, starts = [scores], {scores: 0}
     for value in pending:  # grows as it goes
         if value is embedded:
@@ -92,12 +92,16 @@ def _skipped(scores: Value, embedded: Value, length: int, record: Record) -> int
         if step is None or (start := _start(step)) is None:
             continue
         for operand in carried(step):
-            leading = shape_of(operand)
-            is_whole = length in leading or total in leading
-            if operand not in starts and (is_whole or operand.numel == scores.numel):
+            if operand not in starts and _has_positions(shape_of(operand), rows, length):
                 starts[operand] = starts[value] + start
                 pending.append(operand)
     return None
+
+
+def _has_positions(shape: tuple[int, ...], rows: int, length: int) -> bool:
+    """A final state or a pooled vector has none, so what comes of it is not tied to a token."""
+    lengths = range(length - _FURTHEST, length + 1)
+    return any(rows * x in shape or Counter((rows, x)) <= Counter(shape) for x in lengths)
 
 
 def _start(step: Step) -> int | None:

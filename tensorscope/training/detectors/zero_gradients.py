@@ -20,7 +20,7 @@ from tensorscope.checks.silent.zero_gradients import (
 )
 from tensorscope.checks.silent.zero_reasons import Kind
 from tensorscope.record.steps import Record, Step, Value
-from tensorscope.torch_compat.internals import no_torch_function, unobserved
+from tensorscope.torch_compat.internals import no_torch_function, node_of, unobserved
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.observer import Observer
@@ -54,7 +54,7 @@ class GradientMeter(Observer):
         written = arguments[0][:1] if result is None else result
         with no_torch_function():
             for value, tensor in zip(step.outputs, main_tensors(written), strict=False):
-                if (node := tensor.grad_fn) is not None:
+                if (node := node_of(tensor)) is not None:
                     hook = functools.partial(self._measure, value, tensor.output_nr)
                     self.undo.callback(node.register_prehook(hook).remove)
                     self.hooked.add(value)
@@ -219,6 +219,5 @@ def _is_fault(blockage: Blockage, first: int, losses: Sequence[Value]) -> bool:
     if kind is not Kind.SATURATED:
         is_hinge = kind is Kind.OTHER and ("margin" in op or "hinge" in op)
         return first < _UPDATES and not is_hinge
-    if blockage.stage is Stage.HIDDEN:
-        return True
-    return not has_converged(losses) and (blockage.is_total or first < _UPDATES)
+    is_unmeant = blockage.stage is Stage.HIDDEN or blockage.is_total or first < _UPDATES
+    return is_unmeant and not has_converged(losses)

@@ -59,6 +59,8 @@ CASES = {
         "constant-target gt"),
     "a rare class": (lambda m, x, t: F.cross_entropy(m.three(x), RARE[t]), None),
     "a rare class, by a module": (lambda m, x, t: m.criterion(m.three(x), RARE[t]), None),
+    "pseudo-labels": (
+        lambda m, x, t: F.cross_entropy(m.three(x), m.three(x).argmax(1).clamp(max=0)), None),
     "made-up labels": (
         lambda m, x, t: F.cross_entropy(m.three(x), torch.zeros(16, dtype=torch.long)), None),
     "labels made once": (lambda m, x, t: F.binary_cross_entropy(m.one(x).sigmoid(), ONES), None),
@@ -152,6 +154,9 @@ SHIFTS = {
         lambda m, s: flat((y := scores(m, s))[:, :-1], s[:, 1:]) + flat(y[:, :-2], s[:, 2:]), None),
     "masked": (
         lambda m, s: flat(scores(m, s * ~MASKED, False), s.where(MASKED, -100)), None),
+    "from a final state": (
+        lambda m, s: flat(m.out(m.rnn(torch.zeros(9, 5, 4), m.rnn(m.embed(s.T))[1])[0]), s.T),
+        None),
     "an autoencoder": (lambda m, s: flat(scores(m, s, False), s), None),
 }  # fmt: skip
 

@@ -92,6 +92,9 @@ CASES = {
     "a saturated output": (
         lambda m, x, t: F.mse_loss((m.head(m.stem(x)) + 25).sigmoid(), Y),
         "zero-gradient sigmoid"),
+    "saturated gates": (
+        lambda m, x, t: fit(m, m.gates(x[:, :1] + 1e5)[0]), "zero-gradient lstm"),
+    "a recurrent layer": (lambda m, x, t: fit(m, m.gates(x[:, :1] * 0)[0]), None),
     "a chain": (squashed, "zero-gradient sigmoid"),
     "rounded": (lambda m, x, t: F.l1_loss(m.head(m.stem(x)).round(), Y), "zero-gradient round"),
     "clamped": (lambda m, x, t: fit(m, m.stem(x).clamp(max=-50) / 50), "zero-gradient clamp"),
@@ -129,7 +132,7 @@ def layers():
     made |= {"down": nn.Linear(4, 2, bias=False), "up": nn.Linear(2, 8, bias=False)}
     for name in ("down", "up"):
         nn.init.zeros_(made[name].weight)
-    return made | {"scale": nn.Parameter(torch.zeros(()))}
+    return made | {"scale": nn.Parameter(torch.zeros(())), "gates": nn.LSTM(1, 8)}
 
 
 IN_THE_LOOP = ["no_grad", "NumPy", "a Variable", "a term as a number", "a checkpoint", "dead"]
