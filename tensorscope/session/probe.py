@@ -51,4 +51,5 @@ def probe(setup: Setup, arguments: Arguments, options: ProbeOptions) -> Run:
         inputs = with_each_array(arguments, lambda x: ArrayInput(x, as_tensor(x)))
         runner = TrialRunner(model, root, inputs, run.record, base, setup.budget, iterators)
         run.diagnosis.observed += run_experiments(runner, options, run.output)
+        run.findings()  # any replay that they need must come while lazy modules have weights
     return run

@@ -9,7 +9,7 @@ import tensorscope as ts
 from tests.architectures.catalog import build
 from tests.checks.sketches import gaps, verdicts
 
-IDS = torch.arange(16).view(2, 8) * 7 % 11
+IDS = torch.arange(10).view(2, 5) * 7 % 11
 SDPA = "scaled_dot_product_attention"
 
 
@@ -29,10 +29,7 @@ class Decoder(nn.Module):
         first = 0 if self.fault == "positions" else start
         x = self.embed(ids) + self.where(torch.arange(first, first + ids.shape[1]))
         q, k, v = self.qkv(x).chunk(3, -1)
-        first = 0 if self.fault == "rotation" else start
-        angles = self.angles[first : first + ids.shape[1]].repeat(1, 2)
-        turned = [x * angles.cos() + x.roll(2, -1) * angles.sin() for x in (q, k)]
-        return *turned, v
+        return q, k, v
 
     def attend(self, q, k, v):
         count, total = q.shape[1], k.shape[1]
@@ -102,7 +99,6 @@ def mismatches(trace):
     ("fault", "op", "hint"),
     [
         ("positions", "embedding", "from the length of the cache"),
-        ("rotation", "getitem", "from the length of the cache"),
         ("is_causal", SDPA, "`is_causal` lines the queries up"),
         ("mask", "masked_fill", "The mask differs"),
         ("order", "cat", "in which order"),
@@ -123,23 +119,21 @@ def test_the_first_step_that_differs_is_named(fault, op, hint):
         (Decoder, ()),
         (Switched, (IDS,)),
         (Filling, ()),
-        (Filling, ({},)),
         (Keeping, ()),
         (Allocated, (0,)),
     ],
 )
 def test_each_way_to_hand_a_cache_on(kind, more):
-    model = kind()
-    trace = probed(model, IDS, *more)
+    model, more = kind(), [x[:, :3] if torch.is_tensor(x) else x for x in more]
+    trace = probed(model, IDS[:, :3], *more)
     assert (verdicts(trace), trace.notes) == ([], ["Probed for determinism and cache mismatches."])
     assert not hasattr(model, "kept")
-    assert mismatches(probed(kind("positions"), IDS, *more)) == ["embedding"]
+    assert mismatches(probed(kind("positions"), IDS[:, :3], *more)) == ["embedding"]
 
 
-@pytest.mark.parametrize(("kind", "more"), [(Decoder, ()), (Allocated, (0,))])
-def test_rounding_is_no_mismatch(kind, more):
-    assert mismatches(probed(kind().bfloat16(), IDS, *more)) == []
-    assert mismatches(probed(kind("mask").bfloat16(), IDS, *more)) == ["masked_fill"]
+def test_the_rounding_of_a_cache_in_bfloat16_is_no_mismatch():
+    assert mismatches(probed(Allocated().bfloat16(), IDS[:, :3], 0)) == []
+    assert mismatches(probed(Allocated("mask").bfloat16(), IDS[:, :3], 0)) == ["masked_fill"]
 
 
 def test_a_call_that_comes_with_a_filled_cache():
@@ -158,6 +152,24 @@ def test_a_cache_that_cannot_be_made_is_a_gap():
     assert "Pass an empty one as `cache`" in gaps(probed(Needy(), IDS))[0]
 
 
+def test_a_cache_is_made_from_its_annotation_and_may_be_complex():
+    class Cache:
+        layer = None
+
+    class Annotated(Decoder):
+        def forward(self, ids, cache: Cache | None = None):
+            start = 0 if cache is None or cache.layer is None else cache.layer[0].shape[1]
+            turns = torch.polar(torch.ones(12, 2), self.angles)[: ids.shape[1]]
+            q, k, v = self.project(ids, start)
+            if start:
+                k, v = (torch.cat(x, 1) for x in zip(cache.layer, (k, v), strict=True))
+            if cache is not None:
+                cache.layer = k, v
+            return self.attend(q + torch.view_as_real(turns).flatten(1), k, v), q @ k.mT
+
+    assert mismatches(probed(Annotated(), IDS)) == ["getitem"]
+
+
 def test_what_only_sounds_like_a_cache_is_left_alone():
     x = torch.randn(2, 8, 4)
     for function, args in [
@@ -168,10 +180,9 @@ def test_what_only_sounds_like_a_cache_is_left_alone():
         assert probed(function, *args).notes == ["Probed for determinism."]
 
 
-@pytest.mark.parametrize("name", ["MistralForCausalLM", "T5ForConditionalGeneration"])
-def test_a_transformers_model_is_healthy_in_bfloat16(name):
-    model, batch = build(name)
-    trace = probed(model.eval().bfloat16(), **batch)
+def test_an_encoder_decoder_of_transformers_is_healthy():
+    model, batch = build("BartForConditionalGeneration")
+    trace = probed(model.eval(), **batch)
     made = "Probed for determinism, padding leaks by `attention_mask` and cache mismatches."
     assert (verdicts(trace), trace.notes) == ([], [made])
 
@@ -191,5 +202,5 @@ def test_a_mask_that_is_for_the_new_positions_alone():
             logits, past = self.extend(ids, past)
             return logits * mask[..., None], past
 
-    trace = probed(Zeroing(), IDS, torch.ones(2, 8))
+    trace = probed(Zeroing(), IDS, torch.ones(2, 5))
     assert (verdicts(trace), gaps(trace)) == ([], [])

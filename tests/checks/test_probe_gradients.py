@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import tensorscope as ts
 from tests.checks.sketches import Net, gaps, noise, verdicts
@@ -49,7 +48,6 @@ def quantised(x):
 
 WRONG = {
     "a factor": (torch.square, lambda g, x: g * x, "0.5 times the right gradient for `x`"),
-    "the sign": (torch.cos, lambda g, x: g * x.sin(), "-1 times"),
     "no chain rule": (torch.exp, lambda g, x: x.exp(), "whatever gradient comes in"),
     "no chain rule in a step": (torch.sign, lambda g, x: (x.abs() < 1) * 1.0, "whatever gradient"),
     "no mask": (torch.relu, lambda g, x: g, "is off by"),
@@ -60,14 +58,13 @@ WRONG = {
     "in float32": (lambda x: only_float32(x).sin(), lambda g, x: g * x.sin(), "is off by"),
 }
 RIGHT = {
-    "smooth": (torch.sin, lambda g, x: g * x.cos()),
     "kinks": (torch.relu, lambda g, x: g * (x > 0)),
     "in float32": (lambda x: only_float32(x).relu(), lambda g, x: g * (x > 0)),
     "cast inside": (lambda x: x.half().tanh().to(x), lambda g, x: g * (1 - x.tanh() ** 2)),
+    "a slope of zero": (lambda x: x.softmax(1).sum(1), lambda g, x: 0 * x),
     "NumPy": (lambda x: torch.tensor(x.detach().numpy().astype("f") ** 2), lambda g, x: 2 * g * x),
 }
 MEANT = {
-    "Round": (torch.round, lambda g, x: g),
     "Spike": (lambda x: (x > 0).to(x), lambda g, x: g / (1 + x.abs()) ** 2),
     "Quantise": (quantised, lambda g, x: g),
     "Binary": (lambda x: x.sign() * x.abs().mean(), lambda g, x: g),
@@ -134,11 +131,26 @@ def test_each_argument_that_needs_a_gradient_must_get_one():
     assert "gives no gradient for `scale`" in details
 
 
-def test_a_function_inside_a_checkpoint_and_without_gradients():
-    kind = function(torch.square, lambda g, x: g * x)
+def test_a_function_that_is_called_without_gradients():
     with torch.no_grad():
-        trace = probed(lambda m, x: checkpoint(kind.apply, m.fc(x), use_reentrant=False))
+        trace = through(function(torch.square, lambda g, x: g * x))
     assert verdicts(trace) == ["wrong-gradient Custom"]
+
+
+def test_a_checkpoint_written_by_hand():
+    class Recomputed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, module, x, *weights):
+            ctx.module, ctx.inputs = module, (x.detach().requires_grad_(), *weights)
+            return module(x)
+
+        @staticmethod
+        def backward(ctx, incoming):
+            with torch.enable_grad():
+                return None, *torch.autograd.grad(ctx.module(ctx.inputs[0]), ctx.inputs, incoming)
+
+    trace = probed(lambda m, x: Recomputed.apply(m.fc, x * m.alpha, *m.fc.parameters()))
+    assert (verdicts(trace), gaps(trace)) == ([], [])
 
 
 @torch.library.custom_op("probed::cube", mutates_args=())

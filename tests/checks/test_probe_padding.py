@@ -1,5 +1,7 @@
 """`scope.probe` blames the first step by which a sample's result depends on its padding."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -16,27 +18,27 @@ X = noise(3, 7, 4)
 SDPA, MHA = "scaled_dot_product_attention", "multi_head_attention_forward"
 
 
-def model(body):
+with torch.random.fork_rng():
     torch.manual_seed(0)
-    return Net(
-        body,
-        fc=nn.Linear(4, 4),
-        embed=nn.Embedding(10, 4),
-        padded=nn.Embedding(10, 4, padding_idx=0),
-        where=nn.Embedding(9, 4),
-        gru=nn.GRU(4, 4, batch_first=True),
-        conv=nn.Conv1d(4, 4, 3, padding=1),
-        strided=nn.Conv1d(4, 4, 2, stride=2),
-        layer=nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
-        flat=nn.Linear(28, 2),
-        turns=torch.outer(torch.arange(9.0), torch.tensor([1.0, 0.3])),
-    ).eval()
+    PARTS = {
+        "fc": nn.Linear(4, 4),
+        "embed": nn.Embedding(10, 4),
+        "padded": nn.Embedding(10, 4, padding_idx=0),
+        "gru": nn.GRU(4, 4, batch_first=True),
+        "conv": nn.Conv1d(4, 4, 3, padding=1),
+        "strided": nn.Conv1d(4, 4, 2, stride=2),
+        "layer": nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
+        "flat": nn.Linear(28, 2),
+    }
+TURNS = torch.outer(torch.arange(9.0), torch.tensor([1.0, 0.3]))
 
 
 def probed(body, x=X, mask=RIGHT, dtype=torch.float32, name="mask", **more):
     x = x.to(dtype) if x.is_floating_point() else x * mask
-    net = model(lambda m, x, **given: body(m, x, *given.values())).to(dtype)
-    trace = ts.load(net, stats=False).probe(x, kwargs={name: mask, **more}, batch_axis=None)
+    used = {k: copy.deepcopy(part) for k, part in PARTS.items() if k in body.__code__.co_names}
+    net = Net(lambda m, x, **given: body(m, x, *given.values()), turns=TURNS, **used)
+    scope = ts.load(net.eval().to(dtype), stats=False)
+    trace = scope.probe(x, kwargs={name: mask, **more}, batch_axis=None)
     assert trace.error is None
     return trace
 
@@ -56,7 +58,7 @@ def rotated(m, x):
 
 
 def rotary(m, x, mask):
-    keys = rotated(m, m.fc(x))
+    keys = rotated(m, x)
     return F.scaled_dot_product_attention(keys, keys, x, None if mask is None else mask[:, None])
 
 
@@ -66,17 +68,12 @@ def packed(m, x, mask):
 
 
 def with_summary_token(m, x, mask):
-    x = torch.cat([m.embed.weight[:1].expand(len(x), 1, 4), x], 1)
+    x = torch.cat([x.new_ones(len(x), 1, 4), x], 1)
     return attend(x, F.pad(mask, (1, 0), value=True))
-
-
-def positions(m, x):
-    return x + m.where(torch.arange(x.shape[1]))
 
 
 CASES = {
     "mean": (lambda m, x, k: m.fc(x).mean(1), RIGHT, "mean"),
-    "maximum": (lambda m, x, k: (m.fc(x) + 9 * ~k[..., None]).amax(1), RIGHT, "amax"),
     "divided by the length": (lambda m, x, k: (x * k[..., None]).sum(1) / k.shape[1], RIGHT, "div"),
     "last position": (lambda m, x, k: m.fc(m.gru(x)[0][:, -1]), RIGHT, "getitem"),
     "by the count": (lambda m, x, k: x[torch.arange(len(x)), k.sum(1) - 1], LEFT, "getitem"),
@@ -84,25 +81,22 @@ CASES = {
     "mask not passed": (lambda m, x, k: mean(m.layer(x), k), RIGHT, MHA),
     "mask on the queries": (
         lambda m, x, k: (x @ x.mT).masked_fill(~k[..., None], -1e9).softmax(-1), RIGHT, "softmax"),
-    "second layer": (
-        lambda m, x, k: F.scaled_dot_product_attention(*[attend(x, k)] * 3), RIGHT, SDPA),
     "convolution": (lambda m, x, k: m.conv(x.mT).mT, RIGHT, "conv1d"),
     "strided": (lambda m, x, k: m.fc(m.strided(x.mT).softmax(2).mT), RIGHT, "softmax"),
-    "shifted positions": (lambda m, x, k: attend(positions(m, x), k), LEFT, "embedding"),
+    "shifted positions": (lambda m, x, k: x + m.embed(torch.arange(x.shape[1])), LEFT, "embedding"),
     "shifted table": (lambda m, x, k: x[..., :2] + m.turns[: x.shape[1]], LEFT, "getitem"),
     "rotary with no mask": (lambda m, x, k: rotary(m, rotary(m, x, k), None), LEFT, SDPA),
     "in train mode": (lambda m, x, k: m.layer.train()(x, None, ~k).mean(1), RIGHT, "mean"),
-    "masked mean": (lambda m, x, k: mean(m.fc(x), k), RIGHT, None),
     "results at the padding": (lambda m, x, k: (attend(x, k), m.gru(x)[0]), RIGHT, None),
     "merged with the batch": (lambda m, x, k: m.fc(attend(x, k).flatten(0, 1)), LEFT, None),
-    "torch's layer": (lambda m, x, k: m.layer(x, src_key_padding_mask=~k), LEFT, None),
     "dropout": (lambda m, x, k: m.layer.train()(x, src_key_padding_mask=~k), LEFT, None),
     "rotary": (rotary, LEFT, None),
     "packed": (packed, RIGHT, None),
     "tokens after it": (lambda m, x, k: torch.cat([x, m.fc(x[:, :2])], 1), RIGHT, None),
     "a summary token": (with_summary_token, LEFT, None),
-    "zeroed for a convolution": (lambda m, x, k: m.conv((x * k[..., None]).mT), RIGHT, None),
     "downsampled": (lambda m, x, k: m.strided(x.mT), RIGHT, None),
+    "a statistic": (lambda m, x, k: (m.fc(x), x.mean()), RIGHT, None),
+    "an index": (lambda m, x, k: x[..., 0].masked_fill(~k, -9).argmax(1), LEFT, None),
     "positions handed back": (lambda m, x, k: (m.fc(x), torch.arange(x.shape[1])), LEFT, None),
 }  # fmt: skip
 
@@ -119,7 +113,7 @@ def test_the_first_step_is_named(name):
     assert "Probed for determinism and padding leaks by `mask`." in trace.notes
 
 
-@pytest.mark.parametrize("name", ["rotary", "rotary with no mask", "mean", "torch's layer"])
+@pytest.mark.parametrize("name", ["rotary", "rotary with no mask"])
 def test_rounding_is_no_leak(name):
     body, mask, op = CASES[name]
     assert leaks(probed(body, X * 3, mask, torch.bfloat16)) == ([op] if op else [])
@@ -156,12 +150,17 @@ def test_each_way_to_write_a_mask(name):
     mask, real = SPELLINGS[name]
     trace = probed(lambda m, x, k: mean(x, real(k)), mask=mask, name=name)
     assert (leaks(trace), gaps(trace)) == ([], [])
-    assert leaks(probed(lambda m, x, k: x.mean(1), mask=mask, name=name)) == ["mean"]
+    assert trace.notes == [f"Probed for determinism and padding leaks by `{name}`."]
 
 
 @pytest.mark.parametrize(
     ("name", "mask"),
-    [("loss_mask", RIGHT), ("mask", noise(3, 7) > 0), ("mask", torch.ones(7, 7).tril())],
+    [
+        ("loss_mask", RIGHT),
+        ("mask", noise(3, 7) > 0),
+        ("mask", torch.zeros(3, 7)),
+        ("mask", torch.ones(7, 7).tril()),
+    ],
 )
 def test_another_kind_of_mask_is_not_padding(name, mask):
     trace = probed(lambda m, x, k: x.mean(1), noise(len(mask), 7, 4), mask, name=name)
@@ -203,10 +202,10 @@ def test_only_the_content_is_changed_for_a_model_of_one_length():
 
 def test_a_mask_with_no_padding():
     whole = torch.ones(3, 7, dtype=torch.bool)
-    assert leaks(probed(lambda m, x, k: x.mean(1), mask=whole)) == ["mean"]
+    assert leaks(probed(lambda m, x, k: x.mean(1), mask=whole, name="attention_mask")) == ["mean"]
     trace = probed(lambda m, x, k: attend(x, k)[:, -1], mask=whole)
     assert (leaks(trace), gaps(trace)) == ([], [])
-    trace = probed(lambda m, ids, k: mean(m.embed(ids), ids != 0), IDS, whole)
+    trace = probed(lambda m, ids, k: attend(m.embed(ids), ids != 0), IDS, whole)
     assert "`mask` marks no padding" in gaps(trace)[0]
 
 

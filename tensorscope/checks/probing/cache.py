@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,9 +24,9 @@ from tensorscope.checks.probing.named_inputs import (
     with_arguments,
 )
 from tensorscope.checks.probing.padding_masks import padding_masks
-from tensorscope.checks.probing.pairs import Mismatch, Pair
+from tensorscope.checks.probing.pairs import Mismatch, Pair, one_call
 from tensorscope.checks.probing.perturbing import is_mask_like
-from tensorscope.checks.probing.trials import Call, NotApplicableError, TrialError, TrialRunner
+from tensorscope.checks.probing.trials import NotApplicableError, TrialError, TrialRunner
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted
 from tensorscope.record.op_traits import CONCATENATIONS
@@ -131,7 +131,7 @@ class _CacheExperiment:
             if stop > first:
                 how += f", then {stop - first} more" + ", one by one" * (stop > first + 1)
                 alignment, where = Alignment(stop, stop - 1, stop), f"At position {stop - 1}"
-            whole = functools.partial(_only, full.piece(0, stop))
+            whole = one_call(full.piece(0, stop))
             part = functools.partial(decoder.decoded, first, stop)
             pair = Pair(self._runner, SUBJECT, whole, part, alignment, self._interface, True)
             if (mismatch := pair.mismatch()) is not None:
@@ -207,7 +207,8 @@ class _CacheExperiment:
         inputs = self._inputs(arguments)
         tokens = next(x for x in inputs if x.path == self._tokens.path)
         samples, length = self._sizes(tokens.tensor)
-        certain, doubtful, held = [SequenceInput(tokens, (self._axis,))], [], 0
+        certain, held = [SequenceInput(tokens, (self._axis,))], 0
+        doubtful: list[SequenceInput] = []
         for given in (x for x in inputs if x is not tokens):
             is_own = not (given.is_data or _OF_AN_ENCODER.search(given.name))
             is_own &= given.is_target_side == tokens.is_target_side
@@ -221,10 +222,6 @@ class _CacheExperiment:
                 (certain if is_own else doubtful).append(sequence)
         for chosen in subsets(doubtful):
             yield Decoder(self._runner, self._interface, arguments, certain + chosen, held)
-
-
-def _only(arguments: Arguments, call: Callable[[Arguments], Call]) -> Arguments:
-    return arguments
 
 
 def _merit(start: int, stop: int) -> tuple[int, int, int]:

@@ -2,8 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any, get_args
 
 import torch
 
@@ -49,6 +50,14 @@ class CacheInterface:
         named = named_arguments(self.model, arguments)
         return [named.get(x) for x in self.names]
 
+    def annotated_caches(self) -> Iterator[Any]:
+        """An empty cache of the class that its parameter is annotated with, if that makes one."""
+        annotation = self.parameters[self.names[0]].annotation
+        for kind in () if self.switches else (*get_args(annotation), annotation):
+            if inspect.isclass(kind) and "cache" in kind.__name__.lower():
+                with suppress(TypeError):  # it needs arguments
+                    yield kind()
+
     def returned(self, output: Any) -> dict[str, Any]:
         """The caches in an output, by the parameter that takes each."""
         if isinstance(output, tuple | list) and not hasattr(output, "_fields"):
@@ -71,6 +80,8 @@ class CacheInterface:
         tensors = [x for x in later if isinstance(x, torch.Tensor) and x.ndim > 2]
         if nested:
             return dict(zip(self.names, nested, strict=False))
+        if self.names == ["kv"]:
+            return {}  # those are attention weights
         if len(self.names) == 1 and len(tensors) > 1:
             return {self.names[0]: tuple(tensors[-2:])}  # as in `return out, k, v`
         return dict(zip(self.names, tensors[-len(self.names) :], strict=False))

@@ -13,7 +13,7 @@ from tensorscope.checks.catalog import define
 from tensorscope.checks.lineage.wording import step_phrase
 from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.probing.fingerprints import KeyedObserver, is_plain
-from tensorscope.checks.probing.finite_differences import Differentiated, Slopes
+from tensorscope.checks.probing.finite_differences import Differentiated, RoughError, Slopes
 from tensorscope.checks.probing.precision import Float64Mode, Jitter
 from tensorscope.checks.probing.trials import NotApplicableError, TrialError, TrialRunner
 from tensorscope.record.findings import Finding
@@ -55,6 +55,19 @@ _PRECISIONS = (
     _Precision(torch.float64, False, (1e-6, 1e-3)),
     _Precision(torch.float32, False, (1e-3, 1e-2)),
 )
+
+
+@dataclass(frozen=True, eq=False)
+class _Pinned:
+    """A weight that is passed beside the module that reads it, as to a hand-written checkpoint.
+
+    A copy of it would have no effect. Being callable, this is not looked into for tensors.
+    """
+
+    weight: torch.Tensor
+
+    def __call__(self) -> torch.Tensor:
+        return self.weight
 
 
 @dataclass(frozen=True)
@@ -124,6 +137,8 @@ class _Collector(KeyedObserver):
     def _keep(self, step: Step, arguments: Arguments) -> None:
         kinds = [x.shape if isinstance(x, Value) else repr(x) for x in step.args]
         if (key := (step.func, step.site, step.site.own, *kinds)) not in self.calls:
+            if any(map(callable, arguments[0])):
+                arguments = mapped(arguments, torch.nn.Parameter, _Pinned, False)
             with no_torch_function():
                 needed = [x.requires_grad for x in _tensors(arguments)]
                 copies = mapped(arguments, torch.Tensor, lambda x: x.detach().clone(), False)
@@ -156,29 +171,39 @@ class _Checker:
     def _check(self, index: int) -> Finding | None:
         if not (is_plain(self._tensors[index]) or self._tensors[index].is_complex()):
             raise TrialError("its elements cannot be changed")
-        refusals = []
-        for precision in _PRECISIONS:
-            function = Differentiated(
-                functools.partial(self._forward, precision, index),
-                functools.partial(self._backward, precision, index),
-                _cast(self._tensors[index], precision.dtype),
-            )
+        refusals: list[TrialError] = []
+        for precision in _PRECISIONS if self._runner.has_float64 else _PRECISIONS[-1:]:
+            function = self._function(precision, index)
             try:
                 slopes = function.slopes(precision.steps)
-                return None if slopes.agree else self._judge(index, function, slopes)
+                return None if slopes.agree else self._judge(precision, index, slopes)
+            except RoughError as refusal:
+                if function.jumps():  # a fine quantiser is rough at any step
+                    return self._meant("is a step function")
+                refusals.append(refusal)
             except TrialError as refusal:
-                refusals.append((function, refusal))
-        function, refusal = refusals[-1]
-        if function.jumps():  # a fine quantiser is rough at any step
-            return self._meant("is a step function")
-        raise refusal
+                refusals.append(refusal)
+        raise refusals[-1]
 
-    def _judge(self, index: int, function: Differentiated, slopes: Slopes) -> Finding | None:
+    def _function(self, precision: _Precision, index: int) -> Differentiated:
+        run = functools.partial(self._run, precision, index)
+        return Differentiated(run, run, _cast(self._tensors[index], precision.dtype))
+
+    def _has_jumps(self, precision: _Precision, index: int) -> bool:
+        """In any argument that is trained: a quantised weight also blurs its input's gradient."""
+        others = [i for i, x in enumerate(self._call.needed) if x and i != index]
+        return any(self._function(precision, x).jumps() for x in (index, *others))
+
+    def _judge(self, precision: _Precision, index: int, slopes: Slopes) -> Finding | None:
+        function = self._function(precision, index)
         step, is_absent = self._call.step, not slopes.analytic.any()
         if is_absent and not self._call.needed[index]:
             return None
         output = function.forward(function.point)
-        if any(_cast(x, output.dtype).flatten().equal(output) for x in self._tensors):
+        inputs = [
+            x for x in self._tensors if x.layout is torch.strided and x.device == output.device
+        ]
+        if any(_cast(x, output.dtype).flatten().equal(output) for x in inputs):
             return self._meant("returns its input")
         name, hint = f"{self._name(index)}, of shape {shape_text(function.point.shape)}", ""
         if function.ignores_incoming():
@@ -186,7 +211,7 @@ class _Checker:
             hint = "Multiply by the incoming gradient, as the chain rule demands."
         elif _NAMED_AS_MEANT.search(step.op):
             return self._meant("is named as such")
-        elif not slopes.numeric.any() or function.jumps():
+        elif not slopes.numeric.any() or self._has_jumps(precision, index):
             return self._meant("is a step function")
         elif function.passes_through_a_clamp():
             return self._meant("is a clamp")
@@ -212,16 +237,12 @@ class _Checker:
         )
         return None
 
-    def _forward(self, precision: _Precision, index: int, point: torch.Tensor) -> torch.Tensor:
-        return self._run(precision, index, point, None)
-
-    def _backward(
-        self, precision: _Precision, index: int, point: torch.Tensor, incoming: torch.Tensor
-    ) -> torch.Tensor:
-        return self._run(precision, index, point, incoming)
-
     def _run(
-        self, precision: _Precision, index: int, point: torch.Tensor, incoming: torch.Tensor | None
+        self,
+        precision: _Precision,
+        index: int,
+        point: torch.Tensor,
+        incoming: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Each run starts from the same random state, so a dropout inside drops the same."""
         tensors = [_cast(x, precision.dtype) for x in self._tensors]
@@ -245,6 +266,7 @@ class _Checker:
             ]
             copies = (x.clone() for x in leaves)  # it may work in place, which a leaf refuses
             args, kwargs = mapped((args, kwargs), torch.Tensor, lambda _: next(copies), False)
+            args, kwargs = mapped((args, kwargs), _Pinned, lambda x: x(), False)
             returned = _tensors(self._call.function(*args, **kwargs))
             outputs = [returned[i].flatten() for i in self._outputs if returned[i].requires_grad]
             vector = torch.cat(outputs) if outputs else leaves[index].flatten()

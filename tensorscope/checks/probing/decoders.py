@@ -96,7 +96,8 @@ class Decoder:
         Raises:
             TrialError: If there is none.
         """
-        variants, refusals = list(self._variants()), []
+        variants = list(self._variants())
+        refusals: list[TrialError] = []
         for decoder in variants:
             # Positions that the call leaves out are the model's to work out, if it can do without.
             if decoder.gives_positions > self.gives_positions and len(refusals) < len(variants) - 1:
@@ -126,18 +127,19 @@ class Decoder:
             raise TrialError("the model gave results for the cached positions too")
 
     def _starts(self) -> Iterator["Decoder"]:
-        """As called; then with the positions that may switch a cache on, or an empty container."""
+        """As called; with an empty cache to fill; or with the positions that may switch one on."""
         interface = self.interface
-        yield self
-        if not interface.names and interface.positions:
-            yield replace(self, gives_positions=True)
-        elif interface.names and all(x is None for x in interface.given(self.arguments)):
-            empty: Any
-            for empty in ({}, []):
-                changes = {interface.names[0]: empty}
+        if interface.names and all(x is None for x in interface.given(self.arguments)):
+            caches: list[Any] = [*interface.annotated_caches(), None, {}, []]
+            for empty in caches:
+                changes = {} if empty is None else {interface.names[0]: empty}
                 yield replace(
                     self, arguments=with_arguments(interface.model, self.arguments, changes)
                 )
+        else:
+            yield self
+            if interface.positions and not interface.names:
+                yield replace(self, gives_positions=True)
 
     def _variants(self) -> Iterator["Decoder"]:
         yield self
@@ -157,7 +159,11 @@ class Decoder:
         if before is not None:
             used = named_arguments(interface.model, before.arguments)
             changes |= {x: used[x] for x in interface.names if x in used}
-            changes |= interface.returned(before.output) | dict.fromkeys(self.dropped)
+            changes |= dict.fromkeys(self.dropped)
+            for name, cache in interface.returned(before.output).items():
+                # Beside a cache that it fills in place, a model may return its attention weights.
+                if _is_alike(cache, used.get(name)) or not has_tensors(used.get(name)):
+                    changes[name] = cache
         given = named_arguments(interface.model, arguments)
         for name in interface.positions:
             first = given.get(name, interface.default(name))
@@ -184,3 +190,7 @@ class Decoder:
             return sequence.cut(given.tensor, start, stop)
         mask = given.tensor.narrow(keys, 0, self.held + stop)
         return (mask.narrow(queries[0], start, stop - start) if queries else mask).contiguous()
+
+
+def _is_alike(ours: object, theirs: object) -> bool:
+    return type(ours) is type(theirs) or all(isinstance(x, tuple | list) for x in (ours, theirs))

@@ -15,8 +15,8 @@ from tensorscope.checks.probing.blame import affected_values
 from tensorscope.checks.probing.fingerprints import KeyedObserver, is_plain
 from tensorscope.checks.probing.named_inputs import computed_from_data
 from tensorscope.checks.probing.pairs import Mismatch, Outcome, Pair
-from tensorscope.checks.probing.trials import TrialError
-from tensorscope.record.findings import Cause, Finding
+from tensorscope.checks.probing.trials import TrialError, as_real
+from tensorscope.record.findings import Cause, Finding, Link
 from tensorscope.record.op_traits import UNINITIALISED
 from tensorscope.record.steps import Record, Step, Value
 from tensorscope.torch_compat.internals import no_torch_function, unobserved
@@ -53,7 +53,7 @@ class Divergence:
         """The violation at the culprit's step. `verb` completes "this is the first step to"."""
         if (step := self.step) is None:
             return finding(violation)
-        chain = []
+        chain: list[Link] = []
         for value in self.path:
             made = link(self.record.producer(value), value, "Passed on" if chain else "The first")
             if made.step in self.base_steps:
@@ -103,9 +103,15 @@ def _located(
     record, result = outcome.record, outcome.results[index].value
     reached = affected_values(result, record, comparer.may_differ)
     differing = [x for x in reached if comparer.differs.get(x)]
-    culprit = min(
-        differing, key=lambda x: (not x.dtype.is_floating_point, x.step or 0), default=result
-    )
+    from_data = computed_from_data(record)
+
+    def only_steers(value: Value) -> bool:
+        """Positions do, and so does a mask that one of torch's layers has converted."""
+        step = record.steps[value.step or 0]
+        is_converted = step.call and step.call.builtin and step.op != "embedding"
+        return not value.can_be_nan or bool(is_converted and not from_data(value))
+
+    culprit = min(differing, key=lambda x: (only_steers(x), x.step or 0), default=result)
     earlier = affected_values(culprit, record, lambda x: comparer.differs.get(x, False))
     path = [min(earlier, key=lambda x: x.step or 0)]
     for later in (earlier, reached):
@@ -113,7 +119,7 @@ def _located(
             path.append(value)
     base = {key: number for number, key in pair.runner.base.prints.keys.items()}
     base_steps = {number: base[key] for number, key in comparer.keys.items() if key in base}
-    is_of_positions = not computed_from_data(record)(culprit)
+    is_of_positions = not from_data(culprit)
     return Divergence(
         record, path, culprit, is_of_positions, base_steps, is_whole or bool(differing)
     )
@@ -141,8 +147,9 @@ class _ValueObserver(KeyedObserver):
         key = self.new_key(step)
         with guarded(tracer.record, "The probe"), no_torch_function(), unobserved():
             for name, value, tensor in self._values(step, arguments, result):
-                if value.step is not None and not value.unwritten and is_plain(tensor):
-                    self.at_value((key, name), value, tensor.detach())
+                real = as_real(tensor.detach())
+                if value.step is not None and not value.unwritten and is_plain(real):
+                    self.at_value((key, name), value, real)
         return result
 
     def _values(
@@ -203,10 +210,11 @@ class _Comparer(_ValueObserver):
     def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
         super().after_op(tracer, step, arguments, result)
         patch = self._patches.get((self.keys[step.index], 0))
-        if patch is None or not isinstance(result, torch.Tensor) or patch.shape != result.shape:
+        if patch is None or not isinstance(result, torch.Tensor):
             return result
         with no_torch_function():
-            return patch.to(result)
+            patch = torch.view_as_complex(patch) if result.is_complex() else patch
+            return patch.to(result) if patch.shape == result.shape else result
 
     def at_value(self, place: Hashable, value: Value, tensor: torch.Tensor) -> None:
         if value in self.differs or (kept := self._kept.get(place)) is None:

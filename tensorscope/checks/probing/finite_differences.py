@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -11,10 +11,14 @@ from tensorscope.checks.probing.trials import TrialError
 Forward = Callable[[torch.Tensor], torch.Tensor]  # the argument to all outputs, as one vector
 Backward = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # with such a vector coming in
 
-TOLERANCE = 0.01  # a backward may use another approximation than its forward, as for GELU
+_TOLERANCE = 0.01  # a backward may use another approximation than its forward, as for GELU
 _TRIALS = 3
 _NUDGE = 0.01
 _COARSEST = 0.05  # of the uncertainties that still allow an answer
+
+
+class RoughError(TrialError):
+    """The slope depends on the step, at every step that was tried."""
 
 
 @dataclass(frozen=True)
@@ -39,13 +43,13 @@ class Slopes:
 
     @property
     def agree(self) -> bool:
-        return self.error <= TOLERANCE * self.scale + self.uncertainty
+        return self.error <= _TOLERANCE * self.scale + self.uncertainty
 
     @property
     def factor(self) -> float | None:
         """The number by which the backward is off, if it is one and the same throughout."""
         ratios = self.analytic / self.numeric
-        is_constant = (ratios - ratios[0]).abs().max() <= TOLERANCE * ratios[0].abs()
+        is_constant = (ratios - ratios[0]).abs().max() <= _TOLERANCE * ratios[0].abs()
         return ratios[0].item() if is_constant else None
 
 
@@ -61,7 +65,7 @@ class Differentiated:
         """By the first of these relative steps at which the forward is smooth enough to tell.
 
         Raises:
-            TrialError: If there is none.
+            TrialError: If there is none, or the forward cannot be measured at all.
         """
         output = self.forward(self.point)
         if not output.isfinite().any():
@@ -71,10 +75,13 @@ class Differentiated:
         for step in steps:
             rows = torch.tensor([*self._trials(step)], dtype=torch.float64, device="cpu").T
             found = Slopes(rows[0], rows[1], _rms(rows[2]), _rms(rows[3]))
-            is_flat = not (found.scale or found.numeric.any())
-            if found.uncertainty <= _COARSEST * found.scale or is_flat:
+            # A slope of zero, as a softmax has for a shift, is rounding on both sides.
+            is_flat = self.point.real.dtype is torch.float64 and found.scale <= 16 * _rms(rows[4])
+            if is_flat and found.analytic.isfinite().all():
+                return replace(found, uncertainty=math.inf)
+            if found.uncertainty <= _COARSEST * found.scale or not found.scale:
                 return found
-        raise TrialError("its output is too rough for finite differences")
+        raise RoughError("its output is too rough for finite differences")
 
     def ignores_incoming(self) -> bool:
         """Whether the backward gives one gradient, not zero, whatever comes in."""
@@ -88,7 +95,7 @@ class Differentiated:
         A lone limit of zero is a ReLU, whose backward must mask.
         """
         output, point = self.forward(self.point), self.point.flatten()
-        if output.shape != point.shape or not output[output != point].any():
+        if output.shape != point.shape or output.is_complex() or not output[output != point].any():
             return False
         incoming = _normal(output, torch.Generator().manual_seed(0))
         is_clamp = output.equal(point.clamp(output.min(), output.max()))
@@ -116,7 +123,8 @@ class Differentiated:
             changes.append(max(left, right))
         return 0 < max(changes[-4:]) < min(1.25 * min(changes[-4:]), 4 * largest)
 
-    def _trials(self, step: float) -> Iterator[tuple[float, float, float, float]]:
+    def _trials(self, step: float) -> Iterator[tuple[float, ...]]:
+        """The two slopes, their scale and uncertainty, and rounding's share of that."""
         generator = torch.Generator().manual_seed(0)
         for _ in range(_TRIALS):
             point = self._nudged(generator)
@@ -124,19 +132,18 @@ class Differentiated:
             outputs = [self.forward(point + x * step * direction) for x in (1, -1, 0.5, -0.5)]
             is_finite = torch.stack(outputs).isfinite().all(0)
             incoming = _normal(outputs[0], generator).where(is_finite, 0)
-            coarse, fine = (
-                _products(incoming, (ahead - behind) / width)
-                for ahead, behind, width in ((*outputs[:2], 2 * step), (*outputs[2:], step))
-            )
+            coarse = _products(incoming, (outputs[0] - outputs[1]) / (2 * step))
+            fine = _products(incoming, (outputs[2] - outputs[3]) / step)
             analytic = _products(direction, self.backward(point, incoming))
             rounding = torch.finfo(point.dtype).eps * _products(incoming, outputs[0]).norm() / step
             scale = max(fine.norm().item(), analytic.nan_to_num(0, 0, 0).norm().item())
             uncertainty = 4 * ((coarse - fine).norm() + rounding).item()
-            yield analytic.sum().item(), fine.sum().item(), scale, uncertainty
+            yield analytic.sum().item(), fine.sum().item(), scale, uncertainty, rounding.item()
 
     def _nudged(self, generator: torch.Generator) -> torch.Tensor:
         """Off any kink or tie that it lies on exactly, and inwards, so that it stays valid."""
-        shares = _NUDGE * self._like_point(torch.rand(self.point.shape, generator=generator))
+        uniform = torch.rand(self.point.shape, generator=generator, device="cpu")
+        shares = _NUDGE * self._like_point(uniform)
         return torch.where(self.point == 0, shares * self._size(), self.point * (1 - shares))
 
     def _direction(self, size: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

@@ -20,7 +20,6 @@ POSITIONS = re.compile(
     r"(\w+_)?(pos|positions?|offset)(_ids|_offset|_idx)?|past_len(gth)?|cache_(len|index|offset)"
 )
 _TARGET_SIDE = re.compile(r"(^|_)(tgt|trg|decoder|dec)(_|$)")
-_NO_DATA = re.compile(rf"\w*mask\w*|\w*padding\w*|{POSITIONS.pattern}")
 _MAX_SUBSETS = 24
 
 
@@ -43,7 +42,7 @@ class Input:
 
     @property
     def is_data(self) -> bool:
-        return _NO_DATA.fullmatch(self.name) is None
+        return _holds_data(self.name, self.tensor.dtype, self.tensor.ndim)
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,7 +148,8 @@ def computed_from_data(record: Record) -> Callable[[Value], bool]:
     def is_data(value: Value) -> bool:
         if value.step is not None:
             return value.step in steps
-        return value.origin in ("input", "") and not _NO_DATA.fullmatch(last_name(value.name))
+        is_input = value.origin in ("input", "")
+        return is_input and _holds_data(last_name(value.name), value.dtype, len(value.shape or ()))
 
     for step in record.steps:
         operands = step.operands[1:] if step.op.startswith("new_") else step.operands
@@ -158,6 +158,12 @@ def computed_from_data(record: Record) -> Callable[[Value], bool]:
         if any(is_data(x) for value in operands for x in value.history()):
             steps.add(step.index)
     return is_data
+
+
+def _holds_data(name: str, dtype: torch.dtype, rank: int) -> bool:
+    """Not a mask, nor positions, unless those are points in space."""
+    are_points = dtype.is_floating_point and rank > 2
+    return not (re.search("mask|padding", name) or (POSITIONS.fullmatch(name) and not are_points))
 
 
 def last_name(path: str) -> str:

@@ -17,7 +17,9 @@ class NoNoiseMode(TorchFunctionMode):
     """Dropout drops nothing, and each normal or uniform draw gives one and the same number."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = identify(func).name, kwargs or {}
+        name = identify(func).name
+        # What is still drawn comes from the global generator, where another seed will show it.
+        kwargs = {key: x for key, x in (kwargs or {}).items() if key != "generator"}
         if name.rstrip("_") in DROPOUTS and args:
             return args[0]
         if name in RECURRENT:  # the rate is their only float

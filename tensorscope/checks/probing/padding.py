@@ -1,6 +1,7 @@
 """The experiment of running a sample with its padding, with other padding, and with none."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -20,9 +21,9 @@ from tensorscope.checks.probing.named_inputs import (
     subsets,
 )
 from tensorscope.checks.probing.padding_masks import PaddingMask
-from tensorscope.checks.probing.pairs import Mismatch, Pair
+from tensorscope.checks.probing.pairs import Mismatch, Pair, one_call
 from tensorscope.checks.probing.perturbing import perturbed_tensor, replaced
-from tensorscope.checks.probing.trials import TrialError, TrialRunner
+from tensorscope.checks.probing.trials import NotApplicableError, TrialError, TrialRunner
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted
 from tensorscope.record.op_traits import FUSED, PRESERVING, RECURRENT, REDUCTIONS
@@ -94,7 +95,9 @@ class _PaddingExperiment:
         own = mask.sequence.input
         read = {x.name for step in runner.record.steps for x in step.operands if x.step is None}
         others = [x for x in inputs if x is not own and (x.path in read or x.is_array)]
-        found = filter(None, (as_sequence(x, *mask.real.shape, batch_axis) for x in others))
+        found = filter(
+            None, (as_sequence(x, self._samples, self._length, batch_axis) for x in others)
+        )
         self._candidates = sorted(found, key=lambda x: x.input.is_target_side != own.is_target_side)
         if not any(x.input.is_data for x in self._candidates):
             raise TrialError(f"no input has the {self._length} positions of `{mask.name}`")
@@ -107,7 +110,7 @@ class _PaddingExperiment:
         # A single position would broadcast against an input that should have been cut with it.
         padded.sort(key=lambda x: (x[1] - x[0] == 1, x[1] - x[0]))
         longer = [x for x in padded if x[1] - x[0] > 1] or padded
-        refusals = []
+        refusals: list[TrialError] = []
         chosen = dict.fromkeys((longer[0], longer[-1]))
         for span in chosen:
             sample, refusal = self._sample(spans[span], *span)
@@ -120,6 +123,9 @@ class _PaddingExperiment:
 
     def _leak_of_made_up_padding(self) -> _Leak | None:
         """A model may be meant for padding on one side only, so both have to leak."""
+        attends = any(x.op in _ATTENTION for x in self._runner.record.steps)
+        if not (attends or re.search("att|pad", self._mask.name)):
+            raise NotApplicableError  # a mask of one value throughout could be for anything
         count, leaks = math.ceil(self._length / 4), []
         for start, stop in ((0, self._length - count), (count, self._length)):
             sample, refusal = self._sample(0, start, stop)
@@ -173,8 +179,9 @@ class _PaddingExperiment:
         part = sample.cut(start, stop) if can_cut else sample.arguments
         alignment = Alignment(self._length, start, stop, can_cut)
         for whole, how in self._variants(sample, start, stop, can_cut):
-            sides = (lambda _, x=x: x for x in (whole, part))
-            pair = Pair(self._runner, SUBJECT, *sides, alignment, self._cache)
+            pair = Pair(
+                self._runner, SUBJECT, one_call(whole), one_call(part), alignment, self._cache
+            )
             if (mismatch := pair.mismatch()) is not None:
                 return _Leak(pair, mismatch, f"{subject}, {how}: {mismatch.text}.")
         return None

@@ -11,7 +11,7 @@ from tensorscope.checks.probing.named_inputs import Input, SequenceInput, as_seq
 from tensorscope.checks.probing.perturbing import is_mask_like
 from tensorscope.record.masks import may_be_mask
 
-_MARKS_TOKENS = re.compile(r"attention_mask$|^attn_mask$|valid|keep")
+_MARKS_TOKENS = re.compile(r"attention_mask$|valid|keep")
 _MARKS_PADDING = re.compile(r"key_padding_mask$|^is_pad")
 _MAY_BE_A_MASK = re.compile(r"mask|(^|_)pad|valid|keep|^(m|am|kpm|args)$")
 _OF_ANOTHER_KIND = re.compile(
@@ -82,8 +82,9 @@ def _by_position(
     if mask.ndim > 2 and mask.shape[-1] == mask.shape[-2] > 1:
         diagonal = mask.diagonal(0, -2, -1).reshape(len(mask), -1, mask.shape[-1])[:, 0]
         is_padded = (diagonal != diagonal[0, 0]).any()
-        axes = mask.ndim - 2, mask.ndim - 1
-        return (SequenceInput(given, axes), diagonal) if is_padded else None
+        return (
+            (SequenceInput(given, (mask.ndim - 2, mask.ndim - 1)), diagonal) if is_padded else None
+        )
     if mask.ndim == 1:
         is_single = first.ndim and len(first) == len(mask) and "padding" in given.name
         return (SequenceInput(given, (0,)), mask[None]) if is_single else None
@@ -110,7 +111,7 @@ def _senses(given: Input, marked: torch.Tensor, data: SequenceInput | None) -> l
     """Whether a nonzero may mean a real position, and whether a zero may. The likelier first."""
     if marked.all() or not marked.any():
         return [bool(marked.all())]
-    named = [True] * bool(_MARKS_TOKENS.search(given.name) and given.name != "attn_mask")
+    named = [True] * bool(_MARKS_TOKENS.search(given.name))
     named += [False] * bool(_MARKS_PADDING.search(given.name))
     whole = [x for x in (True, False) if (marked == x).all(1).any()]  # the longest has no padding
     filled = [x for x in (True, False) if data is not None and _is_filler(data, marked != x)]

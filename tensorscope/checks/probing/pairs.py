@@ -3,6 +3,7 @@
 import functools
 import math
 import random
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -24,6 +25,7 @@ from tensorscope.tracing.observer import Observer
 # It makes any calls that have to come first, and returns the arguments of the one to compare.
 Side = Callable[[Callable[[Arguments], Call]], Arguments]
 
+_LOSS = re.compile("loss|entropy")
 SMALLEST = 1e-5  # of the relative differences that count
 _MARGIN = 8  # how many times what rounding was seen to do may still be rounding
 
@@ -143,8 +145,10 @@ class Pair:
         tensors = main_tensors(call.output)
         names = {id(x): last_name(path) for path, x in tensors_in(call.output)}
         for index, (value, tensor) in enumerate(zip(call.record.results, tensors, strict=False)):
-            is_loss = self.is_by_position and not tensor.ndim
-            if not (id(tensor) in state or is_loss) and (copy := comparable(tensor)) is not None:
+            step = call.record.producer(value)
+            is_loss = not index or names[id(tensor)] == "loss" or (step and _LOSS.search(step.op))
+            counts = tensor.ndim or (is_loss and not self.is_by_position)  # a statistic does not
+            if counts and id(tensor) not in state and (copy := comparable(tensor)) is not None:
                 name = f"output {index}" if len(tensors) > 1 else "the output"
                 name = f"the output `{key}`" if (key := names[id(tensor)]) else name
                 yield Result(name, value, copy)
@@ -159,14 +163,24 @@ class Pair:
             if not from_data(theirs.value):
                 continue
             match = self.alignment.match(ours.tensor, theirs.tensor)
-            if match is not None and (match.is_certain or match.distance <= SMALLEST):
+            if match is not None and self._is_shifted_index(ours.tensor, theirs.tensor):
+                yield index, replace(match, distance=0.0)
+            elif match is not None and (match.is_certain or match.distance <= SMALLEST):
                 yield index, match
             else:
                 shapes = " and then ".join(shape_text(x.tensor.shape) for x in (ours, theirs))
                 text = f"The probe for {self.subject} skipped {ours.name}: it was {shapes}."
                 self.runner.record.add_gap(Gap("skipped", text))
 
+    def _is_shifted_index(self, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+        """An index of a position, such as an answer's start, rightly counts the padding."""
+        if not (self.alignment.is_cut and self.alignment.start and ours.dtype is torch.int64):
+            return False
+        return ours.equal(theirs + self.alignment.start)
+
     def _in_float64(self, suspects: dict[int, float]) -> Mismatch | None:
+        if not self.runner.has_float64:
+            raise TrialError("the device has no float64")
         wide = Conditions(float64=True)
         whole, part = self.run(self.whole, wide), self.run(self.part, wide)
         for index, match in self._matches(whole, part):
@@ -217,6 +231,11 @@ class Pair:
         moved = max(map(distance, before, after))
         if moved > 0 and moved >= min(match.distance, 1) / _MARGIN:
             raise TrialError("the output is random, beyond dropout and normal or uniform noise")
+
+
+def one_call(arguments: Arguments) -> Side:
+    """The side that is just a call with these arguments."""
+    return lambda call: arguments
 
 
 def _reseed() -> None:

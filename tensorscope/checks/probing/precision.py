@@ -67,6 +67,8 @@ class Float64Mode(TorchFunctionMode):
         if op.query:  # an RNN compares its input's dtype with its weight's
             answer = func(*args, **kwargs)
             return _WIDER.get(answer, answer) if is_of_weight and op.name == "dtype" else answer
+        if op.name in ("grad", "backward"):  # a converted tensor would be outside the graph
+            return func(*args, **kwargs)
         if op.name in _SELECTING:
             result = func(*args, **kwargs)
             return _each(result, lambda x: in_float64(x.detach())) if is_of_weight else result

@@ -90,6 +90,11 @@ class TrialRunner:
     budget: int
     iterators: Sequence[IteratorCopy]
 
+    @property
+    def has_float64(self) -> bool:
+        """Apple's GPUs have not."""
+        return all(x.device.type != "mps" for x in self.record.results)
+
     def once(self, arguments: Arguments, prints: Fingerprints | None = None) -> Trial:
         """Run from the same state and random numbers as the first run."""
         with self.isolation() as isolation:
@@ -164,9 +169,13 @@ class TrialRunner:
 
 def comparable(output: torch.Tensor) -> torch.Tensor | None:
     """A real copy of an output, or None if its elements cannot be read."""
-    output = output.detach()
-    real = torch.view_as_real(output.resolve_conj()) if output.is_complex() else output
+    real = as_real(output.detach())
     return widened(real).clone() if is_plain(real) else None
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """A complex tensor as pairs of reals, and any other as it is."""
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 class _ArgumentCatcher(Observer):
