@@ -59,7 +59,6 @@ WRONG = {
 }
 RIGHT = {
     "kinks": (torch.relu, lambda g, x: g * (x > 0)),
-    "in float32": (lambda x: only_float32(x).relu(), lambda g, x: g * (x > 0)),
     "cast inside": (lambda x: x.half().tanh().to(x), lambda g, x: g * (1 - x.tanh() ** 2)),
     "a slope of zero": (lambda x: x.softmax(1).sum(1), lambda g, x: 0 * x),
     "NumPy": (lambda x: torch.tensor(x.detach().numpy().astype("f") ** 2), lambda g, x: 2 * g * x),
@@ -100,6 +99,15 @@ def test_a_surrogate_is_meant(name):
 def test_inputs_that_lie_on_a_kink_in_bfloat16():
     kind = function(torch.abs, lambda g, x: g * x.sign())
     trace = probed(lambda m, x: kind.apply(m.fc(x).relu()), X.bfloat16())
+    assert (verdicts(trace), gaps(trace)) == ([], [])
+
+
+def test_kinks_within_the_step_in_float32():
+    kind = function(
+        lambda x: (only_float32(x) * 9).sin().abs(),
+        lambda g, x: 9 * g * (9 * x).cos() * (9 * x).sin().sign(),
+    )
+    trace = through(kind, noise(500, 6))
     assert (verdicts(trace), gaps(trace)) == ([], [])
 
 

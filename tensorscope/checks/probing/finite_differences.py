@@ -77,9 +77,9 @@ class Differentiated:
             found = Slopes(rows[0], rows[1], _rms(rows[2]), _rms(rows[3]))
             # A slope of zero, as a softmax has for a shift, is rounding on both sides.
             is_flat = self.point.real.dtype is torch.float64 and found.scale <= 16 * _rms(rows[4])
-            if is_flat and found.analytic.isfinite().all():
+            if is_flat and math.isfinite(found.error + found.uncertainty):
                 return replace(found, uncertainty=math.inf)
-            if found.uncertainty <= _COARSEST * found.scale or not found.scale:
+            if found.uncertainty <= _COARSEST * found.scale:
                 return found
         raise RoughError("its output is too rough for finite differences")
 
@@ -129,16 +129,25 @@ class Differentiated:
         for _ in range(_TRIALS):
             point = self._nudged(generator)
             direction = self._direction(point.abs(), generator)
-            outputs = [self.forward(point + x * step * direction) for x in (1, -1, 0.5, -0.5)]
-            is_finite = torch.stack(outputs).isfinite().all(0)
-            incoming = _normal(outputs[0], generator).where(is_finite, 0)
-            coarse = _products(incoming, (outputs[0] - outputs[1]) / (2 * step))
-            fine = _products(incoming, (outputs[2] - outputs[3]) / step)
+            outputs = [self.forward(point + x * step * direction) for x in (1, 0.5, -0.5, -1)]
+            ahead, central, behind = (
+                (outputs[i] - outputs[i + 1]) / (width * step)
+                for i, width in enumerate((0.5, 1, 0.5))
+            )
+            rounding = torch.finfo(point.dtype).eps * outputs[0].abs() / step
+            # An element whose slope changes within the step has a kink there, and is left out.
+            change = (ahead - central).abs() + (behind - central).abs()
+            is_smooth = change <= _COARSEST * central.abs() + 32 * rounding
+            incoming = _normal(outputs[0], generator).where(is_smooth, 0)
+            numeric = _products(incoming, central)
             analytic = _products(direction, self.backward(point, incoming))
-            rounding = torch.finfo(point.dtype).eps * _products(incoming, outputs[0]).norm() / step
-            scale = max(fine.norm().item(), analytic.nan_to_num(0, 0, 0).norm().item())
-            uncertainty = 4 * ((coarse - fine).norm() + rounding).item()
-            yield analytic.sum().item(), fine.sum().item(), scale, uncertainty, rounding.item()
+            scale = max(numeric.norm().item(), analytic.nan_to_num(0, 0, 0).norm().item())
+            curved, rounded = (
+                _products(incoming.abs(), x).norm().item() for x in (change, rounding)
+            )
+            is_rough = 2 * is_smooth.sum() < outputs[0].isfinite().sum()
+            uncertainty = math.inf if is_rough else curved + 4 * rounded
+            yield analytic.sum().item(), numeric.sum().item(), scale, uncertainty, rounded
 
     def _nudged(self, generator: torch.Generator) -> torch.Tensor:
         """Off any kink or tie that it lies on exactly, and inwards, so that it stays valid."""
