@@ -33,7 +33,7 @@ class FindingsFile:
     ) -> None:
         """A rank with no finding saves only if another has, so as not to count as missing."""
         job = self._job
-        is_asked = has_ended and job.world_size > 1 and self.path is None
+        is_asked = has_ended and job.has_joined and self.path is None
         if not (findings or (is_asked and has_findings_of(self._directory, job.name))):
             if self.path is not None:  # the loop has gone on to show that it was no fault
                 self.path.unlink(missing_ok=True)

@@ -126,6 +126,14 @@ def test_a_nan_stops_training_and_is_saved(run):
     assert (found.op, found.module, found.line) == ("sqrt", "net", 10)
 
 
+@pytest.mark.parametrize("options", [[], ["--keep-batch"]])
+def test_the_batch_is_saved_only_on_request(run, options):
+    with pytest.raises(FloatingPointError):
+        run(TRAINING, "0", "0", options=options)
+    kept = ts.open("tensorscope-failures").tensors
+    assert [kept[name].unique().tolist() for name in kept] == [[-0.5]] * len(options)
+
+
 def test_it_can_keep_going(run, capsys):
     with pytest.raises(SystemExit, match="0"):
         run(TRAINING, "0", "0", options=["--keep-going", "--out", "a/b"])

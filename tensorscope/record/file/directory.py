@@ -45,7 +45,9 @@ def latest_job(directory: Path) -> JobFiles:
 
 def has_findings_of(directory: Path, job: str) -> bool:
     """Whether any rank of this job has saved its watch's findings there."""
-    found = _headers(directory)[0] if os.path.isdir(directory) else {}
+    found = (
+        _headers(directory)[0] if os.path.isdir(directory) and os.access(directory, os.R_OK) else {}
+    )
     return any(x.findings_only and x.job == job for x in found.values())
 
 

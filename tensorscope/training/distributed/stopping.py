@@ -32,6 +32,11 @@ class Stopping:
         self._has_communicated = False  # since the step before this one
         self._start()
 
+    def _start(self) -> None:
+        self.is_due = self._has_voted = self._has_kept_pace = self._has_ended = False
+        self._steps = self._votes = self._watching = self._round = self._extra_steps = 0
+        self._waits_after = 0.0
+
     def others_have_failed(self) -> bool:
         """Vote for a step at which this rank has found nothing, and hear how the others vote.
 
@@ -92,11 +97,6 @@ class Stopping:
             lambda: self._tally() >= _FAILED or job.count("finished") >= job.count("joined"),
             SECONDS_OTHERWISE,
         )
-
-    def _start(self) -> None:
-        self.is_due = self._has_voted = self._has_kept_pace = self._has_ended = False
-        self._steps = self._votes = self._watching = self._round = self._extra_steps = 0
-        self._waits_after = 0.0
 
     def _vote(self, vote: int) -> None:
         before, self._collectives = self._collectives, collectives_so_far()
