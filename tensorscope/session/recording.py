@@ -8,12 +8,12 @@ from typing import Any
 from tensorscope.checks.crashes.explain import explain
 from tensorscope.checks.diagnosis import Diagnosis
 from tensorscope.checks.expectations import Inspector
+from tensorscope.checks.failed_backward.traced import explain_traced_backward
 from tensorscope.checks.gradients import BACKWARD_ERROR
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
 from tensorscope.checks.recomputation import raising_difference, silent_differences
 from tensorscope.checks.silent.evidence import Evidence
-from tensorscope.checks.stale_graphs.traced import explain_traced_backward
 from tensorscope.errors import Refused, UsageError, warn
 from tensorscope.hooks.edits import Edits
 from tensorscope.hooks.kept import Budget, KeptTensors
@@ -124,7 +124,8 @@ class Recording:
                 if found := raising_difference(self._recomputations, BACKWARD_ERROR, error):
                     self.diagnosis.crash, self._recomputations = [found], []
             with guarded(record, "The search of the autograd graph"):
-                if found := explain_traced_backward(failure, self.tracer):
+                graph = self.diagnosis.evidence.graph
+                if found := explain_traced_backward(failure, self.tracer, graph):
                     self.diagnosis.crash = [found]
             with guarded(record, "The explanation by the model's file"):
                 self.diagnosis.crash = self._setup.loaded.explained(self.diagnosis.crash, record)

@@ -10,9 +10,9 @@ from tqdm.auto import tqdm
 
 from tensorscope.checks.crashes.explain import explain
 from tensorscope.checks.diagnosis import Diagnosis
+from tensorscope.checks.failed_backward.stale_graphs import GRAPH_REUSED
 from tensorscope.checks.gradients import gradients_of
 from tensorscope.checks.numerics.wording import FindingWriter
-from tensorscope.checks.stale_graphs.explain import GRAPH_REUSED
 from tensorscope.errors import ReplayError
 from tensorscope.record.exceptions import exception_chain
 from tensorscope.record.file.contents import Contents, Provenance
@@ -26,6 +26,7 @@ from tensorscope.session.kept_batch import add_batch
 from tensorscope.session.recording import Recording
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
+from tensorscope.torch_compat.global_state import grad_mode
 from tensorscope.torch_compat.nesting import mapped
 from tensorscope.tracing.backward import run_backward, step_finder
 from tensorscope.tracing.calls import RAN_EAGERLY
@@ -128,7 +129,8 @@ def _traced(
     seeds = []
     with Isolation("unasked") as isolation:
         silence_warnings(isolation.undo)
-        recording = Recording(setup, [isolation, log_replay], True, expects_model=False)
+        with grad_mode(True):  # or it would not follow the graph
+            recording = Recording(setup, [isolation, log_replay], True, expects_model=False)
         run, replayer = recording.run, recording.diagnosis.replayer
         watcher.modules.extended(replayer.names)
         try:
@@ -141,6 +143,10 @@ def _traced(
                 raise
         if seeds and suspect.loss is not None:
             _require_same_loss(float(suspect.loss), float(loss_of(seeds)), run.record)
+        if (
+            run.error is not None and incident.finding is not None
+        ):  # from the live graph or an audit
+            recording.diagnosis.crash = [incident.finding]
         is_reuse = incident.finding is not None and incident.finding.check == GRAPH_REUSED.code
         if seeds and incident.kind != "loss" and suspect.snapshot is not None and not is_reuse:
             with suspect.snapshot.modes.entered():

@@ -6,15 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from tensorscope.checks.failed_backward.missing_graph import explain_missing_graph
+from tensorscope.checks.failed_backward.stale_graphs import explain_stale_graph
 from tensorscope.checks.guard import guarded
-from tensorscope.checks.stale_graphs.explain import explain_stale_graph
+from tensorscope.checks.silent.graph_tracker import GraphTracker
 from tensorscope.record.exceptions import exception_chain, traceback_entries
-from tensorscope.record.steps import Record, Site
+from tensorscope.record.findings import Finding
+from tensorscope.record.steps import Site
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.tracing.frame_notes import FrameNotes
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.ops import Op
-from tensorscope.training.events import Backward, Update
+from tensorscope.training.detectors.detector import Loop
+from tensorscope.training.detectors.single_calls import from_audit
+from tensorscope.training.events import Audit, Backward, Update
 from tensorscope.training.incidents import Incident
 from tensorscope.training.log_entries import LogEntry
 from tensorscope.training.log_replay import ReplayPlan
@@ -118,7 +123,7 @@ class CallLog:
     def model_changes(self) -> None:
         self._log.release_models()
 
-    def crash(self, error: Exception, iteration: int, names: Names) -> Incident:
+    def crash(self, error: Exception, loop: Loop) -> Incident:
         """The incident of an exception that has ended the loop.
 
         The traceback has the entry, so an error that the loop catches is never held.
@@ -128,11 +133,14 @@ class CallLog:
             if (failed := next(filter(None, reversed(notes)), None)) is not None:
                 break
         entry, found = (failed and failed.entry) or self._log.latest(), None
-        if failed is not None and failed.entry is not None and failed.losses:
-            with guarded(Record(), "The search of the autograd graph"):  # torch's message remains
-                history = LoggedHistory(self._log, names, link)
+        with guarded(loop.record, "The search of the autograd graph"):
+            if failed is not None and failed.entry is not None and failed.losses:
+                history = LoggedHistory(self._log, loop.modules.names, link)
                 found = explain_stale_graph(link, failed.losses, failed.entry.site, history)
-        return Incident(iteration, "error", [entry] if entry else [], finding=found, error=error)
+            if found is None and loop.audit is not None:
+                found = _cut_in(loop.audit, link)
+        suspects = [entry] if entry else []
+        return Incident(loop.iterations.number, "error", suspects, finding=found, error=error)
 
     def close(self) -> None:
         self._drop_passes()
@@ -142,3 +150,10 @@ class CallLog:
         for backward in self._passes:
             backward.held = None
         self._passes.clear()
+
+
+def _cut_in(audit: Audit, error: BaseException) -> Finding | None:
+    """An audit has seen more than a replay can: `no_grad` blocks, `.item()` and `.numpy()`."""
+    graph = next((x for x in audit.tracer.observers if isinstance(x, GraphTracker)), None)
+    found = graph and explain_missing_graph(error, audit.record, graph, audit.names)
+    return found and from_audit(found, audit)

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
+from tensorscope.checks.failed_backward.stale_graphs import Edge, Pass
 from tensorscope.checks.operand_names import names_in_call, names_in_step
-from tensorscope.checks.stale_graphs.explain import Edge, Pass
 from tensorscope.record.exceptions import traceback_entries
 from tensorscope.record.findings import Link
 from tensorscope.record.steps import Site, Step, Value

@@ -210,7 +210,7 @@ class Watcher:
 
     def crash(self, error: Exception) -> Incident:
         self.job.detect_group()
-        return self.log.crash(error, self.loop.iterations.number, self.modules.names)
+        return self.log.crash(error, self.loop)
 
     def stop_explaining(self) -> None:
         """After a failure, NaNs would mislead every check, and a second one is not replayed."""

@@ -1,10 +1,12 @@
-"""The history of an autograd graph, from the steps of a trace."""
+"""Explains a traced backward pass, with the history of its graph from the steps."""
 
 import torch
 
+from tensorscope.checks.failed_backward.missing_graph import explain_missing_graph
+from tensorscope.checks.failed_backward.stale_graphs import Edge, Pass, explain_stale_graph
 from tensorscope.checks.gradients import overwriter
 from tensorscope.checks.operand_names import names_in_step
-from tensorscope.checks.stale_graphs.explain import Edge, Pass, explain_stale_graph
+from tensorscope.checks.silent.graph_tracker import GraphTracker
 from tensorscope.record.findings import Finding, Link
 from tensorscope.record.steps import NOWHERE, Step
 from tensorscope.torch_compat.internals import autograd_number, storage_key
@@ -17,11 +19,15 @@ from tensorscope.tracing.tracer import Tracer
 _PASSES = 16  # the latest
 
 
-def explain_traced_backward(failure: Failure, tracer: Tracer) -> Finding | None:
-    """For the user's own backward pass, if it met a freed or overwritten tensor."""
+def explain_traced_backward(
+    failure: Failure, tracer: Tracer, graph: GraphTracker
+) -> Finding | None:
+    """For the user's own backward pass, if it found no graph, or one with freed or overwritten tensors."""
     step = failure.step
     if step is None or not _is_pass(step) or not tracer.record.complete:
         return None
+    if found := explain_missing_graph(failure.error, tracer.record, graph, tracer.names):
+        return found
     losses = main_tensors(failure.arguments[0][0])
     return explain_stale_graph(failure.error, losses, step.site, _TracedHistory(tracer))
 

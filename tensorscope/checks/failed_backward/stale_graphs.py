@@ -11,6 +11,7 @@ import torch
 from tensorscope.checks.catalog import define
 from tensorscope.checks.gradients import BACKWARD_ERROR
 from tensorscope.checks.located import finding
+from tensorscope.checks.silent.producers import line_of
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.findings import Cause, Finding, Link
 from tensorscope.record.notation import listed, shape_text, shortened
@@ -36,7 +37,7 @@ class Pass(NamedTuple):
 
     def repeats(self, other: "Pass") -> bool:
         """Whether the loop has come round to the same pass again."""
-        return all((x, x.own) == (y, y.own) for x, y in zip(self, other, strict=True))
+        return all(line_of(x) == line_of(y) for x, y in zip(self, other, strict=True))
 
 
 class Edge(NamedTuple):
@@ -223,7 +224,7 @@ def _reused(
 def _comes_round(edge: Edge, reader: Link, history: GraphHistory) -> bool:
     """Whether the line that reads it had a part in making it, as for a recurrent state."""
     makers = map(history.made_at, _graph([edge.maker]))
-    return any(x is not None and x.site == reader.site for x in makers)
+    return any(x is not None and line_of(x.site) == line_of(reader.site) for x in makers)
 
 
 def _is_variable(name: str) -> bool:
