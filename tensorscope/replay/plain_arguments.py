@@ -20,14 +20,21 @@ def plain_tensors(arguments: Arguments) -> list[torch.Tensor] | None:
     """The tensors among the arguments, or None if there is any other object."""
     found: list[torch.Tensor] = []
     args, kwargs = arguments
-    is_plain = _collect(args, found, _DEEPEST) and _collect(kwargs.values(), found, _DEEPEST)
-    return found if is_plain else None
+    if not _collect(args, found, _DEEPEST):
+        return None
+    return found if _are_constants(kwargs) or _collect(kwargs.values(), found, _DEEPEST) else None
 
 
 def with_stand_ins(arguments: Arguments, stand_ins: Mapping[int, object]) -> Arguments:
     """Plain arguments in new containers, with the stand-in that each tensor's id has."""
     args, kwargs = arguments
-    return _copied(args, stand_ins), _copied(kwargs, stand_ins) if kwargs else {}
+    return _copied(args, stand_ins), kwargs.copy() if _are_constants(kwargs) else _copied(
+        kwargs, stand_ins
+    )
+
+
+def _are_constants(kwargs: dict[str, Any]) -> bool:
+    return not kwargs or _CONSTANTS.issuperset(map(type, kwargs.values()))
 
 
 def _collect(items: Iterable[Any], found: list[torch.Tensor], depth: int) -> bool:

@@ -10,7 +10,6 @@ from torch import nn
 
 from tensorscope.errors import ReplayError
 from tensorscope.replay.containers import Change, changes, truncate
-from tensorscope.replay.plain_arguments import with_stand_ins
 from tensorscope.replay.saved_tensors import Saved, all_restored
 from tensorscope.replay.state import AT_A_CALL, Member, State, TupleOf
 from tensorscope.replay.tensor_store import SavedArray, Slot, TensorStore
@@ -96,9 +95,9 @@ class CallSnapshot:
         args, kwargs = self._arguments or ((), {})
         return tuple(args), kwargs
 
-    def hold_plain_arguments(self, arguments: Arguments, slots: dict[int, Slot]) -> None:
-        """The quick way, for arguments that have `plain_tensors`. The slots are by those ids."""
-        self._arguments, self.slots = with_stand_ins(arguments, slots), list(slots.values())
+    def hold(self, arguments: Arguments, slots: list[Slot]) -> None:
+        """Arguments in which these slots stand for the tensors already."""
+        self._arguments, self.slots = arguments, slots
 
     def hold_arguments(
         self, arguments: Arguments, store: TensorStore, objects: bool = True

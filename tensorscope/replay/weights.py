@@ -81,8 +81,8 @@ def _sample_of(tensor: torch.Tensor | None) -> torch.Tensor | None:
     try:
         if not tensor.untyped_storage().nbytes():  # an offloader has freed it
             return None
-        elements = tensor.detach()
-        return (elements if tensor.numel() <= _WHOLE else _first_row(elements)).clone()
+        with no_autograd():
+            return (tensor if tensor.numel() <= _WHOLE else _first_row(tensor)).clone()
     except RuntimeError:  # it is sparse, or under vmap
         return None
 

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from tensorscope.checks.failed_backward.missing_graph import explain_missing_graph
 from tensorscope.checks.failed_backward.stale_graphs import explain_stale_graph
@@ -13,13 +12,15 @@ from tensorscope.checks.silent.graph_tracker import GraphTracker
 from tensorscope.record.exceptions import exception_chain, traceback_entries
 from tensorscope.record.findings import Finding
 from tensorscope.record.steps import Site
+from tensorscope.replay.plain_arguments import plain_tensors
+from tensorscope.torch_compat.internals import versions
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.tracing.frame_notes import FrameNotes
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.ops import Op
 from tensorscope.training.detectors.detector import Loop
 from tensorscope.training.detectors.single_calls import from_audit
-from tensorscope.training.events import Audit, Backward, Update
+from tensorscope.training.events import Audit, Backward, Call, Update
 from tensorscope.training.incidents import Incident
 from tensorscope.training.log_entries import LogEntry
 from tensorscope.training.log_replay import ReplayPlan
@@ -45,6 +46,7 @@ class CallLog:
         self._log = ReplayLog()
         self._running: FrameNotes[_Failed] = FrameNotes()  # for `crash` to find
         self._passes: dict[Backward, None] = {}  # those that hold an entry
+        self._versions: list[int] = []  # of the inputs, before the latest call without gradients
 
     def run(
         self,
@@ -59,6 +61,8 @@ class CallLog:
         if not self.is_on:
             return run()
         log, is_pass = self._log, target is torch.autograd.grad
+        if op is None and not trains:
+            self._versions = _versions_of(arguments)
         entry = log.begin(target, op, arguments, site, trains)
         try:
             result = run()
@@ -92,13 +96,21 @@ class CallLog:
             backward.held, self._passes[backward] = entry, None
         return result
 
-    def after_the_fact(
-        self, module: nn.Module, arguments: Arguments, site: Site
-    ) -> LogEntry | None:
-        """An entry for a call without gradients, whose result has turned out not to be finite."""
-        if entry := self._log.begin(module, None, arguments, site, whole=True):
-            self._log.end(entry, arguments, None)
-        return entry
+    def after_the_fact(self, call: Call, output: torch.Tensor) -> list[LogEntry | None]:
+        """What to replay for the latest call, which had no gradients and gave a NaN or inf.
+
+        A new entry has the call's own inputs. One from before it has the state that it began in.
+        """
+        entries = []
+        if self._versions == _versions_of(call.arguments):
+            entries.append(
+                entry := self._log.begin(call.module, None, call.arguments, call.site, True)
+            )
+            if entry is not None:
+                self._log.end(entry, call.arguments, None)
+        if (source := self._log.preprocessing.source_of(output)) is not None:
+            entries.append(source.entry)
+        return entries or [None]
 
     def suspect(self, backward: Backward) -> LogEntry | None:
         """What to replay for this pass; None if it was not kept."""
@@ -157,3 +169,7 @@ def _cut_in(audit: Audit, error: BaseException) -> Finding | None:
     graph = next((x for x in audit.tracer.observers if isinstance(x, GraphTracker)), None)
     found = graph and explain_missing_graph(error, audit.record, graph, audit.names)
     return found and from_audit(found, audit)
+
+
+def _versions_of(arguments: Arguments) -> list[int]:
+    return versions(plain_tensors(arguments) or ())

@@ -50,8 +50,8 @@ class InferenceCheck:
         name = self._loop.modules.names.of(call.module).path or type(call.module).__name__
         text = f"`{name}` returned {nonfinite_text(stats)} without gradients."
         found = replace(finding(NONFINITE(text)), site=call.site) if stats.nan else None
-        entry = self._log.after_the_fact(call.module, call.arguments, call.site)
-        self._report(Incident(self._loop.iterations.number, "inference", [entry], text, found))
+        suspects = self._log.after_the_fact(call, tensor)
+        self._report(Incident(self._loop.iterations.number, "inference", suspects, text, found))
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,6 @@
 """What a replay log is made of: one entry for each call of a module, and each op between them."""
 
+import operator
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tensorscope.record.steps import Site
+from tensorscope.replay.heap import trim_heap
 from tensorscope.replay.saved_tensors import Saved
 from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.replay.tensor_store import Slot
@@ -17,6 +19,8 @@ from tensorscope.torch_compat.nesting import Arguments, tensors_in
 from tensorscope.tracing.ops import identify
 
 _KEY = "tensorscope"
+_BETWEEN_TRIMS = 128 << 20  # bytes that have been copied with no update of the weights
+_NUMBER = operator.attrgetter("number")
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -57,7 +61,7 @@ class LogEntry:
                 if needed not in seen:
                     seen.add(needed)
                     found.append(needed)
-        return sorted(found, key=lambda entry: entry.number)
+        return sorted(found, key=_NUMBER)
 
     def release(self) -> None:
         """Free what it holds. The user may keep a graph alive for ever."""
@@ -90,7 +94,7 @@ class LiveEntries:
     """
 
     def __init__(self, limit: int) -> None:
-        self.settled = 0
+        self.settled = self._recent = 0
         self._limit, self._room, self._longest = limit, limit, 1024
         self._references: deque[weakref.ref[LogEntry]] = deque()
 
@@ -100,13 +104,17 @@ class LiveEntries:
 
     def add(self, entry: LogEntry) -> None:
         """The oldest are released to make room for it."""
+        self._recent += entry.size
+        if self._recent > _BETWEEN_TRIMS:
+            self._recent = 0
+            trim_heap()
         self._room -= (size := entry.size + entry.borrowed)
         if (size and self._room < 0) or len(self._references) > self._longest:
             self._make_room(entry.size)
         self._references.append(weakref.ref(entry))
 
     def release_before(self, step: float) -> None:
-        references = self._references
+        references, self._recent = self._references, 0
         while references and ((entry := references[0]()) is None or entry.step < step):
             references.popleft()
             if entry is not None:

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 
 from tensorscope.record.op_traits import draws_random_numbers
 from tensorscope.record.steps import NOWHERE, Site
-from tensorscope.replay.plain_arguments import plain_tensors
+from tensorscope.replay.plain_arguments import plain_tensors, with_stand_ins
 from tensorscope.replay.random_states import STATE_BYTES, RandomStates
 from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.replay.state_cache import ModuleState, StateCache
@@ -116,8 +116,11 @@ class ReplayLog:
                 output = None if node is None else outputs_at(node).get(loss.output_nr)
             if output is not None and output.entry.snapshot is not None:
                 self._count += 1
-                snapshot = CallSnapshot(backward_pass, None, current_modes())
-                snapshot.hold_plain_arguments(((loss, None), {}), {id(loss): Slot(output, None)})
+                snapshot, slot = (
+                    CallSnapshot(backward_pass, None, current_modes()),
+                    Slot(output, None),
+                )
+                snapshot.hold(((slot, None), {}), [slot])
                 entry = LogEntry(self._count, self._steps, self._steps, site, needs=[output.entry])
                 return self._added(entry, snapshot, whole=True)
         return self.begin(backward_pass, identify(backward_pass), (sum(seeds, ()), {}), site, True)
@@ -237,7 +240,7 @@ class ReplayLog:
             if (slot := self.preprocessing.argument(entry, tensor, is_written)) is None:
                 return None
             slots[id(tensor)] = slot
-        snapshot.hold_plain_arguments(arguments, slots)
+        snapshot.hold(with_stand_ins(arguments, slots), list(slots.values()))
         if known is not None:
             snapshot.state = known.state
             snapshot.members = [store.member(*member) for member in known.tensors]
@@ -259,6 +262,8 @@ class ReplayLog:
 def is_differentiated(arguments: Arguments) -> bool:
     if not torch.is_grad_enabled():
         return False
+    if arguments[0] and isinstance(first := arguments[0][0], torch.Tensor) and first.requires_grad:
+        return True
     tensors = plain_tensors(arguments)
     if tensors is None:
         tensors = [tensor for _, tensor in tensors_in(arguments, objects=False)]

@@ -22,7 +22,7 @@ _PASSES = 16  # the latest
 def explain_traced_backward(
     failure: Failure, tracer: Tracer, graph: GraphTracker
 ) -> Finding | None:
-    """For the user's own backward pass, if it found no graph, or one with freed or overwritten tensors."""
+    """For the user's own pass, if it met no graph, or a freed or overwritten tensor."""
     step = failure.step
     if step is None or not _is_pass(step) or not tracer.record.complete:
         return None

@@ -8,9 +8,11 @@ import torch
 
 from tensorscope.checks.device_asserts import OutOfRangeError
 from tensorscope.checks.expectations import EXPECTED_FINITE
+from tensorscope.checks.failed_backward.stale_graphs import GRAPH_REUSED
 from tensorscope.checks.gradients import BACKWARD_ERROR, NONFINITE_GRADIENT, overwriter
 from tensorscope.checks.numerics.wording import ABSORBED, NONFINITE, NONFINITE_SOURCE
 from tensorscope.checks.recomputation import WHEN_RECOMPUTED
+from tensorscope.checks.silent.gradient_cuts import GRADIENT_CUT
 from tensorscope.codegen.output_folder import GeneratedFiles
 from tensorscope.errors import UsageError
 from tensorscope.extraction.regions import ancestors
@@ -30,6 +32,7 @@ MAX_LINES = 39
 _STEP_COUNTS = (12, 6, 2, 0)  # how many steps before the failing one to try for
 _NONFINITE = {check.code for check in (NONFINITE, NONFINITE_SOURCE, ABSORBED, EXPECTED_FINITE)}
 _BACKWARD = {NONFINITE_GRADIENT.code, BACKWARD_ERROR.code}
+_OF_THE_GRAPH = {GRAPH_REUSED.code, GRADIENT_CUT.code}
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ def _attempt(
 ) -> Reproducer:
     record = replayer.record
     step = None if found.step is None else record.steps[found.step]
+    if found.check in _OF_THE_GRAPH:  # they point at the cause, and the backward pass raised
+        step = record.steps[-1]
     chain = sorted({link.step for link in found.cause.chain if link.step is not None})
     if step is not None and (found.check in _BACKWARD or _is_backward(step)):
         return _backward(replayer, found, step, error)
