@@ -4,12 +4,15 @@ import torch
 
 from tensorscope.torch_compat.global_state import Modes
 
-_WITHOUT_AUTOCAST: dict[tuple[bool, bool], Modes] = {}
 
+class ModeReader:
+    """As `Modes.now`. While autocast is off, its dtypes count as they were at the start."""
 
-def current_modes() -> Modes:
-    """As `Modes.now`, but for the dtypes of an autocast that is off."""
-    if torch._C._is_any_autocast_enabled():
-        return Modes.now()
-    key = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    return _WITHOUT_AUTOCAST.get(key) or _WITHOUT_AUTOCAST.setdefault(key, Modes.now())
+    def __init__(self) -> None:
+        off = tuple((kind, False, dtype) for kind, _, dtype in Modes.now().autocast)
+        self._plain = {(x, y): Modes(x, y, off) for x in (False, True) for y in (False, True)}
+
+    def now(self) -> Modes:
+        if torch._C._is_any_autocast_enabled():
+            return Modes.now()
+        return self._plain[torch.is_grad_enabled(), torch.is_inference_mode_enabled()]

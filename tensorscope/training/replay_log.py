@@ -25,7 +25,7 @@ from tensorscope.replay.weights import WeightsSample
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import next_autograd_number, no_torch_function, unobserved
 from tensorscope.torch_compat.nesting import Arguments, tensors_in
-from tensorscope.torch_compat.quick_modes import current_modes
+from tensorscope.torch_compat.quick_modes import ModeReader
 from tensorscope.tracing.ops import Op, identify
 from tensorscope.training.entry_store import Copies, EntryStore
 from tensorscope.training.log_entries import (
@@ -73,7 +73,7 @@ class ReplayLog:
         self.entries, self.preprocessing = LiveEntries(MAX_HELD), Preprocessing()
         self.overwrites = Overwrites()
         self.passes: deque[EarlierPass] = deque(maxlen=_PASSES_KEPT)
-        self._states, self._random = StateCache(), RandomStates()
+        self._states, self._random, self._modes = StateCache(), RandomStates(), ModeReader()
         self._copies: Copies = weakref.WeakValueDictionary()
         self._count = self._steps = 0
 
@@ -98,7 +98,7 @@ class ReplayLog:
         Returns:
             None if the call is not kept.
         """
-        modes = current_modes()
+        modes = self._modes.now()
         with no_torch_function(), unobserved():
             try:
                 if op is None:
@@ -116,10 +116,8 @@ class ReplayLog:
                 output = None if node is None else outputs_at(node).get(loss.output_nr)
             if output is not None and output.entry.snapshot is not None:
                 self._count += 1
-                snapshot, slot = (
-                    CallSnapshot(backward_pass, None, current_modes()),
-                    Slot(output, None),
-                )
+                snapshot = CallSnapshot(backward_pass, None, self._modes.now())
+                slot = Slot(output, None)
                 snapshot.hold(((slot, None), {}), [slot])
                 entry = LogEntry(self._count, self._steps, self._steps, site, needs=[output.entry])
                 return self._added(entry, snapshot, whole=True)
@@ -182,10 +180,8 @@ class ReplayLog:
         if not (whole or self.preprocessing.wants_call(site)):
             return None
         if (tensors := plain_tensors(arguments)) is not None:
-            snapshot, known = (
-                CallSnapshot(module, self._random.now(), modes),
-                self._states.state_of(module),
-            )
+            snapshot = CallSnapshot(module, self._random.now(), modes)
+            known = self._states.state_of(module)
             return self._plain_entry(snapshot, arguments, tensors, site, whole, known)
         if not whole:  # a KV cache would be copied for each token
             return None
