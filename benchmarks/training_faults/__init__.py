@@ -1,0 +1,1 @@
+"""Watches real training, healthy and with one planted fault, and counts the faults it names."""
