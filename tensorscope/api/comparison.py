@@ -1,9 +1,10 @@
 """Two models, or two traces, side by side."""
 
 import functools
+import numbers
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pandas as pd
 
@@ -82,6 +83,41 @@ class Comparison:
         from tensorscope.views.figures.comparison_figure import comparison_figure
 
         return comparison_figure(self._result)
+
+    def worst(self, n: int = 5) -> pd.DataFrame:
+        """Rank the rows by the error that each adds.
+
+        >>> diff.worst(3)[["module", "op", "new_error"]]
+
+        Args:
+            n: The most rows to return. Those that add no error are left out.
+
+        Returns:
+            Rows of `table`, with their index there. Those with a `harm` come first, by that; then
+            the other `new` rows, and then the rest, each by `new_error`.
+        """
+        if isinstance(n, bool) or not isinstance(n, numbers.Integral) or n < 0:
+            raise UsageError(f"`n` is a number of rows, from 0 up, not {n!r}.")
+        return self.table.iloc[self._result.worst(int(n))]
+
+    def assert_close(self) -> None:
+        """Fail a test unless every output was compared, and all is within the tolerance.
+
+        >>> ts.compare(model, "model.onnx", x).assert_close()
+
+        Raises:
+            AssertionError: The two diverge, a side crashed, rounding has put an output outside the
+                tolerance, or an output was not checked. The message is the full report.
+        """
+        __tracebackhide__ = True
+        if self._result.verdict.level != "good":
+            raise AssertionError(repr(self))
+
+    def __bool__(self) -> NoReturn:
+        raise UsageError(
+            "A comparison is neither true nor false. To fail unless the two agree, call "
+            "`diff.assert_close()`. To see whether they diverge, test `diff.first is not None`."
+        )
 
     def __repr__(self) -> str:
         return comparison_report(self._result).text()

@@ -118,7 +118,9 @@ def _result(
 
 
 def _visit(side: Backend, activations: Collection[Activation], visit: Visit, title: str) -> None:
-    with tqdm(desc=title, total=len(activations), unit=" tensors", delay=2, leave=False) as bar:
+    with tqdm(
+        desc=title, total=len(activations), unit=" tensors", delay=2, leave=False, disable=None
+    ) as bar:
 
         def counted(activation: Activation, tensor: torch.Tensor) -> None:
             visit(activation, tensor)

@@ -19,6 +19,7 @@ class Row:
     abs_error: float = math.nan
     rel_error: float = math.nan
     new_error: float = math.nan  # `rel_error` when the candidate is given the reference's inputs
+    harm: float = math.nan  # the outputs' relative error from this row's error alone
     cosine: float = math.nan
     reference_nonfinite: int = 0
     candidate_nonfinite: int = 0
@@ -40,6 +41,12 @@ class Row:
     def name(self) -> str:
         """What a sentence calls it."""
         return self.module or self.op
+
+    @property
+    def added_error(self) -> float:
+        """`new_error`. Two traces have none, so there a new row's whole error stands for it."""
+        is_unmeasured = self.status == "new" and math.isnan(self.new_error)
+        return self.rel_error if is_unmeasured else self.new_error
 
 
 COLUMNS = [x.name for x in fields(Row) if x.repr]
@@ -116,6 +123,15 @@ class Result:
     @property
     def first(self) -> Row | None:
         return next((row for row in self.rows if row.status in ("new", "raised")), None)
+
+    def worst(self, count: int) -> list[int]:
+        """The numbers of the rows that add the most error: by harm, where that was measured."""
+        adding = {
+            number: (row.harm if row.harm >= 0 else -1.0, row.status == "new", row.added_error)
+            for number, row in enumerate(self.rows)
+            if row.added_error > 0 and row.status != "absorbed"
+        }
+        return sorted(adding, key=adding.__getitem__, reverse=True)[:count]
 
     @property
     def verdict(self) -> ComparisonVerdict:

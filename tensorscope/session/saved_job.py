@@ -91,5 +91,5 @@ class SavedJob:
 
 
 def _read_all(files: dict[int, Path]) -> dict[int, Contents]:
-    bar = tqdm(files.items(), "Reading ranks", delay=2, leave=False)
+    bar = tqdm(files.items(), "Reading ranks", delay=2, leave=False, disable=None)
     return {rank: read(file) for rank, file in bar}

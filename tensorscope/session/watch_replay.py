@@ -66,7 +66,7 @@ def replay_iteration(
     lost_a_peer = first_fault.stage == "received" and incident.error is not None
     run, obstacle, suspects = None, "", () if lost_a_peer else incident.suspects
     # It has no total, since a bar that stops short of one stays in a notebook as a failure.
-    bar = tqdm(desc="Replaying", unit=" passes", delay=2, leave=False)
+    bar = tqdm(desc="Replaying", unit=" passes", delay=2, leave=False, disable=None)
     for number, suspect in enumerate(suspects):
         bar.update()
         try:

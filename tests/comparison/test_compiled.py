@@ -119,7 +119,7 @@ def test_the_numbers_are_those_of_the_compiled_code(model, x):
     compiled = torch.compile(model, backend=Backend(lambda y: y * 1.5))
     diff = ts.compare(model, compiled, x)
     assert diff.first.abs_error == pytest.approx((model(x) - compiled(x)).abs().max().item())
-    assert "The output has a relative error of 0.5" in repr(diff)
+    assert "The output differs by 50% of its norm" in repr(diff)
     assert ts.compare(model, compiled, x, rtol=0.6).first is None
 
 

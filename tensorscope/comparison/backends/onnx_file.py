@@ -90,7 +90,8 @@ class OnnxBackend:
         for value in graph.outputs:
             if (stored := constant(value)) is not None:
                 see(value, to_torch(stored))
-        nodes = tqdm(self._nodes, title, unit=" nodes", delay=2, leave=False, disable=not title)
+        hidden = None if title else True  # None hides it from a redirected log
+        nodes = tqdm(self._nodes, title, unit=" nodes", delay=2, leave=False, disable=hidden)
         for number, node in enumerate(nodes):
             try:
                 made = self._runner.run(node, live)

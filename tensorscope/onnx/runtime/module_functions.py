@@ -31,7 +31,9 @@ class ModuleFunctions:
 def split_by_module(forward: ast.FunctionDef, origins: Mapping[int, SourceNode]) -> ModuleFunctions:
     """Changes `forward`. Each node's inputs and outputs go through `.at_node(name, side, ...)`."""
     nodes = len({origin.name for origin in origins.values()})
-    with tqdm(desc="Preparing", total=nodes, unit="node", delay=2, leave=False) as progress:
+    with tqdm(
+        desc="Preparing", total=nodes, unit="node", delay=2, leave=False, disable=None
+    ) as progress:
         splitter = _FunctionSplitter(forward, origins, progress.update)
         forward.body[:-1] = splitter.body(forward.body[:-1], (), "")
     return splitter.functions

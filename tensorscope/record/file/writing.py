@@ -35,7 +35,7 @@ def write(path: Path, contents: Contents, describe: Describers) -> list[str]:
     header = asdict(contents.provenance) | {"torch": str(torch.__version__)}
     with container.new_archive(path, header) as archive:
         tables = _Tables(describe)
-        kept = tqdm(contents.kept, "Saving tensors", delay=2, leave=False)
+        kept = tqdm(contents.kept, "Saving tensors", delay=2, leave=False, disable=None)
         lost = {x.name: None for x in kept if not tables.kept(x, archive)}
         notes = [f"The elements of {listed(lost)} could not be saved."] if lost else []
         tables.fill(contents, notes)
@@ -57,7 +57,7 @@ class _Tables:
         self._listed = set(record.calls)
         for call in record.calls:
             self._call(call)
-        for step in tqdm(record.steps, "Saving steps", delay=2, leave=False):
+        for step in tqdm(record.steps, "Saving steps", delay=2, leave=False, disable=None):
             self._step(step, gradients.steps.get(step.index) if gradients else None)
         for found in contents.findings:
             self._finding(found)

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
+import numpy as np
+
 from tensorscope.comparison.result import Result, Row, Unpaired
 from tensorscope.record.notation import counted, listed
 from tensorscope.views.reports import parts
@@ -35,13 +37,12 @@ def comparison_report(result: Result) -> Report:
 
 
 def size(row: Row) -> str:
-    """How large a row's error is, and which tolerance would pass it."""
+    """Which tolerance would pass a row, and then how large its error is as a whole."""
     if not math.isfinite(row.passing_rtol):
         return "No tolerance would pass." if row.status == "new" and not row.cause else ""
     return (
-        f"The relative error is {error_text(row.rel_error)}, and elements differ by up to "
-        f"{error_text(row.abs_error)}. That would pass with rtol={_up(row.passing_rtol)}; the "
-        f"tolerance is {row.rtol:g}."
+        f"{_against_tolerance(row)} Elements differ by up to {error_text(row.abs_error)}, and the "
+        f"tensor as a whole by {_share(row.rel_error)} of its norm."
     )
 
 
@@ -51,11 +52,7 @@ def summary(result: Result) -> list[str]:
     if result.outputs:
         worst = max(result.outputs, key=lambda row: row.passing_rtol)
         said = "The output" if len(result.outputs) == 1 else f"The worst output, `{worst.op}`,"
-        passes = math.isfinite(worst.passing_rtol) and worst.status != "ok"
-        lines.append(
-            f"{said} has a relative error of {error_text(worst.rel_error)}"
-            + (f", and would pass with rtol={_up(worst.passing_rtol)}." if passes else ".")
-        )
+        lines.append(f"{said} {_output_size(worst)}")
         if first is None and worst.status != "ok":
             lines.append("No step adds more than the tolerance: rounding adds up along the way.")
     others = [x for x in result.rows if x is not first]
@@ -76,6 +73,25 @@ def error_text(number: float) -> str:
     if math.isnan(number):
         return ""
     return f"{number:.1e}" if 0 < number < 0.01 or 1e4 <= number < math.inf else f"{number:.3g}"
+
+
+def _against_tolerance(row: Row) -> str:
+    """Only what is measured like `rtol` stands beside it."""
+    return f"Its worst element needs rtol={_up(row.passing_rtol)}; the tolerance is {row.rtol:g}."
+
+
+def _output_size(row: Row) -> str:
+    if not math.isfinite(row.passing_rtol):
+        return "differs by more than any tolerance."
+    if not row.abs_error:
+        return "is identical."
+    whole = f"differs by {_share(row.rel_error)} of its norm."
+    return whole if row.status == "ok" else f"{whole} {_against_tolerance(row)}"
+
+
+def _share(fraction: float) -> str:
+    """A percentage, which nobody takes for an `rtol`."""
+    return np.format_float_positional(100 * fraction, 2, fractional=False, trim="-") + "%"
 
 
 def _location(row: Row) -> Element:

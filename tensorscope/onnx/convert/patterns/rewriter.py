@@ -55,7 +55,9 @@ _PATTERNS: dict[str, list[Callable[..., str | Symbol | None]]] = {
 def lower_with_patterns(model: ir.Model) -> tuple[Program, Symbol]:
     """The program, and the value whose `.device` in it stands for the model's device."""
     load_operators()
-    with tqdm(total=len(model.graph), desc="Converting", unit="node", delay=2, leave=False) as bar:
+    with tqdm(
+        total=len(model.graph), desc="Converting", unit="node", delay=2, leave=False, disable=None
+    ) as bar:
         lowering = _PatternLowering(model, bar.update)
         return lowering.program(), lowering.builder.anchor
 
