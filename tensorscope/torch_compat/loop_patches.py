@@ -171,6 +171,7 @@ PROFILER_OPS = frozenset(
 )
 SCALE, SCALER_STEP = _ScalerInterception("scale"), _ScalerInterception("step")
 CLIP_NORM = Interception(lambda: _Decorated(nn.utils.clip_grad_norm_), "function")
+CLIP_BY_NORM = Interception(lambda: _Decorated(nn.utils.clip_grads_with_norm_), "function")
 CLIP_VALUE = Interception(lambda: _Decorated(nn.utils.clip_grad_value_), "function")
 OPTIMIZER_INIT = Interception(lambda: Optimizer, "__init__")
 OPTIMIZER_ZERO_GRAD = Interception(lambda: Optimizer, "zero_grad")

@@ -90,6 +90,7 @@ class LoopMode(TorchFunctionMode):
             (loop_patches.SCALE, self._scale),
             (loop_patches.SCALER_STEP, self._scaler_step),
             (loop_patches.CLIP_NORM, self._clip),
+            (loop_patches.CLIP_BY_NORM, self._clip),
             (loop_patches.CLIP_VALUE, self._clip),
             (loop_patches.OPTIMIZER_ZERO_GRAD, self._zero_grad),
             (loop_patches.MODULE_ZERO_GRAD, self._zero_grad),
@@ -166,7 +167,7 @@ class LoopMode(TorchFunctionMode):
         def clip() -> Any:
             listed = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
             limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
-            self._listener.clip(original.__name__, listed, limit, frame)
+            self._listener.clip(original.__name__.lstrip("_"), listed, limit, frame)
             is_spent = isinstance(parameters, GeneratorType) and not listed  # torch warns of that
             return original(parameters if is_spent else listed, *args, **kwargs)
 

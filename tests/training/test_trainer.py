@@ -1,5 +1,6 @@
 import copy
 
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -23,6 +24,7 @@ def train(model, folder, rows):
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         num_train_epochs=1,
+        max_grad_norm=0.1,
         logging_steps=1,
         save_strategy="no",
         disable_tqdm=True,
@@ -30,7 +32,7 @@ def train(model, folder, rows):
     )
     trainer = transformers.Trainer(model, arguments, train_dataset=rows)
     trainer.train()
-    return [row["loss"] for row in trainer.state.log_history if "loss" in row]
+    return pd.DataFrame(trainer.state.log_history).dropna(subset="loss")
 
 
 def text():
@@ -48,7 +50,9 @@ def test_the_trainer_trains_as_it_does_unwatched(tmp_path):
     with scope.watch() as watch:
         train(model, tmp_path, text())
     assert loops.same(model.state_dict(), twin.state_dict())
-    assert list(watch.history.loss) == pytest.approx(logged, abs=1e-3)
+    assert list(watch.history.loss) == pytest.approx(list(logged.loss), abs=1e-3)
+    assert logged.grad_norm.gt(watch.history.grad_norm * 1.01).all()
+    assert list(watch.history.unclipped_grad_norm) == pytest.approx(list(logged.grad_norm), 1e-3)
     assert watch.history["transformer.h.1.mlp/std"].gt(0).all()
 
 
