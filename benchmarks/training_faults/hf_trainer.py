@@ -73,9 +73,7 @@ def build(fault: str | None, lora: bool, reentrant: bool | None) -> Script:
     if fault == "optimizer-before-lora":
         optimizer = torch.optim.AdamW(model.parameters(), 3e-3)  # fault: optimizer-before-lora
     if lora:
-        config = peft.LoraConfig(
-            task_type="CAUSAL_LM", r=4, lora_dropout=0.05, fan_in_fan_out=True
-        )
+        config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, lora_dropout=0.05, fan_in_fan_out=True)
         model = peft.get_peft_model(model, config)
     if fault == "lora-all-zero":
         for name, weight in model.named_parameters():

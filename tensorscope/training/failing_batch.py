@@ -24,6 +24,7 @@ PREFIX = "batch."
 _MAX_AT_FAULT = 8  # more than that, and the fault is hardly the samples'
 _MAX_SECONDS = 30.0  # for all experiments
 _VARIABLE = re.compile(r"\w+(\.\w+|\['\w+'])*")
+_IN_THE_BATCH = re.compile(r"^batch(?:\.|\['(\w+)'])")  # the prefix says as much
 
 Inputs = dict[Slot, torch.Tensor]
 
@@ -52,8 +53,10 @@ def batch_of(entries: Sequence[LogEntry]) -> list[BatchTensor]:
         for slot, tensor in _inputs_of(entry):
             if twin := next((x for x in found if _is_same(x, slot, tensor)), None):
                 twin.slots.append(slot)
+            elif snapshot.state is None and tensor.requires_grad and tensor.is_leaf:
+                continue  # a weight that is no `Parameter`
             else:
-                counts[name := names[slot]] += 1
+                counts[name := _IN_THE_BATCH.sub(r"\1", names[slot])] += 1
                 name += f"#{counts[name]}" * (counts[name] > 1)
                 found.append(BatchTensor(name, tensor, [slot], snapshot.state is not None))
     return found
@@ -78,6 +81,12 @@ class Samples:
 
     def nonfinite(self) -> str:
         """A sentence on the samples that hold a NaN or inf; empty if none does, or all do."""
+        for rows, held in self._nonfinite_rows():
+            verb = "holds" if len(rows) == 1 else "hold"
+            return f"{self._named(rows, held)} {verb} NaN or inf."
+        return ""
+
+    def _nonfinite_rows(self) -> Iterator[tuple[list[int], BatchTensor]]:
         for held in self._batch:
             tensor, axis = held.tensor.detach(), self._axis_of(held.tensor)
             if axis is None or not (
@@ -89,9 +98,7 @@ class Samples:
                 continue
             rows = bad.movedim(axis, 0).reshape(self.count, -1).any(1).nonzero()[:, 0].tolist()
             if 0 < len(rows) < self.count:
-                verb = "holds" if len(rows) == 1 else "hold"
-                return f"{self._named(rows, held)} {verb} NaN or inf."
-        return ""
+                yield rows, held
 
     def by_experiment(self, fails: Callable[[Inputs], bool]) -> str:
         """A sentence on the samples without which the failure goes away; empty if none is found.
@@ -120,8 +127,9 @@ class Samples:
         except TimeoutError:
             return ""
         it = "it" if len(rows) == 1 else "them"
+        held = next((x for bad, x in self._nonfinite_rows() if bad == rows), self._batch[0])
         return (
-            f"{self._named(rows, self._batch[0])} {'is' if len(rows) == 1 else 'are'} at fault: "
+            f"{self._named(rows, held)} {'is' if len(rows) == 1 else 'are'} at fault: "
             f"with other samples in place of {it}, the iteration does not fail."
         )
 

@@ -9,6 +9,7 @@ import functools
 import weakref
 from collections import Counter
 from collections.abc import Sequence
+from numbers import Real
 
 import torch
 
@@ -71,7 +72,8 @@ class Preprocessing:
         if op.name in UNINITIALISED or any(x.requires_grad and x.is_leaf for x in tensors):
             return False
         if not tensors:
-            is_wanted = op.name in _REPEATABLE_FACTORIES
+            is_scalar = op.name == "tensor" and isinstance(next(iter(arguments[0]), None), Real)
+            is_wanted = is_scalar or op.name in _REPEATABLE_FACTORIES
         elif op.may_write:
             is_wanted = op.name in _WRITES or self.source_of(tensors[0]) is not None
         elif _is_loading(op, arguments):

@@ -111,7 +111,9 @@ def test_a_graph_that_autograd_grad_has_freed_is_named(explained):
         torch.autograd.grad(scores.sum(), x)
         scores.square().sum().backward()
 
-    assert explained(model, loop).details.startswith("`scores` still has the graph")
+    found = explained(model, loop)
+    assert found.details.startswith("`scores` still has the graph that the `autograd.grad` at")
+    assert "`create_graph=True`" in found.hint
 
 
 def test_a_checkpoint_is_not_run_again_to_find_the_tensor(explained):
@@ -210,7 +212,22 @@ def test_a_target_made_without_gradients_is_not_blamed_for_a_detached_prediction
     assert explained(model, training(model, loss)).op == "detach"
 
 
-def test_a_frozen_model_is_named_as_why_the_loss_does_not_require_grad(explained):
-    model = mlp().requires_grad_(False)
-    found = explained(model, training(model, lambda _: model(torch.randn(2, 3)).sum()))
-    assert "every parameter behind it is frozen" in found.details
+@pytest.mark.parametrize("start", [0, 4])
+def test_a_frozen_model_is_named_as_why_the_loss_does_not_require_grad(explained, start):
+    model = mlp()
+    loop = training(model, lambda n: model.requires_grad_(n < start)(torch.randn(2, 3)).sum())
+    assert "every parameter behind it is frozen" in explained(model, loop).details
+
+
+@pytest.mark.parametrize("start", [0, 4])
+def test_the_constant_loss_of_a_batch_with_no_targets_is_named(explained, start):
+    model = mlp()
+
+    def loss(iteration):
+        total = torch.tensor(0.0)
+        for scores in model(torch.randn(2, 3))[: 2 * (iteration < start)]:
+            total = total + scores.sum()
+        return total / 2
+
+    found = explained(model, training(model, loss))
+    assert (found.check, source(found)) == ("gradient-cut", "total = torch.tensor(0.0)")

@@ -118,3 +118,22 @@ def test_a_batch_beyond_the_budget_is_said_to_be_missing():
     watch = failed(model, lambda: model(x).sum(), scope=scope)
     assert not watch.trace.tensors
     assert any("did not fit in the budget" in note for note in watch.trace.notes)
+
+
+def test_the_sample_is_shown_in_the_tensor_that_is_bad():
+    model, sizes = nn.Linear(3, 2), torch.rand(4, 2) + 1
+    sizes[2, 0] = 0
+
+    def loss():
+        batch = {"pixels": torch.randn(4, 3), "target": sizes.log()}
+        return F.l1_loss(model(batch["pixels"]), batch["target"])
+
+    assert "Sample 2 of 4 (`batch.target[2]`) is at fault" in details(failed(model, loss))
+
+
+def test_a_weight_that_is_no_parameter_is_no_part_of_the_batch():
+    weight, x = torch.randn(3, 2, requires_grad=True), torch.randn(5, 3)
+    x[1] = 0
+    watch = failed(nn.Linear(1, 1), lambda: (x @ weight).square().sum(1).log().mean())
+    assert list(watch.trace.tensors) == ["batch.x"]
+    assert "Sample 1 of 5" in details(watch)

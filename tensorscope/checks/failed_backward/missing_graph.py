@@ -12,7 +12,7 @@ from tensorscope.checks.silent.producers import layers_phrase, upstream
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import listed
-from tensorscope.record.steps import Record, Step
+from tensorscope.record.steps import Record, Step, Value
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.source import place
 
@@ -27,16 +27,45 @@ def explain_missing_graph(
     Returns:
         None for any other error, and if the record does not show the cause.
     """
-    step = record.steps[-1] if record.steps and record.complete else None
-    if step is None or not (step.failed and step.operands and _MESSAGE in message_of(error)):
+    if (step := _refused_pass(error, record)) is None:
         return None
-    found = _at_cut(step, record, graph, names) or _without_cut(step, record, names)
+    losses = [x for x in step.operands if x not in graph.connected][:1]
+    found = _at_cut(losses, step, record, graph, names) or _without_cut(losses, step, record, names)
     return found and replace(found, severity="error")
 
 
-def _at_cut(step: Step, record: Record, graph: GraphTracker, names: Names) -> Finding | None:
-    losses = [x for x in step.operands if x not in graph.connected][:1]
+def explain_constant_loss(error: BaseException, record: Record) -> Finding | None:
+    """For the same error, where the record shows no cut and no parameter behind the loss."""
+    if (step := _refused_pass(error, record)) is None:
+        return None
+    behind = upstream(step.operands, record)
+    if any(x.origin == "parameter" for x in behind):
+        return None
+    makers = [x.step for x in behind if x.step is not None]
+    hint = "Look for a `.item()`, `.numpy()` or `detach` between the model's output and the loss."
+    details = "The loss has no graph, since nothing that it is computed from has one."
+    if len(makers) == len(behind):
+        maker = record.steps[min(makers)]
+        details = (
+            f"The loss is a constant: `{maker.op}` made it from Python's numbers, and nothing with "
+            f"a graph was added. So `{step.op}` ({place(step.site)}) raises."
+        )
+        hint += " If this batch has nothing to learn from, skip it, or use `output.sum() * 0`."
+        step = maker
+    return replace(at_step(finding(GRADIENT_CUT(details, hint=hint)), step), severity="error")
+
+
+def _refused_pass(error: BaseException, record: Record) -> Step | None:
+    step = record.steps[-1] if record.steps and record.complete else None
+    is_refused = step and step.failed and step.operands and _MESSAGE in message_of(error)
+    return step if is_refused else None
+
+
+def _at_cut(
+    losses: list[Value], step: Step, record: Record, graph: GraphTracker, names: Names
+) -> Finding | None:
     cuts = CutSearch(graph, record).nearest(losses, step)
+    cuts = [x for x in cuts if x.how != "requires_grad_"]  # that freezes a leaf
     # Targets are rightly made without gradients, so any other cut is more likely the one at fault.
     cuts.sort(key=lambda cut: cut.how == NO_GRAD)
     if not cuts:
@@ -44,13 +73,13 @@ def _at_cut(step: Step, record: Record, graph: GraphTracker, names: Names) -> Fi
     effect = f"the loss has no graph, and `{step.op}` ({place(step.site)}) raises."
     if others := list(dict.fromkeys(place(x.site) for x in cuts))[1:]:
         effect += f" Its other parts are cut off at {listed(others, most=3)}."
-    if cuts[0].how == NO_GRAD and (frozen := _parameters_behind(step, record, names, False)):
+    if cuts[0].how == NO_GRAD and (frozen := _parameters_behind(losses, record, names, False)):
         effect += f" It also uses {layers_phrase(frozen)}, with `requires_grad=False`."
     return cut_finding(cuts[0], effect)
 
 
-def _without_cut(step: Step, record: Record, names: Names) -> Finding | None:
-    trainable, frozen = (_parameters_behind(step, record, names, x) for x in (True, False))
+def _without_cut(losses: list[Value], step: Step, record: Record, names: Names) -> Finding | None:
+    trainable, frozen = (_parameters_behind(losses, record, names, x) for x in (True, False))
     if trainable and not torch.is_grad_enabled():
         details = "Gradients are switched off for the whole run, so the loss has no graph."
         hint = "Look for a `torch.set_grad_enabled(False)` or a `no_grad` round it."
@@ -63,6 +92,8 @@ def _without_cut(step: Step, record: Record, names: Names) -> Finding | None:
     return at_step(finding(GRADIENT_CUT(details, hint=hint)), step)
 
 
-def _parameters_behind(step: Step, record: Record, names: Names, trainable: bool) -> list[str]:
-    read = {x.name for x in upstream(step.operands[:1], record) if x.origin == "parameter"}
+def _parameters_behind(
+    losses: list[Value], record: Record, names: Names, trainable: bool
+) -> list[str]:
+    read = {x.name for x in upstream(losses, record) if x.origin == "parameter"}
     return [name for name, x in names.parameters() if name in read and x.requires_grad == trainable]

@@ -39,6 +39,12 @@ class Pass(NamedTuple):
         """Whether the loop has come round to the same pass again."""
         return all(line_of(x) == line_of(y) for x, y in zip(self, other, strict=True))
 
+    @property
+    def function(self) -> str:
+        node = expression(self.site)
+        callee = ast.unparse(node.func) if isinstance(node, ast.Call) else ""
+        return "autograd.grad" if callee.rpartition(".")[2] == "grad" else "backward"
+
 
 class Edge(NamedTuple):
     """A tensor in the graph: the node that made it, and one that read it, or None for the loss."""
@@ -190,7 +196,8 @@ def _reused(
     unnamed = "The loss" if edge.reader is None else "A tensor that is read here"
     subject = listed((f"`{x}`" for x in names), most=3) or unnamed
     repeats, is_retained = earlier.repeats(current), write is not None
-    which = f"the `backward` at {place(earlier.site)}" if earlier.site.file else "a `backward`"
+    which = f"the `{earlier.function}` at {place(earlier.site)}"
+    which = which if earlier.site.file else "a `backward`"
     details = f"{subject} still {'have' if len(names) > 1 else 'has'} the graph that {which} "
     details += "went through" if is_retained else "freed"
     details += " in an earlier iteration." if repeats else "."
@@ -206,6 +213,11 @@ def _reused(
         hint = (
             "If gradients are meant to flow through it, compute it again in each iteration. If it "
             "is meant as a constant, detach it."
+        )
+    elif earlier.function == "autograd.grad":
+        hint = (
+            "Give it `create_graph=True` if its gradient goes into the loss, as in a penalty, and "
+            "otherwise `retain_graph=True`."
         )
     else:
         hint = (

@@ -2,7 +2,10 @@
 
 import torch
 
-from tensorscope.checks.failed_backward.missing_graph import explain_missing_graph
+from tensorscope.checks.failed_backward.missing_graph import (
+    explain_constant_loss,
+    explain_missing_graph,
+)
 from tensorscope.checks.failed_backward.stale_graphs import Edge, Pass, explain_stale_graph
 from tensorscope.checks.gradients import overwriter
 from tensorscope.checks.operand_names import names_in_step
@@ -26,7 +29,8 @@ def explain_traced_backward(
     step = failure.step
     if step is None or not _is_pass(step) or not tracer.record.complete:
         return None
-    if found := explain_missing_graph(failure.error, tracer.record, graph, tracer.names):
+    found = explain_missing_graph(failure.error, tracer.record, graph, tracer.names)
+    if found := found or explain_constant_loss(failure.error, tracer.record):
         return found
     losses = main_tensors(failure.arguments[0][0])
     return explain_stale_graph(failure.error, losses, step.site, _TracedHistory(tracer))

@@ -34,6 +34,7 @@ NONFINITE_UPDATE = define(
 
 _REMEMBERED = 200  # steps of each optimizer
 _LOSS_GROWTH, _WEIGHT_GROWTH, _RISING = 1e3, 3, 0.6
+_STILL = 0.01  # of the norm of the weights
 _NAMES_A_NAN = re.compile(r"\b(nan|inf|finite|diverged)\b", re.IGNORECASE)
 
 
@@ -46,6 +47,11 @@ class _Point:
     rate: float
     weights: float = math.nan  # unless it was sampled
     change: float = math.nan
+
+    @property
+    def size(self) -> float:
+        """About the norm of the weights after it."""
+        return max(self.weights, self.change) if math.isfinite(self.change) else self.weights
 
 
 class _Course(NamedTuple):
@@ -152,35 +158,78 @@ class Divergence(Detector):
 
 
 def _diverging(course: _Course) -> Finding | None:
-    sampled = [x for x in course.points if math.isfinite(x.loss + x.weights)]
-    if not sampled:
+    if not (points := _ascent(list(course.points))):
         return None
-    start, end = min(sampled, key=lambda x: abs(x.loss)), sampled[-1]
-    points = [x for x in course.points if start.iteration <= x.iteration <= end.iteration]
-    size = max(end.weights, end.change) if math.isfinite(end.change) else end.weights
-    rises = [abs(b.loss) > abs(a.loss) for a, b in itertools.pairwise(points)]
-    if rises:
-        has_grown = abs(end.loss) > _LOSS_GROWTH * abs(start.loss)
-        has_grown &= size > _WEIGHT_GROWTH * start.weights and sum(rises) >= _RISING * len(rises)
-    else:  # the very next loss has overflowed
-        has_grown = size > _LOSS_GROWTH * start.weights > 0
-    if not has_grown:
-        return None
+    start, end = points[0], points[-1]
     loss = f"the loss went from {number_text(start.loss)} to {number_text(end.loss)}, and "
     details = (
-        f"In {counted(len(points), 'step')} {loss * bool(rises)}the norm of the weights "
-        f"{'' if rises else 'went '}from {number_text(start.weights)} to {number_text(size)}."
+        f"In {counted(len(points), 'step')} {loss * (start is not end)}the norm of the weights "
+        f"{'went ' * (start is end)}from {number_text(start.weights)} to {number_text(end.size)}."
     )
-    rate = "" if math.isnan(end.rate) else f" of {number_text(end.rate)}"
-    cause = f"The steps overshoot: the learning rate{rate} is too high for this loss and data."
-    hint = "Lower the learning rate tenfold, and check that inputs and targets are normalised."
-    if course.optimizer is None:
-        cause = "The steps lead uphill: the learning rate is too high, or their sign is wrong."
-    if rises and end.loss < 0:
-        cause = "The loss has no lower bound, and the steps have followed it down."
-        hint = "Check the sign of each term of the loss."
+    cause, hint = _what_drove(course, points)
     found = finding(DIVERGING(details, hint=hint), cause=Cause(cause))
     return replace(found, op="step", site=course.site, iteration=start.iteration)
+
+
+def _ascent(points: list[_Point]) -> list[_Point]:
+    """The last stretch of steps in which the loss and the weights have grown, if there is one."""
+    while points and not math.isfinite(points[-1].loss + points[-1].weights):
+        points.pop()
+    if not points:
+        return []
+    end = points[-1]
+    # Each rise counts for a stretch and each fall against it, so the noise before it is left out.
+    first, score, best = None, 0.0, 0.0
+    for index in reversed(range(len(points) - 1)):
+        start = points[index]
+        score += (abs(points[index + 1].loss) > abs(start.loss)) - _RISING
+        has_grown = abs(end.loss) > _LOSS_GROWTH * abs(start.loss)
+        if has_grown and score >= best:
+            earlier = (x.weights for x in points[index::-1] if math.isfinite(x.weights))
+            if end.size > _WEIGHT_GROWTH * (weights := next(earlier, math.inf)):
+                first, best = (index, replace(start, weights=weights)), score
+    if first is not None:
+        return [first[1], *points[first[0] + 1 :]]
+    return [end] if end.size > _LOSS_GROWTH * end.weights > 0 else []  # the next loss overflowed
+
+
+def _what_drove(course: _Course, ascent: Sequence[_Point]) -> tuple[str, str]:
+    """The cause and the hint."""
+    end = ascent[-1]
+    if len(ascent) > 1 and end.loss < 0:
+        cause = "The loss has no lower bound, and the steps have followed it down."
+        return cause, "Check the sign of each term of the loss."
+    if any(settings.get("maximize") for _, settings in course.groups):
+        cause = "The optimizer has `maximize=True`, so its steps climb the loss."
+        return cause, "Leave that out, or change the sign of the loss."
+    if jump := _jump(ascent):
+        cause = (
+            f"It began at iteration {jump[1].iteration}, where the loss jumped from "
+            f"{number_text(jump[0].loss)} to {number_text(jump[1].loss)} on nearly the same "
+            "weights. That batch's gradient threw them off."
+        )
+        return cause, "Look for outliers in that batch. Clipping the gradients limits the harm."
+    hint = "Lower the learning rate tenfold, and check that inputs and targets are normalised."
+    if course.optimizer is None:
+        return "The steps lead uphill: the learning rate is too high, or their sign is wrong.", hint
+    rate = "" if math.isnan(end.rate) else f" of {number_text(end.rate)}"
+    cause = f"The steps overshoot: the learning rate{rate} is too high for this loss and data."
+    lower = (x for x in reversed(course.points) if x.iteration < end.iteration)
+    if before := next((x for x in lower if 2 * x.rate <= end.rate), None):
+        cause += f" At iteration {before.iteration} it was {number_text(before.rate)}."
+    return cause, hint
+
+
+def _jump(ascent: Sequence[_Point]) -> tuple[_Point, _Point] | None:
+    """The steps round a leap of the loss that no move of the weights accounts for."""
+    start = ascent[0]
+    for before, after in itertools.pairwise(ascent):
+        if abs(after.loss) > _LOSS_GROWTH * abs(start.loss):
+            is_leap = abs(after.loss) > _LOSS_GROWTH * abs(before.loss)
+            is_still = abs(after.weights - start.weights) < _STILL * start.weights
+            has_moved = before.change > _STILL * start.weights or after.rate > 2 * start.rate
+            return (before, after) if is_leap and is_still and not has_moved else None
+    return None
 
 
 def _why(course: _Course, parameter: torch.Tensor) -> tuple[str, str]:

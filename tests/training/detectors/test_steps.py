@@ -171,6 +171,34 @@ def test_a_loss_that_the_steps_have_driven_to_overflow(rate, sign, words):
     assert watch.trace.findings.check[0] == "diverging"
 
 
+def settled_then(change, **options):
+    """After many noisy steps, when the weights are no longer sampled at each."""
+
+    def loop(model):
+        optimizer = SGD(model.parameters(), 0.01, **options)
+        for number, (x, _) in enumerate(data(300)):
+            scale = change(optimizer.param_groups[0]) if number == 123 else None
+            optimizer.zero_grad()
+            F.mse_loss(model(x * (scale or 1)), torch.randn(8, 3)).backward()
+            optimizer.step()
+
+    return loop
+
+
+@pytest.mark.parametrize(
+    ("loop", "words"),
+    [
+        (settled_then(lambda group: group.update(lr=9)), "of 9 is too high.*122 it was 0.01"),
+        (settled_then(lambda group: 1e5), "iteration 123, where the loss jumped"),
+        (settled_then(lambda group: group.update(lr=1), maximize=True), "`maximize=True`"),
+    ],
+)
+def test_what_began_a_late_divergence_is_named(loop, words):
+    found = watched(loop, mlp(nn.ReLU()), FloatingPointError)[0].findings
+    assert found.check[0] == "diverging"
+    assert found.cause.str.contains(words)[0]
+
+
 def test_a_bad_batch_after_a_rising_loss_is_no_divergence():
     def loop(model):
         optimizer = SGD(model.parameters(), 1e-7)
