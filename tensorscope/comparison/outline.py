@@ -7,6 +7,7 @@ showed of every tensor, so the outline adds those links and facts to the structu
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -115,6 +116,7 @@ class RunOutline:
         in_objects: The outputs that sit in an object beside the main ones, as in a KV cache.
         is_compiled: Some ops belong to `torch.compile`d code, which ran eagerly for the outline.
         is_fusable: It has attention layers that torch may run as one kernel.
+        settings: Gives an op's attributes; for a node, with its defaults and small constants.
     """
 
     name: str
@@ -128,6 +130,7 @@ class RunOutline:
     in_objects: set[str] = field(default_factory=set)
     is_compiled: bool = False
     is_fusable: bool = False
+    settings: Callable[[Operation], Mapping[str, Attribute]] = operator.attrgetter("attributes")
 
     @property
     def operations(self) -> list[Operation]:

@@ -1,7 +1,7 @@
 """Runs an ONNX file for a comparison. Its values are onnxruntime's, never our translation's."""
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,12 @@ import torch
 from tqdm.auto import tqdm
 
 from tensorscope.comparison.backends import onnx_node_runner
+from tensorscope.comparison.backends.onnx_branches import inline_branch, is_if
+from tensorscope.comparison.backends.onnx_errors import readable_error
 from tensorscope.comparison.backends.onnx_inputs import feeds
 from tensorscope.comparison.backends.onnx_node_runner import as_tensor, as_value, reads
 from tensorscope.comparison.backends.onnx_outline import onnx_outline, output_label
+from tensorscope.comparison.backends.onnx_settings import settings_of
 from tensorscope.comparison.backends.protocol import UntracedOutputs, Visit
 from tensorscope.comparison.outline import Activation, Crash, RunOutline
 from tensorscope.errors import TensorscopeError
@@ -31,10 +34,11 @@ class OnnxBackend:
 
     def __init__(self, path: Path, model: ir.Model, arguments: Sequence[tuple[str, Any]]) -> None:
         check_external_data(model)
-        self._path, self._model = path, model
+        self._path = path
+        self._model = model.clone() if any(map(is_if, model.graph)) else model  # branches go in
         self._feeds, self._unused = feeds(model.graph, arguments)
         self._runner = onnx_node_runner.NodeRunner(model, path.parent)
-        self._nodes = [x for x in model.graph if not x.outputs or constant(x.outputs[0]) is None]
+        self._nodes = _running_nodes(self._model.graph)
         self._activations: dict[ir.Value, Activation] = {}
 
     def outline(self) -> RunOutline:
@@ -46,8 +50,10 @@ class OnnxBackend:
         self._activations = {}
         done, error = self._execute(see, self._path.name)
         run = onnx_outline(self._path.name, self._model, self._nodes[: done + 1], self._activations)
+        nodes, opsets = self._nodes, self._model.opset_imports
+        run.settings = lambda operation: settings_of(nodes[operation.index], opsets)
         if error is not None:
-            failed = run.operations[done]
+            failed = run.operations[-1]
             run.crash = Crash(error, failed.call.path, failed.name, done, failed.site)
             for call in failed.call.with_parents():
                 call.outputs.clear()
@@ -66,11 +72,18 @@ class OnnxBackend:
         self._execute(see)
 
     def run_untraced(self, in_callers_modes: bool) -> UntracedOutputs | Crash:
+        return self._run_whole(self._feeds)
+
+    def run_on(self, arguments: Sequence[tuple[str, Any]]) -> UntracedOutputs | Crash:
+        """As `run_untraced`, on other arguments. Raises `UsageError` if they do not fit."""
+        return self._run_whole(feeds(self._model.graph, arguments)[0])
+
+    def _run_whole(self, inputs: Mapping[str, torch.Tensor]) -> UntracedOutputs | Crash:
         try:
-            given = {name: as_value(x) for name, x in self._feeds.items()}
+            given = {name: as_value(x) for name, x in inputs.items()}
             results = map(as_tensor, self._whole.run_with_ort_values(None, given))
         except Exception as error:
-            return Crash(error.with_traceback(None))
+            return Crash(readable_error(error))
         pairs = zip(self._whole.get_outputs(), results, strict=True)
         return UntracedOutputs({output_label(x.name): y.clone() for x, y in pairs if y is not None})
 
@@ -80,9 +93,8 @@ class OnnxBackend:
         return onnx_node_runner.session(self._path, self._path.parent, optimised=True)
 
     def _execute(self, see: _See, title: str = "") -> tuple[int, Exception | None]:
-        """How many nodes ran, and the error of the next."""
+        """How many nodes ran, and the error of the next. An `If` gives way to its branch."""
         graph, live = self._model.graph, {}
-        last_read = {value: node for node in self._nodes for value in reads(node)}
         for value in graph.inputs:
             if value.name in self._feeds:
                 see(value, tensor := self._feeds[value.name].clone())
@@ -90,19 +102,49 @@ class OnnxBackend:
         for value in graph.outputs:
             if (stored := constant(value)) is not None:
                 see(value, to_torch(stored))
+        last_read, number = _last_reads(self._nodes), 0
         hidden = None if title else True  # None hides it from a redirected log
-        nodes = tqdm(self._nodes, title, unit=" nodes", delay=2, leave=False, disable=hidden)
-        for number, node in enumerate(nodes):
-            try:
-                made = self._runner.run(node, live)
-            except TensorscopeError:
-                raise
-            except Exception as error:
-                return number, error.with_traceback(None)
-            for value, result in made.items():
-                shown = as_tensor(result)
-                live[value] = as_value(shown) if shown is not None and see(value, shown) else result
-            for value in (*reads(node), *made):
-                if last_read.get(value, node) is node:
-                    live.pop(value, None)
-        return len(self._nodes), None
+        total = len(self._nodes)
+        with tqdm(None, title, total, unit=" nodes", delay=2, leave=False, disable=hidden) as bar:
+            while number < len(self._nodes):
+                node = self._nodes[number]
+                if is_if(node) and (condition := _condition(node, live)) is not None:
+                    inline_branch(node, condition)
+                    self._nodes = _running_nodes(graph)
+                    last_read, bar.total = _last_reads(self._nodes), len(self._nodes)
+                    continue
+                try:
+                    made = self._runner.run(node, live)
+                except TensorscopeError:
+                    raise
+                except Exception as error:
+                    return number, readable_error(error, node.name or "")
+                for value, result in made.items():
+                    shown = as_tensor(result)
+                    live[value] = result
+                    if shown is not None and see(value, shown):
+                        live[value] = as_value(shown)
+                for value in (*reads(node), *made):
+                    if last_read.get(value, node) is node:
+                        live.pop(value, None)
+                number += 1
+                bar.update()
+        return number, None
+
+
+def _running_nodes(graph: ir.Graph) -> list[ir.Node]:
+    return [x for x in graph if not x.outputs or constant(x.outputs[0]) is None]
+
+
+def _last_reads(nodes: Sequence[ir.Node]) -> dict[ir.Value, ir.Node]:
+    return {value: node for node in nodes for value in reads(node)}
+
+
+def _condition(node: ir.Node, live: Mapping[ir.Value, ort.OrtValue]) -> bool | None:
+    """None if it is no single boolean, which is for onnxruntime to refuse."""
+    (value,) = node.inputs
+    assert value is not None
+    stored = constant(value)
+    tensor = as_tensor(live[value]) if value in live else stored and to_torch(stored)
+    is_valid = tensor is not None and tensor.numel() == 1 and tensor.dtype == torch.bool
+    return bool(tensor) if is_valid else None
