@@ -1,3 +1,4 @@
+import itertools
 import warnings
 
 import pytest
@@ -14,18 +15,24 @@ def batches(count, poison=None):
 
 
 def test_a_watch_waits_for_the_device_once_per_iteration():
-    scope, data = ts.load(loops.Net().cuda()), batches(4)
+    scope, data, waits = ts.load(loops.Net().cuda()), batches(8), []
+
+    def counted_batches():
+        for batch in data:
+            waits.append(sum("called a synchronizing" in str(x.message) for x in told))
+            yield batch
+
     scope.hook(["body", "head"])
     scope.expect("gate", finite=True, range=(-1e3, 1e3))
     with warnings.catch_warnings(record=True, action="always") as told:
         torch.cuda.set_sync_debug_mode("warn")
         try:
             with scope.watch():
-                loops.two_optimizers(scope.model, data)
+                loops.two_optimizers(scope.model, counted_batches())
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    # One for each step, and one for the weights at the end.
-    assert sum("called a synchronizing" in str(x.message) for x in told) == len(data) + 1
+    # Iterations 0 to 2 are audited, which takes a few more.
+    assert [later - earlier for earlier, later in itertools.pairwise(waits[4:])] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(("poison", "op"), [(loops.BAD_LOSS, "log"), (loops.BAD_GRADIENT, "sqrt")])
