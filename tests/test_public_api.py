@@ -34,6 +34,6 @@ import sys, torch, tensorscope as ts
 assert "pandas" not in sys.modules
 trace = ts.trace(torch.nn.Linear(2, 2), torch.ones(3))
 trace.report(), trace.findings, trace.graph
-print({"IPython", "ipywidgets", "matplotlib", "onnx", "plotly"} & {*sys.modules})
+print({"IPython", "ipywidgets", "matplotlib", "onnx", "PIL", "plotly"} & {*sys.modules})
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

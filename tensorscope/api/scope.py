@@ -194,7 +194,8 @@ class Scope:
 
         Args:
             *args: The model's positional arguments. They are moved to its device. NumPy arrays
-                become tensors only if the call fails with them.
+                become tensors only if the call fails with them. An "hf:" model also takes a text,
+                an image or a sound, or a list of them.
             **kwargs: Its keyword arguments, likewise.
 
         Returns:
@@ -225,7 +226,8 @@ class Scope:
 
         Args:
             *args: The model's positional arguments. They are moved to its device. NumPy arrays
-                become tensors only if the call fails with them.
+                become tensors only if the call fails with them. An "hf:" model also takes a text,
+                an image or a sound, or a list of them.
             **kwargs: Its keyword arguments, likewise.
 
         Returns:
@@ -351,7 +353,8 @@ def trace(model: Source, /, *args: Any, **kwargs: Any) -> Trace:
     Args:
         model: Whatever `ts.load` takes without `trust`.
         *args: The model's positional arguments. They are moved to its device. NumPy arrays
-            become tensors only if the call fails with them.
+            become tensors only if the call fails with them. An "hf:" model also takes a text,
+            an image or a sound, or a list of them.
         **kwargs: Its keyword arguments, likewise.
 
     Returns:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 import pandas as pd
 import torch
 
+from tensorscope.api.attention import AttentionView
 from tensorscope.api.graph import Graph
 from tensorscope.api.live import Live
 from tensorscope.errors import UsageError
@@ -18,7 +19,7 @@ from tensorscope.hooks.kept import Tensors
 from tensorscope.record.steps import Record
 from tensorscope.session.graph_cache import GraphCache
 from tensorscope.session.recording import Recording
-from tensorscope.session.rerun import add_gradients, step_value
+from tensorscope.session.rerun import add_gradients, attention_of, step_value
 from tensorscope.session.run import Run
 from tensorscope.session.saving import save_run
 from tensorscope.session.workspace import workspace
@@ -140,6 +141,26 @@ class Trace(Live):
             ReplayError: The run cannot be repeated faithfully, or the trace is from a file.
         """
         return step_value(self._run, step)
+
+    def attention(self, pattern: str = "", call: int = -1, tokenizer: Any = None) -> AttentionView:
+        """Compute an attention's weights, fused or not, by running the model again.
+
+        >>> trace.attention("*.h.3.attn")
+
+        Args:
+            pattern: A glob for the attention's module, or for one that holds it and no other.
+            call: Which of its calls, if it ran several times. By default, the last.
+            tokenizer: One of transformers, or a list or dict of the tokens by id. By default, the
+                model's own if it has one.
+
+        Returns:
+            A view that a notebook displays, with `weights` and `tokens`.
+
+        Raises:
+            UsageError: No attention matches, or several do.
+            ReplayError: The run cannot be repeated faithfully, or the trace is from a file.
+        """
+        return AttentionView(attention_of(self._run, pattern, call, tokenizer))
 
     def lineage(self, row: int | pd.Series = 0) -> pd.DataFrame:
         """List the steps from a finding's cause to where it showed.

@@ -22,7 +22,7 @@ from tensorscope.views.verdict import run_verdict
 
 @plain_warnings()
 def run(options: Namespace) -> int:
-    args, kwargs = _inputs(options.inputs)
+    args, kwargs = _inputs(options.inputs, options.model.strip().lower().startswith("hf:"))
     directory = None if options.out is None else file_path(options.out)
     scope = load(options.model, device=options.device, trust=options.trust)
     trace = scope.run(*args, **kwargs) if options.inputs else scope.run(**_examples(scope))
@@ -56,11 +56,14 @@ def convert(options: Namespace) -> int:
     return FINE
 
 
-def _inputs(words: list[str]) -> Arguments:
+def _inputs(words: list[str], takes_media: bool) -> Arguments:
     args, kwargs = [], {}
     for word in words:
         # A file's own name may have an equals sign, as in lr=0.1/x.npy.
         named = None if os.path.isfile(word) else re.fullmatch(r"([^=]+)=(.*)", word)
+        if takes_media and not is_input_file(word):
+            args.append(word)
+            continue
         if not is_input_file(word):
             kinds = listed(INPUT_SUFFIXES, "or")
             raise UsageError(f"{word!r} is no input. Give FILE or NAME=FILE, ending in {kinds}.")

@@ -36,7 +36,8 @@ file and print the findings.
   tensorscope run train.py --epochs 3
   torchrun --nproc-per-node 8 -m tensorscope run train.py
   deepspeed --module tensorscope run train.py
-  tensorscope run model.onnx ids.npy mask=mask.npy"""
+  tensorscope run model.onnx ids.npy mask=mask.npy
+  tensorscope run hf:distilbert/distilgpt2 "some text\""""
 
 
 class _Parser(argparse.ArgumentParser):

@@ -16,6 +16,7 @@ from IPython.utils.text import DollarFormatter
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.options import unquoted
 from tensorscope.loading.input_files import is_input_file, with_files_read
+from tensorscope.loading.media import is_media_file
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import suggestion
 
@@ -28,7 +29,8 @@ _sidebar_inputs = itertools.count()
 
 
 def _quoted_if_file(word: re.Match[str]) -> str:
-    return repr(word[0]) if is_input_file(word["bare"]) else word[0]
+    bare = word["bare"] or ""
+    return repr(bare) if is_input_file(bare) or is_media_file(bare) else word[0]
 
 
 class Cell:

@@ -4,7 +4,7 @@ import functools
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -28,6 +28,7 @@ from tensorscope.loading.placement import (
     placed_inputs,
     state_of,
 )
+from tensorscope.loading.tokenizers import tokenizer_on_disk
 from tensorscope.record.findings import Finding
 from tensorscope.record.steps import Gap, Record
 from tensorscope.torch_compat.nesting import Arguments
@@ -35,6 +36,7 @@ from tensorscope.tracing.module_names import root_module
 
 if TYPE_CHECKING:
     from tensorscope.loading.onnx_files import OnnxFile
+    from tensorscope.loading.processors import Processor
 
 Source = Callable[..., Any] | str | os.PathLike[str] | torch.export.ExportedProgram
 
@@ -111,6 +113,14 @@ class Loaded:
             return given, NO_OP
         return given, plan.first_note
 
+    def encoded(self, inputs: Arguments) -> tuple[Arguments, str]:
+        """The inputs with tensors for their texts, images and sounds, and a note on that."""
+        return inputs, ""
+
+    def tokenizer(self) -> Any:
+        """The model's own, or None if it is not known."""
+        return tokenizer_on_disk(self.root)
+
     def taking(self, keywords: Collection[str]) -> "Loaded":
         """The variant of the model that takes these keywords. Only ONNX files have any."""
         return self
@@ -122,6 +132,22 @@ class Loaded:
     def inspected(self, record: Record) -> list[Finding]:
         """What is wrong with a run by the rules of the model's format, whatever torch allows."""
         return []
+
+
+@dataclass(eq=False, repr=False)
+class _LoadedPretrained(Loaded):
+    """An `hf:` model, which takes what its processor takes."""
+
+    processor: "Processor" = field(kw_only=True)
+
+    def encoded(self, inputs: Arguments) -> tuple[Arguments, str]:
+        return self.processor.encoded(inputs)
+
+    def tokenizer(self) -> Any:
+        try:
+            return self.processor.tokenizer
+        except LoadError:
+            return None
 
 
 class _LoadedOnnx(Loaded):
@@ -178,9 +204,12 @@ def load_source(
     where = None if device is None else parse_device(device)
     precision = None if dtype is None else parse_dtype(dtype)
     if isinstance(source, str) and source.strip().lower().startswith("hf:"):
+        from tensorscope.loading.processors import Processor
+
         name = source.strip()[3:].strip().removeprefix("//")
         model = placed(open_pretrained(name, precision, trust), where, None, owned=True)
-        return Loaded(model, name, where, precision)
+        processor = Processor(model, name, trust)
+        return _LoadedPretrained(model, name, where, precision, processor=processor)
     if isinstance(source, str) and (not source.strip() or re.match(r"\w+://", source)):
         raise LoadError(
             f"{source!r} is not a path. Give a file on this machine, or 'hf:NAME' for Hugging Face."

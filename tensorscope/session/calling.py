@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
 from typing import Generic, TypeVar
 
 from tensorscope.errors import ReplayError
@@ -40,8 +39,8 @@ def traced_call(setup: Setup, inputs: Arguments, view: Callable[[Run], View]) ->
         inputs: The arguments as the user gave them.
         view: Makes what the user holds of a run.
     """
-    loaded = setup.loaded.taking(inputs[1])
-    caller = _Caller(setup if loaded is setup.loaded else replace(setup, loaded=loaded), view)
+    setup, inputs = setup.for_call(inputs)
+    loaded, caller = setup.loaded, _Caller(setup, view)
     if (plan := loaded.plan(inputs)) is None:
         return caller.call(loaded.prepare(inputs))[0]
     return workspace.announce(caller.call_with_arrays(inputs, plan))

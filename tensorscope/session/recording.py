@@ -76,9 +76,10 @@ class Recording:
         self.diagnosis = Diagnosis(replayer, tracker, setup.exemptions, setup.loaded.inspected)
         self.diagnosis.evidence = evidence
         record = self.tracer.record
-        if note := setup.array_note:
+        if note := setup.input_note:
             record.add_gap(note) if isinstance(note, Gap) else record.note(note)
         self.run = Run(setup.loaded.name, record, tensors, self.diagnosis, replayer, self.hooks)
+        self.run.tokenizer = setup.loaded.tokenizer
 
     def call(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
         """Trace one call, and keep the model's exception, without its variables, in the trace."""

@@ -1,5 +1,7 @@
-"""What a trace does by running its model again: a step's value, and a backward pass."""
+"""What a trace does by running its model again: a step's value, an attention's weights, and a
+backward pass."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +10,8 @@ import torch
 
 from tensorscope.checks.gradients import gradients_of
 from tensorscope.errors import UsageError, warn
+from tensorscope.inspection.attention import AttentionMaps, attention_maps
+from tensorscope.loading.tokenizers import token_texts
 from tensorscope.record.gradients import Gradients
 from tensorscope.record.notation import counted
 from tensorscope.replay.backward import differentiate
@@ -28,6 +32,15 @@ def step_value(run: Run, step: int) -> Any:
         reason = "raised an error" if found.failed else "returns no tensor"
         raise UsageError(f"Step {found.index} ({found.op}) {reason}, so it has no value.")
     return run.require_replayer().value(found.index)
+
+
+def attention_of(run: Run, pattern: str, call: int, tokenizer: Any) -> AttentionMaps:
+    if not run.record.suspended:
+        run.require_finished("attention")
+    if not isinstance(pattern, str):
+        raise UsageError(f"A pattern is a string such as '*.attn', not a {type(pattern).__name__}.")
+    known = functools.cache(lambda: run.tokenizer() if tokenizer is None else tokenizer)
+    return attention_maps(run.require_replayer(), pattern, call, lambda x: token_texts(x, known()))
 
 
 def add_gradients(run: Run, loss: Callable[[Any], torch.Tensor] | None) -> None:

@@ -1,5 +1,6 @@
 """The state of one run, live or saved. A `Trace` is the user's view of it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import TracebackType
@@ -42,6 +43,7 @@ class Run:
         returned: Whether it ended with an output that is still held.
         contents: What a saved run was read from.
         remarks: What an experiment has added to a finding, by the finding's details.
+        tokenizer: Gives the model's, or None.
     """
 
     name: str
@@ -59,6 +61,7 @@ class Run:
     error: BaseException | None = None
     traceback: TracebackType | None = None
     remarks: dict[str, str] = field(default_factory=dict)
+    tokenizer: Callable[[], Any] = lambda: None
 
     @classmethod
     def saved(cls, contents: Contents, why_no_replay: str) -> Self:

@@ -23,7 +23,7 @@ class Setup:
     hooks: list[Hook] = field(default_factory=list)
     exemptions: list[Exemption] = field(default_factory=list)
     seen: set[str] = field(default_factory=set)  # modules and taps that earlier runs met
-    array_note: str | Gap = ""  # in the setup of one call, what became of its NumPy arrays
+    input_note: str | Gap = ""  # in the setup of one call, what became of its arrays or media
 
     def target(
         self, pattern: str | Sequence[str], exclude: str | Sequence[str] | None
@@ -32,7 +32,13 @@ class Setup:
 
     def prepared(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple["Setup", Arguments]:
         """The setup for one call, and its arguments as the model takes them."""
-        loaded = self.loaded.taking(kwargs)
-        arguments, note = loaded.prepare_with_note((args, kwargs))
+        setup, inputs = self.for_call((args, kwargs))
+        arguments, note = setup.loaded.prepare_with_note(inputs)
+        return replace(setup, input_note=note) if note else setup, arguments
+
+    def for_call(self, inputs: Arguments) -> tuple["Setup", Arguments]:
+        """The same, but its arguments may still have NumPy arrays, and be on any device."""
+        inputs, note = self.loaded.encoded(inputs)
+        loaded = self.loaded.taking(inputs[1])
         is_same = loaded is self.loaded and not note
-        return self if is_same else replace(self, loaded=loaded, array_note=note), arguments
+        return self if is_same else replace(self, loaded=loaded, input_note=note), inputs

@@ -27,6 +27,7 @@ class Element:
     def __init__(
         self,
         name: str,
+        /,
         *children: object,
         text: str | None = None,
         separator: str = "",
