@@ -33,8 +33,9 @@ def compiled(sides: Sequence[str]) -> Caveat:
     return Caveat(
         "compiled",
         "only the outputs of compiled code were compared",
-        f"The rows for compiled code in the {listed(sides, 'and the')} come from running it "
-        "eagerly. Only the `compiled output` rows have the values that it computes when compiled.",
+        f"The compiled code of the {listed(sides, 'and the')} gives other outputs when it is "
+        "compiled anew to show the tensors inside it. So those rows come from running it eagerly, "
+        "and only the `compiled output` rows have the values that it really computes.",
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from tensorscope.comparison import row_builder
 from tensorscope.comparison.causes import Causes
 from tensorscope.comparison.caveats import pairing_caveats
+from tensorscope.comparison.compiled_causes import with_compiled_causes
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.op_kinds import is_training
@@ -66,6 +67,7 @@ def conclude(pairing: Pairing, attribution: Attribution, evidence: Evidence) -> 
     by_pair = row_builder.pair_rows(pairing, statuses, evidence.total, evidence.isolated, causes)
     if amplified is not None and amplified in evidence.isolated:
         by_pair[amplified] = replace(by_pair[amplified], cause=_AMPLIFIED)
+    by_pair = with_compiled_causes(by_pair, untraced.deviations)
     rows, outputs = row_builder.in_order(pairing, by_pair)
     crashes = [untraced.crash] if untraced.crash else list(pairing.crashes.items())
     endings = [row_builder.crash_row(side, crash, pairing) for side, crash in crashes]

@@ -1,15 +1,17 @@
 """Checks what each side returns when nothing looks inside it.
 
-To show every op, a comparison runs compiled code eagerly, and turns off torch's fused attention
-and onnxruntime's graph optimisations. Users get none of those runs, so the outputs decide here.
+To show every op, a comparison gives compiled code more outputs, and turns off torch's fused
+attention and onnxruntime's graph optimisations. Users get none of those runs, so the outputs decide
+here.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from tensorscope.comparison import caveats
+from tensorscope.comparison.backends.deviation import Deviation
 from tensorscope.comparison.backends.protocol import Backend, UntracedOutputs
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
@@ -22,6 +24,11 @@ from tensorscope.tracing.statistics import statistics
 
 _CAUSES = {
     "compiled": "The {}'s compiled code gives other values than the same code run eagerly.",
+    "stale": (
+        "The {}'s compiled code gives other values than the same code run eagerly, and than it "
+        "gives when compiled anew. Dynamo reuses a compilation that is out of date, as when it "
+        "holds a value that has changed since and has no guard. `torch.compiler.reset()` drops it."
+    ),
     "optimised": "onnxruntime's graph optimisations change this output of the {}.",
     "fused": (
         "In eval mode without gradients, torch runs the {}'s attention layers as fused kernels. "
@@ -43,6 +50,7 @@ class UntracedCheck:
     rows: Sequence[Row] = ()
     caveats: Sequence[Caveat] = ()
     crash: tuple[str, Crash] | None = None  # with the side that raised it
+    deviations: Mapping[Activation, Deviation] = field(default_factory=dict)  # of both sides
 
 
 def check_untraced(pairing: Pairing, backends: Sequence[Backend], traced: Tensors) -> UntracedCheck:
@@ -61,12 +69,13 @@ def check_untraced(pairing: Pairing, backends: Sequence[Backend], traced: Tensor
         return UntracedCheck(crash=crashes[0])
     found = [x.caveat for x in sides if x.caveat]
     usable = [x for x in sides if not x.caveat]
-    if compiled := [x.name for x in usable if x.kind == "compiled"]:
+    if compiled := [x.name for x in usable if x.kind == "compiled" and x.deviations is None]:
         found.append(caveats.compiled(compiled))
     shown = [x for x in usable if x.differs or x.kind in ("compiled", "optimised")]
     pairs = pairing.output_pairs() if shown else {}
     rows = [_row(pairing, pair, name, traced, shown) for pair, name in pairs.items()]
-    return UntracedCheck(rows, found)
+    deviations = {x: y for side in sides for x, y in (side.deviations or {}).items()}
+    return UntracedCheck(rows, found, deviations=deviations)
 
 
 class _UntracedSide:
@@ -81,11 +90,15 @@ class _UntracedSide:
         self.caveat: Caveat | None = None
         self.outputs: Tensors = {}
         self.added: dict[Pair, Distance] = {}
+        self.deviations: Mapping[Activation, Deviation] | None = None
+        self.cause = _CAUSES[self.kind].format(name)
         result = backend.run_untraced(in_callers_modes)
         if isinstance(result, Crash):
             self.crash = replace(result, op=f"{self.kind} run")
             return
-        self.outputs = self._by_activation(result)
+        self.outputs, self.deviations = self._by_activation(result), result.deviations
+        if result.is_stale:
+            self.cause = _CAUSES["stale"].format(name)
         self.added = self._distances(traced, self.outputs)
         if self._run.is_compiled and not result.ran_compiled:
             self.caveat = caveats.ran_eagerly(name, in_trace=False)
@@ -153,7 +166,7 @@ def _row(
         new_error=culprit.added[pair].rel_error,
         reference_nonfinite=0 if ours is None else nonfinite(statistics(ours)),
         candidate_nonfinite=0 if theirs is None else nonfinite(statistics(theirs)),
-        cause=_CAUSES[culprit.kind].format(culprit.name) if is_new else "",
+        cause=culprit.cause if is_new else "",
         candidate=pair.candidate.name or "output",
         shape=pair.reference.shape,
     )

@@ -7,7 +7,6 @@ import torch
 
 from tensorscope.torch_compat.undo import UndoStack
 
-_SPARE_COMPILATIONS = 8
 _DYNAMO = os.path.join("torch", "_dynamo", "eval_frame.py")
 # These call `torch.compile` for their own sake, on code that the user has not compiled.
 _TORCHS_OWN = (os.path.join("torch", "_higher_order_ops"), os.path.join("torch", "nn", "attention"))
@@ -30,12 +29,3 @@ def collect_compiled_frames(undo: UndoStack) -> list[CodeType]:
     undo.callback(hooks.set_bytecode_debugger_callback, hooks.get_bytecode_debugger_callback())
     hooks.set_bytecode_debugger_callback(ran.append)
     return ran
-
-
-def raise_recompile_limits(undo: UndoStack) -> None:
-    """Reaching a limit turns the compiler off for good for that function, which one more call of
-    ours must not do. There is still a limit, for code that compiles anew at each turn of a loop."""
-    config = torch._dynamo.config
-    for name in ("recompile_limit", "accumulated_recompile_limit"):
-        undo.callback(setattr, config, name, limit := getattr(config, name))
-        setattr(config, name, limit + _SPARE_COMPILATIONS)

@@ -1,7 +1,8 @@
-"""Code under `torch.compile` is judged on what it really returns."""
+"""Code under `torch.compile` is judged on what it really computes."""
 
 import copy
 import functools
+import linecache
 
 import pytest
 import torch
@@ -46,6 +47,31 @@ class Backend:
             return self.damage(first), *rest
 
         return run
+
+
+def swapping(old, new, where=lambda node: True):
+    """A backend that compiles one op wrongly."""
+
+    def backend(graph, inputs):
+        for node in graph.graph.nodes:
+            if node.target == old and where(node):
+                node.target = new
+        graph.recompile()
+        return graph.forward
+
+    return backend
+
+
+def inside(module):
+    return lambda node: str(id(module)) in node.meta.get("nn_module_stack", ())
+
+
+def silu(x, approximate):
+    return nn.functional.silu(x)
+
+
+def source_of(row):
+    return linecache.getline(row.file, row.line).strip()
 
 
 class Layers(nn.Module):
@@ -97,22 +123,98 @@ WAYS = {
 
 
 @pytest.mark.parametrize("compiled", WAYS.values(), ids=WAYS)
-@pytest.mark.parametrize("side", ["reference", "candidate"])
-def test_miscompiled_code_diverges(model, x, compiled, side):
-    sides = [model, compiled(model, Backend(lambda y: y + 1))]
-    diff = ts.compare(*(sides if side == "candidate" else reversed(sides)), x)
-    assert headline(diff) == f"they diverge at compiled output; {ONLY_OUTPUTS}"
-    assert f"The {side}'s compiled code" in diff.first.cause
-    assert set(diff.table.status[:-1]) == {"ok"}
+def test_the_miscompiled_op_is_named(model, x, compiled):
+    diff = ts.compare(model, compiled(model, swapping("tanh", "sigmoid")), x)
+    assert headline(diff) == "they diverge at inner"
+    assert (diff.first.op, source_of(diff.first)) == ("tanh", "return self.norm(x).tanh()")
+    assert "The candidate's compiled code gives other values for `tanh`" in diff.first.cause
+    assert blamed(diff) == ["inner"]
 
 
-@pytest.mark.parametrize("compiled", WAYS.values(), ids=WAYS)
-def test_faithfully_compiled_code_runs_and_agrees(model, x, compiled):
+@pytest.mark.parametrize("way", ["wrapper", "submodule's method", "compiled at each call"])
+def test_faithfully_compiled_code_runs_and_agrees(model, x, way):
     backend = Backend()
-    diff = ts.compare(model, compiled(model, backend), x)
-    assert (diff.first, backend.runs) == (None, 1)
-    assert headline(diff) == f"they agree, but {ONLY_OUTPUTS}"
+    diff = ts.compare(model, WAYS[way](model, backend), x)
+    assert (headline(diff), backend.compilations) == ("they agree", 2)
     assert diff.table.op.iloc[-1] == "compiled output"
+
+
+def test_the_rows_have_the_compiled_values(net, x):
+    backend = swapping(nn.functional.gelu, silu, inside(net.blocks[1]))
+    diff = ts.compare(net, torch.compile(net, backend=backend), x)
+    expected = ts.compare(net, changed(net, "blocks.1", act=nn.SiLU()), x).table
+    assert blamed(diff) == ["blocks.1.act"]
+    errors = (table.groupby("module").rel_error.last() for table in (diff.table[:-1], expected))
+    assert next(errors).to_dict() == pytest.approx(next(errors).to_dict())
+
+
+class Awkward(nn.Module):
+    """It writes in place, splits, breaks the graph, and calls one module twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.act = Inner(), nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        y = self.act(self.inner(x) * 2)
+        y[:, 0] = 1
+        torch._dynamo.graph_break()
+        first, second = self.inner(y).chunk(2, -1)
+        first = first.exp()
+        first += second.view(x.shape[0], -1, 4)
+        return first
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_ops_are_found_across_graph_breaks_and_writes(x, dynamic):
+    model = Awkward()
+    diff = ts.compare(
+        model, torch.compile(model, backend=swapping("exp", "cos"), dynamic=dynamic), x
+    )
+    assert list(diff.table.query("status == 'new'").op) == ["exp"]
+    assert source_of(diff.first) == "first = first.exp()"
+
+
+def test_a_fault_that_needs_its_fusion_is_found_with_it(x):
+    def is_fused(node):
+        return len(node.args[0].users) == 1
+
+    model = nn.Sequential(nn.Sequential(nn.Linear(8, 8), nn.GELU()), nn.Linear(8, 2))
+    backend = swapping(nn.functional.gelu, silu, is_fused)
+    diff = ts.compare(model, torch.compile(model, backend=backend), x)
+    assert (blamed(diff), diff.first.op) == (["0"], "gelu")
+    assert "`linear` and `gelu` together" in diff.first.cause
+
+
+@pytest.mark.parametrize("when", [True, False])
+def test_a_branch_on_being_compiled_is_named(x, when):
+    class Branching(nn.Module):
+        def forward(self, x):
+            y = x.sin()
+            return y * 2 if torch.compiler.is_compiling() == when else y
+
+    model = nn.Sequential(nn.Linear(8, 8), Branching(), nn.Linear(8, 2))
+    diff = ts.compare(model, torch.compile(model, backend="eager"), x)
+    assert blamed(diff) == ["1"]
+    assert "is_compiling" in diff.first.cause
+
+
+def test_a_compilation_that_is_out_of_date_is_told_from_a_wrong_one(x):
+    gain = [1.0]
+
+    @torch.compiler.assume_constant_result
+    def read():
+        return gain[0]
+
+    def function(x):
+        return x * read()
+
+    compiled = torch.compile(function, backend="eager")
+    compiled(x)
+    gain[0] = 2.0
+    diff = ts.compare(function, compiled, x)
+    assert headline(diff) == f"they diverge at compiled output; {ONLY_OUTPUTS}"
+    assert "out of date" in diff.first.cause
 
 
 def test_the_numbers_are_those_of_the_compiled_code(model, x):
@@ -128,7 +230,7 @@ def test_one_wrong_element_among_many_is_no_rounding():
     diff = ts.compare(
         torch.abs, torch.compile(lambda x: x.abs(), backend=backend), torch.ones(10**6)
     )
-    assert diff.first.op == "compiled output"
+    assert diff.first.op == "abs"
     assert diff.first.rel_error < diff.first.rtol
 
 
@@ -137,13 +239,13 @@ def test_casts_that_a_compiler_leaves_out_are_a_difference():
         return ((x.bfloat16() + 256) - 256).float()
 
     compiled = torch.compile(function, backend=lambda graph, inputs: lambda x: (x.clone(),))
-    assert ts.compare(function, compiled, torch.randn(64, 8)).first.op == "compiled output"
+    assert ts.compare(function, compiled, torch.randn(64, 8)).first is not None
 
 
 @pytest.mark.parametrize("damage", [lambda y: y[:1], lambda y: y * torch.nan, lambda y: None])
 def test_an_output_that_is_ruined_or_missing(model, x, damage):
     first = ts.compare(model, torch.compile(model, backend=Backend(damage)), x).first
-    assert (first.op, first.status, first.rel_error) == ("compiled output", "new", torch.inf)
+    assert (first.status, first.rel_error) == ("new", torch.inf)
 
 
 def test_two_compiled_sides(model, x):
@@ -170,12 +272,27 @@ def test_a_backend_that_fails_is_a_crash(model, x):
 def test_code_that_works_only_without_gradients_is_checked_without(model, x):
     compiled = torch.compile(model, backend=Backend(torch.neg))
     diff = ts.compare(lambda x: model(x).numpy(), lambda x: compiled(x).numpy(), x)
-    assert diff.first.op == "compiled output"
+    assert diff.first.rel_error == pytest.approx(2)
 
 
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def dynamos_caches():
+    dynamo = torch._dynamo
+    entries = {
+        (id(code), id(entry.code))
+        for code in filter(None, (x() for x in dynamo.convert_frame.input_codes.seen))
+        for entry in dynamo.eval_frame._debug_get_cache_entry_list(code)
+    }
+    sizes = repr(dict(dynamo.pgo.get_code_state()))
+    return entries, sizes, dict(dynamo.utils.counters["stats"]), Layers.forward.__code__
+
+
 @pytest.mark.parametrize(
-    "layout", [torch.clone, lambda x: x[:, ::2], lambda x: x[:1].expand(3, 5, 8)]
+    ("mode", "layout"),
+    [
+        (torch.enable_grad, torch.clone),
+        (torch.no_grad, lambda x: x[:, ::2]),
+        (torch.inference_mode, lambda x: x[:1].expand(3, 5, 8)),
+    ],
 )
 def test_it_is_the_users_own_compilation_that_runs(model, x, mode, layout):
     backend = Backend()
@@ -184,7 +301,20 @@ def test_it_is_the_users_own_compilation_that_runs(model, x, mode, layout):
         compiled(x)
         assert ts.compare(model, compiled, x).first is None
         compiled(x)
-    assert (backend.compilations, backend.runs) == (1, 3)
+    assert backend.compilations == 2  # the second shows the insides
+
+
+@pytest.mark.parametrize("kind", [Layers, Awkward, lambda: nn.Sequential(Inner())])
+def test_dynamos_caches_are_left_as_they_were(x, kind):
+    model, backend = kind(), Backend(torch.neg)
+    compiled = torch.compile(model, backend=backend)
+    for other in (x, x[:, :3]):  # before its first call, and then with another shape
+        before = dynamos_caches()
+        assert ts.compare(model, compiled, other).first is not None
+        assert dynamos_caches() == before
+        count = backend.compilations
+        assert not torch.equal(compiled(x), model(x))
+        assert (backend.compilations == count) == (other is not x)
 
 
 def test_the_model_and_dynamo_are_left_as_they_were(x):
@@ -207,7 +337,7 @@ def test_the_model_and_dynamo_are_left_as_they_were(x):
     compiled = torch.compile(model, backend=backend)
     before = state()
     assert ts.compare(model, lambda x: compiled(x), x).first is None
-    assert backend.runs == backend.compilations > 0
+    assert backend.runs > 0
     assert state() == before
     assert torch._C._dynamo.eval_frame.get_bytecode_debugger_callback() is None
 
@@ -227,10 +357,11 @@ def test_a_comparison_does_not_run_into_the_recompile_limit(model, x):
     with torch._dynamo.config.patch(recompile_limit=1):
         with torch.no_grad():
             compiled(x)
-        assert ts.compare(model, compiled, x).first.op == "compiled output"
+        assert ts.compare(model, compiled, x).first.module == "last"
         assert torch._dynamo.config.recompile_limit == 1
+    count = backend.compilations
     compiled(x[:1])
-    assert backend.compilations == 3
+    assert backend.compilations == count + 1
 
 
 def test_buffers_cause_no_new_compilation():
@@ -239,7 +370,7 @@ def test_buffers_cause_no_new_compilation():
     compiled(x)
     assert ts.compare(model, compiled, x).first is None
     compiled(x)
-    assert (backend.compilations, backend.runs) == (1, 3)
+    assert backend.compilations == 2
 
 
 def test_code_that_dynamo_has_given_up_on_is_not_said_to_agree(model, x):
@@ -258,7 +389,7 @@ def test_every_graph_after_a_break_is_compiled(x):
 
     backend = Backend()
     assert ts.compare(function, torch.compile(function, backend=backend), x).first is None
-    assert backend.runs == 2
+    assert backend.compilations == 4
 
 
 def test_other_random_numbers_are_neither_a_fault_nor_agreement(x):

@@ -82,6 +82,8 @@ class OutlineObserver(AddressObserver):
         boundaries: The "inputs" and "outputs" of each call, by label.
         stored: How to read each weight, as it was before the run wrote to it.
         statistics: Those of the values that no step returned.
+        compiled_steps: Those that are reached through a compiled function or module.
+        modules: Those that were called, by path.
     """
 
     def __init__(self) -> None:
@@ -90,14 +92,17 @@ class OutlineObserver(AddressObserver):
         self.boundaries: dict[tuple[ModuleCall | None, str], dict[str, Value]] = {}
         self.stored: dict[Value, Callable[[], torch.Tensor]] = {}
         self.statistics: dict[Value, Statistics | None] = {}
-        self.met_compiled_code = self.met_fusable_layer = False
+        self.compiled_steps: set[int] = set()
+        self.modules: dict[str, nn.Module] = {}
+        self.met_fusable_layer = False
         self._users_storages: set[int] = set()  # those that were there before the run
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         if step.index >= MAX_STEPS:
             self.is_busy = True
             raise UsageError(f"A comparison takes runs of up to {MAX_STEPS:,} steps.")
-        self.met_compiled_code = self.met_compiled_code or is_in_compiled_code(sys._getframe())
+        if is_in_compiled_code(sys._getframe()):
+            self.compiled_steps.add(step.index)
         for value, tensor in live_operands(step, arguments):
             if value.step is None:
                 self._users_storages.add(storage_key(tensor))
@@ -109,6 +114,8 @@ class OutlineObserver(AddressObserver):
         self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
     ) -> Arguments:
         self.met_fusable_layer |= isinstance(target, _FUSABLE) and not call.training
+        if isinstance(target, nn.Module):
+            self.modules[call.path] = target
         return super().before_call(tracer, call, target, arguments)
 
     def at_boundary(

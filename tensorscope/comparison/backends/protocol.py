@@ -6,6 +6,7 @@ from typing import Protocol
 
 import torch
 
+from tensorscope.comparison.backends.deviation import Deviation
 from tensorscope.comparison.outline import Activation, Crash, RunOutline
 
 Visit = Callable[[Activation, torch.Tensor], None]
@@ -19,11 +20,15 @@ class UntracedOutputs:
         tensors: On the CPU, under the labels of the outline's outputs.
         ran_compiled: Dynamo ran some of the call compiled.
         other_rng: The call drew other random numbers than it does op by op.
+        deviations: Inside compiled code, which `visit` applies. None if they could not be had.
+        is_stale: The same code gives other outputs when it is compiled anew.
     """
 
     tensors: Mapping[str, torch.Tensor]
     ran_compiled: bool = False
     other_rng: bool = False
+    deviations: Mapping[Activation, Deviation] | None = None
+    is_stale: bool = False
 
 
 class Backend(Protocol):

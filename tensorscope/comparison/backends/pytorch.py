@@ -1,10 +1,14 @@
 """Runs a PyTorch callable for a comparison, and leaves it as it was found."""
 
+import functools
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
+
+import torch
+from torch import nn
 
 from tensorscope.comparison.backends.activation_observers import (
     Address,
@@ -12,6 +16,9 @@ from tensorscope.comparison.backends.activation_observers import (
     OutlineObserver,
     VisitObserver,
 )
+from tensorscope.comparison.backends.compiled_runs import Outcome, real_outcomes
+from tensorscope.comparison.backends.compiled_values import EagerRun, looked_inside
+from tensorscope.comparison.backends.deviation import Deviation
 from tensorscope.comparison.backends.output_tensors import output_tensors
 from tensorscope.comparison.backends.protocol import UntracedOutputs, Visit
 from tensorscope.comparison.backends.record_outline import RecordOutline
@@ -21,7 +28,6 @@ from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import NOWHERE, Record
 from tensorscope.replay.isolated_run import isolated_run, silence_warnings
 from tensorscope.replay.snapshot import CallSnapshot
-from tensorscope.torch_compat.compiled_code import collect_compiled_frames, raise_recompile_limits
 from tensorscope.torch_compat.global_state import Modes, RngState
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.patches import disable_attention_fast_path
@@ -43,7 +49,11 @@ class _Traced:
 
 
 class TorchBackend:
-    """The `Backend` for a module or a function."""
+    """The `Backend` for a module or a function.
+
+    Attributes:
+        modules: Those that the run of the outline called, by path.
+    """
 
     def __init__(self, name: str, model: Callable[..., Any], arguments: Arguments) -> None:
         self._name, self._model, self._arguments = name, model, arguments
@@ -53,6 +63,9 @@ class TorchBackend:
         # Of the call that gave the outline: the random state after it, and all that it touched.
         self._rng_after = RngState.now()
         self._met: list[object] = []
+        self.modules: dict[str, nn.Module] = {}
+        self._outcomes: dict[bool, list[Outcome]] = {}  # of compiled code, by `in_callers_modes`
+        self._deviations: Mapping[Activation, Deviation] = {}
 
     def outline(self) -> RunOutline:
         observer = OutlineObserver()
@@ -76,22 +89,41 @@ class TorchBackend:
         for label, text in traced.texts.items():
             run.root.outputs[label].text = text
         run.crash, run.in_objects = traced.crash, traced.in_objects
-        run.is_compiled = self._is_compiled = observer.met_compiled_code
+        run.is_compiled = self._is_compiled = bool(observer.compiled_steps)
         run.is_fusable = observer.met_fusable_layer
         run.notes = list(traced.record.notes)
         self._readable = [label for label, x in run.root.outputs.items() if x.stats]
+        self.modules, self._outcomes, self._deviations = observer.modules, {}, {}
+        if self._is_compiled and not run.crash:
+            paths = {id(module): path for path, module in self.modules.items()}
+            self._look_inside_compiled_code(
+                EagerRun(run, observer.compiled_steps, paths, self.visit)
+            )
         return run
 
     def visit(self, activations: Collection[Activation], visit: Visit) -> None:
-        self._trace(VisitObserver({self._addresses[x]: x for x in activations}, visit), None)
+        deviations, wanted = self._deviations, set(activations)
+
+        def as_compiled(activation: Activation, tensor: torch.Tensor) -> None:
+            if activation in deviations:
+                deviations[activation].apply(tensor)
+            if activation in wanted:
+                visit(activation, tensor)
+
+        addresses = {self._addresses[x]: x for x in (*wanted, *deviations)}
+        self._trace(VisitObserver(addresses, as_compiled), None)
 
     def run_untraced(self, in_callers_modes: bool) -> UntracedOutputs | Crash:
+        if not self._is_compiled:
+            return self.run_once(in_callers_modes)
+        outcomes = self._compiled_outcomes(in_callers_modes)
+        outcomes.reverse()  # compiling for each call would take long, so two take turns
+        return outcomes[-1]
+
+    def run_once(self, in_callers_modes: bool) -> UntracedOutputs | Crash:
+        """An untraced run. It is for the caller to keep compiled code off dynamo's caches."""
         with isolated_run() as run:
-            undo, compiled_frames = run.isolation.undo, []
-            silence_warnings(undo)  # seen once already
-            if self._is_compiled:
-                raise_recompile_limits(undo)
-                compiled_frames = collect_compiled_frames(undo)
+            silence_warnings(run.isolation.undo)  # seen once already
             run.isolation.protect(*self._met)
             snapshot = CallSnapshot.take(self._model, *self._arguments)
             modes = None if in_callers_modes else self._modes()
@@ -103,7 +135,23 @@ class TorchBackend:
             found = output_tensors(output).tensors
             tensors = {x: on_cpu(found[x]).clone() for x in self._readable if x in found}
             other_rng = not RngState.now().same_as(self._rng_after)
-            return UntracedOutputs(tensors, bool(compiled_frames), other_rng)
+            return UntracedOutputs(tensors, other_rng=other_rng)
+
+    def _compiled_outcomes(self, in_callers_modes: bool) -> list[Outcome]:
+        if in_callers_modes not in self._outcomes:
+            call = functools.partial(self.run_once, in_callers_modes)
+            self._outcomes[in_callers_modes] = real_outcomes(call)
+        return self._outcomes[in_callers_modes]
+
+    def _look_inside_compiled_code(self, eager: EagerRun) -> None:
+        for in_callers_modes in (True, False):
+            outcomes = self._compiled_outcomes(in_callers_modes)
+            if isinstance(real := outcomes[0], UntracedOutputs):
+                if real.ran_compiled:
+                    call = functools.partial(self.run_once, in_callers_modes)
+                    outcomes[0] = real = looked_inside(real, call, eager)
+                    self._deviations = real.deviations or {}
+                return
 
     def _trace(self, observer: AddressObserver, meter: Meter | None) -> _Traced:
         with isolated_run([observer], names=self._model, meter=meter) as run:
