@@ -7,7 +7,7 @@ import torch
 
 from tensorscope.errors import UsageError
 from tensorscope.loading.placement import placed_inputs
-from tensorscope.views.reports.tensor import tensor_report
+from tensorscope.views.reports.tensor import TokensAt, tensor_report
 from tensorscope.views.tensor_summary import TensorSummary, summarize
 
 if TYPE_CHECKING:
@@ -15,11 +15,13 @@ if TYPE_CHECKING:
 
 
 class TensorView:
-    """A picture of one tensor. `ts.show` makes one. It holds a summary, not the tensor."""
+    """A picture of one tensor. `ts.show` and `trace.show` make one. It holds only a summary."""
 
-    def __init__(self, name: str, summary: TensorSummary) -> None:
+    def __init__(
+        self, name: str, summary: TensorSummary, tokens_at: TokensAt | None = None
+    ) -> None:
         self._summary = summary
-        self._report = tensor_report(name, summary)
+        self._report = tensor_report(name, summary, tokens_at)
 
     def figure(self) -> "Figure":
         """Draw the histogram and the heat map as a Matplotlib figure.
@@ -41,7 +43,7 @@ class TensorView:
 
 
 def show(tensor: torch.Tensor | np.ndarray[Any, Any], name: str = "Tensor") -> TensorView:
-    """Show a tensor's statistics, a histogram, and a heat map with NaN and inf marked.
+    """Show a tensor's statistics, histogram, heat map and largest elements, and any image in it.
 
     >>> ts.show(trace.tensors["transformer.h.0.attn"])
 

@@ -12,6 +12,7 @@ import torch
 from tensorscope.api.attention import AttentionView
 from tensorscope.api.graph import Graph
 from tensorscope.api.live import Live
+from tensorscope.api.tensor import TensorView
 from tensorscope.errors import UsageError
 from tensorscope.graph.from_record import RunGraph
 from tensorscope.graph.marks import marks_of
@@ -19,7 +20,7 @@ from tensorscope.hooks.kept import Tensors
 from tensorscope.record.steps import Record
 from tensorscope.session.graph_cache import GraphCache
 from tensorscope.session.recording import Recording
-from tensorscope.session.rerun import add_gradients, attention_of, step_value
+from tensorscope.session.rerun import add_gradients, attention_of, step_tensor, step_value
 from tensorscope.session.run import Run
 from tensorscope.session.saving import save_run
 from tensorscope.session.workspace import workspace
@@ -29,6 +30,7 @@ from tensorscope.views.reports.trace import trace_report
 from tensorscope.views.reports.tree import Report
 from tensorscope.views.tables import trace_tables
 from tensorscope.views.tables.findings_table import finding_at, findings_table
+from tensorscope.views.tensor_summary import summarize
 from tensorscope.views.verdict import run_verdict
 
 if TYPE_CHECKING:
@@ -141,6 +143,27 @@ class Trace(Live):
             ReplayError: The run cannot be repeated faithfully, or the trace is from a file.
         """
         return step_value(self._run, step)
+
+    def show(self, step: int, output: int = 0, tokenizer: Any = None) -> TensorView:
+        """Show a step's output as `ts.show` does, with the tokens of the elements that it lists.
+
+        >>> trace.show(17)
+
+        Args:
+            step: The step's number, as in the index of `steps`.
+            output: Which of its tensors, if it gave several.
+            tokenizer: As for `attention`.
+
+        Returns:
+            A view that a notebook displays.
+
+        Raises:
+            UsageError: There is no such step, or it gave no such tensor.
+            ReplayError: The run cannot be repeated faithfully, or the trace is from a file.
+        """
+        found, tensor, tokens_at = step_tensor(self._run, step, output, tokenizer)
+        title = f"{found.op} in {found.module}" if found.module else found.op
+        return TensorView(title, summarize(tensor), tokens_at)
 
     def attention(self, pattern: str = "", call: int = -1, tokenizer: Any = None) -> AttentionView:
         """Compute an attention's weights, fused or not, by running the model again.

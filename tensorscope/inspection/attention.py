@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -10,14 +9,8 @@ from tensorscope.errors import UsageError
 from tensorscope.inspection.attention_steps import AttentionStep, select_attention
 from tensorscope.inspection.attention_weights import REBUILDERS
 from tensorscope.inspection.token_axes import TokenAxes, TokenSpan
-from tensorscope.record.steps import Step
-from tensorscope.replay.follower import Follower
+from tensorscope.inspection.token_ids import id_readers, replay_reading
 from tensorscope.replay.replayer import Replayer
-from tensorscope.torch_compat.internals import unobserved
-from tensorscope.torch_compat.nesting import Arguments, main_tensors
-from tensorscope.tracing.observer import Observer
-from tensorscope.tracing.ops import Op
-from tensorscope.tracing.tracer import Tracer
 
 Spell = Callable[[Sequence[int]], list[str]]
 
@@ -47,18 +40,13 @@ def attention_maps(replayer: Replayer, pattern: str, call: int, spell: Spell) ->
     found, calls = select_attention(replayer.record, pattern, call)
     step, axes = found.step, TokenAxes(replayer.record)
     query_spans, key_spans = axes.spans(*found.queries), axes.spans(*found.keys)
-    readers: dict[int, Callable[..., Any]] = {x.step.index: _ids for x in query_spans + key_spans}
+    readers = id_readers(query_spans + key_spans)
     if step.op in REBUILDERS:
         _require_dense(found)
         readers[step.index] = REBUILDERS[step.op]
-    reader = _ArgumentReader(readers, replayer.record.steps)
-    steps = {step.index, *readers}
-    segments = [x for x in replayer.tape.segments if any(n in x.steps for n in steps)]
-    replay = replayer.replaying(segments, step, [reader], purpose="replay")
-    reader.follower = replay.follower
-    with replay:
-        weights = reader.results.get(step.index, replay.follower.goal_tensors[0])
-    query_ids, key_ids = (_joined(x, reader.results) for x in (query_spans, key_spans))
+    outputs, read = replay_reading(replayer, step, readers)
+    weights = read.get(step.index, outputs[0])
+    query_ids, key_ids = (_joined(x, read) for x in (query_spans, key_spans))
     if order := _sample_order(axes, found, len(query_ids)):
         query_ids, key_ids = ([x[n] for n in order if n < len(x)] for x in (query_ids, key_ids))
     weights = _with_heads(weights, len(query_ids))
@@ -68,30 +56,9 @@ def attention_maps(replayer: Replayer, pattern: str, call: int, spell: Spell) ->
     return AttentionMaps(found.name, step.index, calls, weights, *labels, step.op in REBUILDERS)
 
 
-class _ArgumentReader(Observer):
-    """Calls a function with the arguments of some steps, before later ones can write to them."""
-
-    follower: Follower
-
-    def __init__(self, readers: Mapping[int, Callable[..., Any]], steps: Sequence[Step]) -> None:
-        self._readers, self._steps = readers, steps
-        self.results: dict[int, torch.Tensor] = {}
-
-    def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
-        index = self.follower.position
-        if index in self._readers and self._steps[index].op == step.op:
-            with torch.no_grad(), unobserved():
-                self.results[index] = self._readers[index](*arguments[0], **arguments[1])
-
-
 def _require_dense(found: AttentionStep) -> None:
     if found.step.op == "scaled_dot_product_attention" and found.queries[0].shape is None:
         raise UsageError(f"{found.name!r} ran on nested tensors. Pad them to see its weights.")
-
-
-def _ids(*args: Any, **kwargs: Any) -> torch.Tensor:
-    ids = next(x for x in main_tensors((args, kwargs)) if not x.is_floating_point())
-    return ids.to("cpu", copy=True)
 
 
 def _joined(spans: Sequence[TokenSpan], ids: Mapping[int, torch.Tensor]) -> list[list[int]]:

@@ -3,7 +3,7 @@ backward pass."""
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,27 +11,33 @@ import torch
 from tensorscope.checks.gradients import gradients_of
 from tensorscope.errors import UsageError, warn
 from tensorscope.inspection.attention import AttentionMaps, attention_maps
+from tensorscope.inspection.token_ids import tensor_with_tokens
 from tensorscope.loading.tokenizers import token_texts
 from tensorscope.record.gradients import Gradients
 from tensorscope.record.notation import counted
+from tensorscope.record.steps import Step
 from tensorscope.replay.backward import differentiate
 from tensorscope.session.run import Run
 
 
 def step_value(run: Run, step: int) -> Any:
-    if not run.record.suspended:
-        run.require_finished("value")
-    steps = run.record.steps
-    try:
-        found = steps[operator.index(step)]
-    except (TypeError, IndexError):
-        raise UsageError(
-            f"There is no step {step!r}: this trace has {counted(len(steps), 'step')}, from 0."
-        ) from None
-    if not found.outputs:
-        reason = "raised an error" if found.failed else "returns no tensor"
-        raise UsageError(f"Step {found.index} ({found.op}) {reason}, so it has no value.")
+    found = _step_with_value(run, step, "value")
     return run.require_replayer().value(found.index)
+
+
+def step_tensor(
+    run: Run, step: int, output: int, tokenizer: Any
+) -> tuple[Step, torch.Tensor, Callable[[Sequence[int]], list[str]] | None]:
+    """The step, one of its outputs, and what gives the tokens of an element if it has any."""
+    found = _step_with_value(run, step, "show")
+    if output not in range(len(found.outputs)):
+        outputs = counted(len(found.outputs), "output")
+        raise UsageError(f"There is no output {output!r}: step {found.index} has {outputs}.")
+    tensor, grid = tensor_with_tokens(run.require_replayer(), found, output)
+    if not any(grid.axes):
+        return found, tensor, None
+    known = run.tokenizer() if tokenizer is None else tokenizer
+    return found, tensor, lambda position: token_texts(grid.ids_at(position), known)
 
 
 def attention_of(run: Run, pattern: str, call: int, tokenizer: Any) -> AttentionMaps:
@@ -61,3 +67,19 @@ def add_gradients(run: Run, loss: Callable[[Any], torch.Tensor] | None) -> None:
     run.diagnosis.gradients = gradients_of(*found, replayer) if found else Gradients()
     again = {(x.check, x.step) for x in run.diagnosis.gradients.findings}
     run.diagnosis.observed = [x for x in run.diagnosis.observed if (x.check, x.step) not in again]
+
+
+def _step_with_value(run: Run, step: int, member: str) -> Step:
+    if not run.record.suspended:
+        run.require_finished(member)
+    steps = run.record.steps
+    try:
+        found = steps[operator.index(step)]
+    except (TypeError, IndexError):
+        raise UsageError(
+            f"There is no step {step!r}: this trace has {counted(len(steps), 'step')}, from 0."
+        ) from None
+    if not found.outputs:
+        reason = "raised an error" if found.failed else "returns no tensor"
+        raise UsageError(f"Step {found.index} ({found.op}) {reason}, so it has no value.")
+    return found

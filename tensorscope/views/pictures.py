@@ -1,21 +1,46 @@
-"""Arrays as PNG images inside a page, which a notebook keeps even when it is not trusted."""
+"""Arrays as PNG images in a page, which a notebook keeps even when it is not trusted."""
 
 import base64
 import io
+from collections.abc import Sequence
 
+import numpy as np
+import numpy.typing as npt
 import torch
 
-_LEVELS = 32
-_INK, _NAN = (47, 127, 232), (212, 17, 212)
+Colour = tuple[int, int, int]
+BLUE, ORANGE = (47, 127, 232), (226, 88, 34)
+
+_LEVELS = 31  # on each side of zero
+_NAN, _INF = (212, 17, 212), (128, 128, 128)
 
 
-def shaded_png(shares: torch.Tensor) -> str:
-    """A data URL of a matrix from 0 to 1, which is from transparent to blue. NaN is magenta."""
+def shaded_png(shares: torch.Tensor, positive: Colour = BLUE, zoom: int = 1) -> str:
+    """A matrix from -1 to 1, transparent at 0 so that it suits any theme. NaN is magenta, and inf
+    grey. Each element is `zoom` pixels wide and high."""
+    levels = (shares.clamp(-1, 1) * _LEVELS).round() + _LEVELS
+    levels = levels.nan_to_num(2 * _LEVELS + 1).masked_fill(shares.isinf(), 2 * _LEVELS + 2)
+    colours = [BLUE] * _LEVELS + [positive] * (_LEVELS + 1) + [_NAN, _INF]
+    opacity = [round(255 * abs(x) / _LEVELS) for x in range(-_LEVELS, _LEVELS + 1)]
+    pixels = levels.to("cpu", torch.uint8).numpy()
+    return _data_url(pixels.repeat(zoom, 0).repeat(zoom, 1), colours, opacity)
+
+
+def colour_png(pixels: torch.Tensor) -> str:
+    """Channels of red, green and blue from 0 to 1. A pixel that is not finite is magenta."""
+    levels = (pixels * 255).round().movedim(0, -1)
+    levels[~levels.isfinite().all(-1)] = levels.new_tensor(_NAN)
+    return _data_url(levels.to("cpu", torch.uint8).numpy())
+
+
+def _data_url(
+    pixels: npt.NDArray[np.uint8], palette: Sequence[Colour] = (), opacity: Sequence[int] = ()
+) -> str:
     from PIL import Image
 
-    levels = (shares.clamp(0, 1) * (_LEVELS - 1)).round().nan_to_num(_LEVELS)
-    image = Image.fromarray(levels.to("cpu", torch.uint8).numpy())
-    image.putpalette([*_INK * _LEVELS, *_NAN])
-    opacity = bytes(round(255 * min(x / (_LEVELS - 1), 1)) for x in range(_LEVELS + 1))
-    image.save(stream := io.BytesIO(), "PNG", transparency=opacity)
+    image, stream = Image.fromarray(pixels), io.BytesIO()
+    if palette:
+        image.putpalette([x for colour in palette for x in colour])
+        image.info["transparency"] = bytes(opacity)
+    image.save(stream, "PNG")
     return "data:image/png;base64," + base64.b64encode(stream.getvalue()).decode()

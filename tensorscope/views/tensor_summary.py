@@ -1,4 +1,4 @@
-"""A tensor of any size as a histogram and a heat map. It is cut down on its device, then copied."""
+"""A tensor of any size as pictures and a few elements. It is cut down on its own device."""
 
 import math
 from collections.abc import Sequence
@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from tensorscope.record.steps import Statistics, Value
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.statistics import first_position, statistics
+from tensorscope.views.largest_elements import Located, largest_elements
+from tensorscope.views.tensor_images import Picture, picture_of
 
-_BINS = 48
+_BINS, _LARGEST = 48, 5
 _MAX_SAMPLES = 1 << 20
 _MAX_CELLS = (24, 48)  # each is an element of a page
 _MAX_PIXELS = (192, 256)
@@ -63,6 +65,9 @@ class TensorSummary:
     bars: Histogram | None = None
     coarse: HeatMap | None = None
     fine: HeatMap | None = None
+    picture: Picture | None = None
+    nonfinite: Sequence[Located] = ()  # the first NaN and the first inf
+    largest: Sequence[Located] = ()
 
 
 def summarize(tensor: torch.Tensor) -> TensorSummary:
@@ -72,7 +77,16 @@ def summarize(tensor: torch.Tensor) -> TensorSummary:
         return TensorSummary(value)
     plane = whole_plane(tensor, stats)
     coarse, fine = (heat_map(tensor, plane, most) for most in (_MAX_CELLS, _MAX_PIXELS))
-    return TensorSummary(value, histogram(tensor, stats), coarse, fine)
+    return TensorSummary(
+        *(value, histogram(tensor, stats), coarse, fine, picture_of(tensor, plane.index[0])),
+        *(first_nonfinite(tensor, stats), largest_elements(tensor, _LARGEST, _real)),
+    )
+
+
+def first_nonfinite(tensor: torch.Tensor, stats: Statistics) -> list[Located]:
+    tests = [torch.isnan] * bool(stats.nan) + [torch.isinf] * bool(stats.inf)
+    positions = [first_position(test(_real(tensor))) for test in tests]
+    return [Located(x, float(_real(tensor[x]))) for x in positions]
 
 
 def can_draw(tensor: torch.Tensor, stats: Statistics | None) -> bool:
@@ -105,10 +119,7 @@ def whole_plane(
         longest_last = sorted(range(tensor.ndim), key=lambda axis: tensor.shape[axis] > 1)
         axes = sorted(longest_last[-2:]) if tensor.ndim > 1 else [None, 0]
     rows, columns = axes[0], axes[1] or 0
-    index = (0,) * tensor.ndim
-    if not stats.finite:
-        numbers = _real(tensor)
-        index = first_position(numbers.isnan() if stats.nan else numbers.isinf())
+    index = (0,) * tensor.ndim if stats.finite else first_nonfinite(tensor, stats)[0].position
     height = 1 if rows is None else tensor.shape[rows]
     return Plane((rows, columns), ((0, height), (0, tensor.shape[columns])), index)
 

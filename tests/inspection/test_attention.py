@@ -1,3 +1,4 @@
+import html
 import math
 import re
 
@@ -157,3 +158,14 @@ def test_tokens_stay_text_and_a_long_sequence_stays_small():
     page = ts.trace(F.scaled_dot_product_attention, q, q, q).attention()._repr_html_()
     assert len(re.findall("<img", page)) == 24
     assert len(page) < 1_000_000
+
+
+def test_a_steps_largest_element_has_its_tokens():
+    trace = ts.trace(Attention(lambda q, k, v: q @ k.mT), IDS)
+    sample, head, query, key = map(
+        int, torch.unravel_index(trace.output.abs().argmax(), (2, 2, 4, 4))
+    )
+    tokens = html.escape(f"{spelt(IDS)[sample][query]!r}, {spelt(IDS)[sample][key]!r}")
+    page = trace.show(-1, tokenizer=WORDS)._repr_html_()
+    assert f"<td>{[sample, head, query, key]}</td><td>{tokens}</td>" in page
+    assert ">token<" not in trace.show(1)._repr_html_()  # the positions' embedding

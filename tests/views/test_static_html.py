@@ -31,6 +31,8 @@ class Page(HTMLParser):
         self.feed(re.sub("<style>.*?</style>", "", markup))
 
     def handle_starttag(self, tag, attrs):
+        if tag == "img" and dict(attrs)["src"].startswith("data:image/png;"):
+            return
         self.tags.add(tag)
         self.attributes.update(name for name, _ in attrs)
         self.text += "\n" * (tag in ("div", "td", "th"))

@@ -1,11 +1,17 @@
+import base64
+import io
 import math
+import re
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import tensorscope as ts
 from tensorscope.tracing.statistics import statistics
-from tensorscope.views.tensor_summary import heat_map, histogram, whole_plane
+from tensorscope.views import largest_elements
+from tensorscope.views.tensor_summary import heat_map, histogram, summarize, whole_plane
 
 
 def test_the_histogram_is_that_of_the_finite_elements():
@@ -56,3 +62,37 @@ def test_a_figure_of_any_dtype(dtype):
 def test_a_scalar_has_no_figure():
     with pytest.raises(ts.UsageError, match="several elements"):
         ts.show(torch.tensor(1.0)).figure()
+
+
+def pictures(view):
+    urls = re.findall(r'src="data:image/png;base64,([^"]+)"', view._repr_html_())
+    return [np.asarray(Image.open(io.BytesIO(base64.b64decode(x))).convert("RGBA")) for x in urls]
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_an_image_shows_as_itself(channels_last):
+    pixels = torch.randint(256, (20, 30, 3), dtype=torch.uint8)
+    normalised = (pixels / 255 - 0.5) / 0.25
+    given = normalised if channels_last else normalised.permute(2, 0, 1)[None]
+    assert np.array_equal(pictures(ts.show(given))[0][..., :3], pixels.numpy())
+
+
+def test_feature_maps_show_as_a_grid_of_the_sample_with_a_nan():
+    maps = torch.zeros(2, 4, 400, 400)
+    maps[1, 2, 399, 0], maps[1, 1, 7, 7] = torch.nan, -3
+    view = ts.show(maps)
+    grid = pictures(view)[0]
+    quarters = [y[..., 3].any() for x in np.split(grid, 2) for y in np.split(x, 2, 1)]
+    assert quarters == [False, True, True, False]
+    assert "sample 1, channels 0 to 3 of 4" in view._repr_html_()
+    assert re.search(r"first NaN</td><td>\[1, 2, 399, 0\]", view._repr_html_())
+
+
+def test_the_largest_elements_are_found_across_pieces(monkeypatch):
+    monkeypatch.setattr(largest_elements, "_PIECE", 7)
+    x = torch.randn(3, 5, 4).transpose(0, 2)
+    x[1, 1, 1] = torch.inf
+    expected = x.nan_to_num(0, 0).abs().flatten().topk(5).indices
+    found = summarize(x).largest
+    assert [np.ravel_multi_index(e.position, x.shape) for e in found] == expected.tolist()
+    assert [e.number for e in found] == x.flatten()[expected].tolist()
