@@ -11,11 +11,14 @@ from tensorscope.record.file.container import SUFFIX
 from tensorscope.record.file.reading import read
 from tensorscope.record.file.writing import Describers, write
 from tensorscope.record.findings import Finding
-from tensorscope.record.graph import Attachment
+from tensorscope.record.graph import Attachment, Attribute
 from tensorscope.record.paths import file_to_write
+from tensorscope.record.steps import Step
 from tensorscope.session.run import Run, opened_from
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.source import excerpt
+
+_TAKE_DATA = ("tensor", "as_tensor", "asarray", "new_tensor", "getitem")
 
 
 def save_run(
@@ -30,7 +33,8 @@ def save_run(
     file, contents = file_to_write(path, f"run{SUFFIX}"), run.to_contents(measured)
     known = {(x.check, x.site) for x in contents.findings}
     findings = [*contents.findings, *(x for x in earlier if (x.check, x.site) not in known)]
-    describers = Describers(excerpt, attributes_of, describe)
+    attributes = attributes_of if run.provenance.iteration is None else _attributes_without_data
+    describers = Describers(excerpt, attributes, describe)
     for note in write(file, replace(contents, findings=findings), describers):
         warn(note)
     return file
@@ -38,3 +42,11 @@ def save_run(
 
 def open_run(file: Path) -> Run:
     return Run.saved(read(file), opened_from(file))
+
+
+def _attributes_without_data(step: Step) -> dict[str, Attribute]:
+    """A model that tokenizes for itself has its batch in lists, which a watch is not to save."""
+    named = attributes_of(step)
+    if step.op not in _TAKE_DATA or (step.op == "getitem" and type(step.args[-1]) is not list):
+        return named
+    return {name: "<list>" if isinstance(x, tuple) else x for name, x in named.items()}

@@ -1,3 +1,5 @@
+import zipfile
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -36,6 +38,19 @@ def test_the_batch_is_in_the_file_only_if_it_is_asked_for(tmp_path, keep_batch):
         if keep_batch:
             torch.testing.assert_close(trace.tensors["batch.images"], images, equal_nan=True)
             assert trace.tensors["batch.labels"].equal(labels)
+
+
+def test_a_batch_of_python_numbers_is_not_in_the_file(tmp_path):
+    class Tokenizing(nn.Embedding):
+        def forward(self, text):
+            ids = [ord(x) for x in text]
+            return (super().forward(torch.tensor(ids)) - self.weight[ids]).log().sum()
+
+    model, text = Tokenizing(128, 2), "private"
+    watch = failed(model, lambda: model(text), directory=tmp_path, keep_batch=False)
+    assert list(ts.open(watch.path).steps.op[:3]) == ["tensor", "embedding", "getitem"]
+    with zipfile.ZipFile(watch.path) as file:
+        assert b"112,114,105" not in file.read("tables.json")
 
 
 def test_the_batch_is_kept_as_the_model_was_given_it():
