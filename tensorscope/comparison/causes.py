@@ -148,7 +148,7 @@ def _symptom(pair: Pair) -> str:
     # A reshape pairs 6 heads of 8 with 4 heads of 12, but that is more than a layout.
     sizes = sorted(ours.shape), sorted(theirs.shape)
     is_regrouped = len(ours.shape) == len(theirs.shape) and sizes[0] != sizes[1]
-    if ours.shape != theirs.shape and (pair.adapter is None or is_regrouped):
+    if not pair.is_comparable or (is_regrouped and pair.window is None):
         return (
             f"The shape is {shape_text(ours.shape)} in the reference and "
             f"{shape_text(theirs.shape)} in the candidate."

@@ -34,6 +34,7 @@ class Evidence:
     weights: Differences = field(default_factory=dict)
     untraced: UntracedCheck = field(default_factory=UntracedCheck)
     caveats: Sequence[Caveat] = ()
+    causes: Mapping[Pair, str] = field(default_factory=dict)  # known from values
 
 
 def require_pairs(pairing: Pairing) -> None:
@@ -68,6 +69,9 @@ def conclude(pairing: Pairing, attribution: Attribution, evidence: Evidence) -> 
     if amplified is not None and amplified in evidence.isolated:
         by_pair[amplified] = replace(by_pair[amplified], cause=_AMPLIFIED)
     by_pair = with_compiled_causes(by_pair, untraced.deviations)
+    for pair, cause in evidence.causes.items():
+        if statuses.get(pair) == NEW:
+            by_pair[pair] = replace(by_pair[pair], cause=cause)
     rows, outputs = row_builder.in_order(pairing, by_pair)
     crashes = [untraced.crash] if untraced.crash else list(pairing.crashes.items())
     endings = [row_builder.crash_row(side, crash, pairing) for side, crash in crashes]

@@ -3,23 +3,26 @@
 1. Each side runs once for its outline, and the tensors of the two are paired.
 2. The reference runs again, and its paired values are stored.
 3. The candidate runs against them. These errors are the *total* ones: they include all from before.
+   If sizes differ, a run before this one aligns the two along batch and sequence.
 4. If anything differs, the candidate runs once more, and each paired tensor is measured and then
    overwritten with the reference's. So every module works on the reference's inputs, and an error
    that still shows in this *isolated* run is new.
 5. Both sides run untraced, as their user would run them, and those outputs are compared.
 """
 
-from collections.abc import Collection
-from contextlib import closing
+import bisect
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager
 
 import torch
 from tqdm.auto import tqdm
 
 from tensorscope.comparison.backends.protocol import Backend, Visit
 from tensorscope.comparison.conclusion import Evidence, conclude, require_pairs
-from tensorscope.comparison.matching.layouts import overwrite
+from tensorscope.comparison.harmless import MovedTerms
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
+from tensorscope.comparison.matching.windows import Alignment
 from tensorscope.comparison.metrics.distance import Distance, on_cpu
 from tensorscope.comparison.metrics.tolerances import Tolerances
 from tensorscope.comparison.options import ComparisonOptions
@@ -31,10 +34,15 @@ from tensorscope.comparison.value_store import ValueStore
 from tensorscope.comparison.weight_differences import differing_weights
 from tensorscope.errors import ReplayError
 
+_MAX_TRIALS = 2  # runs that look for moved terms
 _OTHER_PATH = (
     "Given the reference's values the candidate took another path, so some rows have no "
     "`new_error`."
 )
+
+
+class _VariesError(Exception):
+    """The side that it names ran other ops than its outline has."""
 
 
 def compare_models(
@@ -42,21 +50,53 @@ def compare_models(
 ) -> Result:
     """`budget` is how many bytes of the reference's values may stay in memory."""
     for _ in range(2):  # a first call may fill a cache, and so run more ops than any later one
-        runs = reference.outline(), candidate.outline()
-        pairing = Pairing(*runs, options.links, Tolerances(runs, options.rtol, options.atol))
-        require_pairs(pairing)
-        wanted = {pair.reference for pair in pairing.pairs}
-        with closing(ValueStore(wanted, budget)) as store:
-            _visit(reference, wanted, store.put, "Running the reference")
-            varying = "reference"
-            if len(store) == len(wanted):
-                runner, varying = _CandidateRunner(candidate, pairing, store), "candidate"
-                if len(total := runner.run("Comparing")) == len(pairing.pairs):
-                    return _result(pairing, (reference, candidate), runner, total)
+        try:
+            return _compare_once((reference, candidate), options, budget)
+        except _VariesError as error:
+            varying = str(error)
     raise ReplayError(
         f"The {varying} is not deterministic: it runs other ops each time that it is called with "
         "these inputs, so it cannot be compared. Compare traces of the two instead."
     )
+
+
+def _compare_once(
+    backends: tuple[Backend, Backend], options: ComparisonOptions, budget: int
+) -> Result:
+    runs = backends[0].outline(), backends[1].outline()
+    tolerances = Tolerances(runs, options.rtol, options.atol)
+
+    @contextmanager
+    def measured(turn: int) -> Iterator[tuple[_CandidateRunner, dict[Pair, Distance]]]:
+        pairing = Pairing(*runs, options.links, tolerances, turn)
+        require_pairs(pairing)
+        wanted = {pair.reference for pair in pairing.pairs}
+        with closing(ValueStore(wanted, budget)) as store:
+            _visit(backends[0], wanted, store.put, "Running the reference")
+            if len(store) < len(wanted):
+                raise _VariesError("reference")
+            runner = _CandidateRunner(backends[1], pairing, store)
+            if len(total := runner.run("Comparing")) < len(pairing.pairs):
+                raise _VariesError("candidate")
+            yield runner, total
+
+    def fails_in(turn: int) -> bool:
+        with measured(turn) as (_, total):
+            return _has_failing_window(total)
+
+    with measured(0) as (runner, total):
+        turns = runner.pairing.paths.turns() if runner.alignment.is_found else 1
+        outputs_fail = any(x.fails for pair, x in total.items() if pair.is_output)
+        if turns == 1 or not outputs_fail or _has_failing_window(total):
+            return _result(backends, runner, total)
+    # One side takes a token or a sample at a time, and its first turn agrees.
+    turn = bisect.bisect_left(range(turns - 1), True, lo=1, key=fails_in)
+    with measured(turn) as (runner, total):
+        return _result(backends, runner, total)
+
+
+def _has_failing_window(total: dict[Pair, Distance]) -> bool:
+    return any(x.fails for pair, x in total.items() if pair.window)
 
 
 class _CandidateRunner:
@@ -71,12 +111,13 @@ class _CandidateRunner:
         self.outputs: dict[Activation, torch.Tensor] = {}
         self.overwritten: set[Pair] = set()
         self._candidate, self._tolerances, self._store = candidate, pairing.tolerances, store
-        self._at: dict[Activation, list[Pair]] = {}
-        for pair in pairing.pairs:
-            self._at.setdefault(pair.candidate, []).append(pair)
+        self.pairing, self.alignment = pairing, Alignment(pairing)
+        self._align()
+        self._at = _by_candidate(pairing.pairs)
 
     def run(self, title: str, overwritable: Collection[Pair] | None = None) -> dict[Pair, Distance]:
         distances: dict[Pair, Distance] = {}
+        self.overwritten = set()
 
         def visit(activation: Activation, tensor: torch.Tensor) -> None:
             for pair in self._at[activation]:
@@ -89,32 +130,71 @@ class _CandidateRunner:
                 distances[pair] = pair.measure(ours, theirs, tolerance)
                 if pair in (overwritable or ()) and (
                     not distances[pair].abs_error
-                    or (activation.writable and overwrite(tensor, ours, pair.adapter))
+                    or (activation.writable and pair.overwrite(tensor, ours))
                 ):
                     self.overwritten.add(pair)
 
         _visit(self._candidate, self._at, visit, title)
         return distances
 
+    def _align(self) -> None:
+        def visit(activation: Activation, tensor: torch.Tensor) -> None:
+            for pair in at[activation]:
+                self.alignment.see(pair, self._store.get(pair.reference), on_cpu(tensor))
+
+        if at := _by_candidate(self.alignment.wanted):
+            _visit(self._candidate, at, visit, "Aligning")
+        self.alignment.apply()
+
+
+def _by_candidate(pairs: Collection[Pair]) -> dict[Activation, list[Pair]]:
+    at: dict[Activation, list[Pair]] = {}
+    for pair in pairs:
+        at.setdefault(pair.candidate, []).append(pair)
+    return at
+
 
 def _result(
-    pairing: Pairing,
-    backends: tuple[Backend, Backend],
-    runner: _CandidateRunner,
-    total: dict[Pair, Distance],
+    backends: tuple[Backend, Backend], runner: _CandidateRunner, total: dict[Pair, Distance]
 ) -> Result:
+    pairing, alignment = runner.pairing, runner.alignment
     attribution = Attribution(pairing, total)
     isolated, notes = {pair: x for pair, x in total.items() if not x.abs_error}, []
     if any(x.fails for pair, x in total.items() if pair not in attribution.absorbed):
-        isolated = runner.run("Looking for new error", attribution.overwritable())
+        isolated = _isolated(runner, attribution)
         notes = [_OTHER_PATH] if len(isolated) < len(total) else []
     untraced = UntracedCheck()
     if not pairing.crashes:
         untraced = check_untraced(pairing, backends, runner.outputs)
     statuses = attribution.statuses(isolated, runner.overwritten)
     weights = differing_weights(pairing)
-    evidence = Evidence(total, statuses, runner.overwritten, notes, isolated, weights, untraced)
+    if alignment.is_found:  # a function's own batch is a stored tensor with no name
+        weights = {use: how for use, how in weights.items() if use[1].name}
+    notes += alignment.notes()
+    evidence = Evidence(
+        total,
+        statuses,
+        runner.overwritten,
+        notes,
+        isolated,
+        weights,
+        untraced,
+        causes=alignment.causes,
+    )
     return conclude(pairing, attribution, evidence)
+
+
+def _isolated(runner: _CandidateRunner, attribution: Attribution) -> dict[Pair, Distance]:
+    title = "Looking for new error"
+    isolated = runner.run(title, attribution.overwritable())
+    overwritten, moved = runner.overwritten, MovedTerms(isolated, runner.overwritten)
+    confirmed: set[Pair] = set()
+    for _ in range(_MAX_TRIALS):
+        if trial := moved.next_trial():
+            confirmed |= moved.confirmed(runner.run(title, attribution.overwritable() - trial))
+    runner.overwritten = overwritten
+    attribution.absorb(confirmed)
+    return runner.run(title, attribution.overwritable()) if confirmed else isolated
 
 
 def _visit(side: Backend, activations: Collection[Activation], visit: Visit, title: str) -> None:

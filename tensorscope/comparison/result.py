@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+from tensorscope.comparison.metrics.hidden_error import HiddenError
 from tensorscope.record.graph import Structure
 from tensorscope.record.notation import listed
 from tensorscope.record.steps import NOWHERE, Site
@@ -32,6 +33,7 @@ class Row:
     file: str = ""
     line: int | None = None
     site: Site = field(default=NOWHERE, repr=False, compare=False)  # no column
+    hidden: HiddenError | None = field(default=None, repr=False, compare=False)
 
     def __getitem__(self, column: str) -> Any:
         """As for a row of the table."""

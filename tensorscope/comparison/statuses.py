@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
+from tensorscope.comparison import harmless
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.metrics.distance import Distance
@@ -27,6 +28,11 @@ class Attribution:
         for pair in self._pairs:
             self._at.setdefault(pair.reference, []).append(pair)
         self._ends_early = pairing.ends_early
+        outputs = [total[x] for x in self._pairs if x.is_output]
+        self._outputs_agree = bool(outputs) and not (
+            self._ends_early or any(x.fails for x in outputs)
+        )
+        self._wrong = harmless.paired_with_unfinished(pairing, total)
         self.absorbed = self._absorbed()
 
     def overwritable(self) -> set[Pair]:
@@ -34,11 +40,17 @@ class Attribution:
         an epsilon is. So there the reference's values go in only at the boundaries."""
         return {x for x in self._pairs if x.is_boundary or x.in_same_code} - self.absorbed
 
+    def absorb(self, pairs: Collection[Pair]) -> None:
+        """A run has shown that what follows makes up for these."""
+        self.absorbed |= set(pairs)
+
     def statuses(self, isolated: Distances, overwritten: Collection[Pair]) -> dict[Pair, str]:
         """`isolated` has the distances with the reference's values put in at `overwritten`."""
         checks = self.overwritable()
         failing = {x for x, distance in isolated.items() if distance.fails and self._total[x].fails}
         counted = self._leading_to(failing & checks, failing - self.absorbed, isolated)
+        if self._outputs_agree:
+            counted -= {x for x in counted if harmless.is_rounding(x, isolated[x], overwritten)}
         new: set[Pair] = set()
         tainted: set[Activation] = set()  # by new error that could not be taken out
         for inputs, outputs in self._in_order():
@@ -81,7 +93,7 @@ class Attribution:
         return next((x for x in self._pairs if x in leading), None)
 
     def _labelled(self, new: set[Pair], wrong: set[Pair]) -> dict[Pair, str]:
-        wrong |= {x for x in self.absorbed if x.is_guess and not x.is_boundary}
+        wrong |= self._wrong | {x for x in self.absorbed if x.is_guess and not x.is_boundary}
         begun = (x for x in self.absorbed if x.is_boundary or not self._is_fed_error(x))
         labels = dict.fromkeys(begun, ABSORBED) | dict.fromkeys(new, NEW)
         return {
@@ -109,7 +121,11 @@ class Attribution:
             if x.is_guess and total[x].rel_error > _GROSS
             if later[x.reference] <= min(total[x].rtol, total[x].rel_error / 10)
         }
-        lasting = failing - transient
+        lasting = failing - transient - self._wrong
+        lasting -= harmless.made_up_for(self._operations, self._at, total)
+        # Tensors of two shapes are another layout, unless the outputs come to differ by them.
+        shaped = {x for x in lasting if not (x.is_comparable or self._ends_early)}
+        lasting -= shaped - self._leading_to({x for x in lasting if x.is_output}, shaped, total)
         return failing - self._leading_to({x for x in lasting if x.is_boundary}, lasting, total)
 
     def _leading_to(self, goals: set[Pair], among: set[Pair], distances: Distances) -> set[Pair]:

@@ -27,6 +27,11 @@ def number_text(number: float) -> str:
     return f"{number:.4g}"
 
 
+def share_text(fraction: float) -> str:
+    """A percentage with two digits, as in 0.012% and 140%."""
+    return f"{float(f'{100 * fraction:.2g}'):g}%"
+
+
 def bytes_text(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1000:

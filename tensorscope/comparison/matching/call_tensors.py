@@ -36,6 +36,8 @@ def paired_call_tensors(
         take(lambda _, x: first(lambda y: force or could_pair(x, y)))
     take(lambda _, x: nearest(x, others.values(), tolerances))
     take(lambda _, x: first(lambda y: x.shape == y.shape and floats_alike(x, y)))
+    if ordered and not force:  # they may turn out to differ only in padding
+        take(lambda label, x: y if (y := others.get(label)) and _is_resized(x, y) else None)
     if not pairs and mine and others:
         own = next(iter(mine.values()))
         other = first(lambda y: could_pair(own, y))
@@ -44,6 +46,11 @@ def paired_call_tensors(
         if other is not None:
             pairs.append((own, other))
     return pairs
+
+
+def _is_resized(ours: Activation, theirs: Activation) -> bool:
+    is_alike = len(ours.shape) == len(theirs.shape) and floats_alike(ours, theirs)
+    return is_alike and ours.numel != theirs.numel and ours.numel * theirs.numel > 0
 
 
 def surely_paired(

@@ -43,18 +43,31 @@ class ModulePaths:
                 return None
         return theirs
 
-    def calls(self) -> list[tuple[list[OutlineCall], list[OutlineCall]]]:
-        """Each pair has one call a side, unless an exporter has scattered one over several."""
+    def calls(self, turn: int = 0) -> list[tuple[list[OutlineCall], list[OutlineCall]]]:
+        """Each pair has one call a side, unless an exporter has scattered one over several. Of a
+        side that calls a module once for each token or sample, the calls of one `turn` are taken.
+        """
         pairs: list[tuple[list[OutlineCall], list[OutlineCall]]] = []
         for path, ours in self._ours.items():
             if (other := self.translated(path)) not in self._theirs:
                 continue
             theirs = self._theirs[other]
             if len(ours) == len(theirs) or not any(run.is_onnx for run in self._runs):
-                pairs += [([x], [y]) for x, y in zip(ours, theirs, strict=False)]
+                skipped = turn * min(len(ours), len(theirs))
+                mine, others = (x[skipped:] or x for x in (ours, theirs))
+                pairs += [([x], [y]) for x, y in zip(mine, others, strict=False)]
             elif 1 in (len(ours), len(theirs)) and self._runs[len(ours) == 1].is_onnx:
                 pairs.append((ours, theirs))
         return pairs
+
+    def turns(self) -> int:
+        """How many times one side calls a module for each call by the other, at most."""
+        counts = [
+            (len(ours), len(self._theirs[other]))
+            for path, ours in self._ours.items()
+            if (other := self.translated(path)) in self._theirs
+        ]
+        return max((max(x) // min(x) for x in counts), default=1)
 
     def _numbered_alike(self, ours: str, theirs: str) -> bool:
         """One more layer in a Sequential shifts every later number, so the two must have the same

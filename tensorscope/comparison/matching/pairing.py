@@ -30,6 +30,7 @@ class Pairing:
         candidate: RunOutline,
         links: list[NameLink],
         tolerances: Tolerances,
+        turn: int = 0,
     ) -> None:
         self.reference, self.candidate, self.tolerances = reference, candidate, tolerances
         self.sides = {"reference": reference, "candidate": candidate}
@@ -44,7 +45,7 @@ class Pairing:
         shared = min(map(len, kinds)) if self.ends_early else None
         has_onnx = reference.is_onnx or candidate.is_onnx
         self._has_same_modules = not has_onnx and kinds[0][:shared] == kinds[1][:shared]
-        calls = self.paths.calls()
+        calls = self.paths.calls(turn)
         self.counterparts = {x: y[0] for ours, y in calls for x in ours}
         self.counterparts |= {y: x[0] for x, theirs in calls for y in theirs}
         self.folded = self._folded(reference, candidate) | self._folded(candidate, reference)
@@ -147,7 +148,8 @@ class Pairing:
 
     def _pair_inputs(self, ours: list[OutlineCall], theirs: list[OutlineCall]) -> None:
         """What a module's own code does between its children is then not blamed on the next."""
-        if not (ours[0].operations and theirs[0].operations):
+        operations = ours[0].operations, theirs[0].operations
+        if not all(operations) and self._folded_norms.issuperset([*operations[0], *operations[1]]):
             return
         mine, others = self._inputs(ours), self._inputs(theirs)
         main = next(iter((others if self.reference.is_onnx else mine).values()), None)

@@ -2,23 +2,38 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
+from tensorscope.comparison.metrics.hidden_error import (
+    DOMINANT,
+    OFFSET_ROUNDING,
+    Channels,
+    HiddenError,
+    hidden_errors,
+)
 from tensorscope.record.masks import is_mask, may_be_mask
 from tensorscope.record.steps import Statistics
 
 _CHUNK = 1 << 18  # elements; it bounds the temporaries
+_NEGLIGIBLE = 1e-6  # a relative error under which float32 has nothing to hide
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """An element passes within `atol + rtol * |reference|`."""
+    """An element passes within `atol + rtol * |reference|`.
+
+    Attributes:
+        channels: With these and no `atol`, offsets and small channels are judged too.
+        shift_share: How much of an offset counts towards the tolerance of that offset itself.
+    """
 
     rtol: float
     atol: float | None = None  # None for `rtol` times the tensor's scale
     least_scale: float = 0.0
+    channels: Channels | None = None
+    shift_share: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -30,10 +45,16 @@ class Distance:
     cosine: float
     passing_rtol: float
     rtol: float
+    hidden: HiddenError | None = None  # if that is what fails most
 
     @property
     def fails(self) -> bool:
         return self.passing_rtol > self.rtol
+
+    @property
+    def felt_error(self) -> float:
+        """`rel_error`, or that of the part of the tensor which fails."""
+        return max(self.rel_error, self.hidden.rel_error if self.hidden else 0.0)
 
 
 def incomparable(tolerance: Tolerance) -> Distance:
@@ -73,7 +94,8 @@ def measure(reference: torch.Tensor, candidate: torch.Tensor, tolerance: Toleran
     relative = _ratio(math.sqrt(apart_squared), norm) if is_finite else math.inf
     lengths = math.sqrt(ours_squared) * math.sqrt(theirs_squared)
     cosine = max(-1.0, min(product / lengths, 1.0)) if lengths else float(not apart_squared)
-    return Distance(largest, relative, cosine, passing, tolerance.rtol)
+    distance = Distance(largest, relative, cosine, passing, tolerance.rtol)
+    return _with_hidden(distance, reference, candidate, tolerance)
 
 
 def estimate(reference: Statistics, candidate: Statistics, tolerance: Tolerance) -> Distance:
@@ -90,7 +112,13 @@ def estimate(reference: Statistics, candidate: Statistics, tolerance: Tolerance)
     moments = [(0.0, x) if math.isnan(apart) else (apart, x) for apart, x in moments]
     passing = max(_ratio(max(apart - (tolerance.atol or 0), 0), x + scale) for apart, x in moments)
     relative = _ratio(math.hypot(moments[2][0], moments[3][0]), size)
-    return Distance(max(apart for apart, _ in moments), relative, math.nan, passing, tolerance.rtol)
+    largest = max(apart for apart, _ in moments)
+    if tolerance.channels and scale and abs(reference.mean) > DOMINANT * reference.std > 0:
+        shift = abs(candidate.mean - reference.mean)
+        room = 2 * reference.std + OFFSET_ROUNDING * size
+        shifted = shift / (reference.std + tolerance.shift_share * size)
+        passing = max(passing, shifted, moments[3][0] / room)
+    return Distance(largest, relative, math.nan, passing, tolerance.rtol)
 
 
 def magnitude(stats: Statistics | None) -> float:
@@ -98,6 +126,25 @@ def magnitude(stats: Statistics | None) -> float:
     if stats is None or math.isnan(stats.mean):
         return 0.0
     return math.hypot(stats.mean, 0 if math.isnan(stats.std) else stats.std)
+
+
+def _with_hidden(
+    distance: Distance, reference: torch.Tensor, candidate: torch.Tensor, tolerance: Tolerance
+) -> Distance:
+    channels, least = tolerance.channels, min(_NEGLIGIBLE, tolerance.rtol / 100)
+    if channels is None or tolerance.atol is not None or distance.rel_error == math.inf:
+        return distance
+    is_real = reference.is_floating_point() and candidate.is_floating_point()
+    if not is_real or (distance.rel_error < least and channels != "joined"):
+        return distance
+    if distance.abs_error <= tolerance.rtol * tolerance.least_scale:  # the rounding of its terms
+        return distance
+    found = hidden_errors(reference, candidate, tolerance.shift_share, channels)
+    worst = max(found, key=lambda x: x.passing_rtol, default=None)
+    if worst is None or worst.passing_rtol <= distance.passing_rtol:
+        return distance
+    is_hidden = worst.passing_rtol > tolerance.rtol
+    return replace(distance, passing_rtol=worst.passing_rtol, hidden=worst if is_hidden else None)
 
 
 def _masked(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

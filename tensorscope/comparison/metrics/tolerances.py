@@ -2,6 +2,7 @@
 
 import torch
 
+from tensorscope.comparison.metrics.channels import channels_of
 from tensorscope.comparison.metrics.distance import Distance, Tolerance, magnitude
 from tensorscope.comparison.op_kinds import family, only_moves
 from tensorscope.comparison.outline import Activation, RunOutline
@@ -18,6 +19,7 @@ DEFAULT_RTOL = {
 _EIGHT_BITS = 0.25
 _DRIFT = 10  # times the default tolerance
 _OUTLIER = 100  # times the default tolerance, in a single element
+_SHIFT = 0.25  # of the default tolerance, for an offset: rounding averages out in a mean
 _SUMS = ("add", "sub", "rsub", "sum", "mean")
 _CANCELLED = 0.01  # a sum this much smaller than its terms is judged at their scale
 
@@ -38,7 +40,8 @@ class Tolerances:
     def between(self, reference: Activation, candidate: Activation) -> Tolerance:
         default = self.default(reference, candidate)
         rtol = default.rtol if self._rtol is None else self._rtol
-        return Tolerance(rtol, self._atol, default.least_scale)
+        shift = _SHIFT if self._rtol is None else 1.0
+        return Tolerance(rtol, self._atol, default.least_scale, channels_of(reference), shift)
 
     def default(self, *activations: Activation) -> Tolerance:
         own = max(_default(x.dtype) for x in activations)  # zero for integers, which must be equal
@@ -48,14 +51,14 @@ class Tolerances:
     def exceeds_drift(self, distance: Distance) -> bool:
         """Whether an output is further off than the rounding of a whole model can put it. A
         tolerance that the user gave holds as it stands."""
-        is_far = distance.rel_error > min(_DRIFT * distance.rtol, 0.5)
+        is_far = distance.felt_error > min(_DRIFT * distance.rtol, 0.5)
         return distance.fails and (is_far or not self._is_default)
 
     def exceeds_rounding(self, distance: Distance) -> bool:
         """Whether one model's output changes by more than another order of its sums can explain:
         as a whole by more than the tolerance, or in some element by far more."""
         has_outlier = distance.passing_rtol > min(_OUTLIER * distance.rtol, 1.0)
-        is_far = distance.rel_error > distance.rtol or has_outlier
+        is_far = distance.felt_error > distance.rtol or has_outlier
         return distance.fails and (is_far or not self._is_default)
 
     def _propagate(self, run: RunOutline) -> None:

@@ -3,10 +3,8 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-import numpy as np
-
 from tensorscope.comparison.result import Result, Row, Unpaired
-from tensorscope.record.notation import counted, listed
+from tensorscope.record.notation import counted, listed, share_text
 from tensorscope.views.reports import parts
 from tensorscope.views.reports.findings import INDENTED, location, source_line
 from tensorscope.views.reports.parts import Table, cell, foldout, paragraph
@@ -37,13 +35,14 @@ def comparison_report(result: Result) -> Report:
 
 
 def size(row: Row) -> str:
-    """Which tolerance would pass a row, and then how large its error is as a whole."""
+    """How large a row's error is, and which tolerance would pass it."""
     if not math.isfinite(row.passing_rtol):
         return "No tolerance would pass." if row.status == "new" and not row.cause else ""
-    return (
-        f"{_against_tolerance(row)} Elements differ by up to {error_text(row.abs_error)}, and the "
-        f"tensor as a whole by {_share(row.rel_error)} of its norm."
+    whole = (
+        f"Elements differ by up to {error_text(row.abs_error)}, and the tensor as a whole by "
+        f"{share_text(row.rel_error)} of its norm."
     )
+    return f"{row.hidden.text if row.hidden else whole} {_against_tolerance(row)}"
 
 
 def summary(result: Result) -> list[str]:
@@ -76,8 +75,9 @@ def error_text(number: float) -> str:
 
 
 def _against_tolerance(row: Row) -> str:
-    """Only what is measured like `rtol` stands beside it."""
-    return f"Its worst element needs rtol={_up(row.passing_rtol)}; the tolerance is {row.rtol:g}."
+    """Only what is measured like `rtol` stands beside it. Other sizes are percentages."""
+    subject = "That" if row.hidden else "Its worst element"
+    return f"{subject} needs rtol={_up(row.passing_rtol)}; the tolerance is {row.rtol:g}."
 
 
 def _output_size(row: Row) -> str:
@@ -85,13 +85,9 @@ def _output_size(row: Row) -> str:
         return "differs by more than any tolerance."
     if not row.abs_error:
         return "is identical."
-    whole = f"differs by {_share(row.rel_error)} of its norm."
+    whole = f"differs by {share_text(row.rel_error)} of its norm."
+    whole += f" {row.hidden.text}" if row.hidden else ""
     return whole if row.status == "ok" else f"{whole} {_against_tolerance(row)}"
-
-
-def _share(fraction: float) -> str:
-    """A percentage, which nobody takes for an `rtol`."""
-    return np.format_float_positional(100 * fraction, 2, fractional=False, trim="-") + "%"
 
 
 def _location(row: Row) -> Element:
