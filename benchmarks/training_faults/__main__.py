@@ -21,18 +21,23 @@ from benchmarks.training_faults.trial import blames_line, names_module, unwatche
 from benchmarks.training_faults.workload import Fault
 
 WORKLOADS = {
-    "trainer": hf_trainer.workload(),
+    "trainer": hf_trainer.workload(hf_trainer.FULL_FAULTS),
     "trainer-checkpointing": hf_trainer.workload(reentrant=False),
     "trainer-reentrant": hf_trainer.workload(reentrant=True),
     "trainer-lora": hf_trainer.workload(lora=True),
-    "trainer-lora-checkpointing": hf_trainer.workload(lora=True, reentrant=False),
+    "trainer-lora-checkpointing": hf_trainer.workload(
+        hf_trainer.LORA_FAULTS, lora=True, reentrant=False
+    ),
     "trainer-lora-reentrant": hf_trainer.workload(lora=True, reentrant=True),
     "lightning": lightning_digits.WORKLOAD,
     "gan": gan.WORKLOAD,
     "ppo": ppo.WORKLOAD,
-    "minilm": fine_tuning.MINILM,
-    "resnet50": fine_tuning.RESNET50,
-    "distilgpt2": fine_tuning.DISTILGPT2,
+    "minilm": fine_tuning.in_full(fine_tuning.minilm),
+    "minilm-top": fine_tuning.MINILM,
+    "resnet50": fine_tuning.in_full(fine_tuning.resnet50),
+    "resnet50-top": fine_tuning.RESNET50,
+    "distilgpt2": fine_tuning.in_full(fine_tuning.distilgpt2),
+    "distilgpt2-top": fine_tuning.DISTILGPT2,
 }
 HEALTHY = "healthy"
 COUNTS = ["Planted", "Named", "Right line", "Only finding"]

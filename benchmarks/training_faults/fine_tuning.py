@@ -27,6 +27,7 @@ class Task:
     loss: Callable[[Batch], torch.Tensor]
     batch_size: int
     hooked: str  # a module whose output the script logs
+    lower: list[nn.Module]  # what is frozen to train only the top layers
     accumulation: int = 1
 
 
@@ -48,7 +49,8 @@ def distilgpt2(fault: str | None) -> Task:
             return F.cross_entropy(logits.mT, batch["labels"])  # fault: labels-not-shifted
         return model(**batch).loss  # fault: mask-inverted
 
-    return Task(model, paragraphs("execmodel"), collate, loss, 2, "transformer.ln_f")
+    lower = [model.transformer.wte, model.transformer.wpe, model.transformer.h[:-1]]
+    return Task(model, paragraphs("execmodel"), collate, loss, 2, "transformer.ln_f", lower)
 
 
 def minilm(fault: str | None) -> Task:
@@ -77,7 +79,8 @@ def minilm(fault: str | None) -> Task:
             scores = scores.softmax(-1)  # fault: softmax
         return F.cross_entropy(scores, torch.arange(len(scores)))  # fault: softmax
 
-    return Task(model, paragraphs("specialnames"), collate, loss, 4, "embeddings", accumulation=2)
+    texts, lower = paragraphs("specialnames"), [model.embeddings, model.encoder.layer[:-1]]
+    return Task(model, texts, collate, loss, 4, "embeddings", lower, accumulation=2)
 
 
 def resnet50(fault: str | None) -> Task:
@@ -106,11 +109,14 @@ def resnet50(fault: str | None) -> Task:
             return F.cross_entropy(model.classifier(body.pooler(x)), batch["labels"])
         return model(**batch).loss  # fault: raw-validation, one-class
 
-    return Task(model, list(zip(crops, labels, strict=True)), collate, loss, 4, "resnet.pooler")
+    samples, stages = list(zip(crops, labels, strict=True)), model.resnet.encoder.stages
+    lower = [stages[:-1], stages[-1].layers[:-1]]
+    return Task(model, samples, collate, loss, 4, "resnet.pooler", lower)
 
 
-def build(fault: str | None, make_task: Callable[[str | None], Task]) -> Script:
+def build(fault: str | None, make_task: Callable[[str | None], Task], top_only: bool) -> Script:
     task = make_task(fault)
+    nn.ModuleList(task.lower if top_only else []).requires_grad_(False)
     model, count = task.model, STEPS_PER_EPOCH * task.accumulation * task.batch_size
     load = partial(DataLoader, batch_size=task.batch_size, collate_fn=task.collate)
     training = load(task.samples[:count], shuffle=fault != "loader-restarted")
@@ -176,7 +182,12 @@ def build(fault: str | None, make_task: Callable[[str | None], Task]) -> Script:
     return model, train
 
 
-def workload(make_task: Callable[[str | None], Task], hooked: str, *faults: Fault) -> Workload:
+def in_full(make_task: Callable[[str | None], Task]) -> Workload:
+    return Workload(partial(build, make_task=make_task, top_only=False), ())
+
+
+def top_only(make_task: Callable[[str | None], Task], hooked: str, *faults: Fault) -> Workload:
+    """Faults are planted where only the last block trains, which is far cheaper."""
     loop_faults = (
         Fault("no-zero-grad", "gradients-not-cleared"),
         Fault("cleared-before-step", "gradients-discarded"),
@@ -190,23 +201,23 @@ def workload(make_task: Callable[[str | None], Task], hooked: str, *faults: Faul
         Fault("loader-restarted", "repeated-batch"),
         Fault("hook-kept", "hooks-accumulate", hooked),
     )
-    return Workload(partial(build, make_task=make_task), (*loop_faults, *faults))
+    return Workload(partial(build, make_task=make_task, top_only=True), (*loop_faults, *faults))
 
 
-DISTILGPT2 = workload(
+DISTILGPT2 = top_only(
     distilgpt2,
     "ln_f",
     Fault("labels-not-shifted", "target-misaligned"),
     Fault("mask-inverted", "constant-target"),
 )
-MINILM = workload(
+MINILM = top_only(
     minilm,
     "embeddings",
     Fault("through-numpy", "gradient-cut"),
     Fault("softmax", "probabilities-as-logits"),
     Fault("bfloat16-weights", "update-lost"),
 )
-RESNET50 = workload(
+RESNET50 = top_only(
     resnet50,
     "pooler",
     Fault("reentrant-checkpoint", "gradient-cut", "stages"),

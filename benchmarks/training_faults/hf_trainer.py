@@ -152,7 +152,8 @@ LORA_FAULTS = (
 )
 
 
-def workload(lora: bool = False, reentrant: bool | None = None) -> Workload:
+def workload(
+    faults: tuple[Fault, ...] = (), lora: bool = False, reentrant: bool | None = None
+) -> Workload:
     """`reentrant` is the kind of gradient checkpointing, or None for none."""
-    faults = LORA_FAULTS if lora else FULL_FAULTS
     return Workload(partial(build, lora=lora, reentrant=reentrant), faults)
