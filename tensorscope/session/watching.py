@@ -203,11 +203,12 @@ class WatchSession:
             who = metrics.skipped_by.replace("the", "The")
             text = f"{who} skipped every step, so no gradient was finite or was applied."
             self._tell(text, Gap("no-gradients", text))
-        elif metrics.bad_losses >= MAX_BAD_LOSSES:
-            text = (
-                f"The loop skipped its last {metrics.bad_losses:,} iterations, whose losses were "
-                "NaN or inf. To have one explained, let it reach the optimizer's step."
-            )
+        elif metrics.bad_losses >= MAX_BAD_LOSSES or self.watcher.tested_losses.are_all_bad():
+            what = f"its last {metrics.bad_losses:,} iterations, whose losses were NaN or inf"
+            if metrics.bad_losses < MAX_BAD_LOSSES:
+                what = f"`backward` for its last {MAX_BAD_LOSSES} losses, which were NaN or inf"
+            advice = "To have one explained, let it reach the optimizer's step."
+            text = f"The loop skipped {what}. {advice}"
             self._tell(text, Gap("skipped", text))
 
     def _report_inference(self, incident: Incident) -> None:

@@ -35,6 +35,7 @@ from tensorscope.training.metrics import LoopMetrics
 from tensorscope.training.module_registry import ModuleRegistry, has_trainable
 from tensorscope.training.replay_log import is_differentiated
 from tensorscope.training.seeds import Seeds, functional_inputs, seeds_of
+from tensorscope.training.tested_losses import TESTS, TestedLosses
 from tensorscope.training.updates import Updates
 
 _OUTSIDE_THE_GRAPH = ("data", "detach", "set_grad", "set_data")
@@ -63,6 +64,7 @@ class Watcher:
         self.metrics = LoopMetrics(loop, self.hooks, self.log)
         self.updates = Updates(loop, self.detectors, self.metrics, self.log, self._conclude)
         self._inference = InferenceCheck(loop, self.log, report)
+        self.tested_losses = TestedLosses()
         self._report, self._tell = report, tell
         self._scaled: tuple[Any, Any] = (None, None)  # a loss, and what a GradScaler made of it
 
@@ -123,6 +125,8 @@ class Watcher:
             return arguments[1].get("out", arguments[0][0])
         audit = None if is_bookkeeping else self.audits.before_op(builds_graph)
         self.detectors.send("before_op", op, arguments, site)
+        if op.name in TESTS and arguments[0]:
+            self.tested_losses.add(arguments[0][0])
 
         def run() -> Any:
             if audit is None and (op.name == "backward" or not self.hooks.reach_ops):
@@ -148,6 +152,8 @@ class Watcher:
             return self.hooks.start_tracer(undo, self.modules.names).tap(name, tensor)
 
     def queried(self, op: Op, args: Sequence[Any], result: Any) -> None:
+        if type(result) is float and args:
+            self.tested_losses.add(args[0], result)
         if (audit := self.loop.audit) is not None:
             with no_torch_function():
                 for observer in audit.tracer.observers:
@@ -238,6 +244,7 @@ class Watcher:
             backward = _described(seeds, site)
         backward.is_scaled = plain is not None
         self.updates.before_backward(backward)
+        self.tested_losses.clear()
         with UndoStack() as undo:
             with no_torch_function(), unobserved():
                 if not self.loop.iterations.pending:
