@@ -21,6 +21,7 @@ from tensorscope.loading.sources import Loaded, Source, load_untrusted
 from tensorscope.record.file.container import SUFFIX
 from tensorscope.session.comparing import compare_loaded, compare_runs
 from tensorscope.session.workspace import workspace
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.views.reports.comparison import comparison_report
 from tensorscope.views.tables.comparison_tables import rows_table, unpaired_table
 
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 
 
 class Comparison:
-    """Where two models diverge. `ts.compare` makes one. It holds no tensor and neither model.
+    """Where two models diverge. `ts.compare` makes one. It holds neither model.
 
     >>> diff = ts.compare(model, "model.onnx", x)
     >>> diff.first.module
@@ -63,6 +64,11 @@ class Comparison:
     def error(self) -> BaseException | None:
         """The exception of a side that crashed, or None."""
         return self._result.error
+
+    @property
+    def failing_input(self) -> Arguments | None:
+        """The made-up `(args, kwargs)` on which an export differs, if it agrees on yours."""
+        return self._result.other_inputs.arguments if self._result.other_inputs else None
 
     @functools.cached_property
     def graph(self) -> Graph:
@@ -134,6 +140,7 @@ def compare(
     mapping: NameMap | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    other_inputs: bool = True,
 ) -> Comparison:
     """Run two models on the same inputs, and find the innermost place that adds error.
 
@@ -152,6 +159,7 @@ def compare(
         rtol: An element passes within `atol + rtol * abs(reference)`. By default it follows the
             lowest precision on the way to each tensor: 1e-4 for float32.
         atol: By default `rtol` times the root mean square of the reference's tensor.
+        other_inputs: Whether an export that agrees is also tried on other values and sizes.
 
     Returns:
         The comparison. Its headline says where the two diverge, or what was not checked.
@@ -163,7 +171,7 @@ def compare(
 
     >>> ts.compare(model, ts.load(model, dtype="float16"), x).first
     """
-    options = ComparisonOptions.parse(mapping, rtol, atol)
+    options = ComparisonOptions.parse(mapping, rtol, atol, other_inputs)
     if not isinstance(kwargs, Mapping | None):
         raise UsageError("`kwargs` is a dict of the models' keywords, as in kwargs={'mask': m}.")
     arguments = (args, dict(kwargs or {}))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
+from tensorscope.comparison.onnx_causes import Cause, onnx_causes
 from tensorscope.comparison.op_kinds import computes, family, is_training
 from tensorscope.comparison.outline import Activation, Operation, OutlineCall, UsedWeight
 from tensorscope.comparison.weight_differences import Differences
@@ -19,10 +20,6 @@ _EMPTY_ROW = (
 )
 _BOTH = "It is {} in the reference and {} in the candidate."
 _HARMLESS = {"training", "device", "dtype", "inplace"}
-_ONNX_NAMES = {"epsilon": "eps", "alpha": "negative_slope"}
-_SHARED_NAMES = ("eps", "negative_slope", "approximate")  # they mean the same on both sides
-
-Cause = tuple[str, OutlineCall | None]  # and the reference's call that it lies in, if it has one
 
 
 class Causes:
@@ -98,13 +95,15 @@ class Causes:
                 yield f"{name} {self._weights[operation, weight]}.", operation.call
 
     def _settings(self, ours: Sequence[Operation], theirs: Sequence[Operation]) -> Iterator[Cause]:
+        if any(run.is_onnx for run in self._pairing.sides.values()):
+            yield from onnx_causes(self._pairing, ours, theirs)
+            return
         for x in ours:
             y = self._counterpart.get(x)
             if y is None or y not in theirs or family(x.name) != family(y.name):
                 continue
-            mine, others = (_comparable(z.attributes, self._same_format) for z in (x, y))
-            keys = mine.keys() | others.keys() if self._same_format else mine.keys() & others.keys()
-            for key in sorted(keys - _HARMLESS):
+            mine, others = x.attributes, y.attributes
+            for key in sorted((mine.keys() | others.keys()) - _HARMLESS):
                 if not _equal(mine.get(key), others.get(key)):
                     both = f"`{_setting(key, mine)}` in the reference and `{_setting(key, others)}`"
                     yield f"`{x.name}` has {both} in the candidate.", x.call
@@ -171,15 +170,8 @@ def _in_training(operations: Sequence[Operation]) -> list[Operation]:
     return [x for x in operations if is_training(x)]
 
 
-def _comparable(attributes: Mapping[str, Attribute], same_format: bool) -> Mapping[str, Attribute]:
-    if same_format:
-        return attributes
-    renamed = {_ONNX_NAMES.get(key, key): x for key, x in attributes.items()}
-    return {key: x for key, x in renamed.items() if key in _SHARED_NAMES}
-
-
 def _equal(ours: Attribute, theirs: Attribute) -> bool:
-    if isinstance(ours, float) and isinstance(theirs, float):  # a file has them as float32
+    if isinstance(ours, float) and isinstance(theirs, float):
         return math.isclose(ours, theirs, rel_tol=1e-6) or repr(ours) == repr(theirs)
     return ours == theirs
 

@@ -16,10 +16,19 @@ class ComparisonOptions:
     links: list[NameLink]
     rtol: float | None
     atol: float | None
+    other_inputs: bool = True
 
     @classmethod
-    def parse(cls, mapping: NameMap | None, rtol: object, atol: object) -> Self:
-        return cls(parse_mapping(mapping), _tolerance("rtol", rtol), _tolerance("atol", atol))
+    def parse(
+        cls, mapping: NameMap | None, rtol: object, atol: object, other_inputs: object = True
+    ) -> Self:
+        if not isinstance(other_inputs, bool):
+            raise UsageError(
+                f"`other_inputs` is True or False, not a {type(other_inputs).__name__}."
+            )
+        return cls(
+            parse_mapping(mapping), _tolerance("rtol", rtol), _tolerance("atol", atol), other_inputs
+        )
 
 
 def _tolerance(name: str, given: object) -> float | None:

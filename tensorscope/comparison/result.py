@@ -1,13 +1,14 @@
 """What a comparison found, as plain data."""
 
 import math
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 from tensorscope.comparison.metrics.hidden_error import HiddenError
 from tensorscope.record.graph import Structure
 from tensorscope.record.notation import listed
 from tensorscope.record.steps import NOWHERE, Site
+from tensorscope.torch_compat.nesting import Arguments
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Caveat:
     """Something that a comparison did not check. It changes the headline, where a note would not.
 
     Attributes:
-        kind: "compiled" and "only outputs" leave the outputs checked, and the others do not.
+        kind: "compiled", "only outputs" and "other inputs" leave the outputs checked.
         clause: What the headline says of it, such as "only statistics were compared".
         text: Whole sentences that say why, and what to do. Backticks mark names.
     """
@@ -77,6 +78,7 @@ class Caveat:
     kind: Literal[
         "compiled",
         "only outputs",
+        "other inputs",
         "not compiled",
         "nondeterministic",
         "nan",
@@ -88,8 +90,23 @@ class Caveat:
     text: str
 
 
-_OUTPUTS_CHECKED = ("compiled", "only outputs")
+_OUTPUTS_CHECKED = ("compiled", "other inputs", "only outputs")
 _QUALIFIES_DIVERGENCE = ("compiled", "not compiled", "nondeterministic")
+
+
+@dataclass(frozen=True)
+class OtherInputs:
+    """What became of the inputs that were made up for an export.
+
+    Attributes:
+        clause: What the headline says, such as "also on 3 inputs of other sizes".
+        text: A sentence that says which. Backticks mark names.
+        arguments: The positional and keyword inputs on which the two differ, if any do.
+    """
+
+    clause: str
+    text: str
+    arguments: Arguments | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -109,7 +126,7 @@ class ComparisonVerdict:
 
 @dataclass(frozen=True)
 class Result:
-    """A finished comparison. It holds no tensor and neither model."""
+    """A finished comparison. It holds neither model, and no tensor but `other_inputs`."""
 
     reference: str
     candidate: str
@@ -121,10 +138,17 @@ class Result:
     nodes: dict[int, str]  # the name of each step's node in it
     error: BaseException | None = None  # of the side that crashed
     caveats: tuple[Caveat, ...] = ()
+    other_inputs: OtherInputs | None = None
+    is_frozen: bool = False  # `first` is a line whose value an export keeps from its example
 
     @property
     def first(self) -> Row | None:
         return next((row for row in self.rows if row.status in ("new", "raised")), None)
+
+    def with_first(self, row: Row) -> "Result":
+        """The result with this row in the place of `first`."""
+        first = self.first
+        return replace(self, rows=tuple(row if x is first else x for x in self.rows))
 
     def worst(self, count: int) -> list[int]:
         """The numbers of the rows that add the most error: by harm, where that was measured."""
@@ -137,23 +161,26 @@ class Result:
 
     @property
     def verdict(self) -> ComparisonVerdict:
+        tried = f" {self.other_inputs.clause}" if self.other_inputs else ""
+        frozen = ": frozen at export" if self.is_frozen else ""
         if (first := self.first) is not None and first.status == "raised":
             is_one = sum(row.status == "raised" for row in self.rows) == 1
             crashed = "one side crashed" if is_one else "both sides crashed"
-            return ComparisonVerdict(crashed, crashed, "error")
+            return ComparisonVerdict(f"{crashed}{tried}{frozen}", crashed, "error")
         if first is not None:
             clauses = [x.clause for x in self.caveats if x.kind in _QUALIFIES_DIVERGENCE]
-            headline = "; ".join([f"they diverge at {first.name}", *clauses])
+            headline = "; ".join([f"they diverge at {first.name}{tried}{frozen}", *clauses])
             return ComparisonVerdict(headline, "they diverge", "error")
         but = f", but {listed(x.clause for x in self.caveats)}" if self.caveats else ""
+        also = f",{tried}{but}" if tried else but
         is_rounding = any(row.status != "ok" for row in self.outputs)
         if not all(x.kind in _OUTPUTS_CHECKED for x in self.caveats):
             found = "nothing but rounding" if is_rounding else "no difference"
-            return ComparisonVerdict(f"{found} was found{but}", "partly checked", "warning")
+            return ComparisonVerdict(f"{found} was found{also}", "partly checked", "warning")
         if is_rounding:
             return ComparisonVerdict(
-                f"only rounding differs{but}", "only rounding differs", "warning"
+                f"only rounding differs{also}", "only rounding differs", "warning"
             )
         return ComparisonVerdict(
-            f"they agree{but}", "outputs agree" if but else "they agree", "good"
+            f"they agree{also}", "outputs agree" if but else "they agree", "good"
         )

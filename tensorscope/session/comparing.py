@@ -10,11 +10,11 @@ from tensorscope.comparison.options import ComparisonOptions
 from tensorscope.comparison.result import Result
 from tensorscope.errors import UsageError
 from tensorscope.hooks.kept import DEFAULT_BUDGET
-from tensorscope.loading.placement import placed_inputs
 from tensorscope.loading.sources import Loaded
+from tensorscope.session.comparing_exports import with_export_checks
+from tensorscope.session.onnx_calls import named_arguments, runs_in_onnxruntime, translation_call
 from tensorscope.session.run import Run
 from tensorscope.torch_compat.nesting import Arguments
-from tensorscope.tracing.module_names import argument_names
 
 
 def compare_loaded(
@@ -26,8 +26,12 @@ def compare_loaded(
 ) -> Result:
     """`budgets` are those of the sides that are scopes. One that was set beats the default."""
     budget = min((x for x in budgets if x != DEFAULT_BUDGET), default=DEFAULT_BUDGET)
-    backends = _backend(reference, candidate, arguments), _backend(candidate, reference, arguments)
-    return compare_models(*backends, options, budget)
+
+    def compare(inputs: Arguments) -> tuple[Result, Sequence[Backend]]:
+        backends = _backend(reference, candidate, inputs), _backend(candidate, reference, inputs)
+        return compare_models(*backends, options, budget), backends
+
+    return with_export_checks((reference, candidate), arguments, options, compare)
 
 
 def compare_runs(reference: Run, candidate: Run, options: ComparisonOptions) -> Result:
@@ -41,16 +45,12 @@ def compare_runs(reference: Run, candidate: Run, options: ComparisonOptions) -> 
 def _backend(loaded: Loaded, other: Loaded, arguments: Arguments) -> Backend:
     if (file := loaded.onnx) is None:
         return TorchBackend(_title(loaded), loaded.model, loaded.prepare(arguments))
+    if not runs_in_onnxruntime(loaded):
+        translation, prepared = translation_call(loaded, other, arguments)
+        return TorchBackend(_title(loaded), translation.model, prepared)
     from tensorscope.comparison.backends.onnx_file import OnnxBackend  # it loads onnxruntime
 
-    if file.dtype is not None or (file.device is not None and file.device.type != "cpu"):
-        raise UsageError(
-            f"{file.name} is compared as onnxruntime runs it on the CPU, so it takes no dtype or "
-            "device. Pass its path, or pass scope.model to compare the PyTorch translation."
-        )
-    args, kwargs = placed_inputs(arguments, None, None)
-    names = [""] * len(args) if other.onnx else argument_names(other.model, len(args))
-    return OnnxBackend(file.path, file.contents, [*zip(names, args, strict=True), *kwargs.items()])
+    return OnnxBackend(file.path, file.contents, named_arguments(arguments, other))
 
 
 def _title(loaded: Loaded) -> str:

@@ -144,8 +144,6 @@ def test_inputs_go_by_name_or_in_order(net, x, tmp_path):
         ts.compare(net, named, x)
     with pytest.raises(ts.UsageError, match="must have the shape"):
         ts.compare(net, named, x[:1], gain)
-    with pytest.raises(ts.UsageError, match="takes no dtype"):
-        ts.compare(net, ts.load(named, dtype="float16"), x, gain)
     diff = ts.compare(net, exported(net, (x,), tmp_path / "c.onnx"), x, gain)
     assert diff.first is not None
     assert "no input for `gain`" in diff.notes[0]

@@ -27,6 +27,7 @@ def comparison_report(result: Result) -> Report:
     return Report(
         parts.heading(f"{title}: {claim.text}.", title, claim, extent),
         (paragraph(caveat.text, "note.gap") for caveat in result.caveats),
+        paragraph(result.other_inputs.text, "note") if result.other_inputs else None,
         _divergence(result.first) if result.first else None,
         Element("div", map(paragraph, summary(result)), separator="\n"),
         parts.note_lines(map(parts.prose, result.notes)),

@@ -1,0 +1,1 @@
+"""What only an export can get wrong: what it froze, and inputs that it swapped."""

@@ -1,0 +1,191 @@
+"""Tries an export on inputs that were made up from the given ones, on which it agreed.
+
+Only outputs are compared, until they differ. An input counts only if the source takes it, and
+gives finite outputs for it.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tensorscope.comparison.exports.call_inputs import Variant
+from tensorscope.comparison.exports.frozen import Frozen, FrozenSearch, nudged
+from tensorscope.comparison.exports.other_sizes import Dimension, dimensions, joined, resized
+from tensorscope.comparison.exports.other_values import other_values
+from tensorscope.comparison.exports.output_match import Outputs
+from tensorscope.comparison.exports.python_reads import LoggedRun, Read, ReadLogger
+from tensorscope.comparison.exports.sides import RefusedInputError, Sides
+from tensorscope.comparison.op_kinds import family
+from tensorscope.comparison.result import Caveat, OtherInputs, Result
+from tensorscope.comparison.row_builder import located
+from tensorscope.record.notation import counted, listed
+from tensorscope.tracing.source import place
+
+_MIN_VALUES, _MAX_VALUES = 3, 24
+_MAX_DIMENSIONS = 6
+_MAX_FLIPS = 4
+_BREAKS_TIES = ("argmax", "argmin", "argsort", "sort", "topk", "max", "min", "median", "mode")
+
+
+class OtherInputsTrial:
+    """`given` is the source's run on the given inputs, and `result` the comparison on them."""
+
+    def __init__(self, sides: Sides, given: LoggedRun, result: Result) -> None:
+        self._sides, self._given, self._result = sides, given, result
+        self._unvaried = {x.place: x for x in given.reads.values() if x.inputs}
+        self._values: list[str] = []  # on which the two agreed
+        self._sizes: dict[str, list[int]] = {}
+        self._refused: list[str] = []  # the dimensions of which no other size was taken
+        self._unclear: list[str] = []
+        self._exported: Outputs | None = None
+
+    def run(self) -> Result:
+        """The comparison on the first input that shows a difference. Else the one on the given
+        inputs, with what was tried."""
+        sides, given = self._sides, self._given
+        if given.outputs is None or not (self._unvaried or sides.export.free_axes):
+            return self._result
+        exported = self._exported = sides.export.run(sides.inputs.arguments)
+        if exported is None or not sides.match.link(given.outputs, exported):
+            text = "Other inputs were not tried, as no output has the same layout on both sides."
+            return self._with(Caveat("other inputs", "no other input was tried", text))
+        differences = itertools.chain(self._try_values(), self._try_sizes())
+        return next(differences, None) or self._with(*self._caveats())
+
+    def _try_values(self) -> Iterator[Result]:
+        inputs = self._sides.inputs
+        reads = [x for x in self._given.reads.values() if x.inputs]
+        wanted = {name for read in reads for name in read.inputs}
+        wanted = wanted if wanted <= inputs.tensors.keys() else set(inputs.tensors)
+        for variant in itertools.islice(other_values(inputs.tensors, wanted), _MAX_VALUES):
+            is_settled = len(self._values) >= _MIN_VALUES
+            watched = [x for x in reads if x.place in self._unvaried or not is_settled]
+            if not watched:
+                return
+            run = self._sides.run_source(inputs.replaced(variant.changes), watched)
+            outcome = self._judge(variant, run, is_resized=False)
+            if isinstance(outcome, Result):
+                yield outcome
+            elif outcome:
+                self._values.append(variant.text)
+
+    def _try_sizes(self) -> Iterator[Result]:
+        inputs = self._sides.inputs
+        found = dimensions(inputs.tensors, self._sides.export.free_axes)[:_MAX_DIMENSIONS]
+        refused: dict[int, list[Dimension]] = {}
+        for dimension in found:
+            yield from self._try_dimension(dimension, dimension.title)
+            if max(self._sizes.get(dimension.title, [0])) < dimension.size:
+                refused.setdefault(dimension.size, []).append(dimension)
+        for equal in refused.values():
+            title = " and ".join(x.title for x in equal)
+            if len(equal) > 1:
+                yield from self._try_dimension(joined(equal), title)
+            if title not in self._sizes and self._sides.export.declares_axes:
+                self._refused += [x.title for x in equal if x.title not in self._sizes]
+
+    def _try_dimension(self, dimension: Dimension, title: str) -> Iterator[Result]:
+        inputs = self._sides.inputs
+        for size in dimension.other_sizes():
+            # With nothing declared, an axis that a model merely broadcasts would pass for free.
+            is_guess = not self._sides.export.declares_axes and title not in self._sizes
+            if is_guess and size == 1:
+                continue
+            if variant := resized(inputs.tensors, dimension, size):
+                run = self._sides.run_source(inputs.replaced(variant.changes))
+                outcome = self._judge(variant, run, is_resized=True)
+                if isinstance(outcome, Result):
+                    yield outcome
+                elif outcome:
+                    self._sizes.setdefault(title, []).append(size)
+
+    def _judge(self, variant: Variant, run: LoggedRun, is_resized: bool) -> Result | bool:
+        """The comparison, if the variant shows a difference. Else whether the two agreed on it."""
+        sides, arguments = self._sides, self._sides.inputs.replaced(variant.changes)
+        if run.outputs is None or _nonfinite(run.outputs) - _nonfinite(self._given.outputs or {}):
+            return False
+        try:
+            exported = sides.export.run(arguments)
+        except RefusedInputError:
+            return False
+        if sides.reproduces(run, exported):
+            for read in run.changed_since(self._given):
+                self._unvaried.pop(read.place, None)
+            return True
+        logger = sides.source if isinstance(sides.source, ReadLogger) else None
+        search = logger and FrozenSearch(sides, logger, arguments, exported)
+        frozen = search and search.by_known_values(run, self._given)
+        is_sure = sides.match.is_exact and not variant.is_extreme
+        if not (frozen or is_resized or is_sure):
+            return False
+        result = sides.compare(arguments)
+        if (first := result.first) is None:
+            self._unclear.append(variant.text)
+            return False
+        if not frozen and search and is_resized:
+            row = first if sides.role == "reference" else replace(first, step=None)
+            frozen = search.by_path(sides.inputs.arguments, row)
+            frozen = frozen or search.by_known_sizes(run, self._given)
+        if first.status == "raised" and not first.site.file:  # the file does not have the line
+            sites = (x.site for x in run.record.steps if x.module == first.module != "")
+            result = result.with_first(located(first, next(sites, first.site)))
+        is_plain = is_sure and family(first.op) not in _BREAKS_TIES
+        if not (frozen or first.status == "raised" or is_plain):
+            self._unclear.append(variant.text)
+            return False
+        return self._differing(result, variant, frozen)
+
+    def _differing(self, result: Result, variant: Variant, frozen: Frozen | None) -> Result:
+        result = frozen.in_place_of_first(result) if frozen else result
+        text = f"They agree on the given inputs. All that follows is for {variant.text}."
+        clause = f"on another input ({variant.text.replace('`', '')})"
+        arguments = self._sides.inputs.replaced(variant.changes)
+        return replace(result, other_inputs=OtherInputs(clause, text, arguments))
+
+    def _with(self, *caveats: Caveat) -> Result:
+        result = replace(self._result, caveats=(*self._result.caveats, *caveats))
+        sizes = [f"{listed(sorted(each))} for {x}" for x, each in self._sizes.items()]
+        if not (count := len(self._values) + sum(map(len, self._sizes.values()))):
+            return result
+        kinds = listed(x for x, tried in (("values", self._values), ("sizes", sizes)) if tried)
+        clause = f"also on {counted(count, 'input')} of other {kinds}"
+        text = f"Their outputs also agree with {'; '.join([*self._values, *sizes])}."
+        return replace(result, other_inputs=OtherInputs(clause, text))
+
+    def _caveats(self) -> Iterator[Caveat]:
+        role = self._sides.role
+        if self._refused:
+            text = f"The {role} gave no result for another size of {listed(self._refused)}."
+            names = listed(self._refused, most=2).replace("`", "")
+            yield Caveat("other inputs", f"{names} could not be varied", text)
+        if self._unclear:
+            text = (
+                f"The outputs differ with {listed(self._unclear, 'or', most=2)}, but rounding or a "
+                "tie may explain that. Compare them on real inputs of that kind."
+            )
+            yield Caveat("other inputs", "some other inputs gave no clear result", text)
+        if places := list(dict.fromkeys(place(x.site) for x in self._unchecked())):
+            text = (
+                f"No input that was tried changed what the {role} reads into Python at "
+                f"{listed(places)}, so the export may have frozen it. Compare them on "
+                "one that does."
+            )
+            yield Caveat("other inputs", f"{listed(places, most=2)} may be frozen", text)
+
+    def _unchecked(self) -> Sequence[Read]:
+        """The user's own reads that never changed, but for guards: conditions whose other side
+        raises, or leaves the outputs as they are."""
+        sides, found = self._sides, []
+        if not (sides.export.is_traced and isinstance(sides.source, ReadLogger)):
+            return []
+        for read in [x for x in self._unvaried.values() if not x.site.in_library][:_MAX_FLIPS]:
+            other = sides.source.run(sides.inputs.arguments, {read.key: nudged(read.answer)})
+            if other.outputs is not None and not sides.match.agree(
+                other.outputs, self._exported or {}
+            ):
+                found.append(read)
+        return found
+
+
+def _nonfinite(outputs: Outputs) -> set[str]:
+    return {label for label, x in outputs.items() if not x.isfinite().all()}
