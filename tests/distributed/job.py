@@ -150,7 +150,8 @@ def main():
         seen["lagging"] = faulty("dtensor", "backward", "lagging")
     seen["sharded-scaler"] = overflow_in_one_shard()
     seen["stops"] = stops.run_all(OUT)
-    seen["replicas"] = replicas.run_all(OUT)
+    with stops.patience(2, 2):  # in some, a rank never steps
+        seen["replicas"] = replicas.run_all(OUT)
     seen["last"] = faulty("ddp", "offset", "last", iterations=BAD_ITERATION + 1)
     faulty("ddp", "forward", "both", culprits=(0, 1))
     faulty("ddp", "forward", "going-on", stop=False)

@@ -33,7 +33,8 @@ class Stopping:
         self._start()
 
     def _start(self) -> None:
-        self.is_due = self._has_voted = self._has_kept_pace = self._has_ended = False
+        self.is_due = self._has_voted = self._has_ended = False
+        self._has_kept_pace = True
         self._steps = self._votes = self._watching = self._round = self._extra_steps = 0
         self._waits_after = 0.0
 
