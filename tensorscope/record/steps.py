@@ -41,6 +41,7 @@ class Site:
         node: The node of an ONNX file, if the line was generated for one.
         in_library: Whether the user installed this code, as opposed to writing it.
         caller: The next site up the stack. It is kept at least as far as the user's own line.
+        starts_run: Whether it is the call of Tensorscope itself, which leads to every step alike.
     """
 
     file: str
@@ -50,6 +51,7 @@ class Site:
     node: str = ""
     in_library: bool = field(default=False, compare=False)
     caller: Site | None = field(default=None, compare=False, repr=False)
+    starts_run: bool = field(default=False, compare=False, kw_only=True)
 
     @property
     def own(self) -> Site:
@@ -99,6 +101,7 @@ class Value:
     name: str = ""  # from outside: its path among the inputs or in the model
     before: Value | None = None  # what it was until a write through another view, or a replacement
     replaced_at: str = ""  # the hook point at which the user put it in place of `before`
+    across_vmap: Value | None = None  # the same elements outside `vmap`, or inside it
     unwritten: bool = False  # some elements may still be whatever `empty` found in memory
 
     @property

@@ -24,6 +24,7 @@ NODE_BY_LINE, ONNX_OPERATORS = ".nodes", "<onnx operators>"
 
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _TENSORSCOPE = str(Path(__file__).parents[1]) + os.sep
+_API = _TENSORSCOPE + "api" + os.sep
 _REDISPATCH = torch.overrides.handle_torch_function.__code__
 # Once a loop is warm, Python 3.11 calls a C function from this instruction, the one before `CALL`.
 _PRECALL = dis.opmap.get("PRECALL")
@@ -60,6 +61,12 @@ def _site(frame: FrameType, line: int, offset: int, in_library: bool, caller: Si
     return Site(
         code.co_filename, line, code, offset, node, in_library, caller if caller.file else None
     )
+
+
+def _calls_api(frame: FrameType, inner: FrameType | None) -> bool:
+    while inner is not None and inner is not frame and inner.f_back is not frame:
+        inner = inner.f_back
+    return inner is not None and inner.f_code.co_filename.startswith(_API)
 
 
 def is_machinery(code: CodeType) -> bool:
@@ -132,7 +139,7 @@ class Sites:
 
     def users(self, frame: FrameType | None) -> Site:
         """The innermost site from this frame up, with its path as far as the user's own line."""
-        calls, sites, site = self.calls, self._sites, NOWHERE
+        calls, sites, site, first = self.calls, self._sites, NOWHERE, frame
         passed: list[FrameType | int] = []  # libraries' frames, and the ids of new calls among them
         while frame is not None:
             code = frame.f_code
@@ -142,7 +149,10 @@ class Sites:
                 if not in_library:
                     key = (id(code), frame.f_lasti, 0)
                     if key not in sites:
-                        sites[key] = _site(frame, frame.f_lineno, key[1], False, NOWHERE)
+                        own = _site(frame, frame.f_lineno, key[1], False, NOWHERE)
+                        sites[key] = (
+                            replace(own, starts_run=True) if _calls_api(frame, first) else own
+                        )
                     site = sites[key]
                     break
                 passed.append(frame)

@@ -15,8 +15,11 @@ _NodesByEnd = dict[tuple[int | None, int | None], list[ast.expr | ast.stmt]]
 
 
 def place(site: Site) -> str:
-    """The user's line first: `model.py:41 via _backends.py:261`."""
-    if site.shown is site:
+    """The user's line first: `model.py:41 via _backends.py:261`.
+
+    The line that ran the trace would be the same for every step, and so places none.
+    """
+    if site.shown is site or site.shown.starts_run:
         return line_label(site)
     return f"{line_label(site.shown)} via {line_label(site)}"
 

@@ -94,6 +94,14 @@ def test_a_failure_in_a_library_leads_with_the_users_line(library, x, line):
         assert view.index("return encoder(x)") < view.index(f"via shapes/layers.py:{line}")
 
 
+def test_the_line_that_ran_the_trace_is_shown_once_and_places_no_step(library, tmp_path):
+    trace = ts.trace(library.Encoder(), BAD)
+    trace.save(tmp_path / "run.tscope")
+    for each in (trace, ts.open(tmp_path / "run.tscope")):
+        assert each.findings.user_file[0] == HERE
+        assert "(layers.py:29), step 1\n   | trace = ts.trace(" in each.report()
+
+
 def test_each_call_of_one_library_function_has_its_own_line(library):
     head = nn.Linear(4, 1)
 
@@ -108,7 +116,8 @@ def test_each_call_of_one_library_function_has_its_own_line(library):
     assert list(permutes.user_line) == [line_of(mix, n) for n in (1, 2, 3)]
     assert set(permutes.line) == {7}
     assert users_line(trace.lineage(0).iloc[0]) == (HERE, line_of(mix, 3))
-    assert f"(test_frames.py:{line_of(mix, 3)} via layers.py:7)" in trace.findings.cause[0]
+    place = f"(test_frames.py:{line_of(mix, 3)} via layers.py:7)"
+    assert f"at `swap`'s `permute(0, 2, 1)` {place}" in trace.findings.cause[0]
     assert "| x = library.swap(x.relu())" in trace.report()
 
 

@@ -4,13 +4,15 @@ import ast
 
 from tensorscope.record.findings import Link
 from tensorscope.record.notation import counted, dtype_text, shortened
-from tensorscope.record.steps import NOWHERE, Step, Value
+from tensorscope.record.steps import NOWHERE, Site, Step, Value
 from tensorscope.tracing.source import expression, place
 
 
 def step_phrase(step: Step, seen_from: int | None = None) -> str:
     """As in: `transpose(1, 2)` in `mix` (model.py:18), 5 steps earlier."""
     phrase = f"`{shortened(_call_text(step), 40)}`"
+    if function := _library_function(step.site):
+        phrase = f"`{function}`'s {phrase}"
     if step.module:
         phrase += f" in `{step.module}`"
     if step.site.file:
@@ -49,3 +51,13 @@ def _call_text(step: Step) -> str:
         return step.op
     keepdim = ["keepdim=True"] if step.kwargs.get("keepdim") else []
     return f"{step.op}({', '.join([*map(str, rest), *keepdim])})"
+
+
+def _library_function(site: Site) -> str:
+    """What the user's line called, as `rearrange`, if that ran this op outside any module."""
+    frames = (x.code.co_name for x in site.path() if x.in_library and x.code)
+    names = set(frames) if site.in_library and not site.own.starts_run else set()
+    match expression(site.own) if names and "forward" not in names else None:
+        case ast.Call(ast.Name(name) | ast.Attribute(_, name)) if name in names:
+            return name
+    return ""

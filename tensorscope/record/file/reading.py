@@ -83,10 +83,11 @@ class _Reader:
         )
 
     def _site(self, row: FileRow) -> Excerpt:
-        file, line, node, label, text, in_library, caller = row
+        file, line, node, label, text, in_library, caller, starts_run = row
         if in_library is None:  # an older file, which has no paths either
             in_library = is_in_packages(file)
-        return Excerpt(file, line, None, 0, node, in_library, _at(self._sites, caller), label, text)
+        place = file, line, None, 0, node, in_library, _at(self._sites, caller)
+        return Excerpt(*place, label, text, starts_run=starts_run)
 
     def _value(self, row: FileRow) -> Value:
         kind, step, position, stats, origin, name, before, replaced_at = row

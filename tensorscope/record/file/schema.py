@@ -61,7 +61,8 @@ SCHEMA: dict[str, dict[str, Column]] = {
     "error": _texts("type", "module", "base", "message", "traceback"),
     "sites": {"file": TEXT, "line": COUNT, "node": TEXT, "label": TEXT, "text": TEXT}
     | {"in_library": replace(FLAG.or_null, default=None)}
-    | {"caller": replace(_SITE.or_null, default=None)},
+    | {"caller": replace(_SITE.or_null, default=None)}
+    | {"starts_run": replace(FLAG, default=False)},
     "statistics": dict.fromkeys(("min", "max", "mean", "std"), NUMBER)
     | {"nan": COUNT, "inf": COUNT},
     "types": {"shape": _SIZES, "dtype": TEXT, "device": TEXT, "stride": _SIZES},

@@ -155,7 +155,7 @@ class _Tables:
             if key not in numbers:
                 excerpt = self._describe.excerpt(x)
                 row = (x.file, x.line or 0, x.node, excerpt.label, excerpt.text)
-                self._add("sites", (*row, x.in_library, number), key)
+                self._add("sites", (*row, x.in_library, number, x.starts_run), key)
             number = numbers[id(x)] = numbers[key]
         return numbers[id(site)]
 
