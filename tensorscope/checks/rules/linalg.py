@@ -7,6 +7,7 @@ from tensorscope.checks.rules import linalg_values as values
 from tensorscope.checks.rules.conditions import (
     broadcast_together,
     has_full_precision,
+    has_rank,
     has_rank_at_least,
     is_floating,
     same_dtype,
@@ -73,6 +74,18 @@ def solve(input: Operand, other: Operand, *, left: bool = True, op: str) -> Viol
         wrong += _sides(input, other, -2 if left else -1)
     wrong += same_dtype(input, other, autocast=True)
     yield from wrong or (values.is_invertible(input) if op == "solve" else ())
+
+
+@rule("lstsq")
+def lstsq(input: Operand, other: Operand) -> Violations:
+    wrong = [*_matrices(input), *has_rank_at_least(other, 1)]
+    wrong = wrong or [*has_rank(other, input.ndim - 1, input.ndim)]
+    if not wrong and (other.ndim == 1 or other.shape == input.shape[:-1]):
+        wrong += same_size(SIDES, "numbers of equations", (input, -2), (other, -1))
+    elif not wrong:
+        wrong += _sides(input, other, -2)
+    wrong += same_dtype(input, other, autocast=True)
+    yield from wrong or values.can_decompose(input, "lstsq", other.elements)
 
 
 @rule("solve_triangular")

@@ -14,7 +14,7 @@ INDEFINITE = define("linalg-not-definite", "Cholesky takes only positive-definit
 SINGULAR = define("linalg-singular", "A matrix to be inverted or solved with must not be singular.")
 
 
-def can_decompose(x: Operand, op: str, *settings: str) -> Violations:
+def can_decompose(x: Operand, op: str, *settings: object) -> Violations:
     """`torch.linalg`'s `op` takes these elements. Only some kernels refuse a NaN."""
     for found in _is_finite(x):
         if op in ("eig", "eigvals"):

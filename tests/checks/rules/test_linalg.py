@@ -48,7 +48,9 @@ def test_matrix_power_agrees_with_torch():
     )
 
 
-@pytest.mark.parametrize("name", ["solve", "solve_ex", "solve_triangular", "cholesky_solve"])
+@pytest.mark.parametrize(
+    "name", ["solve", "solve_ex", "solve_triangular", "cholesky_solve", "lstsq"]
+)
 def test_solving_agrees_with_torch(name):
     def draw(rng):
         batch, left = rng.choice([(), (2,), (3,)]), rng.random() < 0.8
@@ -57,6 +59,9 @@ def test_solving_agrees_with_torch(name):
         if name == "solve_triangular":
             return linalg.solve_triangular, [a, b], {"upper": False, "left": left}
         b = rarely(rng, b, b.double())
+        if name == "lstsq":  # it takes a lone matrix for a batch of vectors in some places only
+            b = b[None] if b.ndim == a.ndim - 1 > 1 and b.shape != a.shape[:-1] else b
+            return linalg.lstsq, [a[..., : rng.choice([2, 3])], b]
         if name == "cholesky_solve":
             return torch.cholesky_solve, [b, a]
         return getattr(linalg, name), [a, b], {"left": left}
