@@ -338,6 +338,10 @@ def vae(m, x):
         lambda m, x: torch.distributions.Normal(m.fc(x), 1).rsample(),
         lambda m, x: m.fc(x[:, 0]).softmax(-1).multinomial(9, replacement=True),
         lambda m, x: F.gumbel_softmax(m.fc(x)),
+        lambda m, x: (m.fc(x).sigmoid() > torch.rand_like(x)).float(),
+        lambda m, x: x + (m.fc(x).diag_embed() @ torch.randn(*x.shape, 1)).squeeze(-1),
+        lambda m, x: torch.autograd.Variable(x.new(x.size()).normal_()) * m.fc(x).exp() + x,
+        lambda m, x: torch.FloatTensor(np.random.randn(*x.shape)) * m.fc(x).exp() + x,
         lambda m, x: m.fc(torch.cat([torch.randn(len(x), 2), x[:, 0, :2]], 1)),
         lambda m, x: x + m.fc(x).exp() * torch.randn(4, generator=m.generator),
     ],
@@ -359,11 +363,22 @@ def test_sampling_that_is_meant_is_no_finding(body):
         (lambda m, x: x * torch.bernoulli(torch.full_like(x, 0.5)), "bernoulli"),
         (lambda m, x: x + 0.1 * x.std() * torch.randn_like(x), "randn_like"),
         (lambda m, x: F.linear(x, torch.randn(4, 4)), "randn"),
+        (lambda m, x: x + m.fc(x) @ torch.randn(4, 4), "randn"),
+        (lambda m, x: x + torch.tensor(np.random.randn(4)), "tensor"),
         (lambda m, x: m.gru(x, torch.randn(1, 5, 4))[0], "randn"),
     ],
 )
 def test_other_randomness_still_is(body, op):
     assert probed(body, X, batch_axis=None) == [f"not-repeatable {op}"]
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_rejection_sampler_mixes_no_samples(leaks):
+    def body(m, x):
+        z = torch.distributions.Beta(m.fc(x).exp(), x.exp()).rsample() + torch.poisson(x.exp())
+        return z.softmax(0 if leaks else 1)
+
+    assert probed(body, X) == ["batch-leak softmax"] * leaks
 
 
 def test_a_lazy_module_stays_lazy():

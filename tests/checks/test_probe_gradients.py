@@ -70,6 +70,7 @@ MEANT = {
     "Sample": (lambda x: x.sigmoid().bernoulli(), lambda g, x: g),
     "Flip": (lambda x: x.view_as(x), lambda g, x: -0.1 * g),
     "Limit": (lambda x: x.clamp(-0.5, 0.5), lambda g, x: g),
+    "LowerBound": (lambda x: x.clamp(min=0.1), lambda g, x: g * ((x >= 0.1) | (g < 0))),
     "ReluSTE": (torch.relu, lambda g, x: g),
 }
 

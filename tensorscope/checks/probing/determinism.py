@@ -7,7 +7,7 @@ from tensorscope.checks.lineage.wording import step_phrase
 from tensorscope.checks.probing.blame import affected_path, blamed
 from tensorscope.checks.probing.fingerprints import Fingerprints, has_changes
 from tensorscope.checks.probing.rounding import RoundingRemover
-from tensorscope.checks.probing.sampling import SameDraws, meant_draws
+from tensorscope.checks.probing.sampling import SameDraws, meant_draws, samples_with_numpy
 from tensorscope.checks.probing.trials import Trial, TrialRunner
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import listed, number_text, shape_text
@@ -24,11 +24,20 @@ def nondeterminism(runner: TrialRunner) -> Finding | None:
     A kernel that adds in another order each time is blamed only if nothing else explains it.
     Sampling that is meant draws the same numbers in both, so that it hides nothing else.
     """
-    record, before = runner.record, runner.base
-    draws = SameDraws(meant := meant_draws(record))
+    record = runner.record
+    found = _first_difference(runner, SameDraws(meant := meant_draws(record)))
+    if found and found.step is not None and samples_with_numpy(record.steps[found.step], record):
+        rest = _first_difference(runner, SameDraws(meant, numpy=True))
+        if rest is None or rest.step != found.step:
+            found, meant = rest, [*meant, record.steps[found.step]]
     if meant:
         where = listed(dict.fromkeys(map(step_phrase, meant)), most=3)
         record.note(f"The model samples at {where}. That is taken as meant, and was held fixed.")
+    return found
+
+
+def _first_difference(runner: TrialRunner, draws: SameDraws) -> Finding | None:
+    record, before = runner.record, runner.base
     after = runner.twice(Fingerprints(), Fingerprints(), draws)[1]
     if not (differing := _differing_outputs(before, after)):
         return None

@@ -90,7 +90,8 @@ class Differentiated:
         return bool(first.any()) and first.equal(second)
 
     def passes_through_a_clamp(self) -> bool:
-        """Whether it limits values to a range, and its backward acts as if it did not.
+        """Whether it limits values to a range, and its backward acts as if it did not. Beyond a
+        limit it may pass only gradients of one sign, those that lead back inside.
 
         A lone limit of zero is a ReLU, whose backward must mask.
         """
@@ -99,7 +100,9 @@ class Differentiated:
             return False
         incoming = _normal(output, torch.Generator().manual_seed(0))
         is_clamp = output.equal(point.clamp(output.min(), output.max()))
-        return is_clamp and self.backward(self.point, incoming).flatten().equal(incoming)
+        ours, opposite = (self.backward(self.point, x).flatten() for x in (incoming, -incoming))
+        both = (ours == incoming) & (opposite == -incoming)
+        return is_clamp and bool((both | (output != point) & (ours - opposite == incoming)).all())
 
     def jumps(self) -> bool:
         """Whether the forward is discontinuous, as a quantiser is.

@@ -99,13 +99,13 @@ class AxisProbe:
     ) -> Iterator[tuple[list[Perturbation], int | None]]:
         """First without anything as small as rounding, since a large leak matters more."""
         runner, reference = self._runner, self._runner.new_reference()
-        before = runner.once(runner.arguments, reference)
+        before = runner.steadily(runner.arguments, reference)
         for keeps_small_leaks in (False, True):
             changes, hid_small_leak = [], False
             for touched in self._selections:
                 remover = RoundingRemover(reference, touched, keeps_small_leaks)
                 arguments = perturbed(runner.arguments, inputs, self._axis, touched)
-                changes.append(Perturbation(touched, before, runner.once(arguments, remover)))
+                changes.append(Perturbation(touched, before, runner.steadily(arguments, remover)))
                 hid_small_leak |= remover.hid_small_leak
             yield changes, reference.stop
             if not hid_small_leak:

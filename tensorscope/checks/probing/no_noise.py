@@ -1,5 +1,6 @@
-"""Takes the noise out of runs whose shapes differ, which one seed cannot give the same draws."""
+"""Takes the noise out of runs to which one seed cannot give the same draws."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.overrides import TorchFunctionMode
@@ -11,6 +12,12 @@ from tensorscope.tracing.ops import identify
 _RATE_POSITIONS = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
 # Not the mean, or whatever scales the noise would have no effect.
 _DRAWS = dict.fromkeys(("randn", "randn_like", "normal_", "rand", "rand_like", "uniform_"), 0.625)
+_MEANS: dict[str, Callable[..., Any]] = {
+    "_standard_gamma": lambda shape, *_: shape.clone(),
+    "_sample_dirichlet": lambda weights, *_: weights / weights.sum(-1, keepdim=True),
+    "poisson": lambda rate, *_: rate.ceil(),
+    "binomial": lambda count, chance, *_: (count * chance).round(),
+}
 
 
 class NoNoiseMode(TorchFunctionMode):
@@ -31,3 +38,12 @@ class NoNoiseMode(TorchFunctionMode):
         if name in _DRAWS:
             result.data.fill_(_DRAWS[name])
         return result
+
+
+class NoRejectionMode(TorchFunctionMode):
+    """Samplers that draw until they accept give their mean. Else one sample's values would shift
+    the random numbers of all that come after it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        mean = _MEANS.get(identify(func).name) if args else None
+        return mean(*args) if mean else func(*args, **(kwargs or {}))

@@ -27,6 +27,7 @@ _NORMAL = frozenset({"randn", "randn_like", "normal_", "normal"})
 _UNIFORM = frozenset({"rand", "rand_like", "uniform_"})
 _SAMPLERS = frozenset({"multinomial", "gumbel_softmax", "exponential_"})
 _PARAMETERISED = frozenset({"normal", "bernoulli", "poisson", "binomial"})
+_NEARBY = 8  # steps
 _LAYERS = ("linear", "conv")
 _HANDING_ON = REARRANGING | CASTS | {"expand", "expand_as", "clamp", "clamp_", "requires_grad_"}
 
@@ -39,6 +40,11 @@ def meant_draws(record: Record) -> list[Step]:
     draws = [x for x in record.steps if draws_random_numbers(x.op) or "_sample_" in x.op]
     uses = _Uses(record) if draws else None
     return [x for x in draws if uses is not None and uses.is_meant(x)]
+
+
+def samples_with_numpy(step: Step, record: Record) -> bool:
+    """Whether this step takes in an array that is the noise in `mean + std * noise`."""
+    return _Uses(record).is_converted_noise(step)
 
 
 class _Uses:
@@ -61,7 +67,7 @@ class _Uses:
         if draw.op in _PARAMETERISED and self._has_computed_parameters(draw):
             return True
         uses = list(self._uses(draw))
-        if draw.op in _UNIFORM and any(map(self._is_gumbel, uses)):
+        if draw.op in _UNIFORM and any(_is(x, "log") or self._is_coin(x, y) for x, y in uses):
             return True
         if draw.op in _NORMAL and any(self._is_reparameterised(*x) for x in uses):
             return True
@@ -78,22 +84,44 @@ class _Uses:
     def _uses(self, step: Step) -> Iterator[tuple[Step, Value]]:
         """Each step that reads the result, past views, casts and arithmetic with a number."""
         for value in step.outputs:
-            for reader in self._readers[value]:
-                is_with_number = len(reader.operands) == 1 and _is(reader, "add", "sub", "mul")
-                if reader.op in _HANDING_ON or is_with_number:
-                    yield from self._uses(reader) if reader.operands[0] is value else ()
-                else:
-                    yield reader, value
+            yield from self._uses_of(value if self._readers[value] else self._rewrapped(step))
 
-    def _is_gumbel(self, use: tuple[Step, Value]) -> bool:
-        return _is(use[0], "log")
+    def _uses_of(self, value: Value) -> Iterator[tuple[Step, Value]]:
+        for reader in self._readers[value]:
+            is_with_number = len(reader.operands) == 1 and _is(reader, "add", "sub", "mul")
+            if reader.op in _HANDING_ON or is_with_number:
+                yield from self._uses(reader) if reader.operands[0] is value else ()
+            else:
+                yield reader, value
+
+    def _rewrapped(self, step: Step) -> Value:
+        """`Variable(x)` is no op, so `x` goes unread, and a tensor from nowhere takes its place."""
+        made, later = step.outputs[0], self._record.steps[step.index + 1 :][:_NEARBY]
+        unknown = (x for reader in later for x in reader.operands if _is_from_nowhere(x))
+        return next((x for x in unknown if (x.shape, x.dtype) == (made.shape, made.dtype)), made)
+
+    def is_converted_noise(self, step: Step) -> bool:
+        uses = [
+            x for value in filter(_is_from_nowhere, step.operands) for x in self._uses_of(value)
+        ]
+        uses += self._uses(step) if step.op in ("tensor", "as_tensor") else ()
+        return any(self._is_reparameterised(*x) for x in uses)
+
+    def _is_coin(self, use: Step, noise: Value) -> bool:
+        """`noise < p`, with a `p` that a step has computed. A dropout's is a number or a buffer."""
+        others = [x for x in use.operands if x is not noise]
+        return _is(use, "lt", "le", "gt", "ge") and any(x.step in self._computed for x in others)
 
     def _is_reparameterised(self, use: Step, noise: Value) -> bool:
         """`mean + std * noise`, where the std is not just the mean scaled."""
         others = [x for x in use.operands if x is not noise]
         if _is(use, "addcmul"):
             return all(map(self._is_computed, others))
-        if not (_is(use, "mul") and others and self._is_computed(others[0])):
+        if not (
+            _is(use, "mul", "matmul", "bmm", "einsum") and others and self._is_computed(others[0])
+        ):
+            return False
+        if not (_is(use, "mul") or _is_covariance_factor(others[0], noise)):
             return False
         spread = self._source(others[0])
         return any(
@@ -118,8 +146,19 @@ class _Uses:
         return use.op.startswith(_LAYERS) and use.operands[0] is noise
 
 
+def _is_from_nowhere(value: Value) -> bool:
+    return value.step is None and not value.origin
+
+
 def _is(step: Step, *ops: str) -> bool:
     return step.op.rstrip("_") in ops
+
+
+def _is_covariance_factor(matrix: Value, noise: Value) -> bool:
+    """Square, and given vectors. A random matrix that is given the data is a random weight."""
+    shape, drawn = matrix.shape or (), noise.shape or ()
+    is_vectors = len(drawn) < len(shape) or 1 in drawn[-2:]
+    return len(shape) > 1 and shape[-1] == shape[-2] and is_vectors
 
 
 def _is_of_a_distribution(draw: Step) -> bool:
@@ -131,8 +170,9 @@ def _is_of_a_distribution(draw: Step) -> bool:
 class SameDraws:
     """Makes observers for two runs, so that these draws give both the same numbers."""
 
-    def __init__(self, draws: Sequence[Step]) -> None:
-        self._places = frozenset(map(place_of, draws))
+    def __init__(self, draws: Sequence[Step], numpy: bool = False) -> None:
+        """With `numpy`, so does NumPy's global generator."""
+        self._places, self.numpy = frozenset(map(place_of, draws)), numpy
 
     def observers(self) -> tuple[Observer, Observer]:
         states: dict[Hashable, deque[Callable[[], object]]] = {x: deque() for x in self._places}

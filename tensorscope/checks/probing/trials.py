@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -12,6 +13,7 @@ from tensorscope.checks.operands import widened
 from tensorscope.checks.probing.array_inputs import with_arrays
 from tensorscope.checks.probing.fingerprints import Fingerprints, is_plain
 from tensorscope.checks.probing.first_use import IteratorCopy, IteratorRefused, ProbeIsolation
+from tensorscope.checks.probing.no_noise import NoRejectionMode
 from tensorscope.checks.probing.rounding import Reference, changed_elements
 from tensorscope.checks.probing.sampling import SameDraws
 from tensorscope.record.exceptions import message_of
@@ -100,13 +102,22 @@ class TrialRunner:
         with self.isolation() as isolation:
             return self._trial(arguments, prints or Fingerprints(), isolation)
 
+    def steadily(self, arguments: Arguments, prints: Fingerprints) -> Trial:
+        """As `once`, but how many random numbers a step uses does not depend on its operands."""
+        with self.isolation() as isolation:
+            call = self.call(arguments, isolation, [prints], [NoRejectionMode()])
+            return Trial.of(prints, call.output)
+
     def twice(
         self, first: Fingerprints, second: Fingerprints, draws: SameDraws
     ) -> tuple[Trial, Trial]:
         """The second run follows straight after the first, as the user's own next call would."""
         noter, repeater = draws.observers()
         with self.isolation() as isolation:
+            state = np.random.get_state()
             before = self._trial(self.arguments, first, isolation, noter)
+            if draws.numpy:
+                np.random.set_state(state)
             return before, self._trial(self.arguments, second, isolation, repeater)
 
     def check(self, arguments: Arguments) -> None:
