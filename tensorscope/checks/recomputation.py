@@ -109,16 +109,34 @@ def _earliest(
     forward: CheckpointPass, again: CheckpointPass, before: Step, now: Step, at: tuple[int, int]
 ) -> _Difference | None:
     """Walk back for as long as some operand differs too."""
-    while makers := [
-        (x.step, y.step)
-        for x, y in _differing(before, now)
-        if x.step is not None and y.step is not None and x.step >= forward.start
-    ]:
+    while makers := _differing_makers(forward, again, before, now):
         first, second = min(makers)
         before, now = forward.record.steps[first], again.record.steps[second]
         if before.op != now.op:
             return _other_path(forward, again, (min(at[0], first), min(at[1], second)))
     return _explained(before, now)
+
+
+def _differing_makers(
+    forward: CheckpointPass, again: CheckpointPass, before: Step, now: Step
+) -> list[tuple[int, int]]:
+    """The steps whose results differ. If no operand shows any, those behind the operands: two
+    masks with as many ones have the same statistics."""
+    pending, seen = [(before, now)], set()
+    for ours, theirs in pending:  # grows as it goes
+        pairs = [
+            (x.step, y.step, bool(_value_difference("", x, y)))
+            for x, y in zip(ours.operands, theirs.operands, strict=False)
+            if x.step is not None and y.step is not None and x.step >= forward.start
+        ]
+        if makers := [(first, second) for first, second, differs in pairs if differs]:
+            return makers
+        for first, second, _ in pairs if _settings(ours) == _settings(theirs) else ():
+            twins = forward.record.steps[first], again.record.steps[second]
+            if first not in seen and twins[0].op == twins[1].op:
+                seen.add(first)
+                pending.append(twins)
+    return []
 
 
 def _same_path(

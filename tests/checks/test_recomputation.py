@@ -57,6 +57,10 @@ RAISING = {
 }
 SILENT = {
     "own generator": (lambda m, y: (y * torch.rand(4, generator=m.generator)).tanh(), "rand"),
+    "a mask that keeps as many": (
+        lambda m, y: (y * (torch.rand(8, 4, generator=m.generator).argsort() > 1)).tanh(),
+        "rand",
+    ),
     "Python's generator": (lambda m, y: (y * random.random()).tanh(), "mul"),
     "counter": (lambda m, y: (y + m.calls).sin() * 2, "add"),
     "branch": (lambda m, y: y.sin() if m.calls == 1 else y.cos(), "sin"),
