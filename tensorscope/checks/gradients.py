@@ -30,7 +30,7 @@ from tensorscope.torch_compat.internals import autograd_number
 from tensorscope.tracing.backward import BackwardPass, NonfiniteGradient
 from tensorscope.tracing.custom_backward import BackwardFault, last_line
 from tensorscope.tracing.failure import Failure
-from tensorscope.tracing.nodes import Node, StepOf, is_custom
+from tensorscope.tracing.nodes import Node, StepOf, differentiated, is_custom
 from tensorscope.tracing.ops import identify
 from tensorscope.tracing.source import place
 from tensorscope.tracing.tracer import Tracer
@@ -131,7 +131,8 @@ def _nonfinite_findings(
             cause = Cause("It first appears outside the traced steps, as in the `loss` function.")
         else:
             chain = tuple({x.step: x for item in path if (x := _link(item, step_of))}.values())
-            cause = replace(_cause(step, fault), chain=chain)
+            second = _second_derivative(origin.node, step_of, chain)
+            cause = second or replace(_cause(step, fault), chain=chain)
         found = finding(NONFINITE_GRADIENT(details, hint=hint), cause=cause)
         yield _placed(found, step, origin.node, fault)
 
@@ -160,6 +161,20 @@ def _cause(step: Step, fault: BackwardFault | None) -> Cause:
             f"It first appears here, from a finite incoming gradient.{applied}", step.index
         )
     return Cause("It first appears here, from a finite incoming gradient.", step.index)
+
+
+def _second_derivative(node: Node, step_of: StepOf, chain: tuple[Link, ...]) -> Cause | None:
+    """For a node that `create_graph=True` made, the forward op that is differentiated again."""
+    forward = node
+    while (source := differentiated(forward)) is not None:
+        forward = source
+    if forward is node or (step := step_of(forward)) is None:
+        return None
+    first = tuple(link(step, x, "Differentiated more than once") for x in step.outputs[:1])
+    order = "the second" if differentiated(node) is forward else "a higher"
+    return Cause(
+        f"It is in {order} derivative of {step_phrase(step)}.", step.index, "", first + chain
+    )
 
 
 def _why(step: Step | None, gradient: NonfiniteGradient) -> tuple[str, str]:
@@ -191,6 +206,12 @@ def _error_findings(result: BackwardPass, step_of: StepOf, record: Record) -> It
     elif step is not None and is_custom(result.running) and _BAD_RETURN.search(message):
         fault = BackwardFault(last_line(result.running))
         cause = Cause(hint="Return one gradient for each argument, shaped like it, or else None.")
+    elif step is not None:
+        cause = _second_derivative(result.running, step_of, ()) or cause
+        if "scaled_dot_product" in message and "not implemented" in message:
+            cause = replace(
+                cause, hint="Run it under `sdpa_kernel(SDPBackend.MATH)`, which has one."
+            )
     violation = BACKWARD_ERROR(f"{type(result.error).__name__}: {message}")
     yield _placed(finding(violation, cause=cause), step, result.running, fault)
 

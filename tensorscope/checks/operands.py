@@ -146,3 +146,10 @@ class Values(Suspect):
     low: float
     high: float
     ignore: int | None = None  # allowed although it is outside
+
+
+@dataclass(frozen=True)
+class Element(Suspect):
+    """The element at one position."""
+
+    position: tuple[int, ...]

@@ -32,3 +32,14 @@ def jagged_parts(tensor: Any) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]
     offsets, lengths = tensor._offsets, tensor._lengths
     stops = offsets[1:] if lengths is None else offsets[:-1] + lengths
     return tensor._values.detach().movedim(tensor._ragged_idx - 1, 0), offsets[:-1], stops
+
+
+def untransformed(tensor: torch.Tensor) -> torch.Tensor:
+    """Under `vmap` or `torch.func.grad`, the tensor of all samples. Else the tensor itself."""
+    while _functorch.is_batchedtensor(tensor) or _functorch.is_gradtrackingtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
+
+
+# Inside it, ops on such a tensor give ordinary tensors.
+no_transforms: Any = torch._C._DisableFuncTorch

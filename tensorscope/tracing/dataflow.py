@@ -15,8 +15,10 @@ from tensorscope.torch_compat.internals import (
     no_torch_function,
     node_of,
     storage_key,
+    view_base,
 )
 from tensorscope.torch_compat.nesting import Arguments
+from tensorscope.torch_compat.wrappers import untransformed
 
 _PLAIN = {int, float, bool, complex, str, type(None), type(...), type, range}
 _PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
@@ -57,6 +59,7 @@ class Dataflow:
         self.locate = locate  # the origin and name of a tensor from outside
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], Value, int]] = {}
         self._last_write: dict[int, int] = {}
+        self._vmapped: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}  # of all samples
 
     def read(self, tensor: torch.Tensor, input_name: str = "") -> Value:
         """The value that this tensor holds now. `input_name` names it if it is new."""
@@ -66,7 +69,10 @@ class Dataflow:
                 return wrapper
             with no_torch_function():
                 value = describe(tensor)
+                source = value.across_vmap = self._across_vmap(tensor)
             value.origin, value.name = ("input", input_name) if input_name else self.locate(tensor)
+            if source is not None and not value.origin:
+                value.origin, value.name = source.origin, source.name
             return self.assign(tensor, value, len(self._steps) - 1)
         _, value, seen = entry
         if self._last_write and (step := self._last_write.get(storage_key(tensor), -1)) > seen:
@@ -81,9 +87,12 @@ class Dataflow:
         return value
 
     def unwrap(self, tensor: torch.Tensor, value: Value) -> None:
-        """No op is seen to take the local part out of a DTensor, nor to put one in."""
+        """No op is seen to take the local part out of a DTensor or the samples out of a vmapped
+        tensor, nor to put them in."""
         if is_distributed(type(tensor)):
             self._carry(value, local_part(tensor))
+        elif (whole := untransformed(tensor)) is not tensor:
+            self._vmapped[id(whole)] = weakref.ref(whole), value
 
     def wrote(self, tensor: torch.Tensor, step: int) -> None:
         self._last_write[storage_key(tensor)] = step
@@ -137,6 +146,14 @@ class Dataflow:
     def forget(self) -> None:
         """Drop the weak references, which would make `swap_tensors` refuse a parameter."""
         self._known.clear()
+        self._vmapped.clear()
+
+    def _across_vmap(self, tensor: torch.Tensor) -> Value | None:
+        whole = untransformed(tensor)
+        for x in (whole, view_base(whole)) if self._vmapped else ():  # it may move the batch axis
+            if (entry := self._vmapped.get(id(x))) and x is not None and entry[0]() is x:
+                return entry[1]
+        return None if whole is tensor else self.read(whole)
 
     def _wrapped(self, tensor: torch.Tensor) -> Value | None:
         with no_torch_function():

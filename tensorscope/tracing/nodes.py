@@ -5,6 +5,7 @@ pass has a thread of its own, so what it makes under `create_graph=True` is mark
 """
 
 import bisect
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -20,11 +21,14 @@ from tensorscope.torch_compat.internals import (
     node_of,
 )
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
+from tensorscope.torch_compat.undo import UndoStack
+from tensorscope.tracing.sites import Invoker
 
 Node = Any  # torch.autograd.graph.Node, whose stub lacks most of its members
 StepOf = Callable[[Node], Step | None]
 
 _MAKER, _NO_STEP = "tensorscope.step", (0, 0)
+_DIFFERENTIATED = "tensorscope.differentiated"
 
 
 def autograd_graph(outputs: Sequence[torch.Tensor]) -> list[Node]:
@@ -52,6 +56,30 @@ def mark_nodes(step: Step | None, arguments: Arguments, result: Any) -> None:
             if not hasattr(node, "variable"):
                 # Numbers, as the graph must not keep the record alive.
                 node.metadata.setdefault(_MAKER, (step.index, id(step)) if step else _NO_STEP)
+
+
+def differentiated(node: Node) -> Node | None:
+    """If a traced backward pass made this node, the one whose backward it is a part of."""
+    return node.metadata.get(_DIFFERENTIATED)
+
+
+def with_sources_marked(invoke: Invoker, func: Any, args: Any, kwargs: Any) -> Any:
+    """Run a backward pass that makes a graph, and note what `differentiated` will answer."""
+    seen: set[Node] = set()
+    with UndoStack() as undo:
+        with no_torch_function():
+            old = _reached(filter(None, map(node_of, main_tensors((args, kwargs)))), seen)
+        for node in (x for x in old if not hasattr(x, "variable")):
+            undo.callback(node.register_hook(functools.partial(_mark_source, node, seen)).remove)
+        return invoke(func, args, kwargs)
+
+
+def _mark_source(source: Node, seen: set[Node], outgoing: Any, incoming: Any) -> None:
+    with no_torch_function():
+        _reached(filter(None, map(node_of, main_tensors(incoming))), seen)
+        for node in _reached(filter(None, map(node_of, main_tensors(outgoing))), seen):
+            if not hasattr(node, "variable"):
+                node.metadata[_DIFFERENTIATED] = source
 
 
 def mark_other_threads_nodes(tensor: torch.Tensor) -> None:

@@ -16,7 +16,7 @@ from tensorscope.torch_compat.internals import (
     no_torch_function,
     unobserved,
 )
-from tensorscope.torch_compat.wrappers import inner_tensors, jagged_parts
+from tensorscope.torch_compat.wrappers import inner_tensors, jagged_parts, untransformed
 from tensorscope.tracing.chunks import chunks, row_counts, span
 from tensorscope.tracing.moments import Moments, cpu_moments, device_moments, merged
 
@@ -40,7 +40,7 @@ class Meter:
     def __init__(self, defer: bool = True) -> None:
         self._defer = defer
         self._waiting: dict[Value, PendingStatistics] = {}
-        self.saw_shards = False
+        self.saw_shards = self.saw_vmap = False
 
     def measure(self, value: Value, tensor: torch.Tensor) -> bool:
         """Return whether this kind of tensor can be measured."""
@@ -51,6 +51,7 @@ class Meter:
             self.saw_shards, tensor = True, local_part(tensor)
         pending = summarise(tensor)
         if pending is None:
+            self.saw_vmap |= untransformed(tensor) is not tensor
             return False
         if self._defer and not tensor.is_cpu:
             self._waiting[value] = pending

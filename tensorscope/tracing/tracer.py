@@ -29,7 +29,7 @@ from tensorscope.tracing.checkpoints import TracedCheckpoint
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.functions import FunctionTracer, is_function_frame
 from tensorscope.tracing.module_names import Names
-from tensorscope.tracing.nodes import mark_nodes
+from tensorscope.tracing.nodes import mark_nodes, with_sources_marked
 from tensorscope.tracing.ops import Op, identify
 from tensorscope.tracing.recursion import recursion_limit
 from tensorscope.tracing.statistics import Meter
@@ -170,6 +170,8 @@ class Tracer(FunctionTracer):
         written = op.written(args, kwargs) if op.may_write or kwargs else ()
         for handler in self._before_write if written else ():
             handler(self, written)
+        if makes_graph := kwargs and kwargs.get("create_graph"):
+            invoke = functools.partial(with_sources_marked, invoke)
 
         step.first_node = next_autograd_number()
         try:
@@ -186,7 +188,7 @@ class Tracer(FunctionTracer):
                 handler(self, step, arguments, error)
             raise
         step.seconds, step.stop_node = perf_counter() - began, next_autograd_number()
-        if kwargs and kwargs.get("create_graph"):
+        if makes_graph:
             mark_nodes(step, arguments, result)
 
         tensors = (result,) if isinstance(result, torch.Tensor) else _tensors_of(result) or written
@@ -300,7 +302,7 @@ class Tracer(FunctionTracer):
                 if meter is not None and step.op not in UNINITIALISED:
                     unchanged = bool(args) and tensor is args[0] and not written
                     self._measure(meter, step, value, tensor, unchanged)
-                    if meter.saw_shards:
+                    if meter.saw_shards or meter.saw_vmap:
                         flow.unwrap(tensor, value)
         step.outputs = tuple(outputs)
         if step.op in FUSED:

@@ -215,7 +215,34 @@ def test_a_second_order_gradient_is_placed_at_the_pass_that_made_it(engine):
         model = Net(lambda m, x: penalty(critic(m, x), x), fc=nn.Linear(4, 4))
         return ts.trace(model, X.clone().requires_grad_()).backward()
 
-    assert verdicts(in_a_new_thread(work)) == ["nonfinite-gradient grad"]
+    trace = in_a_new_thread(work)
+    assert verdicts(trace) == ["nonfinite-gradient grad"]
+    assert trace.steps.op[trace.findings.cause_step[0]] == "pow"
+
+
+def test_an_op_that_has_no_second_derivative_is_the_cause(engine):
+    def attend(m, x):
+        y = m.fc(x)[None, None]
+        return penalty(nn.functional.scaled_dot_product_attention(y, y, y).sum(), x)
+
+    trace = ts.trace(Net(attend, fc=nn.Linear(4, 4)), X.clone().requires_grad_()).backward()
+    assert "second derivative of `scaled_dot_product_attention`" in trace.findings.cause[0]
+
+
+def test_memory_that_a_functions_own_ops_left_unwritten_is_no_kernels_fault():
+    class Fill(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            y = torch.empty_like(x)
+            y[:1] = x[:1]
+            return y
+
+    torch.use_deterministic_algorithms(True)  # so that `empty` holds NaN
+    try:
+        found = ts.trace(lambda x: Fill.apply(x).sum(), X).findings
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert "never written" in found.details[0]
 
 
 def test_one_that_the_loss_function_made_is_at_no_step(engine):

@@ -488,3 +488,15 @@ def test_faults_deep_in_pretrained_models(pretrained, name, layer, op):
     ]:
         assert verdicts(trace) == [verdict]
         assert trace.findings.module[0] == layer
+
+
+@pytest.mark.parametrize("dims", [{}, {"in_dims": 1}, {"out_dims": 1}])
+def test_a_nan_is_followed_into_and_out_of_vmap(dims):
+    x = torch.tensor([[1.0, -1, 2], [3, 4, 5]])
+    logs = torch.vmap(lambda row: row.log() + 1, **dims)
+    assert verdicts(ts.trace(logs, x)) == verdicts(ts.trace(lambda x: logs(x).sum(), x))
+    assert verdicts(ts.trace(logs, x)) == ["nonfinite log"]
+    assert verdicts(ts.trace(lambda x: logs(x.sqrt()), x)) == ["nonfinite sqrt"]
+    assert list(ts.trace(logs, x.sqrt()).findings.origin) == ["input"]
+    masked = torch.vmap(lambda row: row.masked_fill(row < 0, -torch.inf), **dims)
+    assert verdicts(ts.trace(masked, x)) == []

@@ -40,6 +40,32 @@ def masked_mean(m, x, labels):
     return (m.fc(x).sum(-1) * kept).sum() / kept.sum()
 
 
+def by_a_count(m, x, mask):
+    count = mask.sum().item()
+    return (m.fc(x) + 1).sum() / count
+
+
+def by_lengths(m, x):
+    mask = torch.zeros(4, 3)
+    for row, length in enumerate([3, 1, 0, 2]):
+        mask[row][:length] = 1
+    return m.fc(x).sum(1) / mask.sum(1)
+
+
+def copied_in(m, x):
+    table = torch.ones(5, 4)
+    table.T[:3, 1:].copy_(x.T)
+    return unit(table[:, :3])
+
+
+def cleared(m, x):
+    y = m.fc(x)
+    y[0] += 1
+    y[2].zero_()
+    y[1] *= 2
+    return unit(y)
+
+
 # Each is the forward pass, its arguments, and words from the cause.
 FROM_THE_DATA = {
     "a blank prototype": (
@@ -86,6 +112,17 @@ FROM_THE_DATA = {
         prompt_only, (X, IGNORED * 0), "-100 was written at `setitem`"),
     "a count from the caller": (shifted_loss, (X, IGNORED, tensor(0)), "from the input `args[1]`"),
     "a count that is a number": (shifted_loss, (X, IGNORED, 0), "so all are ignored"),
+    "a count by item": (by_a_count, (X, MASK * 0), "`args[1]`, which is all zero"),
+    "a count by float": (
+        lambda m, mask: X.sum() / float(mask.sum()), (MASK * 0,), "`args[0]`, which is all zero"),
+    "a row never filled": (by_lengths, (X,), "written at `zeros(4, 3)`"),
+    "copied through a view": (copied_in, (X * MASK,), "which is all zero at [2]"),
+    "cleared through a view": (cleared, (X,), "written at `zero_`"),
+    "masked out": (
+        lambda m, x, mask: unit(m.fc(x).masked_fill(mask, 0)), (X, MASK == 0), "at `masked_fill`"),
+    "a padding row": (
+        lambda m, i: unit(F.embedding(i, X * MASK, padding_idx=2)), (tensor([1, 2]),),
+        "the padding id 2"),
     "a mean by hand": (masked_mean, (X, IGNORED), "so all are ignored"),
 }  # fmt: skip
 
@@ -137,6 +174,7 @@ def test_a_zero_that_the_arithmetic_made(name):
     [
         (lambda m: (m.blank + 1) / (m.blank + m.fc.weight[:1]).relu().amin(), "`blank`"),
         (lambda m: m.blank.sum() / 0, "`blank`"),
+        (lambda m: (m.blank.sum().item() + X.sum()) / len([]), "`blank`"),
         (lambda m: torch.div(X[:1], X[:1].sign().relu() * 0, out=m.blank.data), "`blank`"),
         (lambda m: m.blank / torch.cat([m.fc.weight[0], -m.fc.weight[0]])[::3].sum(), "`blank`"),
     ],

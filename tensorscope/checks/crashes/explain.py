@@ -16,6 +16,7 @@ from tensorscope.checks.crashes.common_errors import common_refusal
 from tensorscope.checks.crashes.kv_cache import through_cache
 from tensorscope.checks.crashes.non_tensor_args import NonTensorViolation, cause_of
 from tensorscope.checks.crashes.out_of_memory import is_out_of_memory, out_of_memory
+from tensorscope.checks.crashes.property_checks import refused_property
 from tensorscope.checks.crashes.shape_reads import misread_shape
 from tensorscope.checks.crashes.size_checks import refused_size
 from tensorscope.checks.crashes.unpacking import batch_for_arguments, with_unpacking
@@ -70,7 +71,7 @@ def _explain_step(failure: Failure, step: Step, record: Record, flow: Dataflow) 
             failure.error, call.all_operands()
         )
         if not (violations or step.operands):  # `torch._assert` is a step
-            violations = _refused_sizes(failure, record, flow)
+            violations = _refused_in_python(failure, record, flow)
         findings = [at_step(x, step) for x in _findings(failure, call, violations, record, flow)]
     findings.sort(key=lambda found: found.cause.step is None)  # one bug can break several rules
     return findings if record.complete else [replace(found, step=None) for found in findings]
@@ -102,14 +103,17 @@ def _explain_call(failure: Failure, record: Record, flow: Dataflow) -> list[Find
     if not wrong_argument and isinstance(failure.target, torch.nn.Module):
         call.module = failure.target
         violations = _apply_rules(call, record)
-    violations = violations or _refused_sizes(failure, record, flow)
+    violations = violations or _refused_in_python(failure, record, flow)
     findings = _findings(failure, call, violations, record, flow)
     return [replace(found, op=op, module=module, site=failure.site) for found in findings]
 
 
-def _refused_sizes(failure: Failure, record: Record, flow: Dataflow) -> list[Violation]:
+def _refused_in_python(failure: Failure, record: Record, flow: Dataflow) -> list[Violation]:
+    error, message = failure.error, _quoted(failure.error)
     with guarded(record, "The reading of the check that raised"):
-        if violation := refused_size(failure.error, _quoted(failure.error), flow):
+        if violation := (
+            refused_size(error, message, flow) or refused_property(error, message, flow)
+        ):
             return [violation]
     return []
 

@@ -2,24 +2,21 @@
 
 import ast
 import operator
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensorscope.checks.catalog import Violation, define
+from tensorscope.checks.crashes.conditions import Condition, conditions, users_name
 from tensorscope.checks.crashes.size_reads import SizeRead, size_read
-from tensorscope.checks.crashes.variables import UNKNOWN, Activation, innermost
-from tensorscope.checks.operand_names import text
+from tensorscope.checks.crashes.variables import UNKNOWN, Activation
 from tensorscope.checks.operands import Operand, Rank, Size, Suspect
 from tensorscope.checks.rules.conditions import move_channels
-from tensorscope.record.exceptions import exception_chain
 from tensorscope.record.notation import counted, listed
 from tensorscope.tracing.dataflow import Dataflow
 
 SIZE_REFUSED = define("size-refused", "A check in the model's or a library's code refused a size.")
 
 _MAX_CHANNELS = 4  # of an image
-_CHECKER = re.compile(r"(^|[._])(assert|check)\w*$")  # `torch._assert(condition, message)`
 _COMPARISONS: dict[type[ast.cmpop], Callable[[Any, Any], bool]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -42,48 +39,16 @@ def refused_size(error: BaseException, message: str, flow: Dataflow) -> Violatio
         message: The error as a sentence, which the details begin with.
         flow: The run's dataflow.
     """
-    for frame, test, outcome in _conditions(error):
-        if refusals := list(_refusals(test, outcome, frame)):
-            return _violation(refusals, message, frame, flow)
+    for condition in conditions(error):
+        if refusals := [x for clause in condition.clauses() for x in _refusals(clause)]:
+            return _violation(refusals, message, condition.frame, flow)
     return None
 
 
-def _conditions(error: BaseException) -> Iterator[tuple[Activation, ast.expr, bool]]:
-    """The test that led to the error, with how it came out. A handler may have raised it anew."""
-    for link in exception_chain(error):
-        if (frame := innermost(link)) is None:
-            return
-        match frame.statements():
-            case [ast.Assert(test), *_] if isinstance(link, AssertionError):
-                yield frame, test, False
-            case [ast.Raise() as statement, ast.If(test, body), *_]:
-                yield frame, test, statement in body
-            case [ast.If(test, [ast.Raise(), *_]), *_] if isinstance(frame.running, ast.Raise):
-                yield frame, test, True
-        for outer in list(frame.outwards())[1:4]:
-            match outer.running:
-                case ast.Call(func, [test, *_]) if _CHECKER.search(text(func)):
-                    if isinstance(test, ast.Compare | ast.BoolOp):
-                        yield outer, test, False
-        if not any(isinstance(x, ast.ExceptHandler) for x in frame.statements()) or not isinstance(
-            frame.running, ast.Raise
-        ):
-            return
-
-
-def _refusals(
-    test: ast.expr, outcome: bool, frame: Activation, is_certain: bool = True
-) -> Iterator[Refusal]:
-    """The sizes that gave the test this outcome. Unless `is_certain`, it may not have had it."""
+def _refusals(clause: Condition) -> Iterator[Refusal]:
+    """The sizes that gave the clause its outcome."""
+    frame, test, outcome, is_certain = clause
     match test:
-        case ast.UnaryOp(ast.Not(), inner):
-            yield from _refusals(inner, not outcome, frame, is_certain)
-        case ast.BoolOp(op, parts) if isinstance(op, ast.And) != outcome:  # any one was enough
-            for part in parts:
-                yield from _refusals(part, outcome, frame, is_certain=False)
-        case ast.BoolOp(_, parts):  # those before the last only say when it applies
-            for part in [x for x in parts if not _is_flag(x)][-1:]:
-                yield from _refusals(part, outcome, frame, is_certain)
         case ast.Compare(first, ops, others):
             for pair in zip([first, *others], ops, others, strict=False):
                 yield from _compared(*pair, outcome, frame, is_certain and len(ops) == 1)
@@ -120,7 +85,10 @@ def _compared(
 def _sides(node: ast.expr, wanted: Any, frame: Activation) -> Iterator[Refusal]:
     """The sizes in one side of a comparison. Of a row of them, those that differ."""
     if isinstance(node, ast.BinOp):
-        yield from _sides(node.left, None, frame)
+        divisor = frame.value(node.right) if isinstance(node.op, ast.Mod) else None
+        for read, _ in _sides(node.left, None, frame):
+            fitting = _multiples(read, divisor)  # a transpose may have swapped it for this one
+            yield read, fitting[0] if len(fitting) == 1 else None
         yield from _sides(node.right, None, frame)
     elif isinstance(node, ast.Tuple):
         for item, size in zip(node.elts, wanted or (), strict=False):
@@ -140,7 +108,9 @@ def _violation(
     refusals: list[Refusal], message: str, frame: Activation, flow: Dataflow
 ) -> Violation:
     operands = {
-        id(read.tensor): Operand(_users_name(read, frame), flow.read(read.tensor), read.tensor)
+        id(read.tensor): Operand(
+            users_name(read.tensor, read.name, frame), flow.read(read.tensor), read.tensor
+        )
         for read, _ in refusals
     }
     suspects: list[Suspect] = []
@@ -162,13 +132,10 @@ def _violation(
     return SIZE_REFUSED(" ".join([message, *sentences]), *suspects, hint=hint)
 
 
-def _users_name(read: SizeRead, frame: Activation) -> str:
-    """What the user's own line calls a tensor that a library checked."""
-    own = next((x for x in frame.outwards() if x.site.own is x.site), frame)
-    if own is not frame and isinstance(call := own.running, ast.Call):
-        given = [*call.args, *(x.value for x in call.keywords)]
-        return next((text(x) for x in given if own.value(x) is read.tensor), read.name)
-    return read.name
+def _multiples(read: SizeRead, divisor: Any) -> list[int]:
+    """The sizes of the tensor's other axes, past the batch's, that the divisor divides."""
+    is_valid = type(divisor) is int and divisor > 0 and isinstance(read.axes, int)
+    return [n for n in read.tensor.shape[1:] if is_valid and n and n % divisor == 0]
 
 
 def _layout_hint(suspect: Suspect) -> str:
@@ -186,11 +153,6 @@ def _layout_hint(suspect: Suspect) -> str:
     if has_few_first and (*batch, second, last, first)[suspect.axis] == suspect.wanted:
         return f"{x} looks channels-first: move the channels with `.movedim(1, -1)`."
     return ""
-
-
-def _is_flag(node: ast.expr) -> bool:
-    inner = node.operand if isinstance(node, ast.UnaryOp) else node
-    return isinstance(inner, ast.Name | ast.Attribute)
 
 
 def _plain(value: Any) -> Any:

@@ -118,7 +118,7 @@ class Activation:
                 is_computed = isinstance(inspect.getattr_static(held, name, None), property)
                 if not is_computed:  # which may change something, as spectral norm's weight does
                     return getattr(held, name)
-            case ast.Tuple(items) | ast.List(items):
+            case ast.Tuple(items) | ast.List(items) | ast.Set(items):
                 return tuple(map(self._evaluate, items))
             case ast.Slice(lower, upper, step):
                 return slice(*map(self._evaluate, (lower, upper, step)))

@@ -34,6 +34,8 @@ def source_of(step: Step, output: Value, position: Position) -> tuple[Value, Pos
         return _joined(step, position, min(_STACKS[op], len(position) - 1))
     if op in _TILED:
         return first, aligned(position, first)
+    if op == "broadcast_tensors":
+        return (own := step.operands[output.position or 0]), aligned(position, own)
     if op == "pad":
         return _padded(step, position)
     if op == "getitem" and subscript(step) is None:

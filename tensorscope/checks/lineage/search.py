@@ -22,6 +22,7 @@ from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
 from tensorscope.checks.operands import Suspect
 from tensorscope.record.findings import Cause, Link
 from tensorscope.record.function_steps import FunctionStep
+from tensorscope.record.notation import shape_text
 from tensorscope.record.steps import Record, Step, Value
 
 # A search this long ends at the first value that an earlier search has explained, which keeps the
@@ -250,6 +251,8 @@ def _step_back(node: SearchNode, record: Record) -> tuple[Step | None, BackStep]
             position = tracked.position if value.before.shape == value.shape else None
             return None, BackStep([replace(tracked, value=value.before, position=position)])
         return step, BackStep(effect="It was overwritten")
+    if (twin := value.across_vmap) and twin.step is not None:
+        return record.producer(twin), BackStep(effect=f"It was made as {shape_text(twin.shape)}")
     if step is None:
         return None, BackStep()
     if isinstance(step, FunctionStep) and value.position is not None:

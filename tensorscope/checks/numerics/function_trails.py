@@ -10,6 +10,7 @@ from tensorscope.checks.numerics.reasons import Reason
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind, Trail
 from tensorscope.checks.operands import widened
 from tensorscope.record.function_steps import FunctionStep, before_return
+from tensorscope.record.op_traits import PARTIAL_FILLS, SCATTERS
 from tensorscope.record.steps import Value
 from tensorscope.tracing.statistics import first_position, without_repeats
 
@@ -25,7 +26,7 @@ def trail_of_result(
     """The way of the ops that gave this result or, if none did, that of what its kernel read."""
     inner = before_return(step, value)
     trail = inner and trail_of(inner, kind)
-    if trail and not _is_from_raw_code(trail.origin, step):
+    if trail and (_is_partly_filled(trail) or not _is_from_raw_code(trail.origin, step)):
         return Trail(trail.origin, step, value, trail)
     read = step.operands[: -len(step.outputs)] + [x for x in step.returned if x.is_nonfinite]
     # An inf can become a NaN, and a mask is no fault.
@@ -40,6 +41,15 @@ def trail_of_result(
     origin = NonfiniteOrigin(OriginKind.FAULT, step, value, position, reason=_RAW)
     origin.mask = earlier.origin if earlier and earlier.origin.kind is OriginKind.MASK else None
     return Trail(origin, step, value)
+
+
+def _is_partly_filled(trail: Trail | None) -> bool:
+    """Memory that torch's ops have written to was not left for a kernel to fill."""
+    while trail is not None and trail.origin.kind is OriginKind.UNINITIALISED:
+        if trail.step.op in SCATTERS | PARTIAL_FILLS:
+            return True
+        trail = trail.earlier
+    return False
 
 
 def _is_from_raw_code(origin: NonfiniteOrigin, step: FunctionStep) -> bool:

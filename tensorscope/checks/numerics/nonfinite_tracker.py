@@ -9,6 +9,7 @@ import functools
 import itertools
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +25,7 @@ from tensorscope.checks.numerics.op_context import OpContext, nonfinite_at
 from tensorscope.checks.numerics.plain_outputs import nonfinite_numbers
 from tensorscope.checks.numerics.reasons import Reason
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind, Trail
+from tensorscope.checks.numerics.zero_numbers import NUMBER_READS, ZeroNumbers
 from tensorscope.checks.numerics.zeros import ZeroSearch
 from tensorscope.checks.operands import widened
 from tensorscope.record.function_steps import FunctionStep, before_return
@@ -37,7 +39,8 @@ from tensorscope.torch_compat.internals import (
     unobserved,
 )
 from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped, tensors_in
-from tensorscope.tracing.dataflow import Dataflow
+from tensorscope.torch_compat.wrappers import no_transforms, untransformed
+from tensorscope.tracing.dataflow import Dataflow, describe
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import Op, identify
 from tensorscope.tracing.statistics import (
@@ -86,6 +89,7 @@ class NonfiniteTracker(Observer):
         self.plain_outputs: dict[ModuleCall, Statistics] = {}
         self.audit = GradientAudit()
         self.factorisations = CholeskyAudit()
+        self._zero_numbers = ZeroNumbers()
         self._shared: dict[Value, list[NanShare]] = {}  # values with NaNs from several origins
         self._stored: dict[tuple[int, str], Trail] = {}  # writes by storage, for its other views
 
@@ -104,6 +108,10 @@ class NonfiniteTracker(Observer):
                 if tensor.is_cpu or self._replaying:
                     step.operands[0].stats = step.operands[0].stats or statistics(tensor)
 
+    def after_query(self, tracer: Tracer, op: Op, args: Sequence[Any], result: Any) -> None:
+        if op.name in NUMBER_READS and result == 0:
+            self._zero_numbers.add(tracer.flow.read(args[0]))
+
     def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
         for value in step.outputs:
             stats = value.stats
@@ -115,6 +123,11 @@ class NonfiniteTracker(Observer):
                 with guard:
                     self._follow_by_statistics(step)
                 return result
+            if stats is None and tracer.meter and tracer.meter.saw_vmap and not value.unwritten:
+                guard = guarded(tracer.record, _CHECK)
+                with guard, no_torch_function(), unobserved(), no_transforms(), grad_mode(False):
+                    self._follow_vmapped(tracer.record, step, arguments, result)
+                break
         if step.op == "backward":
             with guarded(tracer.record, "The check of `.grad`"):
                 self.audit.after_backward(step, tracer.names, tracer.record)
@@ -136,6 +149,9 @@ class NonfiniteTracker(Observer):
             for tensor in main_tensors(output):
                 value = tracer.flow.read(tensor)
                 self._follow_rewritten(tracer.record, value, tensor)
+                for kind in KINDS:
+                    if value.across_vmap and (trail := self.trails.get((value.across_vmap, kind))):
+                        self.trails[value, kind] = trail
                 if value.can_be_nan and not tensor.is_meta:
                     self._measure_returned(tracer.meter, value, tensor)
 
@@ -189,7 +205,9 @@ class NonfiniteTracker(Observer):
         given = [*arguments[0], *(arguments[1][x] for x in _OPERAND_KEYWORDS if x in arguments[1])]
         args = [None if id(x) in lost else x for x in (given[::-1] if op.reflected else given)]
         held = functools.cache(lambda: {value: x for x, value in tracer.flow.live()})
-        zeros = ZeroSearch(record, lambda value: _if_intact(held().get(value), value, tracer.flow))
+        zeros = ZeroSearch(
+            record, lambda x: _if_intact(held().get(x), x, tracer.flow), self._zero_numbers
+        )
         for value, output in zip(step.outputs, main_tensors(result) or written, strict=False):
             for kind in KINDS:
                 if value.stats is None or not getattr(value.stats, kind):
@@ -264,21 +282,44 @@ class NonfiniteTracker(Observer):
                 del self._shared[next(iter(self._shared))]
         return passed[0].trail if passed else None
 
-    def _follow_by_statistics(self, step: Step) -> None:
-        """By the statistics alone, which say where it first appears but not why."""
+    def _follow_vmapped(
+        self, record: Record, step: Step, arguments: Arguments, result: Any
+    ) -> None:
+        """The record has no statistics of one sample's tensors, so all are looked at together."""
+        outputs = list(map(untransformed, main_tensors(result)))
+        if len(outputs) != len(step.outputs) or not (self._replaying or outputs[0].is_cpu):
+            return
+        wholes = [
+            replace(describe(x, step.index, i), stats=statistics(x)) for i, x in enumerate(outputs)
+        ]
+        if not any(x.is_nonfinite for x in wholes):
+            return
+        for value, tensor in zip(step.operands, main_tensors(arguments), strict=False):
+            if value.step is None and value.can_be_nan and _is_dense(x := untransformed(tensor)):
+                whole = replace(value, shape=x.shape, stats=statistics(x))
+                for kind in KINDS:
+                    if trail := self._trail_of_unmeasured(record, step, whole, x, kind):
+                        self.trails[value, kind] = trail
+        self._follow_by_statistics(step, wholes)
+
+    def _follow_by_statistics(self, step: Step, wholes: Sequence[Value] = ()) -> None:
+        """By the statistics alone, which say where it first appears but not why.
+
+        Under `vmap`, `wholes` stand for the outputs, with all their samples.
+        """
         operands = [value for operand in step.operands for value in operand.history()]
         earlier = next(filter(None, map(self.trail, operands)), None)
         is_masked = masks.has_infinite_constant(step) or any(
             (operand, "inf") in self.trails for operand in operands
         )
-        for value in step.outputs:
+        for output, value in zip(step.outputs, wholes or step.outputs, strict=True):
             for kind in KINDS:
                 if value.stats and getattr(value.stats, kind):
                     origin_kind = (
                         OriginKind.MASK if is_masked and kind == "inf" else OriginKind.FAULT
                     )
                     origin = NonfiniteOrigin(origin_kind, step, value, reason=Reason(""))
-                    self.trails[value, kind] = Trail(
+                    self.trails[output, kind] = Trail(
                         earlier.origin if earlier else origin, step, value, earlier
                     )
 
@@ -306,6 +347,8 @@ class NonfiniteTracker(Observer):
         """Find or start a trail for a value that no measured step gave."""
         if value.stats is not None and not getattr(value.stats, kind):
             return None
+        if value.across_vmap and (value.across_vmap, kind) in self.trails:
+            return self.trails[value.across_vmap, kind]
         history = list(value.history())
         first = history[-1]
         trails = [self.trails[x, kind] for x in history[1:] if (x, kind) in self.trails]
@@ -365,7 +408,7 @@ def _if_intact(tensor: torch.Tensor | None, value: Value, flow: Dataflow) -> tor
 def _is_dense(tensor: torch.Tensor) -> bool:
     """Other layouts lack the ops that pick out elements, and a DTensor might start a collective."""
     is_special = tensor.is_nested or tensor.is_quantized
-    is_wrapped = is_wrapper_tensor(tensor)
+    is_wrapped = is_wrapper_tensor(tensor) or untransformed(tensor) is not tensor
     return tensor.layout is torch.strided and not (is_special or is_wrapped)
 
 

@@ -56,6 +56,9 @@ def _zero(context: OpContext, position: tuple[int, ...]) -> Zero | None:
     zeros = [x for i, x in enumerate(step.operands) if not elements.get(i)]
     zeros = [x for x in zeros if x is not step.kwargs.get("out")]
     found = [search.follow(x, aligned(position, x)) for x in zeros]
-    ignored = (x for x in found if x and x.kind is ZeroKind.ALL_IGNORED)
+    ignored = [x for x in found if x and x.kind is ZeroKind.ALL_IGNORED]
     is_divided_by_number = len(step.operands) == 1 and 0 in args_as_written(step)[1:2]
-    return next(ignored, None if is_divided_by_number or not found else found[-1])
+    if is_divided_by_number:
+        read = search.numbers.divisor_of(step)
+        found = [read and search.follow(read, (0,) * len(read.shape or ()))]
+    return next(iter(ignored + found[::-1]), None)

@@ -65,8 +65,8 @@ def reason(context: OpContext, samples: Sequence[float | None], masked: bool) ->
     if any(isinstance(x, float) and math.isnan(x) for x in (*step.args, *step.kwargs.values())):
         return Reason("it was given the constant NaN")
     if found := _outside_domain(op, is_nan, samples, dtype):
-        if op in _DIVISIONS and isinstance(context.args[-1], int):
-            return found._replace(hint="The divisor is a Python integer. See why it is 0.")
+        if op in _DIVISIONS and isinstance(context.args[-1], int | float):
+            return found._replace(hint="The divisor is a Python number. See why it is 0.")
         return found
     if is_nan and (found := _nothing_to_average(step) or _negative_variance(context)):
         return found

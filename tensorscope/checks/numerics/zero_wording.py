@@ -8,11 +8,13 @@ from tensorscope.checks.lineage.tracked import Position, shape_of
 from tensorscope.checks.lineage.wording import outside_phrase, step_phrase
 from tensorscope.checks.numerics.zeros import Zero, ZeroKind
 from tensorscope.record.notation import dtype_text, listed, number_text
-from tensorscope.record.op_traits import REDUCTIONS
+from tensorscope.record.op_traits import PARTIAL_FILLS, REDUCTIONS, SCATTERS
 from tensorscope.record.steps import Record, Step, Value
 
 _IGNORED = "Check how the labels are masked and truncated, and skip a batch that has none left."
 _WIDER = "Compute this part in float32."
+_FILLED = "Check which elements should hold a 0 there, and leave those out here."
+_FILLS = SCATTERS | PARTIAL_FILLS | {"pad", "pad_sequence", "where"}
 _STATISTICS = REDUCTIONS | {"diff", "bincount", "one_hot", "eq", "ne", "gt", "ge", "lt", "le"}
 _STATISTICS |= {f"{kind}_{op}" for kind in ("bitwise", "logical") for op in ("not", "and", "or")}
 _HELD_HINTS = {
@@ -38,6 +40,11 @@ def explain_zero(zero: Zero, record: Record) -> tuple[str, str]:
     if zero.kind is ZeroKind.UNDERFLOW:
         text = f"The 0 is a number too small for {dtype}, from {where}."
         return text, _WIDER if value.dtype.itemsize < 4 else "Work with logarithms, or rescale."
+    if zero.kind is ZeroKind.FILLED:
+        return f"The 0 was written at {where}.", _FILLED
+    if zero.kind is ZeroKind.PADDING:
+        text = f"The 0 is the row of the padding id {number_text(zero.number)}, from {where}."
+        return text, "Leave out the padded positions."
     if zero.kind is ZeroKind.NOTHING:
         return f"The 0 is from {where}, which was given no elements.", "Handle the empty case."
     if _is_from_itself(step, zero, record):
@@ -46,7 +53,7 @@ def explain_zero(zero: Zero, record: Record) -> tuple[str, str]:
     if inputs := listed(map(outside_phrase, sources), most=3):
         hint = "No weight has a part in it: check the data, and mend or leave out such samples."
         return f"The 0 was computed at {where}, from {inputs} alone.", hint
-    return f"The 0 was computed at {where}.", ""
+    return f"The 0 was computed at {where}.", _FILLED * (step.op in _FILLS)
 
 
 def _held(value: Value, part: Position) -> tuple[str, str]:

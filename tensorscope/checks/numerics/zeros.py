@@ -1,7 +1,7 @@
 """Follows the 0 that a step divided by, or took the log of, back to where it began."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 import torch
@@ -9,7 +9,9 @@ import torch
 from tensorscope.checks.lineage.axes import axis_sources
 from tensorscope.checks.lineage.positions import aligned, source_of
 from tensorscope.checks.lineage.tracked import Position, shape_of
-from tensorscope.record.function_steps import before_return
+from tensorscope.checks.lineage.writes import LostError, written_at
+from tensorscope.checks.numerics.zero_numbers import ZeroNumbers
+from tensorscope.record.function_steps import FunctionStep, before_return
 from tensorscope.record.op_traits import ALIASES, CASTS, CONSTANTS, GATHERS
 from tensorscope.record.steps import Record, Statistics, Step, Value
 from tensorscope.tracing.ops import args_as_written
@@ -24,6 +26,7 @@ _NORMS = {"norm", "vector_norm", "count_nonzero"}  # 0 only if every element is
 _TOTALS = {"sum", "mean", "amax", "max", "any"}  # the same, of elements that are not negative
 _PRODUCTS = {"linear", "matmul", "mm", "bmm", "einsum", "embedding"}
 _FLOORS = {"add", "clamp", "clamp_min", "clip"}
+_WRITES = {"setitem", "copy_", "fill_", "zero_"}
 _LOSSES = {"cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd"}
 
 
@@ -36,6 +39,8 @@ class ZeroKind(Enum):
     ALL_IGNORED = auto()  # labels that all equal `number`, which a loss or a comparison leaves out
     LOST_EPSILON = auto()  # the result of adding `number`, which the dtype cannot hold
     UNDERFLOW = auto()  # the result of a step whose operands were too small for the dtype
+    FILLED = auto()  # the result of a step that was told to write 0, which nothing has replaced
+    PADDING = auto()  # the result of an embedding, for its padding id `number`
     NOTHING = auto()  # a sum of no elements
     COMPUTED = auto()  # the result of any other step
 
@@ -57,10 +62,12 @@ class ZeroSearch:
     Attributes:
         record: The run so far.
         tensor_of: The tensor that still holds a value, if there is one and it can be read.
+        numbers: The tensors that became a Python 0.
     """
 
     record: Record
     tensor_of: Callable[[Value], torch.Tensor | None]
+    numbers: ZeroNumbers = field(default_factory=ZeroNumbers)
 
     def follow(self, value: Value, position: Position) -> Zero | None:
         """Where the 0 at this position began; None if the way to it is lost."""
@@ -68,9 +75,14 @@ class ZeroSearch:
             step = self.record.producer(value)
             if step is None:
                 return self._from_outside(value, position)
-            if value.position is None:  # a hook replaced it, or a view of it was written to
+            if value.replaced_at or (value.position is None and value.before is None):
                 return None
-            back = self._back(step, value, position)
+            if value.position is None or step.op in _WRITES:  # the first is by way of a view
+                back = self._before_write(step, value, position)
+                if back is None and value.position is None:
+                    return None
+            else:
+                back = self._back(step, value, position)
             if not isinstance(back, tuple):
                 return back or Zero(ZeroKind.COMPUTED, value, position)
             value, position = back
@@ -88,6 +100,8 @@ class ZeroSearch:
         if inner := before_return(step, value):
             return inner, position
         op = step.op.rstrip("_")
+        if op in CONSTANTS:
+            return Zero(ZeroKind.FILLED, value, position)
         if not step.operands or any(x.shape is None for x in step.operands):
             return None
         first, args = step.operands[0], args_as_written(step)
@@ -109,11 +123,52 @@ class ZeroSearch:
             return (terms[-1], aligned(position, terms[-1])) if terms else None
         if op in ("ne", "gt", "ge"):
             return self._none_counted(step)
+        if op == "embedding" and (row := self._looked_up(step, value, position)):
+            return row
+        if op == "masked_fill" and step.argument(2, "value") == 0:
+            return self._masked(step, value, position)
         if op in _PRODUCTS | GATHERS or op.startswith("conv"):
             data = step.operands[: 1 if op in GATHERS else 2]
             factors = [x for x in data if x.can_be_nan and self._is_all_zero(x)]
             return (factors[0], (0,) * len(shape_of(factors[0]))) if factors else None
         return self.ignored_labels(step)
+
+    def _before_write(
+        self, writer: Step, value: Value, position: Position
+    ) -> Element | Zero | None:
+        """The element that was written there or, if none was, the one that lay there before."""
+        before = value.before or writer.operands[0]
+        if before.shape != value.shape or isinstance(writer, FunctionStep):
+            return None
+        try:
+            inner = written_at(writer, before, position, self.record, self.tensor_of)
+        except LostError:
+            return None
+        if inner is None:
+            return before, position
+        if writer.op not in _WRITES:
+            return (writer.outputs[0], inner) if writer.outputs else None
+        source = writer.args[-1] if writer.op != "zero_" else 0
+        if not isinstance(source, Value):
+            return Zero(ZeroKind.FILLED, value, position)
+        return source, aligned((0,) * len(shape_of(source)) + inner, source)
+
+    def _looked_up(self, step: Step, value: Value, position: Position) -> Element | Zero | None:
+        """The row of the table. That of the padding is all zero by design."""
+        ids, table = sorted(step.operands[:2], key=lambda x: x.can_be_nan)
+        if (held := self.tensor_of(ids)) is None:
+            return None
+        if (row := int(held[position[:-1]])) == step.argument(2, "padding_idx"):
+            return Zero(ZeroKind.PADDING, value, position, row)
+        return table, (row, position[-1])
+
+    def _masked(self, step: Step, value: Value, position: Position) -> Element | Zero | None:
+        first, mask = step.operands[:2]
+        if not self._may_be_zero(mask, aligned(position, mask)):
+            return Zero(ZeroKind.FILLED, value, position)
+        if self.tensor_of(mask) is not None or self._is_all_zero(mask):
+            return first, aligned(position, first)
+        return None
 
     def _unless_lost(
         self, factors: list[Value], value: Value, position: Position
@@ -195,7 +250,7 @@ class ZeroSearch:
         return stats is not None and stats.finite and stats.min == stats.max == 0
 
     def _stats(self, value: Value) -> Statistics | None:
-        if value.stats is None and value.step is None:
+        if value.stats is None and value.position is None:
             tensor = self.tensor_of(value)
             return None if tensor is None else statistics(tensor)
         return value.stats

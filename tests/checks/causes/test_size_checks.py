@@ -86,7 +86,7 @@ def ranks(x):
         (lambda x: sizes(F.pad(x, (0, 2)).relu()), IMAGES, "the 8 on its axis 3", "pad"),
         (lambda x: row_of_sizes(x[:, :, 1:]), IMAGES, "the 5 on its axis 2", "getitem"),
         (lambda x: patches(F.avg_pool2d(x, (2, 3))), IMAGES, "the 2 on its axis 3", "avg_pool2d"),
-        (lambda x: in_a_helper(x.mT + 1), SEQUENCES, "the 5 on its axis 2", "input"),
+        (lambda x: in_a_helper(x.mT + 1), SEQUENCES, "the 5 on its axis 2", "mT"),
         (lambda x: by_shape_alone(x.mT + 1), SEQUENCES, "the 5 on its axis 2", "mT"),
         (lambda x: pair(x, x.flatten(0, 1)), SEQUENCES, "the 10 on its axis 0", "flatten"),
         (lambda x: ranks(x.sum(1).tanh()), SEQUENCES, "its 2 axes", "sum"),
