@@ -141,6 +141,7 @@ def compare(
     rtol: float | None = None,
     atol: float | None = None,
     other_inputs: bool = True,
+    gradients: bool = False,
 ) -> Comparison:
     """Run two models on the same inputs, and find the innermost place that adds error.
 
@@ -158,8 +159,11 @@ def compare(
             the candidate's tensor to the reference's layout. `*` stands for one part of a path.
         rtol: An element passes within `atol + rtol * abs(reference)`. By default it follows the
             lowest precision on the way to each tensor: 1e-4 for float32.
-        atol: By default `rtol` times the root mean square of the reference's tensor.
+        atol: By default `rtol` times the root mean square of the reference's tensor. Offsets and
+            small channels are then also judged at their own scale.
         other_inputs: Whether an export that agrees is also tried on other values and sizes.
+        gradients: Whether to compare the backward passes too, if the forward passes agree. Two
+            traces that both have gradients compare them in any case.
 
     Returns:
         The comparison. Its headline says where the two diverge, or what was not checked.
@@ -171,7 +175,7 @@ def compare(
 
     >>> ts.compare(model, ts.load(model, dtype="float16"), x).first
     """
-    options = ComparisonOptions.parse(mapping, rtol, atol, other_inputs)
+    options = ComparisonOptions.parse(mapping, rtol, atol, other_inputs, gradients)
     if not isinstance(kwargs, Mapping | None):
         raise UsageError("`kwargs` is a dict of the models' keywords, as in kwargs={'mask': m}.")
     arguments = (args, dict(kwargs or {}))

@@ -80,6 +80,33 @@ def statistics_only(estimated: int, exact: int) -> Caveat:
     )
 
 
+def unpaired_gradients(names: Sequence[str]) -> Caveat:
+    if not (quoted := dict.fromkeys(f"`{x}`" for x in names)):
+        text = "No output requires a gradient, or none reaches a parameter or an input."
+        return Caveat("gradients", "no gradient was compared", text)
+    return Caveat(
+        "gradients",
+        f"{counted(len(quoted), 'gradient was', 'gradients were')} not compared",
+        f"The other side has no parameter with the values of {listed(quoted, most=4)}.",
+    )
+
+
+def eager_gradients(side: str) -> Caveat:
+    return Caveat(
+        "gradients",
+        f"the {side}'s compiled backward pass was not checked",
+        f"The {side}'s gradients are those of its eager code. Compiled, it drew other random "
+        "numbers, raised an error or did not run.",
+    )
+
+
+def gradient_statistics() -> Caveat:
+    text = (
+        "A trace keeps only the statistics of gradients, which miss elements that changed places."
+    )
+    return Caveat("statistics", "gradients had only statistics", text)
+
+
 def _unpaired_outputs(left_out: Sequence[Unpaired]) -> Caveat:
     if not left_out:
         return Caveat("unpaired", "no output was compared", "Neither side returns a tensor.")

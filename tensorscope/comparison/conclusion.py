@@ -12,7 +12,7 @@ from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.op_kinds import is_training
 from tensorscope.comparison.outline import UsedWeight
 from tensorscope.comparison.result import Caveat, Result
-from tensorscope.comparison.statuses import NEW, Attribution, Distances
+from tensorscope.comparison.statuses import ABSORBED, NEW, Attribution, Distances
 from tensorscope.comparison.untraced_outputs import UntracedCheck
 from tensorscope.comparison.weight_differences import TRANSPOSED, Differences
 from tensorscope.errors import UsageError
@@ -93,7 +93,19 @@ def conclude(pairing: Pairing, attribution: Attribution, evidence: Evidence) -> 
         {x.index: x.node.name for x in reference.operations},
         crashes[0][1].error if crashes else None,
         (*pairing_caveats(pairing, unpaired), *untraced.caveats, *evidence.caveats),
+        inner=sum(not x.is_output for x in by_pair),
     )
+
+
+def forward_differs(result: Result) -> Result:
+    """The result of a comparison that was to go on to the gradients."""
+    note = "Gradients were not compared, since the forward passes already differ."
+    return replace(result, notes=(*result.notes, note))
+
+
+def alike_pairs(statuses: Mapping[Pair, str]) -> list[Pair]:
+    """Those that are the same tensor on both sides, where none adds error."""
+    return [pair for pair, status in statuses.items() if status != ABSORBED]
 
 
 def _notes(pairing: Pairing, weights: Collection[UsedWeight]) -> Iterator[str]:

@@ -8,6 +8,7 @@
    overwritten with the reference's. So every module works on the reference's inputs, and an error
    that still shows in this *isolated* run is new.
 5. Both sides run untraced, as their user would run them, and those outputs are compared.
+6. If gradients were asked for and nothing has added error, the backward passes are compared.
 """
 
 import bisect
@@ -18,7 +19,15 @@ import torch
 from tqdm.auto import tqdm
 
 from tensorscope.comparison.backends.protocol import Backend, Visit
-from tensorscope.comparison.conclusion import Evidence, conclude, require_pairs
+from tensorscope.comparison.backends.pytorch import TorchBackend
+from tensorscope.comparison.conclusion import (
+    Evidence,
+    alike_pairs,
+    conclude,
+    forward_differs,
+    require_pairs,
+)
+from tensorscope.comparison.gradients.of_models import ForwardPass, with_gradients
 from tensorscope.comparison.harmless import MovedTerms
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
@@ -88,11 +97,11 @@ def _compare_once(
         turns = runner.pairing.paths.turns() if runner.alignment.is_found else 1
         outputs_fail = any(x.fails for pair, x in total.items() if pair.is_output)
         if turns == 1 or not outputs_fail or _has_failing_window(total):
-            return _result(backends, runner, total)
+            return _result(backends, runner, total, budget if options.gradients else None)
     # One side takes a token or a sample at a time, and its first turn agrees.
     turn = bisect.bisect_left(range(turns - 1), True, lo=1, key=fails_in)
     with measured(turn) as (runner, total):
-        return _result(backends, runner, total)
+        return _result(backends, runner, total, budget if options.gradients else None)
 
 
 def _has_failing_window(total: dict[Pair, Distance]) -> bool:
@@ -110,7 +119,7 @@ class _CandidateRunner:
     def __init__(self, candidate: Backend, pairing: Pairing, store: ValueStore) -> None:
         self.outputs: dict[Activation, torch.Tensor] = {}
         self.overwritten: set[Pair] = set()
-        self._candidate, self._tolerances, self._store = candidate, pairing.tolerances, store
+        self._candidate, self._tolerances, self.store = candidate, pairing.tolerances, store
         self.pairing, self.alignment = pairing, Alignment(pairing)
         self._align()
         self._at = _by_candidate(pairing.pairs)
@@ -121,7 +130,7 @@ class _CandidateRunner:
 
         def visit(activation: Activation, tensor: torch.Tensor) -> None:
             for pair in self._at[activation]:
-                ours, theirs = self._store.get(pair.reference), on_cpu(tensor)
+                ours, theirs = self.store.get(pair.reference), on_cpu(tensor)
                 tolerance = self._tolerances.between(pair.reference, activation)
                 if overwritable is None:
                     pair.find_layout(ours, theirs, tolerance)
@@ -140,7 +149,7 @@ class _CandidateRunner:
     def _align(self) -> None:
         def visit(activation: Activation, tensor: torch.Tensor) -> None:
             for pair in at[activation]:
-                self.alignment.see(pair, self._store.get(pair.reference), on_cpu(tensor))
+                self.alignment.see(pair, self.store.get(pair.reference), on_cpu(tensor))
 
         if at := _by_candidate(self.alignment.wanted):
             _visit(self._candidate, at, visit, "Aligning")
@@ -155,7 +164,10 @@ def _by_candidate(pairs: Collection[Pair]) -> dict[Activation, list[Pair]]:
 
 
 def _result(
-    backends: tuple[Backend, Backend], runner: _CandidateRunner, total: dict[Pair, Distance]
+    backends: tuple[Backend, Backend],
+    runner: _CandidateRunner,
+    total: dict[Pair, Distance],
+    gradient_budget: int | None,
 ) -> Result:
     pairing, alignment = runner.pairing, runner.alignment
     attribution = Attribution(pairing, total)
@@ -181,7 +193,15 @@ def _result(
         untraced,
         causes=alignment.causes,
     )
-    return conclude(pairing, attribution, evidence)
+    result = conclude(pairing, attribution, evidence)
+    if gradient_budget is None:
+        return result
+    if result.first is not None:
+        return forward_differs(result)
+    assert isinstance(backends[0], TorchBackend)
+    assert isinstance(backends[1], TorchBackend)
+    forward = ForwardPass(pairing, alike_pairs(statuses), runner.store, gradient_budget)
+    return with_gradients(result, (backends[0], backends[1]), forward)
 
 
 def _isolated(runner: _CandidateRunner, attribution: Attribution) -> dict[Pair, Distance]:

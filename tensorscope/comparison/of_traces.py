@@ -8,7 +8,14 @@ import torch
 
 from tensorscope.comparison import caveats
 from tensorscope.comparison.backends.record_outline import RecordOutline
-from tensorscope.comparison.conclusion import Evidence, conclude, require_pairs
+from tensorscope.comparison.conclusion import (
+    Evidence,
+    alike_pairs,
+    conclude,
+    forward_differs,
+    require_pairs,
+)
+from tensorscope.comparison.gradients.of_traces import with_gradients
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.metrics.distance import Distance, estimate, incomparable, on_cpu
@@ -19,6 +26,7 @@ from tensorscope.comparison.result import Result
 from tensorscope.comparison.statuses import Attribution
 from tensorscope.errors import UsageError
 from tensorscope.record.file.contents import KeptTensor, StoredTensor
+from tensorscope.record.gradients import Gradients
 from tensorscope.record.steps import Record
 
 _NOTHING_RAN = (
@@ -35,10 +43,18 @@ class RecordedRun:
     record: Record
     kept: Sequence[KeptTensor]
     error: BaseException | None
+    gradients: Gradients | None
 
 
 def compare_traces(sides: tuple[RecordedRun, RecordedRun], options: ComparisonOptions) -> Result:
-    runs = _outline(sides[0]), _outline(sides[1])
+    lacking = [x for x, y in zip(("reference", "candidate"), sides, strict=True) if not y.gradients]
+    if lacking and options.gradients:
+        raise UsageError(
+            f"The {lacking[0]} trace has no gradients. Call its `backward()` before it is compared "
+            "or saved."
+        )
+    outlines = [RecordOutline(x.name, x.record, {}) for x in sides]
+    runs = _completed(outlines[0], sides[0]), _completed(outlines[1], sides[1])
     for side, run in zip(("reference", "candidate"), runs, strict=True):
         made = [x for operation in run.operations for x in operation.outputs]
         if made and not any(x.stats for x in made):
@@ -58,14 +74,30 @@ def compare_traces(sides: tuple[RecordedRun, RecordedRun], options: ComparisonOp
     attribution = Attribution(pairing, total)
     ruled_out = [x for x in pairing.pairs if x.is_boundary or x.in_same_code]
     statuses = attribution.statuses_without_rerun()
-    evidence = Evidence(total, statuses, ruled_out, [_NOTHING_RAN], caveats=unchecked)
-    return conclude(pairing, attribution, evidence)
+    notes = [_NOTHING_RAN]
+    if len(lacking) == 1:
+        notes.append(f"Gradients were not compared, since the {lacking[0]} trace has none.")
+    evidence = Evidence(total, statuses, ruled_out, notes, caveats=unchecked)
+    result = conclude(pairing, attribution, evidence)
+    if lacking:
+        return result
+    if result.first is not None:
+        return forward_differs(result)
+    backward = [
+        (x.gradients, _parameters(outline, x.record))
+        for outline, x in zip(outlines, sides, strict=True)
+        if x.gradients
+    ]
+    return with_gradients(result, pairing, alike_pairs(statuses), backward)
 
 
-def _outline(side: RecordedRun) -> RunOutline:
-    record = side.record
-    outline = RecordOutline(side.name, record, {})
-    run = outline.run
+def _parameters(outline: RecordOutline, record: Record) -> dict[str, Activation]:
+    operands = (x for step in record.steps for x in step.operands)
+    return {x.name: outline.activation(x) for x in operands if x.origin == "parameter"}
+
+
+def _completed(outline: RecordOutline, side: RecordedRun) -> RunOutline:
+    record, run = side.record, outline.run
     for call in record.calls:
         if call.output is not None:
             outline.call(call).outputs[""] = outline.activation(call.output)

@@ -17,18 +17,26 @@ class ComparisonOptions:
     rtol: float | None
     atol: float | None
     other_inputs: bool = True
+    gradients: bool = False
 
     @classmethod
     def parse(
-        cls, mapping: NameMap | None, rtol: object, atol: object, other_inputs: object = True
+        cls,
+        mapping: NameMap | None,
+        rtol: object,
+        atol: object,
+        other_inputs: object = True,
+        gradients: object = False,
     ) -> Self:
-        if not isinstance(other_inputs, bool):
-            raise UsageError(
-                f"`other_inputs` is True or False, not a {type(other_inputs).__name__}."
-            )
-        return cls(
-            parse_mapping(mapping), _tolerance("rtol", rtol), _tolerance("atol", atol), other_inputs
-        )
+        tolerances = _tolerance("rtol", rtol), _tolerance("atol", atol)
+        switches = _switch("other_inputs", other_inputs), _switch("gradients", gradients)
+        return cls(parse_mapping(mapping), *tolerances, *switches)
+
+
+def _switch(name: str, given: object) -> bool:
+    if not isinstance(given, bool):
+        raise UsageError(f"`{name}` is True or False, not a {type(given).__name__}.")
+    return given
 
 
 def _tolerance(name: str, given: object) -> float | None:

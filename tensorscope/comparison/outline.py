@@ -84,6 +84,7 @@ class Operation:
     inputs: list[Activation]
     weights: list[UsedWeight]
     outputs: list[Activation] = field(default_factory=list)
+    is_custom: bool = False  # an autograd function with a backward of its own
     tensor_cores: bool = False  # a GPU may have rounded its float32 operands to TF32
 
     @property
@@ -135,6 +136,11 @@ class RunOutline:
     @property
     def operations(self) -> list[Operation]:
         return self.root.operations
+
+    @property
+    def inputs(self) -> dict[str, Activation]:
+        """The tensors that the model was called with. A module is the first of `calls`."""
+        return self.root.inputs or next((x.inputs for x in self.calls if not x.path), {})
 
     @property
     def ends_early(self) -> bool:

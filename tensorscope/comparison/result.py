@@ -34,6 +34,7 @@ class Row:
     file: str = ""
     line: int | None = None
     site: Site = field(default=NOWHERE, repr=False, compare=False)  # no column
+    is_gradient: bool = field(default=False, repr=False)
     hidden: HiddenError | None = field(default=None, repr=False, compare=False)
 
     def __getitem__(self, column: str) -> Any:
@@ -81,6 +82,7 @@ class Caveat:
         "other inputs",
         "not compiled",
         "nondeterministic",
+        "gradients",
         "nan",
         "statistics",
         "unfinished",
@@ -140,6 +142,8 @@ class Result:
     caveats: tuple[Caveat, ...] = ()
     other_inputs: OtherInputs | None = None
     is_frozen: bool = False  # `first` is a line whose value an export keeps from its example
+    inner: int = 0  # how many tensors were compared, beside the outputs
+    gradients: tuple[Row, ...] = ()  # those of the rows that have a parameter's or an input's
 
     @property
     def first(self) -> Row | None:
@@ -168,12 +172,15 @@ class Result:
             crashed = "one side crashed" if is_one else "both sides crashed"
             return ComparisonVerdict(f"{crashed}{tried}{frozen}", crashed, "error")
         if first is not None:
+            backward = ", in the backward pass" if first.is_gradient else ""
             clauses = [x.clause for x in self.caveats if x.kind in _QUALIFIES_DIVERGENCE]
-            headline = "; ".join([f"they diverge at {first.name}{tried}{frozen}", *clauses])
+            headline = "; ".join(
+                [f"they diverge at {first.name}{backward}{tried}{frozen}", *clauses]
+            )
             return ComparisonVerdict(headline, "they diverge", "error")
         but = f", but {listed(x.clause for x in self.caveats)}" if self.caveats else ""
         also = f",{tried}{but}" if tried else but
-        is_rounding = any(row.status != "ok" for row in self.outputs)
+        is_rounding = any(row.status != "ok" for row in (*self.outputs, *self.gradients))
         if not all(x.kind in _OUTPUTS_CHECKED for x in self.caveats):
             found = "nothing but rounding" if is_rounding else "no difference"
             return ComparisonVerdict(f"{found} was found{also}", "partly checked", "warning")

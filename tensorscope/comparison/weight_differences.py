@@ -22,11 +22,11 @@ def differing_weights(pairing: Pairing) -> Differences:
     """For each of the reference's that differs, the rest of a sentence that says how."""
     one_format = pairing.reference.is_onnx == pairing.candidate.is_onnx
     difference = functools.cache(_difference)
-    found = {use: difference(use[1], x, one_format) for use, x in _partners(pairing).items()}
+    found = {use: difference(use[1], x, one_format) for use, x in paired_weights(pairing).items()}
     return {use: how for use, how in found.items() if how}
 
 
-def _partners(pairing: Pairing) -> dict[Use, UsedWeight]:
+def paired_weights(pairing: Pairing) -> dict[Use, UsedWeight]:
     """By name, or else by their place in a pair of ops. A tied weight's place comes first."""
     reference, candidate = pairing.reference, pairing.candidate
     partners: dict[Use, UsedWeight] = {}

@@ -10,7 +10,7 @@ from tensorscope.jupyter.commands import model_named
 from tensorscope.jupyter.options import CommandLine, split_words
 from tensorscope.jupyter.registry import command
 
-_OPTIONS = ("kwargs", "mapping", "rtol", "atol")
+_OPTIONS = ("kwargs", "mapping", "rtol", "atol", "gradients")
 _FLAG = re.compile(rf"[\s,]*--({'|'.join(_OPTIONS)})[\s=]+")
 
 

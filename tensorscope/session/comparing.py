@@ -1,6 +1,7 @@
 """Hands loaded models and finished runs to the comparison."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tensorscope.comparison.backends.protocol import Backend
 from tensorscope.comparison.backends.pytorch import TorchBackend
@@ -26,28 +27,42 @@ def compare_loaded(
 ) -> Result:
     """`budgets` are those of the sides that are scopes. One that was set beats the default."""
     budget = min((x for x in budgets if x != DEFAULT_BUDGET), default=DEFAULT_BUDGET)
+    arguments, note = reference.encoded(arguments)
+    arguments, other_note = candidate.encoded(arguments)
 
     def compare(inputs: Arguments) -> tuple[Result, Sequence[Backend]]:
-        backends = _backend(reference, candidate, inputs), _backend(candidate, reference, inputs)
+        backends = (
+            _backend(reference, candidate, inputs, options.gradients),
+            _backend(candidate, reference, inputs, options.gradients),
+        )
         return compare_models(*backends, options, budget), backends
 
-    return with_export_checks((reference, candidate), arguments, options, compare)
+    result = with_export_checks((reference, candidate), arguments, options, compare)
+    return replace(result, notes=(*filter(None, (note, other_note)), *result.notes))
 
 
 def compare_runs(reference: Run, candidate: Run, options: ComparisonOptions) -> Result:
     runs = reference, candidate
     if not all(run.finished for run in runs):
         raise UsageError("A trace can be compared once its run has ended.")
-    ours, theirs = (RecordedRun(x.name, x.record, x.tensors.entries, x.error) for x in runs)
+    ours, theirs = (
+        RecordedRun(x.name, x.record, x.tensors.entries, x.error, x.diagnosis.gradients)
+        for x in runs
+    )
     return compare_traces((ours, theirs), options)
 
 
-def _backend(loaded: Loaded, other: Loaded, arguments: Arguments) -> Backend:
+def _backend(loaded: Loaded, other: Loaded, arguments: Arguments, gradients: bool) -> Backend:
     if (file := loaded.onnx) is None:
-        return TorchBackend(_title(loaded), loaded.model, loaded.prepare(arguments))
+        return TorchBackend(_title(loaded), loaded.model, loaded.prepare(arguments), gradients)
     if not runs_in_onnxruntime(loaded):
         translation, prepared = translation_call(loaded, other, arguments)
-        return TorchBackend(_title(loaded), translation.model, prepared)
+        return TorchBackend(_title(loaded), translation.model, prepared, gradients)
+    if gradients:
+        raise UsageError(
+            f"onnxruntime has no backward pass for {file.name}. To compare the gradients of its "
+            "PyTorch translation, pass `ts.load(path).model`."
+        )
     from tensorscope.comparison.backends.onnx_file import OnnxBackend  # it loads onnxruntime
 
     return OnnxBackend(file.path, file.contents, named_arguments(arguments, other))

@@ -11,11 +11,12 @@ from tensorscope.comparison.backends.output_tensors import main_outputs
 from tensorscope.comparison.backends.protocol import Visit
 from tensorscope.comparison.outline import Activation
 from tensorscope.errors import UsageError
-from tensorscope.record.steps import ModuleCall, Statistics, Step, Value
+from tensorscope.record.steps import ModuleCall, Record, Statistics, Step, Value
 from tensorscope.replay.verifier import live_operands
 from tensorscope.torch_compat.compiled_code import is_in_compiled_code
 from tensorscope.torch_compat.internals import no_torch_function, storage_key, unobserved
 from tensorscope.torch_compat.nesting import Arguments, tensors_in
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.observer import Observer, Stopped
 from tensorscope.tracing.ops import Op, identify
 from tensorscope.tracing.statistics import statistics
@@ -50,6 +51,9 @@ class AddressObserver(Observer):
         """The "inputs" or "outputs" of a call, or with None, of the whole run."""
         number = -1 if call is None else self._numbers.setdefault(call, len(self._numbers))
         self._show(tracer, side, number, tensors.values())
+
+    def after_run(self, record: Record, undo: UndoStack) -> None:
+        """The call has returned, and the model is still as that left it."""
 
     def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
         tensors = [x for _, x in tensors_in(result, objects=False)]

@@ -16,6 +16,14 @@ from tensorscope.comparison.backends.activation_observers import (
     OutlineObserver,
     VisitObserver,
 )
+from tensorscope.comparison.backends.backward_run import (
+    BackwardObserver,
+    BackwardOutcome,
+    BackwardRequest,
+    Differentiated,
+    end_gradients,
+    keeping_inputs,
+)
 from tensorscope.comparison.backends.compiled_runs import Outcome, real_outcomes
 from tensorscope.comparison.backends.compiled_values import EagerRun, looked_inside
 from tensorscope.comparison.backends.deviation import Deviation
@@ -23,7 +31,7 @@ from tensorscope.comparison.backends.output_tensors import output_tensors
 from tensorscope.comparison.backends.protocol import UntracedOutputs, Visit
 from tensorscope.comparison.backends.record_outline import RecordOutline
 from tensorscope.comparison.metrics.distance import on_cpu
-from tensorscope.comparison.outline import Activation, Crash, RunOutline
+from tensorscope.comparison.outline import Activation, Crash, RunOutline, UsedWeight
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import NOWHERE, Record
 from tensorscope.replay.isolated_run import isolated_run, silence_warnings
@@ -55,11 +63,21 @@ class TorchBackend:
         modules: Those that the run of the outline called, by path.
     """
 
-    def __init__(self, name: str, model: Callable[..., Any], arguments: Arguments) -> None:
+    def __init__(
+        self,
+        name: str,
+        model: Callable[..., Any],
+        arguments: Arguments,
+        differentiable: bool = False,
+    ) -> None:
+        """A `differentiable` one makes every call with gradients on, for its inputs too."""
         self._name, self._model, self._arguments = name, model, arguments
         self._addresses: dict[Activation, Address] = {}
         self._readable: list[str] = []  # the labels of the outputs that have values
-        self._needs_grad = self._is_compiled = False
+        self._needs_grad = self._differentiable = differentiable
+        self._is_compiled = False
+        self._run: RunOutline | None = None
+        self._leaves: Mapping[UsedWeight, torch.Tensor] = {}  # from the latest backward pass
         # Of the call that gave the outline: the random state after it, and all that it touched.
         self._rng_after = RngState.now()
         self._met: list[object] = []
@@ -83,6 +101,7 @@ class TorchBackend:
             activation.writable, self._addresses[activation] = writable, address
             activation.stats = activation.stats or observer.statistics.get(value)
         run, caller = outline.run, users_site(sys._getframe())
+        self._run = run
         for operation in run.operations:
             if operation.site == caller:  # torch's own modules have no line but the comparison's
                 operation.site = NOWHERE
@@ -112,6 +131,42 @@ class TorchBackend:
 
         addresses = {self._addresses[x]: x for x in (*wanted, *deviations)}
         self._trace(VisitObserver(addresses, as_compiled), None)
+
+    def backward(self, request: BackwardRequest) -> BackwardOutcome:
+        """Run again, op by op, and differentiate that call."""
+        assert self._run is not None
+        observer = BackwardObserver(self._run, self._addresses, request)
+        traced = self._trace(observer, None)
+        self._leaves = observer.outcome.leaves
+        return replace(observer.outcome, crash=traced.crash or observer.outcome.crash)
+
+    def compiled_gradients(
+        self, seeds: Mapping[Activation, torch.Tensor]
+    ) -> dict[Differentiated, torch.Tensor] | None:
+        """Of the weights and inputs, by the compiled code. None if that cannot be compared."""
+        assert self._run is not None
+        outline, found = self._run, dict[Differentiated, torch.Tensor]()
+
+        def call() -> Outcome:
+            with isolated_run() as run:
+                undo = run.isolation.undo
+                silence_warnings(undo)
+                run.isolation.protect(self._model, *self._met)
+                self._modes().enter(undo)
+                inputs: dict[str, torch.Tensor] = {}
+                snapshot = CallSnapshot.take(keeping_inputs(self._model, inputs), *self._arguments)
+                try:
+                    output = run.call(snapshot, differentiable=True, traced=False)
+                    other_rng = not RngState.now().same_as(self._rng_after)
+                    found.update(end_gradients(outline, inputs, output, seeds, self._leaves, undo))
+                except Exception as error:
+                    release_frames(error)
+                    return Crash(error)
+                return UntracedOutputs({}, other_rng=other_rng)
+
+        real = real_outcomes(call)[0]
+        is_real = isinstance(real, UntracedOutputs) and real.ran_compiled and not real.other_rng
+        return found if is_real else None
 
     def run_untraced(self, in_callers_modes: bool) -> UntracedOutputs | Crash:
         if not self._is_compiled:
@@ -163,9 +218,11 @@ class TorchBackend:
                 silence_warnings(undo)  # seen once already
             try:
                 with suppress(Stopped):
-                    output = run.call(CallSnapshot.take(self._model, *self._arguments))
+                    snapshot = CallSnapshot.take(self._model, *self._arguments)
+                    output = run.call(snapshot, differentiable=self._differentiable)
                     tensors, traced.in_objects, traced.texts = output_tensors(output)
                     observer.at_boundary(run.tracer, None, "outputs", tensors)
+                    observer.after_run(run.record, undo)
             except Exception as error:
                 if observer.is_busy:
                     raise

@@ -13,6 +13,7 @@ from tensorscope.comparison.outline import (
     UsedWeight,
 )
 from tensorscope.graph.from_record import run_graph
+from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.graph import Node
 from tensorscope.record.op_traits import UNINITIALISED
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
@@ -64,6 +65,7 @@ class RecordOutline:
         weights = [self._weights[x] for x in step.operands if x in self._weights]
         inputs = [self.activation(x) for x in step.operands if x not in self._weights]
         operation = Operation(step.index, node, self.call(step.call), step.site, inputs, weights)
+        operation.is_custom = isinstance(step, FunctionStep) and not step.is_kernel
         operation.tensor_cores = _may_use_tf32(step)
         self.run.add(operation)
         outputs = [self.activation(value) for value in step.outputs]

@@ -23,15 +23,26 @@ _HEADINGS += ["cosine.num", "non-finite.num", "passing rtol.num", "candidate"]
 def comparison_report(result: Result) -> Report:
     title = f"{result.reference} against {result.candidate}"
     claim = Badge(result.verdict.level, result.verdict.headline)
-    extent = counted(sum(row.status != "raised" for row in result.rows), "row")
+    checked = extent(result)
     return Report(
-        parts.heading(f"{title}: {claim.text}.", title, claim, extent),
+        parts.heading(f"{title}, on {checked}: {claim.text}.", title, claim, checked),
         (paragraph(caveat.text, "note.gap") for caveat in result.caveats),
         paragraph(result.other_inputs.text, "note") if result.other_inputs else None,
         _divergence(result.first) if result.first else None,
         Element("div", map(paragraph, summary(result)), separator="\n"),
         parts.note_lines(map(parts.prose, result.notes)),
         parts.html_only(_tables(result)),
+    )
+
+
+def extent(result: Result) -> str:
+    """What was compared and what was not, as in "1 output and 38 inner tensors"."""
+    counts = {"output": len(result.outputs), "inner tensor": result.inner}
+    counts["gradient"] = len(result.gradients)
+    compared = listed(counted(x, noun) for noun, x in counts.items() if x) or "no tensor"
+    modules = {x.name for x in result.unpaired if x.reason in _WORTH_SAYING and not x.is_output}
+    return (
+        f"{compared} (not on {counted(len(modules), 'unpaired module')})" if modules else compared
     )
 
 
@@ -55,6 +66,11 @@ def summary(result: Result) -> list[str]:
         lines.append(f"{said} {_output_size(worst)}")
         if first is None and worst.status != "ok":
             lines.append("No step adds more than the tolerance: rounding adds up along the way.")
+    if result.gradients:
+        worst = max(result.gradients, key=lambda row: row.passing_rtol)
+        name = ".".join(filter(None, [worst.module, worst.op.removeprefix("compiled ")]))
+        said = f"The worst gradient, `{name}`," if worst.abs_error else "Each gradient"
+        lines.append(f"{said} {_output_size(worst)}")
     others = [x for x in result.rows if x is not first]
     elsewhere = (x for x in others if x.status == "new" and first and x.name != first.name)
     if names := _named(x.name for x in elsewhere):

@@ -1,0 +1,222 @@
+"""Differentiates one traced call of a comparison, and shows each gradient as it is made."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from tensorscope.comparison.backends.activation_observers import Address, VisitObserver
+from tensorscope.comparison.backends.output_tensors import output_tensors
+from tensorscope.comparison.backends.protocol import Visit
+from tensorscope.comparison.metrics.distance import on_cpu
+from tensorscope.comparison.outline import Activation, Crash, Operation, RunOutline, UsedWeight
+from tensorscope.record.steps import Record, Step, Value
+from tensorscope.replay.verifier import live_operands
+from tensorscope.torch_compat.internals import no_torch_function
+from tensorscope.torch_compat.nesting import Arguments, tensors_in
+from tensorscope.torch_compat.undo import UndoStack
+from tensorscope.tracing.backward import Gradient, Seeds, is_reentrant
+from tensorscope.tracing.failure import hide_tracer_frames, release_frames
+from tensorscope.tracing.nodes import Node, autograd_graph, step_finder
+from tensorscope.tracing.ops import Op
+from tensorscope.tracing.tracer import Tracer
+
+Differentiated = Activation | UsedWeight
+
+
+@dataclass(frozen=True)
+class BackwardRequest:
+    """What a backward pass is to start from and to show.
+
+    Attributes:
+        seeds: The gradient of each output.
+        see: Gets the gradient of each of `wanted`. What it returns goes on in its place.
+        split: Those whose gradient is also wanted apart, for each op that adds to it.
+        visited: The activations that `visit` sees in the forward pass, and may write to.
+    """
+
+    seeds: Mapping[Activation, torch.Tensor]
+    wanted: Collection[Differentiated]
+    see: Callable[[Differentiated, torch.Tensor], Gradient]
+    split: Collection[Differentiated] = ()
+    visited: Collection[Activation] = ()
+    visit: Visit = lambda activation, tensor: None
+
+
+@dataclass
+class BackwardOutcome:
+    """What a backward pass showed, beside the gradients.
+
+    Attributes:
+        starved: Those that require a gradient and got none.
+        leaves: The tensor of each weight that requires a gradient.
+    """
+
+    starved: set[Differentiated] = field(default_factory=set)
+    leaves: dict[UsedWeight, torch.Tensor] = field(default_factory=dict)
+    terms: dict[Differentiated, dict[Operation, torch.Tensor]] = field(default_factory=dict)
+    crash: Crash | None = None
+
+
+class BackwardObserver(VisitObserver):
+    """Notes where each wanted tensor is in autograd's graph, and then differentiates."""
+
+    def __init__(
+        self, run: RunOutline, addresses: Mapping[Activation, Address], request: BackwardRequest
+    ) -> None:
+        super().__init__({addresses[x]: x for x in request.visited}, request.visit)
+        self.outcome = BackwardOutcome()
+        self._run, self._request = run, request
+        wanted = (x for x in (*request.wanted, *request.seeds) if isinstance(x, Activation))
+        self._activations = {addresses[x]: x for x in wanted}
+        self._edges: dict[Activation, tuple[torch.Tensor, GradientEdge]] = {}
+        self._stored: dict[Value, torch.Tensor] = {}
+        self._seen: set[Differentiated] = set()
+        self._running: Node = None
+
+    def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
+        for value, tensor in live_operands(step, arguments):
+            if value.step is None and value.origin != "input":
+                self._stored[value] = tensor
+
+    def see(self, tracer: Tracer, address: Address, tensor: torch.Tensor) -> None:
+        super().see(tracer, address, tensor)
+        activation = self._activations.pop(address, None)
+        if activation and tensor.requires_grad and tensor.shape == activation.shape:
+            with no_torch_function(), torch.enable_grad():
+                if tensor.grad_fn is not None or activation.producer is None:
+                    self._edges[activation] = tensor, get_gradient_edge(tensor)
+
+    def after_run(self, record: Record, undo: UndoStack) -> None:
+        """Run the backward pass of the call that has just returned."""
+        outcome, request = self.outcome, self._request
+        for step, operation in zip(record.steps, self._run.operations, strict=False):
+            tensors = (self._stored[x] for x in step.operands if x in self._stored)
+            uses = zip(operation.weights, tensors, strict=False)
+            outcome.leaves |= {x: y for x, y in uses if y.requires_grad and y.is_leaf}
+        edges: dict[Differentiated, GradientEdge] = {x: y for x, (_, y) in self._edges.items()}
+        edges |= {x: get_gradient_edge(y) for x, y in outcome.leaves.items()}
+        seeds = [(self._edges[x][0], y) for x, y in request.seeds.items() if x in self._edges]
+        nodes = autograd_graph([x for x, _ in seeds])
+        # One tensor may be several activations, as after a dropout in eval mode. The last is first.
+        at_node: dict[Node, list[tuple[Differentiated, int]]] = {}
+        for key, edge in reversed(edges.items()):
+            if key in request.wanted:
+                at_node.setdefault(edge.node, []).append((key, edge.output_nr))
+        step_of = step_finder(record)
+        for node in (x for x in nodes if not hasattr(x, "variable")):
+            before = functools.partial(self._before, node, at_node.get(node, ()))
+            undo.callback(node.register_prehook(before).remove)
+            fed = [
+                (place, key)
+                for place, (following, number) in enumerate(node.next_functions)
+                for key, output in at_node.get(following, ())
+                if key in request.split and output == number
+            ]
+            if fed and (step := step_of(node)) is not None:
+                after = functools.partial(self._after, self._run.operations[step.index], fed)
+                undo.callback(node.register_hook(after).remove)
+        try:
+            gradients = _leaf_gradients(seeds, outcome.leaves.values(), undo)
+        except Exception as error:
+            if self.is_busy:
+                raise
+            outcome.crash = _crash(error, self._running and step_of(self._running))
+            return
+        for node, keys in at_node.items():
+            if (gradient := gradients.get(getattr(node, "variable", None))) is not None:  # type: ignore[arg-type]
+                self._before(node, keys, [gradient])
+        # A write to a view takes the view's old node out of the graph.
+        moved = {x for x, (y, edge) in self._edges.items() if y.grad_fn not in (None, edge.node)}
+        outcome.starved = {x for x in edges if x in request.wanted} - self._seen - moved
+
+    def _before(
+        self, node: Node, keys: Iterable[tuple[Differentiated, int]], arriving: Sequence[Gradient]
+    ) -> tuple[Gradient, ...]:
+        self._running, self.is_busy, gradients = node, True, list(arriving)
+        for key, number in keys:
+            if (gradient := gradients[number]) is not None:
+                self._seen.add(key)
+                replaced = self._request.see(key, gradient)
+                gradients[number] = gradient if replaced is None else replaced
+        self.is_busy = False
+        return tuple(gradients)
+
+    def _after(
+        self,
+        operation: Operation,
+        fed: Sequence[tuple[int, Differentiated]],
+        leaving: Sequence[Gradient],
+        arrived: Any,
+    ) -> None:
+        for place, key in fed:
+            if (gradient := leaving[place]) is not None and gradient.shape == key.shape:
+                terms = self.outcome.terms.setdefault(key, {})
+                terms[operation] = terms.get(operation, 0) + on_cpu(gradient)
+
+
+def keeping_inputs(
+    model: Callable[..., Any], leaves: dict[str, torch.Tensor]
+) -> Callable[..., Any]:
+    """The model, as a function that notes the leaf which each input is, or is a copy of."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        inputs = (x for x in tensors_in((args, kwargs), objects=False) if x[1].requires_grad)
+        leaves.update((label, autograd_graph([x])[-1].variable) for label, x in inputs)
+        return model(*args, **kwargs)
+
+    return call
+
+
+def end_gradients(
+    run: RunOutline,
+    inputs: Mapping[str, torch.Tensor],
+    output: Any,
+    seeds: Mapping[Activation, torch.Tensor],
+    weights: Mapping[UsedWeight, torch.Tensor],
+    undo: UndoStack,
+) -> dict[Differentiated, torch.Tensor]:
+    """The gradients of the weights and of the inputs, from the output of an untraced call."""
+    tensors = output_tensors(output).tensors
+    outputs = {x: tensors[label] for label, x in run.root.outputs.items() if label in tensors}
+    seeded = [(x, seeds[key]) for key, x in outputs.items() if key in seeds and x.requires_grad]
+    found = _leaf_gradients(seeded, weights.values(), undo)
+    leaves = [*weights.items(), *((x, inputs[k]) for k, x in run.inputs.items() if k in inputs)]
+    return {key: on_cpu(found[x]) for key, x in leaves if x in found}
+
+
+def _leaf_gradients(
+    seeds: Seeds, parameters: Iterable[torch.Tensor], undo: UndoStack
+) -> dict[torch.Tensor, torch.Tensor]:
+    """Differentiate the seeds. `undo` puts back every `.grad`, which a reentrant checkpoint or a
+    reversible layer writes to."""
+    if not seeds:
+        return {}
+    outputs = [x for x, _ in seeds]
+    cotangents = [y.to(x.device, x.dtype) for x, y in seeds]
+    leaves = [x.variable for x in autograd_graph(outputs) if hasattr(x, "variable")]
+    exposed = list(dict.fromkeys([*leaves, *parameters]))
+    for leaf in exposed:
+        undo.callback(setattr, leaf, "grad", leaf.grad)
+        leaf.grad = None
+    found: dict[torch.Tensor, torch.Tensor] = {}
+    # The graph is kept, since part of it may be the user's.
+    if is_reentrant(seeds):
+        torch.autograd.backward(outputs, cotangents, retain_graph=True)
+    else:
+        gradients = torch.autograd.grad(outputs, leaves, cotangents, True, allow_unused=True)
+        found = {x: y for x, y in zip(leaves, gradients, strict=True) if y is not None}
+    return found | {
+        x: x.grad + found[x] if x in found else x.grad for x in exposed if x.grad is not None
+    }
+
+
+def _crash(error: Exception, step: Step | None) -> Crash:
+    hide_tracer_frames(error)
+    release_frames(error)
+    if step is None:
+        return Crash(error, op="backward")
+    return Crash(error, step.module, f"{step.op} backward", step.index, step.site)
