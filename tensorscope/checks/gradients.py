@@ -14,6 +14,8 @@ from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
 from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.numerics.reasons import only_overflows
+from tensorscope.checks.numerics.zero_wording import explain_zero
+from tensorscope.checks.numerics.zeros import Zero, ZeroKind, ZeroSearch
 from tensorscope.checks.operand_names import operand_names
 from tensorscope.checks.operands import element_text
 from tensorscope.checks.recomputation import raising_difference, silent_differences
@@ -50,7 +52,7 @@ def gradients_of(result: BackwardPass, step_of: StepOf, replayer: Replayer) -> G
     with guarded(replayer.record, "The explanation of the backward pass's error"):
         findings += _error_findings(result, step_of, replayer.record)
     with guarded(replayer.record, "The gradient check"):
-        findings += _nonfinite_findings(result, step_of, parameters)
+        findings += _nonfinite_findings(result, step_of, parameters, replayer.record)
     with guarded(replayer.record, "The check of recomputation"):
         if result.error is None and not replayer.tape.edits.made:
             findings += silent_differences(result.recomputations)
@@ -105,7 +107,7 @@ def _parameter_rows(
 
 
 def _nonfinite_findings(
-    result: BackwardPass, step_of: StepOf, parameters: dict[str, torch.Tensor]
+    result: BackwardPass, step_of: StepOf, parameters: dict[str, torch.Tensor], record: Record
 ) -> Iterator[Finding]:
     names = {parameter: f"`{name}`" for name, parameter in parameters.items()}
     by_origin: dict[object, tuple[list[NonfiniteGradient], list[str]]] = {}
@@ -133,8 +135,26 @@ def _nonfinite_findings(
             chain = tuple({x.step: x for item in path if (x := _link(item, step_of))}.values())
             second = _second_derivative(origin.node, step_of, chain)
             cause = second or replace(_cause(step, fault), chain=chain)
+            if why and (zero := _zero_in_the_data(step, origin, parameters, record)):
+                text, hint = explain_zero(zero, record)
+                cause = replace(cause, text=f"{cause.text} {text}")
         found = finding(NONFINITE_GRADIENT(details, hint=hint), cause=cause)
         yield _placed(found, step, origin.node, fault)
+
+
+def _zero_in_the_data(
+    step: Step, gradient: NonfiniteGradient, parameters: dict[str, torch.Tensor], record: Record
+) -> Zero | None:
+    """Where the 0 under a root began, if an epsilon would only hide it."""
+    x = step.operands[0]
+    is_zero = x.stats is not None and x.stats.finite and x.stats.min == 0
+    if step.op.rstrip("_") not in ("sqrt", "pow") or x.shape != gradient.shape or not is_zero:
+        return None
+    search = ZeroSearch(
+        record, lambda y: parameters.get(y.name) if y.origin == "parameter" else None
+    )
+    zero = search.follow(x, gradient.position) if len(step.operands) == 1 else None
+    return zero if zero and zero.kind in (ZeroKind.HELD, ZeroKind.ALL_IGNORED) else None
 
 
 def _inside(fault: BackwardFault | None) -> str:

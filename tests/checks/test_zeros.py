@@ -123,6 +123,14 @@ FROM_THE_DATA = {
     "a padding row": (
         lambda m, i: unit(F.embedding(i, X * MASK, padding_idx=2)), (tensor([1, 2]),),
         "the padding id 2"),
+    "a count by difference": (
+        lambda m, y: X.sum() / (len(y) - y.eq(-100).long().sum()), (IGNORED,), "all are ignored"),
+    "the spread of zeros": (lambda m: X / m.blank.relu().std(), (), "parameter `blank`"),
+    "a node with no edge": (
+        lambda m, i: 1 / torch.zeros(3).index_add_(0, i, torch.ones(2)), (tensor([0, 1]),),
+        "from the input `args[0]` alone"),
+    "clamped lengths": (lambda m, n: X / n.clamp(max=2), (tensor([3, 0, 1]),), "is 0 at [1]"),
+    "lengths in a list": (lambda m: X / tensor([3, 0, 1]), (), "in the list or array"),
     "a mean by hand": (masked_mean, (X, IGNORED), "so all are ignored"),
 }  # fmt: skip
 
@@ -181,3 +189,17 @@ def test_a_zero_that_the_arithmetic_made(name):
 )
 def test_a_tensor_of_zeros_nearby_is_not_blamed(forward, innocent):
     assert f"goes back to the parameter {innocent}" not in run(forward, ()).findings.cause[0]
+
+
+@pytest.mark.parametrize(
+    ("forward", "words"),
+    [
+        (lambda m, mask: m.blank.square().sum(1).sqrt(), "parameter `blank`, which is all zero"),
+        (lambda m, mask: (m.fc(X).square() * mask).sum(1).sqrt(), "the input `args[0]`"),
+    ],
+)
+def test_a_zero_in_the_data_under_a_root_gets_no_epsilon(forward, words):
+    model = Net(forward, fc=layer(), blank=nn.Parameter(torch.zeros(1, 3)))
+    [found] = ts.trace(model, MASK).backward().findings.itertuples()
+    assert words in found.cause
+    assert "eps" not in found.hint

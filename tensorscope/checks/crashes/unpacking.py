@@ -43,6 +43,9 @@ def with_unpacking(cause: Cause, violation: NonTensorViolation, failure: Failure
         if isinstance(argument, str) and (starred := _starred_mapping(argument, frame)):
             effect = f"`*{starred}` unpacked the keys of `{starred}`"
             return _at(frame, frame.site.line, effect, f"For its values, pass `**{starred}`.")
+        if isinstance(argument, str) and (looped := _looped_mapping(argument, frame)):
+            effect = f"The loop over `{looped}` gave its keys"
+            return _at(frame, frame.site.line, effect, f"Loop over `{looped}.items()`.")
         for name in _names_of(violation, frame):
             binding = frame.binding(name)
             if binding is not None and binding.position is not None:
@@ -84,6 +87,19 @@ def _starred_mapping(key: str, frame: Activation) -> str:
     for source in (x.value for x in args if isinstance(x, ast.Starred)):
         if isinstance(mapping := frame.value(source), Mapping) and key in mapping:
             return text(source)
+    return ""
+
+
+def _looped_mapping(key: str, frame: Activation) -> str:
+    """As in `[x.to(device) for x in batch]`, or a `for` statement."""
+    statements = frame.statements()[:-1]
+    inside = ast.walk(statements[0]) if statements else ()
+    for loop in (*inside, *statements):
+        if isinstance(loop, ast.comprehension | ast.For) and isinstance(loop.target, ast.Name):
+            held = (x.value(loop.iter) for x in (frame, frame.caller) if x)  # it has its own frame
+            is_keys = any(isinstance(x, Mapping) and key in x for x in held)
+            if is_keys and frame.value(loop.target) is key:
+                return text(loop.iter)
     return ""
 
 

@@ -12,6 +12,7 @@ from tensorscope.checks.catalog import Violation, define
 from tensorscope.checks.crashes.conditions import Condition, conditions
 from tensorscope.checks.operand_names import operand_names
 from tensorscope.checks.operands import Element, Operand, Suspect, element_text
+from tensorscope.checks.rules.linalg_values import is_positive_definite
 from tensorscope.record.notation import shape_text
 from tensorscope.record.op_traits import CASTS, RESHAPES
 from tensorscope.record.steps import Record, Step, Value
@@ -24,7 +25,8 @@ VALUE_REFUSED = define(
     "value-refused", "A check in the model's or a library's code refused a tensor's elements."
 )
 
-_TESTS = {"isnan", "isinf", "isfinite", "eq", "ne", "lt", "le", "gt", "ge"}
+_TEST_STEPS = 4  # from a factorisation to the one flag that says whether all passed
+_TESTS = {"isnan", "isinf", "isfinite", "isclose", "eq", "ne", "lt", "le", "gt", "ge"}
 # What an element has to give, to decide such a result by itself.
 _DECIDERS = {"all": False, "_is_all_true": False, "any": True, "_is_any_true": True, "sum": True}
 _CONNECTIVES = {"bitwise_and", "bitwise_or", "logical_and", "logical_or"}
@@ -53,6 +55,9 @@ def refused_values(
     if not any(_is_part_of(last, x) for x in conditions(error)):
         return None
     live = {value: x for x, value in flow.live() if flow.read(x) is value and _is_plain(x)}
+    for step in record.steps[-_TEST_STEPS:]:
+        if step.op == "cholesky_ex" and step.site == last.site:
+            return _not_definite(step, live)
     found = next((x for x in _offenders(last, None, record, live) if x.where.any()), None)
     if found is None:
         return None
@@ -65,6 +70,14 @@ def refused_values(
     # A NaN or inf has a tracker of its own.
     is_followed = bool(element.isfinite()) or value.step is None
     return VALUE_REFUSED(f"{details}.", Element(x, position) if is_followed else Suspect(x))
+
+
+def _not_definite(factorising: Step, live: Mapping[Value, torch.Tensor]) -> Violation | None:
+    """A distribution tests its covariance by the status of this op."""
+    if (value := factorising.operands[0]) not in live:
+        return None
+    matrix = Operand(operand_names(factorising)[0], value, live[value])
+    return next(iter(is_positive_definite(matrix, upper=False)), None)
 
 
 def _is_part_of(step: Step, condition: Condition) -> bool:

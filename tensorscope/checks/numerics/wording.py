@@ -48,6 +48,8 @@ class FindingWriter:
         if origin.reason is not None:
             return self._computed(NONFINITE, origin, arrival, chain, overflow)
         value, source = origin.value, outside_phrase(origin.value)
+        if value.origin == "input" and not value.name and value in (read := origin.step.operands):
+            source = f"the input `{operand_names(origin.step)[read.index(value)]}`"
         details = f"{source[0].upper()}{source[1:]} has {_extent(origin)}. {arrival}"
         cause = Cause(f"It came from {source}.", value.step, value.origin, chain)
         return at_step(finding(NONFINITE_SOURCE(details), cause=cause), self.original(origin.step))

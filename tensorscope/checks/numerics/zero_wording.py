@@ -15,12 +15,13 @@ _IGNORED = "Check how the labels are masked and truncated, and skip a batch that
 _WIDER = "Compute this part in float32."
 _FILLED = "Check which elements should hold a 0 there, and leave those out here."
 _FILLS = SCATTERS | PARTIAL_FILLS | {"pad", "pad_sequence", "where"}
-_STATISTICS = REDUCTIONS | {"diff", "bincount", "one_hot", "eq", "ne", "gt", "ge", "lt", "le"}
-_STATISTICS |= {f"{kind}_{op}" for kind in ("bitwise", "logical") for op in ("not", "and", "or")}
+_STATISTICS = REDUCTIONS | {"diff", "bincount", "histc", "segment_reduce"}
+_STATISTICS |= {"index_add", "index_reduce", "scatter_add", "scatter_reduce"}
 _HELD_HINTS = {
     "parameter": "Check that it was initialised or loaded.",
     "buffer": "Check that it was filled or loaded.",
     "input": "Check how that input is made, and mend or leave out such samples.",
+    "": "Check how that tensor is made.",
 }
 
 
@@ -47,6 +48,8 @@ def explain_zero(zero: Zero, record: Record) -> tuple[str, str]:
         return text, "Leave out the padded positions."
     if zero.kind is ZeroKind.NOTHING:
         return f"The 0 is from {where}, which was given no elements.", "Handle the empty case."
+    if step.op in ("tensor", "as_tensor") and not step.operands:
+        return f"The 0 was in the list or array given to {where}.", _HELD_HINTS[""]
     if _is_from_itself(step, zero, record):
         return f"The 0 is an element less itself, at {where}.", "Leave out those pairs."
     sources = _only_inputs(step, record) if _measures_data(step) else []
@@ -59,7 +62,7 @@ def explain_zero(zero: Zero, record: Record) -> tuple[str, str]:
 def _held(value: Value, part: Position) -> tuple[str, str]:
     is_element = math.prod(shape_of(value)[len(part) :]) == 1
     held = "0" if is_element else "all zero"
-    hint = _HELD_HINTS.get(value.origin, "Check how that tensor is made.")
+    hint = _HELD_HINTS.get(value.origin, _HELD_HINTS[""])
     if part:
         held += f" at {list(part)}"
         if is_element:
@@ -69,7 +72,8 @@ def _held(value: Value, part: Position) -> tuple[str, str]:
 
 def _measures_data(step: Step) -> bool:
     """A 0 from these means equal or absent data. One from an activation is part of its range."""
-    return step.op in _STATISTICS or (step.op.rstrip("_") == "sub" and len(step.operands) == 2)
+    op, is_count = step.op.rstrip("_"), not any(x.can_be_nan for x in step.outputs)
+    return is_count or op in _STATISTICS or (op == "sub" and len(step.operands) == 2)
 
 
 def _is_from_itself(step: Step, zero: Zero, record: Record) -> bool:

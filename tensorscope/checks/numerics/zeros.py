@@ -20,11 +20,12 @@ from tensorscope.tracing.statistics import statistics
 Element = tuple[Value, Position]
 
 _MAX_STEPS = 32  # healthy code can divide by 0 in every layer, so each search has to be cheap
+_MAX_COUNTING_STEPS = 6
 _COPIES = ALIASES | CASTS | {"clone", "contiguous"}
 _ZERO_TO_ZERO = {"abs", "neg", "sqrt", "square", "pow", "tanh"}
 _NORMS = {"norm", "vector_norm", "count_nonzero"}  # 0 only if every element is
 _TOTALS = {"sum", "mean", "amax", "max", "any"}  # the same, of elements that are not negative
-_PRODUCTS = {"linear", "matmul", "mm", "bmm", "einsum", "embedding"}
+_PRODUCTS = {"linear", "matmul", "mm", "bmm", "einsum", "embedding", "mv", "dot"}
 _FLOORS = {"add", "clamp", "clamp_min", "clip"}
 _WRITES = {"setitem", "copy_", "fill_", "zero_"}
 _LOSSES = {"cross_entropy", "cross_entropy_loss", "nll_loss", "nll_loss_nd"}
@@ -83,6 +84,7 @@ class ZeroSearch:
                     return None
             else:
                 back = self._back(step, value, position)
+            back = back or self._ignored_behind(step) or self._all_zero_operand(step)
             if not isinstance(back, tuple):
                 return back or Zero(ZeroKind.COMPUTED, value, position)
             value, position = back
@@ -117,7 +119,7 @@ class ZeroSearch:
         if op in _NORMS | _TOTALS and len(step.operands) == 1:
             return self._reduced(step, value, position)
         if op in _FLOORS and len(step.operands) == 1:
-            return _lost_epsilon(step, value, position)
+            return _lost_epsilon(step, value, position) or self._unclamped(step, position)
         if op == "add" and all((x := self._stats(term)) and x.min >= 0 for term in step.operands):
             terms = [x for x in step.operands if not self._is_constant(x)]
             return (terms[-1], aligned(position, terms[-1])) if terms else None
@@ -132,6 +134,31 @@ class ZeroSearch:
             factors = [x for x in data if x.can_be_nan and self._is_all_zero(x)]
             return (factors[0], (0,) * len(shape_of(factors[0]))) if factors else None
         return self.ignored_labels(step)
+
+    def _unclamped(self, step: Step, position: Position) -> Element | None:
+        first = step.operands[0]
+        is_known = self.tensor_of(first) is not None and step.op != "add"
+        return (first, position) if is_known and self._may_be_zero(first, position) else None
+
+    def _all_zero_operand(self, step: Step) -> Element | None:
+        """Whatever the op, a 0 from nothing but zeros is theirs."""
+        data = [x for x in step.operands if x.can_be_nan and x.numel and not self._is_constant(x)]
+        is_made = step.op in CONSTANTS or step.op in _WRITES or isinstance(step, FunctionStep)
+        if is_made or not data or not all(map(self._is_all_zero, data)):
+            return None
+        return data[0], (0,) * len(shape_of(data[0]))
+
+    def _ignored_behind(self, step: Step) -> Zero | None:
+        """As in `len(labels) - (labels == -100).sum()`, or `~labels.eq(-100)`."""
+        for _ in range(_MAX_COUNTING_STEPS):
+            bound = step.argument(1, "other")
+            if step.op == "eq" and isinstance(bound, int) and bound not in (0, 1):
+                return self._all_equal(step.operands[0], bound)
+            makers = [self.record.producer(x) for x in step.operands]
+            if len(makers) != 1 or makers[0] is None:
+                return None
+            step = makers[0]
+        return None
 
     def _before_write(
         self, writer: Step, value: Value, position: Position
@@ -235,7 +262,7 @@ class ZeroSearch:
     def _from_outside(self, value: Value, position: Position) -> Zero | None:
         """The largest part that is all zero: the tensor, a sample, a row or just the element."""
         if (tensor := self.tensor_of(value)) is None:
-            return None
+            return Zero(ZeroKind.HELD, value, position) if value.origin == "input" else None
         parts = (position[:length] for length in range(len(position) + 1))
         part = next((x for x in parts if not tensor[x].any()), None)
         return None if part is None else Zero(ZeroKind.HELD, value, part)

@@ -122,3 +122,14 @@ def test_the_unpacking_is_the_cause(function, cause, hint):
 def test_a_list_of_samples_is_not_told_to_take_the_first():
     hint = ts.trace(nn.Linear(3, 2), [torch.ones(3), torch.ones(3)]).findings.hint[0]
     assert "`torch.stack`" in hint
+
+
+def moved_in_a_loop(batch):
+    for x in batch:
+        x.to("cpu")
+
+
+@pytest.mark.parametrize("model", [moved_in_a_loop, lambda batch: tuple(x.cpu() for x in batch)])
+def test_a_loop_over_a_batch_gives_its_keys(model):
+    found = ts.trace(model, BATCH).findings
+    assert found.cause[0].startswith("The loop over `batch` gave its keys")
