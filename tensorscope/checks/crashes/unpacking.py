@@ -92,7 +92,7 @@ def _starred_mapping(key: str, frame: Activation) -> str:
 
 def _looped_mapping(key: str, frame: Activation) -> str:
     """As in `[x.to(device) for x in batch]`, or a `for` statement."""
-    statements = frame.statements()[:-1]
+    statements = frame.statements()
     inside = ast.walk(statements[0]) if statements else ()
     for loop in (*inside, *statements):
         if isinstance(loop, ast.comprehension | ast.For) and isinstance(loop.target, ast.Name):
