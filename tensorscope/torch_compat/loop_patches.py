@@ -94,7 +94,8 @@ class _Decorated:
 
 
 def subclasses(kind: type) -> Iterator[type]:
-    for subclass in type.__subclasses__(kind):
+    direct: list[type] = type.__subclasses__(kind)
+    for subclass in direct:
         yield subclass
         yield from subclasses(subclass)
 

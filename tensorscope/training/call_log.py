@@ -167,7 +167,7 @@ class CallLog:
 def _cut_in(audit: Audit, error: BaseException) -> Finding | None:
     """An audit has seen more than a replay can: `no_grad` blocks, `.item()` and `.numpy()`."""
     graph = next((x for x in audit.tracer.observers if isinstance(x, GraphTracker)), None)
-    found = graph and explain_missing_graph(error, audit.record, graph, audit.names)
+    found = explain_missing_graph(error, audit.record, graph, audit.names) if graph else None
     return found and from_audit(found, audit)
 
 

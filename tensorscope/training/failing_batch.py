@@ -135,7 +135,7 @@ class Samples:
 
     def _fail_alone(self, fails_with: Callable[[Sequence[int]], bool]) -> list[int]:
         """By bisection. Empty if there are too many."""
-        found, pending = [], [range(self.count)]
+        found, pending = list[int](), [range(self.count)]
         while pending and len(found) <= _MAX_AT_FAULT:
             if len(rows := pending.pop()) == 1:
                 found += rows

@@ -102,4 +102,6 @@ def _is_update(step: Step) -> bool:
 
 
 def _link(step: Step | None) -> Link | None:
-    return step and Link(step.index, step.op, step.module, step.site, None, "", None, "")
+    if step is None:
+        return None
+    return Link(step.index, step.op, step.module, step.site, None, "", None, "")
