@@ -25,8 +25,14 @@ _HARMLESS = {"training", "device", "dtype", "inplace"}
 class Causes:
     """Explains the pairs that add error. No fault lies before the pairs in `ruled_out`."""
 
-    def __init__(self, pairing: Pairing, ruled_out: Collection[Pair], weights: Differences) -> None:
-        self._pairing, self._weights = pairing, weights
+    def __init__(
+        self,
+        pairing: Pairing,
+        ruled_out: Collection[Pair],
+        weights: Differences,
+        losses: Mapping[Pair, str],
+    ) -> None:
+        self._pairing, self._weights, self._losses = pairing, weights, losses
         self.named_weights: set[UsedWeight] = set()
         self._same_format = pairing.reference.is_onnx == pairing.candidate.is_onnx
         self._ruled_out = {x for pair in ruled_out for x in (pair.reference, pair.candidate)}
@@ -43,6 +49,8 @@ class Causes:
             return f"The reference has {mine} here, and the candidate {other}.", pair.call
         ours, theirs = ([] if x in earlier else self._upstream_ops(x) for x in activations)
         found = [*self._modes(ours, theirs), *self._stored(ours), *self._settings(ours, theirs)]
+        if pair in self._losses and not found:
+            return self._losses[pair], self._enclosing_call(pair, ours)
         texts = list(dict.fromkeys(text for text, _ in found))[:3] or [self._code(ours, theirs)]
         text = " ".join(filter(None, [_symptom(pair), *texts]))
         text = text or _precision(pair) or self._operands(pair)
@@ -101,6 +109,8 @@ class Causes:
         for x in ours:
             y = self._counterpart.get(x)
             if y is None or y not in theirs or family(x.name) != family(y.name):
+                continue
+            if x.roundings or y.roundings:  # a quantised kernel takes other arguments
                 continue
             mine, others = x.attributes, y.attributes
             for key in sorted((mine.keys() | others.keys()) - _HARMLESS):

@@ -11,6 +11,7 @@ from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.op_kinds import is_training
 from tensorscope.comparison.outline import UsedWeight
+from tensorscope.comparison.precision_loss import PrecisionLoss
 from tensorscope.comparison.result import Caveat, Result
 from tensorscope.comparison.statuses import ABSORBED, NEW, Attribution, Distances
 from tensorscope.comparison.untraced_outputs import UntracedCheck
@@ -34,6 +35,7 @@ class Evidence:
     weights: Differences = field(default_factory=dict)
     untraced: UntracedCheck = field(default_factory=UntracedCheck)
     caveats: Sequence[Caveat] = ()
+    loss: PrecisionLoss = field(default_factory=PrecisionLoss)
     causes: Mapping[Pair, str] = field(default_factory=dict)  # known from values
 
 
@@ -62,12 +64,13 @@ def require_pairs(pairing: Pairing) -> None:
 def conclude(pairing: Pairing, attribution: Attribution, evidence: Evidence) -> Result:
     statuses, untraced = dict(evidence.statuses), evidence.untraced
     amplified = None if NEW in statuses.values() else attribution.amplified(statuses)
-    causes = Causes(pairing, evidence.ruled_out, evidence.weights)
+    causes = Causes(pairing, evidence.ruled_out, evidence.weights, evidence.loss.causes)
     if amplified is not None:
         statuses[amplified] = NEW
     by_pair = row_builder.pair_rows(pairing, statuses, evidence.total, evidence.isolated, causes)
     if amplified is not None and amplified in evidence.isolated:
         by_pair[amplified] = replace(by_pair[amplified], cause=_AMPLIFIED)
+    by_pair = {pair: evidence.loss.added_to(row, pair) for pair, row in by_pair.items()}
     by_pair = with_compiled_causes(by_pair, untraced.deviations)
     for pair, cause in evidence.causes.items():
         if statuses.get(pair) == NEW:

@@ -7,6 +7,7 @@
 4. If anything differs, the candidate runs once more, and each paired tensor is measured and then
    overwritten with the reference's. So every module works on the reference's inputs, and an error
    that still shows in this *isolated* run is new.
+   If one side has a lower precision, the reference then runs with each layer's new error alone.
 5. Both sides run untraced, as their user would run them, and those outputs are compared.
 6. If gradients were asked for and nothing has added error, the backward passes are compared.
 """
@@ -18,6 +19,7 @@ from contextlib import closing, contextmanager
 import torch
 from tqdm.auto import tqdm
 
+from tensorscope.comparison import precision_loss
 from tensorscope.comparison.backends.protocol import Backend, Visit
 from tensorscope.comparison.backends.pytorch import TorchBackend
 from tensorscope.comparison.conclusion import (
@@ -28,6 +30,7 @@ from tensorscope.comparison.conclusion import (
     require_pairs,
 )
 from tensorscope.comparison.gradients.of_models import ForwardPass, with_gradients
+from tensorscope.comparison.harm import OwnErrors
 from tensorscope.comparison.harmless import MovedTerms
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
@@ -80,11 +83,14 @@ def _compare_once(
         pairing = Pairing(*runs, options.links, tolerances, turn)
         require_pairs(pairing)
         wanted = {pair.reference for pair in pairing.pairs}
-        with closing(ValueStore(wanted, budget)) as store:
+        with (
+            closing(ValueStore(wanted, budget)) as store,
+            closing(OwnErrors(backends[0], pairing, store)) as errors,
+        ):
             _visit(backends[0], wanted, store.put, "Running the reference")
             if len(store) < len(wanted):
                 raise _VariesError("reference")
-            runner = _CandidateRunner(backends[1], pairing, store)
+            runner = _CandidateRunner(backends[1], pairing, store, errors)
             if len(total := runner.run("Comparing")) < len(pairing.pairs):
                 raise _VariesError("candidate")
             yield runner, total
@@ -114,9 +120,13 @@ class _CandidateRunner:
     Attributes:
         outputs: Both sides' outputs, from the run in which nothing was overwritten.
         overwritten: The pairs at which the candidate went on with the reference's values.
+        errors: Has the values of the last run that was told to `keep` them.
     """
 
-    def __init__(self, candidate: Backend, pairing: Pairing, store: ValueStore) -> None:
+    def __init__(
+        self, candidate: Backend, pairing: Pairing, store: ValueStore, errors: OwnErrors
+    ) -> None:
+        self.errors = errors
         self.outputs: dict[Activation, torch.Tensor] = {}
         self.overwritten: set[Pair] = set()
         self._candidate, self._tolerances, self.store = candidate, pairing.tolerances, store
@@ -124,7 +134,9 @@ class _CandidateRunner:
         self._align()
         self._at = _by_candidate(pairing.pairs)
 
-    def run(self, title: str, overwritable: Collection[Pair] | None = None) -> dict[Pair, Distance]:
+    def run(
+        self, title: str, overwritable: Collection[Pair] | None = None, keep: bool = False
+    ) -> dict[Pair, Distance]:
         distances: dict[Pair, Distance] = {}
         self.overwritten = set()
 
@@ -137,6 +149,8 @@ class _CandidateRunner:
                 if overwritable is None and pair.is_output:
                     self.outputs |= {pair.reference: ours, activation: theirs.clone()}
                 distances[pair] = pair.measure(ours, theirs, tolerance)
+                if keep:
+                    self.errors.keep(pair, tensor)
                 if pair in (overwritable or ()) and (
                     not distances[pair].abs_error
                     or (activation.writable and pair.overwrite(tensor, ours))
@@ -172,13 +186,24 @@ def _result(
     pairing, alignment = runner.pairing, runner.alignment
     attribution = Attribution(pairing, total)
     isolated, notes = {pair: x for pair, x in total.items() if not x.abs_error}, []
-    if any(x.fails for pair, x in total.items() if pair not in attribution.absorbed):
-        isolated = _isolated(runner, attribution)
+    fails = any(x.fails for pair, x in total.items() if pair not in attribution.absorbed)
+    is_lossy = precision_loss.is_quantised(pairing) or (
+        fails and precision_loss.differs_in_dtype(pairing)
+    )
+    if fails or is_lossy:
+        isolated = _isolated(runner, attribution, is_lossy)
+        isolated |= runner.errors.without_input_rounding(runner.overwritten)
         notes = [_OTHER_PATH] if len(isolated) < len(total) else []
     untraced = UntracedCheck()
     if not pairing.crashes:
         untraced = check_untraced(pairing, backends, runner.outputs)
     statuses = attribution.statuses(isolated, runner.overwritten)
+    loss = precision_loss.PrecisionLoss()
+    if is_lossy:
+        statuses, loss = precision_loss.assess(
+            runner.errors, backends[1], statuses, (total, isolated), runner.overwritten
+        )
+        notes += precision_loss.overflow_notes(pairing, untraced.rows)
     weights = differing_weights(pairing)
     if alignment.is_found:  # a function's own batch is a stored tensor with no name
         weights = {use: how for use, how in weights.items() if use[1].name}
@@ -192,6 +217,7 @@ def _result(
         weights,
         untraced,
         causes=alignment.causes,
+        loss=loss,
     )
     result = conclude(pairing, attribution, evidence)
     if gradient_budget is None:
@@ -204,17 +230,20 @@ def _result(
     return with_gradients(result, (backends[0], backends[1]), forward)
 
 
-def _isolated(runner: _CandidateRunner, attribution: Attribution) -> dict[Pair, Distance]:
+def _isolated(
+    runner: _CandidateRunner, attribution: Attribution, keep: bool
+) -> dict[Pair, Distance]:
     title = "Looking for new error"
-    isolated = runner.run(title, attribution.overwritable())
+    overwritable = attribution.overwritable() | precision_loss.surely_same(runner.pairing)
+    isolated = runner.run(title, overwritable, keep)
     overwritten, moved = runner.overwritten, MovedTerms(isolated, runner.overwritten)
     confirmed: set[Pair] = set()
     for _ in range(_MAX_TRIALS):
         if trial := moved.next_trial():
-            confirmed |= moved.confirmed(runner.run(title, attribution.overwritable() - trial))
+            confirmed |= moved.confirmed(runner.run(title, overwritable - trial))
     runner.overwritten = overwritten
     attribution.absorb(confirmed)
-    return runner.run(title, attribution.overwritable()) if confirmed else isolated
+    return runner.run(title, overwritable - confirmed, keep) if confirmed else isolated
 
 
 def _visit(side: Backend, activations: Collection[Activation], visit: Visit, title: str) -> None:

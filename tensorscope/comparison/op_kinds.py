@@ -16,8 +16,9 @@ from tensorscope.record.op_traits import (
 )
 
 _SYNONYMS: dict[str, Iterable[str]] = {
-    "linear": ("gemm", "addmm"),
-    "matmul": ("bmm", "mm"),
+    "linear": ("gemm", "addmm", "fusedgemm"),
+    "matmul": ("bmm", "mm", "fusedmatmul"),
+    "conv": ("fusedconv",),
     "reshape": RESHAPES,
     "transpose": PERMUTATIONS,
     "cast": (*CASTS, "castlike"),
@@ -34,7 +35,10 @@ _MOVING = {"reshape", "transpose", "cast", "slice", "split", "expand", "identity
 @functools.lru_cache(maxsize=1024)
 def family(name: str) -> str:
     """`conv2d` and `Conv` are "conv"; `layer_norm` and `LayerNormalization` are "layernorm"."""
-    plain = re.sub(r"^reduce|[123]d$|alization$", "", name.lower().replace("_", ""))
+    layer = re.sub(
+        r"^quantized_|(?<!leaky)_relu(?=_d|$)|_dynamic|_fp16$", "", name
+    )  # torch's kernels
+    plain = re.sub(r"^reduce|[123]d$|alization$", "", layer.lower().replace("_", ""))
     return _FAMILY.get(plain, plain)
 
 

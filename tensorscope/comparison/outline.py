@@ -7,9 +7,11 @@ showed of every tensor, so the outline adds those links and facts to the structu
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 
@@ -48,10 +50,31 @@ class UsedWeight:
     shape: tuple[int, ...]
     dtype: torch.dtype
     read: Callable[[], torch.Tensor]
+    step: float | None = None  # if `read` dequantises it: its largest scale, or NaN
 
     @functools.cached_property
     def stats(self) -> Statistics | None:
         return statistics(self.read())
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """An op's quantisation of one tensor.
+
+    Attributes:
+        tensor: An activation as it is before the rounding, or a weight after it, where known.
+        step: The largest scale. NaN if it is chosen in each run, or the format is floating.
+        low: The least number that it can hold, if one stored scale serves the whole tensor.
+    """
+
+    role: Literal["input", "weight", "output"]
+    format: str  # such as "int8"
+    bits: int
+    tensor: Activation | UsedWeight | None = None
+    step: float = math.nan
+    low: float = -math.inf
+    high: float = math.inf
+    is_per_tensor: bool = True
 
 
 @dataclass(eq=False)
@@ -86,6 +109,7 @@ class Operation:
     outputs: list[Activation] = field(default_factory=list)
     is_custom: bool = False  # an autograd function with a backward of its own
     tensor_cores: bool = False  # a GPU may have rounded its float32 operands to TF32
+    roundings: list[Rounding] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -141,6 +165,10 @@ class RunOutline:
     def inputs(self) -> dict[str, Activation]:
         """The tensors that the model was called with. A module is the first of `calls`."""
         return self.root.inputs or next((x.inputs for x in self.calls if not x.path), {})
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(x.roundings for x in self.operations)
 
     @property
     def ends_early(self) -> bool:

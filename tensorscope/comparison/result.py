@@ -33,6 +33,7 @@ class Row:
     shape: tuple[int, ...] | None = None
     file: str = ""
     line: int | None = None
+    node: str = field(default="", repr=False, compare=False)  # a layer's name, for want of a module
     site: Site = field(default=NOWHERE, repr=False, compare=False)  # no column
     is_gradient: bool = field(default=False, repr=False)
     hidden: HiddenError | None = field(default=None, repr=False, compare=False)
@@ -44,7 +45,7 @@ class Row:
     @property
     def name(self) -> str:
         """What a sentence calls it."""
-        return self.module or self.op
+        return self.module or self.node or self.op
 
     @property
     def added_error(self) -> float:
@@ -147,7 +148,11 @@ class Result:
 
     @property
     def first(self) -> Row | None:
-        return next((row for row in self.rows if row.status in ("new", "raised")), None)
+        """The first row that adds error, or where harm was measured, the one that does most."""
+        found = [row for row in self.rows if row.status in ("new", "raised")]
+        if any(x.harm >= 0 for x in found) and all(x.status == "new" for x in found):
+            return max(found, key=lambda x: x.harm if x.harm >= 0 else x.added_error)
+        return next(iter(found), None)
 
     def with_first(self, row: Row) -> "Result":
         """The result with this row in the place of `first`."""

@@ -115,7 +115,9 @@ def _why_unpaired(call: OutlineCall, other: RunOutline, pairing: Pairing) -> str
 
 def _passed_through(row: Row, module: str, op: str) -> Row:
     status = INHERITED if row.status == NEW else row.status
-    return replace(row, module=module, op=op, status=status, new_error=math.nan, cause="")
+    return replace(
+        row, module=module, op=op, status=status, new_error=math.nan, harm=math.nan, cause=""
+    )
 
 
 def _label(producer: Operation, run: RunOutline) -> str:

@@ -5,7 +5,8 @@ attention and onnxruntime's graph optimisations. Users get none of those runs, s
 here.
 """
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -20,6 +21,7 @@ from tensorscope.comparison.outline import Activation, Crash, RunOutline
 from tensorscope.comparison.result import Caveat, Row
 from tensorscope.comparison.row_builder import measured, nonfinite
 from tensorscope.comparison.statuses import INHERITED, NEW, OK
+from tensorscope.record.notation import share_text
 from tensorscope.tracing.statistics import statistics
 
 _CAUSES = {
@@ -39,6 +41,12 @@ _CAUSES = {
         "traced calls, such as NumPy or a custom kernel."
     ),
 }
+_SATURATED = (
+    "The sums of onnxruntime's int8 kernels overflow on this processor, as on x86 without VNNI. "
+    "With `session.x64quantprecision` set to 1, the output is off by {} and not {}. Set that, or "
+    "quantise with `reduce_range=True`."
+)
+_GROWTH = 1.5  # less than this in a quantised model's error may be other rounding of the same size
 
 Tensors = Mapping[Activation, torch.Tensor]
 
@@ -92,11 +100,13 @@ class _UntracedSide:
         self.added: dict[Pair, Distance] = {}
         self.deviations: Mapping[Activation, Deviation] | None = None
         self.cause = _CAUSES[self.kind].format(name)
+        self._unsaturated: Callable[[], UntracedOutputs | Crash] | None = None
         result = backend.run_untraced(in_callers_modes)
         if isinstance(result, Crash):
             self.crash = replace(result, op=f"{self.kind} run")
             return
         self.outputs, self.deviations = self._by_activation(result), result.deviations
+        self._unsaturated = result.unsaturated if self._run.is_quantised else None
         if result.is_stale:
             self.cause = _CAUSES["stale"].format(name)
         self.added = self._distances(traced, self.outputs)
@@ -114,6 +124,11 @@ class _UntracedSide:
     @property
     def differs(self) -> bool:
         return any(x.fails for x in self.added.values())
+
+    @functools.cached_property
+    def unsaturated(self) -> Tensors:
+        result = self._unsaturated() if self._unsaturated else None
+        return self._by_activation(result) if isinstance(result, UntracedOutputs) else {}
 
     def own(self, pair: Pair) -> Activation:
         return pair.reference if self.name == "reference" else pair.candidate
@@ -158,6 +173,8 @@ def _row(
     earlier = pair.measure(traced[pair.reference], traced[pair.candidate], tolerance)
     has_grown = tolerances.exceeds_drift(distance) and not tolerances.exceeds_drift(earlier)
     is_explained = len(changed) == 2 and earlier.fails and not has_grown
+    if any(run.is_quantised for run in pairing.sides.values()):
+        is_explained |= distance.felt_error < _GROWTH * earlier.felt_error
     is_new = distance.fails and bool(changed) and not is_explained
     row = Row(
         "",
@@ -170,4 +187,14 @@ def _row(
         candidate=pair.candidate.name or "output",
         shape=pair.reference.shape,
     )
+    if distance.fails and ours is not None and theirs is not None:
+        exact = next(
+            (x.unsaturated.get(pair.candidate) for x in sides if x.name == "candidate"), None
+        )
+        if exact is not None:
+            left = pair.measure(ours, exact, tolerance).rel_error
+            if _GROWTH * left < distance.rel_error:
+                cause = _SATURATED.format(share_text(left), share_text(distance.rel_error))
+                added = measure(exact, theirs, tolerance).rel_error
+                row = replace(row, status=NEW, new_error=added, cause=cause)
     return measured(row, distance)

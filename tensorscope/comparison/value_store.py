@@ -17,7 +17,7 @@ class ValueStore:
     """The reference's values of these activations, for the candidate to be measured against."""
 
     def __init__(self, activations: Collection[Activation], budget: int) -> None:
-        self._room = budget
+        self.room = budget  # the bytes that may still go in memory
         self._kept: dict[Activation, torch.Tensor | tuple[int, torch.dtype]] = {}
         self._file: IO[bytes] | None = None
         needed = sum(x.numel * x.dtype.itemsize for x in activations)
@@ -32,8 +32,8 @@ class ValueStore:
 
     def put(self, activation: Activation, tensor: torch.Tensor) -> None:
         tensor = on_cpu(tensor)
-        if tensor.nbytes <= self._room:
-            self._room -= tensor.nbytes
+        if tensor.nbytes <= self.room:
+            self.room -= tensor.nbytes
             self._kept[activation] = tensor.clone()
             return
         self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115  `close` does

@@ -67,8 +67,10 @@ def _difference(ours: UsedWeight, theirs: UsedWeight, one_format: bool) -> str:
         shapes = f"{shape_text(ours.shape)} in the reference and {shape_text(theirs.shape)}"
         return f"is {shapes} in the candidate"
     if ours.stats is None or ours.dtype.is_floating_point != theirs.dtype.is_floating_point:
-        return ""  # it cannot be read, or it has been quantized
+        return ""  # it cannot be read, or only its codes can
     mine, other = on_cpu(ours.read()), on_cpu(theirs.read())
+    if steps := [x.step for x in (ours, theirs) if x.step is not None]:
+        return _beyond_rounding(mine.float(), other.float(), sum(steps))
     floating = [x.dtype for x in (mine, other) if x.is_floating_point()]
     tolerance = Tolerance(max((torch.finfo(x).eps for x in floating), default=0.0))
     if floating:  # most are then equal, which is quick to see
@@ -79,4 +81,21 @@ def _difference(ours: UsedWeight, theirs: UsedWeight, one_format: bool) -> str:
         return ""
     if mine.ndim > 1 and not measure(mine, other.transpose(0, 1), tolerance).fails:
         return TRANSPOSED
+    if ours.dtype != theirs.dtype and not measure(_clipped(mine, other), other, tolerance).fails:
+        ends = [number_text(max(x.max, -x.min)) for x in (ours.stats, theirs.stats) if x]
+        return f"reaches {ends[0]} in the reference, and is clipped at {ends[-1]} in the candidate"
     return f"differs, by up to {number_text(distance.abs_error)}"
+
+
+def _beyond_rounding(ours: torch.Tensor, theirs: torch.Tensor, step: float) -> str:
+    """A quantised weight differs only if it is more than a step off, where it was not clipped."""
+    step = float(ours.abs().max()) / 4 if math.isnan(step) else step
+    ways = [theirs, theirs.T] if theirs.ndim == 2 and len(theirs) == len(theirs.T) else [theirs]
+    apart = [float((_clipped(ours, x) - x).abs().max()) for x in ways]
+    if not apart[0] > step:
+        return ""
+    return TRANSPOSED if min(apart) <= step else f"differs, by up to {number_text(apart[0])}"
+
+
+def _clipped(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    return tensor.clamp(like.min(), like.max())

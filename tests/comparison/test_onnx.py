@@ -124,13 +124,14 @@ def test_a_recurrent_layers_unused_state_is_not_blamed(tmp_path):
     assert blamed(ts.compare(transposed(model, "out"), path, x)) == ["out"]
 
 
-def test_a_quantized_file_diverges_at_its_first_quantized_layer(net, x, tmp_path):
+def test_a_quantized_file_is_judged_as_int8_unless_a_tolerance_is_given(net, x, tmp_path):
     path = exported(net, (x,), tmp_path / "m.onnx")
     # With all 8 bits, sums overflow on processors that have AVX2 and no VNNI.
     quantize_dynamic(path, small := tmp_path / "int8.onnx", reduce_range=True)
     for reference in (path, net):
-        assert ts.compare(reference, small, x).first.module == "blocks.0.attn.q"
-        assert ts.compare(reference, small, x, rtol=0.2).first is None
+        assert ts.compare(reference, small, x).first is None
+        strict = ts.compare(reference, small, x, rtol=1e-4)
+        assert strict.first.harm == strict.table.harm.max()
 
 
 def test_inputs_go_by_name_or_in_order(net, x, tmp_path):

@@ -9,6 +9,7 @@ from torch import nn
 
 from tensorscope.comparison.backends.output_tensors import main_outputs
 from tensorscope.comparison.backends.protocol import Visit
+from tensorscope.comparison.backends.torch_layers import QuantisedOps
 from tensorscope.comparison.outline import Activation
 from tensorscope.errors import UsageError
 from tensorscope.record.steps import ModuleCall, Record, Statistics, Step, Value
@@ -96,6 +97,7 @@ class OutlineObserver(AddressObserver):
         self.boundaries: dict[tuple[ModuleCall | None, str], dict[str, Value]] = {}
         self.stored: dict[Value, Callable[[], torch.Tensor]] = {}
         self.statistics: dict[Value, Statistics | None] = {}
+        self.quantised = QuantisedOps()
         self.compiled_steps: set[int] = set()
         self.modules: dict[str, nn.Module] = {}
         self.met_fusable_layer = False
@@ -105,6 +107,7 @@ class OutlineObserver(AddressObserver):
         if step.index >= MAX_STEPS:
             self.is_busy = True
             raise UsageError(f"A comparison takes runs of up to {MAX_STEPS:,} steps.")
+        self.quantised.see_arguments(step, arguments)
         if is_in_compiled_code(sys._getframe()):
             self.compiled_steps.add(step.index)
         for value, tensor in live_operands(step, arguments):
@@ -132,6 +135,7 @@ class OutlineObserver(AddressObserver):
         value = tracer.flow.read(tensor)
         if value in self.first_seen:
             return
+        self.quantised.see_result(value, tensor)
         if value.position is None:
             self.statistics[value] = statistics(tensor)
         is_ours = value.step is not None and storage_key(tensor) not in self._users_storages
@@ -139,7 +143,7 @@ class OutlineObserver(AddressObserver):
         is_dense = value.stride is not None and all(
             stride or size == 1 for size, stride in zip(tensor.shape, value.stride, strict=True)
         )
-        self.first_seen[value] = address, is_ours and is_dense and not tensor.is_quantized
+        self.first_seen[value] = address, is_ours and is_dense
 
 
 class VisitObserver(AddressObserver):

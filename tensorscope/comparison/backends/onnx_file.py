@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from tensorscope.comparison.backends.onnx_errors import readable_error
 from tensorscope.comparison.backends.onnx_inputs import feeds
 from tensorscope.comparison.backends.onnx_node_runner import as_tensor, as_value, reads
 from tensorscope.comparison.backends.onnx_outline import onnx_outline, output_label
+from tensorscope.comparison.backends.onnx_rewrites import with_float_layers
 from tensorscope.comparison.backends.onnx_settings import settings_of
 from tensorscope.comparison.backends.protocol import UntracedOutputs, Visit
 from tensorscope.comparison.outline import Activation, Crash, RunOutline
@@ -34,6 +36,7 @@ class OnnxBackend:
 
     def __init__(self, path: Path, model: ir.Model, arguments: Sequence[tuple[str, Any]]) -> None:
         check_external_data(model)
+        model = with_float_layers(model)
         self._path = path
         self._model = model.clone() if any(map(is_if, model.graph)) else model  # branches go in
         self._feeds, self._unused = feeds(model.graph, arguments)
@@ -72,16 +75,28 @@ class OnnxBackend:
         self._execute(see)
 
     def run_untraced(self, in_callers_modes: bool) -> UntracedOutputs | Crash:
-        return self._run_whole(self._feeds)
+        def unsaturated() -> UntracedOutputs | Crash:
+            return self._run_whole(self._feeds, unsaturated=True)
+
+        result = self._run_whole(self._feeds)
+        return result if isinstance(result, Crash) else replace(result, unsaturated=unsaturated)
 
     def run_on(self, arguments: Sequence[tuple[str, Any]]) -> UntracedOutputs | Crash:
         """As `run_untraced`, on other arguments. Raises `UsageError` if they do not fit."""
         return self._run_whole(feeds(self._model.graph, arguments)[0])
 
-    def _run_whole(self, inputs: Mapping[str, torch.Tensor]) -> UntracedOutputs | Crash:
+    def _run_whole(
+        self, inputs: Mapping[str, torch.Tensor], unsaturated: bool = False
+    ) -> UntracedOutputs | Crash:
         try:
             given = {name: as_value(x) for name, x in inputs.items()}
-            results = map(as_tensor, self._whole.run_with_ort_values(None, given))
+            path = self._path
+            whole = (
+                onnx_node_runner.session(path, path.parent, True, True)
+                if unsaturated
+                else self._whole
+            )
+            results = map(as_tensor, whole.run_with_ort_values(None, given))
         except Exception as error:
             return Crash(readable_error(error))
         pairs = zip(self._whole.get_outputs(), results, strict=True)

@@ -21,12 +21,15 @@ _IN_NUMPY = {_T.BOOL, _T.FLOAT16, _T.FLOAT, _T.DOUBLE, _T.INT8, _T.INT16, _T.INT
 _IN_NUMPY |= {_T.UINT8, _T.UINT16, _T.UINT32, _T.UINT64}
 
 
-def session(model: bytes | Path, folder: Path, optimised: bool) -> ort.InferenceSession:
+def session(
+    model: bytes | Path, folder: Path, optimised: bool, unsaturated: bool = False
+) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.log_severity_level = 4  # its errors also come as exceptions
     options.intra_op_num_threads = torch.get_num_threads()
     options.enable_cpu_mem_arena = False  # an arena per session would keep every peak
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.add_session_config_entry("session.x64quantprecision", str(int(unsaturated)))
     if not optimised:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         key = "session.model_external_initializers_file_folder_path"

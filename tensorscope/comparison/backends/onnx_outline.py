@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 import onnx_ir as ir
 import torch
 
-from tensorscope.comparison.backends.onnx_node_runner import reads
+from tensorscope.comparison.backends.onnx_layers import Layers, original_name
 from tensorscope.comparison.outline import (
     Activation,
     Operation,
@@ -28,21 +29,26 @@ def onnx_outline(
     structure, origin_of = structure_of(model), origins(model)
     run = RunOutline(name, structure, is_onnx=True)
     nodes = dict(zip(model.graph, structure.nodes, strict=False))
-    weights = {x: y for x, place in places(model, origin_of).items() if (y := _weight(x, place))}
+    stored = places(model, origin_of)
+    weights = {x: y for x, place in stored.items() if (y := _weight(x, place))}
+    layers = Layers(ran, seen, stored, weights)
     calls = {"": run.root}
     for cluster in structure.clusters:
         calls[cluster.name] = OutlineCall(cluster.module, cluster.kind, calls[cluster.parent])
     for index, node in enumerate(ran):
+        if node in layers.hidden:
+            continue
         site = Site(origin_of[node].file, origin_of[node].line or 0)
-        inputs = [seen[x] for x in reads(node) if x in seen]
-        used = [weights[x] for x in reads(node) if x in weights]
-        operation = Operation(index, nodes[node], calls[nodes[node].cluster], site, inputs, used)
+        inputs, used = layers.inputs(node), layers.weights(node)
+        shown = replace(nodes[node], op=layers.op(node))
+        operation = Operation(index, shown, calls[shown.cluster], site, inputs, used)
+        operation.roundings = layers.roundings(node)
         entered = [x for x in operation.call.with_parents() if x.parent and not x.operations]
         run.calls += reversed(entered)
         run.add(operation)
-        for value in node.outputs:
+        for value in layers.results(node):
             operation.outputs.append(seen.setdefault(value, Activation((), torch.bool, None)))
-            seen[value].producer = operation
+            seen[value].producer, seen[value].name = operation, original_name(seen[value].name)
     run.root.outputs = {output_label(x.name): seen[x] for x in model.graph.outputs if x in seen}
     results = set(run.root.outputs.values())
     for call in run.calls:

@@ -22,6 +22,7 @@ class UntracedOutputs:
         other_rng: The call drew other random numbers than it does op by op.
         deviations: Inside compiled code, which `visit` applies. None if they could not be had.
         is_stale: The same code gives other outputs when it is compiled anew.
+        unsaturated: Runs it again with slower int8 kernels, whose sums cannot overflow.
     """
 
     tensors: Mapping[str, torch.Tensor]
@@ -29,6 +30,7 @@ class UntracedOutputs:
     other_rng: bool = False
     deviations: Mapping[Activation, Deviation] | None = None
     is_stale: bool = False
+    unsaturated: "Callable[[], UntracedOutputs | Crash] | None" = None
 
 
 class Backend(Protocol):

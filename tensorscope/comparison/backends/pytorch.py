@@ -100,6 +100,7 @@ class TorchBackend:
             activation = outline.activation(value)
             activation.writable, self._addresses[activation] = writable, address
             activation.stats = activation.stats or observer.statistics.get(value)
+        observer.quantised.mark(outline)
         run, caller = outline.run, users_site(sys._getframe())
         self._run = run
         for operation in run.operations:

@@ -46,8 +46,12 @@ def overwrite(tensor: torch.Tensor, values: torch.Tensor, adapter: Adapter | Non
         values = flat.view(own.shape)
     if values.shape != tensor.shape:
         return False
-    tensor.copy_(_cast(values, tensor.dtype))
-    return True
+    if tensor.is_quantized:
+        grid = tensor.q_scale(), tensor.q_zero_point(), tensor.dtype
+        tensor.copy_(torch.quantize_per_tensor(values.float(), *grid))
+        return True
+    tensor.copy_(cast := _cast(values, tensor.dtype))
+    return cast is values or torch.equal(cast.isinf(), values.isinf())  # else they did not fit
 
 
 def _permuting(order: tuple[int, ...], shape: torch.Size) -> Adapter:

@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 from tensorscope.comparison.matching.similarity import could_pair, statistics_distance
 from tensorscope.comparison.metrics.distance import Tolerance, estimate
@@ -26,28 +26,36 @@ def same_code(ours: Sequence[Operation], theirs: Sequence[Operation]) -> bool:
 
 
 def aligned(
-    ours: Sequence[Operation], theirs: Sequence[Operation], tolerances: Tolerances
+    ours: Sequence[Operation],
+    theirs: Sequence[Operation],
+    tolerances: Tolerances,
+    known: Mapping[Operation, Operation],
 ) -> list[tuple[Operation, Operation]]:
+    """`known` has the pairs that are sure already, of these ops and of others."""
     if not same_ops(ours, theirs):
-        return list(_searched(ours, theirs, tolerances))
+        return list(_searched(ours, theirs, tolerances, known))
     in_order = dict(zip(ours, theirs, strict=True))
     if any(x.site != y.site for x, y in in_order.items()):
         # Other code may do the same ops in another order, as with q, k and v.
-        found = list(_searched(ours, theirs, tolerances))
+        found = list(_searched(ours, theirs, tolerances, known))
         if any(in_order[x] is not y for x, y in found):
             return found
     return list(in_order.items())
 
 
 def _searched(
-    ours: Sequence[Operation], theirs: Sequence[Operation], tolerances: Tolerances
+    ours: Sequence[Operation],
+    theirs: Sequence[Operation],
+    tolerances: Tolerances,
+    known: Mapping[Operation, Operation],
 ) -> Iterator[tuple[Operation, Operation]]:
     """First by names in a file, by weights and by values, which hold in any order. Those pairs
     then anchor an alignment of the rest by op and size."""
     ours, theirs = ([x for x in side if _is_worth_pairing(x)] for side in (ours, theirs))
     if len(ours) * len(theirs) > _MAX_PRODUCT:
         return
-    anchors = _by_name(ours, theirs)
+    here = set(theirs)
+    anchors = {x: known[x] for x in ours if known.get(x) in here} or _by_name(ours, theirs)
     _add_by_weights(ours, theirs, anchors)
     _add_by_values(ours, theirs, anchors, tolerances)
     yield from anchors.items()

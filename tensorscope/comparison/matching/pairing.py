@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tensorscope.comparison.matching.call_tensors import paired_call_tensors, surely_paired
+from tensorscope.comparison.matching.converted_layers import ConvertedLayers
 from tensorscope.comparison.matching.layouts import Adapter
 from tensorscope.comparison.matching.module_paths import ModulePaths
 from tensorscope.comparison.matching.name_mapping import NameLink, expanded, named_activations
 from tensorscope.comparison.matching.op_alignment import aligned, same_code, same_ops
 from tensorscope.comparison.matching.pair import Pair
+from tensorscope.comparison.matching.rectifiers import merge_rectifiers
 from tensorscope.comparison.metrics.tolerances import Tolerances
 from tensorscope.comparison.op_kinds import computes, is_batch_norm, norm_after
 from tensorscope.comparison.outline import Activation, Operation, OutlineCall, RunOutline
@@ -36,6 +38,7 @@ class Pairing:
         self.sides = {"reference": reference, "candidate": candidate}
         self.crashes = {side: run.crash for side, run in self.sides.items() if run.crash}
         self.ends_early = reference.ends_early or candidate.ends_early
+        merge_rectifiers(reference, candidate)
         links = expanded(links, reference, candidate)
         self.paths = ModulePaths(reference, candidate, links)
         self.returns: dict[OutlineCall, list[Pair]] = {}
@@ -50,6 +53,7 @@ class Pairing:
         self.counterparts |= {y: x[0] for x, theirs in calls for y in theirs}
         self.folded = self._folded(reference, candidate) | self._folded(candidate, reference)
         self._folded_norms = set(self.folded.values())
+        self._converted = ConvertedLayers(reference, candidate, self.folded)
 
         adapters = {x.reference: x.adapter for x in links}
         self._pair_named_values(links)
@@ -60,6 +64,7 @@ class Pairing:
         self._pair_results(adapters.get(""))
         for ours, theirs in calls:
             self._pair_inputs(ours, theirs)
+        self._pair_converted_layers()
         self._pair_operations(calls)
         self.pairs = sorted(self._pairs.values(), key=_step_numbers)
         for pair in self.pairs:
@@ -122,6 +127,8 @@ class Pairing:
         call, inside = ours[0], {x for call in ours for x in call.operations}
         found = self._matched(self._outputs(ours), self._outputs(theirs), force=True)
         for number, (x, y) in enumerate(found):
+            if call.path not in adapters and self._converted.contradicts(x, y):
+                continue
             made_here = x.producer in inside or x.producer in self._folded_norms
             # If a child has another partner for it, that pair already covers how it was made.
             is_new = made_here and x not in self._partners
@@ -156,12 +163,21 @@ class Pairing:
         for x, y in self._matched(mine, others, force=False):
             if (x, y) in self._pairs or not (x.producer or y.producer):
                 continue
+            if self._converted.contradicts(x, y):
+                continue
             if not self._partners.keys().isdisjoint((x, y)) and main not in (x, y):
                 continue
             is_new = x not in self._partners
             call = x.producer.call if x.producer and is_new else ours[0].parent or ours[0]
             if pair := self._add(x, y, call):
                 pair.is_boundary = True
+
+    def _pair_converted_layers(self) -> None:
+        for x, y in self._converted.partners.items():
+            both = x.outputs[0], y.outputs[0]
+            is_free = both in self._pairs or self._partners.keys().isdisjoint(both)
+            if is_free and (pair := self._add(*both, x.call)):
+                pair.in_same_code = True
 
     def _pair_operations(self, calls: list[tuple[list[OutlineCall], list[OutlineCall]]]) -> None:
         groups: dict[OutlineCall, tuple[list[Operation], list[Operation]]] = {}
@@ -180,13 +196,14 @@ class Pairing:
                 if same_ops(ours[:shared], theirs[:shared]):
                     ours, theirs = ours[:shared], theirs[:shared]
             is_same = same_code(ours, theirs)
-            for x, y in aligned(ours, theirs, self.tolerances):
+            for x, y in aligned(ours, theirs, self.tolerances, self._converted.partners):
                 outputs = x.outputs if x.name == y.name else x.outputs[:1]
                 in_one_line = self._has_same_modules and x.site == y.site and is_same
                 for both in zip(outputs, y.outputs, strict=False):
                     is_free = both in self._pairs or self._partners.keys().isdisjoint(both)
+                    is_free &= not self._converted.contradicts(*both)
                     if is_free and (pair := self._add(*both, x.call)):
-                        pair.in_same_code = is_same
+                        pair.in_same_code |= is_same
                         pair.is_guess &= not in_one_line
                         pair.is_boundary |= not returned.isdisjoint(both)
 

@@ -5,7 +5,7 @@ import torch
 from tensorscope.comparison.metrics.channels import channels_of
 from tensorscope.comparison.metrics.distance import Distance, Tolerance, magnitude
 from tensorscope.comparison.op_kinds import family, only_moves
-from tensorscope.comparison.outline import Activation, RunOutline
+from tensorscope.comparison.outline import Activation, Rounding, RunOutline
 from tensorscope.record.masks import may_be_mask
 
 DEFAULT_RTOL = {
@@ -16,7 +16,9 @@ DEFAULT_RTOL = {
     torch.float16: 2e-2,
     torch.bfloat16: 1e-1,
 }
-_EIGHT_BITS = 0.25
+_FLOAT8 = 0.25
+_INTEGER_RTOL = {16: 1e-3, 8: 0.1}  # by bits
+_FEWER_BITS = 0.4
 _DRIFT = 10  # times the default tolerance
 _OUTLIER = 100  # times the default tolerance, in a single element
 _SHIFT = 0.25  # of the default tolerance, for an offset: rounding averages out in a mean
@@ -62,15 +64,18 @@ class Tolerances:
         return distance.fails and (is_far or not self._is_default)
 
     def _propagate(self, run: RunOutline) -> None:
-        """Arithmetic in a low precision loosens all that follows. A stray cast there and back
-        does not, so it is found."""
+        """Arithmetic in a low precision loosens all that follows, and so does a cast to a
+        precision that the model computes in. A stray cast there and back does not, so it is found.
+        """
+        in_use = {y.dtype for x in run.operations if not only_moves(x) for y in x.outputs}
         for operation in run.operations:
             inputs, moves = operation.inputs, only_moves(operation)
             dtypes = [x.dtype for x in operation.weights]
             dtypes += [x.dtype for x in inputs if x.producer is None]
-            dtypes += [] if moves else [x.dtype for x in operation.outputs]
+            dtypes += [x.dtype for x in operation.outputs if x.dtype in in_use]
             dtypes += [torch.float16] * operation.tensor_cores
             rtols = [*map(_default, dtypes), *(self._carried.get(x, 0.0) for x in inputs)]
+            rtols += map(_quantised_rtol, operation.roundings)
             scales = [self._least_scale.get(x, 0.0) for x in inputs[:1] if moves]
             if family(operation.name) in _SUMS:
                 scales = [_CANCELLED * _size(x) for x in inputs]
@@ -81,7 +86,13 @@ class Tolerances:
 
 
 def _default(dtype: torch.dtype) -> float:
-    return DEFAULT_RTOL.get(dtype, _EIGHT_BITS if dtype.is_floating_point else 0.0)
+    return DEFAULT_RTOL.get(dtype, _FLOAT8 if dtype.is_floating_point else 0.0)
+
+
+def _quantised_rtol(rounding: Rounding) -> float:
+    if "float" in rounding.format and rounding.bits >= 8:
+        return _FLOAT8 if rounding.bits == 8 else DEFAULT_RTOL[torch.float16]
+    return _INTEGER_RTOL.get(rounding.bits, _FEWER_BITS)
 
 
 def _size(activation: Activation) -> float:

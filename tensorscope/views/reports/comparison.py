@@ -28,7 +28,7 @@ def comparison_report(result: Result) -> Report:
         parts.heading(f"{title}, on {checked}: {claim.text}.", title, claim, checked),
         (paragraph(caveat.text, "note.gap") for caveat in result.caveats),
         paragraph(result.other_inputs.text, "note") if result.other_inputs else None,
-        _divergence(result.first) if result.first else None,
+        _divergence(result.first, result.outputs) if result.first else None,
         Element("div", map(paragraph, summary(result)), separator="\n"),
         parts.note_lines(map(parts.prose, result.notes)),
         parts.html_only(_tables(result)),
@@ -107,12 +107,23 @@ def _output_size(row: Row) -> str:
     return whole if row.status == "ok" else f"{whole} {_against_tolerance(row)}"
 
 
+def _harm(row: Row, outputs: Sequence[Row]) -> str:
+    if not math.isfinite(row.harm + row.new_error):
+        return ""
+    harmed = "the part of the output that fails" if any(x.hidden for x in outputs) else "the output"
+    return (
+        f"On the reference's inputs its result is off by {share_text(row.new_error)} of its norm. "
+        f"That alone changes {harmed} by {share_text(row.harm)}, the most of any layer tried."
+    )
+
+
 def _location(row: Row) -> Element:
     return location(row.op or "the call", row.module, row.site, row.step)
 
 
-def _divergence(row: Row) -> Element:
-    why = Element("div", paragraph(row.cause, "strong"), paragraph(size(row)), separator=INDENTED)
+def _divergence(row: Row, outputs: Sequence[Row]) -> Element:
+    said = paragraph(row.cause, "strong"), paragraph(_harm(row, outputs) or size(row))
+    why = Element("div", *said, separator=INDENTED)
     return Element(
         "div.explanation", _location(row), source_line(row.site), why, separator=INDENTED
     )

@@ -1,0 +1,122 @@
+"""Blames the layers that do harm, where one side is quantised or computes in fewer bits."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+from tensorscope.comparison.backends.protocol import Backend
+from tensorscope.comparison.harm import Harm, OwnErrors, most_harmful
+from tensorscope.comparison.matching.pair import Pair
+from tensorscope.comparison.matching.pairing import Pairing
+from tensorscope.comparison.op_kinds import computes
+from tensorscope.comparison.outline import Activation, Operation
+from tensorscope.comparison.precision_causes import cast_cause, rounding_causes
+from tensorscope.comparison.result import Row
+from tensorscope.comparison.statuses import INHERITED, NEW, OK, Distances
+
+_EXPLAINED = 5  # of the rows that do the most harm, besides the new ones
+_NEGLIGIBLE = 1e-5  # a relative error that float32 makes by itself
+_KEPT_WIDE = (
+    "The overflow does not reach the `optimised output`: on the CPU, onnxruntime runs most float16 "
+    "ops in float32 and drops the casts between them. A device that computes in float16 does not."
+)
+
+
+@dataclass(frozen=True)
+class PrecisionLoss:
+    """What a lower precision does. `causes` may also explain pairs that are not new."""
+
+    harms: Mapping[Pair, Harm] = field(default_factory=dict)
+    causes: Mapping[Pair, str] = field(default_factory=dict)
+
+    def added_to(self, row: Row, pair: Pair) -> Row:
+        row = replace(row, cause=row.cause or self.causes.get(pair, ""))
+        if pair not in self.harms:
+            return row
+        layer = pair.reference.producer
+        node = layer.node.name if layer and pair.reference.name else ""
+        return replace(row, harm=self.harms[pair].error, node=node)
+
+
+def differs_in_dtype(pairing: Pairing) -> bool:
+    runs = pairing.sides.values()
+    dtypes = [{y.dtype for x in run.operations if computes(x) for y in x.outputs} for run in runs]
+    return dtypes[0] != dtypes[1]
+
+
+def is_quantised(pairing: Pairing) -> bool:
+    return any(run.is_quantised for run in pairing.sides.values())
+
+
+def surely_same(pairing: Pairing) -> set[Pair]:
+    """Among quantised layers, a large difference is no sign of a wrong pair."""
+    pairs = pairing.pairs if is_quantised(pairing) else ()
+    sure = (x for x in pairs if x.in_same_code or not x.is_guess)
+    return {x for x in sure if x.reference.shape == x.candidate.shape}
+
+
+def assess(
+    errors: OwnErrors,
+    candidate: Backend,
+    statuses: Mapping[Pair, str],
+    distances: tuple[Distances, Distances],
+    overwritten: Collection[Pair],
+) -> tuple[dict[Pair, str], PrecisionLoss]:
+    """The statuses as harm decides them. `distances` has the total and the isolated ones."""
+    pairing, (total, isolated) = errors.pairing, distances
+    tolerances, new = pairing.tolerances, {x for x, status in statuses.items() if status == NEW}
+    ends = {x for pair in overwritten for x in (pair.reference, pair.candidate)}
+    layers = {x: _ops_since(x, ends) for x in isolated}
+    rounding = {x for x, ops in layers.items() if any(op.roundings for op in ops)}
+    adding = {x for x in rounding if isolated[x].felt_error > _NEGLIGIBLE}
+    suspects = (new - rounding) | {x for x in adding if x in overwritten or x.is_output}
+    is_ordinary = all(
+        isolated[x].passing_rtol <= tolerances.default(x.reference, x.candidate).rtol for x in new
+    )
+    harms: Mapping[Pair, Harm] = {}
+    if (rounding or not is_ordinary) and not pairing.ends_early:
+        ranked = sorted(errors.pairs, key=lambda x: -isolated[x].felt_error if x in suspects else 0)
+        harms = most_harmful([x for x in ranked if x in suspects], errors.harm)
+    ranked = sorted(harms, key=lambda x: -harms[x].error)
+    gross = {x for x in rounding & suspects if tolerances.exceeds_rounding(isolated[x])}
+    if ranked and rounding:
+        outputs = [total[x] for x in pairing.output_pairs()]
+        is_off = any(tolerances.exceeds_rounding(x) or (gross and x.fails) for x in outputs)
+        new = (new - rounding) | {
+            x for x in ranked if harms[x].fails and any(y.fails for y in outputs)
+        }
+        if is_off or ranked[0] in gross:
+            new |= {ranked[0], *(gross & harms.keys())}
+        statuses = {
+            x: NEW if x in new else _settled(statuses[x], total[x].fails)
+            for x in pairing.pairs
+            if x in statuses or x in new
+        }
+    explained = {x: layers[x] for x in (*new, *ranked[:_EXPLAINED])}
+    causes = rounding_causes(
+        {x: y for x, y in explained.items() if x in rounding}, errors, candidate
+    )
+    causes |= {x: cause for x in new if (cause := cast_cause(x, layers[x]))}
+    return dict(statuses), PrecisionLoss(harms, causes)
+
+
+def overflow_notes(pairing: Pairing, optimised: Sequence[Row]) -> list[str]:
+    """Node by node an output may overflow, and not when the file runs whole."""
+    outputs = (x.candidate.stats for x in pairing.output_pairs())
+    overflows = pairing.candidate.is_onnx and any(x and not x.finite for x in outputs)
+    is_hidden = overflows and optimised and not any(x.candidate_nonfinite for x in optimised)
+    return [_KEPT_WIDE] if is_hidden else []
+
+
+def _settled(status: str, fails: bool) -> str:
+    return status if status != NEW else INHERITED if fails else OK
+
+
+def _ops_since(pair: Pair, ends: Collection[Activation]) -> list[Operation]:
+    """The ops of both sides that made it from tensors which the two had in common."""
+    found: dict[Operation, None] = {}
+    pending = [pair.reference, pair.candidate]
+    while pending:
+        if (producer := pending.pop().producer) is not None and producer not in found:
+            found[producer] = None
+            pending += [x for x in producer.inputs if x not in ends]
+    return list(found)
