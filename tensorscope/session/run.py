@@ -115,8 +115,9 @@ class Run:
             raise UsageError(f"trace.{member} is there once the run has ended.")
 
     def _with_remark(self, found: Finding) -> Finding:
-        remark = self.remarks.get(found.details)
-        return replace(found, details=f"{found.details} {remark}") if remark else found
+        while sentence := self.remarks.get(found.details):
+            found = replace(found, details=f"{found.details} {sentence}")
+        return found
 
 
 def opened_from(file: Path) -> str:

@@ -14,7 +14,7 @@ from tensorscope.checks.failed_backward.stale_graphs import GRAPH_REUSED
 from tensorscope.checks.gradients import gradients_of
 from tensorscope.checks.numerics.wording import FindingWriter
 from tensorscope.errors import ReplayError
-from tensorscope.record.exceptions import exception_chain
+from tensorscope.record.exceptions import exception_chain, message_of
 from tensorscope.record.file.contents import Contents, Provenance
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.gradients import Gradients
@@ -63,7 +63,7 @@ def replay_iteration(
     first_fault = first_fault_of(watcher.monitor, incident)
     if first_fault.stage == "received" and job.world_size == 1:
         first_fault = FirstFault()
-    lost_a_peer = first_fault.stage == "received" and incident.error is not None
+    lost_a_peer = first_fault.stage == "received" and incident.kind == "error"
     run, obstacle, suspects = None, "", () if lost_a_peer else incident.suspects
     # It has no total, since a bar that stops short of one stays in a notebook as a failure.
     bar = tqdm(desc="Replaying", unit=" passes", delay=2, leave=False, disable=None)
@@ -92,6 +92,8 @@ def replay_iteration(
         varied = [] if watcher.hooks.replacing else entries
         kept = list(filter(None, suspects or incident.suspects))
         add_batch(run, watcher.modules.names, incident, kept, varied)
+    if incident.is_abandoned and incident.error is not None:
+        _remark_on(run, incident.error)
     _note_preceding_iterations(run.record, watcher.metrics.history, incident.iteration)
     run.name = f"{setup.loaded.name}, iteration {incident.iteration}"
     place = job.rank, job.world_size, incident.iteration, job.name, time.time()
@@ -149,7 +151,7 @@ def _traced(
             recording.diagnosis.crash = [incident.finding]
         is_reuse = incident.finding is not None and incident.finding.check == GRAPH_REUSED.code
         if seeds and incident.kind != "loss" and suspect.snapshot is not None and not is_reuse:
-            with suspect.snapshot.modes.entered():
+            with suspect.snapshot.modes.entered(), torch.autograd.set_detect_anomaly(False):
                 result = run_backward(with_cotangents(seeds))
             gradients = gradients_of(result, step_finder(replayer.record), replayer)
             recording.diagnosis.gradients = gradients
@@ -223,6 +225,12 @@ def _add_observed_findings(
         observed.append(incident.finding)
     if first_fault.stage == "received":
         observed[:] = [replace(x, cause=_RECEIVED, hint=_OPEN_THE_DIRECTORY) for x in observed]
+
+
+def _remark_on(run: Run, error: Exception) -> None:
+    said = ": ".join(filter(None, [type(error).__name__, shortened(message_of(error), 200)]))
+    for found in run.findings()[:1]:
+        run.add_remark(found, f"The loop then raised {said.rstrip('.')}.")
 
 
 def _loss_text(history: MetricsHistory, iteration: int) -> str:

@@ -105,6 +105,7 @@ class WatchSession:
         """Report how the loop has ended. Torch is as it was by now."""
         if error is None:
             self._finish()
+            self._report_abandoned(has_raised=False)
             self._finish_detectors()
             self._check_updates()
             self.report_unchecked()
@@ -117,6 +118,8 @@ class WatchSession:
         elif isinstance(error, Exception):
             self.report(self.watcher.crash(error))
         else:
+            if isinstance(error, SystemExit):
+                self._report_abandoned(has_raised=bool(error.code))
             self.watcher.finish_detectors()
 
     def report(self, incident: Incident) -> None:
@@ -132,7 +135,7 @@ class WatchSession:
             self._report_inference(incident)
             return
         error, is_first = incident.error, not self.failed
-        stops = self._stop and error is None
+        stops = self._stop and error is None and not incident.is_abandoned
         if stops and not is_first and not stopping.is_due:  # the loop caught one and went on
             self.failure = f"{subject} failed too. {incident.text}"
         if stops:
@@ -190,6 +193,10 @@ class WatchSession:
         if self.watcher.stopping.is_due:  # the process group has gone, and the flag with it
             raise NonFiniteError(self.failure)
 
+    def _report_abandoned(self, has_raised: bool) -> None:
+        if not self.failed and (incident := self.watcher.abandoned(has_raised)) is not None:
+            self.report(incident)
+
     def _finish_detectors(self) -> None:
         self.watcher.finish_detectors()
         self._tell_new()
@@ -203,12 +210,11 @@ class WatchSession:
             who = metrics.skipped_by.replace("the", "The")
             text = f"{who} skipped every step, so no gradient was finite or was applied."
             self._tell(text, Gap("no-gradients", text))
-        elif metrics.bad_losses >= MAX_BAD_LOSSES or self.watcher.tested_losses.are_all_bad():
-            what = f"its last {metrics.bad_losses:,} iterations, whose losses were NaN or inf"
-            if metrics.bad_losses < MAX_BAD_LOSSES:
-                what = f"`backward` for its last {MAX_BAD_LOSSES} losses, which were NaN or inf"
-            advice = "To have one explained, let it reach the optimizer's step."
-            text = f"The loop skipped {what}. {advice}"
+        elif metrics.bad_losses >= MAX_BAD_LOSSES:
+            text = (
+                f"The loop skipped its last {metrics.bad_losses:,} iterations, whose losses were "
+                "NaN or inf. To have one explained, let it reach the optimizer's step."
+            )
             self._tell(text, Gap("skipped", text))
 
     def _report_inference(self, incident: Incident) -> None:

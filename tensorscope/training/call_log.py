@@ -1,6 +1,7 @@
 """Logs each call of a loop as it runs, so that the iteration which fails can be replayed."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +10,7 @@ from tensorscope.checks.failed_backward.missing_graph import explain_missing_gra
 from tensorscope.checks.failed_backward.stale_graphs import explain_stale_graph
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.silent.graph_tracker import GraphTracker
-from tensorscope.record.exceptions import exception_chain, traceback_entries
+from tensorscope.record.exceptions import exception_chain, message_of, traceback_entries
 from tensorscope.record.findings import Finding
 from tensorscope.record.steps import Site
 from tensorscope.replay.plain_arguments import plain_tensors
@@ -27,6 +28,8 @@ from tensorscope.training.log_replay import ReplayPlan
 from tensorscope.training.logged_graph import LoggedHistory
 from tensorscope.training.replay_log import ReplayLog
 from tensorscope.training.seeds import Seeds
+
+_ANOMALY = "returned nan values in its"  # anomaly mode passes over the inf that a NaN comes from
 
 
 class _Failed(NamedTuple):
@@ -96,6 +99,11 @@ class CallLog:
             backward.held, self._passes[backward] = entry, None
         return result
 
+    def hold(self, backward: Backward, seeds: Seeds) -> None:
+        """Make a pass that has not run one that can be replayed, for as long as it lives."""
+        if self.is_on and (entry := self._log.begin_backward(seeds, backward.site)) is not None:
+            entry.loss, backward.held = backward.reading, entry
+
     def after_the_fact(self, call: Call, output: torch.Tensor) -> list[LogEntry | None]:
         """What to replay for the latest call, which had no gradients and gave a NaN or inf.
 
@@ -135,15 +143,20 @@ class CallLog:
     def model_changes(self) -> None:
         self._log.release_models()
 
-    def crash(self, error: Exception, loop: Loop) -> Incident:
+    def crash(
+        self, error: Exception, loop: Loop, abandoned: Callable[[], Incident | None]
+    ) -> Incident:
         """The incident of an exception that has ended the loop.
 
-        The traceback has the entry, so an error that the loop catches is never held.
+        The traceback has the entry, so an error that the loop catches is never held. An error from
+        no call may be the loop's own answer to a NaN, which `abandoned` looks for.
         """
         for link in exception_chain(error, explicit=True):
             notes = [self._running.at(x.tb_frame) for x in traceback_entries(link)]
             if (failed := next(filter(None, reversed(notes)), None)) is not None:
                 break
+        if failed is None and (incident := abandoned()) is not None:
+            return replace(incident, error=error)
         entry, found = (failed and failed.entry) or self._log.latest(), None
         with guarded(loop.record, "The search of the autograd graph"):
             if failed is not None and failed.entry is not None and failed.losses:
@@ -152,7 +165,8 @@ class CallLog:
             if found is None and loop.audit is not None:
                 found = _cut_in(loop.audit, link)
         suspects = [entry] if entry else []
-        return Incident(loop.iterations.number, "error", suspects, finding=found, error=error)
+        kind = "gradient" if failed and failed.losses and _ANOMALY in message_of(link) else "error"
+        return Incident(loop.iterations.number, kind, suspects, finding=found, error=error)
 
     def close(self) -> None:
         self._drop_passes()

@@ -22,6 +22,7 @@ class Incident:
         suspects: The backward passes to replay, or the call that raised. None for one not kept.
         finding: For when a replay shows no more.
         labels: One for each suspect, if the iteration had several backward passes.
+        is_abandoned: The loop has ended at it by itself, so there is nothing to stop.
     """
 
     iteration: int
@@ -31,6 +32,7 @@ class Incident:
     finding: Finding | None = None
     error: Exception | None = None
     labels: Sequence[str] = ()
+    is_abandoned: bool = False
 
 
 def bad_loss(loss: float, site: Site, first_bad_point: str) -> tuple[str, Finding]:

@@ -124,6 +124,15 @@ class LoopMetrics:
             incidents += self._failure(iteration, passes, [], points, scaled=False)
         return incidents
 
+    def check_abandoned(self, iteration: int, passes: Sequence[Backward]) -> Incident | None:
+        """Check the losses and gradients of an iteration that the loop has left unfinished."""
+        leaves = {id(x): x for one in passes if not one.is_scaled for x in one.leaves}
+        norms = gradient_norms(leaves.values())
+        transfer, points, _ = self._read(iteration, passes, norms.values())
+        bad = [leaves[key] for key, x in norms.items() if not math.isfinite(transfer.number(x))]
+        found = self._failure(iteration, passes, bad, points, scaled=False)
+        return replace(found[0], is_abandoned=True) if found else None
+
     def discard(self, iteration: int, passes: Sequence[Backward]) -> None:
         """Write the row of an iteration that the loop has skipped by itself."""
 

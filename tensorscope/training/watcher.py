@@ -1,6 +1,8 @@
 """Hands each event of a loop to the log, the audits, the metrics and the detectors."""
 
+import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -64,7 +66,7 @@ class Watcher:
         self.metrics = LoopMetrics(loop, self.hooks, self.log)
         self.updates = Updates(loop, self.detectors, self.metrics, self.log, self._conclude)
         self._inference = InferenceCheck(loop, self.log, report)
-        self.tested_losses = TestedLosses()
+        self._tested = TestedLosses(loop, self.log)
         self._report, self._tell = report, tell
         self._scaled: tuple[Any, Any] = (None, None)  # a loss, and what a GradScaler made of it
 
@@ -126,7 +128,7 @@ class Watcher:
         audit = None if is_bookkeeping else self.audits.before_op(builds_graph)
         self.detectors.send("before_op", op, arguments, site)
         if op.name in TESTS and arguments[0]:
-            self.tested_losses.add(arguments[0][0])
+            self._tested.add(arguments[0][0])
 
         def run() -> Any:
             if audit is None and (op.name == "backward" or not self.hooks.reach_ops):
@@ -152,8 +154,8 @@ class Watcher:
             return self.hooks.start_tracer(undo, self.modules.names).tap(name, tensor)
 
     def queried(self, op: Op, args: Sequence[Any], result: Any) -> None:
-        if type(result) is float and args:
-            self.tested_losses.add(args[0], result)
+        if type(result) is float and args and not math.isfinite(result):
+            self._tested.add(args[0])
         if (audit := self.loop.audit) is not None:
             with no_torch_function():
                 for observer in audit.tracer.observers:
@@ -216,7 +218,16 @@ class Watcher:
 
     def crash(self, error: Exception) -> Incident:
         self.job.detect_group()
-        return self.log.crash(error, self.loop)
+        return self.log.crash(error, self.loop, lambda: self.abandoned(has_raised=True))
+
+    def abandoned(self, has_raised: bool) -> Incident | None:
+        """The NaN or inf at which the loop has ended by itself, before any update could."""
+        iterations = self.loop.iterations
+        with no_torch_function(), unobserved(), suppress(RuntimeError):  # a device has asserted
+            passes = [x for x in iterations.pending if x.cleared_at is None]
+            passes += self._tested.bad(has_raised)
+            return self.metrics.check_abandoned(iterations.number, passes)
+        return None
 
     def stop_explaining(self) -> None:
         """After a failure, NaNs would mislead every check, and a second one is not replayed."""
@@ -226,6 +237,7 @@ class Watcher:
 
     def close(self) -> None:
         self.stop_explaining()
+        self._tested.clear()
         self.log.close()
         self.updates.close()
         self.hooks.close()
@@ -244,7 +256,7 @@ class Watcher:
             backward = _described(seeds, site)
         backward.is_scaled = plain is not None
         self.updates.before_backward(backward)
-        self.tested_losses.clear()
+        self._tested.before_backward()
         with UndoStack() as undo:
             with no_torch_function(), unobserved():
                 if not self.loop.iterations.pending:

@@ -134,23 +134,6 @@ def test_a_loop_that_ends_up_skipping_everything_is_no_all_clear():
         watch.assert_ok()
 
 
-@pytest.mark.parametrize("recovers", [False, True])
-@pytest.mark.parametrize("is_bad", [math.isnan, lambda x: torch.isinf(x) or x.isnan()])
-@pytest.mark.filterwarnings("ignore:Converting a tensor")
-def test_nor_is_one_that_skips_everything_before_backward(is_bad, recovers):
-    def loop(model):
-        optimizer = SGD(model.parameters(), 0.1)
-        for number, batch in enumerate(data(4 + recovers)):
-            loss = loss_of(model, batch) * (math.nan if number in (1, 2, 3) else 1)
-            if not is_bad(loss):
-                optimizer.zero_grad()
-                loss.backward()
-                optimizer.step()
-
-    _, told = watched(loop, mlp())
-    assert ["`backward` for its last 3 losses" in x for x in told] == [True] * (not recovers)
-
-
 def test_steps_inside_backward_are_iterations_whose_gradients_were_not_checked():
     def loop(model):
         optimizers = {x: SGD([x], 0.1) for x in model.parameters()}

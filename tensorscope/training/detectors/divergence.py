@@ -95,7 +95,7 @@ class Divergence(Detector):
     def explain(self, incident: Incident) -> Iterator[Finding]:
         if self._spoiled is not None:
             yield self._spoiled
-        elif incident.error is None or _NAMES_A_NAN.search(message_of(incident.error)):
+        elif incident.kind != "error" or _NAMES_A_NAN.search(message_of(incident.error)):
             yield from itertools.islice(filter(None, map(_diverging, self._courses.values())), 1)
 
     def finish(self) -> None:

@@ -41,10 +41,11 @@ def first_fault_of(monitor: RankMonitor, incident: Incident) -> FirstFault:
         return FirstFault("received")
     bad = [seen for seen in monitor.observations if seen.is_bad]
     # A NaN that reached neither the loss nor a gradient was masked.
-    if incident.error is None and all(seen.total is None for seen in bad):
+    is_summed = incident.kind == "gradient" or not (incident.error or incident.is_abandoned)
+    if is_summed and all(seen.total is None for seen in bad):
         return FirstFault("received")
     if not bad:
-        return FirstFault("exception", monitor.moment)
+        return FirstFault("loss" if incident.kind == "loss" else "exception", monitor.moment)
     first = bad[0]
     stage, found = _described(monitor, first)
     found = found and replace(found, site=first.site)
