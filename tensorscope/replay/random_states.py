@@ -39,7 +39,7 @@ class RandomStates:
         # Both hand out a normal deviate that was made ahead without moving the generator.
         if (mark := (_PYTHONS_MEMORY.raw, _PYTHON.gauss_next)) != self._pythons_mark:
             self._python, self._pythons_mark = random.getstate(), mark
-        generator, memory = np.random.get_bit_generator(), None
+        generator, memory = np.random.get_bit_generator(), None  # type: ignore[attr-defined]
         if type(generator) is np.random.MT19937:
             memory = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
         if memory is None or memory != self._numpys_mark or self._numpy["has_gauss"]:

@@ -59,3 +59,11 @@ def test_the_range_of_the_dtype_is_no_default_reason(function, dtype):
 def test_a_true_overflow_is_called_one(function):
     [details] = ts.trace(function, torch.tensor([1e30, -1e30])).findings.details
     assert "beyond the range of float32" in details
+
+
+def test_an_infinite_constant_in_a_regression_loss_is_no_masked_class():
+    found = ts.trace(
+        lambda x: F.mse_loss(x.masked_fill(x > 0, torch.inf), x), torch.eye(2)
+    ).findings
+    assert "class" not in found.details[0]
+    assert "`masked_fill`" in found.cause[0]

@@ -338,6 +338,10 @@ def vae(m, x):
         lambda m, x: torch.distributions.Normal(m.fc(x), 1).rsample(),
         lambda m, x: m.fc(x[:, 0]).softmax(-1).multinomial(9, replacement=True),
         lambda m, x: F.gumbel_softmax(m.fc(x)),
+        lambda m, x: (
+            x + torch.linspace(0, 1, 99)[torch.randint(99, (3, 1, 1))] * torch.randn_like(x)
+        ),
+        lambda m, x: (1 - (t := torch.rand(3, 1, 1))) * x + t * torch.randn_like(x),
         lambda m, x: (m.fc(x).sigmoid() > torch.rand_like(x)).float(),
         lambda m, x: x + (m.fc(x).diag_embed() @ torch.randn(*x.shape, 1)).squeeze(-1),
         lambda m, x: torch.autograd.Variable(x.new(x.size()).normal_()) * m.fc(x).exp() + x,

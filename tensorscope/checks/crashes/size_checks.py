@@ -86,9 +86,9 @@ def _sides(node: ast.expr, wanted: Any, frame: Activation) -> Iterator[Refusal]:
     """The sizes in one side of a comparison. Of a row of them, those that differ."""
     if isinstance(node, ast.BinOp):
         divisor = frame.value(node.right) if isinstance(node.op, ast.Mod) else None
-        for read, _ in _sides(node.left, None, frame):
-            fitting = _multiples(read, divisor)  # a transpose may have swapped it for this one
-            yield read, fitting[0] if len(fitting) == 1 else None
+        for size, _ in _sides(node.left, None, frame):
+            fitting = _multiples(size, divisor)  # a transpose may have swapped it for this one
+            yield size, fitting[0] if len(fitting) == 1 else None
         yield from _sides(node.right, None, frame)
     elif isinstance(node, ast.Tuple):
         for item, size in zip(node.elts, wanted or (), strict=False):

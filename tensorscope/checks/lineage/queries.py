@@ -59,8 +59,8 @@ def query_of(suspect: Suspect) -> Query | None:
         case Device(_, wanted):
             tracked = Tracked(value, x.device, wanted)
             return Query(tracked, properties.follow_device, f"The device {x.device}")
-        case Element(_, position):
-            return element_query(value, float(x.elements[position]), position)
+        case Element(_, at):
+            return element_query(value, float(x.elements[at]), at)
         case Values() if (position := _first_offender(suspect)) is not None:
             return element_query(value, float(x.elements[position]), position)
     return None

@@ -60,5 +60,5 @@ def _zero(context: OpContext, position: tuple[int, ...]) -> Zero | None:
     is_divided_by_number = len(step.operands) == 1 and 0 in args_as_written(step)[1:2]
     if is_divided_by_number:
         read = search.numbers.divisor_of(step)
-        found = [read and search.follow(read, (0,) * len(read.shape or ()))]
+        found = [search.follow(read, (0,) * len(read.shape or ()))] if read else []
     return next(iter(ignored + found[::-1]), None)

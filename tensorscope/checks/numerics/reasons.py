@@ -105,7 +105,9 @@ def _from_mask(op: str, is_nan: bool) -> Reason:
             "Check whether the mask is inverted, or a sample is all padding. "
             "Each row needs one open position.",
         )
-    if not is_nan or op == "cross_entropy":
+    if op.startswith(("cross_entropy", "nll_loss")) or (
+        op in ("kl_div", "ctc_loss") and not is_nan
+    ):
         return Reason("the target has weight on a class that was masked with an infinite constant")
     if op in ("matmul", "linear", "bmm", "einsum") or "conv" in op:
         return Reason(

@@ -35,7 +35,7 @@ class ZeroNumbers:
             case _:
                 return None
         for site, value in reversed(self._reads):
-            is_inside = site.file == step.site.file and expression(site) in ast.walk(divisor)
+            is_inside = site.file == step.site.file and expression(site) in set(ast.walk(divisor))
             if is_inside or assignment.match(linecache.getline(site.file, site.line)):
                 return value
         return None

@@ -26,10 +26,11 @@ def nondeterminism(runner: TrialRunner) -> Finding | None:
     """
     record = runner.record
     found = _first_difference(runner, SameDraws(meant := meant_draws(record)))
-    if found and found.step is not None and samples_with_numpy(record.steps[found.step], record):
+    step = None if found is None or found.step is None else record.steps[found.step]
+    if step is not None and samples_with_numpy(step, record):
         rest = _first_difference(runner, SameDraws(meant, numpy=True))
-        if rest is None or rest.step != found.step:
-            found, meant = rest, [*meant, record.steps[found.step]]
+        if rest is None or rest.step != step.index:
+            found, meant = rest, [*meant, step]
     if meant:
         where = listed(dict.fromkeys(map(step_phrase, meant)), most=3)
         record.note(f"The model samples at {where}. That is taken as meant, and was held fixed.")

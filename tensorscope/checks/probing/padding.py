@@ -34,6 +34,10 @@ PADDING_LEAK = define("padding-leak", "A sample's output depends on its padding.
 
 SUBJECT = "padding leaks"
 _ATTENTION = FUSED | {"softmax", "scaled_dot_product_attention", "multi_head_attention_forward"}
+_WRONG_SAMPLE = (
+    "It may get another sample's mask. Check how the mask is broadcast over the heads, or copied "
+    "for them: that takes `repeat_interleave`, not `repeat`."
+)
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class _Leak:
     pair: Pair
     mismatch: Mismatch
     details: str
+    is_in_batch: bool = False
 
 
 @dataclass(frozen=True)
@@ -79,12 +84,14 @@ def padding_leak(
         leaks.append(leak)
     leak = leaks[0]
     found = divergence(leak.pair, leak.mismatch)
-    violation = PADDING_LEAK(leak.details, hint=_hint(found, leak.pair))
+    attends = found.step is not None and found.step.op in _ATTENTION
+    hint = _WRONG_SAMPLE * attends if leak.is_in_batch else _hint(found, leak.pair)
+    violation = PADDING_LEAK(leak.details, hint=hint)
     return found.finding(violation, "depend on the padding")
 
 
 class _PaddingExperiment:
-    """A sample is run alone, so that no leak between samples is taken for one of padding."""
+    """A sample is run alone first, so that no leak between samples is taken for one of padding."""
 
     def __init__(
         self, runner: TrialRunner, inputs: Sequence[Input], mask: PaddingMask, batch_axis: int
@@ -114,12 +121,40 @@ class _PaddingExperiment:
         chosen = dict.fromkeys((longer[0], longer[-1]))
         for span in chosen:
             sample, refusal = self._sample(spans[span], *span)
-            if (leak := self._leak(sample, *span, refusal is None)) is not None:
+            leak = self._leak(sample, *span, refusal is None)
+            if leak is None and span == longer[0] and len(spans) > 1:
+                leak = self._leak_in_batch(sample, *span)
+            if leak is not None:
                 return leak
             refusals += filter(None, [refusal])
         if len(refusals) == len(chosen):
             self._skip_amount(refusals[0])
         return None
+
+    def _leak_in_batch(self, sample: _Sample, start: int, stop: int) -> _Leak | None:
+        """Only beside the others can a sample get the wrong one's mask."""
+        changed = {}
+        for sequence in filter(self._takes_any_content, sample.sequences):
+            tensor, (axis,), row = sequence.input.tensor, sequence.axes, sample.row
+            if tensor.ndim > 1 and tensor.shape[rows := int(axis == 0)] == self._samples:
+                outside = self._outside(sequence, tensor, start, stop).flatten().cpu()
+                other = perturbed_tensor(tensor, axis, outside).select(rows, row)
+                changed[id(tensor)] = tensor.select_scatter(other, rows, row)
+        if not changed:
+            return None
+        given, uncut = self._runner.arguments, Alignment(self._length, start, stop, False)
+        pair = self._pair(replaced(given, changed), given, uncut)
+        if (mismatch := pair.mismatch()) is None:
+            return None
+        # With nothing cut, a result may be lined up wrongly, as behind an added token.
+        alone, _ = next(self._variants(sample, start, stop, can_cut=False))
+        if self._pair(alone, sample.arguments, uncut).mismatch() is not None:
+            return None
+        details = (
+            f"Sample {sample.row} was run in its batch with other values in its padding, by "
+            f"`{self._mask.name}`: {mismatch.text}. Alone, it does not depend on them."
+        )
+        return _Leak(pair, mismatch, details, is_in_batch=True)
 
     def _leak_of_made_up_padding(self) -> _Leak | None:
         """A model may be meant for padding on one side only, so both have to leak."""
@@ -179,12 +214,13 @@ class _PaddingExperiment:
         part = sample.cut(start, stop) if can_cut else sample.arguments
         alignment = Alignment(self._length, start, stop, can_cut)
         for whole, how in self._variants(sample, start, stop, can_cut):
-            pair = Pair(
-                self._runner, SUBJECT, one_call(whole), one_call(part), alignment, self._cache
-            )
+            pair = self._pair(whole, part, alignment)
             if (mismatch := pair.mismatch()) is not None:
                 return _Leak(pair, mismatch, f"{subject}, {how}: {mismatch.text}.")
         return None
+
+    def _pair(self, whole: Arguments, part: Arguments, alignment: Alignment) -> Pair:
+        return Pair(self._runner, SUBJECT, one_call(whole), one_call(part), alignment, self._cache)
 
     def _variants(
         self, sample: _Sample, start: int, stop: int, can_cut: bool

@@ -12,6 +12,7 @@ from tensorscope.checks.probing.fingerprints import place_of
 from tensorscope.record.op_traits import (
     CASTS,
     CONCATENATIONS,
+    GATHERS,
     REARRANGING,
     draws_random_numbers,
 )
@@ -38,8 +39,11 @@ def meant_draws(record: Record) -> list[Step]:
     Dropout, noise of a fixed size, and random weights or first states are not among them.
     """
     draws = [x for x in record.steps if draws_random_numbers(x.op) or "_sample_" in x.op]
-    uses = _Uses(record) if draws else None
-    return [x for x in draws if uses is not None and uses.is_meant(x)]
+    if not draws:
+        return []
+    uses = _Uses(record)
+    noised = {y for x in draws if (level := uses.noise_level(x)) for y in (x, level)}
+    return [x for x in draws if x in noised or uses.is_meant(x)]
 
 
 def samples_with_numpy(step: Step, record: Record) -> bool:
@@ -72,6 +76,18 @@ class _Uses:
         if draw.op in _NORMAL and any(self._is_reparameterised(*x) for x in uses):
             return True
         return draw.op in _NORMAL | _UNIFORM and any(self._is_latent(*x) for x in uses)
+
+    def noise_level(self, draw: Step) -> Step | None:
+        """The draw that decides how much of this noise is added, as a diffusion's timestep does."""
+        for use, noise in self._uses(draw) if draw.op in _NORMAL else ():
+            value = next((x for x in use.operands if x is not noise), noise)
+            while _is(use, "mul") and value is not noise and (step := self._record.producer(value)):
+                if step.op == "randint" or step.op in _UNIFORM:
+                    return step
+                if not step.operands or (len(step.operands) > 1 and step.op not in GATHERS):
+                    break
+                value = step.operands[-1]
+        return None
 
     def _is_computed(self, value: Value) -> bool:
         return value.step is None or value.step in self._computed
