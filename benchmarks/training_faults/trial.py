@@ -26,7 +26,7 @@ class Trial:
     report: str
     iterations: int
     is_ok: bool  # whether `assert_ok` passes
-    weights: str  # a digest
+    weights: str  # a digest, for a healthy run
 
     def row_naming(self, fault: Fault) -> pd.Series | None:
         top = self.findings.head(TOP_ROWS)
@@ -73,7 +73,8 @@ def watched(workload: Workload, fault: str | None) -> Trial:
         is_ok = True
     except AssertionError:
         is_ok = False
-    return Trial(watch.findings, watch.report(), len(watch.history), is_ok, digest(model))
+    weights = digest(model) if fault is None else ""
+    return Trial(watch.findings, watch.report(), len(watch.history), is_ok, weights)
 
 
 def blames_line(row: pd.Series, fault: Fault) -> bool:
