@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 BENCHMARKS ?= overhead scaling stepping sidebar graph onnx_speed onnx_memory converted watch saving \
-	extraction planted_faults training_faults
+	extraction planted_faults planted_miscompiles bisection training_faults
 
 .PHONY: lab test lint bench
 

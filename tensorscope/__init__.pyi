@@ -1,6 +1,8 @@
 # `lazy_loader` reads this file too. It takes only relative imports.
 
 from .api.attention import AttentionView as AttentionView
+from .api.bisection import Bisection as Bisection
+from .api.bisection import bisect as bisect
 from .api.breakpoint import Breakpoint as Breakpoint
 from .api.checking import check as check
 from .api.checking import rule as rule

@@ -83,6 +83,7 @@ export interface State {
   debugger: DebuggerState | null;
   trace: TraceState | null;
   comparison: { id: number; badge: Claim } | null;
+  bisection: { id: number; badge: Claim } | null;
   selection: Selection;
 }
 

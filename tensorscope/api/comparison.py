@@ -176,9 +176,7 @@ def compare(
     >>> ts.compare(model, ts.load(model, dtype="float16"), x).first
     """
     options = ComparisonOptions.parse(mapping, rtol, atol, other_inputs, gradients)
-    if not isinstance(kwargs, Mapping | None):
-        raise UsageError("`kwargs` is a dict of the models' keywords, as in kwargs={'mask': m}.")
-    arguments = (args, dict(kwargs or {}))
+    arguments = call_arguments(args, kwargs)
     reference, candidate = _opened(reference), _opened(candidate)
     if isinstance(reference, Trace) and isinstance(candidate, Trace):
         if any(arguments):
@@ -193,7 +191,8 @@ def compare(
         )
     else:
         budgets = [x.budget for x in (reference, candidate) if isinstance(x, Scope)]
-        result = compare_loaded(_loaded(reference), _loaded(candidate), arguments, options, budgets)
+        sides = loaded_side(reference), loaded_side(candidate)
+        result = compare_loaded(*sides, arguments, options, budgets)
     return workspace.announce(Comparison(result))
 
 
@@ -207,5 +206,13 @@ def _opened(side: Scope | Trace | Source) -> Scope | Trace | Source:
     return saved.open(side) if is_saved else side  # type: ignore[arg-type]
 
 
-def _loaded(side: Scope | Source) -> Loaded:
+def call_arguments(args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> Arguments:
+    """The inputs of both models, checked."""
+    if not isinstance(kwargs, Mapping | None):
+        raise UsageError("`kwargs` is a dict of the models' keywords, as in kwargs={'mask': m}.")
+    return args, dict(kwargs or {})
+
+
+def loaded_side(side: Scope | Source) -> Loaded:
+    """One of the two models, loaded if it is no scope."""
     return setup_of(side).loaded if isinstance(side, Scope) else load_untrusted(side)

@@ -1,5 +1,6 @@
 """The objects that the magics and the sidebar act on."""
 
+from tensorscope.api.bisection import Bisection
 from tensorscope.api.comparison import Comparison
 from tensorscope.api.debugger import Debugger, debugger_setup
 from tensorscope.api.scope import Scope, setup_of
@@ -25,6 +26,12 @@ class CurrentObjects:
     @property
     def comparison(self) -> Comparison | None:
         return workspace.latest(Comparison)
+
+    @property
+    def bisection(self) -> Bisection | None:
+        """Only until the next comparison, which may be of other models."""
+        is_latest = workspace.latest(Comparison, Bisection) is workspace.latest(Bisection)
+        return workspace.latest(Bisection) if is_latest else None
 
     @property
     def untraced_onnx(self) -> Scope | None:

@@ -107,6 +107,7 @@ def _state(viewer: Viewer) -> dict[str, Any]:
         "debugger": stepper.state(viewer),
         "trace": steps.state(viewer),
         "comparison": compare.state(),
+        "bisection": compare.plan_state(),
         "selection": {"step": selection.step, "node": selection.node, "kept": selection.kept},
     }
 

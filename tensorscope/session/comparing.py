@@ -54,10 +54,10 @@ def compare_runs(reference: Run, candidate: Run, options: ComparisonOptions) -> 
 
 def _backend(loaded: Loaded, other: Loaded, arguments: Arguments, gradients: bool) -> Backend:
     if (file := loaded.onnx) is None:
-        return TorchBackend(_title(loaded), loaded.model, loaded.prepare(arguments), gradients)
+        return TorchBackend(title_of(loaded), loaded.model, loaded.prepare(arguments), gradients)
     if not runs_in_onnxruntime(loaded):
         translation, prepared = translation_call(loaded, other, arguments)
-        return TorchBackend(_title(loaded), translation.model, prepared, gradients)
+        return TorchBackend(title_of(loaded), translation.model, prepared, gradients)
     if gradients:
         raise UsageError(
             f"onnxruntime has no backward pass for {file.name}. To compare the gradients of its "
@@ -68,6 +68,6 @@ def _backend(loaded: Loaded, other: Loaded, arguments: Arguments, gradients: boo
     return OnnxBackend(file.path, file.contents, named_arguments(arguments, other))
 
 
-def _title(loaded: Loaded) -> str:
+def title_of(loaded: Loaded) -> str:
     asked = [str(x).removeprefix("torch.") for x in (loaded.dtype, loaded.device) if x is not None]
     return f"{loaded.name} ({', '.join(asked)})" if asked else loaded.name

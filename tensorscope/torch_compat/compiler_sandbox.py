@@ -46,9 +46,17 @@ def use_only_cached(undo: UndoStack) -> None:
     _replace_callbacks(undo, refusing)
 
 
-def compile_aside(undo: UndoStack, compile_graph: Compile | None = None) -> None:
+def compile_aside(
+    undo: UndoStack, compile_graph: Compile | None = None, allow_breaks: bool = False
+) -> None:
     """Until the stack closes, this thread compiles as if for the first time, with the user's
-    backends and settings. Then all that it compiled is dropped."""
+    backends and settings. Then all that it compiled is dropped.
+
+    Args:
+        undo: Closing it puts dynamo's state back.
+        compile_graph: Takes the place of each backend, which it is given.
+        allow_breaks: Whether the graph may break in spite of `fullgraph=True`.
+    """
     dynamo, frames, region = torch._dynamo, torch._C._dynamo.eval_frame, next(_regions)
     users = _set_cached_code_aside(undo)
     undo.callback(_restore_counters, copy.deepcopy(dynamo.utils.counters))
@@ -59,7 +67,11 @@ def compile_aside(undo: UndoStack, compile_graph: Compile | None = None) -> None
         convert = callback._torchdynamo_orig_backend
         backend = convert._torchdynamo_orig_backend
         wrapped = _Backend(region, eval_frame().innermost_backend(backend), backend, compile_graph)
-        own = type(callback)(convert._clone_with_backend(wrapped), callback.hooks)
+        convert = convert._clone_with_backend(wrapped)
+        if allow_breaks:
+            convert = dynamo.convert_frame.convert_frame(wrapped, callback.hooks)
+            frames.set_fullgraph_error_on_nested_compile(False)  # as the next, it is set back
+        own = type(callback)(convert, callback.hooks)
 
         def convert_frame(frame: Any, *args: Any, **kwargs: Any) -> Any:
             # A function that is made anew at each call cannot be given a twin beforehand.

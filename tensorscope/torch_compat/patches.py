@@ -108,6 +108,12 @@ def disable_attention_fast_path(undo: UndoStack) -> None:
     _NO_FAST_PATH.hold(undo)
 
 
+def run_compiled_code_eagerly(undo: UndoStack) -> None:
+    """This holds for every thread."""
+    if internals.has_compiler():
+        _EAGER_STANCE.hold(undo)
+
+
 def _seeing_modules(original: Function) -> Function:
     def __call__(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():  # a watch leaves compiled code as it is

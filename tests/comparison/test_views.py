@@ -94,3 +94,8 @@ def test_the_magic(tmp_path, net, x):
         }.items():
             kernel.run(f"diff = %tensorscope compare {line}\nassert bool(diff.first) is {diverges}")
         assert "Name two models" in str(kernel.attempt("%tensorscope compare f"))
+        kernel.run(
+            "a, b = (torch.nn.Sequential(torch.nn.ELU(y), torch.nn.Tanh()) for y in (1.0, 1.1))\n"
+            "plan = %tensorscope bisect a b -x --target 1e-3\n"
+            "assert (plan.modules, plan.target) == (['0'], 1e-3)"
+        )

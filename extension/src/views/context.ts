@@ -113,10 +113,11 @@ const IN_PROGRESS: Claim[] = [["incomplete", "in progress"]];
 export function useVerdicts(): { trace: Claim[]; comparison: Claim[] } {
   const { service, state } = useKernel();
   const isChecking = service.isAwaiting(["model.start", "findings.backward"]);
-  const isComparing = service.isAwaiting(["compare.start"]);
+  const isComparing = service.isAwaiting(["compare.start", "compare.bisect"]);
+  const latest = state.bisection ?? state.comparison;
   return {
     trace: isChecking ? IN_PROGRESS : (state.trace?.badges ?? []),
-    comparison: isComparing ? IN_PROGRESS : state.comparison ? [state.comparison.badge] : [],
+    comparison: isComparing ? IN_PROGRESS : latest ? [latest.badge] : [],
   };
 }
 

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -61,6 +61,7 @@ class TorchBackend:
 
     Attributes:
         modules: Those that the run of the outline called, by path.
+        deviations: What the compiler does to the ops of compiled code.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class TorchBackend:
         self._met: list[object] = []
         self.modules: dict[str, nn.Module] = {}
         self._outcomes: dict[bool, list[Outcome]] = {}  # of compiled code, by `in_callers_modes`
-        self._deviations: Mapping[Activation, Deviation] = {}
+        self.deviations: Mapping[Activation, Deviation] = {}
 
     def outline(self) -> RunOutline:
         observer = OutlineObserver()
@@ -113,7 +114,7 @@ class TorchBackend:
         run.is_fusable = observer.met_fusable_layer
         run.notes = list(traced.record.notes)
         self._readable = [label for label, x in run.root.outputs.items() if x.stats]
-        self.modules, self._outcomes, self._deviations = observer.modules, {}, {}
+        self.modules, self._outcomes, self.deviations = observer.modules, {}, {}
         if self._is_compiled and not run.crash:
             paths = {id(module): path for path, module in self.modules.items()}
             self._look_inside_compiled_code(
@@ -121,8 +122,15 @@ class TorchBackend:
             )
         return run
 
-    def visit(self, activations: Collection[Activation], visit: Visit) -> None:
-        deviations, wanted = self._deviations, set(activations)
+    def visit(
+        self,
+        activations: Collection[Activation],
+        visit: Visit,
+        uncompiled: Container[Activation] = (),
+    ) -> None:
+        """Compiled code shows its compiled values, but for those that are to be `uncompiled`."""
+        deviations = {x: y for x, y in self.deviations.items() if x not in uncompiled}
+        wanted = set(activations)
 
         def as_compiled(activation: Activation, tensor: torch.Tensor) -> None:
             if activation in deviations:
@@ -206,7 +214,7 @@ class TorchBackend:
                 if real.ran_compiled:
                     call = functools.partial(self.run_once, in_callers_modes)
                     outcomes[0] = real = looked_inside(real, call, eager)
-                    self._deviations = real.deviations or {}
+                    self.deviations = real.deviations or {}
                 return
 
     def _trace(self, observer: AddressObserver, meter: Meter | None) -> _Traced:

@@ -1,7 +1,10 @@
-"""Starting a comparison, and what the latest one found."""
+"""Starting a comparison or a bisection, and what the latest one found."""
 
+import functools
 import math
+from collections.abc import Callable
 
+from tensorscope.api import bisection
 from tensorscope.api.comparison import Comparison, compare, result_of
 from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
@@ -11,6 +14,7 @@ from tensorscope.jupyter.panels.serialization import Json, place_json
 from tensorscope.jupyter.viewer import Viewer, serial
 from tensorscope.session.workspace import workspace
 from tensorscope.tracing.source import line_text
+from tensorscope.views.reports.bisection import outcome, remedy
 from tensorscope.views.reports.comparison import error_text, size, summary
 
 _MAX_ROWS = 100
@@ -26,13 +30,38 @@ def state() -> Json | None:
     return {"id": serial(diff), "badge": (verdict.level, verdict.badge)}
 
 
+def plan_state() -> Json | None:
+    """The latest bisection's badge."""
+    if (found := current.bisection) is None:
+        return None
+    verdict = bisection.plan_of(found).verdict
+    return {"id": serial(found), "badge": (verdict.level, verdict.badge)}
+
+
 def start(viewer: Viewer, source: str | None, device: str, dtype: str) -> None:
     """Compare `source` with the latest trace's model, on that trace's inputs."""
+    _with_candidate(compare, viewer, source, device, dtype)
+
+
+def bisect(viewer: Viewer, source: str | None, device: str, dtype: str, target: str) -> None:
+    """Bisect the same two models that `start` compares."""
+    try:
+        number = float(target)
+    except ValueError:
+        raise UsageError(f"The target is a relative error, such as 0.01, not {target!r}.") from None
+    _with_candidate(
+        functools.partial(bisection.bisect, target=number), viewer, source, device, dtype
+    )
+
+
+def _with_candidate(
+    action: Callable[..., object], viewer: Viewer, source: str | None, device: str, dtype: str
+) -> None:
     model, (args, kwargs) = run_of(viewer.require_trace()).require_replayer().first_call()
     before = current.scope
     try:
         reference = scope_of(model)
-        compare(reference, loaded_as(source or reference, device, dtype), *args, kwargs=kwargs)
+        action(reference, loaded_as(source or reference, device, dtype), *args, kwargs=kwargs)
     finally:
         if before is not None:
             workspace.announce(before)  # loading made the candidate current
@@ -69,6 +98,27 @@ def details(viewer: Viewer) -> Json:
     }
 
 
+def plan(viewer: Viewer) -> Json:
+    """The latest bisection's parts, its curve and the Python to paste."""
+    if current.bisection is None:
+        raise UsageError("That bisection is no longer in the kernel.")
+    found = bisection.plan_of(current.bisection)
+    rows, (how, code) = [x for x in found.rows if x.in_plan], remedy(found)
+    return {
+        "title": f"{found.reference} against {found.candidate}",
+        "headline": found.verdict.headline,
+        "outcome": outcome(found),
+        "noun": found.noun,
+        "target": found.target,
+        "curve": [(count, x if math.isfinite(x) else None) for count, x in found.curve],
+        "rows": [[x.part.op, x.part.name, error_text(x.error)] for x in rows[:_MAX_ROWS]],
+        "total": len(rows),
+        "how": how,
+        "code": code,
+        "notes": found.notes,
+    }
+
+
 def latest_comparison() -> Comparison:
     """The latest comparison. Raises `UsageError` if it has been freed."""
     if current.comparison is None:
@@ -83,4 +133,4 @@ def _curve(errors: list[float]) -> list[float]:
     return [max(errors[start : start + width]) for start in range(0, len(errors), width)]
 
 
-REQUESTS = (start, details)
+REQUESTS = (start, details, bisect, plan)

@@ -2,9 +2,10 @@ import { useState } from "preact/hooks";
 import { Place } from "../../protocol";
 import { useAction, useAnswer, useKernel } from "../context";
 import { Choices, Placement, SourceOptions } from "../model/choices";
-import { Choice, Form } from "../parts/fields";
+import { Choice, Form, TextField } from "../parts/fields";
 import { counted, Failure, Notes, Path, PlaceLink, Progress, Prose, Remark } from "../parts/text";
 import { Curve } from "./curve";
+import { Plan } from "./plan";
 
 interface ComparisonDetails {
   title: string;
@@ -30,10 +31,11 @@ interface ComparisonDetails {
 const LEVELS: Record<string, string> = { new: "error", raised: "error", inherited: "warning" };
 
 export function ComparePanel({ cells }: { cells: number }) {
-  const { trace, comparison } = useKernel().state;
+  const { trace, comparison, bisection } = useKernel().state;
   const { act, error, busy } = useAction();
   const { result: choices } = useAnswer<Choices>("model.choices", {}, cells);
   const [wanted, setWanted] = useState({ source: "", device: "", dtype: "" });
+  const [target, setTarget] = useState("0.01");
   const change = (part: Partial<typeof wanted>) => setWanted({ ...wanted, ...part });
   return (
     <div class="tsp-panel">
@@ -53,12 +55,25 @@ export function ComparePanel({ cells }: { cells: number }) {
               Compare
             </button>
           </Form>
+          <Form onSubmit={() => act("compare.bisect", { ...wanted, target })}>
+            <span class="tsp-muted tsp-target" aria-hidden="true">
+              Target error
+            </span>
+            <TextField label="Target error" value={target} onChange={setTarget} />
+            <button
+              class="tsp-button"
+              disabled={busy}
+              title="Find the fewest modules to leave in float or uncompiled"
+            >
+              Bisect
+            </button>
+          </Form>
         </>
       ) : (
         <Remark>Run a model, then compare another with it on the same inputs.</Remark>
       )}
       <Progress busy={busy} error={error} />
-      {comparison && <Outcome id={comparison.id} />}
+      {bisection ? <Plan id={bisection.id} /> : comparison && <Outcome id={comparison.id} />}
     </div>
   );
 }

@@ -1,0 +1,108 @@
+"""Bisects a quantised or half-precision ONNX file against the float file that it was made from."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from tensorscope.comparison.backends.onnx_file import OnnxBackend
+from tensorscope.comparison.backends.onnx_inputs import feeds
+from tensorscope.comparison.backends.protocol import UntracedOutputs
+from tensorscope.comparison.bisection.onnx_layers import ChangedLayers, Layer
+from tensorscope.comparison.bisection.onnx_splice import Splice
+from tensorscope.comparison.bisection.output_error import OutputError, returned
+from tensorscope.comparison.bisection.plan import Change, Part, Plan
+from tensorscope.comparison.bisection.search import Choice, fewest, plan_rows, within_reach
+from tensorscope.comparison.bisection.trials import trials
+from tensorscope.comparison.outline import Crash
+from tensorscope.errors import UsageError
+from tensorscope.onnx.hierarchy.scopes import origins
+from tensorscope.record.exceptions import message_of
+from tensorscope.record.notation import shortened
+
+_UNNAMED = (
+    "Some of these nodes have no name in the reference, so no tool can be told of them. Name the "
+    "nodes, convert the file again, and bisect that."
+)
+_ELSEWHERE = (
+    "The rest of the error stays with every layer in float. It may come from the dtype of the "
+    "file's inputs and outputs, from inside a subgraph, or from a change other than of precision, "
+    "which `ts.compare` finds."
+)
+
+
+@dataclass(frozen=True)
+class OnnxSide:
+    """A file, and its inputs, each with its name if it has one."""
+
+    path: Path
+    model: ir.Model
+    arguments: Sequence[tuple[str, Any]]
+
+    def run(self) -> UntracedOutputs | Crash:
+        return OnnxBackend(self.path, self.model, self.arguments).run_untraced(False)
+
+
+def bisect_files(reference: OnnxSide, candidate: OnnxSide, target: float) -> Plan:
+    expected = returned(reference.run(), "reference")
+    outputs = returned(as_shipped := candidate.run(), "candidate")
+    output_error = OutputError(expected, outputs)
+    output_error.require_shapes(outputs)
+    inputs, _ = feeds(candidate.model.graph, candidate.arguments)
+    changed = ChangedLayers(reference.model.graph, candidate.model.graph)
+    layers, splice = _parts(reference, changed), Splice(reference.model, candidate.model, changed)
+
+    def spliced_error(kept: frozenset[Part]) -> float:
+        try:
+            outcome = splice.run([layers[x] for x in kept], inputs) if kept else as_shipped
+        except Exception as error:
+            raise UsageError(
+                f"The layers of {reference.path.name} do not fit into {candidate.path.name}. Is it "
+                f"the very file that was converted? {shortened(message_of(error), 300)}"
+            ) from None
+        return output_error.of(outcome)
+
+    with trials(spliced_error) as error:
+        original, choice = error(frozenset()), Choice()
+        if original > target and not layers:
+            raise UsageError(
+                f"No layer of {reference.path.name} was found quantised or in half precision in "
+                f"{candidate.path.name}. Pass the very file that was converted, as its tensors' "
+                "names tie the two together. `ts.compare` finds other differences."
+            )
+        if original > target and (least := error(frozenset(layers))) < math.inf:
+            choice = fewest(list(layers), error, within_reach(target, least))
+        rows, reached = plan_rows(choice, error), error(frozenset(choice.kept))
+    change: Change = "half file" if all(x.is_half for x in changed.layers) else "quantised file"
+    notes = [*output_error.notes, *[_ELSEWHERE] * (reached > target)]
+    notes += [_UNNAMED] * any(not x.nodes for x in choice.kept)
+    names = reference.path.name, candidate.path.name
+    return Plan(*names, change, target, original, reached, rows, tuple(notes))
+
+
+def _parts(reference: OnnxSide, changed: ChangedLayers) -> dict[Part, Layer]:
+    origin_of = origins(reference.model)
+    # Reading a file names the nodes that have no name, and no other tool knows those names.
+    written = onnx.load(reference.path, load_external_data=False).graph.node
+    names = {output: node.name for node in written for output in node.output}
+    parts = {}
+    for layer in (x for x in changed.layers if x.follows is None):
+        first = layer.named[0]
+        nodes = (_as_told(x, names.get(x.outputs[0].name, ""), layer) for x in layer.named)
+        told = tuple(filter(None, nodes))
+        name = told[0] if told else first.name or ""
+        part = Part(name, origin_of[first].module, first.op_type, told)
+        parts[part] = layer
+    return parts
+
+
+def _as_told(node: ir.Node, name: str, layer: Layer) -> str:
+    """`quantize_dynamic` turns a Gemm into a MatMul before it looks in `nodes_to_exclude`."""
+    is_split = node.op_type == "Gemm" and any(
+        x.op_type == "MatMulInteger" for x in layer.replacement
+    )
+    return f"{name}_MatMul" if name and is_split else name
