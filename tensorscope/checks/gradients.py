@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 from torch.nn.parameter import is_lazy
 
-from tensorscope.checks.catalog import UNEXPLAINED, define
+from tensorscope.checks.catalog import UNEXPLAINED, Violation, define
 from tensorscope.checks.crashes.explain import explain
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.lineage.wording import link, outside_phrase, step_phrase
@@ -43,7 +43,8 @@ NONFINITE_GRADIENT = define(
 )
 BACKWARD_ERROR = define("backward-error", "The backward of this op raised an error.")
 
-_BAD_RETURN = re.compile("returned an? (invalid gradient|incorrect number|gradient different)")
+BAD_RETURN = re.compile("returned an? (invalid gradient|incorrect number|gradient different)")
+BAD_RETURN_HINT = "Return one gradient for each argument, shaped like it, or else None."
 
 
 def gradients_of(result: BackwardPass, step_of: StepOf, replayer: Replayer) -> Gradients:
@@ -215,7 +216,8 @@ def _error_findings(result: BackwardPass, step_of: StepOf, record: Record) -> It
         return
     step = None if result.running is None else step_of(result.running)
     fault = result.faults.get(result.running)
-    message = shortened(message_of(result.error).partition(" Hint:")[0], 300).replace("`", "'")
+    violation = backward_error(result.error)
+    message = violation.details
     cause = Cause()
     if step is not None and "inplace" in message and (writer := overwriter(step, record)):
         text = f"A tensor that it saved was overwritten at {step_phrase(writer)}."
@@ -223,17 +225,22 @@ def _error_findings(result: BackwardPass, step_of: StepOf, record: Record) -> It
         cause = Cause(text, writer.index, chain=chain, hint=_without_writing(writer))
     elif fault is not None and fault.failure is not None:
         cause = _inner_cause(*fault.failure)
-    elif step is not None and is_custom(result.running) and _BAD_RETURN.search(message):
+    elif step is not None and is_custom(result.running) and BAD_RETURN.search(message):
         fault = BackwardFault(last_line(result.running))
-        cause = Cause(hint="Return one gradient for each argument, shaped like it, or else None.")
+        cause = Cause(hint=BAD_RETURN_HINT)
     elif step is not None:
         cause = _second_derivative(result.running, step_of, ()) or cause
         if "scaled_dot_product" in message and "not implemented" in message:
             cause = replace(
                 cause, hint="Run it under `sdpa_kernel(SDPBackend.MATH)`, which has one."
             )
-    violation = BACKWARD_ERROR(f"{type(result.error).__name__}: {message}")
     yield _placed(finding(violation, cause=cause), step, result.running, fault)
+
+
+def backward_error(error: BaseException) -> Violation:
+    """The error's type and message, less torch's advice to detect anomalies."""
+    message = shortened(message_of(error).partition(" Hint:")[0], 300).replace("`", "'")
+    return BACKWARD_ERROR(f"{type(error).__name__}: {message}")
 
 
 def _inner_cause(failure: Failure, tracer: Tracer) -> Cause:

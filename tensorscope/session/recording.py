@@ -12,6 +12,7 @@ from tensorscope.checks.failed_backward.traced import explain_traced_backward
 from tensorscope.checks.gradients import BACKWARD_ERROR
 from tensorscope.checks.guard import guarded
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
+from tensorscope.checks.own_backward import in_custom_backward
 from tensorscope.checks.recomputation import raising_difference, silent_differences
 from tensorscope.checks.silent.evidence import Evidence
 from tensorscope.errors import Refused, UsageError, warn
@@ -121,6 +122,9 @@ class Recording:
         if isinstance(error, Exception) and self.hooks.error is None:
             failure = read_failure(error, self.tracer, self.caller)
             self.diagnosis.crash = explain(failure, record, self.tracer.flow)
+            with guarded(record, "The search for a custom backward"):
+                if found := in_custom_backward(failure, record):
+                    self.diagnosis.crash = [found]
             with guarded(record, "The check of recomputation"):
                 if found := raising_difference(self._recomputations, BACKWARD_ERROR, error):
                     self.diagnosis.crash, self._recomputations = [found], []

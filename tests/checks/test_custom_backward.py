@@ -168,6 +168,15 @@ def test_an_error_names_the_function_and_the_line(backward):
     assert ("`matmul` failed" in trace.findings.cause[0]) == (backward is multiplies_wrongly)
 
 
+@pytest.mark.parametrize("backward", [multiplies_wrongly, asserts, lambda g, _: g[0]])
+def test_an_error_in_ones_own_backward_pass_names_the_function_too(backward, engine):
+    model = after_linear(lambda y: Root.apply(y, backward))
+    with pytest.raises((RuntimeError, AssertionError)), ts.load(model).record() as trace:
+        model(X).sum().backward()
+    assert verdicts(trace) == ["backward-error Root"]
+    assert line_of(trace).endswith("# culprit") == (backward in (multiplies_wrongly, asserts))
+
+
 def test_a_gradient_of_the_wrong_shape():
     trace = ts.trace(after_linear(lambda y: Root.apply(y, lambda g, _: g[0])), X).backward()
     assert verdicts(trace) == ["backward-error Root"]
