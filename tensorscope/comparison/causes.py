@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
-from tensorscope.comparison.onnx_causes import Cause, onnx_causes
+from tensorscope.comparison.onnx_causes import onnx_causes
 from tensorscope.comparison.op_kinds import computes, family, is_training
 from tensorscope.comparison.outline import Activation, Operation, OutlineCall, UsedWeight
 from tensorscope.comparison.weight_differences import Differences
@@ -21,6 +21,8 @@ _EMPTY_ROW = (
 _BOTH = "It is {} in the reference and {} in the candidate."
 _HARMLESS = {"training", "device", "dtype", "inplace"}
 
+Cause = tuple[str, OutlineCall | None]  # and the reference's call that it lies in, if it has one
+
 
 class Causes:
     """Explains the pairs that add error. No fault lies before the pairs in `ruled_out`."""
@@ -34,6 +36,7 @@ class Causes:
     ) -> None:
         self._pairing, self._weights, self._losses = pairing, weights, losses
         self.named_weights: set[UsedWeight] = set()
+        self.culprits: dict[Pair, Operation] = {}  # the op that a cause is about, before its row's
         self._same_format = pairing.reference.is_onnx == pairing.candidate.is_onnx
         self._ruled_out = {x for pair in ruled_out for x in (pair.reference, pair.candidate)}
         self._counterpart = {x.reference.producer: x.candidate.producer for x in pairing.pairs}
@@ -48,7 +51,11 @@ class Causes:
             mine, other = map(_source, activations)
             return f"The reference has {mine} here, and the candidate {other}.", pair.call
         ours, theirs = ([] if x in earlier else self._upstream_ops(x) for x in activations)
-        found = [*self._modes(ours, theirs), *self._stored(ours), *self._settings(ours, theirs)]
+        found = [
+            *self._modes(ours, theirs),
+            *self._stored(ours),
+            *self._settings(pair, ours, theirs),
+        ]
         if pair in self._losses and not found:
             return self._losses[pair], self._enclosing_call(pair, ours)
         texts = list(dict.fromkeys(text for text, _ in found))[:3] or [self._code(ours, theirs)]
@@ -102,9 +109,13 @@ class Causes:
                 name = f"`{weight.name}`" if weight.name else f"A tensor in `{operation.name}`"
                 yield f"{name} {self._weights[operation, weight]}.", operation.call
 
-    def _settings(self, ours: Sequence[Operation], theirs: Sequence[Operation]) -> Iterator[Cause]:
+    def _settings(
+        self, pair: Pair, ours: Sequence[Operation], theirs: Sequence[Operation]
+    ) -> Iterator[Cause]:
         if any(run.is_onnx for run in self._pairing.sides.values()):
-            yield from onnx_causes(self._pairing, ours, theirs)
+            for text, operation in onnx_causes(self._pairing, ours, theirs):
+                self.culprits.setdefault(pair, operation)
+                yield text, operation.call
             return
         for x in ours:
             y = self._counterpart.get(x)

@@ -8,28 +8,32 @@ from typing import Any
 from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.onnx_counterparts import BEFORE_OPSET, COUNTERPARTS, Wanted
 from tensorscope.comparison.op_kinds import computes, family
-from tensorscope.comparison.outline import Operation, OutlineCall, RunOutline
+from tensorscope.comparison.outline import Operation, RunOutline
 
 _SOFTMAXES, _ONE_AXIS_SOFTMAX = ("Softmax", "LogSoftmax", "Hardmax"), 13
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow")
 _AXES = ("axis", "axes")
 
-Cause = tuple[str, OutlineCall | None]  # and the reference's call that it lies in, if it has one
 Operations = Sequence[Operation]
 
 
-def onnx_causes(pairing: Pairing, ours: Operations, theirs: Operations) -> Iterator[Cause]:
-    """The ops are those of the reference and of the candidate that lead to a row with new error."""
+def onnx_causes(
+    pairing: Pairing, ours: Operations, theirs: Operations
+) -> Iterator[tuple[str, Operation]]:
+    """Each sentence, with the op of the reference that it is about.
+
+    The ops are those of the reference and of the candidate that lead to a row with new error.
+    """
     reference, candidate = pairing.reference, pairing.candidate
     if reference.is_onnx and candidate.is_onnx:
         for name in dict.fromkeys(x.name for x in ours):
             for x, y in _in_order(ours, (name,), theirs, (name,)):
-                yield from ((text, x.call) for text in _between_files(pairing, x, y))
+                yield from ((text, x) for text in _between_files(pairing, x, y))
         return
     ops, nodes = (theirs, ours) if reference.is_onnx else (ours, theirs)
     against = _ModelAgainstFile(reference if reference.is_onnx else candidate, reference.is_onnx)
     for text, op, node in (*against.divisions(ops, nodes), *against.settings(ops, nodes)):
-        yield text, (node if reference.is_onnx else op).call
+        yield text, node if reference.is_onnx else op
 
 
 class _ModelAgainstFile:

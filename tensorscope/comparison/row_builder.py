@@ -30,7 +30,7 @@ def pair_rows(
         ours, theirs, is_first = pair.reference, pair.candidate, pair.reference not in seen
         cause, call = causes.of(pair, seen) if status == NEW else ("", pair.call)
         seen |= {ours, theirs}
-        preferred = ours.producer if is_first else None
+        preferred = causes.culprits.get(pair, ours.producer if is_first else None)
         producers = [x for x in (preferred, theirs.producer, ours.producer) if x]
         site = next((x.site for x in producers if x.site.file), NOWHERE)
         end = "output" if pair.is_output else "input"  # no op makes a Python number either

@@ -1,6 +1,7 @@
 import copy
 import warnings
 
+import onnx
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -105,6 +106,12 @@ def transposed(model, path):
 def exported(model, args, path, dynamo=False, **options):
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(model, args, path, dynamo=dynamo, verbose=False, **options)
+    return path
+
+
+def written(path, text, opset=20):
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "own": 1]>'
+    onnx.save(onnx.parser.parse_model(f"{header} {text}"), path)
     return path
 
 

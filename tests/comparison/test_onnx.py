@@ -10,7 +10,7 @@ from torch import nn
 
 import tensorscope as ts
 from tensorscope.comparison.backends import onnx_node_runner
-from tests.comparison.models import Net, blamed, changed, convnet, exported, transposed
+from tests.comparison.models import Net, blamed, changed, convnet, exported, transposed, written
 
 
 @pytest.fixture(scope="module", params=["dynamo", "older"])
@@ -19,13 +19,6 @@ def export(request, tmp_path_factory):
     net, x = Net().eval(), torch.randn(2, 5, 8)
     path = tmp_path_factory.mktemp("export") / "my net.ONNX"
     return net, x, exported(net, (x,), path, request.param == "dynamo")
-
-
-def written(path, text):
-    onnx.save(
-        onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20, "own": 1]> {text}'), path
-    )
-    return path
 
 
 def test_a_faithful_export_agrees_at_every_module(export):

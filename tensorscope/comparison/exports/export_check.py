@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+from tensorscope.checks.guard import guarded
 from tensorscope.comparison.exports.frozen import FrozenSearch
 from tensorscope.comparison.exports.other_inputs import OtherInputsTrial
 from tensorscope.comparison.exports.python_reads import ReadLogger
 from tensorscope.comparison.exports.sides import RefusedInputError, Sides
 from tensorscope.comparison.exports.swapped_inputs import may_be_swapped, swapped_inputs
-from tensorscope.comparison.result import Result
+from tensorscope.comparison.result import Caveat, Result
+from tensorscope.record.steps import Record
 
 _UNRELIABLE = ("nondeterministic", "nan")
 
@@ -16,11 +18,14 @@ def check_export(sides: Sides, result: Result, try_other_inputs: bool) -> Result
     """`result` is the comparison on the given inputs."""
     if any(x.kind in _UNRELIABLE for x in result.caveats):
         return result
-    if result.first is not None:
-        return _explained(sides, result)
-    if try_other_inputs and (sides.export.free_axes or isinstance(sides.source, ReadLogger)):
-        return OtherInputsTrial(sides, sides.first_run(), result).run()
-    return result
+    record = Record()
+    with guarded(record, "The check of the export"):
+        if result.first is not None:
+            return _explained(sides, result)
+        if try_other_inputs and (sides.export.free_axes or isinstance(sides.source, ReadLogger)):
+            return OtherInputsTrial(sides, sides.first_run(), result).run()
+    gaps = (Caveat("other inputs", "other inputs could not be tried", x.text) for x in record.gaps)
+    return replace(result, caveats=(*result.caveats, *gaps))
 
 
 def _explained(sides: Sides, result: Result) -> Result:

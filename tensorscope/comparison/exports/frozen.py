@@ -1,6 +1,7 @@
 """Finds the line whose value an export has frozen, by handing the model other values there."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,11 +19,11 @@ from tensorscope.comparison.exports.python_reads import (
     ReadLogger,
 )
 from tensorscope.comparison.exports.sides import Sides
-from tensorscope.comparison.result import Result, Row
+from tensorscope.comparison.result import Result
 from tensorscope.comparison.row_builder import located
 from tensorscope.graph.attributes import attributes_of
 from tensorscope.record.notation import number_text, shape_text, shortened
-from tensorscope.record.steps import Site
+from tensorscope.record.steps import Site, Step
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.tracing.source import line_text
 
@@ -131,12 +132,15 @@ class FrozenSearch:
                 return self._frozen(read, None)
         return None
 
-    def by_path(self, agreeing: Arguments, first: Row) -> Frozen | None:
+    def by_path(self, agreeing: Arguments, result: Result) -> Frozen | None:
         """Compares the run with one at a size on which the export agreed: a line after which they
-        run other ops, or a Python number that the first op to differ gets."""
+        run other ops, or a Python number on the way from the last row that agrees."""
         ours, known = (self._logger.run(x, in_detail=True) for x in (self._arguments, agreeing))
         steps = ours.record.steps, known.record.steps
-        last = max(map(len, steps)) if first.step is None else first.step
+        first = result.first
+        assert first is not None
+        step = first.step if self._sides.role == "reference" else None
+        last = max(map(len, steps)) if step is None else step
         mine, others = ([(x.op, x.site) for x in each[: last + 1]] for each in steps)
         if mine != others:
             fact = (
@@ -145,19 +149,18 @@ class FrozenSearch:
             )
             if (fork := _fork(ours.lines, known.lines)) is None or fork.step > last:
                 return Frozen(first.op, first.module, first.site, fact, _ADVICE["path"])
-            op = "loop" if line_text(fork.site).startswith(("for ", "while ")) else "branch"
+            op = "loop" if re.search(r"\b(for|while)\b", line_text(fork.site)) else "branch"
             return Frozen(op, fork.module, fork.site, fact, _ADVICE["path"])
-        now, before = (attributes_of(x[last]) if last < len(x) else {} for x in steps)
-        # A tracer follows a size into a reshape, so there it shows nothing.
-        for key in (
-            x for x in now if now[x] != before.get(x, now[x]) and not isinstance(now[x], tuple)
-        ):
-            fact = (
-                f"`{steps[0][last].op}` gets {_text(now[key])} from Python here, and "
-                f"{_text(before[key])} on the given inputs. The export does not follow: a size was "
-                "frozen at export."
-            )
-            return Frozen(first.op, first.module, first.site, fact, _ADVICE["size"])
+        ok = (x.step for x in result.rows if x.status == "ok" and x.step is not None)
+        start = max((x + 1 for x in ok if x < last), default=0)
+        stretches = (x[start : last + 1] if step is not None else () for x in steps)
+        for now, before in reversed(list(zip(*stretches, strict=True))):
+            for new, old in _changed_numbers(now, before):
+                fact = (
+                    f"`{now.op}` gets {_text(new)} from Python here, and {_text(old)} on the given "
+                    "inputs. The export does not follow: a size was frozen at export."
+                )
+                return Frozen(now.op, now.module, now.site, fact, _ADVICE["size"])
         return None
 
     def _is_kept(self, places: set[Place], agreeing: LoggedRun) -> bool:
@@ -187,7 +190,7 @@ class FrozenSearch:
                 "constant: it was frozen at export."
             )
         if kept is not None and self._exported is not None:
-            fact += f" With the export's value here, the {self._sides.role} returns what it does."
+            fact += f" Handed the frozen value, the {self._sides.role} gives the export's output."
         advice = _ADVICE["branch" if read.kind == "size" and read.inputs else read.kind]
         return Frozen(op, read.module, read.site, fact, advice, is_confirmed=kept is not None)
 
@@ -211,6 +214,16 @@ def _fork(ours: Sequence[Line], others: Sequence[Line]) -> Line | None:
             return fork
         fork = mine
     return None
+
+
+def _changed_numbers(now: Step, before: Step) -> Iterator[tuple[Any, Any]]:
+    """A tracer follows sizes into the shape of a result, so those show nothing."""
+    new, old = attributes_of(now), attributes_of(before)
+    for key in (x for x in new if new[x] != old.get(x, new[x])):
+        pairs: Iterable[tuple[Any, Any]] = [(new[key], old[key])]
+        if isinstance(ours := new[key], tuple) and isinstance(others := old[key], tuple):
+            pairs = zip(ours, others, strict=False) if now.op == "getitem" else ()
+        yield from (x for x in pairs if x[0] != x[1])
 
 
 def _other_ways(branches: Sequence[Read]) -> Iterator[tuple[Read, Answers]]:
@@ -247,11 +260,11 @@ def nudged(answer: Any) -> Any:
         return list(map(nudged, answer))
     if isinstance(answer, np.ndarray):
         moved = np.roll(answer, 1)
-        return np.asarray(moved * 1.5 + 0.25 if answer.dtype.kind == "f" else moved, answer.dtype)
+        return np.asarray(0.25 - moved / 2 if answer.dtype.kind == "f" else moved, answer.dtype)
     return answer * 1.5 + 0.25 if isinstance(answer, float) else answer + (-1 if answer > 1 else 1)
 
 
 def _text(answer: Any) -> str:
     if isinstance(answer, torch.Size):
         return shape_text(answer)
-    return number_text(answer) if isinstance(answer, float) else shortened(repr(answer), 60)
+    return number_text(answer) if isinstance(answer, float) else shortened(str(answer), 60)

@@ -32,11 +32,14 @@ def is_continuous(name: str, tensor: torch.Tensor) -> bool:
     return tensor.is_floating_point() and tensor.numel() > 0 and not is_mask(name, tensor)
 
 
-def counts_along(tensor: torch.Tensor, axis: int) -> bool:
-    """Whether it goes up in ones along this axis, as positions do."""
-    if not is_integer(tensor) or tensor.shape[axis] < 2 or not tensor.numel():
+def are_positions(name: str, tensor: torch.Tensor, axis: int) -> bool:
+    """Whether it goes up in ones along this axis: from 0, or under a name that says so."""
+    if not is_integer(tensor) or not tensor.numel() or not (tensor.diff(dim=axis) == 1).all():
         return False
-    return bool((tensor.diff(dim=axis) == 1).all())
+    is_last = axis % tensor.ndim == tensor.ndim - 1
+    if "pos" in name.lower():
+        return is_last or tensor.shape[axis] > 1
+    return tensor.shape[axis] > 1 and not tensor.min()
 
 
 def may_be_lengths(tensor: torch.Tensor, size: int) -> bool:

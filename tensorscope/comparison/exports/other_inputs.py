@@ -6,6 +6,7 @@ gives finite outputs for it.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from tensorscope.comparison.exports.call_inputs import Variant
@@ -15,16 +16,17 @@ from tensorscope.comparison.exports.other_values import other_values
 from tensorscope.comparison.exports.output_match import Outputs
 from tensorscope.comparison.exports.python_reads import LoggedRun, Read, ReadLogger
 from tensorscope.comparison.exports.sides import RefusedInputError, Sides
-from tensorscope.comparison.op_kinds import family
 from tensorscope.comparison.result import Caveat, OtherInputs, Result
 from tensorscope.comparison.row_builder import located
+from tensorscope.errors import ReplayError, UsageError
 from tensorscope.record.notation import counted, listed
 from tensorscope.tracing.source import place
 
 _MIN_VALUES, _MAX_VALUES = 3, 24
 _MAX_DIMENSIONS = 6
 _MAX_FLIPS = 4
-_BREAKS_TIES = ("argmax", "argmin", "argsort", "sort", "topk", "max", "min", "median", "mode")
+_HEAVY = 10_000_000  # elements that one call computes; past that, only the near sizes are tried
+_RANKING = ("argmax", "argmin", "argsort", "sort", "topk", "max", "min", "median", "mode")
 
 
 class OtherInputsTrial:
@@ -86,11 +88,7 @@ class OtherInputsTrial:
 
     def _try_dimension(self, dimension: Dimension, title: str) -> Iterator[Result]:
         inputs = self._sides.inputs
-        for size in dimension.other_sizes():
-            # With nothing declared, an axis that a model merely broadcasts would pass for free.
-            is_guess = not self._sides.export.declares_axes and title not in self._sizes
-            if is_guess and size == 1:
-                continue
+        for size in self._sizes_for(dimension, title):
             if variant := resized(inputs.tensors, dimension, size):
                 run = self._sides.run_source(inputs.replaced(variant.changes))
                 outcome = self._judge(variant, run, is_resized=True)
@@ -98,6 +96,21 @@ class OtherInputsTrial:
                     yield outcome
                 elif outcome:
                     self._sizes.setdefault(title, []).append(size)
+
+    def _sizes_for(self, dimension: Dimension, title: str) -> Iterator[int]:
+        """The nearest first, as a difference is easiest to read there. Which follow depends on
+        how those went."""
+        yield from dimension.near_sizes()
+        agreed = self._sizes.get(title, [])
+        is_heavy = sum(x.numel for y in self._given.record.steps for x in y.outputs) > _HEAVY
+        is_pixels = any(
+            axis > 1 and self._sides.inputs.tensors[x].ndim > 3 for x, axis in dimension.axes
+        )
+        # An axis that takes no size but 1 is one that the model broadcasts.
+        if agreed and dimension.size > 3 and not (is_heavy or is_pixels):
+            yield 1
+        if not is_heavy or max(agreed, default=0) < dimension.size:
+            yield dimension.far_size()
 
     def _judge(self, variant: Variant, run: LoggedRun, is_resized: bool) -> Result | bool:
         """The comparison, if the variant shows a difference. Else whether the two agreed on it."""
@@ -118,18 +131,19 @@ class OtherInputsTrial:
         is_sure = sides.match.is_exact and not variant.is_extreme
         if not (frozen or is_resized or is_sure):
             return False
-        result = sides.compare(arguments)
-        if (first := result.first) is None:
+        result = None
+        with suppress(UsageError, ReplayError):  # the two can be too unlike to pair
+            result = sides.compare(arguments)
+        if result is None or (first := result.first) is None:
             self._unclear.append(variant.text)
             return False
         if not frozen and search and is_resized:
-            row = first if sides.role == "reference" else replace(first, step=None)
-            frozen = search.by_path(sides.inputs.arguments, row)
+            frozen = search.by_path(sides.inputs.arguments, result)
             frozen = frozen or search.by_known_sizes(run, self._given)
         if first.status == "raised" and not first.site.file:  # the file does not have the line
             sites = (x.site for x in run.record.steps if x.module == first.module != "")
             result = result.with_first(located(first, next(sites, first.site)))
-        is_plain = is_sure and family(first.op) not in _BREAKS_TIES
+        is_plain = is_sure and not _may_have_ties(run, exported)
         if not (frozen or first.status == "raised" or is_plain):
             self._unclear.append(variant.text)
             return False
@@ -185,6 +199,14 @@ class OtherInputsTrial:
             ):
                 found.append(read)
         return found
+
+
+def _may_have_ties(run: LoggedRun, exported: Outputs | None) -> bool:
+    """Made-up inputs repeat themselves, and each side may rank equal values in its own way."""
+    ranking = (x for x in run.record.steps if x.op in _RANKING)
+    shapes = [{x.shape for x in (side or {}).values()} for side in (run.outputs, exported)]
+    has_indices = any(not y.dtype.is_floating_point for x in ranking for y in x.outputs)
+    return has_indices and shapes[1] <= shapes[0]
 
 
 def _nonfinite(outputs: Outputs) -> set[str]:

@@ -8,9 +8,8 @@ import torch
 
 from tensorscope.comparison.exports.call_inputs import Variant
 from tensorscope.comparison.exports.input_roles import (
-    counts_along,
+    are_positions,
     is_continuous,
-    is_integer,
     is_mask,
     is_named_as_length,
     is_triangular,
@@ -41,23 +40,26 @@ class Dimension:
     totals: list[Axis] = field(default_factory=list)
 
     @property
+    def is_named(self) -> bool:
+        """By the user, that is: an exporter numbers its own names."""
+        return self.name.isidentifier() and not self.name[-1].isdigit()
+
+    @property
     def title(self) -> str:
         name, axis = self.axes[0]
-        is_given = self.name.isidentifier() and not self.name[-1].isdigit()
-        return f"`{self.name}`" if is_given else f"axis {axis} of `{name}`"
+        return f"`{self.name}`" if self.is_named else f"axis {axis} of `{name}`"
 
-    def other_sizes(self) -> list[int]:
-        """The nearest first, as it is the easiest to read a difference at."""
+    def near_sizes(self) -> list[int]:
+        return [x for x in (self.size + 1, self.size // 2) if x]
+
+    def far_size(self) -> int:
         is_short = self.size <= _SHORT and all(axis for _, axis in self.axes)
-        far = max(self.size * (4 if is_short else 2), self.size + 2)
-        return [
-            x for x in dict.fromkeys((self.size + 1, self.size // 2, 1, far)) if 0 < x != self.size
-        ]
+        return max(self.size * (4 if is_short else 2), self.size + 2)
 
 
 def dimensions(tensors: Tensors, free: FreeAxes) -> list[Dimension]:
     """Exporters give one name to sizes that differ, and two names to sizes that must not. So axes
-    of different inputs that are equal stay equal."""
+    of different inputs that are equal stay equal, unless they are plainly two sequences."""
     named: dict[tuple[str | Axis, int], Dimension] = {}
     for axis, name in free.items():
         size = tensors[axis[0]].shape[axis[1]]
@@ -68,6 +70,7 @@ def dimensions(tensors: Tensors, free: FreeAxes) -> list[Dimension]:
     for new in named.values():
         inputs = {name for name, _ in new.axes}
         equal = [x for x in found if x.size == new.size and inputs.isdisjoint(dict(x.axes))]
+        equal = [x for x in equal if not _are_apart(x, new, tensors)]
         if same := min(equal, key=lambda x: x.axes[0][1] != new.axes[0][1], default=None):
             same.axes += new.axes
         else:
@@ -82,6 +85,14 @@ def dimensions(tensors: Tensors, free: FreeAxes) -> list[Dimension]:
                 totals.append(total)
                 break
     return [x for x in found if x.size and x not in totals]
+
+
+def _are_apart(one: Dimension, other: Dimension, tensors: Tensors) -> bool:
+    """As those of an encoder and a decoder: each has its own name, and more than a mask."""
+    return one.name != other.name and all(
+        x.is_named and any(axis and not is_mask(name, tensors[name]) for name, axis in x.axes)
+        for x in (one, other)
+    )
 
 
 def joined(together: Sequence[Dimension]) -> Dimension:
@@ -122,9 +133,7 @@ def _resampled(name: str, tensor: torch.Tensor, axis: int, size: int) -> torch.T
     sources = _sources(tensor.shape[axis], size).to(tensor.device)
     result = tensor.index_select(axis, sources)
     along = [size if x == axis else 1 for x in range(tensor.ndim)]
-    is_named = "pos" in name.lower() and is_integer(tensor)
-    is_one_position = is_named and axis == tensor.ndim - 1 and tensor.shape[axis] == 1
-    if is_one_position or (counts_along(tensor, axis) and (is_named or not tensor.min())):
+    if are_positions(name, tensor, axis):
         steps = torch.arange(size, dtype=tensor.dtype, device=tensor.device)
         return tensor.narrow(axis, 0, 1) + steps.reshape(along)
     if is_continuous(name, tensor) and not torch.equal(tensor, tensor.round()):

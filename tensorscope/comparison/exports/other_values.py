@@ -7,7 +7,7 @@ import torch
 
 from tensorscope.comparison.exports.call_inputs import Variant
 from tensorscope.comparison.exports.input_roles import (
-    counts_along,
+    are_positions,
     is_continuous,
     is_mask,
     is_named_as_length,
@@ -68,7 +68,7 @@ def _of_integers(name: str, tensor: torch.Tensor, others: Tensors) -> Iterator[V
         for number in dict.fromkeys(x for x in numbers if min(most, is_length) <= x <= limit):
             if number <= most or most not in sizes:
                 yield Variant(f"`{name}` as {number}", {name: torch.full_like(tensor, number)})
-    elif is_length or not counts_along(tensor, -1):
+    elif is_length or not are_positions(name, tensor, -1):
         if most > (1 if is_length else least):
             yield Variant(f"`{name}` at most {most - 1}", {name: tensor.clamp(max=most - 1)})
         is_sorted = tensor.ndim == 1 and bool((tensor.diff() >= 0).all())
@@ -78,7 +78,8 @@ def _of_integers(name: str, tensor: torch.Tensor, others: Tensors) -> Iterator[V
             padded = tensor.clone()
             padded[..., -1] = 0
             yield Variant(f"`{name}` ending in 0", {name: padded})
-            yield Variant(f"`{name}` all {most}", {name: torch.full_like(tensor, most)})
+            for number in (most, 1 if tensor.dtype == torch.uint8 else least):
+                yield Variant(f"`{name}` all {number}", {name: torch.full_like(tensor, number)})
 
 
 def _of_padding(masks: Tensors, lengths: Tensors) -> Iterator[Variant]:
@@ -90,7 +91,9 @@ def _of_padding(masks: Tensors, lengths: Tensors) -> Iterator[Variant]:
         for name, mask in masks.items():
             keeps = torch.ones_like(kept[name])
             if is_padded:
-                keeps = kept[name] & (kept[name].cumsum(-1) < kept[name].sum(-1, keepdim=True))
+                is_left = kept[name][..., -1].all() and not kept[name][..., 0].all()
+                edge = 1 if is_left else kept[name].sum(-1, keepdim=True)
+                keeps = kept[name] & (kept[name].cumsum(-1) != edge)
                 keeps = keeps.where(keeps.any(-1, keepdim=True), kept[name])
             changes[name] = _mask_like(mask, kept[name], keeps)
             counting = {x: y for x, y in lengths.items() if _counts(y, mask)}

@@ -28,6 +28,7 @@ class OutputMatch:
         self._tolerance, self._least = Tolerance(rtol, atol), max(rtol, _MARGIN * error)
         self.is_exact = self._least <= _EXACT
         self._links: dict[str, str] = {}
+        self._surplus = 0  # how many more outputs the source has
 
     def link(self, ours: Outputs, theirs: Outputs) -> bool:
         """Learn which outputs are the same from two that agree. False if none is."""
@@ -36,9 +37,12 @@ class OutputMatch:
             for x, y in self._nearest(ours, theirs).items()
             if self._is_near(ours[x], theirs[y])
         }
+        self._surplus = len(ours) - len(theirs)
         return bool(self._links)
 
     def agree(self, ours: Outputs, theirs: Outputs) -> bool:
+        if self._links and len(ours) - len(theirs) != self._surplus:
+            return False
         links = self._links or self._nearest(ours, theirs)
         if not self._links and len(links) < min(len(ours), len(theirs)):
             return False
