@@ -12,6 +12,7 @@ from tensorscope.comparison.outline import Operation, RunOutline
 
 _SOFTMAXES, _ONE_AXIS_SOFTMAX = ("Softmax", "LogSoftmax", "Hardmax"), 13
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow")
+_UNSTATED = {"pads": 0, "output_padding": 0, "strides": 1, "dilations": 1}
 _AXES = ("axis", "axes")
 
 Operations = Sequence[Operation]
@@ -144,11 +145,19 @@ def _between_files(pairing: Pairing, ours: Operation, theirs: Operation) -> Iter
         both = [_from_start(key, x.get(key), y) for x, y in ((mine, ours), (others, theirs))]
         if key == "to" or _equal(*both, ours) or (key not in stated and ours.weights):
             continue
+        if None in both and (ours.roundings or theirs.roundings or _goes_without_saying(key, both)):
+            continue
         said = [f"`{key}={_text(x[key]) if key in x else '<default>'}`" for x in (mine, others)]
         text = f"`{ours.name}` has {said[0]} in the reference and {said[1]} in the candidate."
         if opsets[0] != opsets[1] and not (key in ours.attributes and key in theirs.attributes):
             text += f" The reference has opset {opsets[0]}, and the candidate opset {opsets[1]}."
         yield text
+
+
+def _goes_without_saying(key: str, values: Sequence[Any]) -> bool:
+    """The standard gives these defaults only in words. One of the values is None."""
+    (stated,) = (x for x in values if x is not None)
+    return key == "kernel_shape" or (key in _UNSTATED and set(stated) <= {_UNSTATED[key]})
 
 
 def _flat_softmax(node: Operation, settings: Mapping[str, Any], side: str) -> str:

@@ -78,6 +78,13 @@ def test_another_spelling_of_a_setting_is_no_cause(tmp_path):
     path = one_node(tmp_path, "a = Softmax<axis = -3>(x) y = Sin(a)")
     cause = ts.compare(lambda x: x.softmax(1).cos(), path, torch.randn(1, 8, 5, 5)).first.cause
     assert ("cos" in cause, "axis" in cause) == (True, False)
+    bodies = (
+        f"y = AveragePool<{WINDOW}{x}>(x)"
+        for x in ("", ", strides = [1, 1], count_include_pad = 1")
+    )
+    files = (one_node(tmp_path, body, name=f"{n}.onnx") for n, body in enumerate(bodies))
+    cause = ts.compare(*files, torch.randn(1, 8, 5, 5)).first.cause
+    assert ("count_include_pad" in cause, "strides" in cause) == (True, False)
 
 
 def test_integer_division_is_named_where_it_matters(tmp_path):
