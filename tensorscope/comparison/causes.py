@@ -51,6 +51,8 @@ class Causes:
             mine, other = map(_source, activations)
             return f"The reference has {mine} here, and the candidate {other}.", pair.call
         ours, theirs = ([] if x in earlier else self._upstream_ops(x) for x in activations)
+        if pair.window is not None:  # its views and masks have other sizes in any case
+            ours, theirs = ([x for x in side if computes(x)] for side in (ours, theirs))
         found = [
             *self._modes(ours, theirs),
             *self._stored(ours),

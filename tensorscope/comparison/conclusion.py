@@ -9,6 +9,7 @@ from tensorscope.comparison.caveats import pairing_caveats
 from tensorscope.comparison.compiled_causes import with_compiled_causes
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
+from tensorscope.comparison.matching.windows import Alignment
 from tensorscope.comparison.op_kinds import is_training
 from tensorscope.comparison.outline import UsedWeight
 from tensorscope.comparison.precision_loss import PrecisionLoss
@@ -36,7 +37,7 @@ class Evidence:
     untraced: UntracedCheck = field(default_factory=UntracedCheck)
     caveats: Sequence[Caveat] = ()
     loss: PrecisionLoss = field(default_factory=PrecisionLoss)
-    causes: Mapping[Pair, str] = field(default_factory=dict)  # known from values
+    alignment: Alignment | None = None
 
 
 def require_pairs(pairing: Pairing) -> None:
@@ -72,9 +73,9 @@ def conclude(pairing: Pairing, attribution: Attribution, evidence: Evidence) -> 
         by_pair[amplified] = replace(by_pair[amplified], cause=_AMPLIFIED)
     by_pair = {pair: evidence.loss.added_to(row, pair) for pair, row in by_pair.items()}
     by_pair = with_compiled_causes(by_pair, untraced.deviations)
-    for pair, cause in evidence.causes.items():
-        if statuses.get(pair) == NEW:
-            by_pair[pair] = replace(by_pair[pair], cause=cause)
+    for pair, row in by_pair.items():
+        if evidence.alignment is not None and row.status == NEW:
+            by_pair[pair] = replace(row, cause=evidence.alignment.cause(pair, row.cause))
     rows, outputs = row_builder.in_order(pairing, by_pair)
     crashes = [untraced.crash] if untraced.crash else list(pairing.crashes.items())
     endings = [row_builder.crash_row(side, crash, pairing) for side, crash in crashes]

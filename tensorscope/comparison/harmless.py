@@ -68,7 +68,9 @@ def made_up_for(
         for operand in operation.inputs if fates and _reads_values(operation) else ():
             ends[operand] = ends.get(operand, True) and all(fates)
     failing = (x for pairs in at.values() for x in pairs if total[x].fails and not x.is_output)
-    return {x for x in failing if ends.get(x.reference)}
+    # What nothing reads, such as a recurrent layer's last state, may well include the padding.
+    is_aligned = any(x.window for x in total)
+    return {x for x in failing if ends.get(x.reference, is_aligned)}
 
 
 class MovedTerms:

@@ -40,7 +40,7 @@ from tensorscope.comparison.metrics.tolerances import Tolerances
 from tensorscope.comparison.options import ComparisonOptions
 from tensorscope.comparison.outline import Activation
 from tensorscope.comparison.result import Result
-from tensorscope.comparison.statuses import Attribution
+from tensorscope.comparison.statuses import ABSORBED, NEW, Attribution
 from tensorscope.comparison.untraced_outputs import UntracedCheck, check_untraced
 from tensorscope.comparison.value_store import ValueStore
 from tensorscope.comparison.weight_differences import differing_weights
@@ -204,6 +204,8 @@ def _result(
             runner.errors, backends[1], statuses, (total, isolated), runner.overwritten
         )
         notes += precision_loss.overflow_notes(pairing, untraced.rows)
+    new = [pair for pair, status in statuses.items() if status == NEW]
+    statuses |= dict.fromkeys(alignment.harmless(new), ABSORBED)
     weights = differing_weights(pairing)
     if alignment.is_found:  # a function's own batch is a stored tensor with no name
         weights = {use: how for use, how in weights.items() if use[1].name}
@@ -216,8 +218,8 @@ def _result(
         isolated,
         weights,
         untraced,
-        causes=alignment.causes,
         loss=loss,
+        alignment=alignment,
     )
     result = conclude(pairing, attribution, evidence)
     if gradient_budget is None:

@@ -28,7 +28,9 @@ def number_text(number: float) -> str:
 
 
 def share_text(fraction: float) -> str:
-    """A percentage with two digits, as in 0.012% and 140%."""
+    """With two digits, as in 140%, 0.012% and 3.1e-07."""
+    if 0 < fraction < 1e-5:
+        return f"{fraction:.1e}"
     return f"{float(f'{100 * fraction:.2g}'):g}%"
 
 

@@ -39,7 +39,7 @@ def test_correct_padding_agrees_inside_too(gpt2):
 def test_positions_that_count_the_padding(gpt2):
     diff = padded(gpt2, attention_mask=MASK)
     assert [x.rpartition(".")[2] for x in blamed(diff)] == ["wpe"]
-    assert "looks up [0, 1, 2] in the reference, and [2, 3, 4]" in diff.first.cause
+    assert "gets [0, 1, 2] in the reference, and [2, 3, 4]" in diff.first.cause
 
 
 def test_padding_that_is_not_masked(gpt2):

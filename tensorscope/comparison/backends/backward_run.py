@@ -12,8 +12,9 @@ from tensorscope.comparison.backends.activation_observers import Address, VisitO
 from tensorscope.comparison.backends.output_tensors import output_tensors
 from tensorscope.comparison.backends.protocol import Visit
 from tensorscope.comparison.metrics.distance import on_cpu
+from tensorscope.comparison.op_kinds import only_moves
 from tensorscope.comparison.outline import Activation, Crash, Operation, RunOutline, UsedWeight
-from tensorscope.record.steps import Record, Step, Value
+from tensorscope.record.steps import ModuleCall, Record, Step, Value
 from tensorscope.replay.verifier import live_operands
 from tensorscope.torch_compat.internals import no_torch_function
 from tensorscope.torch_compat.nesting import Arguments, tensors_in
@@ -70,9 +71,11 @@ class BackwardObserver(VisitObserver):
         super().__init__({addresses[x]: x for x in request.visited}, request.visit)
         self.outcome = BackwardOutcome()
         self._run, self._request = run, request
-        wanted = (x for x in (*request.wanted, *request.seeds) if isinstance(x, Activation))
+        wanted = (x for x in request.wanted if isinstance(x, Activation))
         self._activations = {addresses[x]: x for x in wanted}
         self._edges: dict[Activation, tuple[torch.Tensor, GradientEdge]] = {}
+        self._waiting: dict[int, tuple[Activation, torch.Tensor]] = {}
+        self._outputs: Mapping[str, torch.Tensor] = {}
         self._stored: dict[Value, torch.Tensor] = {}
         self._seen: set[Differentiated] = set()
         self._running: Node = None
@@ -84,11 +87,23 @@ class BackwardObserver(VisitObserver):
 
     def see(self, tracer: Tracer, address: Address, tensor: torch.Tensor) -> None:
         super().see(tracer, address, tensor)
-        activation = self._activations.pop(address, None)
-        if activation and tensor.requires_grad and tensor.shape == activation.shape:
-            with no_torch_function(), torch.enable_grad():
-                if tensor.grad_fn is not None or activation.producer is None:
-                    self._edges[activation] = tensor, get_gradient_edge(tensor)
+        # A custom function's or TorchScript's result joins the graph after its op has returned.
+        waiting, _ = self._waiting.pop(id(tensor), (None, None))
+        activation = self._activations.pop(address, waiting)
+        if activation is None or tensor.shape != activation.shape:
+            return
+        with no_torch_function(), torch.enable_grad():
+            if tensor.grad_fn is not None or (tensor.requires_grad and not activation.producer):
+                self._edges[activation] = tensor, get_gradient_edge(tensor)
+            else:
+                self._waiting[id(tensor)] = activation, tensor
+
+    def at_boundary(
+        self, tracer: Tracer, call: ModuleCall | None, side: str, tensors: dict[str, torch.Tensor]
+    ) -> None:
+        super().at_boundary(tracer, call, side, tensors)
+        if call is None:
+            self._outputs = tensors
 
     def after_run(self, record: Record, undo: UndoStack) -> None:
         """Run the backward pass of the call that has just returned."""
@@ -99,7 +114,7 @@ class BackwardObserver(VisitObserver):
             outcome.leaves |= {x: y for x, y in uses if y.requires_grad and y.is_leaf}
         edges: dict[Differentiated, GradientEdge] = {x: y for x, (_, y) in self._edges.items()}
         edges |= {x: get_gradient_edge(y) for x, y in outcome.leaves.items()}
-        seeds = [(self._edges[x][0], y) for x, y in request.seeds.items() if x in self._edges]
+        seeds = _seeded(self._run, self._outputs, request.seeds)
         nodes = autograd_graph([x for x, _ in seeds])
         # One tensor may be several activations, as after a dropout in eval mode. The last is first.
         at_node: dict[Node, list[tuple[Differentiated, int]]] = {}
@@ -155,7 +170,8 @@ class BackwardObserver(VisitObserver):
         for place, key in fed:
             if (gradient := leaving[place]) is not None and gradient.shape == key.shape:
                 terms = self.outcome.terms.setdefault(key, {})
-                terms[operation] = terms.get(operation, 0) + on_cpu(gradient)
+                reader = _reader(key, operation)
+                terms[reader] = terms.get(reader, 0) + on_cpu(gradient)
 
 
 def keeping_inputs(
@@ -180,12 +196,17 @@ def end_gradients(
     undo: UndoStack,
 ) -> dict[Differentiated, torch.Tensor]:
     """The gradients of the weights and of the inputs, from the output of an untraced call."""
-    tensors = output_tensors(output).tensors
-    outputs = {x: tensors[label] for label, x in run.root.outputs.items() if label in tensors}
-    seeded = [(x, seeds[key]) for key, x in outputs.items() if key in seeds and x.requires_grad]
+    seeded = _seeded(run, output_tensors(output).tensors, seeds)
     found = _leaf_gradients(seeded, weights.values(), undo)
     leaves = [*weights.items(), *((x, inputs[k]) for k, x in run.inputs.items() if k in inputs)]
     return {key: on_cpu(found[x]) for key, x in leaves if x in found}
+
+
+def _seeded(
+    run: RunOutline, tensors: Mapping[str, torch.Tensor], seeds: Mapping[Activation, torch.Tensor]
+) -> Seeds:
+    outputs = {x: tensors[label] for label, x in run.root.outputs.items() if label in tensors}
+    return [(x, seeds[key]) for key, x in outputs.items() if key in seeds and x.requires_grad]
 
 
 def _leaf_gradients(
@@ -212,6 +233,13 @@ def _leaf_gradients(
     return found | {
         x: x.grad + found[x] if x in found else x.grad for x in exposed if x.grad is not None
     }
+
+
+def _reader(key: Differentiated, operation: Operation) -> Operation:
+    """An op that hands its input on has no node, so its term comes from an op further on."""
+    if isinstance(key, UsedWeight) or operation in key.consumers:
+        return operation
+    return next((x for x in reversed(key.consumers) if only_moves(x)), operation)
 
 
 def _crash(error: Exception, step: Step | None) -> Crash:

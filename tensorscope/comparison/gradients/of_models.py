@@ -40,6 +40,8 @@ from tensorscope.comparison.value_store import ValueStore
 from tensorscope.comparison.weight_differences import paired_weights
 from tensorscope.tracing.statistics import statistics
 
+# For statistics, which pick the weights to be compared: of partners, and of any two.
+_ROUGHLY, _CLOSELY = Tolerance(0.02), Tolerance(1e-4)
 _MAX_SPLIT = 32  # pairs whose terms are held at once
 _COMPILED = (
     "The {}'s compiled backward gives `{}` another gradient than the same code run eagerly. The "
@@ -268,9 +270,11 @@ def _equal_weights(pairing: Pairing) -> Iterator[GradientPair]:
         for run in pairing.sides.values()
     )
     for weight in ours:
-        if len(alike := [x for x in theirs if _may_be_equal(weight, x)]) == 1:
+        if len(alike := [x for x in theirs if _may_be_equal(weight, x, _CLOSELY)]) == 1:
             partners[weight, alike[0]] = None
-    for pair in gradient_pairs.of_weights(pairing, [x for x in partners if _may_be_equal(*x)]):
+    for pair in gradient_pairs.of_weights(
+        pairing, [x for x in partners if _may_be_equal(*x, _ROUGHLY)]
+    ):
         assert isinstance(pair.reference, UsedWeight)
         assert isinstance(pair.candidate, UsedWeight)
         values = on_cpu(pair.reference.read()), on_cpu(pair.candidate.read())
@@ -281,14 +285,11 @@ def _equal_weights(pairing: Pairing) -> Iterator[GradientPair]:
             yield pair
 
 
-def _may_be_equal(ours: UsedWeight, theirs: UsedWeight) -> bool:
+def _may_be_equal(ours: UsedWeight, theirs: UsedWeight, tolerance: Tolerance) -> bool:
     if math.prod(ours.shape) != math.prod(theirs.shape) or not (ours.stats and theirs.stats):
         return False
     is_floating = all(x.dtype.is_floating_point or x.dtype.is_complex for x in (ours, theirs))
-    return (
-        is_floating
-        and not estimate(ours.stats, theirs.stats, _stored_tolerance(ours, theirs)).fails
-    )
+    return is_floating and not estimate(ours.stats, theirs.stats, tolerance).fails
 
 
 def _stored_tolerance(*weights: UsedWeight) -> Tolerance:

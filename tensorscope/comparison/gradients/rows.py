@@ -186,7 +186,8 @@ def _explained(
         for operation in (x for x in own if x.name not in names):
             if _is_special(operation):
                 theirs = (pairing.counterparts.get(x) for x in operation.call.with_parents())
-                place = operation.call if side == "reference" else next(filter(None, theirs), call)
+                place = next(filter(None, theirs), call) if call in pairing.counterparts else call
+                place = operation.call if side == "reference" else place
                 does = "has its own backward in" if operation.is_custom else "cuts it with"
                 return place, operation, f"The {side} {does} `{operation.name}`."
     call = _common_call([first, *filter(computes, regions[0])])

@@ -31,13 +31,19 @@ def paired_call_tensors(
         fits = other and other.shape == own.shape and (force or floats_alike(own, other))
         return other if fits else None
 
+    def resized(label: str, own: Activation) -> Activation | None:
+        """It may turn out to differ only in padding, unless another has its values."""
+        other = others.get(label)
+        fits = other and _is_resized(own, other) and not nearest(own, others.values(), tolerances)
+        return other if fits else None
+
     take(same_label)
+    if ordered and not force:
+        take(resized)
     if ordered and len(mine) == len(others):
         take(lambda _, x: first(lambda y: force or could_pair(x, y)))
     take(lambda _, x: nearest(x, others.values(), tolerances))
     take(lambda _, x: first(lambda y: x.shape == y.shape and floats_alike(x, y)))
-    if ordered and not force:  # they may turn out to differ only in padding
-        take(lambda label, x: y if (y := others.get(label)) and _is_resized(x, y) else None)
     if not pairs and mine and others:
         own = next(iter(mine.values()))
         other = first(lambda y: could_pair(own, y))

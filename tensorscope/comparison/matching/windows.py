@@ -5,7 +5,7 @@ learnt from the data, never from positions or masks, since those are what goes w
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,7 +21,10 @@ from tensorscope.record.op_traits import CONSTANTS
 _PROBES = 256  # elements that are compared at every start
 _MAX_STARTS = 1 << 22
 _MAX_SHOWN = 6
-_LOOKUPS = ("embedding", "slice", "gather", "indexselect")
+_MIXES = (
+    "It gets the same values where both sides have them, so the other samples or positions reach "
+    "its result, or a mask or a cache differs."
+)
 _COUNTING = {"cumsum", "range", "arange", "shape"}
 
 
@@ -39,11 +42,7 @@ class _Sizes:
 
 
 class Alignment:
-    """Finds the windows of the pairs whose sizes differ. Show it each of `wanted`, then `apply`.
-
-    Attributes:
-        causes: For a pair that looks up other indices on the two sides, a sentence on those.
-    """
+    """Finds the windows of the pairs whose sizes differ. Show it each of `wanted`, then `apply`."""
 
     def __init__(self, pairing: Pairing) -> None:
         self._pairing = pairing
@@ -54,7 +53,8 @@ class Alignment:
         self._made = {
             y for x in self._pairs if _makes_its_size(x) for y in _differing_axes(x).values()
         }
-        self.causes: dict[Pair, str] = {}
+        self._causes: dict[Pair, str] = {}
+        self._rotary: set[Pair] = set()  # tables of positions that are all shifted alike
         # If the outputs have other sizes, the step that first has them is the answer.
         first = next((x for x in self._pairs if self._is_data(x)), None)
         is_given = first is not None and not (_inputs(first.reference) or _inputs(first.candidate))
@@ -90,13 +90,24 @@ class Alignment:
             pair.window = self._window(pair)
         for pair, (ours, theirs) in self._indices.items():
             if pair.window is not None:
-                self._explain(pair, ours[pair.window.reference], theirs[pair.window.candidate])
+                self._follow(pair, ours[pair.window.reference], theirs[pair.window.candidate])
         # Positions and masks may rightly differ. What is computed from them tells.
         dropped = {x for x in self.wanted if not (x.window and x.reference.dtype.is_floating_point)}
         stated = {x for pairs in pairing.returns.values() for x in pairs}
         if not self.is_found:
             dropped = {x for x in self._pairs if not (x in stated or x.in_same_code) and x.is_guess}
         pairing.pairs = [x for x in pairing.pairs if x not in dropped]
+
+    def harmless(self, new: Collection[Pair]) -> set[Pair]:
+        """Those of the pairs that add error which need not. Rotary embeddings depend only on
+        distances, so a shift of all positions counts only if nothing else adds error."""
+        return self._rotary & set(new) if set(new) - self._rotary else set()
+
+    def cause(self, pair: Pair, found: str) -> str:
+        """For a pair that adds error. `found` is what its code and weights tell."""
+        windowed = {x.reference for x in self.wanted if x.window}
+        mixes = not windowed.isdisjoint((pair.reference, *_inputs(pair.reference)))
+        return self._causes.get(pair) or found or _MIXES * mixes
 
     def notes(self) -> Iterator[str]:
         """The first window along each kind of axis. A loop has another at every step."""
@@ -129,17 +140,24 @@ class Alignment:
             longer[axis] = slice(start, start + min(sizes.reference, sizes.candidate))
         return Window(tuple(ours), tuple(theirs))
 
-    def _explain(self, indices: Pair, ours: torch.Tensor, theirs: torch.Tensor) -> None:
+    def _follow(self, indices: Pair, ours: torch.Tensor, theirs: torch.Tensor) -> None:
+        """Note what is computed from indices that differ, up to where it meets the data."""
         if ours.dtype == torch.bool or torch.equal(ours.long(), theirs.long()):
             return
-        said = [_first_numbers(x) for x in (ours, theirs)]
-        lookups = [x for x in indices.reference.consumers if family(x.name) in _LOOKUPS]
-        for pair in self._pairing.pairs if lookups else ():
-            if pair.reference.producer in lookups:
-                self.causes[pair] = (
-                    f"For the same tokens it looks up {said[0]} in the reference, and {said[1]} "
-                    "in the candidate."
-                )
+        made, readers = [indices.reference], set[Operation]()
+        for activation in made:  # grows as it goes
+            for reader in (x for x in activation.consumers if x not in readers):
+                readers.add(reader)
+                made += (x for x in reader.outputs if x not in self._data)
+        mine, other = _first_numbers(ours), _first_numbers(theirs)
+        text = f"For the same tokens it gets {mine} in the reference, and {other} in the candidate."
+        pairs = [x for x in self._pairing.pairs if x.reference.producer in readers]
+        tables = [x for x in pairs if x.reference not in self._data]
+        self._causes |= dict.fromkeys(tables or pairs, text)
+        meeting = {family(x.name) for x in readers if not self._data.isdisjoint(x.outputs)}
+        is_shift = ours.numel() > 1 and len((ours.long() - theirs.long()).unique()) == 1
+        if is_shift and meeting == {"mul"}:
+            self._rotary.update(tables)
 
 
 def _differing_axes(pair: Pair) -> dict[int, _Sizes]:

@@ -24,8 +24,9 @@ def comparison_report(result: Result) -> Report:
     title = f"{result.reference} against {result.candidate}"
     claim = Badge(result.verdict.level, result.verdict.headline)
     checked = extent(result)
+    subject = f"{title}, on {checked}" if checked else title
     return Report(
-        parts.heading(f"{title}, on {checked}: {claim.text}.", title, claim, checked),
+        parts.heading(f"{subject}: {claim.text}.", title, claim, checked),
         (paragraph(caveat.text, "note.gap") for caveat in result.caveats),
         paragraph(result.other_inputs.text, "note") if result.other_inputs else None,
         _divergence(result.first, result.outputs) if result.first else None,
@@ -39,7 +40,9 @@ def extent(result: Result) -> str:
     """What was compared and what was not, as in "1 output and 38 inner tensors"."""
     counts = {"output": len(result.outputs), "inner tensor": result.inner}
     counts["gradient"] = len(result.gradients)
-    compared = listed(counted(x, noun) for noun, x in counts.items() if x) or "no tensor"
+    compared = listed(counted(x, noun) for noun, x in counts.items() if x)
+    if not compared:
+        return ""
     modules = {x.name for x in result.unpaired if x.reason in _WORTH_SAYING and not x.is_output}
     return (
         f"{compared} (not on {counted(len(modules), 'unpaired module')})" if modules else compared
