@@ -91,9 +91,7 @@ def _compare_once(
             if len(store) < len(wanted):
                 raise _VariesError("reference")
             runner = _CandidateRunner(backends[1], pairing, store, errors)
-            if len(total := runner.run("Comparing")) < len(pairing.pairs):
-                raise _VariesError("candidate")
-            yield runner, total
+            yield runner, runner.total()
 
     def fails_in(turn: int) -> bool:
         with measured(turn) as (_, total):
@@ -131,17 +129,15 @@ class _CandidateRunner:
         self.overwritten: set[Pair] = set()
         self._candidate, self._tolerances, self.store = candidate, pairing.tolerances, store
         self.pairing, self.alignment = pairing, Alignment(pairing)
-        self._align()
-        self._at = _by_candidate(pairing.pairs)
 
     def run(
         self, title: str, overwritable: Collection[Pair] | None = None, keep: bool = False
     ) -> dict[Pair, Distance]:
         distances: dict[Pair, Distance] = {}
-        self.overwritten = set()
+        self.overwritten, at = set(), _by_candidate(self.pairing.pairs)
 
         def visit(activation: Activation, tensor: torch.Tensor) -> None:
-            for pair in self._at[activation]:
+            for pair in at[activation]:
                 ours, theirs = self.store.get(pair.reference), on_cpu(tensor)
                 tolerance = self._tolerances.between(pair.reference, activation)
                 if overwritable is None:
@@ -157,17 +153,26 @@ class _CandidateRunner:
                 ):
                     self.overwritten.add(pair)
 
-        _visit(self._candidate, self._at, visit, title)
+        _visit(self._candidate, at, visit, title)
         return distances
 
-    def _align(self) -> None:
+    def total(self) -> dict[Pair, Distance]:
+        """Align the two sides, and run with nothing overwritten."""
+        self._show(self.alignment.wanted)
+        self.alignment.apply()
+        total = self.run("Comparing")
+        if len(total) < len(self.pairing.pairs):
+            raise _VariesError("candidate")
+        self._show(self.alignment.repadding(total))
+        return self.run("Comparing") if self.alignment.apply_repadding() else total
+
+    def _show(self, pairs: Collection[Pair]) -> None:
         def visit(activation: Activation, tensor: torch.Tensor) -> None:
             for pair in at[activation]:
                 self.alignment.see(pair, self.store.get(pair.reference), on_cpu(tensor))
 
-        if at := _by_candidate(self.alignment.wanted):
+        if at := _by_candidate(pairs):
             _visit(self._candidate, at, visit, "Aligning")
-        self.alignment.apply()
 
 
 def _by_candidate(pairs: Collection[Pair]) -> dict[Activation, list[Pair]]:

@@ -176,3 +176,15 @@ def test_two_traces_that_have_gradients(net, x, tmp_path):
     cut = rewritten(net, "blocks.1.act", lambda m, x: F.gelu(x.detach()))
     assert ts.compare(ours, ts.trace(cut, x).backward()).first.module == "blocks.1.act"
     assert "other losses" in ts.compare(ours, ts.trace(net, x).backward(torch.sum)).first.cause
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_in_place_ops_and_hooks(x):
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
+    for other in (torch.jit.script(model), changed(model, "1", inplace=True)):
+        ts.compare(model, other, x, gradients=True).assert_close()
+    hooked = copy.deepcopy(model)
+    hooked[2].register_full_backward_hook(lambda module, given, _: (-given[0],))
+    diff = ts.compare(model, hooked, x, gradients=True)
+    assert blamed(diff) == ["2"]
+    assert "-1 times the reference's" in diff.first.cause

@@ -105,3 +105,31 @@ def test_a_layer_that_makes_another_size_is_still_named():
     first = ts.compare(model, changed(model, "0", padding=(0,)), torch.randn(1, 2, 9)).first
     assert first.module == "0"
     assert "The shape is (1, 2, 9) in the reference" in first.cause
+
+
+def test_padding_on_the_left_against_padding_on_the_right(gpt2):
+    right = torch.tensor([[1, 2, 3, 4, 5], [5, 6, 7, 0, 0]])
+
+    def compared(**keywords):
+        return ts.compare(
+            lambda: gpt2(right, attention_mask=(right > 0).long()).logits[[0, 1], [4, 2]],
+            lambda: gpt2(BATCH, attention_mask=MASK, **keywords).logits[:, -1],
+        )
+
+    assert headline(compared(position_ids=PLACES)) == "they agree"
+    assert [x.rpartition(".")[2] for x in blamed(compared())] == ["wpe"]
+
+
+def test_a_shift_of_rotary_positions_is_not_blamed_for_a_missing_mask():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "vocab_size": 9, "initializer_range": 0.2}
+    config = hf.LlamaConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    assert padded(hf.LlamaForCausalLM(config).eval()).first.module.endswith("0.self_attn")
+
+
+@pytest.mark.parametrize("both_ways", [False, True])
+def test_a_recurrent_layer_over_padding(both_ways, x):
+    lstm = nn.LSTM(8, 4, batch_first=True, bidirectional=both_ways)
+    diff = ts.compare(
+        lambda x: lstm(x)[0] * 2, lambda x: lstm(F.pad(x, (0, 0, 0, 3)))[0][:, :5] * 2, x
+    )
+    assert (diff.first and diff.first.op) == ("lstm" if both_ways else None)

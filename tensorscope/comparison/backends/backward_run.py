@@ -16,7 +16,7 @@ from tensorscope.comparison.op_kinds import only_moves
 from tensorscope.comparison.outline import Activation, Crash, Operation, RunOutline, UsedWeight
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
 from tensorscope.replay.verifier import live_operands
-from tensorscope.torch_compat.internals import no_torch_function
+from tensorscope.torch_compat.internals import no_torch_function, storage_key
 from tensorscope.torch_compat.nesting import Arguments, tensors_in
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.backward import Gradient, Seeds, is_reentrant
@@ -108,14 +108,11 @@ class BackwardObserver(VisitObserver):
     def after_run(self, record: Record, undo: UndoStack) -> None:
         """Run the backward pass of the call that has just returned."""
         outcome, request = self.outcome, self._request
-        for step, operation in zip(record.steps, self._run.operations, strict=False):
-            tensors = (self._stored[x] for x in step.operands if x in self._stored)
-            uses = zip(operation.weights, tensors, strict=False)
-            outcome.leaves |= {x: y for x, y in uses if y.requires_grad and y.is_leaf}
-        edges: dict[Differentiated, GradientEdge] = {x: y for x, (_, y) in self._edges.items()}
-        edges |= {x: get_gradient_edge(y) for x, y in outcome.leaves.items()}
         seeds = _seeded(self._run, self._outputs, request.seeds)
         nodes = autograd_graph([x for x, _ in seeds])
+        self._find_leaves(record, [x.variable for x in nodes if hasattr(x, "variable")])
+        edges: dict[Differentiated, GradientEdge] = {x: y for x, (_, y) in self._edges.items()}
+        edges |= {x: get_gradient_edge(y) for x, y in outcome.leaves.items()}
         # One tensor may be several activations, as after a dropout in eval mode. The last is first.
         at_node: dict[Node, list[tuple[Differentiated, int]]] = {}
         for key, edge in reversed(edges.items()):
@@ -147,6 +144,18 @@ class BackwardObserver(VisitObserver):
         # A write to a view takes the view's old node out of the graph.
         moved = {x for x, (y, edge) in self._edges.items() if y.grad_fn not in (None, edge.node)}
         outcome.starved = {x for x in edges if x in request.wanted} - self._seen - moved
+
+    def _find_leaves(self, record: Record, reached: Sequence[torch.Tensor]) -> None:
+        """TorchScript's ops get an alias of each weight, and autograd the weight itself."""
+        by_memory = {(storage_key(x), x.shape): x for x in reached if x.layout is torch.strided}
+        for step, operation in zip(record.steps, self._run.operations, strict=False):
+            tensors = (self._stored[x] for x in step.operands if x in self._stored)
+            for weight, tensor in zip(operation.weights, tensors, strict=False):
+                is_alias = tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter)
+                memory = storage_key(tensor), tensor.shape
+                leaf = by_memory.get(memory, tensor) if is_alias else tensor
+                if leaf.requires_grad and leaf.is_leaf:
+                    self.outcome.leaves[weight] = leaf
 
     def _before(
         self, node: Node, keys: Iterable[tuple[Differentiated, int]], arriving: Sequence[Gradient]

@@ -14,8 +14,8 @@ from tensorscope.comparison.outline import Activation, OutlineCall
 class Window:
     """The part of each tensor that the other has too, as without padding."""
 
-    reference: tuple[slice, ...]
-    candidate: tuple[slice, ...]
+    reference: tuple[slice | torch.Tensor, ...]
+    candidate: tuple[slice | torch.Tensor, ...]
 
 
 @dataclass(eq=False)
@@ -45,9 +45,13 @@ class Pair:
 
     def overwrite(self, theirs: torch.Tensor, ours: torch.Tensor) -> bool:
         """Write the reference's values into the candidate's tensor. False if they have no place."""
-        if self.window is not None:
-            ours, theirs = ours[self.window.reference], theirs[self.window.candidate]
-        return overwrite(theirs, ours, self.adapter)
+        if self.window is None:
+            return overwrite(theirs, ours, self.adapter)
+        part = theirs[self.window.candidate].clone()
+        is_written = overwrite(part, ours[self.window.reference], self.adapter)
+        theirs[self.window.candidate] = part
+        # Samples that share a table of positions may each want another value in one place.
+        return is_written and bool(theirs[self.window.candidate].isclose(part, 0, 0, True).all())
 
     def find_layout(self, ours: torch.Tensor, theirs: torch.Tensor, tolerance: Tolerance) -> None:
         """Two authors' ops may lay a square tensor out differently. An exporter's never do."""

@@ -5,14 +5,16 @@ learnt from the data, never from positions or masks, since those are what goes w
 """
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
+from tensorscope.comparison.matching.padding import TokenPlaces
 from tensorscope.comparison.matching.pair import Pair, Window
 from tensorscope.comparison.matching.pairing import Pairing
-from tensorscope.comparison.metrics.distance import magnitude
+from tensorscope.comparison.matching.similarity import statistics_distance
+from tensorscope.comparison.metrics.distance import Distance, magnitude
 from tensorscope.comparison.op_kinds import family
 from tensorscope.comparison.outline import Activation, Operation, RunOutline
 from tensorscope.record.notation import listed
@@ -25,6 +27,7 @@ _MIXES = (
     "It gets the same values where both sides have them, so the other samples or positions reach "
     "its result, or a mask or a cache differs."
 )
+_PADDING = {"pad", "padsequence", "concat", "stack", "embedding", "gather", "slice"}
 _COUNTING = {"cumsum", "range", "arange", "shape"}
 
 
@@ -53,6 +56,8 @@ class Alignment:
         self._made = {
             y for x in self._pairs if _makes_its_size(x) for y in _differing_axes(x).values()
         }
+        self._repadded: Pair | None = None
+        self._places: TokenPlaces | None = None
         self._causes: dict[Pair, str] = {}
         self._rotary: set[Pair] = set()  # tables of positions that are all shifted alike
         # If the outputs have other sizes, the step that first has them is the answer.
@@ -63,16 +68,18 @@ class Alignment:
 
     @property
     def is_found(self) -> bool:
-        return bool(self._starts)
+        return bool(self._starts or self._places)
 
     def see(self, pair: Pair, ours: torch.Tensor, theirs: torch.Tensor) -> None:
         axes = _differing_axes(pair)
         if not ours.is_floating_point() and ours.numel() + theirs.numel() <= _MAX_STARTS:
             self._indices[pair] = ours, theirs.clone()
+        rtol = self._pairing.tolerances.default(pair.reference, pair.candidate).rtol
+        if pair is self._repadded:
+            self._places = TokenPlaces.find(ours, theirs, rtol)
         is_open = any(len(self._starts.get(x, ())) != 1 for x in axes.values())
         if not (is_open and self._is_data(pair)) or not self._made.isdisjoint(axes.values()):
             return
-        rtol = self._pairing.tolerances.default(pair.reference, pair.candidate).rtol
         fits = _errors(ours, theirs, axes) <= rtol * magnitude(pair.reference.stats)
         for place, sizes in enumerate(axes.values()):
             if sizes in self._starts:
@@ -86,17 +93,42 @@ class Alignment:
     def apply(self) -> None:
         """Give the pairs their windows, and drop those that then compare nothing of meaning."""
         pairing = self._pairing
-        for pair in self.wanted:
-            pair.window = self._window(pair)
-        for pair, (ours, theirs) in self._indices.items():
-            if pair.window is not None:
-                self._follow(pair, ours[pair.window.reference], theirs[pair.window.candidate])
-        # Positions and masks may rightly differ. What is computed from them tells.
-        dropped = {x for x in self.wanted if not (x.window and x.reference.dtype.is_floating_point)}
+        if self.is_found:
+            for pair in self.wanted:
+                pair.window = self._window(pair)
+            self._finish()
+            return
         stated = {x for pairs in pairing.returns.values() for x in pairs}
-        if not self.is_found:
-            dropped = {x for x in self._pairs if not (x in stated or x.in_same_code) and x.is_guess}
-        pairing.pairs = [x for x in pairing.pairs if x not in dropped]
+        guessed = {x for x in self._pairs if x.is_guess and not (x in stated or x.in_same_code)}
+        pairing.pairs = [x for x in pairing.pairs if x not in guessed]
+
+    def repadding(self, total: Mapping[Pair, Distance]) -> list[Pair]:
+        """The pairs to `see` for `apply_repadding`. None unless the outputs differ, and the first
+        data that differs is the same data in other places."""
+        pairs = [x for x in self._pairing.pairs if x.reference.shape == x.candidate.shape]
+        first = next((x for x in pairs if self._is_data(x) and total[x].fails), None)
+        if self.is_found or first is None or not any(x.is_output and total[x].fails for x in total):
+            return []
+        ours, theirs, tolerances = first.reference, first.candidate, self._pairing.tolerances
+        is_padded = all(not _inputs(x) or _kind(x) in _PADDING for x in (ours, theirs))
+        is_moved = statistics_distance(ours, theirs, tolerances) < math.inf
+        if first.is_output or len(ours.shape) < 2 or not (is_padded and is_moved):
+            return []
+        self._repadded = first
+        return [x for x in pairs if x is first or not x.reference.dtype.is_floating_point]
+
+    def apply_repadding(self) -> bool:
+        """As `apply`, for two batches that are padded on other sides. False if they are not."""
+        if (places := self._places) is None:
+            return False
+        inner = (x for x in self._pairing.pairs if not x.is_output)
+        self.wanted = [x for x in inner if places.spans(x.reference.shape)]
+        for pair in self.wanted:
+            is_alike = pair.reference.shape == pair.candidate.shape
+            pair.adapter = None
+            pair.window = places.window(pair.reference.shape) if is_alike else None
+        self._finish()
+        return True
 
     def harmless(self, new: Collection[Pair]) -> set[Pair]:
         """Those of the pairs that add error which need not. Rotary embeddings depend only on
@@ -119,8 +151,18 @@ class Alignment:
             f"(from index {self._start(x)})"
             for _, x in sorted(firsts.items(), reverse=True)
         ]
+        if self._places:
+            yield "The two batches are padded on other sides, so only their tokens were compared."
         if found:
             yield f"Where sizes differ, only what both have was compared, as in {listed(found)}."
+
+    def _finish(self) -> None:
+        for pair, (ours, theirs) in self._indices.items():
+            if pair.window is not None:
+                self._follow(pair, ours[pair.window.reference], theirs[pair.window.candidate])
+        # Positions and masks may rightly differ. What is computed from them tells.
+        dropped = {x for x in self.wanted if not (x.window and x.reference.dtype.is_floating_point)}
+        self._pairing.pairs = [x for x in self._pairing.pairs if x not in dropped]
 
     def _is_data(self, pair: Pair) -> bool:
         return pair.reference in self._data and pair.candidate in self._data
@@ -155,7 +197,10 @@ class Alignment:
         tables = [x for x in pairs if x.reference not in self._data]
         self._causes |= dict.fromkeys(tables or pairs, text)
         meeting = {family(x.name) for x in readers if not self._data.isdisjoint(x.outputs)}
-        is_shift = ours.numel() > 1 and len((ours.long() - theirs.long()).unique()) == 1
+        shifts = (ours.long() - theirs.long()).unique()
+        is_shift = ours.numel() > 1 and len(shifts) <= (
+            self._places.shape[0] if self._places else 1
+        )
         if is_shift and meeting == {"mul"}:
             self._rotary.update(tables)
 
@@ -173,6 +218,10 @@ def _differing_axes(pair: Pair) -> dict[int, _Sizes]:
 
 def _inputs(activation: Activation) -> Sequence[Activation]:
     return activation.producer.inputs if activation.producer else ()
+
+
+def _kind(activation: Activation) -> str:
+    return family(activation.producer.name) if activation.producer else ""
 
 
 def _makes_its_size(pair: Pair) -> bool:
