@@ -226,7 +226,7 @@ class Watcher:
         with no_torch_function(), unobserved(), suppress(RuntimeError):  # a device has asserted
             passes = [x for x in iterations.pending if x.cleared_at is None]
             passes += self._tested.bad(has_raised)
-            return self.metrics.check_abandoned(iterations.number, passes)
+            return self.metrics.check_abandoned(iterations.number, passes) if passes else None
         return None
 
     def stop_explaining(self) -> None:
