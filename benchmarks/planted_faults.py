@@ -2,9 +2,10 @@
 
 A fault is another epsilon, a transposed square weight or another activation, at a seeded place.
 It counts if it changes its module's output by ten times the default tolerance, which is measured
-here with torch's hooks or with onnxruntime, and without Tensorscope.
+here with torch's hooks or with onnxruntime, and without Tensorscope. `planted_roundings` adds
+ruined int8 layers and healthy copies.
 
-    python -m benchmarks.planted_faults --faults 30
+    python -m benchmarks.planted_faults --faults 30 --layers 4
 """
 
 import argparse
@@ -24,8 +25,10 @@ import onnx
 import onnxruntime
 import torch
 from torch import nn
+from transformers import AutoTokenizer
 
 import tensorscope as ts
+from benchmarks import planted_roundings
 from benchmarks.markdown import print_header, print_row
 
 VISIBLE = 10 * 1e-4  # ten times the default tolerance for float32
@@ -33,6 +36,10 @@ KINDS = ("epsilon", "transposed", "activation")
 EPSILONS = (1e-4, 1e-3, 1e-2, 1e-1)
 ACTIVATIONS = (nn.SiLU, nn.ELU, nn.Mish, nn.LeakyReLU, lambda: nn.GELU("tanh"))
 OTHER_NODE = {"Relu": "LeakyRelu", "Gelu": "HardSwish", "Erf": "Tanh", "Tanh": "Softsign"}
+SENTENCES = [
+    "The quick brown fox jumps over the lazy dog.",
+    "A model that was quantised runs faster.",
+]
 
 
 @dataclass(frozen=True)
@@ -252,16 +259,51 @@ def study(name: str, count: int, seed: int, folder: Path) -> bool:
     return holds
 
 
+def int8_study(name: str, count: int, seed: int, folder: Path) -> bool:
+    model, x = pretrained(name)
+    if name == "minilm":  # on random tokens, sound int8 files are too far off for a ruin to show
+        tokenizer = AutoTokenizer.from_pretrained(MODELS[name])
+        x = tokenizer(SENTENCES, padding=True, return_tensors="pt").input_ids
+    if not (path := folder / f"{name}.onnx").exists():
+        export(model, x, path, dynamo=False)
+    ruined, agree = [], True
+    for place, trials in planted_roundings.study(model, x, path, count, seed):
+        right, seconds = (
+            sum(x.is_right for x in trials),
+            max((x.seconds for x in trials), default=0),
+        )
+        misled = sum(x.named is not None and not x.is_right for x in trials)
+        if is_healthy := place.startswith("healthy"):
+            counts = ["", "", "", "", f"{right} of {len(trials)} agree"]
+        else:
+            counts = ["", len(trials), right, misled, ""]
+        print_row([name, place, *map(str, counts), f"{seconds:.1f} s"])
+        for trial in (x for x in trials if not x.is_right):
+            print(f"missed: {trial}")
+        agree &= not is_healthy or right == len(trials)
+        ruined += [] if is_healthy else trials
+    return agree and sum(x.is_right for x in ruined) >= 0.95 * len(ruined) > 0
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--faults", type=int, default=30, help="for each model and place")
     parser.add_argument("--seed", type=int, default=0)
+    parts = ["float", "int8"]
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--layers", type=int, default=4, help="ruined in each int8 file")
+    parser.add_argument("--files", type=Path, help="a folder that keeps the int8 files")
     options = parser.parse_args()
     columns = ["Planted", "Visible", "Named", "Wrong module", "Unchanged pair", "Its time"]
     print_header(["Model", "Fault in", *columns])
     with tempfile.TemporaryDirectory() as folder:
-        held = [study(x, options.faults, options.seed, Path(folder)) for x in options.models]
+        held, files = [], options.files or Path(folder)
+        for name in options.models:
+            if "float" in options.parts:
+                held.append(study(name, options.faults, options.seed, Path(folder)))
+            if "int8" in options.parts and name != "gpt2":
+                held.append(int8_study(name, options.layers, options.seed, files))
     raise SystemExit(not all(held))
 
 

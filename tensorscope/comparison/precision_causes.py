@@ -132,7 +132,7 @@ def _weight_name(*weights: UsedWeight) -> str:
 def _reasons(
     rounding: Rounding, tensor: torch.Tensor, subject: str, is_rounded: bool = False
 ) -> Iterator[Reason]:
-    values = tensor.float().nan_to_num(0)
+    values = tensor.nan_to_num(0).double()
     if "float" in rounding.format or not values.any():
         return
     sizes, step, name = values.abs(), _step(rounding, values), rounding.format
@@ -147,8 +147,8 @@ def _reasons(
 
     # Nothing is lost where a ReLU was left to the rounding.
     low = -math.inf if rounding.low == 0 and rounding.role == "output" else rounding.low
-    beyond = (values - values.clamp(low - step, rounding.high + step)).double()
-    if (lost := float(beyond.norm() / values.double().norm())) > _LEAST_DAMAGE:
+    beyond = values - values.clamp(low - step, rounding.high + step)
+    if (lost := float(beyond.norm() / values.norm())) > _LEAST_DAMAGE:
         ends = _span(rounding.low, rounding.high), _span(float(values.min()), float(values.max()))
         yield (
             2 * lost,

@@ -89,7 +89,8 @@ def _difference(ours: UsedWeight, theirs: UsedWeight, one_format: bool) -> str:
 
 def _beyond_rounding(ours: torch.Tensor, theirs: torch.Tensor, step: float) -> str:
     """A quantised weight differs only if it is more than a step off, where it was not clipped."""
-    step = float(ours.abs().max()) / 4 if math.isnan(step) else step
+    largest = float(ours.abs().max())
+    step = largest / 4 if math.isnan(step) else step + largest * torch.finfo(ours.dtype).eps * 4
     ways = [theirs, theirs.T] if theirs.ndim == 2 and len(theirs) == len(theirs.T) else [theirs]
     apart = [float((_clipped(ours, x) - x).abs().max()) for x in ways]
     if not apart[0] > step:

@@ -4,7 +4,7 @@ Asking one session for every intermediate would hold them all at once, and could
 value in the place of one. Here weights are inputs, so nodes that look alike share a session.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from tensorscope.onnx.reader.weights import to_numpy, to_torch
 _T = ir.DataType
 _IN_NUMPY = {_T.BOOL, _T.FLOAT16, _T.FLOAT, _T.DOUBLE, _T.INT8, _T.INT16, _T.INT32, _T.INT64}
 _IN_NUMPY |= {_T.UINT8, _T.UINT16, _T.UINT32, _T.UINT64}
+_SMALL = 4096  # elements
 
 
 def session(
@@ -62,26 +63,49 @@ class NodeRunner:
         self._model, self._folder = model, folder
         self._functions = [ir.serde.serialize_function(x) for x in model.functions.values()]
         self._sessions: dict[bytes, ort.InferenceSession] = {}
+        self._prepared: dict[Hashable, tuple[ort.InferenceSession, dict[ir.Value, str]]] = {}
+        self._small: dict[ir.Value, ort.OrtValue | None] = {}
 
     def run(
         self, node: ir.Node, known: Mapping[ir.Value, ort.OrtValue]
     ) -> dict[ir.Value, ort.OrtValue]:
-        outputs = [x for x in node.outputs if x.name]
+        values, outputs = reads(node), [x for x in node.outputs if x.name]
+        fed = {
+            x: y for x in values if (y := known[x] if x in known else self._stored(x)) is not None
+        }
+        key = node, *values, *(x.data_type() for x in fed.values())
+        made, names = self._prepared.get(key) or self._prepare(node, outputs, fed)
+        if len(fed) == len(values):  # else the session holds a weight
+            self._prepared[key] = made, names
+        results = made.run_with_ort_values(None, {names[x]: y for x, y in fed.items()})
+        return dict(zip(outputs, results, strict=True))
+
+    def _stored(self, value: ir.Value) -> ort.OrtValue | None:
+        """None if NumPy lacks its type. A large one is not kept, as that would copy the model."""
+        if value in self._small:
+            return self._small[value]
+        stored = constant(value)
+        if stored is None:
+            raise KeyError(value.name)
+        fed = _fed(stored) if stored.dtype in _IN_NUMPY else None
+        if stored.size <= _SMALL:
+            self._small[value] = fed
+        return fed
+
+    def _prepare(
+        self, node: ir.Node, outputs: Sequence[ir.Value], fed: Mapping[ir.Value, ort.OrtValue]
+    ) -> tuple[ort.InferenceSession, dict[ir.Value, str]]:
         proto, graph = ir.serde.serialize_node(node), onnx.GraphProto(name="node")
         names = _rename(proto, node, outputs)
-        feeds = {}
         for value in reads(node):
-            stored = None if value in known else constant(value)
-            if stored is None or stored.dtype in _IN_NUMPY:
-                fed = feeds[names[value]] = known[value] if stored is None else _fed(stored)
-                graph.input.add(name=names[value], type=_type(fed.data_type()))
-            else:
+            if value in fed:
+                graph.input.add(name=names[value], type=_type(fed[value].data_type()))
+            elif (stored := constant(value)) is not None:
                 graph.initializer.append(onnx.numpy_helper.from_array(to_numpy(stored)))
                 graph.initializer[-1].name = names[value]
         graph.node.append(proto)
         graph.output.extend(onnx.ValueInfoProto(name=names[x]) for x in outputs)
-        results = self._session(graph, node).run_with_ort_values(None, feeds)
-        return dict(zip(outputs, results, strict=True))
+        return self._session(graph, node), names
 
     def _session(self, graph: onnx.GraphProto, node: ir.Node) -> ort.InferenceSession:
         key = graph.SerializeToString()
