@@ -27,9 +27,15 @@ _SYNONYMS: dict[str, Iterable[str]] = {
     "slice": (*SLICES, "getitem"),
     "split": SPLITS,
     "clip": ("clamp",),
+    "quantize": (
+        *(f"{x}quantize_per_{y}" for x in ("", "de") for y in ("tensor", "channel")),
+        *(f"fake_quantize_per_{x}_affine" for x in ("tensor", "channel")),
+        *("dequantize", "fused_moving_avg_obs_fake_quant"),
+    ),
 }
 _FAMILY = {x.lower().replace("_", ""): family for family, names in _SYNONYMS.items() for x in names}
 _MOVING = {"reshape", "transpose", "cast", "slice", "split", "expand", "identity", "shape"}
+_MOVING |= {"quantize"}  # the other side has no such op
 
 
 @functools.lru_cache(maxsize=1024)

@@ -12,7 +12,7 @@ from tensorscope.comparison.metrics.distance import on_cpu
 from tensorscope.comparison.op_kinds import family, only_moves
 from tensorscope.comparison.outline import Activation, Operation, Rounding, UsedWeight
 from tensorscope.record.masks import is_mask, may_be_mask
-from tensorscope.record.notation import dtype_text, listed, number_text
+from tensorscope.record.notation import counted, dtype_text, listed, number_text
 from tensorscope.tracing.statistics import first_position
 
 _BULK = 0.9  # of the elements
@@ -65,6 +65,7 @@ def rounding_causes(
                 # An outlier among the weights makes one in the output too.
                 stored, name = on_cpu(original.read()), _weight_name(original, weight)
                 found = _reasons(rounding, stored, name, is_rounded=original is weight)
+                reasons += _nonfinite(rounding, weight, name)
                 share = _share_of_step(rounding, stored, original, weight)
                 reasons += [(2 * share * damage, text) for damage, text in found]
             elif (tensor := _subject(operation, rounding)) in values:
@@ -111,6 +112,14 @@ def _original(
     floats = [x for op in layer if op not in folded for x in op.weights if x.step is None]
     alike = [x for x in floats if sorted(x.shape) == sorted(weight.shape)]
     return alike[0] if len(alike) == 1 else weight
+
+
+def _nonfinite(rounding: Rounding, weight: UsedWeight, name: str) -> Iterator[Reason]:
+    """Of a format that cannot be read, all elements are NaN."""
+    if weight.stats and 0 < (count := weight.stats.nan + weight.stats.inf) < math.prod(
+        weight.shape
+    ):
+        yield math.inf, f"In {rounding.format}, {name} has {counted(count, 'non-finite element')}."
 
 
 def _share_of_step(

@@ -17,9 +17,9 @@ def is_packed(argument: Any) -> bool:
 
 
 def unpacked(packed: Any) -> list[torch.Tensor]:
-    """The weight and the bias. Only linear layers and convolutions give them out."""
-    has_method = "unpack" in packed._method_names()
-    return [x for x in packed.unpack() if x is not None] if has_method else []
+    """The weight and the bias. An RNN gives neither out."""
+    parts = packed.unpack() if "unpack" in packed._method_names() else ()
+    return [parts] if isinstance(parts, torch.Tensor) else [x for x in parts if x is not None]
 
 
 def stored_codes(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.ao import quantization
+from torch.ao.quantization import quantize_fx
 
 import tensorscope as ts
 from tests.comparison.test_quantised import Outlying, mlp, with_outlier
@@ -61,6 +62,33 @@ def test_a_coarse_output_is_not_charged_to_the_next_layer_too():
     assert diff.first.module == "1.up"
     assert "An outlier sets the uint8 scale of its output" in diff.first.cause
     assert worst.harm.iloc[1] < worst.harm["1.up"] / 5
+
+
+@pytest.mark.parametrize("convert", [quantize_fx.convert_to_reference_fx, None])
+def test_graphs_that_simulate_quantisation(convert):
+    """Those of `convert_pt2e` are like the first, and models in training like the second."""
+
+    def simulated(model):
+        config = quantization.default_qconfig if convert else quantization.default_qat_qconfig
+        prepare = quantize_fx.prepare_fx if convert else quantize_fx.prepare_qat_fx
+        mapping = quantization.QConfigMapping().set_global(config)
+        observed = prepare(copy.deepcopy(model).train(not convert), mapping, (x,)).eval()
+        observed(x)
+        return convert(observed) if convert else observed.apply(quantization.disable_observer)
+
+    model, x = mlp(), torch.randn(32, 16)
+    assert ts.compare(model, simulated(model), x).first is None
+    with_outlier(model[2], model[4])
+    first = ts.compare(model, simulated(model), x).first
+    assert first.module == "4"
+    assert first.cause.startswith("An outlier sets the int8 scale of `4.weight`")
+
+
+def test_a_quantised_embedding():
+    model = nn.Sequential(nn.Embedding(20, 16), nn.Linear(16, 4)).eval()
+    config = {nn.Embedding: quantization.float_qparams_weight_only_qconfig}
+    diff = ts.compare(model, quantization.quantize_dynamic(model, config), torch.arange(10))
+    assert (diff.first, diff.notes, diff.worst(1).module.item()) == (None, [], "0")
 
 
 class Int8Weight(torch.Tensor):

@@ -107,7 +107,6 @@ class OutlineObserver(AddressObserver):
         if step.index >= MAX_STEPS:
             self.is_busy = True
             raise UsageError(f"A comparison takes runs of up to {MAX_STEPS:,} steps.")
-        self.quantised.see_arguments(step, arguments)
         if is_in_compiled_code(sys._getframe()):
             self.compiled_steps.add(step.index)
         for value, tensor in live_operands(step, arguments):
@@ -116,6 +115,10 @@ class OutlineObserver(AddressObserver):
                 if value.origin != "input" and value not in self.stored:
                     written = any(tensor is x for x in op.written(*arguments))
                     self.stored[value] = (tensor.clone() if written else tensor).detach
+
+    def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
+        self.quantised.see_step(step, arguments, result)
+        return super().after_op(tracer, step, arguments, result)
 
     def before_call(
         self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments

@@ -10,6 +10,7 @@ import torch
 
 from tensorscope.comparison.backends.record_outline import RecordOutline
 from tensorscope.comparison.metrics.distance import on_cpu
+from tensorscope.comparison.op_kinds import family
 from tensorscope.comparison.outline import Operation, Rounding, UsedWeight
 from tensorscope.record.notation import dtype_text
 from tensorscope.record.steps import Step, Value
@@ -18,7 +19,15 @@ from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.quantised_weights import is_packed, stored_codes, unpacked
 
 _DYNAMIC = Rounding("input", "uint8", 8)
-_FAKE = ("fake_quantize_", "fused_moving_avg_obs_fake_quant", "dequantize_per_")
+# Ops that round floats or give plain integers their meaning: where their scale, with the zero point
+# next, and their least code, with the largest next, are among the arguments.
+_SIMULATING = {
+    "dequantize_per_tensor": (1, 3),
+    "dequantize_per_channel": (1, 4),
+    "fake_quantize_per_tensor_affine": (1, 3),
+    "fake_quantize_per_channel_affine": (1, 4),
+    "fused_moving_avg_obs_fake_quant": (5, 8),
+}
 
 
 class QuantisedOps:
@@ -26,13 +35,26 @@ class QuantisedOps:
 
     def __init__(self) -> None:
         self._packed: dict[int, Any] = {}  # by step
+        self._simulated: dict[int, Rounding] = {}
+        self._weights: dict[int, torch.Tensor] = {}  # what a step made of a stored tensor
         self._grids: dict[Value, Rounding] = {}
 
-    def see_arguments(self, step: Step, arguments: Arguments) -> None:
-        for argument in arguments[0]:
+    def see_step(self, step: Step, arguments: Arguments, result: Any) -> None:
+        args = arguments[0]
+        for argument in args:
             first = argument[0] if isinstance(argument, list) and argument else argument
             if is_packed(first):
                 self._packed[step.index] = first
+        if family(step.op) != "quantize" or not step.operands:
+            return
+        source = step.operands[0]
+        if source.step in self._weights or (source.step is None and source.origin != "input"):
+            self._weights[step.index] = result
+        scale, least = _SIMULATING.get(step.op, (0, len(args)))
+        with no_torch_function():
+            is_on = step.op != "fused_moving_avg_obs_fake_quant" or bool(args[2])
+            if len(args) > least + 1 and is_on:
+                self._simulated[step.index] = _rounding(*args[scale:][:2], *args[least:][:2])
 
     def see_result(self, value: Value, tensor: torch.Tensor) -> None:
         with no_torch_function():
@@ -42,35 +64,62 @@ class QuantisedOps:
     def mark(self, outline: RecordOutline) -> None:
         grids = {outline.activation(value): x for value, x in self._grids.items()}
         for activation, grid in grids.items():
-            activation.writable &= grid.is_per_tensor
             activation.dtype = torch.float32  # which is what its codes stand for
+            activation.writable &= grid.is_per_tensor
         subclasses = functools.cache(_dequantise_subclass)
         for operation in outline.run.operations:
             roundings = [x for weight in operation.weights for x in subclasses(weight)]
             if operation.index in self._packed:
                 roundings += _unpack(operation, self._packed[operation.index])
             given = [grids[x] for x in operation.inputs if x in grids]
-            roundings += [
-                grids[x] for x in operation.outputs if x in grids and grids[x] not in given
-            ]
-            if operation.name.startswith(_FAKE):
-                roundings.append(Rounding("output", "int8", 8))
-            operation.roundings = [
-                replace(x, tensor=next(iter(operation.inputs), None)) if x.role == "input" else x
-                for x in roundings
-            ]
+            roundings += [y for x in operation.outputs if (y := grids.get(x)) and y not in given]
+            if operation.index in self._simulated:
+                roundings.append(self._simulated[operation.index])
+            operation.roundings = [_with_input(x, operation) for x in roundings]
+        for operation in outline.run.operations:
+            if operation.index in self._weights and operation.outputs:
+                _make_weight(operation, self._weights[operation.index])
 
 
 def _grid(tensor: torch.Tensor) -> Rounding:
-    limits, name = torch.iinfo(tensor.dtype), dtype_text(tensor.dtype).removeprefix("q")
-    rounding = Rounding("output", name, limits.bits)
-    if tensor.qscheme() != torch.per_tensor_affine:
-        return replace(
-            rounding, step=float(tensor.q_per_channel_scales().max()), is_per_tensor=False
-        )
-    step, origin = tensor.q_scale(), tensor.q_zero_point()
-    low, high = ((x - origin) * step for x in (limits.min, limits.max))
-    return replace(rounding, step=step, low=low, high=high)
+    limits = torch.iinfo(tensor.dtype)
+    if tensor.qscheme() == torch.per_tensor_affine:
+        return _rounding(tensor.q_scale(), tensor.q_zero_point(), limits.min, limits.max)
+    return _rounding(tensor.q_per_channel_scales(), 0, limits.min, limits.max)
+
+
+def _rounding(scale: Any, zero: Any, least: int, most: int) -> Rounding:
+    """A range of 7 bits is int8's, reduced so that sums do not overflow."""
+    bits, steps = int(most - least).bit_length(), torch.as_tensor(scale).detach()
+    bits, step = 8 if bits == 7 else bits, float(steps.max())
+    rounding = Rounding("output", f"{'u' * (least >= 0)}int{bits}", bits, step=step)
+    if steps.numel() > 1:
+        return replace(rounding, is_per_tensor=False)
+    low, high = ((x - float(0 if zero is None else zero)) * step for x in (least, most))
+    return replace(rounding, low=low, high=high)
+
+
+def _with_input(rounding: Rounding, operation: Operation) -> Rounding:
+    """An op that does nothing but round does so for the layer that reads it."""
+    if not operation.inputs or (rounding.role != "input" and family(operation.name) != "quantize"):
+        return rounding
+    tensor = operation.inputs[0]
+    if not tensor.dtype.is_floating_point and tensor.producer and tensor.producer.inputs:
+        tensor = tensor.producer.inputs[0]  # what the codes were made from
+    return replace(rounding, role="input", tensor=tensor)
+
+
+def _make_weight(operation: Operation, tensor: torch.Tensor) -> None:
+    """The ops that read a stored tensor through this one have a quantised weight."""
+    result, read = operation.outputs[0], functools.partial(on_cpu, tensor)
+    step = max((x.step for x in operation.roundings), default=None)
+    name = operation.weights[0].name if operation.weights else ""
+    weight = UsedWeight(name, result.shape, result.dtype, read, step)
+    for reader in dict.fromkeys(result.consumers):
+        reader.inputs = [x for x in reader.inputs if x is not result]
+        reader.weights.insert(0, weight)
+        reader.roundings += [replace(x, role="weight", tensor=weight) for x in operation.roundings]
+    operation.weights, result.consumers = [], []
 
 
 def _unpack(operation: Operation, packed: Any) -> list[Rounding]:
@@ -84,7 +133,7 @@ def _unpack(operation: Operation, packed: Any) -> list[Rounding]:
             weight := UsedWeight(name, tuple(tensor.shape), torch.float32, read)
         )
         if position == 0:
-            grid = _grid(tensor) if tensor.is_quantized else rounding
+            grid = _grid(tensor) if tensor.is_quantized and bits == 8 else rounding
             rounding, weight.step = replace(grid, role="weight", tensor=weight), grid.step
     is_dynamic = "dynamic" in operation.name or operation.name.startswith("quantized_")
     return [rounding, _DYNAMIC] if is_dynamic and not is_half else [rounding]
