@@ -143,7 +143,7 @@ def _between_files(pairing: Pairing, ours: Operation, theirs: Operation) -> Iter
     same_dtypes = [x.dtype for x in ours.outputs] == [x.dtype for x in theirs.outputs]
     for key in sorted(stated | (mine.keys() & others.keys() if same_dtypes else set())):
         both = [_from_start(key, x.get(key), y) for x, y in ((mine, ours), (others, theirs))]
-        if key == "to" or _equal(*both, ours) or (key not in stated and ours.weights):
+        if key == "to" or _equal(both[0], both[1], ours) or (key not in stated and ours.weights):
             continue
         if None in both and (ours.roundings or theirs.roundings or _goes_without_saying(key, both)):
             continue

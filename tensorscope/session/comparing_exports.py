@@ -10,7 +10,7 @@ import torch
 from tensorscope.comparison.backends.protocol import Backend, UntracedOutputs
 from tensorscope.comparison.exports.call_inputs import CallInputs
 from tensorscope.comparison.exports.export_check import check_export
-from tensorscope.comparison.exports.other_sizes import FreeAxes, all_axes
+from tensorscope.comparison.exports.other_sizes import Axis, FreeAxes, all_axes
 from tensorscope.comparison.exports.output_match import OutputMatch, Outputs
 from tensorscope.comparison.exports.python_reads import ReadLogger, readable_outputs
 from tensorscope.comparison.exports.sides import Export, RefusedInputError, Sides
@@ -103,7 +103,8 @@ def _free_axes(file: Loaded, other: Loaded, inputs: CallInputs) -> FreeAxes:
     from tensorscope.comparison.backends.onnx_inputs import assigned
 
     assert file.onnx is not None
-    declared, found = file.onnx.inputs, {}
+    declared = file.onnx.inputs
+    found: dict[Axis, str] = {}
     given, _ = assigned(declared, named_arguments(inputs.converted, other))
     for key, tensor in given.items():
         if (name := inputs.name_of(tensor)) in inputs.tensors:

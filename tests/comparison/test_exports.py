@@ -68,6 +68,16 @@ def through_numpy(self, x):
     return self.fc(x * torch.from_numpy(window))
 
 
+def restacked(self, x):
+    ends = torch.tensor([x.min(), x.max()])  # frozen
+    return self.fc(x) * ends.sum()
+
+
+def detached(self, x):
+    scale = x.data  # frozen
+    return self.fc(x) * scale.mean()
+
+
 def halve(self, x):
     while x.norm() > 3:  # frozen
         x = x / 2
@@ -117,7 +127,7 @@ def truncate(self, x):
     return kept.sum(1)
 
 
-OF_VALUES = [rescale, normalise, through_numpy, halve, detections]
+OF_VALUES = [rescale, normalise, through_numpy, restacked, detached, halve, detections]
 OF_SIZES = [per_sample, fold, recur, damp_if_long, root_of_length, truncate]
 
 
@@ -259,6 +269,20 @@ def test_a_fault_in_the_branch_that_the_example_does_not_take(x, tmp_path):
     diff = ts.compare(model, path, x)
     assert claim(diff) == "they diverge at no.0 on another input (x negated)"
     assert "eps=0.1" in diff.first.cause
+
+
+def test_a_file_with_dynamic_axes_is_tried_on_negative_numbers(x, tmp_path):
+    def bucket(self, x):
+        return self.fc(((8 * x).long() // 3).float())
+
+    def roots(self, x):
+        return self.fc(torch.where(x.sqrt() > 1, x, 0)), x.sqrt().amax(-1).nan_to_num()
+
+    model = around(bucket)
+    diff = ts.compare(model, traced_file(model, (x,), tmp_path), x)
+    assert claim(diff) == "they diverge at floor_divide on another input (x negated)"
+    model = around(roots)
+    assert ts.compare(model, traced_file(model, (x,), tmp_path), x).first is None
 
 
 def test_a_program_refuses_the_sizes_that_its_onnx_file_gets_wrong(x, tmp_path):

@@ -160,6 +160,6 @@ def _condition(node: ir.Node, live: Mapping[ir.Value, ort.OrtValue]) -> bool | N
     (value,) = node.inputs
     assert value is not None
     stored = constant(value)
-    tensor = as_tensor(live[value]) if value in live else stored and to_torch(stored)
+    tensor = as_tensor(live[value]) if stored is None or value in live else to_torch(stored)
     is_valid = tensor is not None and tensor.numel() == 1 and tensor.dtype == torch.bool
     return bool(tensor) if is_valid else None

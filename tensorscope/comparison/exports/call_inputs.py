@@ -58,7 +58,7 @@ class CallInputs:
 
         def change(leaf: Any) -> Any:
             name = self.name_of(self._tensor_of.get(id(leaf)))
-            if name not in changes:
+            if name is None or name not in changes:
                 return leaf
             return changes[name].numpy(force=True) if type(leaf) is np.ndarray else changes[name]
 

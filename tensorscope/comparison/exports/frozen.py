@@ -31,6 +31,7 @@ _MAX_RUNS = 10  # for one search
 _ADVICE = {
     "branch": "Write it with `torch.where` or `torch.cond`, and export again.",
     "number": "Keep it a tensor, and export again.",
+    "copy": "Use `detach()` for `.data` and `torch.stack` for a list of tensors, and export again.",
     "array": "Write this part with torch ops, and export again.",
     "size": (
         "Take the size from `x.shape` and hand it only to torch ops, with no `int()`, `len()` or "
@@ -81,7 +82,7 @@ class FrozenSearch:
         if not found and lost and len(every) > 1 and self._is_kept(every, agreeing):
             needed = (x for x in lost[:_MAX_RUNS] if not self._is_kept(every - {x.place}, agreeing))
             found = next(needed, lost[0])
-        return found and self._frozen(found, agreeing.reads[found.key].answer)
+        return self._frozen(found, agreeing.reads[found.key].answer) if found else None
 
     def by_known_sizes(self, run: LoggedRun, agreeing: LoggedRun) -> Frozen | None:
         """The same for the sizes that a tracer does follow, until Python makes a number of them."""
@@ -90,7 +91,7 @@ class FrozenSearch:
         sizes = [x for x in _first_reads(run.changed_since(agreeing)) if not x.is_lost_by_tracing]
         sizes.sort(key=lambda x: x.site.in_library)
         found = next((x for x in sizes[:_MAX_RUNS] if self._is_kept({x.place}, agreeing)), None)
-        return found and self._frozen(found, agreeing.reads[found.key].answer)
+        return self._frozen(found, agreeing.reads[found.key].answer) if found else None
 
     def by_other_branches(self, run: LoggedRun) -> Frozen | None:
         """Sends the source the other way at one condition after another."""
@@ -178,6 +179,11 @@ class FrozenSearch:
                 f"This condition is {answer}, but the export always goes on as if it were "
                 f"{not answer}: the branch was frozen at export."
             )
+        elif read.kind == "copy":
+            fact = (
+                f"`{op}` makes a tensor that the exporter cannot trace back to the inputs, so it "
+                "is a constant: it was frozen at export."
+            )
         elif read.kind == "array":
             fact = (
                 "A tensor goes to NumPy here, where the exporter could not follow it. What came "
@@ -258,6 +264,8 @@ def nudged(answer: Any) -> Any:
         return torch.Size(map(nudged, answer))
     if isinstance(answer, Sequence):
         return list(map(nudged, answer))
+    if isinstance(answer, torch.Tensor):
+        return 0.25 - answer / 2 if answer.is_floating_point() else answer.roll(1)
     if isinstance(answer, np.ndarray):
         moved = np.roll(answer, 1)
         return np.asarray(0.25 - moved / 2 if answer.dtype.kind == "f" else moved, answer.dtype)

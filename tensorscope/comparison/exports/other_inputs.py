@@ -12,7 +12,7 @@ from dataclasses import replace
 from tensorscope.comparison.exports.call_inputs import Variant
 from tensorscope.comparison.exports.frozen import Frozen, FrozenSearch, nudged
 from tensorscope.comparison.exports.other_sizes import Dimension, dimensions, joined, resized
-from tensorscope.comparison.exports.other_values import other_values
+from tensorscope.comparison.exports.other_values import negated, other_values
 from tensorscope.comparison.exports.output_match import Outputs
 from tensorscope.comparison.exports.python_reads import LoggedRun, Read, ReadLogger
 from tensorscope.comparison.exports.sides import RefusedInputError, Sides
@@ -20,6 +20,7 @@ from tensorscope.comparison.result import Caveat, OtherInputs, Result
 from tensorscope.comparison.row_builder import located
 from tensorscope.errors import ReplayError, UsageError
 from tensorscope.record.notation import counted, listed
+from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.tracing.source import place
 
 _MIN_VALUES, _MAX_VALUES = 3, 24
@@ -51,7 +52,7 @@ class OtherInputsTrial:
         if exported is None or not sides.match.link(given.outputs, exported):
             text = "Other inputs were not tried, as no output has the same layout on both sides."
             return self._with(Caveat("other inputs", "no other input was tried", text))
-        differences = itertools.chain(self._try_values(), self._try_sizes())
+        differences = itertools.chain(self._try_values(), self._try_sizes(), self._try_signs())
         return next(differences, None) or self._with(*self._caveats())
 
     def _try_values(self) -> Iterator[Result]:
@@ -64,12 +65,22 @@ class OtherInputsTrial:
             watched = [x for x in reads if x.place in self._unvaried or not is_settled]
             if not watched:
                 return
-            run = self._sides.run_source(inputs.replaced(variant.changes), watched)
-            outcome = self._judge(variant, run, is_resized=False)
-            if isinstance(outcome, Result):
-                yield outcome
-            elif outcome:
-                self._values.append(variant.text)
+            yield from self._try_variant(variant, watched)
+
+    def _try_signs(self) -> Iterator[Result]:
+        """A file with dynamic axes is meant for any input, and its example is often positive."""
+        sides = self._sides
+        is_due = sides.export.declares_axes and sides.export.free_axes and not self._values
+        if is_due and sides.match.is_exact and (variant := negated(sides.inputs.tensors)):
+            yield from self._try_variant(variant)
+
+    def _try_variant(self, variant: Variant, watched: Sequence[Read] = ()) -> Iterator[Result]:
+        run = self._sides.run_source(self._sides.inputs.replaced(variant.changes), watched)
+        outcome = self._judge(variant, run, is_resized=False)
+        if isinstance(outcome, Result):
+            yield outcome
+        elif outcome:
+            self._values.append(variant.text)
 
     def _try_sizes(self) -> Iterator[Result]:
         inputs = self._sides.inputs
@@ -126,8 +137,8 @@ class OtherInputsTrial:
                 self._unvaried.pop(read.place, None)
             return True
         logger = sides.source if isinstance(sides.source, ReadLogger) else None
-        search = logger and FrozenSearch(sides, logger, arguments, exported)
-        frozen = search and search.by_known_values(run, self._given)
+        search = FrozenSearch(sides, logger, arguments, exported) if logger else None
+        frozen = search.by_known_values(run, self._given) if search else None
         is_sure = sides.match.is_exact and not variant.is_extreme
         if not (frozen or is_resized or is_sure):
             return False
@@ -143,11 +154,20 @@ class OtherInputsTrial:
         if first.status == "raised" and not first.site.file:  # the file does not have the line
             sites = (x.site for x in run.record.steps if x.module == first.module != "")
             result = result.with_first(located(first, next(sites, first.site)))
+        if not (frozen or is_resized) and self._makes_nan(arguments):
+            return False
         is_plain = is_sure and not _may_have_ties(run, exported)
         if not (frozen or first.status == "raised" or is_plain):
             self._unclear.append(variant.text)
             return False
         return self._differing(result, variant, frozen)
+
+    def _makes_nan(self, arguments: Arguments) -> bool:
+        """A NaN on the way, as from a negative root, shows that an input is not valid."""
+        if not isinstance(source := self._sides.source, ReadLogger):
+            return False
+        steps = source.run(arguments, in_detail=True).record.steps
+        return any(x.has_nan for step in steps for x in step.outputs)
 
     def _differing(self, result: Result, variant: Variant, frozen: Frozen | None) -> Result:
         result = frozen.in_place_of_first(result) if frozen else result

@@ -39,6 +39,14 @@ def other_values(tensors: Tensors, wanted: Collection[str]) -> Iterator[Variant]
             yield variant
 
 
+def negated(tensors: Tensors) -> Variant | None:
+    """All measurements with the other sign. None if there are none, or they have both already."""
+    measured = {x: y for x, y in tensors.items() if is_continuous(x, y) and y.isfinite().all()}
+    changes = {x: -y for x, y in measured.items() if y.min() >= 0 and y.any()}
+    names = listed((f"`{x}`" for x in changes), most=3)
+    return Variant(f"{names} negated", changes) if changes else None
+
+
 def _of_measurements(name: str, tensor: torch.Tensor) -> Iterator[Variant]:
     def variant(how: str, values: torch.Tensor, is_extreme: bool = False) -> Variant:
         usable = tensor.isfinite() & values.isfinite()

@@ -26,7 +26,7 @@ from tensorscope.replay.isolated_run import isolated_run, silence_warnings
 from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.torch_compat import internals
 from tensorscope.torch_compat.global_state import Modes
-from tensorscope.torch_compat.nesting import Arguments
+from tensorscope.torch_compat.nesting import Arguments, tensors_in
 from tensorscope.torch_compat.patches import disable_attention_fast_path
 from tensorscope.tracing.observer import Observer, Stopped
 from tensorscope.tracing.ops import identify
@@ -37,6 +37,7 @@ from tensorscope.tracing.tracer import Tracer
 
 _SIZES = ("shape", "size", "numel", "nelement", "len")
 _ARRAYS = ("numpy", "array")
+_COPIES = ("data", "tensor", "as_tensor", "new_tensor")
 _SIZED_BY_VALUES = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms")
 _CONVERSION = re.compile(r"\b(int|float|range|(math|np|numpy)\.\w+)\([^()]*(\([^()]*)?$")
 _RUNAWAY = 10  # times the first run's length: made-up inputs can keep a loop from ending
@@ -76,7 +77,9 @@ class Read:
         return self.key[0]
 
     @property
-    def kind(self) -> Literal["branch", "number", "array", "size"]:
+    def kind(self) -> Literal["branch", "number", "array", "copy", "size"]:
+        if self.place.op in _COPIES:
+            return "copy"
         if self.place.op in (*_SIZES, *_ARRAYS):
             return "size" if self.place.op in _SIZES else "array"
         return "branch" if isinstance(self.answer, bool) else "number"
@@ -91,6 +94,8 @@ class Read:
         return bool(_CONVERSION.search(before))
 
     def has_answer_of(self, other: "Read") -> bool:
+        if self.kind == "copy":
+            return torch.equal(self.answer, other.answer)
         if self.kind == "array":
             return np.array_equal(self.answer, other.answer, self.answer.dtype.kind == "f")
         return repr(self.answer) == repr(other.answer)
@@ -180,6 +185,10 @@ def readable_outputs(output: Any) -> dict[str, torch.Tensor]:
     return {label: on_cpu(x).clone() for label, x in found if is_readable(x) and not x.is_nested}
 
 
+def _copied(answer: Any) -> Any:
+    return answer.clone() if isinstance(answer, torch.Tensor) else copy.copy(answer)
+
+
 class _Lineage(Observer):
     """Knows which inputs each value comes from, and whether their values set its size."""
 
@@ -228,8 +237,11 @@ class _ReadMode(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         answer, tracer, logged = func(*args, **(kwargs or {})), self._tracer, self._logged
         op, frame = identify(func), sys._getframe(1)
-        if op.name in _ARRAYS or func is torch.Tensor.__index__:  # the tracer runs these as ops
-            is_read = frame.f_code.co_name == "<op>"
+        tensors = [x for x in args if isinstance(x, torch.Tensor)]
+        if op.name in _COPIES[1:]:  # of a list, whose elements torch reads as Python numbers
+            tensors = [x for y in args if isinstance(y, list | tuple) for _, x in tensors_in(y)]
+        if op.name in (*_ARRAYS, *_COPIES) or func is torch.Tensor.__index__:
+            is_read = bool(tensors) and frame.f_code.co_name == "<op>"  # the tracer's call of an op
         else:
             is_query = op.name in _SIZES or (op.name in VALUE_READS and not op.cast)
             is_read = is_query and not tracer.paused
@@ -242,13 +254,15 @@ class _ReadMode(TorchFunctionMode):
         place = Place(site.file, site.line, site.offset, op.name)
         key = place, self._counts[place]
         self._counts[place] += 1
-        answer = copy.copy(self._answers[key]) if key in self._answers else answer
-        values = [tracer.flow.read(x) for x in args if isinstance(x, torch.Tensor)]
+        answer = _copied(self._answers[key]) if key in self._answers else answer
+        values = list(map(tracer.flow.read, tensors))
+        if op.name in _COPIES and not any(map(self._lineage.inputs_behind, values)):
+            return answer  # a weight's `.data`, which is not worth a copy
         if op.name in _SIZES:
             values = list(filter(self._lineage.is_sized_by_values, values))
         inputs = frozenset().union(*map(self._lineage.inputs_behind, values))
         steps = len(logged.record.steps)
-        read = logged.reads[key] = Read(key, site, tracer.path, steps, copy.copy(answer), inputs)
+        read = logged.reads[key] = Read(key, site, tracer.path, steps, _copied(answer), inputs)
         if (earlier := self._to_repeat.get(key)) and earlier.has_answer_of(read):
             del self._to_repeat[key]
             if not self._to_repeat:
