@@ -23,6 +23,11 @@ from tensorscope.training.logged_graph import argument_names
 PREFIX = "batch."
 _MAX_AT_FAULT = 8  # more than that, and the fault is hardly the samples'
 _MAX_SECONDS = 30.0  # for all experiments
+_BY_CLASS = (
+    "cross_entropy.weight",
+    "nll_loss.weight",
+    "binary_cross_entropy_with_logits.pos_weight",
+)
 _VARIABLE = re.compile(r"\w+(\.\w+|\['\w+'])*")
 _IN_THE_BATCH = re.compile(r"^batch(?:\.|\['(\w+)'])")  # the prefix says as much
 
@@ -37,6 +42,7 @@ class BatchTensor:
     tensor: torch.Tensor
     slots: list[Slot]
     is_module_input: bool
+    is_by_class: bool  # so it has no samples, even if there are as many classes
 
 
 def batch_of(entries: Sequence[LogEntry]) -> list[BatchTensor]:
@@ -49,7 +55,8 @@ def batch_of(entries: Sequence[LogEntry]) -> list[BatchTensor]:
         spelled = {
             x: name for x, name in argument_names(entry).items() if _VARIABLE.fullmatch(name)
         }
-        names = _parameter_names(entry) | spelled
+        formal = _parameter_names(entry)
+        names = formal | spelled
         for slot, tensor in _inputs_of(entry):
             if twin := next((x for x in found if _is_same(x, slot, tensor)), None):
                 twin.slots.append(slot)
@@ -58,7 +65,8 @@ def batch_of(entries: Sequence[LogEntry]) -> list[BatchTensor]:
             else:
                 counts[name := _IN_THE_BATCH.sub(r"\1", names[slot])] += 1
                 name += f"#{counts[name]}" * (counts[name] > 1)
-                found.append(BatchTensor(name, tensor, [slot], snapshot.state is not None))
+                kind = snapshot.state is not None, formal[slot] in _BY_CLASS
+                found.append(BatchTensor(name, tensor, [slot], *kind))
     return found
 
 
@@ -71,7 +79,7 @@ class Samples:
 
     def __init__(self, batch: Sequence[BatchTensor], count: int | None = None) -> None:
         """`count` is for where something else than the shapes has told it."""
-        self._batch = [x for x in batch if is_plain_array(x.tensor.detach())]
+        self._batch = [x for x in batch if is_plain_array(x.tensor.detach()) and not x.is_by_class]
         self._batch.sort(key=lambda x: not x.is_module_input)
         sizes = self._batch[0].tensor.shape[:2] if self._batch else ()
         if count is None or count not in sizes:  # sequence-first data has labels of its second size

@@ -152,3 +152,10 @@ def test_a_weight_that_is_no_parameter_is_no_part_of_the_batch():
     watch = failed(nn.Linear(1, 1), lambda: (x @ weight).square().sum(1).log().mean())
     assert list(watch.trace.tensors) == ["batch.x"]
     assert "Sample 1 of 5" in details(watch)
+
+
+def test_a_class_is_not_taken_for_a_sample_where_there_are_as_many():
+    model, x, labels = nn.Linear(3, 4), torch.randn(4, 3), torch.tensor([0, 2, 3, 1])
+    weights = torch.tensor([1, torch.inf, 1, 1])
+    watch = failed(model, lambda: F.cross_entropy(model(x), labels, weight=weights))
+    assert "Sample 3 of 4" in details(watch)
