@@ -36,6 +36,11 @@ def autograd_graph(outputs: Sequence[torch.Tensor]) -> list[Node]:
     return _reached((torch.autograd.graph.get_gradient_edge(x).node for x in outputs), set())
 
 
+def leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """What a backward pass from this tensor would accumulate into."""
+    return [node.variable for node in autograd_graph([tensor]) if hasattr(node, "variable")]
+
+
 def is_custom(node: Node) -> bool:
     """Whether it is the context of a custom `autograd.Function`."""
     return isinstance(node, torch.autograd.function.FunctionCtx)

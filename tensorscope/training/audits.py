@@ -81,7 +81,8 @@ class Audits:
         else:
             is_new = False
         if (audit := loop.audit) is not None:
-            is_repetitive = self._repeats[kind] >= _MAX_REPEATS and not self._has_trained
+            repeats = self._repeats[kind, id(module)]
+            is_repetitive = repeats >= _MAX_REPEATS and not self._has_trained
             if len(audit.record.steps) > MAX_STEPS or (is_repetitive and not call.trains):
                 self.end()
         if loop.audit is None and (
@@ -90,7 +91,7 @@ class Audits:
             self._begin()
         self._note_training(call.trains)
         if (audit := loop.audit) is not None:
-            self._repeats[kind] += 1
+            self._repeats[kind, id(module)] += 1
             audit.calls.append(call)
             loop.modules.extended(audit.names)
         return audit

@@ -46,6 +46,8 @@ class HandWrites:
     def of(self, op: Op, arguments: Arguments) -> Write | None:
         args, kwargs = arguments
         if op.name == "set_grad":
+            if args[1] is not None and args[1] is args[0].grad:  # the end of `p.grad /= n`
+                return None
             self._owners = None
             return Write("clear" if args[1] is None else "assign", [args[0]])
         if not self._leaves or op.name == "detach_":

@@ -13,6 +13,8 @@ from tensorscope.checks.silent.producers import is_state, line_of, parents, upst
 from tensorscope.record.op_traits import CASTS, JOINS, REARRANGING
 from tensorscope.record.steps import Opaque, Record, Step, Value
 
+OVERWRITES = ("copy_", "set_data")
+
 _SUMS = frozenset({"add", "sub", "rsub"})
 _TOTALS = JOINS | CASTS | REARRANGING | {"mean", "sum", "neg"}
 _FROM_PYTHON = ("tensor", "as_tensor", "asarray", "scalar_tensor", "new_tensor")
@@ -38,20 +40,23 @@ class CutSearch:
         pending: deque[tuple[Value, Cut | None, Step | None]]
         passes = {x.operands[0]: x for x in self._record.steps if x.op == "backward" and x.operands}
         pending = deque((loss, None, passes.get(loss)) for loss in losses)
-        while pending:  # the ways that cross no cut come first
-            value, crossed, reader = pending.popleft()
+        targets: deque[tuple[Value, Cut | None, Step | None]] = deque()
+        while pending or targets:  # the ways that cross no cut come first
+            value, crossed, reader = (pending or targets).popleft()
             if value in seen:
                 continue
             seen.add(value)
             if crossed and value.step is None and value in self._graph.connected:
                 found[value] = crossed
             cut, step = self._cut_at(value, reader), self._record.producer(value)
-            if cut:
-                pending.extend((source, crossed or cut, None) for source in cut.sources)
+            # A target is rightly detached, so any other cut is more to blame.
+            queue = targets if cut and not crossed and self._is_target(cut, reader) else pending
+            if cut := cut or self._overwrite(step):
+                queue.extend((source, crossed or cut, None) for source in cut.sources)
             if step and (left := self._exit_among(step.args, step) or self._setting_of(step)):
                 pending.extend((source, crossed or left, None) for source in left.sources)
             behind = [(x, crossed or cut, step) for x in parents(value, self._record)]
-            (pending.extend if crossed or cut else pending.extendleft)(behind)
+            (queue.extend if crossed or cut else pending.extendleft)(behind)
         return found
 
     def nearest(self, values: Iterable[Value], reader: Step | None = None) -> list[Cut]:
@@ -87,6 +92,23 @@ class CutSearch:
         used = self.nearest(x for y in others for x in parents(y, record) if x not in connected)
         return [cut for cut in cuts if cut not in used]
 
+    def _is_target(self, cut: Cut, reader: Step | None) -> bool:
+        if cut.how != "detach" or reader is None:
+            return False
+        is_trained = not self._graph.connected.isdisjoint(reader.operands)
+        return is_trained and (reader.op == "sub" or reader.op.endswith("_loss"))
+
+    def _overwrite(self, step: Step | None) -> Cut | None:
+        """A parameter takes the elements of what is written into it, and stays a leaf."""
+        if step is None or step.op not in OVERWRITES or len(step.operands) < 2:
+            return None
+        target, source = step.operands[:2]
+        if (maker := self._record.producer(target)) and maker.op in ("data", "detach"):
+            target = maker.operands[0]
+        if not any(x.origin == "parameter" for x in target.history()):
+            return None
+        return Cut(step.op, step, step.site, step.module, (source,))
+
     def _constant_terms(self, loss: Value) -> Iterator[tuple[Any, Step]]:
         """Each tensor or number with no graph that is added on the way to the loss, and where."""
         connected, pending, seen = self._graph.connected, [loss], {loss}
@@ -111,8 +133,8 @@ class CutSearch:
         """A difference from a fixed reference is meant. A term that is taken off has a weight."""
         if "sub" not in step.op or not isinstance(term, Value):
             return False
-        maker = self._record.producer(term)
-        return term.numel > 1 or maker is None or maker.op != "mul"
+        maker = self._record.producer(step.operands[-1])
+        return term.numel > 1 or maker is None or maker.op not in ("mul", "div")
 
     def _cuts_of_term(self, term: object, step: Step) -> list[Cut]:
         if isinstance(term, Value):

@@ -42,6 +42,7 @@ class RunContext:
 Detector = Callable[[Step, RunContext], Finding | None]
 _DETECTORS: dict[str, list[Detector]] = {}
 _META = torch.device("meta")
+_FROM_LOGITS = ("log_softmax", "gumbel_softmax", "logsumexp")
 _STILL_PROBABILITIES = JOINS | {"mean", "clamp", "clamp_min", "clip", "div"}
 
 
@@ -93,16 +94,23 @@ def _outer_broadcast(step: Step, run: RunContext) -> Finding | None:
     return outer_broadcast(step, run.record, run.cache)
 
 
-@_detects("cross_entropy", "nll_loss", "binary_cross_entropy_with_logits", "log_softmax")
+@_detects("cross_entropy", "nll_loss", "binary_cross_entropy_with_logits", *_FROM_LOGITS)
 def _probabilities_as_logits(step: Step, run: RunContext) -> Finding | None:
-    given = step.argument(0, "input")
+    given, taker = step.operands[0], f"`{step.op}`"
+    if step.op == "logsumexp":
+        following = run.record.steps[step.index + 1 : step.index + 2]
+        if [(x.op, *x.operands) for x in following] != [("sub", given, *step.outputs)]:
+            return None
+        taker = "`x - x.logsumexp()`, as in `Categorical(logits=x)`,"
+    elif step.op != "gumbel_softmax":
+        given = step.argument(0, "input")
     source = unrearranged(given, run.record, _STILL_PROBABILITIES)
     maker = None if source.before else run.record.producer(source)
-    activations = ("softmax",) if step.op == "log_softmax" else ("softmax", "sigmoid")
+    activations = ("softmax",) if step.op in _FROM_LOGITS else ("softmax", "sigmoid")
     if maker is None or maker.op.strip("_") not in activations:
         return None
     scores = named_operands(step)[step.operands.index(given)]
-    details = f"{scores} has been through `{maker.op}`, but `{step.op}` takes raw scores."
+    details = f"{scores} has been through `{maker.op}`, but {taker} takes raw scores."
     hint = f"Pass the scores from before the `{maker.op}`."
     if step.op == "nll_loss":
         details = f"{scores} has been through `{maker.op}`, but `nll_loss` takes log-probabilities."

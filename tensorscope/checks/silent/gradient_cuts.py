@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from tensorscope.checks.catalog import define
 from tensorscope.checks.lineage.wording import link
-from tensorscope.checks.located import finding
+from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.silent.cut_search import CutSearch
 from tensorscope.checks.silent.fixed_samples import fixed_sample
 from tensorscope.checks.silent.graph_tracker import NO_GRAD, REWRAPPED, Cut, GraphTracker
-from tensorscope.checks.silent.producers import layers_phrase, line_of, name_of
+from tensorscope.checks.silent.producers import layers_phrase, line_of, name_of, upstream
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.gradients import Gradients
 from tensorscope.record.notation import dtype_text
@@ -58,8 +58,12 @@ _WORDING = {
         "The result is wrapped in a new `Variable` or `Parameter`, which has no graph",
         "Use the result itself.",
     ),
+    "copy": (
+        "A parameter takes the values that are written into it, without their graph",
+        "Use the computed weights themselves, with `F.linear` or `torch.func.functional_call`.",
+    ),
 }
-_WORDING["array"] = _WORDING["numpy"]
+_WORDING["array"], _WORDING["set_data"] = _WORDING["numpy"], _WORDING["copy"]
 
 
 def losses_of(record: Record) -> list[Value]:
@@ -76,6 +80,8 @@ def loss_cuts(graph: GraphTracker, record: Record, losses: Sequence[Value]) -> I
             cut = _likeliest(cuts)
             behind = search.parameters_behind([loss])
             yield cut_finding(cut, _loss_effect(behind, record) + _MARKED)
+        elif loss in graph.hollow:
+            yield from _all_frozen(loss, record)
     cuts = list({line_of(cut.site): cut for cut in search.idle_terms(losses)}.values())
     for cut in [x for x in cuts if x.how != NO_GRAD] or cuts:
         effect = "this term changes the loss's value, but sends back no gradient."
@@ -125,6 +131,17 @@ def _cut_outputs(graph: GraphTracker, record: Record, losses: list[Value]) -> It
             yield cut_finding(cut, _loss_effect(behind, record))
 
 
+def _all_frozen(loss: Value, record: Record) -> Iterator[Finding]:
+    weights = [x.name for x in upstream([loss], record) if x.origin == "parameter"]
+    if weights and (step := record.producer(loss)):
+        violation = GRADIENT_CUT(
+            f"Every weight that the loss depends on is frozen: {layers_phrase(reversed(weights))}."
+            + _MARKED,
+            hint="Call `requires_grad_(True)` on the layers that are meant to train.",
+        )
+        yield at_step(finding(violation), step)
+
+
 def _likeliest(cuts: Iterable[Cut]) -> Cut:
     """Targets are rightly made without gradients, so any other cut is the one at fault."""
     return min(cuts, key=lambda cut: cut.how == NO_GRAD)
@@ -146,4 +163,7 @@ def _wording(cut: Cut) -> tuple[str, str]:
     what = f"`{cut.how}` gives {dtype_text(kinds[0])}, which has no gradient"
     if cut.how in CASTS:
         return what, "Keep the values in floating point for the loss."
-    return what, "Train on the scores, or on a soft form such as their softmax or sigmoid."
+    return what, (
+        "Train on the scores, or on a soft form such as their softmax or sigmoid. To keep a hard "
+        "choice, pass the gradient round it: `x + (y - x).detach()`."
+    )

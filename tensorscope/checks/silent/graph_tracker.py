@@ -1,8 +1,10 @@
 """Notes which values have an autograd graph behind them, and each place where one ends."""
 
+import linecache
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -20,6 +22,8 @@ from tensorscope.tracing.tracer import Tracer
 
 NO_GRAD, REWRAPPED = "no_grad", "rewrapped"
 
+_REWRAPS = re.compile(r"^[^#]*\b(Variable|Parameter)\(")
+_LINES_AHEAD = 8
 _NUMBER_READS = ("item", "float", "tolist")
 
 
@@ -158,7 +162,7 @@ class GraphTracker(Observer):
         if latest is None or latest.shape != value.shape or storage != storage_key(leaf):
             return
         if latest in self.connected and (step := tracer.record.producer(latest)):
-            self.cuts[value] = Cut(REWRAPPED, step, step.site, step.module, (latest,))
+            self.cuts[value] = Cut(REWRAPPED, step, _rewrapping(step.site), step.module, (latest,))
         elif earlier := self.cuts.keys() & upstream([latest], tracer.record, self._is_past_cut):
             self.cuts[value] = max((self.cuts[x] for x in earlier), key=lambda x: x.step.index)
 
@@ -185,6 +189,15 @@ class GraphTracker(Observer):
             self.exits.append(exit_after(steps[-1]))
         else:
             self._early.append(exit_after)
+
+
+def _rewrapping(made_at: Site) -> Site:
+    """No event tells of a `Variable`, so its line is looked for below the op that made its data."""
+    for site in (made_at.shown, made_at.shown.caller or NOWHERE):
+        for line in range(site.line, site.line + _LINES_AHEAD):
+            if _REWRAPS.search(linecache.getline(site.file, line)):
+                return site if line == site.line else replace(site, line=line, code=None, offset=0)
+    return made_at
 
 
 def _is_first(tensor: torch.Tensor, arguments: Arguments) -> bool:

@@ -99,7 +99,8 @@ def blockages(
     losses: Sequence[Value],
     gradients: Mapping[Value, float],
     norms: Mapping[str, float],
-    cuts: Container[Value] = (),
+    cuts: Container[Value],
+    older: Mapping[Value, Sequence[Value]],
 ) -> list[Blockage]:
     """The steps that starve a layer, other than by design, the one that starves most first.
 
@@ -109,12 +110,13 @@ def blockages(
         gradients: The length of the gradient at each value where it was measured.
         norms: The same for the parameters that have one, by name.
         cuts: The values that have no graph, though their operands do.
+        older: The parameters behind each value that came into the run with a graph.
     """
     limit, ways = faint_limit(norms.values()), _ways(record, losses, gradients, norms, cuts)
     low = {name for name, norm in norms.items() if norm < limit}
     is_total = len(low) == len(norms)
     found: dict[object, Blockage] = {}
-    for value, way in ways.items():
+    for value, way in ((y, way) for x, way in ways.items() for y in older.get(x, [x])):
         if way.blocked and value.origin == "parameter" and value.name in low:
             step, there = way.blocked
             lengths = [
@@ -144,7 +146,7 @@ def zero_gradient_findings(
     measured = {value: _length(stats, value.numel) for value, stats in outputs}
     losses = [x for x in record.results if x in measured or x.step is None]
     losses = [x for x in losses if x.shape == ()] or losses
-    for blockage in blockages(record, losses, measured, norms, cuts):
+    for blockage in blockages(record, losses, measured, norms, cuts, {}):
         step, kind = blockage.step, blockage.reason.kind
         if kind is Kind.STEP_FUNCTION:  # a quantised model is rightly run with them
             is_certain = (step.call is None or step.call.training) and not step.site.node

@@ -118,6 +118,9 @@ def reason_for(step: Step, share: float, chain: int, lengths: Sequence[float | N
     if op in DROPOUTS and step.argument(1, "p") == 1:
         text = f"`{op}` drops every element"
         return Reason(Kind.STEP_FUNCTION, text, "`p` is the share to drop, not the share to keep.")
+    if len(step.operands) == 2 and step.operands[0] is step.operands[1] and op not in _PRODUCTS:
+        hint = "Check that one variable has not overwritten the other. Detach a fixed reference."
+        return Reason(Kind.OTHER, f"`{op}` is given the same tensor twice, which cancels", hint)
     if pair := factors(step):
         return _product_reason(step, pair, lengths)
     span = _span(step)
@@ -148,7 +151,7 @@ def _product_reason(step: Step, pair: list[Value], lengths: Sequence[float | Non
         both = f"`{weights[0].name}` and its input are" if weights else "Both factors are"
         text = f"{both} all zero at `{step.op}`, so each keeps the other's gradient at zero"
         return Reason(Kind.ZERO_START, text, "Start at least one of the two at random values.")
-    return Reason(Kind.ZERO_FACTOR, f"`{step.op}` multiplies by zero")
+    return Reason(Kind.ZERO_FACTOR, f"`{step.op}` multiplies by zero", "See why that factor is 0.")
 
 
 def _span(step: Step) -> str:

@@ -28,6 +28,7 @@ _REPEATS = 3
 _MAX_WARM_UP = (
     10  # passes that a loop may throw away on purpose, as before it captures a CUDA graph
 )
+_LOSS_DEPTH = 4  # autograd nodes within which a loss function is met
 _ORDER = "The order is `zero_grad`, `backward`, `step`."
 
 
@@ -46,7 +47,8 @@ class GradientsNotCleared(Detector):
         self._carried: dict[int, tuple[float, Site]] = {}  # the old norm, and the pass that added
         self._reused: dict[int, tuple[float, Site]] = {}  # by the update that is running
         self._first: int | None = None
-        self._is_reported = False
+        self._is_reported = self._was_by_hand = False
+        self._has_optimizer: bool | None = None  # for the weights that the loop writes to by hand
 
     def before_backward(self, backward: Backward, undo: UndoStack) -> None:
         if not self._applied or self._is_reported:
@@ -72,6 +74,14 @@ class GradientsNotCleared(Detector):
 
     def before_update(self, update: Update) -> None:
         ids = update.norms.keys() & map(id, update.parameters)
+        # Adversarial training moves the weights by hand, between the passes of an optimizer's step.
+        if self._was_by_hand and self._carried and self._has_optimizer is None:
+            self._has_optimizer = bool(optimizers_holding(ids))
+            if self._has_optimizer:
+                self._applied, self._carried = set(), {}
+        self._was_by_hand = update.optimizer is None
+        if self._was_by_hand and self._has_optimizer:
+            return
         self._reused = {key: self._carried.pop(key) for key in ids & self._carried.keys()}
         self._applied |= ids
         if update.iteration:
@@ -87,9 +97,12 @@ class GradientsNotCleared(Detector):
             return
         self._is_reported = True
         names, old = self.loop.modules.names_of(ids), total([reused[key][0] for key in ids])
-        is_all = len(ids) == len(update.norms) or not names
-        whose = "The gradients" if is_all else f"The gradients of {quoted(owners(names))}"
-        fix = "`optimizer.zero_grad()`" if update.optimizer else "`model.zero_grad()`"
+        trainable = sum(x.requires_grad for _, x in self.loop.modules.names.parameters())
+        is_all = len(ids) >= max(len(update.norms), trainable)
+        part = quoted(owners(names)) or f"{counted(len(ids), 'parameter')} outside the model"
+        whose = "The gradients" if is_all else f"The gradients of {part}"
+        by_hand = "`model.zero_grad()`" if names else "`.grad.zero_()` on each weight"
+        fix = "`optimizer.zero_grad()`" if update.optimizer else by_hand
         violation = NOT_CLEARED(
             f"{whose} still had the norm {number_text(old)} when `backward` added to them. So "
             f"{step_name(update.optimizer)} ({place(update.site)}) applies those of earlier "
@@ -97,8 +110,9 @@ class GradientsNotCleared(Detector):
             hint=f"Call {fix} after each step, or before the next `backward`.",
         )
         cause = "Nothing clears them between the step and this `backward`."
-        module = "" if is_all else owners(names)[0]
-        site = reused[ids[0]][1]
+        module = "" if is_all or not names else owners(names)[0]
+        own = (x.site for x in update.passes if ids[0] in x.parameter_ids)
+        site = next(own, reused[ids[0]][1])
         self.loop.report(violation, site, self._first, op="backward", module=module, cause=cause)
 
 
@@ -119,11 +133,18 @@ class GradientsDiscarded(Detector):
         self._lost: deque[tuple[int, Backward]] = deque(maxlen=_MAX_WARM_UP)  # since an update
         self._lost_by_update: deque[tuple[int, int]] = deque(maxlen=_REPEATS)  # how many, and when
         self._unapplied: list[Backward] = []
+        self._read: deque[Backward] = deque(maxlen=_MAX_WARM_UP)  # and then lost, before any update
+        self._is_loss: dict[Site, bool] = {}  # of what the pass at each line starts from
         self._rebinding: Step | None = None
         self._in_training_mode = self._has_searched = False
 
     def before_call(self, call: Call) -> None:
         self._in_training_mode |= call.trains and getattr(call.module, "training", False)
+
+    def before_backward(self, backward: Backward, undo: UndoStack) -> None:
+        if backward.site not in self._is_loss:
+            names = (x.name() for x in backward.nodes[:_LOSS_DEPTH])
+            self._is_loss[backward.site] = any("Loss" in x or "Entropy" in x for x in names)
 
     def discarded(self, passes: Sequence[Backward]) -> None:
         self.loop.checked.add(DISCARDED.code)
@@ -138,6 +159,8 @@ class GradientsDiscarded(Detector):
 
         if not any(x.is_read for x in passes):
             self.loop.when_read([last.reading], note)
+        elif not (self._has_applied or last.for_input):
+            self._read.append(last)
 
     def unapplied(self, passes: Sequence[Backward]) -> None:
         self.loop.checked.add(DISCARDED.code)
@@ -176,14 +199,23 @@ class GradientsDiscarded(Detector):
             self.loop.report(violation, self._rebinding.site, 0, op=self._rebinding.op, cause=cause)
         elif len(self._lost) > 1 or len(self._unapplied) >= _REPEATS:
             self._report_no_step()
+        elif self._only_logs_gradients():
+            self._unapplied = list(self._read)
+            self._report_no_step()
+
+    def _only_logs_gradients(self) -> bool:
+        """A loop in training mode that has an optimizer reads them to see why it does not learn."""
+        if len(self._read) < _REPEATS or not self._in_training_mode:
+            return False
+        return bool(self.loop.optimizers.kind_holding(self._read[0].parameter_ids))
 
     def _check_accumulation(self, update: Update) -> None:
         """The same number of batches lost before every step is no skipping of bad ones."""
         if not self._lost:
             self._lost_by_update.clear()
             return
-        site = update.unchecked[-1].site
-        lost = [(n, x) for n, x in self._lost if (x.site, x.site.own) == (site, site.own)]
+        applied = update.unchecked[-1]
+        site, lost = applied.site, [(n, x) for n, x in self._lost if self._is_like(x, applied)]
         self._lost.clear()
         self._lost_by_update.append((len(lost), lost[0][0] if lost else 0))
         counts = [count for count, _ in self._lost_by_update]
@@ -192,10 +224,17 @@ class GradientsDiscarded(Detector):
             violation = DISCARDED(
                 f"The gradients of {'most' if len(lost) == _MAX_WARM_UP else share} backward "
                 "passes are cleared before a step can apply them, so they do not accumulate.",
-                hint="Call `zero_grad` only in the iterations that step, after the step.",
+                hint="Call `zero_grad` once for each step, right after it.",
             )
             first = self._lost_by_update[0][1]
             self.loop.report(violation, lost[0][1].cleared_at or site, first, op="zero_grad")
+
+    def _is_like(self, lost: Backward, applied: Backward) -> bool:
+        """The same line, or another loss of the same weights. A score's pass may be for hooks."""
+        if (lost.site, lost.site.own) == (applied.site, applied.site.own):
+            return True
+        is_loss = self._is_loss.get(lost.site, False) and not lost.for_input
+        return is_loss and lost.parameter_ids == applied.parameter_ids
 
     def _report_empty_steps(self) -> None:
         update, site = self._empty_steps[0]

@@ -43,7 +43,7 @@ class _Batch(NamedTuple):
 
 @dataclass(eq=False)
 class _Dataset:
-    """The first batches that were drawn from one.
+    """The first batches that one line has drawn from one.
 
     Attributes:
         untouched: The latest batch's tensors, until the loop uses one of them.
@@ -67,7 +67,8 @@ class Batches(Detector):
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)
-        self._datasets: dict[int, _Dataset] = {}
+        self._datasets: dict[tuple[int, Site], _Dataset] = {}
+        self._iterators: dict[int, _Dataset | None] = {}
         self._latest: _Dataset | None = None  # until a call with gradients follows its batch
         self._untouched: list[_Dataset] = []
         # By line: the rows that it drew last, how often in a row, and since which iteration.
@@ -112,13 +113,13 @@ class Batches(Detector):
         try:
             batch = original(iterator)
         except StopIteration:
-            if dataset := self._datasets.get(data_loaders.epoch_of(iterator).dataset):
+            if dataset := self._iterators.pop(id(iterator), None):
                 dataset.is_done = True
             raise
         epoch = data_loaders.epoch_of(iterator)
-        dataset = self._datasets.get(epoch.dataset)
-        if dataset is None and len(self._datasets) < _MAX_DATASETS:
-            dataset = self._datasets[epoch.dataset] = _Dataset(self.loop.here(), epoch.workers)
+        if epoch.batches == 1 or id(iterator) not in self._iterators:
+            self._meet(iterator, epoch)
+        dataset = self._iterators[id(iterator)]
         self._latest = None
         if dataset is not None and not dataset.is_done:
             with (
@@ -128,6 +129,15 @@ class Batches(Detector):
             ):
                 self._add(dataset, batch, epoch.batches, data_loaders.has_more(iterator))
         return batch
+
+    def _meet(self, iterator: Any, epoch: data_loaders.Epoch) -> None:
+        """Each line has its own batches, as one may peek at those that another trains on."""
+        key = epoch.dataset, self.loop.here()
+        if key not in self._datasets and len(self._datasets) < _MAX_DATASETS:
+            self._datasets[key] = _Dataset(key[1], epoch.workers)
+        if len(self._iterators) > _MAX_DATASETS:
+            self._iterators.clear()
+        self._iterators[id(iterator)] = self._datasets.get(key)
 
     def _add(self, dataset: _Dataset, batch: Any, number: int, has_more: bool) -> None:
         tensors = [tensor for _, tensor in tensors_in(batch, thorough=True)]
@@ -180,7 +190,9 @@ def _fault(dataset: _Dataset) -> tuple[str, str] | None:
             "The loader is started anew for every step, and hands out its first batch each time.",
             "Write `for batch in loader`, or make the iterator once, before the loop.",
         )
-    batches = batches[-batches[-1].number :]  # the loop may have peeked at one before
+    batches = batches[-batches[-1].number :]
+    if len(batches) > _REPEATS and not batches[-1].has_more:  # the last one may be shorter
+        batches = batches[:-1]
     runs = _runs(batches)
     if len(batches) < _REPEATS:
         return None

@@ -1,5 +1,6 @@
 """Gradient clipping that does nothing, or that acts on scaled gradients."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 
@@ -47,6 +48,8 @@ class Clipping(Detector):
         self._first: dict[object, int] = {}
 
     def before_clip(self, clip: Clip) -> None:
+        if math.isinf(clip.limit):  # it only measures the norm
+            return
         self.loop.checked.add(MISPLACED.code)
         key, ids = (clip.site, clip.site.own), set(map(id, clip.parameters))
         has_gradients = any(x.grad is not None for x in clip.parameters)

@@ -57,6 +57,7 @@ class _Labels:
         step: The loss, once an audit has shown that its labels are data.
         label: NaN while all are ignored.
         collapse: The step that made them all the same, if the loop has one.
+        head: The weight of the layer that makes its scores.
         holder: The tensor that they were a view of the first time, and where in it they began.
     """
 
@@ -66,6 +67,7 @@ class _Labels:
     batches: int = 0
     samples: int = 0
     collapse: Step | None = None
+    head: str = ""
     holder: tuple[weakref.ref[torch.Tensor], int] | None = None
     is_reused: bool = False
 
@@ -91,6 +93,7 @@ class ConstantTargets(Detector):
         super().__init__(loop)
         self._open: dict[Site, _Labels] = {}
         self._closed: set[Site] = set()
+        self._taught: set[str] = set()  # the heads of the losses that are closed
         self._observer = _LossObserver(self)
         self._first_input: weakref.ref[torch.Tensor] | None = None
         self._is_full_batch = True
@@ -121,12 +124,13 @@ class ConstantTargets(Detector):
     def audited(self, audit: Audit) -> None:
         steps, self._observer.steps = self._observer.steps, []
         for step in steps:
-            if (labels := self._open.get(step.site)) is None:
-                continue
-            if step.failed or _is_meant(step, audit.record):
+            head = _head(step, audit.record)
+            if step.site in self._open and (step.failed or _is_meant(step, audit.record)):
                 self._close(step.site)
+            if (labels := self._open.get(step.site)) is None:
+                self._taught.update(filter(None, [head]))
                 continue
-            labels.step = step
+            labels.step, labels.head = step, head
             labels.collapse = _collapse(step.argument(1, "target"), audit.record) or labels.collapse
             self._judge(labels, _RUNNING if _is_in_the_loop(step) else _AUDITED)
         hidden = (x for x in self._open.values() if x.step and not _is_in_the_loop(x.step))
@@ -174,7 +178,8 @@ class ConstantTargets(Detector):
         step, collapse = labels.step, labels.collapse
         if step is None or (labels.is_reused and not self._is_full_batch):
             return
-        if len({x.label for x in self._open.values() if not math.isnan(x.label)}) > 1:
+        kinds = {x.label for x in self._open.values() if not math.isnan(x.label)}
+        if len(kinds) > 1 or (labels.head in self._taught and collapse is None):
             return  # a loss for each class, as a discriminator has
         if collapse is not None and _is_certain(collapse):
             enough = (3, 1)
@@ -199,7 +204,7 @@ class ConstantTargets(Detector):
         self.loop.findings.add(found, step.site)
 
     def _close(self, site: Site) -> None:
-        del self._open[site]
+        self._taught.update(filter(None, [self._open.pop(site).head]))
         self._closed.add(site)
         self.loop.findings.withdraw(CONSTANT_TARGET.code, site)
 
@@ -238,6 +243,11 @@ def _is_meant(step: Step, record: Record) -> bool:
     )
     is_single = shape_of(scores)[min(1, len(shape_of(scores)) - 1)] == 1
     return is_single or not any(is_table)
+
+
+def _head(loss: Step, record: Record) -> str:
+    behind = upstream(loss.operands[:1], record)
+    return next((x.name for x in behind if x.origin == "parameter"), "")
 
 
 def _collapse(target: Value, record: Record) -> Step | None:

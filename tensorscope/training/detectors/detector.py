@@ -39,6 +39,7 @@ class Loop:
         audit: The one that is recording, if any is.
         wants_audit: Set it to have the next iteration audited.
         wants_samples: While it is set, every update has its `moved`.
+        train_called_in: The latest iteration in which the loop has called a module's `train()`.
         checked: The checks that have had something to look at.
         record: Holds the watch's gaps.
     """
@@ -54,6 +55,7 @@ class Loop:
     audit: Audit | None = None
     wants_audit: bool = False
     wants_samples: bool = False
+    train_called_in: int = -1
     checked: set[str] = field(default_factory=set)
     record: Record = field(default_factory=Record)
 

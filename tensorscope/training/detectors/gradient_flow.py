@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
-from tensorscope.checks.silent.cut_search import CutSearch
+from tensorscope.checks.silent.cut_search import OVERWRITES, CutSearch
 from tensorscope.checks.silent.gradient_cuts import GRADIENT_CUT, cut_finding, loss_cuts, losses_of
 from tensorscope.checks.silent.graph_tracker import NO_GRAD, Cut, GraphTracker
 from tensorscope.checks.silent.producers import (
@@ -19,9 +20,9 @@ from tensorscope.checks.silent.producers import (
     name_of,
     upstream,
 )
-from tensorscope.record.steps import Record, Value
+from tensorscope.record.steps import Record, Site, Value
 from tensorscope.torch_compat.internals import node_of
-from tensorscope.tracing.nodes import autograd_graph
+from tensorscope.tracing.nodes import leaves_of
 from tensorscope.tracing.observer import Observer
 from tensorscope.training.detectors.detector import Detector, Loop
 from tensorscope.training.detectors.single_calls import from_audit
@@ -47,6 +48,7 @@ class _Optimized:
 
     first: int
     updates: int = 0
+    has_passes: bool = False  # of its own: they came after any other optimizer's step
     reached: set[int] = field(default_factory=set)
     waiting: set[int] = field(default_factory=set)  # they are not frozen, and have had no gradient
     reported: set[int] = field(default_factory=set)
@@ -66,6 +68,8 @@ class GradientFlow(Detector):
         self._behind: dict[int, _Behind] = {}
         self._reported: dict[object, set[int]] = {}
         self._has_passes = self._has_graphs = False
+        self._without_pass: set[int] = set()
+        self._clearings: list[Site] = []  # the first few by an optimizer, before any pass or step
 
     def observers(self, audit: Audit) -> Iterable[Observer]:
         self._graph = GraphTracker()
@@ -75,12 +79,14 @@ class GradientFlow(Detector):
         graph, self._graph = self._graph, GraphTracker()
         record = audit.record
         self._has_graphs |= any(call.trains for call in audit.calls)
+        if any(x.waiting and not x.reached for x in self._optimizers.values()):
+            self._without_pass |= _behind_unused_losses(audit)
         if not (losses := losses_of(record)):
             return
         self.loop.checked.add(GRADIENT_CUT.code)
         for found in loss_cuts(graph, record, losses):
             self.loop.findings.add(from_audit(found, audit), line_of(found.site))
-        if graph.cuts or graph.exits:
+        if graph.cuts or graph.exits or any(x.op in OVERWRITES for x in record.steps):
             self._note_parameters(audit, graph, losses)
 
     def after_backward(self, backward: Backward) -> None:
@@ -88,12 +94,29 @@ class GradientFlow(Detector):
             self._has_passes = True
             self.loop.findings.withdraw(GRADIENT_CUT.code, _NO_BACKWARD)
 
+    def differentiated(self, inputs: Sequence[torch.Tensor]) -> None:
+        self._has_passes = True
+
+    def cleared(self, owner: Optimizer | nn.Module | None, ids: set[int], site: Site) -> None:
+        if not self._has_passes and isinstance(owner, Optimizer):
+            self._clearings = [*self._clearings[: _UPDATES - 1], site]
+
+    def finish(self) -> None:
+        is_idle = not (self._has_passes or self.loop.iterations.updates)
+        if is_idle and self._has_graphs and len(self._clearings) == _UPDATES:
+            violation = GRADIENT_CUT(
+                "The loop runs the model and clears its gradients, but `backward` never ran.",
+                hint="Call `loss.backward()` and then `optimizer.step()`, with their brackets.",
+            )
+            self.loop.report(violation, self._clearings[0], 0, op="zero_grad", key=_NO_BACKWARD)
+
     def before_update(self, update: Update) -> None:
         if update.optimizer is None:
             return
         if (state := self._optimizers.get(update.optimizer)) is None:
             state = self._optimizers[update.optimizer] = _Optimized(update.iteration)
         state.updates += not update.repeats
+        state.has_passes |= bool(update.unchecked)
         if state.updates == 1 or self.loop.audit is not None:
             trainable = {id(x) for x in update.parameters if x.requires_grad}
             state.reached |= trainable.intersection(update.norms)
@@ -115,17 +138,29 @@ class GradientFlow(Detector):
             self.loop.wants_audit |= bool(state.waiting)
         elif not (self._has_passes or state.reached or update.passes) and self._has_graphs:
             self._report_no_backward(state, update)
+        elif self._lacks_a_pass(state):
+            state.reported |= state.waiting
+            self._report_no_backward(state, update)
+            self._reported[_NO_BACKWARD] = set(state.waiting)
         elif ids := state.waiting.intersection(self._behind) - state.reported:
             state.reported |= ids
             self._report_parameters({x: self._behind.pop(x) for x in ids}, state)
+
+    def _lacks_a_pass(self, state: _Optimized) -> bool:
+        """Whether its weights make a loss that no pass starts from. Another optimizer's pass
+        rightly detaches them."""
+        is_idle = not (state.has_passes or state.reached or state.reported)
+        return is_idle and not state.waiting.isdisjoint(self._without_pass)
 
     def _note_parameters(self, audit: Audit, graph: GraphTracker, losses: Sequence[Value]) -> None:
         record, flow = audit.record, audit.tracer.flow
         if not (behind := CutSearch(graph, record).sources_behind(losses)):
             return
-        meant = _meant_to_be_cut(behind, graph, record, losses)
         places = {value: -number for number, value in enumerate(behind)}
         held = set(map(id, audit.update.parameters)) if audit.update else set()
+        # If the optimizer has nothing else, it is the student that was detached.
+        has_others = audit.update is None or not held.isdisjoint(audit.update.norms)
+        meant = _meant_to_be_cut(behind, graph, record, losses) if has_others else set()
         names = {id(x): name for name, x in audit.names.parameters()}
         for tensor, value in flow.live():
             if value not in behind or value in meant or flow.was_written([tensor]):
@@ -177,5 +212,14 @@ def _meant_to_be_cut(
     return meant
 
 
+def _behind_unused_losses(audit: Audit) -> set[int]:
+    """The leaves of each single number that has a graph, and that no backward pass has reached."""
+    used = upstream(losses_of(audit.record), audit.record)
+    numbers = (
+        x for x, value in audit.tracer.flow.live() if value.shape == () and value not in used
+    )
+    return {key for x in numbers if node_of(x) is not None for key in _leaves(x)}
+
+
 def _leaves(tensor: torch.Tensor) -> set[int]:
-    return {id(node.variable) for node in autograd_graph([tensor]) if hasattr(node, "variable")}
+    return set(map(id, leaves_of(tensor)))

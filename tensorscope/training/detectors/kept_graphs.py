@@ -9,7 +9,7 @@ import sys
 import traceback
 import weakref
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from types import CodeType
 from typing import Any
@@ -30,6 +30,7 @@ GRAPH_KEPT = define("graph-kept", "The graphs of old iterations pile up.", "warn
 
 _KEY = "tensorscope iteration"
 _MAX_ALIVE = 6  # iterations; a loop's own variables hold two, and a best loss one more
+_KEEPS = "`{}` keeps tensors that require gradients, and each holds its graph."
 _DEEPEST, _LONGEST = 3, 64  # of the search for the variable
 
 
@@ -41,7 +42,10 @@ class _Marker:
 
 
 class KeptGraphs(Detector):
-    """Marks each iteration's first output and its losses, and counts the marks that survive."""
+    """Marks both ends of each iteration's graph, and counts the marks that survive.
+
+    A validation without `no_grad` has no iterations, so there each call of one line gets a mark.
+    """
 
     checks = (GRAPH_KEPT,)
 
@@ -50,13 +54,41 @@ class KeptGraphs(Detector):
         self._markers: list[weakref.ref[_Marker]] = []
         self._current: weakref.ref[_Marker] | None = None
         self._limit = _MAX_ALIVE
+        self._validation: dict[Site, list[weakref.ref[_Marker]]] = {}  # since the last pass
+        self._judged: set[Site] = set()
+        self._piled_up: tuple[_Marker, str, Site] | None = None  # unless a pass goes through them
 
     def after_call(self, call: Call, output: Any) -> None:
-        if call.trains and not (self._current and self._current()):
-            self._mark(first_tensor(output))
+        if not (call.trains and self._limit):
+            return
+        if not getattr(call.module, "training", True) and call.site not in self._judged:
+            self._follow_validation(call, _node_of(first_tensor(output)))
+        elif not (self._current and self._current()):
+            self._mark(_node_of(first_tensor(output)))
 
     def before_backward(self, backward: Backward, undo: UndoStack) -> None:
-        self._mark(backward.losses[0])
+        if self._piled_up is not None:
+            if all(_KEY not in x.metadata for x in backward.nodes):
+                self.finish()
+            self._piled_up = None
+        self._validation = {}
+        # Whatever is kept of the forward pass holds the node that it began with.
+        first = next((x for x in reversed(backward.nodes) if x.next_functions), None)
+        self._mark(_node_of(backward.losses[0]))
+        self._mark(first)
+
+    def differentiated(self, inputs: Sequence[torch.Tensor]) -> None:
+        self._validation, self._piled_up = {}, None
+
+    def finish(self) -> None:
+        if self._piled_up is not None:
+            marker, name, site = self._piled_up
+            violation = GRAPH_KEPT(
+                f"The graphs of {_MAX_ALIVE} calls in eval mode were alive at once, with all their "
+                "activations, and no `backward` has used them.",
+                hint="Validate under `torch.no_grad()`.",
+            )
+            self.loop.report(violation, site, marker.iteration, cause=_KEEPS.format(name))
 
     def after_update(self, update: Update) -> None:
         if not update.unchecked or not self._limit:
@@ -75,7 +107,7 @@ class KeptGraphs(Detector):
             f"The graphs of {len(alive)} iterations are alive, and each iteration adds to them.",
             hint="Keep `loss.item()` or `tensor.detach()` instead.",
         )
-        cause = f"`{name}` keeps tensors that require gradients, and each holds its graph."
+        cause = _KEEPS.format(name)
         where = site or update.unchecked[-1].site
         self.loop.report(violation, where, alive[0].iteration, cause=cause * bool(name))
 
@@ -83,16 +115,31 @@ class KeptGraphs(Detector):
         self._markers = [x for x in self._markers if x() is not None]
         return [marker for x in self._markers if (marker := x()) is not None]
 
-    def _mark(self, tensor: torch.Tensor | None) -> None:
-        # Asking for `grad_fn` raises for a view that autograd has given up on.
-        with suppress(RuntimeError):
-            node: Any = tensor.grad_fn if tensor is not None and self._limit else None
-            if node is not None and _KEY not in node.metadata:
-                if not (marker := self._current and self._current()):
-                    marker = _Marker(self.loop.iterations.number)
-                    self._current = weakref.ref(marker)
-                    self._markers = [*self._markers[-100 * self._limit :], self._current]
-                node.metadata[_KEY] = marker
+    def _mark(self, node: Any) -> None:
+        if node is not None and self._limit and _KEY not in node.metadata:
+            if not (marker := self._current and self._current()):
+                marker = _Marker(self.loop.iterations.number)
+                self._current = weakref.ref(marker)
+                self._markers = [*self._markers[-100 * self._limit :], self._current]
+            node.metadata[_KEY] = marker
+
+    def _follow_validation(self, call: Call, node: Any) -> None:
+        # A state that is carried from call to call is generation.
+        if node is None or any(x.requires_grad for _, x in tensors_in(call.arguments)):
+            return
+        alive = [x for x in self._validation.get(call.site, ()) if x() is not None]
+        marker = node.metadata.setdefault(_KEY, _Marker(self.loop.iterations.number))
+        self._validation[call.site] = [*alive, weakref.ref(marker)]
+        if len(alive) == _MAX_ALIVE:
+            self._judged.add(call.site)
+            if keeper := _keeper():
+                self._piled_up = marker, keeper[0], keeper[1] or call.site
+
+
+def _node_of(tensor: torch.Tensor | None) -> Any:
+    # Asking for `grad_fn` raises for a view that autograd has given up on.
+    with suppress(RuntimeError):
+        return None if tensor is None else tensor.grad_fn
 
 
 def _keeper() -> tuple[str, Site | None] | None:
@@ -108,8 +155,10 @@ def _keeper() -> tuple[str, Site | None] | None:
                 methods = inspect.getmembers_static(type(holder), inspect.isfunction)
                 codes = [x.__code__ for key, x in methods if key != "__init__"]
                 word = re.findall(r"[A-Za-z_]\w*", re.sub(r"\[.*?\]", "", path))[-1]
-                lines = itertools.chain(_lines_keeping(name, [code]), _lines_keeping(word, codes))
-                return path, next(lines, None)
+                lines = [*_lines_keeping(name, [code]), *_lines_keeping(word, codes)]
+                if isinstance(holder, torch.nn.Module):
+                    lines = [*_lines_keeping(word, [*codes, code])]
+                return path, min(lines, key=_takes_values, default=None)
     return None
 
 
@@ -126,7 +175,9 @@ def _search(
         items = value.items() if issubclass(kind, dict) else enumerate(value)  # type: ignore[attr-defined,arg-type]
         members = [(f"{path}[{key!r}]", x, holder) for key, x in itertools.islice(items, _LONGEST)]
     elif issubclass(kind, torch.nn.Module) or _is_own(kind):
-        attributes = getattr(value, "__dict__", {}).items()
+        attributes = [*getattr(value, "__dict__", {}).items()]
+        if isinstance(value, torch.nn.Module):
+            attributes += [*value.named_buffers(recurse=False), *value.named_children()]
         members = [(f"{path}.{k}", x, value) for k, x in attributes if k not in MODULE_MEMBERS]
     for inner_path, inner, owner in members if depth else ():
         if found := _search(inner, inner_path, owner, depth - 1, seen):
@@ -156,6 +207,11 @@ def _lines_keeping(name: str, codes: list[CodeType]) -> Iterator[Site]:
     for code in (x for x in codes if is_own(x.co_filename)):
         for line in sorted({line for *_, line in code.co_lines() if line}):
             text = linecache.getline(code.co_filename, line)
-            is_safe = re.search(r"\.(item|detach)\(\)\)*\s*(#.*)?$", text)
-            if (keeps.search(text) or stores.search(text)) and not is_safe:
+            if keeps.search(text) or stores.search(text):
                 yield Site(code.co_filename, line)
+
+
+def _takes_values(site: Site) -> bool:
+    """Such a line is the last to be blamed."""
+    text = linecache.getline(site.file, site.line)
+    return bool(re.search(r"\.(item|detach)\(\)\)*\s*(#.*)?$", text))

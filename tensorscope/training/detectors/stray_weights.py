@@ -10,8 +10,8 @@ from torch import nn
 from tensorscope.record.notation import counted
 from tensorscope.record.steps import Site
 from tensorscope.torch_compat.internals import MODULE_MEMBERS
-from tensorscope.tracing.backward import autograd_graph
 from tensorscope.tracing.module_names import Names, joined
+from tensorscope.tracing.nodes import leaves_of
 from tensorscope.tracing.sites import is_own, is_users
 from tensorscope.tracing.source import place
 from tensorscope.training.detectors.wording import step_name
@@ -113,7 +113,7 @@ def _behind_tensor(
         cause = f"`{label}` is a plain tensor{_at(site)}, so `parameters()` leaves it out."
         hint = "Wrap it in `nn.Parameter`."
     else:
-        leaves = [x.variable for x in autograd_graph([tensor]) if hasattr(x, "variable")]
+        leaves = leaves_of(tensor)
         is_cast = tensor.grad_fn.name().startswith("ToCopy")
         cause = (
             f"`{label}`{_at(site)} is the result of {'a cast or a move' if is_cast else 'an op'}, "

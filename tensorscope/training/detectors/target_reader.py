@@ -90,6 +90,8 @@ def is_trained_on(prediction: Any, target: Any) -> bool:
     """Whether only the first of a loss's two operands takes a gradient."""
     if not (is_ordinary(target) and isinstance(prediction, torch.Tensor)):
         return False
+    if torch.func.debug_unwrap(prediction) is not prediction:  # so would any copy of the target be
+        return False
     return prediction.requires_grad and not target.requires_grad and target.numel() > 0
 
 

@@ -7,7 +7,7 @@ from tensorscope.checks.catalog import define
 from tensorscope.checks.located import at_step, finding
 from tensorscope.checks.silent.producers import has_weights, line_of, named_operands, upstream
 from tensorscope.record.findings import Finding
-from tensorscope.record.notation import counted, listed
+from tensorscope.record.notation import listed
 from tensorscope.record.op_traits import DROPOUTS, RECURRENT, draws_random_numbers
 from tensorscope.record.steps import Record, Step, Value
 from tensorscope.tracing.observer import Observer
@@ -29,6 +29,7 @@ TARGET_MISALIGNED = define(
 _MIN_EVIDENCE = 12  # rows that could have disagreed
 _MAX_LOOKS = 8  # audits that small batches may take to give that
 _ERRORS = ("pow", "square", "abs", "mul")  # of a difference that is a loss
+_NOISE = ("randn", "rand", "normal", "normal_")  # what a generator is given
 _NOT_SAMPLING = DROPOUTS | RECURRENT
 
 
@@ -124,9 +125,11 @@ def _is_predicted_from(prediction: Value, layer: Step, record: Record) -> bool:
 
 
 def _is_latent_code(target: Target, layer: Step, audit: Audit) -> bool:
-    """Whether it is a random number that one model is to recover from what another made of it."""
+    """Whether one model is to recover it from what another made of it and of random numbers."""
     makers = map(audit.record.producer, upstream([target.target], audit.record))
     is_drawn = all(x and (x.operands or draws_random_numbers(x.op)) for x in makers)
+    given = map(audit.record.producer, upstream(layer.operands[:1], audit.record))
+    is_drawn |= any(x and x.op in _NOISE for x in given)
     layers = [
         x.index for x in audit.record.steps[layer.index : target.step.index] if has_weights(x)
     ]
@@ -157,7 +160,7 @@ def _misaligned_finding(target: Target, alignment: Alignment, record: Record) ->
     else:
         which = "the token that it has just been given, so it only learns to copy"
         if ahead:
-            which = f"the token {counted(-ahead, 'position')} back, which it has already seen"
+            which = "the token before its own, which it has already seen"
         hint = "Hold the scores of `tokens[:, :-1]` against `tokens[:, 1:]`."
     details = f"`{step.op}` asks each position for {which}."
     if shifts := _shifts_of(target.target, record):

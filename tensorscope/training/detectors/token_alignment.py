@@ -36,7 +36,7 @@ class Alignment:
         """Autoencoders and masked models predict the token itself, echo tasks an earlier one."""
         if self.ahead > 1:
             return True
-        return self.ahead < 1 and self.is_causal and (self.ahead == 0 or self.skipped > 0)
+        return self.is_causal and (self.ahead == 0 or self.ahead == -1 == -self.skipped)
 
 
 def alignments(

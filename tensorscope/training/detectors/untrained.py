@@ -6,17 +6,21 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from tensorscope.checks.catalog import Violation, define
 from tensorscope.checks.located import finding
+from tensorscope.checks.silent.producers import name_of
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import shape_text
-from tensorscope.record.steps import Site, Step
+from tensorscope.record.steps import NOWHERE, Site, Step
 from tensorscope.torch_compat.nesting import tensors_in
+from tensorscope.torch_compat.undo import UndoStack
+from tensorscope.tracing.source import place
 from tensorscope.training.detectors.accumulation import DISCARDED
 from tensorscope.training.detectors.detector import Detector, Loop
 from tensorscope.training.detectors.stray_weights import Home, homes_of, left_out_of
-from tensorscope.training.detectors.wording import quoted, step_name
+from tensorscope.training.detectors.wording import capitalised, quoted, step_name
 from tensorscope.training.events import Backward, Call, Update
 from tensorscope.training.iterations import parameters_of
 from tensorscope.training.measurements import HostTransfer, Reading, norms_of
@@ -28,6 +32,8 @@ NOT_IN_OPTIMIZER = define(
 
 _REPEATS = 3
 _MAX_ABSENCE = 8  # iterations for which a leaf is held without a further gradient
+_MAX_MADE = 64
+_MAX_SETTING = 4  # elements of a plain tensor that is no data, as the weights of a loss's terms
 _MAX_TURN = 10  # iterations within which weights that take turns with others have had one
 
 
@@ -41,6 +47,9 @@ class _Suspect:
     count: int = 1
     norm: Reading | None = None  # of its weights, to notice an update that no event has shown
     use: Step | None = None
+    name: str = ""  # as that step's line has it
+    made_at: Site | None = None
+    passed_at: Site = NOWHERE  # its latest backward pass
 
 
 class Untrained(Detector):
@@ -61,6 +70,10 @@ class Untrained(Detector):
         self._passing: Counter[tuple[int, ...]] = Counter()  # by shape, those that came only once
         self._inputs: set[int] = set()  # of this iteration
         self._called: dict[int, nn.Module] = {}
+        self._made_at: dict[int, Site] = {}  # the parameters that were registered in this iteration
+
+    def start(self, undo: UndoStack) -> None:
+        undo.callback(register_module_parameter_registration_hook(self._registered).remove)
 
     def before_call(self, call: Call) -> None:
         if call.trains and (self._suspects or self.loop.audit is not None):
@@ -76,12 +89,16 @@ class Untrained(Detector):
         for leaf in new:
             suspect = self._suspects.setdefault(id(leaf), _Suspect(leaf, iteration, iteration))
             suspect.count += suspect.latest != iteration
-            suspect.latest = iteration
+            suspect.passed_at = backward.site
+            suspect.latest, suspect.made_at = iteration, self._made_at.get(id(leaf))
         if new and iteration and (audit := self.loop.audit) is not None:
             values = {audit.tracer.flow.read(x): self._suspects[id(x)] for x in new}
             for step in reversed(audit.record.steps):
                 for value in values.keys() & step.operands:
                     values[value].use = step
+            for value, suspect in values.items():
+                if not isinstance(suspect.leaf, nn.Parameter):
+                    suspect.name = name_of(value, audit.record)
 
     def written_by_hand(self, parameters: Sequence[torch.Tensor]) -> None:
         self._settle(set(map(id, parameters)))
@@ -99,7 +116,7 @@ class Untrained(Detector):
                 self._suspects[key].norm = norm
             self._judge_recurring([x for x in suspects if x.count >= _REPEATS], update)
             self._judge_passing([x for x in suspects if x.count < _REPEATS], update)
-        self._called, self._inputs = {}, set()
+        self._called, self._inputs, self._made_at = {}, set(), {}
 
     def model_changes(self) -> None:
         self._settled, self._called = set(), {}  # new weights may get the ids of dead ones
@@ -109,6 +126,10 @@ class Untrained(Detector):
             if self.loop.iterations.number - (found.iteration or 0) >= _MAX_TURN:
                 self.loop.findings.add(found, _key(found))
         self._suspects, self._called = {}, {}
+
+    def _registered(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if self.loop.iterations.updates and len(self._made_at) < _MAX_MADE:
+            self._made_at[id(parameter)] = self.loop.here()
 
     def _settle(self, ids: set[int]) -> None:
         self._settled |= ids
@@ -121,7 +142,9 @@ class Untrained(Detector):
     def _judge_recurring(self, suspects: list[_Suspect], update: Update) -> None:
         if not suspects:
             return
-        self._settle({id(x.leaf) for x in suspects})
+        for suspect in suspects:
+            self._settled.add(id(suspect.leaf))
+            del self._suspects[id(suspect.leaf)]
         now = norms_of({id(x.leaf): x.leaf for x in suspects})
         called = list(self._called.values())
 
@@ -143,12 +166,19 @@ class Untrained(Detector):
         homes = homes_of([x.leaf for x in suspects], modules)
         updated = set(map(id, update.parameters))
         trained = [m for _, m in modules if not updated.isdisjoint(map(id, m.parameters(False)))]
+        # Style transfer and prompt tuning train what goes into a model, which stays as it is.
+        trains_input = not trained and updated <= update.norms.keys()
+        is_read = any(x.is_read for x in update.unchecked)
         groups: dict[object, list[tuple[_Suspect, Home]]] = {}
         order = {key: place for place, key in enumerate(homes)}
         for suspect in sorted(suspects, key=lambda x: order.get(id(x.leaf), 0)):
             home = homes.get(id(suspect.leaf))
             if home is None and isinstance(suspect.leaf, nn.Parameter):
                 home = Home(f"a parameter of shape {shape_text(suspect.leaf.shape)}")
+            elif home is None and suspect.name and suspect.leaf.numel() <= _MAX_SETTING:
+                home = None if is_read or suspect.leaf.ndim > 1 else Home(f"`{suspect.name}`")
+            elif home is not None and trains_input:
+                home = None
             # A part in eval mode beside parts in training mode is meant to be frozen.
             if home is not None and not (home.in_eval and any(x.training for x in trained)):
                 groups.setdefault((home.cause, home.site), []).append((suspect, home))
@@ -160,7 +190,7 @@ class Untrained(Detector):
     ) -> None:
         ids, home = frozenset(id(x.leaf) for x, _ in group), group[0][1]
         labels = list(dict.fromkeys(x.label for _, x in group))
-        subject = quoted(labels) if home.path else labels[0].capitalize()
+        subject = quoted(labels) if home.path else capitalised(labels[0])
         gets = f"{subject} {'get' if home.path and len(labels) > 1 else 'gets'} gradients"
         them = "them" if len(group) > 1 else "it"
         site = self.loop.optimizers.site_of(update.optimizer, update.site)
@@ -170,7 +200,7 @@ class Untrained(Detector):
                 f"{gets}, but no step applies them.",
                 hint="Step that optimizer too, or give the weights to the one that steps.",
             )
-            site = self.loop.optimizers.site_of(holders[0], update.site)
+            site = self.loop.optimizers.site_of(holders[0], group[0][0].passed_at)
         else:
             cause, hint = home.cause, home.hint
             if not cause:
@@ -178,7 +208,7 @@ class Untrained(Detector):
             violation = NOT_IN_OPTIMIZER(f"{gets}, but nothing updates {them}.", hint=hint)
         first = min(x.first for x, _ in group)
         found = _placed(violation, cause, home.site or site, home.path, first)
-        self._judged[ids] = found
+        found = self._judged.setdefault(ids, found)  # a move of the model has them judged again
         if not (holders or _is_a_twin(ids, called)):
             self.loop.findings.add(found, _key(found))
 
@@ -198,8 +228,8 @@ class Untrained(Detector):
                 counted.setdefault(tuple(leaf.shape), suspect)
         current = {tuple(x.leaf.shape) for x in suspects if x.first == update.iteration}
         self._passing = Counter({x: self._passing[x] + 1 for x in counted if x in current})
-        for shape, count in self._passing.items():
-            if count == _REPEATS - 1:
+        for shape in sorted(self._passing, key=len, reverse=True):  # a weight before its bias
+            if self._passing[shape] == _REPEATS - 1:
                 self._report_passing(counted[shape], update)
 
     def _report_passing(self, suspect: _Suspect, update: Update) -> None:
@@ -209,10 +239,15 @@ class Untrained(Detector):
             return
         violation = NOT_IN_OPTIMIZER(
             f"A parameter of shape {shape} gets a gradient, but nothing updates it.",
-            hint="Make the layer or the parameter once, in `__init__`, before the optimizer.",
+            hint="Make the layer or the parameter once, in `__init__`, before the optimizer. A "
+            "weight that is computed from others stays a plain tensor, for `F.linear` and its kin.",
         )
         cause = "It is a new one in every iteration, so it is made as the model runs."
         site, module = (use.site, _caller_of(use)) if use else (update.passes[-1].site, "")
+        if suspect.made_at is not None and (use is None or suspect.made_at.code is site.code):
+            site = suspect.made_at
+        elif suspect.made_at is not None:
+            cause = f"It is a new one in every iteration, made at {place(suspect.made_at)}."
         found = _placed(violation, cause, site, module, max(update.iteration - _REPEATS + 1, 0))
         self.loop.findings.add(found, (site, "passing"))
 

@@ -23,6 +23,7 @@ from tensorscope.record.steps import Record, Step, Value
 from tensorscope.torch_compat.internals import no_torch_function, node_of, unobserved
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.undo import UndoStack
+from tensorscope.tracing.nodes import leaves_of
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.tracer import Tracer
 from tensorscope.training.detectors.detector import Detector, Loop
@@ -41,6 +42,7 @@ class GradientMeter(Observer):
         lengths: Still on their devices, one for each pass that came by.
         hooked: The values that a gradient could come to.
         names: The parameters, by id.
+        older: Those behind each tensor that was made before the audit, as a generator's sample is.
     """
 
     def __init__(self) -> None:
@@ -48,6 +50,7 @@ class GradientMeter(Observer):
         self.hooked: set[Value] = set()
         self.record, self.is_on = Record(), False
         self.names: dict[int, str] = {}
+        self.older: dict[Value, list[Value]] = {}
         self.undo = UndoStack()
 
     def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
@@ -140,6 +143,10 @@ class ZeroGradients(Detector):
         if meter is None:
             return
         meter.record, meter.names = audit.record, {id(x): n for n, x in audit.names.parameters()}
+        flow = audit.tracer.flow
+        for tensor, value in flow.live():
+            if value.step is None and node_of(tensor) is not None:
+                meter.older[value] = [flow.read(x) for x in leaves_of(tensor)]
         if (update := audit.update) is not None and (ripe := self._ripe(update)):
             self._conclude(meter, update, losses_of(audit.record))
             for streak in ripe:
@@ -199,7 +206,7 @@ class ZeroGradients(Detector):
             gradients[value] = max(transfer.number(length), gradients.get(value, 0))
         ends = [x for x in ends if x in gradients]
         graphless = {x for step in record.steps for x in step.outputs} - meter.hooked
-        for blockage in blockages(record, ends, gradients, norms, graphless):
+        for blockage in blockages(record, ends, gradients, norms, graphless, meter.older):
             keys = {ids[x.name] for x in blockage.parameters} & self._streaks.keys()
             streaks = [self._streaks[x] for x in keys if self._streaks[x].length >= _UPDATES]
             if streaks and _is_fault(blockage, first := min(x.first for x in streaks), ends):
