@@ -67,6 +67,8 @@ class Untrained(Detector):
         self._settled: set[int] = set()  # updated, or judged
         self._suspects: dict[int, _Suspect] = {}
         self._judged: dict[frozenset[int], Finding] = {}
+        self._warned: set[frozenset[int]] = set()
+        self._written: set[int] = set()  # of those, since the last update
         self._passing: Counter[tuple[int, ...]] = Counter()  # by shape, those that came only once
         self._inputs: set[int] = set()  # of this iteration
         self._called: dict[int, nn.Module] = {}
@@ -101,10 +103,18 @@ class Untrained(Detector):
                     suspect.name = name_of(value, audit.record)
 
     def written_by_hand(self, parameters: Sequence[torch.Tensor]) -> None:
-        self._settle(set(map(id, parameters)))
+        """Loading the best weights once training is over takes no warning back."""
+        ids = set(map(id, parameters))
+        if any(not ids.isdisjoint(x) for x in self._warned):
+            self._written |= ids
+        else:
+            self._settle(ids)
 
     def before_update(self, update: Update) -> None:
         self.loop.checked.add(NOT_IN_OPTIMIZER.code)
+        if self._written:
+            self._settle(self._written)
+            self._written = set()
         if update.optimizer is not None and (self._suspects or self._judged):
             self._settle(set(map(id, update.parameters)))
 
@@ -137,6 +147,7 @@ class Untrained(Detector):
             del self._suspects[key]
         for judged in [x for x in self._judged if not ids.isdisjoint(x)]:
             found = self._judged.pop(judged)
+            self._warned.discard(judged)
             self.loop.findings.withdraw(found.check, _key(found))
 
     def _judge_recurring(self, suspects: list[_Suspect], update: Update) -> None:
@@ -210,6 +221,7 @@ class Untrained(Detector):
         found = _placed(violation, cause, home.site or site, home.path, first)
         found = self._judged.setdefault(ids, found)  # a move of the model has them judged again
         if not (holders or _is_a_twin(ids, called)):
+            self._warned.add(ids)
             self.loop.findings.add(found, _key(found))
 
     def _judge_passing(self, suspects: list[_Suspect], update: Update) -> None:

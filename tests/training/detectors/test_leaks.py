@@ -102,3 +102,53 @@ def test_hooks_that_are_removed_or_registered_together_are_no_faults():
                 loss_of(model, batch)
 
     assert_silent(loop, mlp())
+
+
+def activations_from_a_hook(model):
+    kept, latest = [], {}
+    model[1].register_forward_hook(lambda _, __, x: latest.update(hidden=x))
+    for _ in steps(model):
+        kept.append(latest["hidden"])  # culprit
+
+
+def validation_with_gradients(model):
+    list(steps(model, 2))
+    model.eval()
+    total = 0
+    for batch in data(8):
+        total += loss_of(model, batch)  # culprit
+
+
+@pytest.mark.parametrize(
+    ("loop", "name"), each((activations_from_a_hook, "kept"), (validation_with_gradients, "total"))
+)
+def test_graphs_that_are_kept_without_the_loss_or_a_step(loop, name):
+    assert f"`{name}` keeps" in only_finding(loop, mlp(), "graph-kept").cause
+
+
+class RunningCentre(torch.nn.Linear):
+    def forward(self, x):
+        output = super().forward(x)
+        self.centre = 0.9 * self.centre + 0.1 * output.mean(0)  # culprit
+        return output
+
+
+def test_a_buffer_that_keeps_graphs():
+    def loop(model):
+        for _ in steps(model):
+            pass
+
+    model = RunningCentre(4, 3)
+    model.register_buffer("centre", torch.zeros(3))
+    assert "`model.centre` keeps" in only_finding(loop, model, "graph-kept").cause
+
+
+def test_losses_that_are_summed_in_eval_mode_for_one_pass_are_no_fault():
+    def loop(model):
+        total = 0
+        for batch in data(8):
+            total += loss_of(model, batch)
+        total.backward()
+        SGD(model.parameters(), 0.1).step()
+
+    assert_silent(loop, mlp().eval())

@@ -160,3 +160,110 @@ def samples_and_calibration(model):
 )
 def test_modes_that_are_meant_are_no_faults(loop):
     assert_silent(loop, mlp(nn.BatchNorm1d(8), nn.Dropout(0.2)))
+
+
+def predictions_for_numpy(model):
+    fit(model, SGD(model.parameters(), 0.1), 3)
+    with torch.no_grad():
+        model(data(1)[0][0]).argmax(1).numpy()  # culprit
+
+
+def scored_after_the_last_batch(model):
+    fit(model, SGD(model.parameters(), 0.1), 3)
+    with torch.no_grad():
+        scores = [model(x) for x, _ in data(7)]  # culprit
+    F.cross_entropy(torch.cat(scores), torch.cat([y for _, y in data(7)]))
+
+
+def one_function_for_both_phases(model):
+    optimizer = SGD(model.parameters(), 0.1)
+    for trains in (True, False):
+        for x, y in data(3):
+            with torch.set_grad_enabled(trains):
+                loss = F.cross_entropy(model(x), y)  # culprit
+            if trains:
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+
+
+def one_sample_at_a_time(model):
+    fit(model, SGD(model.parameters(), 0.1), 3)
+    with torch.no_grad():
+        for x, y in data(2, size=1):
+            (model(x).argmax(1) == y).item()  # culprit
+
+
+def flag_set_by_hand(model):
+    fit(model, SGD(model.parameters(), 0.1), 3)
+    model.training, (x, y) = False, data(1)[0]
+    with torch.no_grad():
+        F.cross_entropy(model(x), y)  # culprit
+
+
+def validated_through_forward(model):
+    fit(model.forward, SGD(model.parameters(), 0.1), 3)
+    with torch.no_grad():
+        for x, y in data(2):
+            F.cross_entropy(model.forward(x), y)  # culprit
+
+
+def trained_through_forward(model):
+    optimizer = SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        fit(model.forward, optimizer, 3)
+        model.eval()  # culprit
+        with torch.no_grad():
+            loss_of(model.forward, data(1)[0])
+
+
+def validated_by_the_code_that_trains(model):
+    optimizer = SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        fit(model, optimizer, 3)
+        model.eval()  # culprit
+        loss_of(model, data(1)[0])
+
+
+@pytest.mark.parametrize(
+    ("loop", "words"),
+    each(
+        (predictions_for_numpy, "are collected"),
+        (scored_after_the_last_batch, "are collected"),
+        (one_function_for_both_phases, "scored by `cross_entropy`"),
+        (one_sample_at_a_time, "scored by `eq`"),
+        (flag_set_by_hand, "scored by `cross_entropy`"),
+        (validated_through_forward, "scored by `cross_entropy`"),
+        (trained_through_forward, "no `train()` has followed"),
+        (validated_by_the_code_that_trains, "no `train()` has followed"),
+    ),
+)
+def test_other_ways_to_validate(loop, words):
+    assert words in only_finding(loop, mlp(nn.Dropout(0.2)), "wrong-mode").cause
+
+
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x[None])[0][0]
+
+
+def test_dropout_between_recurrent_layers():
+    only_finding(accuracy_in_training_mode, Recurrent(4, 3, 2, dropout=0.3), "wrong-mode")
+
+
+def sampled_after_a_call_of_train(model):
+    fit(model, SGD(model.parameters(), 0.1), 3)
+    model.train()
+    with torch.no_grad():
+        torch.cat([model(x) for _ in range(2) for x, _ in data(5)]).std()
+
+
+def text_is_generated(model):
+    fit(model, SGD(model.parameters(), 0.1), 3)
+    with torch.no_grad():
+        model(data(1)[0][0]).softmax(1).multinomial(1).tolist()
+
+
+@pytest.mark.parametrize("loop", each(sampled_after_a_call_of_train, text_is_generated))
+def test_sampling_is_no_validation(loop):
+    assert_silent(loop, mlp(nn.Dropout(0.2)))
