@@ -3,15 +3,15 @@
 import fnmatch
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from tensorscope.checks.catalog import CHECKS
 from tensorscope.checks.consequences import without_consequences
 from tensorscope.checks.gradients import NONFINITE_GRADIENT
 from tensorscope.checks.guard import guarded
-from tensorscope.checks.lineage.wording import step_phrase
 from tensorscope.checks.numerics.findings import numerical_findings
 from tensorscope.checks.numerics.nonfinite_tracker import NonfiniteTracker
+from tensorscope.checks.numerics.refused_nans import may_come_from_nan, with_nonfinite_cause
 from tensorscope.checks.numerics.wording import NONFINITE, NONFINITE_SOURCE
 from tensorscope.checks.silent.detectors import silent_findings
 from tensorscope.checks.silent.evidence import Evidence
@@ -22,9 +22,6 @@ from tensorscope.record.gradients import Gradients
 from tensorscope.record.notation import listed
 from tensorscope.record.steps import Record
 from tensorscope.replay.replayer import Replayer
-
-# A NaN can be why an op raises. It cannot be why shapes clash.
-_MAY_COME_FROM_NAN = ("unexplained", "loss-value-range", "sampling-weights", "linalg-not-finite")
 
 
 @dataclass(frozen=True)
@@ -81,7 +78,7 @@ class Diagnosis:
         with guarded(record, "The search for findings that explain others"):
             rest = without_consequences(rest, record)
             nonfinite = [x for x in rest if x.check in (NONFINITE.code, NONFINITE_SOURCE.code)]
-            crash = [self._with_nonfinite_cause(found, nonfinite) for found in crash]
+            crash = [with_nonfinite_cause(found, nonfinite, record) for found in crash]
         shown = [x for x in (*crash, *rest) if not any(rule.covers(x) for rule in self.exemptions)]
         return sorted(shown, key=lambda found: found.severity != "error")
 
@@ -89,26 +86,10 @@ class Diagnosis:
         """While the run is going on, only what needs no finished record."""
         return [*self.crash, *self.observed]
 
-    def _with_nonfinite_cause(self, crash: Finding, nonfinite: list[Finding]) -> Finding:
-        """An op that refused a NaN has that NaN's origin as its cause."""
-        if crash.check not in _MAY_COME_FROM_NAN or crash.step is None or crash.cause.text:
-            return crash
-        steps = self.replayer.record.steps
-        for found in nonfinite:
-            cause = found.cause
-            if cause.chain and cause.chain[-1].step in steps[crash.step].sources:
-                if cause.step is not None:
-                    place = step_phrase(steps[cause.step], crash.step)
-                    cause = replace(
-                        cause, text=f"It was given a NaN or inf, which first appears at {place}."
-                    )
-                return replace(crash, cause=cause)
-        return crash
-
     @functools.cached_property
     def _read_from_record(self) -> list[Finding]:
         record = self.replayer.record
-        suspicious = any(found.check in _MAY_COME_FROM_NAN for found in self.crash)
+        suspicious = any(map(may_come_from_nan, self.crash))
         findings: list[Finding] = []
         with guarded(record, "The check for silent bugs"):
             findings += silent_findings(record, self.replayer.names)

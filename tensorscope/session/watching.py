@@ -95,7 +95,10 @@ class WatchSession:
     def checks(self) -> dict[str, bool]:
         """For each code of a watch, whether its check has had something to look at."""
         codes = [*FAILURE_CODES, *(check.code for check in self.watcher.detectors.checks)]
-        return {code: code in self.watcher.loop.checked for code in codes}
+        loop, needed = self.watcher.loop, self.watcher.detectors.min_updates
+        checked = {x for x in loop.checked if loop.iterations.updates >= needed.get(x, 0)}
+        checked.update(found.check for found in self.findings())
+        return {code: code in checked for code in codes}
 
     def on_finding(self, found: Finding) -> None:
         """A fault has been established while the loop goes on."""

@@ -235,6 +235,13 @@ def eval_frame() -> ModuleType:
     return importlib.import_module("torch._dynamo.eval_frame")
 
 
+def remove_registration_hook(hook: object) -> None:
+    """An interrupt can lose the handle that `register_module_parameter_registration_hook` gives."""
+    hooks = torch.nn.modules.module._global_parameter_registration_hooks
+    for key in [key for key, known in hooks.items() if known == hook]:
+        del hooks[key]
+
+
 def remove_optimizer_hooks(*hooks: Callable[..., Any]) -> None:
     """Global step hooks, by function: an interrupt can come between registering and the handle."""
     for registry in (_global_optimizer_pre_hooks, _global_optimizer_post_hooks):

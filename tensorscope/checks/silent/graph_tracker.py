@@ -108,6 +108,8 @@ class GraphTracker(Observer):
                 ):
                     connected.add(value)
                     continue
+                if step.op == "requires_grad_":  # a frozen weight is no cut
+                    continue
                 given = carried(step) if operands is step.operands else dict.fromkeys(operands)
                 if sources := tuple(x for x in given if x in connected):
                     self.cuts[value] = self._cut(step, sources)

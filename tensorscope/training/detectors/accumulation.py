@@ -39,6 +39,7 @@ class GradientsNotCleared(Detector):
     """
 
     checks = (NOT_CLEARED,)
+    min_updates = _REPEATS
     reads_gradients = True
 
     def __init__(self, loop: Loop) -> None:
@@ -136,7 +137,7 @@ class GradientsDiscarded(Detector):
         self._read: deque[Backward] = deque(maxlen=_MAX_WARM_UP)  # and then lost, before any update
         self._is_loss: dict[Site, bool] = {}  # of what the pass at each line starts from
         self._rebinding: Step | None = None
-        self._in_training_mode = self._has_searched = False
+        self._in_training_mode = self._has_searched = self._collects = False
 
     def before_call(self, call: Call) -> None:
         self._in_training_mode |= call.trains and getattr(call.module, "training", False)
@@ -184,6 +185,7 @@ class GradientsDiscarded(Detector):
     def audited(self, audit: Audit) -> None:
         if audit.passes and not self.loop.iterations.updates:
             self._rebinding = self._rebinding or _update_of_a_copy(audit)
+            self._collects = self._collects or _keeps_gradients(audit)
 
     def finish(self) -> None:
         if self._has_applied:
@@ -205,7 +207,7 @@ class GradientsDiscarded(Detector):
 
     def _only_logs_gradients(self) -> bool:
         """A loop in training mode that has an optimizer reads them to see why it does not learn."""
-        if len(self._read) < _REPEATS or not self._in_training_mode:
+        if len(self._read) < _REPEATS or self._collects or not self._in_training_mode:
             return False
         return bool(self.loop.optimizers.kind_holding(self._read[0].parameter_ids))
 
@@ -263,6 +265,13 @@ class GradientsDiscarded(Detector):
         )
         cause = f"`{kind}.step` is not called."
         self.loop.report(violation, backward.site, first, op="backward", cause=cause, key="no step")
+
+
+def _keeps_gradients(audit: Audit) -> bool:
+    """Whether the loop holds a result in the shape of a weight, as a Fisher matrix is."""
+    shapes, record = {x.shape for _, x in audit.names.parameters() if x.ndim > 1}, audit.record
+    held = (record.producer(value) for x, value in audit.tracer.flow.live() if x.shape in shapes)
+    return any(step is not None and step.call is None for step in held)
 
 
 def _update_of_a_copy(audit: Audit) -> Step | None:

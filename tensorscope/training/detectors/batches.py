@@ -64,6 +64,7 @@ class Batches(Detector):
     """Takes a checksum of each loader's first batches, and looks at the rows that audits draw."""
 
     checks = (REPEATED_BATCH,)
+    min_updates = _REPEATS
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)

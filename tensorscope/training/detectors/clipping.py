@@ -38,6 +38,7 @@ class Clipping(Detector):
     """A line that has once clipped a step's gradients is in the right place."""
 
     checks = (MISPLACED,)
+    min_updates = _REPEATS
     reads_gradients = True
 
     def __init__(self, loop: Loop) -> None:

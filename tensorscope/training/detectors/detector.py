@@ -98,11 +98,13 @@ class Detector:
 
     Attributes:
         checks: Those that it makes.
+        min_updates: How many a loop needs before their silence means anything.
         reads_gradients: Whether it needs each `.grad` and the optimizer's parameters to be the
             model's own.
     """
 
     checks: ClassVar[Sequence[Check]] = ()
+    min_updates: ClassVar[int] = 0
     reads_gradients: ClassVar[bool] = False
 
     def __init__(self, loop: Loop) -> None:
@@ -180,6 +182,7 @@ class Detectors:
         self._all = [kind(loop) for kind in kinds]
         self._handlers: dict[str, list[Callable[..., Any]]] = {}
         self.checks = [check for x in self._all for check in x.checks]
+        self.min_updates = {check.code: x.min_updates for x in self._all for check in x.checks}
 
     def send(self, event: str, *args: Any) -> list[Any]:
         """Return what they have yielded, in one list."""

@@ -59,6 +59,7 @@ class GradientFlow(Detector):
     optimizer holds it, and no other path ever gives it a gradient."""
 
     checks = (GRADIENT_CUT,)
+    min_updates = _UPDATES
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)

@@ -48,6 +48,7 @@ class KeptGraphs(Detector):
     """
 
     checks = (GRAPH_KEPT,)
+    min_updates = _MAX_ALIVE
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)

@@ -43,6 +43,7 @@ class LearningRate(Detector):
     """Goes by an optimizer's largest rate, since one group's 0 is a way to freeze it."""
 
     checks = (RATE_ZERO,)
+    min_updates = _REPEATS
 
     def __init__(self, loop: Loop) -> None:
         super().__init__(loop)

@@ -22,6 +22,7 @@ WRONG_MODE = define(
 )
 
 _REPEATS = 3
+_DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 
 
 @dataclass
@@ -104,8 +105,10 @@ class TrainingInEval(Detector):
         updated = update.norms.keys() & map(id, update.parameters)
         for key, (module, site) in suspects.items():
             history = self._histories[key]
-            # One `eval()` before any training may be meant for good, as it is in PPO.
-            is_left_over = history.training_sites or history.validations > 1
+            # One `eval()` before any training may be meant for good, as it is in PPO. So is that
+            # of a part, if the loop goes on calling `train()` for the others.
+            is_never_undone = history.validations > 1 and self.loop.train_called_in <= 0
+            is_left_over = history.training_sites or is_never_undone
             is_trained = _is_dropout(module) or not updated.isdisjoint(map(id, module.parameters()))
             if not is_trained and history.iteration >= update.iteration:
                 self._suspects[key] = module, site  # as a generator runs before the critic's step
@@ -126,7 +129,7 @@ class TrainingInEval(Detector):
             self._switching = outer or self.loop.here()
             if (history := self._histories.get(id(module))) is not None:
                 history.eval_at, history.is_validated = self._switching, False
-                if outer is None and next(module.children(), None) is None:
+                if outer is None and (_is_dropout(module) or hasattr(module, "running_mean")):
                     history.layers = {}  # one layer is switched off on purpose
             return original(module, mode)
         finally:
@@ -165,7 +168,7 @@ def depends_on_mode(step: Step, if_active: bool) -> bool:
 
 
 def _is_dropout(module: nn.Module) -> bool:
-    return "Dropout" in type(module).__name__
+    return isinstance(module, _DROPOUT_LAYERS)
 
 
 def _in_training_mode(step: Step) -> bool:

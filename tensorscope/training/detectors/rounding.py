@@ -44,6 +44,7 @@ class LostUpdates(Detector):
     """Follows each parameter from its first update until more than a little of it has moved."""
 
     checks = (UPDATE_LOST,)
+    min_updates = _FEWEST_STEPS + 1
     reads_gradients = True
 
     def __init__(self, loop: Loop) -> None:

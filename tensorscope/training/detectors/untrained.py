@@ -14,6 +14,7 @@ from tensorscope.checks.silent.producers import name_of
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import shape_text
 from tensorscope.record.steps import NOWHERE, Site, Step
+from tensorscope.torch_compat.internals import remove_registration_hook
 from tensorscope.torch_compat.nesting import tensors_in
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.source import place
@@ -60,6 +61,7 @@ class Untrained(Detector):
     """
 
     checks = (NOT_IN_OPTIMIZER,)
+    min_updates = _REPEATS
     reads_gradients = True
 
     def __init__(self, loop: Loop) -> None:
@@ -69,13 +71,15 @@ class Untrained(Detector):
         self._judged: dict[frozenset[int], Finding] = {}
         self._warned: set[frozenset[int]] = set()
         self._written: set[int] = set()  # of those, since the last update
+        self._touched: set[int] = set()  # any parameters, since then
         self._passing: Counter[tuple[int, ...]] = Counter()  # by shape, those that came only once
         self._inputs: set[int] = set()  # of this iteration
         self._called: dict[int, nn.Module] = {}
         self._made_at: dict[int, Site] = {}  # the parameters that were registered in this iteration
 
     def start(self, undo: UndoStack) -> None:
-        undo.callback(register_module_parameter_registration_hook(self._registered).remove)
+        undo.callback(remove_registration_hook, self._registered)
+        register_module_parameter_registration_hook(self._registered)
 
     def before_call(self, call: Call) -> None:
         if call.trains and (self._suspects or self.loop.audit is not None):
@@ -102,8 +106,11 @@ class Untrained(Detector):
                 if not isinstance(suspect.leaf, nn.Parameter):
                     suspect.name = name_of(value, audit.record)
 
+    def written(self, tensors: Sequence[torch.Tensor], by_update: bool) -> None:
+        if self._warned and not by_update:
+            self._touched.update(id(x) for x in tensors if isinstance(x, nn.Parameter))
+
     def written_by_hand(self, parameters: Sequence[torch.Tensor]) -> None:
-        """Loading the best weights once training is over takes no warning back."""
         ids = set(map(id, parameters))
         if any(not ids.isdisjoint(x) for x in self._warned):
             self._written |= ids
@@ -112,9 +119,11 @@ class Untrained(Detector):
 
     def before_update(self, update: Update) -> None:
         self.loop.checked.add(NOT_IN_OPTIMIZER.code)
-        if self._written:
-            self._settle(self._written)
-            self._written = set()
+        if self._warned:
+            # Loading a checkpoint writes to the trained weights too, and takes no warning back.
+            if self._touched.isdisjoint(map(id, update.parameters)):
+                self._settle(self._written)
+            self._written, self._touched = set(), set()
         if update.optimizer is not None and (self._suspects or self._judged):
             self._settle(set(map(id, update.parameters)))
 

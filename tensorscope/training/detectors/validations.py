@@ -189,4 +189,4 @@ def _is_collected(calls: Sequence[Call], after: list[Step], audit: Audit) -> boo
     # A norm's calibration drops each result, but for the one that a variable still holds.
     ends = {x.steps[-1] for x in calls}
     is_kept = sum(value.step in ends for _, value in audit.tracer.flow.live()) > 1
-    return is_kept or bool(outside)
+    return is_kept or any(not x.outputs or x.outputs[0].numel > 1 for x in outside)

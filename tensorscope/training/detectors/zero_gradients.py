@@ -97,6 +97,7 @@ class ZeroGradients(Detector):
     gradient at each op, to find the one that stops it."""
 
     checks = (ZERO_GRADIENT,)
+    min_updates = _UPDATES
     reads_gradients = True
 
     def __init__(self, loop: Loop) -> None:

@@ -139,7 +139,7 @@ SHIFTS = {
     "twice": (lambda m, s: flat(scores(m, s[:, :-1])[:, :-1], s[:, 2:]), "2 positions ahead"),
     "not at all": (lambda m, s: F.cross_entropy(scores(m, s).mT, s), "only learns to copy"),
     "time first": (lambda m, s: flat(m.out(m.rnn(m.embed(s.T))[0]), s.T), "only learns to copy"),
-    "backwards": (lambda m, s: flat(scores(m, s)[:, 1:], s[:, :-1]), "1 position back"),
+    "backwards": (lambda m, s: flat(scores(m, s)[:, 1:], s[:, :-1]), "before its own"),
     "under a mask": (
         lambda m, s: masked_by(m, s, torch.ones(9, 9).tril() == 0), "only learns to copy"),
     "under a padding mask": (lambda m, s: masked_by(m, s, torch.arange(9).expand(9, 9) > 6), None),

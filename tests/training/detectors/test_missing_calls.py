@@ -21,9 +21,11 @@ from tests.training.detectors.watching import (
 )
 
 
-def steps(model, batches=None, parameters=None):
-    optimizer = SGD(parameters or model.parameters(), 0.1)
-    for batch in batches or data(5):
+def steps(
+    model,
+):
+    optimizer = SGD(model.parameters(), 0.1)
+    for batch in data(5):
         optimizer.zero_grad()
         yield batch
         optimizer.step()
@@ -98,10 +100,11 @@ def weight_of_a_term_is_left_out(model):
         optimizer.step()
 
 
-def best_weights_are_loaded_at_the_end(model):
-    best = copy.deepcopy(model.state_dict())
-    fit(model, SGD(model[0].parameters(), 0.1))  # culprit
-    model.load_state_dict(best)
+def best_weights_are_loaded(model):
+    best, optimizer = copy.deepcopy(model.state_dict()), SGD(model[0].parameters(), 0.1)  # culprit
+    for _ in range(2):
+        fit(model, optimizer, 4)
+        model.load_state_dict(best)
 
 
 def layer_is_made_in_each_step(model):
@@ -140,7 +143,7 @@ def variable_of_a_peek(model):
         (detached_term_has_a_bonus_taken_off, "gradient-cut", "this term"),
         (distribution_of_probabilities, "probabilities-as-logits", "Categorical"),
         (weight_of_a_term_is_left_out, "not-in-optimizer", "`weight` gets gradients"),
-        (best_weights_are_loaded_at_the_end, "not-in-optimizer", "`2` gets gradients"),
+        (best_weights_are_loaded, "not-in-optimizer", "`2` gets gradients"),
         (layer_is_made_in_each_step, "not-in-optimizer", "shape (3, 3)"),
         (one_sample_to_the_short_last_batch, "repeated-batch", "all the same"),
         (variable_of_a_peek, "repeated-batch", "trains on none"),
@@ -148,6 +151,13 @@ def variable_of_a_peek(model):
 )
 def test_the_line_is_named(loop, check, words):
     assert words in only_finding(loop, mlp(), check).text
+
+
+def test_a_loop_too_short_for_a_check_does_not_pass_it():
+    watch = assert_silent(lambda model: fit(model, SGD(model[0].parameters(), 0.1), 1), mlp())
+    checked = next(x for x in str(watch.report()).splitlines() if x.startswith("Checked"))
+    assert "outer-broadcast" in checked
+    assert "not-in-optimizer" not in checked
 
 
 def norm_is_measured_after_the_step(model):

@@ -258,6 +258,19 @@ def sampled_after_a_call_of_train(model):
         torch.cat([model(x) for _ in range(2) for x, _ in data(5)]).std()
 
 
+def test_a_part_that_is_kept_in_eval_mode_is_no_fault():
+    def loop(model):
+        optimizer = SGD(model.eval().parameters(), 0.1)
+        for _ in range(4):
+            model[1].train()
+            fit(lambda x: model[1](model[0](x)), optimizer, 3)
+            model.eval()
+            with torch.no_grad():
+                model[0](data(1)[0][0])
+
+    assert_silent(loop, nn.ModuleList([mlp(nn.BatchNorm1d(8)), nn.Linear(3, 3)]))
+
+
 def text_is_generated(model):
     fit(model, SGD(model.parameters(), 0.1), 3)
     with torch.no_grad():
