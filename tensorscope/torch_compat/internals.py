@@ -27,6 +27,7 @@ next_autograd_number = torch._C._autograd._get_sequence_nr
 
 # The getter behind `version`, which a function mode sees like any other.
 VERSION_GETTER = "_version"
+ALL_TRUE = "_is_all_true"  # the op with which a distribution validates its arguments
 
 # What every module has in its `__dict__`: its parameters, buffers, children and hooks.
 MODULE_MEMBERS = frozenset(vars(torch.nn.Module()))

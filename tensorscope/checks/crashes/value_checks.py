@@ -16,6 +16,7 @@ from tensorscope.checks.rules.linalg_values import is_positive_definite
 from tensorscope.record.notation import shape_text
 from tensorscope.record.op_traits import CASTS, RESHAPES
 from tensorscope.record.steps import Record, Step, Value
+from tensorscope.torch_compat.internals import ALL_TRUE
 from tensorscope.torch_compat.nesting import mapped
 from tensorscope.tracing.dataflow import Dataflow
 from tensorscope.tracing.sites import is_users
@@ -28,7 +29,7 @@ VALUE_REFUSED = define(
 _TEST_STEPS = 4  # from a factorisation to the one flag that says whether all passed
 _TESTS = {"isnan", "isinf", "isfinite", "isclose", "eq", "ne", "lt", "le", "gt", "ge"}
 # What an element has to give, to decide such a result by itself.
-_DECIDERS = {"all": False, "_is_all_true": False, "any": True, "_is_any_true": True, "sum": True}
+_DECIDERS = {"all": False, ALL_TRUE: False, "any": True, "sum": True}
 _CONNECTIVES = {"bitwise_and", "bitwise_or", "logical_and", "logical_or"}
 _EXTREMES = {"max": torch.amax, "min": torch.amin}
 

@@ -143,6 +143,7 @@ class ZeroSearch:
     def _all_zero_operand(self, step: Step) -> Element | None:
         """Whatever the op, a 0 from nothing but zeros is theirs."""
         data = [x for x in step.operands if x.can_be_nan and x.numel and not self._is_constant(x)]
+        data = [x for x in data if x is not step.kwargs.get("out")]
         is_made = step.op in CONSTANTS or step.op in _WRITES or isinstance(step, FunctionStep)
         if is_made or not data or not all(map(self._is_all_zero, data)):
             return None
