@@ -424,6 +424,7 @@ def test_a_nan_that_makes_an_op_raise_is_traced(consume, timing):
     trace = ts.trace(lambda x: consume(x.sqrt().softmax(-1)), X)
     assert trace.error is not None
     assert verdicts(trace)[-1] == "nonfinite sqrt"
+    assert trace.findings.cause_step[0] == 0
 
 
 def test_a_nan_is_not_blamed_for_a_clash_of_shapes():

@@ -20,6 +20,7 @@ from tensorscope.checks.crashes.property_checks import refused_property
 from tensorscope.checks.crashes.shape_reads import misread_shape
 from tensorscope.checks.crashes.size_checks import refused_size
 from tensorscope.checks.crashes.unpacking import batch_for_arguments, with_unpacking
+from tensorscope.checks.crashes.value_checks import refused_values
 from tensorscope.checks.custom import user_code
 from tensorscope.checks.device_asserts import fatal_error
 from tensorscope.checks.guard import add_crash, guarded, is_check_crash
@@ -112,7 +113,9 @@ def _refused_in_python(failure: Failure, record: Record, flow: Dataflow) -> list
     error, message = failure.error, _quoted(failure.error)
     with guarded(record, "The reading of the check that raised"):
         if violation := (
-            refused_size(error, message, flow) or refused_property(error, message, flow)
+            refused_size(error, message, flow)
+            or refused_property(error, message, flow)
+            or refused_values(error, message, record, flow)
         ):
             return [violation]
     return []

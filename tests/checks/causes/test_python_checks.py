@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.distributions import Normal
+from torch.distributions import MultivariateNormal, Normal
 
 import tensorscope as ts
 from tests.checks.sketches import noise
@@ -53,6 +53,8 @@ def heads(x):
         (lambda x: floats_only(x.t()), IDS, "tensor", "input", "`x` is int64"),
         (lambda x: alike(x, x.double().exp()), X, "tensor", "double", "`y` is float64"),
         (lambda x: dense(x.t() + 1), X, "tensor", "t", "`x` is not contiguous"),
+        (lambda x: in_vocabulary((x + 1).t()), IDS, "value", "add", "holds 6 at (0, 1)"),
+        (lambda x: in_range(x.pow(2).flatten()), IDS, "value", "pow", "holds 25 at (2,)"),
         (
             lambda x: Normal(0.0, x.neg(), validate_args=True),
             IDS.float(),
@@ -60,6 +62,8 @@ def heads(x):
             "neg",
             "holds -1 at (0, 0)",
         ),
+        (no_nan, IDS.cos().log(), "value", "input", "holds NaN at (0, 1)"),
+        (lambda x: no_nan(x.log() * 2), X, "value", "log", "holds NaN"),
         (lambda x: heads(x.mT.exp()), X[None], "size", "mT", "refused the 3"),
     ],
 )
@@ -69,6 +73,12 @@ def test_what_a_check_refused_has_a_cause(model, x, check, cause, words):
     assert found.check == f"{check}-refused"
     assert (found.origin or trace.steps.op[found.cause_step]) == cause
     assert words in found.details
+
+
+def test_a_covariance_that_a_distribution_refused():
+    covariance = torch.tensor([[1.0, 2], [2, 1]])
+    trace = ts.trace(lambda x: MultivariateNormal(x[0], x * 2, validate_args=True), covariance)
+    assert trace.findings.check[0] == "linalg-not-definite"
 
 
 def looked_earlier(x):
