@@ -21,13 +21,19 @@ import onnx
 import onnxruntime
 import torch
 import transformers
-from onnxruntime.quantization import CalibrationDataReader, qdq_loss_debug, quantize_dynamic
+from onnxruntime.quantization import (
+    CalibrationDataReader,
+    QuantType,
+    qdq_loss_debug,
+    quantize_dynamic,
+)
 
 import tensorscope as ts
 from benchmarks.markdown import print_header, print_row
 from benchmarks.planted_faults import MODELS, export, pretrained
 
 MAX_SECONDS = 120
+WEIGHTS = {"int8": QuantType.QInt8, "uint8": QuantType.QUInt8}
 BISECTED = ["The cat sat on the mat.", "Quantisation makes a model smaller, and a little wrong."]
 HELD_OUT = ["Rain is expected in the north tomorrow.", "She repaired the bicycle before breakfast."]
 
@@ -78,7 +84,7 @@ def noisiest_weights(source: Path, quantised: Path, among: Collection[str]) -> l
     return sorted(found, key=found.__getitem__)
 
 
-def study(folder: Path, draws: int, seed: int) -> bool:
+def study(folder: Path, weights: str, draws: int, seed: int) -> bool:
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS["minilm"])
     padding = {"padding": "max_length", "max_length": 16, "return_tensors": "pt"}
     batches = [tokenizer(x, **padding).input_ids for x in (BISECTED, HELD_OUT)]
@@ -86,7 +92,9 @@ def study(folder: Path, draws: int, seed: int) -> bool:
     expected = outputs(source, batches)
 
     def errors(nodes: Collection[str], name: str = "again.onnx") -> list[float]:
-        quantize_dynamic(source, folder / name, nodes_to_exclude=list(nodes))
+        quantize_dynamic(
+            source, folder / name, weight_type=WEIGHTS[weights], nodes_to_exclude=list(nodes)
+        )
         pairs = zip(expected, outputs(folder / name, batches), strict=True)
         return [float(np.linalg.norm(y - x) / np.linalg.norm(x)) for x, y in pairs]
 
@@ -106,7 +114,9 @@ def study(folder: Path, draws: int, seed: int) -> bool:
         "`qdq_loss_debug`, weights": errors(noisiest_weights(source, quantised, among)[:count]),
         f"Random, median of {draws}": [statistics.median(x) for x in zip(*drawn, strict=True)],
     }
-    print_header([f"{count} of {len(among)} nodes, picked by", "Error", "On other sentences"])
+    print_header(
+        [f"{count} of {len(among)} {weights} nodes, picked by", "Error", "On other sentences"]
+    )
     for name, found in rows.items():
         print_row([name, *(f"{x:.4f}" for x in found)])
     print(f"\n`ts.bisect` took {seconds:.0f} s of CPU time, and reported {plan.error:.4f}.")
@@ -115,12 +125,14 @@ def study(folder: Path, draws: int, seed: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=list(WEIGHTS))
     parser.add_argument("--draws", type=int, default=5, help="of random nodes")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.disable(logging.WARNING)  # the quantiser's advice, at each call
     with tempfile.TemporaryDirectory() as folder:
-        raise SystemExit(not study(Path(folder), options.draws, options.seed))
+        held = [study(Path(folder), x, options.draws, options.seed) for x in options.weights]
+    raise SystemExit(not all(held))
 
 
 if __name__ == "__main__":

@@ -13,11 +13,12 @@ import torch
 from onnxruntime import quantization
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from torch import nn
+from torch.ao.quantization import quantize_fx
 
 import tensorscope as ts
 from tensorscope.comparison.bisection.plan import Part
 from tensorscope.comparison.bisection.search import fewest
-from tests.comparison.models import changed, exported, headline
+from tests.comparison.models import changed, convnet, exported, headline
 from tests.comparison.test_compiled import dynamos_caches, inside, silu, swapping
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -102,9 +103,41 @@ def test_static_int8_modules(uneven, rows):
     observed = copy.deepcopy(model)
     observed.qconfig = ao.default_qconfig
     ao.prepare(observed, inplace=True)(rows)
-    plan = ts.bisect(model, ao.convert(observed), rows, target=0.06)
+    plan = ts.bisect(model, quantised := ao.convert(observed), rows, target=0.06)
     assert plan.modules == ["7", "3"]
     assert plan.error <= 0.06 < plan.original_error
+    assert ts.bisect(model, quantised, rows, target=0).error == 0
+
+
+@pytest.mark.parametrize("traced", [False, True], ids=["eager", "fx"])
+def test_a_fused_module_stands_for_its_norm_and_relu_too(traced):
+    ao, x = torch.ao.quantization, torch.randn(4, 3, 6, 6)
+    model = convnet()
+    model[1].running_mean[0], model[3].weight.data[0, 0, 0, 0] = 1e3, 40
+    if traced:
+        mapping = ao.QConfigMapping().set_global(ao.default_qconfig)
+        observed = quantize_fx.prepare_fx(copy.deepcopy(model), mapping, (x,))
+    else:
+        model = ao.QuantWrapper(model).eval()
+        groups = [[f"module.{y}" for y in names] for names in ("012", "345")]
+        observed = ao.fuse_modules(model, groups)
+        observed.qconfig = ao.default_qconfig
+        ao.prepare(observed, inplace=True)
+    observed(x)
+    plan = ts.bisect(
+        model, (quantize_fx.convert_fx if traced else ao.convert)(observed), x, target=0.01
+    )
+    assert plan.modules == ["3" if traced else "module.3"]
+    assert plan.error <= 0.01 < plan.original_error
+
+
+def test_fused_attention_is_off_for_every_error(x):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2).eval()
+    other = changed(changed(model, "", use_nested_tensor=False), "layers.1.norm1", eps=1.0)
+    mask = torch.arange(5) >= torch.tensor([[5], [2]])
+    plan = ts.bisect(model, other, x, kwargs={"src_key_padding_mask": mask}, target=1e-4)
+    assert plan.modules == ["layers.1.norm1"]
+    assert "zeros at padded positions" in plan.notes[0]
 
 
 class Spike(nn.Module):
@@ -234,11 +267,17 @@ def test_the_names_work_in_nodes_to_exclude(uneven, rows, convert, suffix, tmp_p
     assert f'nodes_to_exclude=["/6/Gemm{suffix}", ' in repr(plan)
 
 
+class Residual(nn.Module):
+    def forward(self, x):
+        return (x + x.sigmoid()).relu()
+
+
 @pytest.mark.parametrize("convert", [QDQ, OPERATORS])
 def test_nodes_that_only_move_integers_follow_their_layer(convert, tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(
         *(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 4, 1), nn.MaxPool2d(2)),
+        Residual(),
         *(nn.Flatten(), nn.Linear(16, 8), nn.Sigmoid(), nn.Linear(8, 8)),
     )
     model[3].weight.data[0, 0], model[0].bias.data[0] = 30, -9

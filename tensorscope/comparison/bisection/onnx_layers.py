@@ -127,10 +127,10 @@ class ChangedLayers:
         is_half = is_half and not any(x and x.dtype in _HALF for x in (*last.inputs, *last.outputs))
         is_integer = any(x.integers for x in results)
         is_quantised = is_integer or any(_INTEGER_OP.search(x.op_type) for x in replacement)
-        if not (is_half or is_quantised or self._is_between_roundings(last, read, results)):
-            return None
         nodes.sort(key=self._position.__getitem__)
         active = [x for x in nodes if not self._constants.issuperset(x.outputs)]
+        if not (is_half or is_quantised or self._is_between_roundings(active[0], read, results)):
+            return None
         if is_half:
             return Layer(nodes, inputs, active, replacement, True)
         passive = _FOLLOWERS | (_OPERATOR_FOLLOWERS if is_integer else _QDQ_FOLLOWERS)
