@@ -28,7 +28,7 @@ from torch import nn
 import tensorscope as ts
 
 GROWTH = 1.5  # of the output's error; above the square root of 2
-OUTLIERS = (16, 32, 64)  # times the largest weight
+OUTLIERS = (24, 48, 96)  # times the largest weight
 FORMS = ("static", "static, flat", "QOperator", "dynamic", "dynamic, flat")
 
 
@@ -86,26 +86,38 @@ def quantised(source: Path, form: str, x: torch.Tensor, path: Path) -> Path:
     return path
 
 
-def ruin(proto: onnx.ModelProto, layer: onnx.NodeProto, outlier: int) -> None:
-    """`layer` is the float file's node. A bias in int32 has the weights' scale as a factor."""
-    stored = {x.name: x for x in proto.graph.initializer}
-    for name in layer.input[1:]:
-        if (codes := stored.get(f"{name}_quantized")) is None:
-            continue
-        before, zero = numpy_helper.to_array(codes), stored.get(f"{name}_zero_point")
-        origin = 0 if zero is None else float(numpy_helper.to_array(zero).max())
-        after = np.round((before - origin) / outlier + origin).astype(before.dtype)
-        codes.CopyFrom(numpy_helper.from_array(after, codes.name))
-        for scale in filter(None, map(stored.get, (f"{name}_scale", f"{name}_quantized_scale"))):
-            larger = np.asarray(numpy_helper.to_array(scale) * outlier, np.float32)
-            scale.CopyFrom(numpy_helper.from_array(larger, scale.name))
+def ruin(proto: onnx.ModelProto, layer: onnx.NodeProto, outlier: int) -> dict[str, np.ndarray]:
+    """The tensors that change for a float file's node. An int32 bias has the weights' scale."""
+    stored, changed = {x.name: x for x in proto.graph.initializer}, {}
+    for name in (x for x in layer.input[1:] if f"{x}_quantized" in stored):
+        codes, zero = numpy_helper.to_array(stored[f"{name}_quantized"]), f"{name}_zero_point"
+        origin = float(numpy_helper.to_array(stored[zero]).max()) if zero in stored else 0.0
+        coarser = np.round((codes - origin) / outlier + origin)
+        changed[f"{name}_quantized"] = coarser.astype(codes.dtype)
+        for scale in stored.keys() & {f"{name}_scale", f"{name}_quantized_scale"}:
+            changed[scale] = np.asarray(numpy_helper.to_array(stored[scale]) * outlier, np.float32)
+    return changed
+
+
+def session_of(model: Path | bytes) -> onnxruntime.InferenceSession:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
+    return onnxruntime.InferenceSession(model, options)
 
 
 def output_of(path: Path, x: torch.Tensor) -> np.ndarray:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
-    session = onnxruntime.InferenceSession(path, options)
+    session = session_of(path)
     return session.run(None, {session.get_inputs()[0].name: x.numpy()})[0]
+
+
+def with_overridable_weights(proto: onnx.ModelProto) -> onnxruntime.InferenceSession:
+    proto = copy.deepcopy(proto)
+    for x in proto.graph.initializer:
+        if x.name.endswith(("_quantized", "_scale")):
+            proto.graph.input.append(
+                onnx.helper.make_tensor_value_info(x.name, x.data_type, x.dims)
+            )
+    return session_of(proto.SerializeToString())
 
 
 def modules_of(model: nn.Module, node: onnx.NodeProto) -> list[str]:
@@ -130,7 +142,9 @@ def ruined(
     if not sound.exists():
         quantised(source, form, x, sound)
     exact, graph = output_of(source, x), onnx.load(source).graph
-    baseline, proto = np.linalg.norm(output_of(sound, x) - exact), onnx.load(sound)
+    proto, feeds = onnx.load(sound), {graph.input[0].name: x.numpy()}
+    session = with_overridable_weights(proto)
+    baseline = np.linalg.norm(session.run(None, feeds)[0] - exact)
     stored = {x.name for x in graph.initializer}
     layers = [
         (node, original)
@@ -139,11 +153,14 @@ def ruined(
     ]
     draw, done = random.Random(f"{seed} {form}"), 0
     for node, original in draw.sample(layers, len(layers)):
-        ruin(faulty := copy.deepcopy(proto), node, draw.choice(OUTLIERS))
-        onnx.save(faulty, path := folder / "ruined.onnx")
-        growth = float(np.linalg.norm(output_of(path, x) - exact) / baseline)
+        changed = ruin(proto, node, draw.choice(OUTLIERS))
+        growth = float(np.linalg.norm(session.run(None, feeds | changed)[0] - exact) / baseline)
         if growth < GROWTH:
             continue
+        faulty = copy.deepcopy(proto)
+        for tensor in (y for y in faulty.graph.initializer if y.name in changed):
+            tensor.CopyFrom(numpy_helper.from_array(changed[tensor.name], tensor.name))
+        onnx.save(faulty, path := folder / "ruined.onnx")
         began, by_node = time.process_time(), done % 2 == 0
         first = ts.compare(source if by_node else model, path, x).first
         said = first and (first.candidate.removesuffix("_quant") if by_node else first.module)
@@ -180,7 +197,7 @@ def study(
             for reference in (exported, model):
                 began, diff = time.process_time(), ts.compare(reference, path, x)
                 said = repr(diff).partition("\n")[0]
-                agrees = said.endswith("they agree.")
+                agrees = ": they agree" in said and ", but" not in said
                 trials.append(Trial("", 1.0, said, agrees, time.process_time() - began))
             yield f"healthy, {form}", trials
     finally:

@@ -16,6 +16,7 @@ import torch
 from tqdm.auto import tqdm
 
 from tensorscope.comparison.backends.protocol import Backend
+from tensorscope.comparison.matching.layouts import overwrite
 from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.metrics.distance import Distance, incomparable, measure, on_cpu
@@ -82,9 +83,11 @@ class OwnErrors:
             tolerance = self.pairing.tolerances.between(activation, pair.candidate)
             distances[pair] = measure(exact, own, tolerance)
             if pair in overwritten and (grid := self._grids.get(activation)):
-                tensor.copy_(torch.quantize_per_tensor(exact.float(), *grid).dequantize())
+                overwrite(
+                    tensor, torch.quantize_per_tensor(exact.float(), *grid).dequantize(), None
+                )
             elif pair in overwritten:
-                tensor.copy_(exact)
+                overwrite(tensor, exact, None)
 
         if self._grids:
             self._reference.visit(self._pairs, visit)
@@ -101,7 +104,7 @@ class OwnErrors:
             exact, now = self.exact.get(activation), on_cpu(tensor)
             if activation in sources:
                 now = self._rounded.get(activation) + (now - exact).nan_to_num(0, 0, 0)
-                tensor.copy_(now)
+                overwrite(tensor, now, None)
             if activation in outputs:
                 distances[activation] = measure(exact, now, limits[activation])
 

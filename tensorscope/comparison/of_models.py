@@ -206,9 +206,14 @@ def _result(
     loss = precision_loss.PrecisionLoss()
     if is_lossy:
         statuses, loss = precision_loss.assess(
-            runner.errors, backends[1], statuses, (total, isolated), runner.overwritten
+            runner.errors,
+            backends[1],
+            statuses,
+            (total, isolated),
+            runner.overwritten,
+            untraced.saturation,
         )
-        notes += precision_loss.overflow_notes(pairing, untraced.rows)
+        notes += precision_loss.overflow_notes(pairing, statuses, untraced.rows)
     new = [pair for pair, status in statuses.items() if status == NEW]
     statuses |= dict.fromkeys(alignment.harmless(new), ABSORBED)
     weights = differing_weights(pairing)

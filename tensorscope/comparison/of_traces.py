@@ -8,6 +8,7 @@ import torch
 
 from tensorscope.comparison import caveats
 from tensorscope.comparison.backends.record_outline import RecordOutline
+from tensorscope.comparison.backends.torch_layers import mark_by_names
 from tensorscope.comparison.conclusion import (
     Evidence,
     alike_pairs,
@@ -98,6 +99,7 @@ def _parameters(outline: RecordOutline, record: Record) -> dict[str, Activation]
 
 def _completed(outline: RecordOutline, side: RecordedRun) -> RunOutline:
     record, run = side.record, outline.run
+    mark_by_names(run)
     for call in record.calls:
         if call.output is not None:
             outline.call(call).outputs[""] = outline.activation(call.output)

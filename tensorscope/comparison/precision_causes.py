@@ -50,9 +50,13 @@ def cast_cause(pair: Pair, operations: Sequence[Operation]) -> str:
 
 
 def rounding_causes(
-    layers: Mapping[Pair, Sequence[Operation]], errors: OwnErrors, candidate: Backend
+    layers: Mapping[Pair, Sequence[Operation]],
+    errors: OwnErrors,
+    candidate: Backend,
+    saturation: str,
 ) -> dict[Pair, str]:
-    """For each pair, the worst of the roundings in the ops that made it."""
+    """For each pair, the worst of the roundings in the ops that made it. Where none stands out, it
+    may be the `saturation` of the kernels, if that was seen in the outputs."""
     operations = {x for layer in layers.values() for x in layer}
     values = _unrounded(operations, errors, candidate)
     causes = {}
@@ -68,22 +72,23 @@ def rounding_causes(
                 reasons += _nonfinite(rounding, weight, name)
                 share = _share_of_step(rounding, stored, original, weight)
                 reasons += [(2 * share * damage, text) for damage, text in found]
-            elif (tensor := _subject(operation, rounding)) in values:
+            elif (tensor := _subject(operation, rounding)) and tensor in values:
                 subject = f"its {rounding.role}"
                 if operation is not pair.candidate.producer and tensor.producer:
                     subject = _called(tensor)
                 reasons += _shared_scale(rounding, tensor, values[tensor])
                 reasons += _reasons(rounding, values[tensor], subject)
-        causes[pair] = max(reasons)[1] if reasons else _plain([x for _, x in roundings])
+        plain = f"{_plain([x for _, x in roundings])} {saturation}".strip()
+        causes[pair] = max(reasons)[1] if reasons else plain
     return causes
 
 
 def _unrounded(
     operations: set[Operation], errors: OwnErrors, candidate: Backend
-) -> dict[Activation | None, torch.Tensor]:
+) -> dict[Activation, torch.Tensor]:
     """What these ops round: the reference's values, or else the candidate's own."""
     partners = {x.candidate: x.reference for x in errors.pairing.pairs if not x.adapter}
-    values: dict[Activation | None, torch.Tensor] = {}
+    values: dict[Activation, torch.Tensor] = {}
     missing: dict[Activation, Activation] = {}
     theirs = set(errors.pairing.candidate.operations)
     for operation in operations & theirs:
@@ -164,18 +169,15 @@ def _reasons(
             f"The {name} scale of {subject} was calibrated for values {ends[0]}, but here they run "
             f"{ends[1]}, so {float((beyond != 0).float().mean()):.2%} of them are clipped.",
         )
-    if damage <= _LEAST_DAMAGE:
+    reach, rest = max(-rounding.low, rounding.high), sizes[~may_be_mask(values)]
+    if rounding.role != "weight" and rest.any() and rest.max() < min(step, top / _OUTLIER):
+        yield (
+            1.0,
+            f"A mask of {number_text(float(values.min()))} sets the {name} scale of {subject}. Its "
+            f"other values stay under {number_text(float(rest.max()))}, which is less than a step.",
+        )
+    elif damage <= _LEAST_DAMAGE:
         return
-    reach = max(-rounding.low, rounding.high)
-    if may_be_mask(float(values.min())) and rounding.role != "weight" and values.max() < 0.1 * top:
-        rest = sizes[~may_be_mask(values)]
-        if rest.any():
-            yield (
-                1.0,
-                f"A mask of {number_text(float(values.min()))} sets the {name} scale of {subject}, "
-                f"whose other values stay under {number_text(float(rest.max()))}. The step is "
-                f"{number_text(step)}.",
-            )
     elif _UNUSED_RANGE * top < reach < math.inf:
         yield (
             damage,

@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from tensorscope.comparison.backends.protocol import Backend
 from tensorscope.comparison.harm import Harm, OwnErrors, most_harmful
 from tensorscope.comparison.matching.pair import Pair
@@ -14,6 +16,8 @@ from tensorscope.comparison.result import Row
 from tensorscope.comparison.statuses import INHERITED, NEW, OK, Distances
 
 _EXPLAINED = 5  # of the rows that do the most harm, besides the new ones
+_MAX_OPS = 200  # looked at upstream of one pair
+_HALVES = {torch.float16, torch.bfloat16}
 _NEGLIGIBLE = 1e-5  # a relative error that float32 makes by itself
 _KEPT_WIDE = (
     "The overflow does not reach the `optimised output`: on the CPU, onnxruntime runs most float16 "
@@ -40,7 +44,7 @@ class PrecisionLoss:
 def differs_in_dtype(pairing: Pairing) -> bool:
     runs = pairing.sides.values()
     dtypes = [{y.dtype for x in run.operations if computes(x) for y in x.outputs} for run in runs]
-    return dtypes[0] != dtypes[1]
+    return not _HALVES.isdisjoint(dtypes[0] ^ dtypes[1])
 
 
 def is_quantised(pairing: Pairing) -> bool:
@@ -60,12 +64,13 @@ def assess(
     statuses: Mapping[Pair, str],
     distances: tuple[Distances, Distances],
     overwritten: Collection[Pair],
+    saturation: str,
 ) -> tuple[dict[Pair, str], PrecisionLoss]:
     """The statuses as harm decides them. `distances` has the total and the isolated ones."""
     pairing, (total, isolated) = errors.pairing, distances
     tolerances, new = pairing.tolerances, {x for x, status in statuses.items() if status == NEW}
     ends = {x for pair in overwritten for x in (pair.reference, pair.candidate)}
-    layers = {x: _ops_since(x, ends) for x in isolated}
+    layers = {x: _ops_since(x, ends) for x in (isolated if is_quantised(pairing) else new)}
     rounding = {x for x, ops in layers.items() if any(op.roundings for op in ops)}
     adding = {x for x in rounding if isolated[x].felt_error > _NEGLIGIBLE}
     suspects = (new - rounding) | {x for x in adding if x in overwritten or x.is_output}
@@ -93,18 +98,20 @@ def assess(
         }
     explained = {x: layers[x] for x in (*new, *ranked[:_EXPLAINED])}
     causes = rounding_causes(
-        {x: y for x, y in explained.items() if x in rounding}, errors, candidate
+        {x: y for x, y in explained.items() if x in rounding}, errors, candidate, saturation
     )
     causes |= {x: cause for x in new if (cause := cast_cause(x, layers[x]))}
     return dict(statuses), PrecisionLoss(harms, causes)
 
 
-def overflow_notes(pairing: Pairing, optimised: Sequence[Row]) -> list[str]:
-    """Node by node an output may overflow, and not when the file runs whole."""
-    outputs = (x.candidate.stats for x in pairing.output_pairs())
-    overflows = pairing.candidate.is_onnx and any(x and not x.finite for x in outputs)
-    is_hidden = overflows and optimised and not any(x.candidate_nonfinite for x in optimised)
-    return [_KEPT_WIDE] if is_hidden else []
+def overflow_notes(
+    pairing: Pairing, statuses: Mapping[Pair, str], whole: Sequence[Row]
+) -> list[str]:
+    """Node by node a file may overflow, and not in the outputs that it gives when run `whole`."""
+    new = (x.candidate for x, status in statuses.items() if status == NEW)
+    overflows = any(x.dtype == torch.float16 and x.stats and not x.stats.finite for x in new)
+    is_hidden = pairing.candidate.is_onnx and whole and all(x.status == OK for x in whole)
+    return [_KEPT_WIDE] if overflows and is_hidden else []
 
 
 def _settled(status: str, fails: bool) -> str:
@@ -115,8 +122,8 @@ def _ops_since(pair: Pair, ends: Collection[Activation]) -> list[Operation]:
     """The ops of both sides that made it from tensors which the two had in common."""
     found: dict[Operation, None] = {}
     pending = [pair.reference, pair.candidate]
-    while pending:
-        if (producer := pending.pop().producer) is not None and producer not in found:
+    while pending and len(found) < _MAX_OPS:
+        if (producer := pending.pop(0).producer) is not None and producer not in found:
             found[producer] = None
             pending += [x for x in producer.inputs if x not in ends]
     return list(found)

@@ -42,7 +42,9 @@ _CAUSES = {
     ),
 }
 _SATURATED = (
-    "The sums of onnxruntime's int8 kernels overflow on this processor, as on x86 without VNNI. "
+    "The sums of onnxruntime's int8 kernels overflow on this processor, as on x86 without VNNI."
+)
+_UNSATURATED = (
     "With `session.x64quantprecision` set to 1, the output is off by {} and not {}. Set that, or "
     "quantise with `reduce_range=True`."
 )
@@ -59,6 +61,11 @@ class UntracedCheck:
     caveats: Sequence[Caveat] = ()
     crash: tuple[str, Crash] | None = None  # with the side that raised it
     deviations: Mapping[Activation, Deviation] = field(default_factory=dict)  # of both sides
+
+    @property
+    def saturation(self) -> str:
+        """What a row says of int8 kernels whose sums overflow, if one does."""
+        return next((x.cause for x in self.rows if x.cause.startswith(_SATURATED)), "")
 
 
 def check_untraced(pairing: Pairing, backends: Sequence[Backend], traced: Tensors) -> UntracedCheck:
@@ -194,7 +201,7 @@ def _row(
         if exact is not None:
             left = pair.measure(ours, exact, tolerance).rel_error
             if _GROWTH * left < distance.rel_error:
-                cause = _SATURATED.format(share_text(left), share_text(distance.rel_error))
+                tried = _UNSATURATED.format(share_text(left), share_text(distance.rel_error))
                 added = measure(exact, theirs, tolerance).rel_error
-                row = replace(row, status=NEW, new_error=added, cause=cause)
+                row = replace(row, status=NEW, new_error=added, cause=f"{_SATURATED} {tried}")
     return measured(row, distance)

@@ -12,7 +12,7 @@ def is_packed(argument: Any) -> bool:
     """Whether it holds the weights of a quantised linear, convolution, embedding or RNN."""
     if not isinstance(argument, torch.ScriptObject):
         return False
-    name: str = argument._type().qualified_name()  # type: ignore[attr-defined]
+    name: str = argument._type().qualified_name()
     return name.endswith(("PackedParamsBase", "CellParamsBase"))
 
 

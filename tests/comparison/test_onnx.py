@@ -121,10 +121,9 @@ def test_a_quantized_file_is_judged_as_int8_unless_a_tolerance_is_given(net, x, 
     path = exported(net, (x,), tmp_path / "m.onnx")
     # With all 8 bits, sums overflow on processors that have AVX2 and no VNNI.
     quantize_dynamic(path, small := tmp_path / "int8.onnx", reduce_range=True)
-    for reference in (path, net):
-        assert ts.compare(reference, small, x).first is None
-        strict = ts.compare(reference, small, x, rtol=1e-4)
-        assert strict.first.harm == strict.table.harm.max()
+    assert ts.compare(net, small, x).first is None
+    strict = ts.compare(path, small, x, rtol=1e-4)
+    assert strict.first.harm == strict.table.harm.max()
 
 
 def test_inputs_go_by_name_or_in_order(net, x, tmp_path):

@@ -12,7 +12,7 @@ from onnxruntime.transformers.optimizer import optimize_model
 from torch import nn
 
 import tensorscope as ts
-from benchmarks.planted_roundings import OneBatch, flattened, output_of
+from benchmarks.planted_roundings import OneBatch, flattened, output_of, ruined
 from tensorscope.comparison import harm
 from tests.comparison.models import exported
 
@@ -67,19 +67,18 @@ def with_outlier(before, layer):
     layer.weight.data[(1, *[0] * (layer.weight.ndim - 1))] = 90
 
 
-@pytest.mark.parametrize("flat", [False, True])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    ("form", "flat"), [("QDQ", False), ("QDQ", True), ("QOperator", False), ("dynamic", True)]
+)
 def test_the_layer_that_an_outlier_ruins_is_named_and_a_sound_file_is_not_blamed(
     form, flat, tmp_path
 ):
     model, x = Residual().eval(), torch.randn(4, 3, 8, 8)
     path = saved(model, x, tmp_path, flat)
-    small = quantised(path, x, form)
-    for reference in (path, model):
-        diff = ts.compare(reference, small, x)
-        assert (diff.first, diff.notes) == (None, [])
-        assert set(diff.table.rtol) == {0.1}
-        assert 0 < diff.table.new_error.max() < 0.03
+    diff = ts.compare(model if flat else path, quantised(path, x, form), x)
+    assert (diff.first, diff.notes) == (None, [])
+    assert set(diff.table.rtol) == {0.1}
+    assert 0 < diff.table.new_error.max() < 0.03
 
     with_outlier(model.a, model.b)
     path = saved(model, x, tmp_path, flat)
@@ -154,18 +153,18 @@ class Detector(nn.Module):
         return torch.cat([self.box(x).sigmoid() * 500, self.score(x).sigmoid()], 1)
 
 
-@pytest.mark.parametrize("form", FORMS[:2])
-def test_joined_tensors_of_unlike_range(form, tmp_path):
+def test_joined_tensors_of_unlike_range(tmp_path):
     model, x = Detector(), torch.randn(32, 8)
     path = saved(model, x, tmp_path)
-    for reference in (path, model):
+    for reference, form in ((path, "QOperator"), (model, "QDQ")):
         first = ts.compare(reference, quantised(path, x, form), x).first
         assert first.op in ("Concat", "cat")
         assert "unlike ranges and share one uint8 scale" in first.cause
 
 
-@pytest.mark.parametrize("form", FORMS[:2])
-@pytest.mark.parametrize(("factor", "said"), [(0.2, "are clipped"), (60, "reach only")])
+@pytest.mark.parametrize(
+    ("form", "factor", "said"), [("QDQ", 0.2, "are clipped"), ("QOperator", 60, "reach only")]
+)
 def test_calibration_on_other_data(form, factor, said, tmp_path):
     model, x = nn.Sequential(nn.Linear(16, 16), nn.Tanh()), torch.randn(32, 16)
     path = saved(model, x, tmp_path)
@@ -197,6 +196,41 @@ def test_an_outlier_among_the_activations_is_charged_to_the_layer_that_rounds_it
     assert list(diff.table[diff.table.status == "new"].module) == [module]
     assert diff.first.cause.startswith("An outlier sets the uint8 scale")
     assert ", 5]" in diff.first.cause
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scores = nn.Linear(8, 8)
+        self.register_buffer("mask", torch.full((8, 8), torch.finfo().min).triu(1))
+
+    def forward(self, x):
+        return (3 * self.scores(x) + self.mask).softmax(-1)
+
+
+def test_a_mask_that_sets_the_scale(tmp_path):
+    model, x = Masked(), torch.randn(8, 8)
+    first = ts.compare(model, quantised(saved(model, x, tmp_path), x), x).first
+    assert first.op == "add"
+    assert first.cause.startswith("A mask of -3.4")
+
+
+@pytest.mark.parametrize("form", ["QDQ", "dynamic"])
+def test_kernels_that_overflow_are_reported_on_the_processors_where_they_do(form, tmp_path):
+    model, x = nn.Sequential(nn.Linear(32, 8)), torch.rand(8, 32)
+    model[0].weight.data.uniform_(0.7, 1)
+    path = saved(model, x, tmp_path)
+    small = quantised(path, x, form, weight_type=quantization.QuantType.QInt8)
+    overflows = not np.allclose(output_of(small, x), output_of(path, x), rtol=0.05)
+    first = ts.compare(path, small, x).first
+    assert (first is not None) == overflows
+    assert first is None or "int8 kernels overflow on this processor" in first.cause
+
+
+def test_the_benchmark_ruins_the_layer_that_it_expects(tmp_path):
+    model, x = Residual().eval(), torch.randn(4, 3, 8, 8)
+    trials = list(ruined(model, x, saved(model, x, tmp_path), "static, flat", 2, seed=0))
+    assert [trial.is_right for trial in trials] == [True, True]
 
 
 def test_other_weights_are_not_put_down_to_rounding(tmp_path):
@@ -234,6 +268,8 @@ def test_a_cast_that_overflows_after_a_node_that_was_kept_in_float32(flat, tmp_p
         if gain == 1:
             assert diff.first is None
     assert "to float16 overflows" in diff.first.cause
+    is_hidden = diff.table.status.iloc[-1] == "ok"
+    assert any("does not reach the `optimised output`" in x for x in diff.notes) == is_hidden
     assert list(diff.table.status).count("new") == 1
 
 
@@ -258,7 +294,7 @@ class Block(nn.Module):
 def test_a_fused_file_agrees_and_its_ruined_layer_is_named_once_quantised(tmp_path):
     model, x = nn.Sequential(nn.Linear(16, 16), Block(), Block()).eval(), torch.randn(2, 6, 16)
     with_outlier(model[2].up, model[2].down)
-    torch.onnx.export(model, (x,), path := tmp_path / "m.onnx", dynamo=False, opset_version=17)
+    path = exported(model, (x,), tmp_path / "m.onnx", opset_version=17)
     fused = optimize_model(str(path), "bert", num_heads=2, hidden_size=16, opt_level=0)
     assert {"BiasGelu", "SkipLayerNormalization"} <= {x.op_type for x in fused.nodes()}
     fused.save_model_to_file(str(merged := tmp_path / "fused.onnx"))

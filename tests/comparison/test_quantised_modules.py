@@ -44,6 +44,13 @@ def test_a_dynamic_lstm_gets_the_tolerance_of_int8():
     assert diff.table.rtol.iloc[-1] == 0.1
 
 
+def test_traces_get_the_tolerance_of_int8():
+    model, x = stubbed(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 16)), torch.randn(32, 16)
+    for small in (quantization.quantize_dynamic(model), static(model, x)):
+        diff = ts.compare(ts.trace(model, x), ts.trace(small, x))
+        assert (diff.first, diff.table.rtol.iloc[-1]) == (None, 0.1)
+
+
 def test_static_modules_with_fused_norms_and_relus():
     layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 8, 1), nn.ReLU()]
     model = stubbed(*layers, nn.Conv2d(8, 8, 1), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(72, 8))

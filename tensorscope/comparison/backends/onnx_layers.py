@@ -14,9 +14,9 @@ import onnx_ir as ir
 import torch
 
 from tensorscope.comparison.backends.onnx_node_runner import reads
-from tensorscope.comparison.backends.onnx_rewrites import DEQUANTISE, QUANTISE, operand
+from tensorscope.comparison.backends.onnx_rewrites import DEQUANTISE, QUANTISE, operand, stored_in
 from tensorscope.comparison.outline import Activation, Rounding, UsedWeight
-from tensorscope.onnx.graph_walk import constant
+from tensorscope.onnx.graph_walk import constant, subgraphs
 from tensorscope.onnx.hierarchy.parameters import Place
 from tensorscope.onnx.ops.fused_quantized import dequantize_blocks
 from tensorscope.onnx.ops.quantization import along_axis
@@ -38,6 +38,7 @@ _FUSED: dict[str, tuple[str, Sequence[tuple[int, int, int]]]] = {
 _BLOCKS = {"MatMulNBits": "MatMul", "GatherBlockQuantized": "Gather"}
 _VALUE_SUFFIX = re.compile(r"(_quantized|_QuantizeLinear_Input|_DequantizeLinear_Output)+$")
 _WEIGHT_SUFFIX = re.compile(r"(_Transposed(_\d+)?)?(_quantized|_Q[248])?$")
+_QUANTISED = re.compile("^QLinear|^QGemm|^QAttention|[Qq]uantize|Integer|NBits")
 _MAX_BITS = 16  # a bias in int32 is as good as exact
 
 
@@ -96,22 +97,21 @@ class Layers:
         if node.op_type == DEQUANTISE:
             self._take_dequantiser(node)
         elif node.op_type == _DYNAMIC and (source := node.inputs[0]) is not None:
-            codes = node.outputs[0]
             self.hidden.add(node)
             self._unread.update(node.outputs[1:])
-            self._floats[codes] = source
-            self._rounded[codes] = Rounding("input", "uint8", 8, self._seen.get(source))
+            self._floats[node.outputs[0]] = source
+            self._rounded[node.outputs[0]] = Rounding("input", "uint8", 8, self._seen.get(source))
         elif node.op_type in _INTEGER:
             self._take_integer_product(node)
         elif node.op_type in _FUSED:
             for positions in _FUSED[node.op_type][1]:
                 codes, scale, zero = (operand(node, x) for x in positions)
                 self._take_weight(codes, codes, scale, zero, axis=-1)
-            if node.op_type.startswith("Dynamic") and node.inputs[0] in self._seen:
-                self._add(node, Rounding("input", "uint8", 8, self._seen[node.inputs[0]]))
+            if node.op_type.startswith("Dynamic") and (source := node.inputs[0]):
+                self._add(node, Rounding("input", "uint8", 8, self._seen.get(source)))
         elif node.op_type in _BLOCKS:
             self._take_blocks(node)
-        elif node.op_type.startswith("QLinear") or node.op_type == "QGemm":
+        elif _is_quantised(node) and node.op_type != QUANTISE:
             self._add(node, Rounding("output", "int8", 8))
 
     def _take_dequantiser(self, node: ir.Node) -> None:
@@ -125,6 +125,7 @@ class Layers:
         axis, block = attributes.get_int("axis", 1), attributes.get_int("block_size", 0)
         if constant(source) is not None and not result.is_graph_output():
             if not self._take_weight(result, source, scale, zero, axis, block):
+                self._add(node, _rounding(scale, zero, None, None))
                 return
         elif is_undone and source in self._seen:
             rounding = _rounding(scale, zero, None, self._seen[source])
@@ -141,8 +142,8 @@ class Layers:
         elif layer and layer not in self.hidden and len(codes.uses()) == 1:
             # Codes were looked up in a table, or moved, before they were dequantised.
             table = layer.inputs[0]
-            if table is not None and constant(table) is not None and _is_single(scale):
-                self._take_weight(table, table, scale, zero)
+            if not (_is_single(scale) and self._take_weight(table, table, scale, zero)):
+                self._add(layer, replace(_rounding(scale, zero, None, None), role="output"))
             self._end_at(codes, result)
         else:
             if codes not in self._rounded:
@@ -178,7 +179,7 @@ class Layers:
         parts, end = [cast, scaled, both], scaled
         added = self._sole_reader(scaled, "Add") if node.op_type == "ConvInteger" else None
         shaped = added and added.inputs[1] and added.inputs[1].producer()
-        if added and shaped and shaped.op_type == "Reshape" and all(map(_stored, shaped.inputs)):
+        if added and shaped and shaped.op_type == "Reshape" and all(map(stored_in, shaped.inputs)):
             parts, end, self._parts[node] = [*parts, shaped, added], added, [shaped]
             self._unread.update(filter(None, shaped.inputs[1:]))
         self.hidden.update(parts)
@@ -187,10 +188,10 @@ class Layers:
     def _take_blocks(self, node: ir.Node) -> None:
         is_table, attributes = node.op_type != "MatMulNBits", node.attributes
         codes, scale, zero = node.inputs[0 if is_table else 1], operand(node, 2), operand(node, 3)
-        bits, stored = attributes.get_int("bits", 4), _stored(codes)
+        bits, stored = attributes.get_int("bits", 4), stored_in(codes)
         self._unread.update(filter(None, (scale, zero)))
         weight = None
-        if codes and stored and not is_table and _stored(scale) and not operand(node, 4):
+        if codes and stored and not is_table and stored_in(scale) and not operand(node, 4):
             shape = attributes.get_int("K", 0), attributes.get_int("N", 0)
             read = functools.partial(_unpacked, node, bits, shape)
             weight = self._register(codes, codes, shape, torch.float32, read)
@@ -208,12 +209,12 @@ class Layers:
         block: int = 0,
     ) -> bool:
         """From here on `value` is read as the dequantised weight. False if that is not stored."""
-        stored, step = _stored(codes), _stored(scale)
-        if not (value and codes and scale and stored and step) or (zero and not _stored(zero)):
+        stored, step = stored_in(codes), stored_in(scale)
+        if not (value and codes and scale and stored and step) or (zero and not stored_in(zero)):
             return False
         self._unread.update(filter(None, (scale, zero)))
         rounding = _rounding(scale, zero, stored.dtype, None)
-        read = functools.partial(_dequantised, stored, step, _stored(zero), axis, block)
+        read = functools.partial(_dequantised, stored, step, stored_in(zero), axis, block)
         weight = None
         if stored.size > 1:
             shape, dtype = tuple(stored.shape.numpy()), to_torch(step).dtype
@@ -260,12 +261,14 @@ def original_name(value: str) -> str:
     return _VALUE_SUFFIX.sub("", value)
 
 
-def _stored(value: ir.Value | None) -> ir.TensorProtocol | None:
-    return None if value is None else constant(value)
+def _is_quantised(node: ir.Node) -> bool:
+    """It computes with codes, or holds a graph that does."""
+    inner = (x for _, body in subgraphs(node) for x in body.all_nodes())
+    return any(_QUANTISED.search(x.op_type) for x in (node, *inner))
 
 
 def _is_single(scale: ir.Value | None) -> bool:
-    return (stored := _stored(scale)) is not None and stored.size == 1
+    return (stored := stored_in(scale)) is not None and stored.size == 1
 
 
 def _rounding(
@@ -274,7 +277,7 @@ def _rounding(
     dtype: ir.DataType | None,
     tensor: Activation | None,
 ) -> Rounding:
-    steps, zeros = _stored(scale), _stored(zero)
+    steps, zeros = stored_in(scale), stored_in(zero)
     dtype = zeros.dtype if zeros else dtype or ir.DataType.UINT8
     rounding = Rounding("input", dtype_name(dtype), dtype.bitwidth, tensor)
     if steps is None or not dtype.is_integer():
@@ -303,13 +306,13 @@ def _dequantised(
     if (
         zero and zero.dtype != stored.dtype and zero.dtype.is_integer()
     ):  # it is quantised as it runs
-        codes = (codes / step).round().add(origin).clamp(zero.dtype.min, zero.dtype.max)
+        codes = (codes / step).round().add(origin).clamp(int(zero.dtype.min), int(zero.dtype.max))
     elif stored.dtype == scale.dtype:
         return codes.to(steps.dtype)
     return ((codes - origin) * step).to(steps.dtype)
 
 
 def _unpacked(node: ir.Node, bits: int, shape: tuple[int, int]) -> torch.Tensor:
-    rows = [to_torch(x).reshape(shape[1], -1) for y in node.inputs[1:4] if (x := _stored(y))]
+    rows = [to_torch(x).reshape(shape[1], -1) for y in node.inputs[1:4] if (x := stored_in(y))]
     block = node.attributes.get_int("block_size", math.prod(shape))
     return dequantize_blocks(*rows, bits=bits, block=block)[:, : shape[0]].T.float()

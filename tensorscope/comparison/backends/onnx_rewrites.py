@@ -53,8 +53,12 @@ def operand(node: ir.Node, position: int) -> ir.Value | None:
     return node.inputs[position] if position < len(node.inputs) else None
 
 
-def stored_array(value: ir.Value | None) -> np.ndarray | None:
-    stored = value and constant(value)
+def stored_in(value: ir.Value | None) -> ir.TensorProtocol | None:
+    return None if value is None else constant(value)
+
+
+def _stored_array(value: ir.Value | None) -> np.ndarray | None:
+    stored = stored_in(value)
     return None if stored is None else to_numpy(stored)
 
 
@@ -64,7 +68,7 @@ def _unfuse(node: ir.Node, graph: ir.Graph) -> None:
     op, attributes = node.op_type.removeprefix("QLinear").removeprefix("Q"), dict(node.attributes)
     triples = [[operand(node, x + y) for y in range(3)] for x in starts[: len(node.inputs) // 3]]
     scale, zero = operand(node, end), operand(node, end + 1)
-    scales = [x for _, y, _ in triples if (x := stored_array(y)) is not None]
+    scales = [x for _, y, _ in triples if (x := _stored_array(y)) is not None]
     opset = graph.opset_imports.get("", 0)
     is_old = node.attributes.get_int("opset", opset) < 13 <= opset
     if len(scales) < len(triples) or (scale and not zero) or is_old:
@@ -95,7 +99,7 @@ def _unfuse(node: ir.Node, graph: ir.Graph) -> None:
 def _dequantised(
     inputs: Sequence[ir.Value | None], before: ir.Node, axis: int = 0
 ) -> ir.Value | None:
-    graph, scale = before.graph, stored_array(inputs[1])
+    graph, scale = before.graph, _stored_array(inputs[1])
     assert graph is not None
     attributes = {"axis": axis} if scale is not None and scale.size > 1 else {}
     # The standard's operator has had a scale for each channel only since opset 13.
@@ -130,8 +134,8 @@ def _dequantise_at_once(graph: ir.Graph) -> None:
         elif node.op_type in _SELECTING and source in grids:
             grids |= dict.fromkeys(node.outputs, grids[source])
     for codes in floats:
-        if (node := codes.producer()) and node.op_type == QUANTISE and not codes.uses():
-            graph.remove(node, safe=True)
+        if (maker := codes.producer()) and maker.op_type == QUANTISE and not codes.uses():
+            graph.remove(maker, safe=True)
 
 
 def _move_floats(
@@ -139,7 +143,7 @@ def _move_floats(
 ) -> None:
     assert node.inputs[0] is not None
     node.replace_input_with(0, floats[node.inputs[0]])
-    if node.op_type == "Pad" and (code := stored_array(operand(node, 2))) is not None:
+    if node.op_type == "Pad" and (code := _stored_array(operand(node, 2))) is not None:
         filler = ir.tensor(np.asarray((code.astype(float) - grid[1]) * grid[0], np.float32))
         value = ir.Value(name=f"{node.outputs[0].name}_filler", const_value=filler)
         graph.register_initializer(value)
@@ -162,8 +166,7 @@ def _bypass(node: ir.Node, same: ir.Value, graph: ir.Graph) -> None:
 
 
 def _grid(node: ir.Node) -> _Grid | None:
-    scale, zero = stored_array(operand(node, 1)), operand(node, 2)
-    stored = zero and constant(zero)
+    scale, stored = _stored_array(operand(node, 1)), stored_in(operand(node, 2))
     if scale is None or scale.size != 1 or stored is None:
         return None
     return float(scale.item()), float(to_numpy(stored).item()), stored.dtype
@@ -177,7 +180,7 @@ def _is_only_moved(codes: ir.Value, grid: _Grid) -> bool:
             return False
         if node.op_type == DEQUANTISE:
             return _grid(node) == grid
-        if node.op_type == "Pad" and stored_array(operand(node, 2)) is None:
+        if node.op_type == "Pad" and _stored_array(operand(node, 2)) is None:
             return False
         is_passed_on = node.op_type in _ON_CODES
         return node.op_type in _RANKING or (
@@ -195,7 +198,7 @@ def _moved_bias(node: ir.Node) -> ir.Value | None:
 def _return_bias(node: ir.Node, bias: ir.Value, graph: ir.Graph) -> None:
     """onnxruntime's fusions take a linear layer's bias into the next op. This gives it back."""
     product = node.inputs[0]
-    layer = product and product.producer()
+    layer = product.producer() if product else None
     if layer is None or product is None or len(product.uses()) > 1:
         return
     name, marks = f"{layer.name}_bias", dict(layer.metadata_props)

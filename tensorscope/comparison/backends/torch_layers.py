@@ -11,7 +11,7 @@ import torch
 from tensorscope.comparison.backends.record_outline import RecordOutline
 from tensorscope.comparison.metrics.distance import on_cpu
 from tensorscope.comparison.op_kinds import family
-from tensorscope.comparison.outline import Operation, Rounding, UsedWeight
+from tensorscope.comparison.outline import Operation, Rounding, RunOutline, UsedWeight
 from tensorscope.record.notation import dtype_text
 from tensorscope.record.steps import Step, Value
 from tensorscope.torch_compat.internals import no_torch_function
@@ -79,6 +79,17 @@ class QuantisedOps:
         for operation in outline.run.operations:
             if operation.index in self._weights and operation.outputs:
                 _make_weight(operation, self._weights[operation.index])
+
+
+def mark_by_names(run: RunOutline) -> None:
+    """A trace has no weights or scales, but the names of its ops and its dtypes tell of int8."""
+    for operation in run.operations:
+        codes = [x for x in operation.outputs if dtype_text(x.dtype).startswith("q")]
+        for activation in codes:
+            activation.dtype = torch.float32
+        is_kernel = operation.name.endswith("_dynamic") or operation.name.startswith("quantized_")
+        if codes or is_kernel or family(operation.name) == "quantize":
+            operation.roundings = [Rounding("output", "int8", 8)]
 
 
 def _grid(tensor: torch.Tensor) -> Rounding:
@@ -172,7 +183,7 @@ def _dequantiser(tensor: Any) -> Callable[[], torch.Tensor]:
     def read() -> torch.Tensor:
         try:
             floats: torch.Tensor = tensor.dequantize()
-        except NotImplementedError:
+        except Exception:  # a subclass may do anything
             return torch.full((), math.nan).expand(tensor.shape)
         return floats
 

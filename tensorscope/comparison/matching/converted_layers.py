@@ -56,7 +56,8 @@ class ConvertedLayers:
 
     def _link(self, ours: Operation, theirs: Operation) -> bool:
         is_free = ours not in self._other and theirs not in self._other
-        if is_new := is_free and could_pair(ours.outputs[0], theirs.outputs[0]):
+        ran = bool(ours.outputs and theirs.outputs)
+        if is_new := is_free and ran and could_pair(ours.outputs[0], theirs.outputs[0]):
             self.partners[ours] = self._other[ours] = theirs
             self._other[theirs] = ours
         return is_new
@@ -81,7 +82,7 @@ class ConvertedLayers:
         groups: dict[tuple[int, ...], tuple[list[Operation], list[Operation]]] = {}
         for side, operations in enumerate((ours, theirs)):
             for x in operations:
-                if family(x.name) in _LAYERS and x.weights and len(x.weights[0].shape) > 1:
+                if family(x.name) in _LAYERS and x.weights and _is_matrix(x.weights[0]):
                     key = x.outputs[0].numel, *sorted(x.weights[0].shape)
                     groups.setdefault(key, ([], []))[side].append(x)
         layers = [pair for group in groups.values() for pair in _alike(*group)]
@@ -116,6 +117,10 @@ class ConvertedLayers:
 
 def _gives_floats(operation: Operation) -> bool:
     return computes(operation) and operation.outputs[0].stats is not None
+
+
+def _is_matrix(weight: UsedWeight) -> bool:
+    return len(weight.shape) > 1 and weight.stats is not None
 
 
 def _operands(operations: tuple[Operation, Operation]) -> Sides:

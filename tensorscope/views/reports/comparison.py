@@ -76,8 +76,12 @@ def summary(result: Result) -> list[str]:
         lines.append(f"{said} {_output_size(worst)}")
     others = [x for x in result.rows if x is not first]
     elsewhere = (x for x in others if x.status == "new" and first and x.name != first.name)
-    if names := _named(x.name for x in elsewhere):
+    if names := _named(x.name for x in sorted(elsewhere, key=lambda x: -max(0, x.harm))):
         lines.append(f"Error is also added in {names}.")
+    if first and first.harm >= 0:
+        lines.append(
+            "`worst()` ranks the layers, and `ts.bisect` finds the fewest to keep as they were."
+        )
     lines += [
         f"Later, {_location(x).text()} fails. {x.cause}" for x in others if x.status == "raised"
     ]
