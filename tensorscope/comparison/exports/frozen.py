@@ -59,7 +59,8 @@ class Frozen:
         # A crash's own words stay, and so does the evidence for what no run has confirmed.
         kept = first.cause if first.status == "raised" or not self.is_confirmed else ""
         cause = " ".join(filter(None, [self.fact, kept, "" if result.is_frozen else self.advice]))
-        row = located(replace(first, op=self.op, module=self.module, cause=cause), self.site)
+        op = first.op if first.status == "raised" and first.op else self.op
+        row = located(replace(first, op=op, module=self.module, cause=cause), self.site)
         return replace(result.with_first(row), is_frozen=True)
 
 

@@ -46,11 +46,11 @@ class OtherInputsTrial:
         """The comparison on the first input that shows a difference. Else the one on the given
         inputs, with what was tried."""
         sides, given = self._sides, self._given
-        if given.outputs is None or not (self._unvaried or sides.export.free_axes):
+        if not (self._unvaried or sides.export.free_axes):
             return self._result
         exported = self._exported = sides.export.run(sides.inputs.arguments)
-        if exported is None or not sides.match.link(given.outputs, exported):
-            text = "Other inputs were not tried, as no output has the same layout on both sides."
+        if not sides.match.link(given.outputs or {}, exported or {}):
+            text = "Other inputs were not tried, as no output agrees without a change of layout."
             return self._with(Caveat("other inputs", "no other input was tried", text))
         differences = itertools.chain(self._try_values(), self._try_sizes(), self._try_signs())
         return next(differences, None) or self._with(*self._caveats())

@@ -12,6 +12,7 @@ from tensorscope.views.reports.tree import Element, Report
 from tensorscope.views.verdict import Badge
 
 _MAX_NAMED = 4
+_MAX_BOLD = 200  # characters
 _MAX_ROWS = 600  # keeps a saved notebook small
 _LEAD = 3  # rows shown before the first that adds error
 _WORTH_SAYING = ("no counterpart", "unreadable")
@@ -128,8 +129,16 @@ def _location(row: Row) -> Element:
     return location(row.op or "the call", row.module, row.site, row.step)
 
 
+def _cause(cause: str) -> Element | None:
+    """Of a long one, only the first sentence is bold."""
+    lead, stop, rest = cause.partition(". ")
+    if len(cause) <= _MAX_BOLD or lead.count("`") % 2:
+        return paragraph(cause, "strong")
+    return Element("div", Element("span.strong", parts.prose(lead + stop)), parts.prose(rest))
+
+
 def _divergence(row: Row, outputs: Sequence[Row]) -> Element:
-    said = paragraph(row.cause, "strong"), paragraph(_harm(row, outputs) or size(row))
+    said = _cause(row.cause), paragraph(_harm(row, outputs) or size(row))
     why = Element("div", *said, separator=INDENTED)
     return Element(
         "div.explanation", _location(row), source_line(row.site), why, separator=INDENTED
