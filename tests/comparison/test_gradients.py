@@ -89,8 +89,8 @@ def test_a_backward_that_raises(net, x):
 @pytest.mark.parametrize(
     ("path", "forward", "cause"),
     [
-        ("blocks.1.act", lambda m, x: F.gelu(x.detach()), "cuts it with `detach`"),
-        ("blocks.0.attn", lambda m, x: original(m, x).detach(), "cuts it with `detach`"),
+        ("blocks.1.act", lambda m, x: F.gelu(x.detach()), "cuts the gradient with `detach`"),
+        ("blocks.0.attn", lambda m, x: original(m, x).detach(), "cuts the gradient with `detach`"),
         ("blocks.0.act", torch.no_grad()(original), "no gradient"),
         ("blocks.1.act", lambda m, x: x + (F.gelu(x) - x).detach(), "`detach`"),
     ],

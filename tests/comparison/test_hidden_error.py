@@ -95,3 +95,11 @@ def test_unlikely_classes_and_idle_units_are_no_channels_of_their_own():
     for _ in range(10):
         model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 16), nn.ReLU())
         ts.compare(model, ts.load(model, dtype="bfloat16"), x[:4]).assert_close()
+
+
+def test_a_gate_that_is_shut_makes_no_channel_of_its_own():
+    def gelu(x):
+        return 0.5 * x * (1 + torch.tanh(0.8 * x))
+
+    x = torch.randn(8, 16) - torch.tensor([7.0] + [0] * 15)
+    ts.compare(gelu, ts.load(gelu, dtype="float16"), x).assert_close()

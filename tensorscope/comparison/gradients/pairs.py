@@ -9,6 +9,9 @@ from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.metrics.distance import Tolerance
 from tensorscope.comparison.outline import Activation, Operation, RunOutline, UsedWeight
 
+# A few rows and columns of a gradient are far larger than the rest, and so is their rounding.
+_PEAK_SHARE = 0.25
+_ZERO_BIAS = 0.05  # of the sum that its terms would give with random signs
 _CANCELLED = 0.01  # a gradient this much smaller than the one after it is judged at that scale
 
 
@@ -81,11 +84,12 @@ def linked(
     # A gradient has been through all the arithmetic on the way to the outputs.
     outputs = [pairing.tolerances.between(x.reference, x.candidate) for x in pairing.output_pairs()]
     loosest = max(outputs, key=lambda x: x.rtol, default=Tolerance(0.0))
+    tolerance = replace(loosest, channels=None, peak_share=_PEAK_SHARE)
     for pair in ordered:
         reached = (x for op in region(pair.readers[0], at) for x in op.outputs)
         pair.following = [y for x in reached for y in at.get(x, ())]
-        least = (_least_scale(pair, x, sizes.get(x.reference, 0.0)) for x in pair.following)
-        pair.tolerance = replace(loosest, least_scale=max(least, default=0.0), channels=None)
+        least = (_least_scale(pair, x, sizes) for x in pair.following)
+        pair.tolerance = replace(tolerance, least_scale=max(least, default=0.0))
     return ordered
 
 
@@ -101,13 +105,17 @@ def region(readers: Sequence[Operation], known: Collection[object]) -> list[Oper
     return found
 
 
-def _least_scale(pair: GradientPair, following: GradientPair, size: float) -> float:
+def _least_scale(
+    pair: GradientPair, following: GradientPair, sizes: Mapping[Activation | UsedWeight, float]
+) -> float:
     """A gradient that is zero in theory, as of a bias before a norm, is the rounding of a sum."""
     terms = math.prod(following.reference.shape) / max(math.prod(pair.reference.shape), 1)
-    is_noise = size < following.tolerance.least_scale * _CANCELLED
-    scale = following.tolerance.least_scale if is_noise else size * _CANCELLED
-    is_vector = pair.is_weight and len(pair.reference.shape) < 2
-    return scale * math.sqrt(max(terms, 1.0)) * (10 if is_vector and not is_noise else 1)
+    growth, size = math.sqrt(max(terms, 1.0)), sizes.get(following.reference, 0.0)
+    if size < following.tolerance.least_scale * _CANCELLED:  # what it is made of is rounding too
+        return following.tolerance.least_scale * growth
+    is_bias = pair.is_weight and len(pair.reference.shape) < 2
+    is_zero = is_bias and sizes.get(pair.reference, 0.0) < _ZERO_BIAS * size * growth
+    return size * growth * (1 / _PEAK_SHARE if is_zero else _CANCELLED)
 
 
 def _order(pair: GradientPair) -> tuple[int, bool]:

@@ -188,7 +188,9 @@ def _explained(
                 theirs = (pairing.counterparts.get(x) for x in operation.call.with_parents())
                 place = next(filter(None, theirs), call) if call in pairing.counterparts else call
                 place = operation.call if side == "reference" else place
-                does = "has its own backward in" if operation.is_custom else "cuts it with"
+                does = (
+                    "has its own backward in" if operation.is_custom else "cuts the gradient with"
+                )
                 return place, operation, f"The {side} {does} `{operation.name}`."
     call = _common_call([first, *filter(computes, regions[0])])
     if custom := [x for x in regions[1] if x.is_custom]:

@@ -19,7 +19,8 @@ def channels_of(activation: Activation) -> Channels:
         if (producer := activation.producer) is None or not producer.inputs:
             break
         kind = family(producer.name)
-        if kind in _SQUASHING:
+        is_gate = kind == "mul" and [x.shape for x in producer.inputs] == [activation.shape] * 2
+        if kind in _SQUASHING or is_gate:
             return "alike"
         if kind in _JOINING and _are_unlike(producer.inputs):
             return "joined"

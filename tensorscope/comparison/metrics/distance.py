@@ -27,6 +27,8 @@ class Tolerance:
     Attributes:
         channels: With these and no `atol`, offsets and small channels are judged too.
         shift_share: How much of an offset counts towards the tolerance of that offset itself.
+        peak_share: How much of its largest element a tensor's scale is at least. With that, the
+            norm is judged too.
     """
 
     rtol: float
@@ -34,6 +36,7 @@ class Tolerance:
     least_scale: float = 0.0
     channels: Channels | None = None
     shift_share: float = 1.0
+    peak_share: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,8 @@ def measure(reference: torch.Tensor, candidate: torch.Tensor, tolerance: Toleran
         return incomparable(tolerance)
     if reference.dtype == candidate.dtype and torch.equal(reference, candidate):
         return Distance(0.0, 0.0, 1.0, 0.0, tolerance.rtol)
-    scale = max(_scale(reference), tolerance.least_scale) if tolerance.atol is None else 0.0
+    scale = max(_scale(reference, tolerance.peak_share), tolerance.least_scale)
+    scale = scale if tolerance.atol is None else 0.0
     largest = passing = 0.0
     sums = torch.zeros(4, dtype=torch.float64, device="cpu")
     for mine, other in zip(_chunks(reference), _chunks(candidate), strict=True):
@@ -92,6 +96,8 @@ def measure(reference: torch.Tensor, candidate: torch.Tensor, tolerance: Toleran
     norm = max(math.sqrt(ours_squared), tolerance.least_scale * math.sqrt(reference.numel()))
     is_finite = largest + apart_squared < math.inf
     relative = _ratio(math.sqrt(apart_squared), norm) if is_finite else math.inf
+    if tolerance.peak_share and tolerance.atol is None:
+        passing = max(passing, relative / 2)  # an element's tolerance has two terms
     lengths = math.sqrt(ours_squared) * math.sqrt(theirs_squared)
     cosine = max(-1.0, min(product / lengths, 1.0)) if lengths else float(not apart_squared)
     distance = Distance(largest, relative, cosine, passing, tolerance.rtol)
@@ -170,14 +176,17 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
-def _scale(tensor: torch.Tensor) -> float:
-    squares = count = 0.0
+def _scale(tensor: torch.Tensor, peak_share: float) -> float:
+    squares = count = peak = 0.0
     for chunk in map(_widened, _chunks(tensor)):
         if may_be_mask(chunk.real.min()) or not chunk.sum().isfinite():
             chunk = chunk[chunk.isfinite() & ~may_be_mask(chunk.real)]
         squares, count = squares + torch.vdot(chunk, chunk).real.item(), count + chunk.numel()
+        if peak_share and chunk.numel():
+            peak = max(peak, chunk.abs().max().item())
     # An infinite scale would let everything pass.
-    return math.sqrt(squares / count) if count and squares < math.inf else 0.0
+    is_usable = count and squares < math.inf
+    return max(math.sqrt(squares / count), peak_share * peak) if is_usable else 0.0
 
 
 def _finite(mine: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:

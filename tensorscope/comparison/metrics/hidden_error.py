@@ -22,6 +22,7 @@ UNLIKE = 16.0  # channels this much smaller than the tensor are on a scale of th
 _CHUNK = 1 << 18  # elements
 _FEWEST = 8  # elements, to tell an offset from chance
 _FEWEST_IN_CHANNEL = 4
+_FEWEST_CHANNELS = 1 / 64  # of all; among thousands, one or two are far out by chance
 _GAP = 8.0  # between two scales; without one, small channels are only the tail of the others
 _NOISE = 1e-5  # of the tensor's scale: channels below it may be a zero's rounding
 _GROSS = 0.05  # less error in small channels may be the rounding of the large ones
@@ -156,6 +157,7 @@ def _in_small_channels(groups: _Sums, axis: int, is_joined: bool) -> Iterator[Hi
         size = small.pooled(small.squares)
         # A channel that is near zero by chance still varies as much as the others do.
         is_unlike = small.pooled(small.variation) < groups.pooled(groups.variation) / UNLIKE
+        is_unlike &= len(channels) >= _FEWEST_CHANNELS * len(sizes)
         is_sure = is_unlike and small.size.max() >= _FEWEST_IN_CHANNEL and size > _NOISE * scale
         if (is_joined or is_sure) and (error := small.pooled(small.error_squares) / size) > _GROSS:
             text = (

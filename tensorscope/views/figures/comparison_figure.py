@@ -18,7 +18,7 @@ _Numbered = Sequence[tuple[int, Row]]
 
 
 def comparison_figure(result: Result) -> go.Figure:
-    rows = [(number, x) for number, x in enumerate(result.rows) if x.status != "absorbed"]
+    rows = [(number, x) for number, x in enumerate(result.rows) if _is_drawn(x)]
     sizes = [y for _, x in rows for y in (x.rel_error, x.new_error, x.rtol) if 0 < y < math.inf]
     # A log axis has no place for 0 and inf, so each gets a labelled rail.
     low = math.floor(math.log10(max(min(sizes, default=1e-8), 1e-18))) - 1
@@ -72,7 +72,12 @@ def comparison_figure(result: Result) -> go.Figure:
     figure.update_yaxes(
         tickvals=[10.0**x for x in ticks], ticktext=[*ticks.values()], gridcolor=RULE
     )
-    for number, first in flagged[:1]:
+    for start in [number for number, x in rows if x.is_gradient][:1]:
+        figure.add_vrect(
+            start - 0.5, len(result.rows) - 0.5, fillcolor=RULE, opacity=0.35, line_width=0,
+            layer="below", annotation_text="backward pass", annotation_position="top right",
+        )  # fmt: skip
+    for number, first in (x for x in flagged if x[1] is result.first):
         colour = ROLE_COLOURS["error"]
         figure.add_vline(number, line={"color": colour, "width": 1, "dash": "dot"})
         figure.add_annotation(
@@ -83,8 +88,13 @@ def comparison_figure(result: Result) -> go.Figure:
     return figure
 
 
+def _is_drawn(row: Row) -> bool:
+    """An empty tensor, as in a new cache, would only tear the curve down to zero."""
+    return row.status != "absorbed" and not (row.status == "ok" and 0 in (row.shape or ()))
+
+
 def _hover(row: Row) -> str:
     title = f"<b>{label(row.op)}</b>{f' in {label(row.module)}' if row.module else ''}"
-    errors = (("error", row.rel_error), ("new", row.new_error))
+    errors = (("error", row.rel_error), ("new", row.new_error), ("needs rtol", row.passing_rtol))
     facts = [row.status, *(f"{name} {error_text(x)}" for name, x in errors if not math.isnan(x))]
     return "<br>".join(filter(None, [title, ", ".join(facts), paragraph(row.cause)]))
