@@ -6,7 +6,7 @@ tracer is on only while one of the loop's calls or ops runs, and it leaves compi
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 
 from tensorscope.record.steps import Gap
 from tensorscope.torch_compat import loop_patches
@@ -62,8 +62,8 @@ class Audits:
         self._is_due = True  # until an audit has had some of this iteration's training
         self._has_trained = False  # since the last update
         self._rounds = 0
-        self._kinds: dict[Hashable, tuple[int, int]] = {}  # how often each came, and when last
-        self._repeats: Counter[Hashable] = Counter()
+        self._kinds: dict[object, tuple[int, int]] = {}  # how often each came, and when last
+        self._repeats: Counter[object] = Counter()
         self._meter, self._undo = _LateMeter(), UndoStack()
 
     def before_call(self, call: Call) -> Audit | None:

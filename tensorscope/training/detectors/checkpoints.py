@@ -148,7 +148,7 @@ def _near_matches(missing: Shapes, unused: Shapes, last: str) -> dict[str, str]:
     near = {}
     for name, shape in missing.items():
         candidates = by_ending.get((_parts(name)[-1], shape), ())
-        if key := next((x for x in candidates if _differs_by_wrappers(name, x)), None):
+        if key := next((x for x in candidates if _differs_by_wrappers(name, x)), ""):
             near[name] = key
     return near or _renamed_part(missing, unused, last)
 

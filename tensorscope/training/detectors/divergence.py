@@ -93,9 +93,10 @@ class Divergence(Detector):
             self._check_weights(course, update.parameters, is_seen=True)
 
     def explain(self, incident: Incident) -> Iterator[Finding]:
+        error = incident.error
         if self._spoiled is not None:
             yield self._spoiled
-        elif incident.kind != "error" or _NAMES_A_NAN.search(message_of(incident.error)):
+        elif incident.kind != "error" or (error and _NAMES_A_NAN.search(message_of(error))):
             yield from itertools.islice(filter(None, map(_diverging, self._courses.values())), 1)
 
     def finish(self) -> None:

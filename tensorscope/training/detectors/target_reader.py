@@ -69,7 +69,8 @@ class TargetReader(Observer):
     def _read_target(self, step: Step, arguments: Arguments) -> None:
         pair = prediction_and_target(arguments)
         values = [step.argument(0, "input"), step.argument(1, "target")]
-        if step.op not in (*CLASS_LOSSES, *BINARY_LOSSES) and getattr(pair[1], "requires_grad", 0):
+        is_symmetric = step.op not in (*CLASS_LOSSES, *BINARY_LOSSES)
+        if is_symmetric and getattr(pair[1], "requires_grad", False):
             pair.reverse()
             values.reverse()
         if not (is_trained_on(*pair) and pair[1].numel() <= _MAX_ELEMENTS):

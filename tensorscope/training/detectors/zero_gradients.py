@@ -211,8 +211,8 @@ class ZeroGradients(Detector):
             keys = {ids[x.name] for x in blockage.parameters} & self._streaks.keys()
             streaks = [self._streaks[x] for x in keys if self._streaks[x].length >= _UPDATES]
             if streaks and _is_fault(blockage, first := min(x.first for x in streaks), ends):
-                length, line = max(x.length for x in streaks), line_of(blockage.step.site)
-                found = blockage.finding(f", in {length:,} updates in a row")
+                count, line = max(x.length for x in streaks), line_of(blockage.step.site)
+                found = blockage.finding(f", in {count:,} updates in a row")
                 self.loop.findings.add(replace(found, step=None, iteration=first), line)
                 self._reported.setdefault(line, _Reported()).parameters.update(keys)
 
