@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
 
 from tensorscope.checks.onnx_spec.dtypes import Mistyped, mistyped_nodes
@@ -15,6 +16,8 @@ from tensorscope.loading.placement import placed, placed_inputs
 from tensorscope.onnx.hierarchy.structure import structure_of
 from tensorscope.onnx.hierarchy.weight_table import WeightRow, weight_rows
 from tensorscope.onnx.model_file import check_external_data, read_model
+from tensorscope.onnx.reader.data_stamps import DataStamps
+from tensorscope.onnx.reader.proto_to_ir import stored_parts
 from tensorscope.onnx.runtime import signature
 from tensorscope.onnx.runtime.example_inputs import example_inputs
 from tensorscope.onnx.runtime.frozen_sizes import with_frozen_sizes
@@ -41,6 +44,8 @@ class OnnxFile:
         self.name, self.device, self.dtype = path.name, device, dtype
         self.path, self.given = path.absolute(), given
         self.contents = read_model(path, given)
+        self._stamps = DataStamps(stored_parts(self.contents))
+        self._model: Callable[..., Any] | None = None
         self._variant: OnnxFile | None = None
         self.inputs = signature.inputs_of(self.contents.graph)
 
@@ -56,14 +61,22 @@ class OnnxFile:
     def generated(self) -> Generated:
         return build(self.contents)
 
-    @functools.cached_property
+    @property
     def model(self) -> Callable[..., Any]:
-        generated = self.generated
+        if self._model is None:
+            generated, contents = self.generated, self.contents_with_data()
+            # The weights outlive this call, whatever mode and default device it was made under.
+            with torch.inference_mode(False), torch.device("cpu"), no_torch_function():
+                module = assemble(contents, generated, self.dtype)
+                self._model = placed(module, self.device, None, owned=True)
+        self._stamps.require_unchanged(is_mapped=True)
+        return self._model
+
+    def contents_with_data(self) -> ir.Model:
+        """`contents`, for a reader of its external data, which must not have changed."""
         check_external_data(self.contents)
-        # The weights outlive this call, whatever mode and default device it was made under.
-        with torch.inference_mode(False), torch.device("cpu"), no_torch_function():
-            module = assemble(self.contents, generated, self.dtype)
-            return placed(module, self.device, None, owned=True)
+        self._stamps.require_unchanged(is_mapped=False)
+        return self.contents
 
     def examples(self, sizes: Mapping[str, Any]) -> dict[str, Any]:
         """Random inputs by name. `sizes` has the sizes of named axes."""

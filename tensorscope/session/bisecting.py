@@ -42,4 +42,6 @@ def _file(loaded: Loaded, other: Loaded, arguments: Arguments) -> "OnnxSide":
             f"{loaded.name} is bisected as onnxruntime runs it on the CPU, so it takes no dtype or "
             "device. Convert the file to float16, and pass that."
         )
-    return OnnxSide(loaded.onnx.path, loaded.onnx.contents, named_arguments(arguments, other))
+    return OnnxSide(
+        loaded.onnx.path, loaded.onnx.contents_with_data(), named_arguments(arguments, other)
+    )

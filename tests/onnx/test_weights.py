@@ -7,6 +7,7 @@ import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
+import tensorscope as ts
 from tensorscope.errors import LoadError
 from tensorscope.onnx.hierarchy.weight_table import WeightRow, weight_rows
 from tensorscope.onnx.model_file import read_model
@@ -114,3 +115,18 @@ def test_weights_in_subgraphs_and_large_constants(tmp_path):
     assert [row.path for row in rows(path)] == ["table", "w", "w_1"]
     inner = read_model(path).graph[1].attributes["then_branch"].value
     assert to_torch(inner.initializers["w"].const_value).tolist() == [3, 4]
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_an_old_graph_does_not_run_on_new_external_data(tmp_path, has_run):
+    data, x = tmp_path / "model.onnx.data", torch.zeros(2)
+    data.write_bytes(torch.tensor([1.0, 2.0]).numpy().tobytes())
+    path = with_weights(tmp_path, external("w", data.name))
+    scope = ts.load(path)
+    if has_run:
+        assert scope.run(x).output.tolist() == [1, 2]
+    data.write_bytes(torch.tensor([7.0, 8.0, 9.0]).numpy().tobytes())
+    for use in (lambda: scope.run(x), lambda: ts.compare(scope, path, x)):
+        with pytest.raises(ts.LoadError, match="has changed since the model was loaded"):
+            use()
+    assert ts.trace(path, x).output.tolist() == [7, 8]
