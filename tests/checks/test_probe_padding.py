@@ -227,11 +227,12 @@ def test_left_padding_shifts_the_positions_of_gpt2():
     assert "cache mismatches" in trace.notes[-1]
 
 
+@pytest.mark.parametrize("mask", [RIGHT, RIGHT[[1, 2, 0]]])
 @pytest.mark.parametrize("is_right", [True, False])
-def test_a_sample_that_gets_anothers_mask(is_right):
+def test_a_sample_that_gets_anothers_mask(is_right, mask):
     def body(m, x, mask):
         keys = ~mask[:, None].expand(-1, x.shape[1], -1)
         by_head = keys.repeat_interleave(2, 0) if is_right else keys.repeat(2, 1, 1)
         return m.layer.self_attn(x, x + 1, x + 1, attn_mask=by_head)[0]
 
-    assert verdicts(probed(body)) == ([] if is_right else [f"padding-leak {MHA}"])
+    assert verdicts(probed(body, mask=mask)) == ([] if is_right else [f"padding-leak {MHA}"])

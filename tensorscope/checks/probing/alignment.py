@@ -38,12 +38,14 @@ class Alignment:
 
     Attributes:
         is_cut: Whether the second run has only those. Otherwise it is as long as the first.
+        samples: The size of the batch, if it has several. No part of that axis is left out.
     """
 
     length: int
     start: int
     stop: int
     is_cut: bool = True
+    samples: int = 0
 
     def match(self, whole: torch.Tensor, part: torch.Tensor) -> Match | None:
         """None if the shapes rule out that one is a part of the other."""
@@ -97,7 +99,7 @@ class Alignment:
         if size and not size % self.length:
             yield from self._merged(size)
         first, last = math.ceil(size * self.start / self.length), size * self.stop // self.length
-        if size != self.length and 0 < last - first < size:  # positions at another rate
+        if size not in (self.length, self.samples) and 0 < last - first < size:  # at another rate
             yield torch.arange(first, last, device="cpu")
 
     def _merged(self, size: int) -> Iterator[torch.Tensor]:

@@ -142,7 +142,8 @@ class _PaddingExperiment:
                 changed[id(tensor)] = tensor.select_scatter(other, rows, row)
         if not changed:
             return None
-        given, uncut = self._runner.arguments, Alignment(self._length, start, stop, False)
+        given = self._runner.arguments
+        uncut = Alignment(self._length, start, stop, is_cut=False, samples=self._samples)
         pair = self._pair(replaced(given, changed), given, uncut)
         if (mismatch := pair.mismatch()) is None:
             return None
