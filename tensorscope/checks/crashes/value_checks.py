@@ -53,7 +53,7 @@ def refused_values(
     last = record.steps[-1] if record.steps and record.complete else None
     if last is None or not last.outputs or last.outputs[0].numel != 1:
         return None
-    if not any(_is_part_of(last, x) for x in conditions(error)):
+    if (condition := next((x for x in conditions(error) if _is_part_of(last, x)), None)) is None:
         return None
     live = {value: x for x, value in flow.live() if flow.read(x) is value and _is_plain(x)}
     for step in record.steps[-_TEST_STEPS:]:
@@ -63,7 +63,9 @@ def refused_values(
     if found is None:
         return None
     value, position = found.test.operands[0], first_position(found.where)
-    x = Operand(operand_names(found.test)[0], value, live[value])
+    # The line that called torch's own check does not show which argument was tested.
+    is_written_out = is_users(condition.frame.site.file)
+    x = Operand(operand_names(found.test)[0] if is_written_out else "value", value, live[value])
     element, count = x.elements[position], int(found.where.sum())
     details = f"{message} {x} holds {element_text(element.item())}"
     details += f" at {shape_text(position)}" * bool(position)
@@ -77,7 +79,7 @@ def _not_definite(factorising: Step, live: Mapping[Value, torch.Tensor]) -> Viol
     """A distribution tests its covariance by the status of this op."""
     if (value := factorising.operands[0]) not in live:
         return None
-    matrix = Operand(operand_names(factorising)[0], value, live[value])
+    matrix = Operand(value.name or "value", value, live[value])
     return next(iter(is_positive_definite(matrix, upper=False)), None)
 
 

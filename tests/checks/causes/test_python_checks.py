@@ -60,7 +60,7 @@ def heads(x):
             IDS.float(),
             "value",
             "neg",
-            "holds -1 at (0, 0)",
+            "`value` holds -1 at (0, 0)",
         ),
         (no_nan, IDS.cos().log(), "value", "input", "holds NaN at (0, 1)"),
         (lambda x: no_nan(x.log() * 2), X, "value", "log", "holds NaN"),
