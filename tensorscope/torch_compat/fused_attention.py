@@ -10,7 +10,8 @@ _PROJECTED = 9  # the arguments up to the output projection's bias
 
 def weights_of_attention(*args: Any) -> torch.Tensor:
     mask, _, _, mask_type = (*args[_PROJECTED:], None, None, None, None)[:4]
-    return torch._native_multi_head_attention(*args[:_PROJECTED], mask, True, False, mask_type)[1]
+    given = *args[:_PROJECTED], mask, True, False, mask_type
+    return torch._native_multi_head_attention(*given)[1]
 
 
 def weights_of_encoder_layer(x: torch.Tensor, width: int, heads: int, *args: Any) -> torch.Tensor:
