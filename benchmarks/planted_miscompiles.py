@@ -81,7 +81,7 @@ def study(name: str, count: int, seed: int) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=["minilm", "resnet50"])
     parser.add_argument("--faults", type=int, default=10, help="for each model")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

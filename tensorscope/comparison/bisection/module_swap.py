@@ -33,6 +33,10 @@ class ModuleSwap:
         self._unrounded = WeakTensorKeyDictionary()
         run_eagerly(candidate, {x.candidate: self._noting_grid(x.candidate) for x in pairs})
 
+    def rounds(self, pair: ModulePair) -> bool:
+        """Whether the candidate's module returns a quantised tensor."""
+        return pair.candidate in self._grids
+
     def run_eagerly(self, pairs: Collection[ModulePair]) -> UntracedOutputs | Crash:
         """With no compiled code and no fused attention."""
         with isolated_run() as run:

@@ -81,7 +81,8 @@ class _Sides:
             self.output_error.require_shapes(self._original.tensors)
 
     def differing(self, is_compiled: bool) -> set[Part]:
-        return {part for part, pair in self.pairs.items() if is_compiled or pair.differs}
+        pairs = self.pairs.items()
+        return {x for x, pair in pairs if is_compiled or self._swap.rounds(pair) or pair.differs}
 
     def real_error(self, kept: frozenset[Part]) -> float:
         if not kept:
