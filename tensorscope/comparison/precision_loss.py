@@ -79,18 +79,13 @@ def assess(
     )
     harms: Mapping[Pair, Harm] = {}
     if (rounding or not is_ordinary) and not pairing.ends_early:
-        ranked = sorted(errors.pairs, key=lambda x: -isolated[x].felt_error if x in suspects else 0)
-        harms = most_harmful([x for x in ranked if x in suspects], errors.harm)
+        kept = [x for x in errors.pairs if x in suspects]
+        harms = most_harmful(sorted(kept, key=lambda x: -isolated[x].felt_error), errors.harm)
     ranked = sorted(harms, key=lambda x: -harms[x].error)
-    gross = {x for x in rounding & suspects if tolerances.exceeds_rounding(isolated[x])}
     if ranked and rounding:
-        outputs = [total[x] for x in pairing.output_pairs()]
-        is_off = any(tolerances.exceeds_rounding(x) or (gross and x.fails) for x in outputs)
-        new = (new - rounding) | {
-            x for x in ranked if harms[x].fails and any(y.fails for y in outputs)
-        }
-        if is_off or ranked[0] in gross:
-            new |= {ranked[0], *(gross & harms.keys())}
+        gross = {x for x in rounding & suspects if tolerances.exceeds_rounding(isolated[x])}
+        untestable = (new & gross).difference(errors.pairs)  # the reference cannot take its values
+        new = (new - rounding) | untestable | _harmful(pairing, total, harms, gross)
         statuses = {
             x: NEW if x in new else _settled(statuses[x], total[x].fails)
             for x in pairing.pairs
@@ -112,6 +107,19 @@ def overflow_notes(
     overflows = any(x.dtype == torch.float16 and x.stats and not x.stats.finite for x in new)
     is_hidden = pairing.candidate.is_onnx and whole and all(x.status == OK for x in whole)
     return [_KEPT_WIDE] if overflows and is_hidden else []
+
+
+def _harmful(
+    pairing: Pairing, total: Distances, harms: Mapping[Pair, Harm], gross: set[Pair]
+) -> set[Pair]:
+    """`gross` has the pairs whose own error is beyond the tolerance as a whole."""
+    outputs = [total[x] for x in pairing.output_pairs()]
+    fails, worst = any(x.fails for x in outputs), max(harms, key=lambda x: harms[x].error)
+    is_far = any(map(pairing.tolerances.exceeds_rounding, outputs))
+    found = {x for x, harm in harms.items() if harm.fails and fails}
+    if is_far or worst in gross or (gross and fails):
+        found |= {worst, *(gross & harms.keys())}
+    return found
 
 
 def _settled(status: str, fails: bool) -> str:
