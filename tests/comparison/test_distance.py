@@ -47,3 +47,11 @@ def test_integers_must_be_equal_however_large(start):
 def test_a_scale_that_overflows_hides_nothing():
     ours = torch.tensor([1e200, -3e200], dtype=torch.float64)
     assert measure(ours, ours * 2, Tolerance(1e-9)).fails
+
+
+def test_a_heavy_tail_sets_the_scale_and_the_norm_still_counts():
+    ours, noise = torch.ones(10_000).index_fill(0, torch.tensor(0), 100), torch.zeros(10_000)
+    tolerance = Tolerance(1e-4, peak_share=0.25)
+    assert measure(ours, ours + noise.index_fill(0, torch.tensor(1), 1e-3), Tolerance(1e-4)).fails
+    assert not measure(ours, ours + noise.index_fill(0, torch.tensor(1), 1e-3), tolerance).fails
+    assert measure(ours, ours + 1e-3, tolerance).fails

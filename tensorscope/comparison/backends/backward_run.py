@@ -207,7 +207,8 @@ def end_gradients(
     """The gradients of the weights and of the inputs, from the output of an untraced call."""
     seeded = _seeded(run, output_tensors(output).tensors, seeds)
     found = _leaf_gradients(seeded, weights.values(), undo)
-    leaves = [*weights.items(), *((x, inputs[k]) for k, x in run.inputs.items() if k in inputs)]
+    leaves: list[tuple[Differentiated, torch.Tensor]] = [*weights.items()]
+    leaves += ((x, inputs[label]) for label, x in run.inputs.items() if label in inputs)
     return {key: on_cpu(found[x]) for key, x in leaves if x in found}
 
 

@@ -173,7 +173,7 @@ class _BackwardRuns:
             self._run(
                 1, BackwardRequest(self._seeds[1], keys, lambda x, y: real.update({x: on_cpu(y)}))
             )
-        rows = []
+        rows: list[Row] = []
         for pair in ends:
             ours = _or_zeros(real, pair.reference) if "reference" in sides else self._stored(pair)
             distance = pair.layout.measure(ours, _or_zeros(real, pair.candidate), pair.tolerance)

@@ -90,7 +90,10 @@ def gradient_rows(pairing: Pairing, evidence: GradientEvidence) -> dict[Gradient
                 and terms[1].keys().isdisjoint(theirs)
                 and not any(map(_is_special, regions[1]))
             ):
-                regions = ours, theirs  # nothing comes back, so what lies further on does not count
+                regions = (
+                    [*ours],
+                    [*theirs],
+                )  # nothing comes back, so what lies further on does not count
             call, shown, cause = _explained(pairing, call, regions, ours[0])
             cause = " ".join(filter(None, [_symptom(pair, evidence, ours, theirs), cause]))
         op = (
@@ -131,17 +134,15 @@ def _culprits(
     for call in sorted(calls, key=lambda x: -len([*x.with_parents()])):
         other = pairing.counterparts.get(call)
         mine = [x for x in ours if call in x.call.with_parents()]
-        others = [x for x in theirs if other in x.call.with_parents()]
+        others = [x for x in theirs if other and other in x.call.with_parents()]
         if others and (len(mine) == len(ours) or differs(mine, others)):
             ours, theirs = mine, others
             break
     twins = {x.reference.producer: x.candidate.producer for x in pairing.pairs}
-    sound = {x: y for x in ours if (y := twins.get(x)) in theirs and not differs([x], [y])}  # type: ignore[list-item]
-    if len(sound) < len(ours):
-        ours, theirs = (
-            [x for x in ours if x not in sound],
-            [x for x in theirs if x not in sound.values()],
-        )
+    both = [(x, y) for x in ours for y in theirs if twins.get(x) is y]
+    sound = {z for x, y in both if not differs([x], [y]) for z in (x, y)}
+    if not sound.issuperset(ours):
+        ours, theirs = ([x for x in side if x not in sound] for side in (ours, theirs))
     return _common_call(ours), ours, theirs
 
 

@@ -36,7 +36,8 @@ class TokenPlaces:
                 mine, others = (_stripped(~equal(x, pad)) for x in (ours, theirs))
                 is_same_length = mine.any() and torch.equal(mine.sum(1), others.sum(1))
                 if is_same_length and equal(ours[mine], theirs[others]).all():
-                    return cls(ours.shape[:2], *mine.nonzero().T, others.nonzero()[:, 1])
+                    samples, places = mine.nonzero().T
+                    return cls(ours.shape[:2], samples, places, others.nonzero()[:, 1])
         return None
 
     def window(self, shape: tuple[int, ...]) -> Window | None:
