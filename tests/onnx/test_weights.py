@@ -124,9 +124,9 @@ def test_an_old_graph_does_not_run_on_new_external_data(tmp_path, has_run):
     path = with_weights(tmp_path, external("w", data.name))
     scope = ts.load(path)
     if has_run:
-        assert scope.run(x).output.tolist() == [1, 2]
+        assert scope.run(x).output[0].tolist() == [1, 2]
     data.write_bytes(torch.tensor([7.0, 8.0, 9.0]).numpy().tobytes())
     for use in (lambda: scope.run(x), lambda: ts.compare(scope, path, x)):
         with pytest.raises(ts.LoadError, match="has changed since the model was loaded"):
             use()
-    assert ts.trace(path, x).output.tolist() == [7, 8]
+    assert ts.trace(path, x).output[0].tolist() == [7, 8]
