@@ -10,8 +10,9 @@ lab: $(READY)  ## open the tour in JupyterLab
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/01_tour.ipynb \
 		$(if $(filter 0,$(shell id -u)),--allow-root) $(LAB_FLAGS)
 
+# Each worker has one core. The tests start many kernels and scripts, which share the bytecode.
 test: $(READY)
-	$(BIN)/pytest --numprocesses=2 --dist=loadfile $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=2 --dist=loadfile $(PYTEST_FLAGS)
 
 lint: $(READY)
 	$(BIN)/ruff check

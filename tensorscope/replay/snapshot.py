@@ -261,14 +261,15 @@ def _keep(
 
 def _filled(held: Any, fill: Callable[[Member], Any]) -> Any:
     """A container's saved contents, with `fill` applied to the tensors in it."""
-
-    def member(item: Any) -> Any:
-        if type(item) is TupleOf:
-            return getattr(item.kind, "_make", item.kind)([member(x) for x in item.members])
-        return fill(item) if type(item) is Member else item
-
     members = held.values() if type(held) is dict else held if type(held) is list else ()
     if {Member, TupleOf}.isdisjoint(map(type, members)):
         return held
-    filled = map(member, members)
-    return dict(zip(held, filled, strict=True)) if type(held) is dict else list(filled)
+    filled = [_filled_item(x, fill) for x in members]
+    return dict(zip(held, filled, strict=True)) if type(held) is dict else filled
+
+
+def _filled_item(item: Any, fill: Callable[[Member], Any]) -> Any:
+    """A closure that called itself would hold the tensors until the collector ran."""
+    if type(item) is TupleOf:
+        return getattr(item.kind, "_make", item.kind)([_filled_item(x, fill) for x in item.members])
+    return fill(item) if type(item) is Member else item

@@ -15,6 +15,7 @@ from tests.checks.sketches import Net, noise, verdicts
 
 DTYPES = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 X = noise(6, 7, 16)
+PROBED = "Probed for determinism, batch leaks and causality."
 
 
 def one_step_off(x, seed):
@@ -85,7 +86,7 @@ def probe(body, dtype, budget=None, x=X, **options):
 class TestRoundingThatDependsOnTheOtherSamples:
     def test_it_is_no_leak_however_it_is_amplified(self, rounding, dtype):
         trace = probe(lambda m, x: amplified(rounding(m, x)), dtype, causal_axis=1)
-        assert (verdicts(trace), trace.notes) == ([], [])
+        assert (verdicts(trace), trace.notes) == ([], [PROBED])
 
     def test_it_is_not_blamed_for_a_batch_leak(self, rounding, dtype):
         trace = probe(lambda m, x: amplified(rounding(m, x)).cumsum(0), dtype)
@@ -149,7 +150,7 @@ class TestAKernelThatVaries:
 
     def test_once_amplified_it_is_blamed_and_leaks_are_still_told_apart(self, dtype):
         trace = probe(lambda m, x: amplified(atomic(x)), dtype, causal_axis=1)
-        assert (verdicts(trace), trace.notes) == (["not-repeatable atomic"], [])
+        assert (verdicts(trace), trace.notes) == (["not-repeatable atomic"], [PROBED])
         assert "as small as rounding" in trace.findings.details[0]
         trace = probe(lambda m, x: amplified(atomic(x)).cumsum(0), dtype)
         assert verdicts(trace) == ["not-repeatable atomic", "batch-leak cumsum"]

@@ -150,6 +150,10 @@ def test_each_nan_and_inf(name, tmp_path):
     case = NONFINITE[name]
     model, args = (case[0] if isinstance(case, tuple) else case)()
     trace = ts.trace(model, *args)
+    if "kernel" in name:  # no script of torch's ops can show what it wrote
+        with pytest.raises(ts.UsageError, match="No traced op gave this NaN"):
+            trace.reproducer(tmp_path)
+        return
     error = run_in_process(trace, tmp_path)[1]
     step = trace.steps.loc[trace.findings.step[0]]
     assert isinstance(error, AssertionError)
