@@ -92,7 +92,7 @@ def _parts(reference: OnnxSide, changed: ChangedLayers) -> dict[Part, Layer]:
     parts = {}
     for layer in (x for x in changed.layers if x.follows is None):
         first = layer.named[0]
-        nodes = (_as_told(x, names.get(x.outputs[0].name, ""), layer) for x in layer.named)
+        nodes = (_as_told(x, names.get(x.outputs[0].name or "", ""), layer) for x in layer.named)
         told = tuple(filter(None, nodes))
         name = told[0] if told else first.name or ""
         part = Part(name, origin_of[first].module, first.op_type, told)

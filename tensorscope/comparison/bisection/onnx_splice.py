@@ -55,7 +55,8 @@ class Splice:
         model = onnx.ModelProto()
         model.CopyFrom(self._empty)
         makers = self._makers | {x.output[0]: (x, [*x.input]) for x in self._joints(kept)}
-        needed, taken, large = [x.name for x in model.graph.output], set[str](), {}
+        needed, taken = [x.name for x in model.graph.output], set[str]()
+        large: dict[str, ort.OrtValue] = {}
         while needed:
             if (name := needed.pop()) in taken:
                 continue
