@@ -84,7 +84,7 @@ def _with_heads(weights: torch.Tensor, samples: int) -> torch.Tensor:
     weights = weights.reshape(-1, *weights.shape[-2:])
     if not samples or len(weights) % samples:
         samples = len(weights)
-    return weights.unflatten(0, (samples, -1))
+    return torch.unflatten(weights, 0, (samples, -1))
 
 
 def _labels(ids: list[list[int]], samples: int, length: int, spell: Spell) -> list[list[str]]:

@@ -30,14 +30,15 @@ def _scaled_dot_product(
         key = key.repeat_interleave(query.shape[-3] // key.shape[-3], -3)
     scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
     queries, keys = scores.shape[-2:]
-    if is_causal or (variant := getattr(attn_mask, "variant", None)):  # a `CausalBias` has one
-        last = keys - queries if not is_causal and variant.name == "LOWER_RIGHT" else 0
+    if is_causal:
+        scores.masked_fill_(_future(queries, keys, 0, scores.device), -math.inf)
+    if hasattr(attn_mask, "variant"):  # a `CausalBias`
+        last = keys - queries if attn_mask.variant.name == "LOWER_RIGHT" else 0
         scores.masked_fill_(_future(queries, keys, last, scores.device), -math.inf)
-    if attn_mask is not None and not hasattr(attn_mask, "variant"):
-        if attn_mask.dtype is torch.bool:
-            scores.masked_fill_(~attn_mask, -math.inf)
-        else:
-            scores += attn_mask
+    elif attn_mask is not None and attn_mask.dtype is torch.bool:
+        scores.masked_fill_(~attn_mask, -math.inf)
+    elif attn_mask is not None:
+        scores += attn_mask
     sees_nothing = scores.amax(-1, keepdim=True) == -math.inf  # the kernels give such a row zeros
     return scores.softmax(-1).masked_fill_(sees_nothing, 0)
 

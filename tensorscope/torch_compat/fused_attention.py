@@ -10,7 +10,7 @@ _PROJECTED = 9  # the arguments up to the output projection's bias
 
 def weights_of_attention(*args: Any) -> torch.Tensor:
     mask, _, _, mask_type = (*args[_PROJECTED:], None, None, None, None)[:4]
-    given = *args[:_PROJECTED], mask, True, False, mask_type
+    given: tuple[Any, ...] = (*args[:_PROJECTED], mask, True, False, mask_type)
     return torch._native_multi_head_attention(*given)[1]
 
 

@@ -85,10 +85,10 @@ def _elements(
     for element in (*nonfinite, *largest):
         is_finite = math.isfinite(element.number)
         number = "first " * (not is_finite) + number_text(element.number)
-        cells = [parts.cell(number, "num" if is_finite else "num.error"), str([*element.position])]
+        cells = [str([*element.position])]
         if tokens_at is not None:
             cells.append(", ".join(map(repr, tokens_at(element.position))))
-        rows.append(parts.row(*cells))
+        rows.append(parts.row(parts.cell(number, "num" if is_finite else "num.error"), *cells))
     return parts.Table(["largest.num", "index", *["token"] * (tokens_at is not None)], rows, "snug")
 
 
