@@ -68,9 +68,8 @@ def minilm(fault: str | None) -> Task:
         states, mask = model(**tokens).last_hidden_state, tokens["attention_mask"].unsqueeze(-1)
         pooled = (states * mask).sum(1) / mask.sum(1).clamp(min=1e-9)
         if fault == "through-numpy":
-            pooled = torch.tensor(
-                pooled.detach().numpy(), requires_grad=True
-            )  # fault: through-numpy
+            array = pooled.detach().numpy()  # fault: through-numpy
+            pooled = torch.tensor(array, requires_grad=True)  # fault: through-numpy
         return F.normalize(pooled)
 
     def loss(batch: dict[str, Batch]) -> torch.Tensor:
