@@ -2,7 +2,7 @@
 
 onnxruntime's quantiser makes the files. A layer is ruined by rounding its weights again, with the
 scale that an outlier would have set. It counts if the output's error grows by half, which is
-measured with onnxruntime alone: the layer then does more harm than all the others together.
+measured with onnxruntime alone. If the layers' errors are independent, it then does the most harm.
 
 Copies that are only fused or converted to float16 must agree. `planted_faults` runs this.
 """

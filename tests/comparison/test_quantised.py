@@ -273,6 +273,19 @@ def test_a_cast_that_overflows_after_a_node_that_was_kept_in_float32(flat, tmp_p
     assert list(diff.table.status).count("new") == 1
 
 
+def test_float16_noise_under_an_offset_agrees_and_an_element_that_is_far_off_does_not():
+    logits = -8 + 2 * torch.linspace(-1.7, 1.7, 1000)
+
+    def with_error(largest):
+        error = 0.025 * (-1) ** torch.arange(1000)
+        error[500] = largest
+        return ts.compare(lambda x: x * 1, lambda x: (x + error).half() * 1, logits)
+
+    with_error(0.1).assert_close()
+    with pytest.raises(AssertionError):
+        with_error(0.25).assert_close()
+
+
 def test_a_weight_that_the_converter_clipped(tmp_path):
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(4, 8) / 100
     model[0].bias.data *= 0

@@ -17,6 +17,8 @@ from tensorscope.record.masks import is_mask, may_be_mask
 from tensorscope.record.steps import Statistics
 
 _CHUNK = 1 << 18  # elements; it bounds the temporaries
+_HALF_PRECISION = 0.02  # the least default tolerance of a dtype under 32 bits
+_TAILS = 2.0  # times the tolerance, for single elements of a part that passes as a whole
 _NEGLIGIBLE = 1e-6  # a relative error under which float32 has nothing to hide
 
 
@@ -147,6 +149,10 @@ def _with_hidden(
         return distance
     found = hidden_errors(reference, candidate, tolerance.shift_share, channels)
     worst = max(found, key=lambda x: x.passing_rtol, default=None)
+    # Rounding that has added up through a model has tails, and no offset makes it smaller.
+    is_rounded = tolerance.rtol >= _HALF_PRECISION and tolerance.shift_share < 1
+    if worst is not None and is_rounded and worst.rel_error <= tolerance.rtol:
+        worst = replace(worst, passing_rtol=worst.passing_rtol / _TAILS)
     if worst is None or worst.passing_rtol <= distance.passing_rtol:
         return distance
     is_hidden = worst.passing_rtol > tolerance.rtol
