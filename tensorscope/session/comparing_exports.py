@@ -91,12 +91,20 @@ def _export(loaded: Loaded, other: Loaded, backend: Backend, inputs: CallInputs)
         nodes = loaded.onnx.contents.graph
         by_dynamo = any(key.startswith("pkg.torch.") for x in nodes for key in x.metadata_props)
         run = functools.partial(_run_file, loaded, other, backend)
-        return Export(run, _free_axes(loaded, other, inputs), True, not by_dynamo)
+        has_control_flow = any(x.op_type in ("If", "Loop", "Scan") for x in nodes)
+        return Export(run, _free_axes(loaded, other, inputs), True, not by_dynamo, has_control_flow)
     code = str(getattr(loaded.model, "inlined_graph", ""))
     is_traced = bool(code) and not any(x in code for x in _READS_VALUES)
     is_static = _is_program(loaded) and not getattr(loaded.model, "range_constraints", None)
     axes = {} if is_static else all_axes(inputs.tensors)
-    return Export(lambda x: _run_graph(loaded.model, loaded.prepare(x)), axes, False, is_traced)
+    has_control_flow = "prim::If" in code or "prim::Loop" in code
+    return Export(
+        lambda x: _run_graph(loaded.model, loaded.prepare(x)),
+        axes,
+        False,
+        is_traced,
+        has_control_flow,
+    )
 
 
 def _free_axes(file: Loaded, other: Loaded, inputs: CallInputs) -> FreeAxes:

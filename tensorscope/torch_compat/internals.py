@@ -340,7 +340,26 @@ class SurfaceAtenOps(TorchDispatchMode):
             if func is torch.ops.aten.detach.default:  # autograd's own, as it saves an output
                 with no_torch_function():
                     return func(*args)
-            return func(*args, **(kwargs or {}))
+            return func(*_with_tensors_for_numbers(func, args), **(kwargs or {}))
         except BaseException as error:
             self.error = error
             raise
+
+
+def _with_tensors_for_numbers(func: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """A traced graph has its numbers as tensors, which reach a dispatch mode as numbers again.
+    Only arithmetic takes them back in that form."""
+    if torch._C._should_allow_numbers_as_tensors(func._opname):
+        return args
+    tensors, result = [x for x in args if isinstance(x, torch.Tensor)], list(args)
+    for index, (formal, number) in enumerate(zip(func._schema.arguments, args, strict=False)):
+        if isinstance(number, int | float) and str(formal.type) in ("Tensor", "Optional[Tensor]"):
+            with no_torch_function():
+                dtype = torch.float64 if isinstance(number, float) else None
+                tensor = torch.tensor(number, dtype=dtype, device="cpu")
+                if tensors:  # a number widens the result less than a tensor does
+                    dtype = torch.result_type(tensors[-1], number)
+                    is_wider = torch.result_type(tensors[-1], tensor) != dtype
+                    tensor = tensor.to(dtype) if is_wider else tensor
+            result[index] = tensor
+    return result

@@ -127,8 +127,50 @@ def truncate(self, x):
     return kept.sum(1)
 
 
-OF_VALUES = [rescale, normalise, through_numpy, restacked, detached, halve, detections]
+def keep_recent(self, x):
+    recent = x if x.size(1) <= 100 else x[:, -100:]  # frozen
+    return self.fc(recent).sum(1)
+
+
+def damp_if_many_frames(self, x):
+    frames, rate = x[:, ::4].shape[1], 50
+    if frames / rate > 1.5:  # frozen
+        x = x / 2
+    return self.fc(x)
+
+
+def in_chunks(self, x):
+    parts = []
+    for start in range(0, x.size(1), 64):  # frozen
+        parts.append(self.fc(x[:, start : start + 64]))
+    return torch.cat(parts, 1)
+
+
+def fill_gaps(self, x):
+    if x.isnan().any():  # frozen
+        x = x.nan_to_num()
+    return self.fc(x)
+
+
+def rescale_late(self, x):
+    if x.max().item() > 200:  # frozen
+        x = x / 255
+    return self.fc(x)
+
+
+OF_VALUES = [
+    rescale,
+    normalise,
+    through_numpy,
+    restacked,
+    detached,
+    halve,
+    detections,
+    fill_gaps,
+    rescale_late,
+]
 OF_SIZES = [per_sample, fold, recur, damp_if_long, root_of_length, truncate]
+OF_SIZES += [keep_recent, damp_if_many_frames, in_chunks]
 
 
 @pytest.mark.parametrize(
@@ -153,7 +195,8 @@ def test_what_an_export_froze_is_named_with_an_input_that_shows_it(forward, expo
     ("forward", "change"),
     [
         *((x, lambda x: 30 * x) for x in (rescale, normalise, through_numpy, halve)),
-        *((x, lambda x: x.repeat(2, 2, 1)) for x in (per_sample, fold)),
+        *((x, lambda x: x.repeat(2, 2, 1)) for x in (per_sample, fold, recur)),
+        (keep_recent, lambda x: x.repeat(1, 30, 1)),
     ],
 )
 def test_it_is_named_on_the_users_own_input_too(forward, change, x, tmp_path):
@@ -200,6 +243,62 @@ def test_a_mask_that_is_skipped_and_lengths_that_are_dropped(x, tmp_path):
     assert (is_at_marked_line(diff), diff.failing_input[0][1].tolist()) == (True, [4, 3])
 
 
+def test_an_id_that_the_model_looks_for_is_tried(tmp_path):
+    def drop_padding(self, ids):
+        vectors = self.fc(torch.eye(9)[ids][..., :4])
+        if (ids == 1).any():  # frozen
+            vectors = vectors * (ids != 1)[..., None]
+        return vectors.sum(1)
+
+    model, ids = around(drop_padding), torch.tensor([[5, 3, 8]])
+    diff = ts.compare(model, traced_file(model, (ids,), tmp_path, dynamic=False), ids)
+    assert (is_at_marked_line(diff), diff.failing_input[0][0].tolist()) == (True, [[5, 3, 1]])
+
+
+def test_a_step_past_the_limit_that_it_is_compared_with_is_tried(x, tmp_path):
+    def denoise(self, x, step):
+        return x if step.item() > 900 else self.fc(x)  # frozen
+
+    model, args = around(denoise), (x, torch.tensor(500))
+    diff = ts.compare(model, traced_script(model, args, tmp_path), *args)
+    assert (is_at_marked_line(diff), diff.failing_input[0][1].item()) == (True, 901)
+
+
+def test_a_size_too_large_to_try_is_in_the_headline_unless_it_is_refused(x, tmp_path):
+    def far(self, x):
+        return self.fc(x / 2 if x.shape[1] > 10**9 else x)
+
+    def limited(self, x):
+        if x.shape[1] > 10**9:
+            raise ValueError("Too long.")
+        return self.fc(x)
+
+    for forward in (far, limited):
+        model = around(forward)
+        diff = ts.compare(model, traced_file(model, (x,), tmp_path), x)
+        assert (diff.first, "may be frozen" in claim(diff)) == (None, forward is far)
+
+
+def test_a_fault_on_a_path_that_the_export_has_is_not_called_frozen(x, tmp_path):
+    class Gate(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.LayerNorm(4)
+
+        def forward(self, x):
+            if x.size(1) > 100:
+                return self.norm(x).tanh()
+            return x.relu()
+
+    model = Gate().eval()
+    with warnings.catch_warnings(action="ignore"):
+        script = torch.jit.script(model)
+    path = exported(script, (x,), tmp_path / "m.onnx", input_names=["x"], dynamic_axes={"x": AXES})
+    model.norm.eps = 0.1
+    diff = ts.compare(model, path, x)
+    assert claim(diff) == "they diverge at norm on another input (x of shape (2, 101, 4))"
+
+
 def guarded(self, x):
     if (x < 0).any():
         raise ValueError("Negative counts.")
@@ -227,7 +326,15 @@ def ranks(self, x):
     return self.fc(x.round()).sum(-1).argsort(-1)
 
 
-@pytest.mark.parametrize("forward", [guarded, stabilised, reads_weights, may_not_end, ranks])
+def saves_memory(self, x):
+    if x.shape[1] > 64:
+        return torch.cat([self.fc(part) for part in x.split(64, 1)], 1)
+    return self.fc(x)
+
+
+@pytest.mark.parametrize(
+    "forward", [guarded, stabilised, reads_weights, may_not_end, ranks, saves_memory]
+)
 def test_a_healthy_export_agrees_and_says_what_was_tried(forward, x, tmp_path):
     model, x = around(forward), x * torch.arange(1, 6)[:, None] * 2
     path = traced_file(model, (x,), tmp_path)
@@ -239,6 +346,22 @@ def test_a_healthy_export_agrees_and_says_what_was_tried(forward, x, tmp_path):
     assert "frozen" not in str(diff)
     assert getattr(model, "calls", 0) == before[0]
     assert all(map(torch.equal, before[1:], (torch.get_rng_state(), x)))
+
+
+def test_a_trace_that_holds_numbers_as_tensors_agrees(x, tmp_path):
+    def scaled(self, x):
+        return self.fc(x) / math.sqrt(x.size(-1) * 0.5) * 2 ** x.shape[1]
+
+    model = around(scaled)
+    assert ts.compare(model, traced_script(model, (x,), tmp_path), x).first is None
+
+
+def test_a_trace_is_not_tried_on_another_number_of_features(x, tmp_path):
+    def scores(self, x):
+        return x @ x.mT / math.sqrt(x.size(-1))
+
+    model = around(scores)
+    assert ts.compare(model, traced_script(model, (x,), tmp_path), x).first is None
 
 
 def test_what_could_not_be_varied_is_in_the_headline(x, tmp_path):
@@ -290,7 +413,7 @@ def test_a_program_refuses_the_sizes_that_its_onnx_file_gets_wrong(x, tmp_path):
     program = torch.export.export(model, (x,), dynamic_shapes=shapes)
     diff = ts.compare(model, program, x)
     assert diff.first is None
-    assert "2 and 6 for axis 1 of `x`" in str(diff)
+    assert "2, 6 and 8 for axis 1 of `x`" in str(diff)
     assert is_at_marked_line(ts.compare(model, exported(program, (), tmp_path / "m.onnx", True), x))
 
 

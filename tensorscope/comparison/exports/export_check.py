@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from tensorscope.checks.guard import guarded
+from tensorscope.comparison.exports.example_size import agreeing_on_another_path
 from tensorscope.comparison.exports.frozen import FrozenSearch
 from tensorscope.comparison.exports.other_inputs import OtherInputsTrial
 from tensorscope.comparison.exports.python_reads import ReadLogger
@@ -32,7 +33,9 @@ def _explained(sides: Sides, result: Result) -> Result:
     first, source, arguments = result.first, sides.source, sides.inputs.arguments
     assert first is not None
     has_reads = isinstance(source, ReadLogger) and sides.export.is_traced
-    if not (has_reads or may_be_swapped(sides.inputs.tensors)):
+    export = sides.export
+    has_paths = isinstance(source, ReadLogger) and export.free_axes and not export.has_control_flow
+    if not (has_reads or has_paths or may_be_swapped(sides.inputs.tensors)):
         return result
     if (run := sides.first_run()).outputs is None:
         return result
@@ -45,10 +48,19 @@ def _explained(sides: Sides, result: Result) -> Result:
     if swapped := swapped_inputs(sides, run.outputs):
         cause = f"{swapped} {first.cause}" if first.status == "raised" else swapped
         return result.with_first(replace(first, cause=cause))
-    if not (has_reads and isinstance(source, ReadLogger)):
+    if not isinstance(source, ReadLogger):
         return result
     search = FrozenSearch(sides, source, arguments, exported)
-    frozen = search.by_other_branches(run)
-    if frozen is None and sides.role == "reference":
+    frozen = search.by_other_branches(run) if has_reads else None
+    if (
+        not frozen
+        and has_paths
+        and run.lines
+        and (agreeing := agreeing_on_another_path(sides, run))
+    ):
+        variant, other = agreeing
+        if frozen := search.by_path(other, result, is_resized=True):
+            frozen = replace(frozen, fact=f"{frozen.fact} The two agree with {variant.text}.")
+    if not frozen and has_reads and sides.role == "reference":
         frozen = search.by_effect(run, result)
     return frozen.in_place_of_first(result) if frozen else result

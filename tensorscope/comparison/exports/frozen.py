@@ -119,11 +119,11 @@ class FrozenSearch:
             lost = [x for x in lost if first.step is not None and x.step <= first.step]
         if not lost:
             return None
-        plain = self._logger.run(self._arguments, in_detail=True)
+        plain = self._logger.run(self._arguments, measured=True)
         compared = {x.step for x in result.rows if x.step is not None}
         for read in sorted(lost, key=lambda x: -x.step)[:_MAX_RUNS]:
             answers = {x.key: nudged(x.answer) for x in run.reads.values() if x.place == read.place}
-            other = self._logger.run(self._arguments, answers, in_detail=True)
+            other = self._logger.run(self._arguments, answers, measured=True)
             changed = set(_changed_steps(plain, other))
             if first.status == "raised" or first.step is None:
                 failed = (x for x in other.record.steps[-1:] if x.failed)
@@ -134,36 +134,49 @@ class FrozenSearch:
                 return self._frozen(read, None)
         return None
 
-    def by_path(self, agreeing: Arguments, result: Result) -> Frozen | None:
-        """Compares the run with one at a size on which the export agreed: a line after which they
-        run other ops, or a Python number on the way from the last row that agrees."""
-        ours, known = (self._logger.run(x, in_detail=True) for x in (self._arguments, agreeing))
-        steps = ours.record.steps, known.record.steps
-        first = result.first
-        assert first is not None
-        step = first.step if self._sides.role == "reference" else None
-        last = max(map(len, steps)) if step is None else step
-        mine, others = ([(x.op, x.site) for x in each[: last + 1]] for each in steps)
-        if mine != others:
-            fact = (
-                f"At this size the {self._sides.role} runs other ops from here on. The export has "
-                "only those that its example ran: they were frozen at export."
-            )
-            if (fork := _fork(ours.lines, known.lines)) is None or fork.step > last:
-                return Frozen(first.op, first.module, first.site, fact, _ADVICE["path"])
-            op = "loop" if re.search(r"\b(for|while)\b", line_text(fork.site)) else "branch"
-            return Frozen(op, fork.module, fork.site, fact, _ADVICE["path"])
+    def by_path(self, agreeing: LoggedRun, result: Result, is_resized: bool) -> Frozen | None:
+        """A line after which the source runs other ops than in a run on which the export agreed."""
+        run, step = self._logger.run(self._arguments, by_line=True), self._step_of_first(result)
+        pairs = itertools.zip_longest(run.path, agreeing.path)
+        start = next((index for index, (x, y) in enumerate(pairs) if x != y), None)
+        if start is None or (step is not None and step < start):
+            return None
+        is_on_new_path = step is not None and not {*run.path[step:][:1]} <= {*agreeing.path}
+        if is_on_new_path and self._sides.export.has_control_flow:
+            return None  # the export has that path too, and a fault on it
+        fork = _fork(run.lines, agreeing.lines)
+        if fork is None or fork.step > start:  # both ways are on one line, or in a library
+            other = next(x.record.steps[start] for x in (run, agreeing) if len(x.path) > start)
+            fork = Line(other.site, other.module, start)
+        op = "loop" if re.search(r"\b(for|while)\b", line_text(fork.site)) else "branch"
+        fact = (
+            f"{'At this size' if is_resized else 'On this input'} the {self._sides.role} runs "
+            "other ops from here on. The export has only those that its example ran: they were "
+            "frozen at export."
+        )
+        return Frozen(op, fork.module, fork.site, fact, _ADVICE["path" if is_resized else "branch"])
+
+    def by_numbers(self, run: LoggedRun, agreeing: LoggedRun, result: Result) -> Frozen | None:
+        """A Python number, since the last row that agrees, that is another at the given size."""
+        if (last := self._step_of_first(result)) is None:
+            return None
+        if run.path[: last + 1] != agreeing.path[: last + 1]:
+            return None
         ok = (x.step for x in result.rows if x.status == "ok" and x.step is not None)
         start = max((x + 1 for x in ok if x < last), default=0)
-        stretches = (x[start : last + 1] if step is not None else () for x in steps)
-        for now, before in reversed(list(zip(*stretches, strict=True))):
-            for new, old in _changed_numbers(now, before):
+        for index in reversed(range(len(run.path))[start : last + 1]):
+            now = run.record.steps[index]
+            for new, old in _changed_numbers(now, agreeing.record.steps[index]):
                 fact = (
                     f"`{now.op}` gets {_text(new)} from Python here, and {_text(old)} on the given "
                     "inputs. The export does not follow: a size was frozen at export."
                 )
                 return Frozen(now.op, now.module, now.site, fact, _ADVICE["size"])
         return None
+
+    def _step_of_first(self, result: Result) -> int | None:
+        """The source's, if the row has it."""
+        return result.first.step if result.first and self._sides.role == "reference" else None
 
     def _is_kept(self, places: set[Place], agreeing: LoggedRun) -> bool:
         """Whether the source ends as the export did, once these places read as in that run."""

@@ -16,17 +16,18 @@ from tensorscope.comparison.exports.other_values import negated, other_values
 from tensorscope.comparison.exports.output_match import Outputs
 from tensorscope.comparison.exports.python_reads import LoggedRun, Read, ReadLogger
 from tensorscope.comparison.exports.sides import RefusedInputError, Sides
+from tensorscope.comparison.exports.size_choice import SizeChoice, is_of_features
 from tensorscope.comparison.result import Caveat, OtherInputs, Result
 from tensorscope.comparison.row_builder import located
 from tensorscope.errors import ReplayError, UsageError
 from tensorscope.record.notation import counted, listed
+from tensorscope.record.steps import Site
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.tracing.source import place
 
 _MIN_VALUES, _MAX_VALUES = 3, 24
 _MAX_DIMENSIONS = 6
 _MAX_FLIPS = 4
-_HEAVY = 10_000_000  # elements that one call computes; past that, only the near sizes are tried
 _RANKING = ("argmax", "argmin", "argsort", "sort", "topk", "max", "min", "median", "mode")
 
 
@@ -36,10 +37,12 @@ class OtherInputsTrial:
     def __init__(self, sides: Sides, given: LoggedRun, result: Result) -> None:
         self._sides, self._given, self._result = sides, given, result
         self._unvaried = {x.place: x for x in given.reads.values() if x.inputs}
+        self._turning = given.turning_answers
         self._values: list[str] = []  # on which the two agreed
         self._sizes: dict[str, list[int]] = {}
         self._refused: list[str] = []  # the dimensions of which no other size was taken
         self._unclear: list[str] = []
+        self._too_far: list[Site] = []  # conditions that turn at a size too large to try
         self._exported: Outputs | None = None
 
     def run(self) -> Result:
@@ -60,9 +63,16 @@ class OtherInputsTrial:
         reads = [x for x in self._given.reads.values() if x.inputs]
         wanted = {name for read in reads for name in read.inputs}
         wanted = wanted if wanted <= inputs.tensors.keys() else set(inputs.tensors)
-        for variant in itertools.islice(other_values(inputs.tensors, wanted), _MAX_VALUES):
+        # What Python makes of a number may meet a condition, so one change of it settles nothing.
+        open_ended = {x.place for x in reads if x.kind == "number" and self._given.conditions}
+        variants = other_values(inputs.tensors, wanted, self._given.sought)
+        for variant in itertools.islice(variants, _MAX_VALUES):
             is_settled = len(self._values) >= _MIN_VALUES
-            watched = [x for x in reads if x.place in self._unvaried or not is_settled]
+            watched = [
+                x
+                for x in reads
+                if x.place in self._unvaried or x.place in open_ended or not is_settled
+            ]
             if not watched:
                 return
             yield from self._try_variant(variant, watched)
@@ -84,7 +94,10 @@ class OtherInputsTrial:
 
     def _try_sizes(self) -> Iterator[Result]:
         inputs = self._sides.inputs
-        found = dimensions(inputs.tensors, self._sides.export.free_axes)[:_MAX_DIMENSIONS]
+        found = dimensions(inputs.tensors, self._sides.export.free_axes)
+        if not self._sides.export.declares_axes:
+            found = [x for x in found if not is_of_features(x, inputs.tensors, self._given)]
+        found = found[:_MAX_DIMENSIONS]
         refused: dict[int, list[Dimension]] = {}
         for dimension in found:
             yield from self._try_dimension(dimension, dimension.title)
@@ -96,32 +109,24 @@ class OtherInputsTrial:
                 yield from self._try_dimension(joined(equal), title)
             if title not in self._sizes and self._sides.export.declares_axes:
                 self._refused += [x.title for x in equal if x.title not in self._sizes]
+        edges = [x for x in found if x.is_of_pixels(inputs.tensors) and x.title in self._sizes]
+        if self._given.size_conditions and len(edges) > 1 and len({x.size for x in edges}) == 1:
+            # For a condition on the shorter side.
+            yield from self._try_dimension(joined(edges), " and ".join(x.title for x in edges))
 
     def _try_dimension(self, dimension: Dimension, title: str) -> Iterator[Result]:
-        inputs = self._sides.inputs
-        for size in self._sizes_for(dimension, title):
+        inputs, by_line = self._sides.inputs, bool(self._given.size_conditions)
+        choice = SizeChoice(dimension, inputs.tensors, self._given)
+        for size in choice:
             if variant := resized(inputs.tensors, dimension, size):
-                run = self._sides.run_source(inputs.replaced(variant.changes))
+                run = self._sides.run_source(inputs.replaced(variant.changes), by_line=by_line)
                 outcome = self._judge(variant, run, is_resized=True)
                 if isinstance(outcome, Result):
                     yield outcome
                 elif outcome:
                     self._sizes.setdefault(title, []).append(size)
-
-    def _sizes_for(self, dimension: Dimension, title: str) -> Iterator[int]:
-        """The nearest first, as a difference is easiest to read there. Which follow depends on
-        how those went."""
-        yield from dimension.near_sizes()
-        agreed = self._sizes.get(title, [])
-        is_heavy = sum(x.numel for y in self._given.record.steps for x in y.outputs) > _HEAVY
-        is_pixels = any(
-            axis > 1 and self._sides.inputs.tensors[x].ndim > 3 for x, axis in dimension.axes
-        )
-        # An axis that takes no size but 1 is one that the model broadcasts.
-        if agreed and dimension.size > 3 and not (is_heavy or is_pixels):
-            yield 1
-        if not is_heavy or max(agreed, default=0) < dimension.size:
-            yield dimension.far_size()
+                    choice.agreed[size] = run
+        self._too_far += choice.too_far
 
     def _judge(self, variant: Variant, run: LoggedRun, is_resized: bool) -> Result | bool:
         """The comparison, if the variant shows a difference. Else whether the two agreed on it."""
@@ -134,7 +139,8 @@ class OtherInputsTrial:
             return False
         if sides.reproduces(run, exported):
             for read in run.changed_since(self._given):
-                self._unvaried.pop(read.place, None)
+                if self._has_turned(read):
+                    self._unvaried.pop(read.place, None)
             return True
         logger = sides.source if isinstance(sides.source, ReadLogger) else None
         search = FrozenSearch(sides, logger, arguments, exported) if logger else None
@@ -148,8 +154,10 @@ class OtherInputsTrial:
         if result is None or (first := result.first) is None:
             self._unclear.append(variant.text)
             return False
-        if not frozen and search and is_resized:
-            frozen = search.by_path(sides.inputs.arguments, result)
+        if search and not frozen and (is_resized or (exported is None and sides.export.is_traced)):
+            frozen = search.by_path(self._given, result, is_resized)
+        if search and not frozen and is_resized:
+            frozen = search.by_numbers(run, self._given, result)
             frozen = frozen or search.by_known_sizes(run, self._given)
         if first.status == "raised" and not first.site.file:  # the file does not have the line
             sites = (x.site for x in run.record.steps if x.module == first.module != "")
@@ -162,11 +170,17 @@ class OtherInputsTrial:
             return False
         return self._differing(result, variant, frozen)
 
+    def _has_turned(self, read: Read) -> bool:
+        """Whether this read, which has changed, is past the bound that it is compared with."""
+        if (turning := self._turning.get(read.place)) is None:
+            return True
+        return bool((read.answer - turning) * (self._given.reads[read.key].answer - turning) <= 0)
+
     def _makes_nan(self, arguments: Arguments) -> bool:
         """A NaN on the way, as from a negative root, shows that an input is not valid."""
         if not isinstance(source := self._sides.source, ReadLogger):
             return False
-        steps = source.run(arguments, in_detail=True).record.steps
+        steps = source.run(arguments, measured=True).record.steps
         return any(x.has_nan for step in steps for x in step.outputs)
 
     def _differing(self, result: Result, variant: Variant, frozen: Frozen | None) -> Result:
@@ -198,6 +212,13 @@ class OtherInputsTrial:
                 "tie may explain that. Compare them on real inputs of that kind."
             )
             yield Caveat("other inputs", "some other inputs gave no clear result", text)
+        if self._too_far and not self._sides.export.has_control_flow:
+            places = list(dict.fromkeys(map(place, self._too_far)))
+            text = (
+                f"What the {role} does at {listed(places)} changes at a size that was too large to "
+                "try, so the export may have frozen it. Compare them at that size."
+            )
+            yield Caveat("other inputs", f"{listed(places, most=2)} may be frozen", text)
         if places := list(dict.fromkeys(place(x.site) for x in self._unchecked())):
             text = (
                 f"No input that was tried changed what the {role} reads into Python at "
@@ -213,7 +234,8 @@ class OtherInputsTrial:
         if not (sides.export.is_traced and isinstance(sides.source, ReadLogger)):
             return []
         for read in [x for x in self._unvaried.values() if not x.site.in_library][:_MAX_FLIPS]:
-            other = sides.source.run(sides.inputs.arguments, {read.key: nudged(read.answer)})
+            answer = self._turning.get(read.place, nudged(read.answer))
+            other = sides.source.run(sides.inputs.arguments, {read.key: answer})
             if other.outputs is not None and not sides.match.agree(
                 other.outputs, self._exported or {}
             ):

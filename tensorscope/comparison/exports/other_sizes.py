@@ -49,6 +49,9 @@ class Dimension:
         name, axis = self.axes[0]
         return f"`{self.name}`" if self.is_named else f"axis {axis} of `{name}`"
 
+    def is_of_pixels(self, tensors: Tensors) -> bool:
+        return any(axis > 1 and tensors[name].ndim > 3 for name, axis in self.axes)
+
     def near_sizes(self) -> list[int]:
         return [x for x in (self.size + 1, self.size // 2) if x]
 

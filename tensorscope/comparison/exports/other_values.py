@@ -1,7 +1,7 @@
 """Makes up inputs of the given shapes with other values, each valid if the given ones are."""
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 
@@ -19,8 +19,13 @@ from tensorscope.record.notation import listed, number_text
 Tensors = Mapping[str, torch.Tensor]
 
 
-def other_values(tensors: Tensors, wanted: Collection[str]) -> Iterator[Variant]:
-    """Those that change one of the `wanted` inputs. The inputs take turns, mildest change first."""
+def other_values(
+    tensors: Tensors, wanted: Collection[str], sought: Sequence[float] = ()
+) -> Iterator[Variant]:
+    """Those that change one of the `wanted` inputs. The inputs take turns, mildest change first.
+
+    `sought` are the values that the model looks for in its tensors.
+    """
     masks = {x: y for x, y in tensors.items() if is_mask(x, y)}
     lengths = {x: y for x, y in tensors.items() if any(_counts(y, z) for z in masks.values())}
     each = [_of_padding(masks, lengths)]
@@ -28,11 +33,15 @@ def other_values(tensors: Tensors, wanted: Collection[str]) -> Iterator[Variant]
         if name not in wanted or name in masks or name in lengths or not tensor.numel():
             continue
         if is_continuous(name, tensor):
-            each.append(_of_measurements(name, tensor))
+            each.append(
+                itertools.chain(_of_measurements(name, tensor), _with(name, tensor, sought))
+            )
         elif tensor.dtype == torch.bool:
             each.append(iter([Variant(f"`{name}` as {not tensor}", {name: ~tensor})]))
         else:
-            each.append(_of_integers(name, tensor, tensors))
+            each.append(
+                itertools.chain(_of_integers(name, tensor, tensors), _with(name, tensor, sought))
+            )
     for variant in itertools.chain.from_iterable(itertools.zip_longest(*each)):
         changes = variant.changes.items() if variant else ()
         if variant and any(x in wanted and not torch.equal(y, tensors[x]) for x, y in changes):
@@ -63,6 +72,24 @@ def _of_measurements(name: str, tensor: torch.Tensor) -> Iterator[Variant]:
     yield variant("times 1000", tensor * 1000, is_extreme=True)
     yield variant("times 0.001", tensor * 0.001, is_extreme=True)
     yield variant("as zeros", torch.zeros_like(tensor), is_extreme=True)
+    yield variant("times 1e6", tensor * 1e6, is_extreme=True)
+
+
+def _with(name: str, tensor: torch.Tensor, sought: Sequence[float]) -> Iterator[Variant]:
+    """Each at the end and at the start. It may not be valid there, so it counts as extreme."""
+    for value in () if is_named_as_length(name) else sought:
+        is_float = isinstance(value, float)
+        if is_float != tensor.is_floating_point() or not (is_float or _fits(value, tensor.dtype)):
+            continue
+        for how, index in (("ending in", -1), ("starting with", 0))[: tensor.numel()]:
+            changed = torch.atleast_1d(tensor.clone())
+            changed[..., index] = value
+            text = f"`{name}` {how if tensor.numel() > 1 else 'as'} {number_text(value)}"
+            yield Variant(text, {name: changed.reshape(tensor.shape)}, is_extreme=True)
+
+
+def _fits(number: float, dtype: torch.dtype) -> bool:
+    return torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
 
 
 def _of_integers(name: str, tensor: torch.Tensor, others: Tensors) -> Iterator[Variant]:

@@ -6,12 +6,13 @@ that explains a difference, a run can be handed other answers than its tensors h
 
 import copy
 import linecache
+import math
 import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tensorscope.comparison.backends.output_tensors import output_tensors
+from tensorscope.comparison.exports.size_conditions import Condition, Conditions, conditions_at
 from tensorscope.comparison.metrics.distance import on_cpu
 from tensorscope.record.op_traits import VALUE_READS
 from tensorscope.record.steps import Record, Site, Step, Value
@@ -39,9 +41,13 @@ _SIZES = ("shape", "size", "numel", "nelement", "len")
 _ARRAYS = ("numpy", "array")
 _COPIES = ("data", "tensor", "as_tensor", "new_tensor")
 _SIZED_BY_VALUES = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms")
+_SEEKING = {"isnan": math.nan, "isfinite": math.nan, "isinf": math.inf}
+_OFFSETS = {"eq": 0, "ne": 0, "gt": 1, "ge": 1, "lt": -1, "le": -1}  # to a number that passes
 _CONVERSION = re.compile(r"\b(int|float|range|(math|np|numpy)\.\w+)\([^()]*(\([^()]*)?$")
+_GENERATING = ("namedtuple_", "tensorscope.")
 _RUNAWAY = 10  # times the first run's length: made-up inputs can keep a loop from ending
 _SLACK = 2000
+_MAX_TURNS = 64  # for which one line's conditions are logged
 
 
 class Place(NamedTuple):
@@ -117,7 +123,47 @@ class LoggedRun:
     outputs: Mapping[str, torch.Tensor] | None = None
     reads: dict[tuple[Place, int], Read] = field(default_factory=dict)
     lines: list[Line] = field(default_factory=list)
+    conditions: dict[tuple[CodeType, int], Condition] = field(default_factory=dict)
     raised: bool = False
+
+    @property
+    def path(self) -> list[tuple[str, Site]]:
+        return [(x.op, x.site) for x in self.record.steps]
+
+    @property
+    def work(self) -> int:
+        """About how many elements it computes, with the scores that a fused attention hides."""
+        outputs = ((step.op, x) for step in self.record.steps for x in step.outputs if x.numel)
+        return sum(
+            x.numel * (max(x.shape) // x.shape[-1] if "attention" in op and x.shape else 1)
+            for op, x in outputs
+        )
+
+    @property
+    def turning_answers(self) -> dict[Place, float]:
+        """For each number that is read and then compared, one that goes the other way."""
+        numbers = (x for x in self.reads.values() if x.inputs and type(x.answer) in (int, float))
+        found = ((x, y.turning(x.answer)) for x in numbers for y in self.conditions.values())
+        return {read.place: answer for read, answer in found if answer is not None}
+
+    @property
+    def size_conditions(self) -> Conditions:
+        """Its conditions, but for those on a float that was read from the inputs."""
+        read = {x.answer for x in self.reads.values() if x.inputs and type(x.answer) is float}
+        return {key: x for key, x in self.conditions.items() if read.isdisjoint((x.left, x.right))}
+
+    @property
+    def sought(self) -> list[float]:
+        """What the model looks for: a token's id, a step past a limit, NaN in an input."""
+        found: list[float] = [x for x in self.turning_answers.values() if isinstance(x, int)]
+        for step in self.record.steps:
+            if step.op in _SEEKING and step.operands[0].origin == "input":
+                found.append(_SEEKING[step.op])
+            elif step.op in _OFFSETS and not step.operands[0].dtype.is_floating_point:
+                offset = _OFFSETS[step.op]
+                if not offset or step.operands[0].numel == 1:
+                    found += [x + offset for x in step.args if type(x) is int]
+        return list(dict.fromkeys(found))
 
     def changed_since(self, other: "LoggedRun") -> list[Read]:
         """Its reads that got another answer in the other run."""
@@ -136,10 +182,10 @@ class ReadLogger:
         self._limit: int | None = None  # on steps and reads together
 
     def first_run(self, arguments: Arguments) -> LoggedRun:
-        logged = self.run(arguments)
+        logged = self.run(arguments, by_line=True)
         if logged.raised:
             self._needs_grad = True
-            logged = self.run(arguments)
+            logged = self.run(arguments, by_line=True)
         self._limit = _RUNAWAY * (len(logged.record.steps) + len(logged.reads)) + _SLACK
         return logged
 
@@ -148,7 +194,8 @@ class ReadLogger:
         arguments: Arguments,
         answers: Answers | None = None,
         watched: Sequence[Read] = (),
-        in_detail: bool = False,
+        by_line: bool = False,
+        measured: bool = False,
     ) -> LoggedRun:
         """Make one call.
 
@@ -156,9 +203,10 @@ class ReadLogger:
             arguments: As the user would give them.
             answers: What these reads get, whatever their tensors hold.
             watched: Reads of another run. This one ends once it has repeated them all.
-            in_detail: Whether to log the lines that run, and measure each step.
+            by_line: Whether to log the user's lines as they run, and their conditions.
+            measured: Whether to take the statistics of each step.
         """
-        lineage, meter = _Lineage(), Meter() if in_detail else None
+        lineage, meter = _Lineage(), Meter() if measured else None
         with isolated_run([lineage], names=self._model, meter=meter) as run:
             undo, logged = run.isolation.undo, LoggedRun(run.record)
             mode = _ReadMode(run.tracer, lineage, logged, answers or {}, watched, self._limit)
@@ -169,7 +217,7 @@ class ReadLogger:
                 snapshot = CallSnapshot.take(self._model, *self._prepare(arguments))
                 undo.callback(internals.set_function_modes, internals.function_modes())
                 internals.set_function_modes([*internals.function_modes(), mode])
-                if in_detail:
+                if by_line:
                     undo.callback(sys.settrace, sys.gettrace())
                     sys.settrace(mode.enters_frame)
                 logged.outputs = readable_outputs(run.call(snapshot))
@@ -232,6 +280,7 @@ class _ReadMode(TorchFunctionMode):
         self._tracer, self._lineage, self._logged = tracer, lineage, logged
         self._answers, self._limit, self._sites = answers, limit, Sites()
         self._counts: Counter[Place] = Counter()
+        self._turns: Counter[tuple[str, int]] = Counter()
         self._to_repeat = {x.key: x for x in watched}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -270,10 +319,16 @@ class _ReadMode(TorchFunctionMode):
         return answer
 
     def enters_frame(self, frame: FrameType, event: str, arg: object) -> Any:
-        return None if self._tracer.paused or is_librarys(frame) else self._runs_line
+        # The methods of a named tuple or a dataclass have a file name that belongs to no library.
+        is_generated = str(frame.f_globals.get("__name__")).startswith(_GENERATING)
+        is_others = self._tracer.paused or is_generated or is_librarys(frame)
+        return None if is_others else self._runs_line
 
     def _runs_line(self, frame: FrameType, event: str, arg: object) -> Any:
         if event == "line":
             site, steps = site_at(frame, frame.f_lineno, frame.f_lasti), self._logged.record.steps
             self._logged.lines.append(Line(site, self._tracer.path, len(steps)))
+            self._turns[site.file, site.line] += 1
+            if (turn := self._turns[site.file, site.line]) <= _MAX_TURNS:
+                self._logged.conditions |= {(x, turn): y for x, y in conditions_at(frame, site)}
         return self._runs_line

@@ -24,12 +24,14 @@ class Export:
         free_axes: Those of the inputs that it lets vary.
         declares_axes: Else it takes any size, and only the model can say which are valid.
         is_traced: It holds a constant wherever the model reads a value into Python.
+        has_control_flow: It has branches or loops of its own, which may be the model's.
     """
 
     run: Callable[[Arguments], Outputs | None]
     free_axes: FreeAxes
     declares_axes: bool
     is_traced: bool
+    has_control_flow: bool
 
 
 @dataclass(frozen=True)
@@ -55,9 +57,11 @@ class Sides:
             return self.source.first_run(self.inputs.arguments)
         return self.run_source(self.inputs.arguments)
 
-    def run_source(self, arguments: Arguments, watched: Sequence[Read] = ()) -> LoggedRun:
+    def run_source(
+        self, arguments: Arguments, watched: Sequence[Read] = (), by_line: bool = False
+    ) -> LoggedRun:
         if isinstance(self.source, ReadLogger):
-            return self.source.run(arguments, watched=watched)
+            return self.source.run(arguments, watched=watched, by_line=by_line)
         try:
             return LoggedRun(outputs=self.source.run(arguments))
         except RefusedInputError:
