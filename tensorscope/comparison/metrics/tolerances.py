@@ -83,6 +83,12 @@ class Tolerances:
                 if activation.dtype.is_floating_point or activation.dtype.is_complex:
                     self._carried[activation] = max(rtols, default=0.0)
                     self._least_scale[activation] = max(scales, default=0.0)
+        # An array or a Python number that is returned may come from any of the ops.
+        carried = (self._carried.get(y, 0.0) for x in run.operations for y in x.outputs)
+        loosest = max(carried, default=0.0)
+        for output in run.root.outputs.values():
+            if output.producer is None and output not in run.inputs.values():
+                self._carried[output] = loosest
 
 
 def _default(dtype: torch.dtype) -> float:
