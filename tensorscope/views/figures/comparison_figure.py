@@ -1,4 +1,8 @@
-"""A comparison as a Plotly figure: the error along the rows, in all and new."""
+"""A comparison as a Plotly figure: the error along the rows, in all and new.
+
+The heights are errors of the norm. A tolerance applies to single elements, so it has no line:
+the rows that are outside it are marked.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,8 +10,8 @@ from collections.abc import Callable, Sequence
 import plotly.graph_objects as go
 
 from tensorscope.comparison.result import Result, Row
-from tensorscope.views.figures.style import INK, ROLE_COLOURS, RULE, label, layout, paragraph
-from tensorscope.views.reports.comparison import error_text
+from tensorscope.views.figures.style import ROLE_COLOURS, RULE, label, layout, paragraph
+from tensorscope.views.reports.comparison import against_tolerance, error_text
 from tensorscope.views.verdict import Badge, Verdict
 
 _MAX_POINTS = 2000  # past this, each stretch of rows is drawn as its worst
@@ -19,7 +23,7 @@ _Numbered = Sequence[tuple[int, Row]]
 
 def comparison_figure(result: Result) -> go.Figure:
     rows = [(number, x) for number, x in enumerate(result.rows) if _is_drawn(x)]
-    sizes = [y for _, x in rows for y in (x.rel_error, x.new_error, x.rtol) if 0 < y < math.inf]
+    sizes = [y for _, x in rows for y in (x.rel_error, x.new_error) if 0 < y < math.inf]
     # A log axis has no place for 0 and inf, so each gets a labelled rail.
     low = math.floor(math.log10(max(min(sizes, default=1e-8), 1e-18))) - 1
     high = math.ceil(math.log10(max(sizes, default=1.0))) + 1
@@ -39,9 +43,10 @@ def comparison_figure(result: Result) -> go.Figure:
 
     measured = [x for x in rows if not math.isnan(x[1].rel_error)]
     judged = [x for x in measured if not math.isnan(x[1].new_error)]
+    inherited = [x for x in measured if x[1].status == "inherited"]
     flagged = [x for x in rows if x[1].status in ("new", "raised")]
     line = {"color": _BLUE, "width": 1.5}
-    dashes = {"color": INK, "width": 1, "dash": "dash", "shape": "hv"}
+    ring = {"symbol": "circle-open", "size": 7, "color": ROLE_COLOURS["warning"]}
     cross = {"symbol": "x", "size": 10, "color": ROLE_COLOURS["error"]}
     traces = [
         series("error", measured, lambda x: x.rel_error, mode="lines", line=line),
@@ -52,9 +57,7 @@ def comparison_figure(result: Result) -> go.Figure:
             mode="markers",
             marker={"size": 4, "color": _TEAL},
         ),
-        series(
-            "rtol", [x for x in measured if x[1].rtol], lambda x: x.rtol, mode="lines", line=dashes
-        ),
+        series("over tolerance", inherited, lambda x: x.rel_error, mode="markers", marker=ring),
         series("adds error", flagged, lambda x: x.rel_error, mode="markers", marker=cross),
     ]
     powers = range(low + 1, high, math.ceil((high - low) / 9))
@@ -64,7 +67,7 @@ def comparison_figure(result: Result) -> go.Figure:
     figure = go.Figure([x for x in traces if x.x], layout(title, 380, verdict))
     figure.update_layout(
         xaxis={"title": {"text": "row", "standoff": 4}, "showgrid": False, "zeroline": False},
-        yaxis={"title": "relative error", "type": "log", "range": [low - 0.3, high + 0.3]},
+        yaxis={"title": "error / norm", "type": "log", "range": [low - 0.3, high + 0.3]},
         legend={"orientation": "h", "y": -0.18},
         margin={"l": 60, "r": 12, "t": 56, "b": 40},
         hovermode="closest",
@@ -95,6 +98,8 @@ def _is_drawn(row: Row) -> bool:
 
 def _hover(row: Row) -> str:
     title = f"<b>{label(row.op)}</b>{f' in {label(row.module)}' if row.module else ''}"
-    errors = (("error", row.rel_error), ("new", row.new_error), ("needs rtol", row.passing_rtol))
+    errors = ("error / norm", row.rel_error), ("new", row.new_error)
     facts = [row.status, *(f"{name} {error_text(x)}" for name, x in errors if not math.isnan(x))]
-    return "<br>".join(filter(None, [title, ", ".join(facts), paragraph(row.cause)]))
+    verdict = against_tolerance(row) if 0 < row.passing_rtol < math.inf else ""
+    why = paragraph(" ".join(filter(None, [row.hidden and row.hidden.text, verdict])))
+    return "<br>".join(filter(None, [title, ", ".join(facts), why, paragraph(row.cause)]))

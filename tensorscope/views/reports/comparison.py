@@ -58,7 +58,7 @@ def size(row: Row) -> str:
         f"Elements differ by up to {error_text(row.abs_error)}, and the tensor as a whole by "
         f"{share_text(row.rel_error)} of its norm."
     )
-    return f"{row.hidden.text if row.hidden else whole} {_against_tolerance(row)}"
+    return f"{row.hidden.text if row.hidden else whole} {against_tolerance(row)}"
 
 
 def summary(result: Result) -> list[str]:
@@ -99,7 +99,7 @@ def error_text(number: float) -> str:
     return f"{number:.1e}" if 0 < number < 0.01 or 1e4 <= number < math.inf else f"{number:.3g}"
 
 
-def _against_tolerance(row: Row) -> str:
+def against_tolerance(row: Row) -> str:
     """Only what is measured like `rtol` stands beside it. Other sizes are percentages."""
     subject = "That" if row.hidden else "Its worst element"
     return f"{subject} needs rtol={_up(row.passing_rtol)}; the tolerance is {row.rtol:g}."
@@ -112,7 +112,7 @@ def _output_size(row: Row) -> str:
         return "is identical."
     whole = f"differs by {share_text(row.rel_error)} of its norm."
     whole += f" {row.hidden.text}" if row.hidden else ""
-    return whole if row.status == "ok" else f"{whole} {_against_tolerance(row)}"
+    return whole if row.status == "ok" else f"{whole} {against_tolerance(row)}"
 
 
 def _harm(row: Row, outputs: Sequence[Row]) -> str:
