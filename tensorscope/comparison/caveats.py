@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from tensorscope.comparison.matching.pairing import Pairing
+from tensorscope.comparison.outline import Activation
 from tensorscope.comparison.result import Caveat, Unpaired
 from tensorscope.record.notation import counted, listed
 
@@ -23,6 +24,9 @@ def pairing_caveats(pairing: Pairing, unpaired: Sequence[Unpaired]) -> Iterator[
     if any(ours and theirs and ours.nan and theirs.nan for ours, theirs in statistics):
         text = "Both sides give NaN, which can hide a difference. `ts.trace` finds the first NaN."
         yield Caveat("nan", "both sides give NaN", text)
+    elif any(_is_all_inf(x.reference) and _is_all_inf(x.candidate) for x in outputs):
+        text = "An output is infinite throughout on both sides, which can hide a difference."
+        yield Caveat("nan", "both sides give only inf", text)
     has_insides = any(x.consumers for _, run in runs for op in run.operations for x in op.outputs)
     if has_insides and outputs and len(outputs) == len(pairing.pairs):
         text = "Only the outputs could be paired. Say what else belongs together with `mapping`."
@@ -100,11 +104,23 @@ def eager_gradients(side: str) -> Caveat:
     )
 
 
+def nan_gradients() -> Caveat:
+    text = (
+        "Both sides give NaN gradients, which can hide a difference. `trace.backward()` finds the "
+        "first NaN."
+    )
+    return Caveat("nan", "both sides give NaN gradients", text)
+
+
 def gradient_statistics() -> Caveat:
     text = (
         "A trace keeps only the statistics of gradients, which miss elements that changed places."
     )
     return Caveat("statistics", "gradients had only statistics", text)
+
+
+def _is_all_inf(activation: Activation) -> bool:
+    return activation.stats is not None and activation.stats.inf == activation.numel > 0
 
 
 def _unpaired_outputs(left_out: Sequence[Unpaired]) -> Caveat:

@@ -22,6 +22,7 @@ _MAX_OPS = 50  # looked at upstream of one pair
 # These drop an error only for some inputs, so with others it would last.
 _DISCARDING = {"relu", "relu6", "clip", "hardtanh", "sign", "round", "floor", "ceil", "topk"}
 _DISCARDING |= {"max", "min", "amax", "amin", "maximum", "minimum", "maxpool", "sigmoid", "tanh"}
+_WEIGHTING = {"linear", "matmul", "conv", "convtranspose"}
 
 
 def made_up_for(
@@ -35,6 +36,7 @@ def made_up_for(
     is masked out. `at` has the pairs of each of the reference's activations.
     """
     noise, carried = _levels(operations, at, total)
+    erased = zeroed(operations, at, total)
 
     def ends_at(pair: Pair, source: Operation) -> bool:
         dtypes = [x.dtype for x in (pair.reference, pair.candidate)]
@@ -61,7 +63,9 @@ def made_up_for(
             pairs = at.get(output, ())
             if any(x.is_output and total[x].fails for x in pairs):
                 ends[output] = False
-            if agreeing := [x for x in pairs if not total[x].fails]:
+            if output in erased:
+                fates.append(False)
+            elif agreeing := [x for x in pairs if not total[x].fails]:
                 fates.append(any(ends_at(x, operation) for x in agreeing))
             elif output in ends:
                 fates.append(ends[output])
@@ -71,6 +75,16 @@ def made_up_for(
     # What nothing reads, such as a recurrent layer's last state, may well include the padding.
     is_aligned = any(x.window for x in total)
     return {x for x in failing if ends.get(x.reference, is_aligned)}
+
+
+def zeroed(
+    operations: Sequence[Operation],
+    at: Mapping[Activation, Sequence[Pair]],
+    total: Mapping[Pair, Distance],
+) -> set[Activation]:
+    """Where no error from before can show: after a gate or a layer that starts at zero."""
+    products = (y for x in operations if _multiplies_by_zero(x) for y in x.outputs)
+    return {x for x in products if not any(total[y].fails for y in at.get(x, ()))}
 
 
 class MovedTerms:
@@ -176,6 +190,17 @@ def _discards(operation: Operation) -> bool:
         return magnitude(stats) ** 2 > _ONE_HOT * stats.mean
     drops = operation.name in DROPOUTS and is_training(operation)
     return family(operation.name) in _DISCARDING or drops
+
+
+def _multiplies_by_zero(operation: Operation) -> bool:
+    kind = family(operation.name)
+    if kind in _WEIGHTING:
+        factors = [x for x in (*operation.inputs, *operation.weights) if len(x.shape) > 1]
+    elif kind == "mul" or kind.endswith("norm"):
+        factors = [*operation.outputs[:1]]
+    else:
+        return False
+    return any(x.stats and x.stats.min == x.stats.max == 0 for x in factors)
 
 
 def _reads_values(operation: Operation) -> bool:

@@ -114,7 +114,7 @@ class Attribution:
         def least(pair: Pair, after: float) -> float:
             return min(total[pair].rel_error, math.inf if pair.is_output else after)
 
-        later = self._downstream(least)
+        later = self._downstream(least, harmless.zeroed(self._operations, self._at, total))
         transient = {
             x
             for x in failing
@@ -139,8 +139,11 @@ class Attribution:
         reached = self._downstream(through)
         return goals | {x for x in among if reached[x.reference]}
 
-    def _downstream(self, through: Callable[[Pair, float], float]) -> dict[Activation, float]:
-        """For each activation, the most that any of its consumers passes back to it."""
+    def _downstream(
+        self, through: Callable[[Pair, float], float], unseen: Collection[Activation] = ()
+    ) -> dict[Activation, float]:
+        """For each activation, the most that any of its consumers passes back to it. No error
+        can show in the `unseen`, so they pass back that anything may have mattered."""
         dead_end = math.inf if self._ends_early else 0.0  # then anything may have mattered
         after: dict[Activation, float] = {}
         passed: dict[Activation, float] = {}
@@ -150,7 +153,7 @@ class Attribution:
                 level = after[activation] = max(following, default=dead_end)
                 for pair in reversed(self._at.get(activation, ())):
                     level = through(pair, level)
-                passed[activation] = level
+                passed[activation] = math.inf if activation in unseen else level
         return after
 
     def _in_order(self) -> Iterable[tuple[Sequence[Activation], Sequence[Activation]]]:

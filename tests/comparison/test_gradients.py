@@ -1,6 +1,7 @@
 """Two backward passes, of models and of traces."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -188,3 +189,26 @@ def test_torchscript_in_place_ops_and_hooks(x):
     diff = ts.compare(model, hooked, x, gradients=True)
     assert blamed(diff) == ["2"]
     assert "-1 times the reference's" in diff.first.cause
+
+
+def test_nan_gradients_on_both_sides_are_no_agreement():
+    def root(x):
+        return torch.where(x > 0, x.sqrt(), 0)
+
+    diff = ts.compare(root, root, torch.tensor([-1.0, 4.0]), gradients=True)
+    assert headline(diff) == "no difference was found, but both sides give NaN gradients"
+
+
+def test_each_loss_is_differentiated_with_a_weight_of_its_own():
+    def crossed(x):
+        a, b = x.sum(), x.square().sum()
+        return a.detach() + (b - b.detach()), b.detach() + (a - a.detach())
+
+    def with_extra(cut):
+        return lambda x: (x.sin(), SimpleNamespace(loss=cut(x).square().sum()))
+
+    for ours, theirs in (
+        (lambda x: (x.sum(), x.square().sum()), crossed),
+        (with_extra(torch.clone), with_extra(torch.detach)),
+    ):
+        assert ts.compare(ours, theirs, torch.randn(5), gradients=True).first.is_gradient

@@ -123,3 +123,15 @@ def test_the_last_op_before_a_crash_is_not_taken_for_the_result(tmp_path):
     path = exported(model, (torch.randn(5, 1, 8),), tmp_path / "m.onnx", **axes)
     first = ts.compare(model, path, torch.randn(7, 1, 8)).first
     assert (first.status, first.op) == ("raised", "Reshape")
+
+
+@pytest.mark.parametrize("last", [nn.Linear, lambda *_: nn.LayerNorm(8)])
+def test_a_layer_that_starts_at_zero_hides_no_fault(last):
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU(), last(8, 8)), torch.randn(4, 8)
+    model[2].weight.data.zero_()
+    ts.compare(model, copy.deepcopy(model), x).assert_close()
+    for other in (
+        changed(model, "1", forward=F.relu),
+        nn.Sequential(model[0], nn.ReLU(), model[2]),
+    ):
+        assert blamed(ts.compare(model, other, x)) == ["1"]

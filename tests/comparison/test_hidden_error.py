@@ -103,3 +103,25 @@ def test_a_gate_that_is_shut_makes_no_channel_of_its_own():
 
     x = torch.randn(8, 16) - torch.tensor([7.0] + [0] * 15)
     ts.compare(gelu, ts.load(gelu, dtype="float16"), x).assert_close()
+
+
+@pytest.mark.parametrize("fill", [1e9, -1000.0])
+def test_a_fill_value_does_not_set_the_scale(fill):
+    def distances(power):
+        return lambda x: torch.cdist(x, x, power) + torch.eye(6) * fill
+
+    x = torch.randn(6, 8)
+    assert ts.compare(distances(2), distances(1), x, rtol=0.05).first is not None
+    ts.compare(distances(2), distances(2.001), x, rtol=0.05).assert_close()
+
+
+def test_a_factor_is_no_rounding():
+    model = nn.Sequential(nn.Linear(8, 16), nn.Identity(), nn.Linear(16, 4)).bfloat16()
+    x = torch.randn(6, 8).bfloat16()
+    diff = ts.compare(model, changed(model, "1", forward=lambda y: y / 0.9), x)
+    assert blamed(diff) == ["1"]
+    assert "values are 1.11 times the reference's" in repr(diff)
+    steeper = changed(model, "1", forward=lambda y: y + (y - y.detach()) / 8)
+    assert ts.compare(model, steeper, x, gradients=True).first.module == "1"
+    peaked = torch.randn(64).index_fill(0, torch.tensor(0), 50).bfloat16()
+    ts.compare(lambda y: y + 0, lambda y: y + 3 * (y == 50), peaked).assert_close()

@@ -195,3 +195,20 @@ def test_an_interrupted_trace(net, x, reopened):
     diff = ts.compare(ts.trace(net, x), reopened(trace))
     check_partly(diff, "the candidate trace was interrupted and only statistics were compared")
     assert "not reached" in set(diff.unpaired.reason)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [(b"a", b"b"), ({1, 2}, {1, 3}), (np.array(["cat"]), np.array(["dog"])), (1e-60, 1e-50)],
+)
+def test_no_plain_output_is_passed_over(ours, theirs):
+    def returning(value):
+        return lambda x: (x + 1, copy.copy(value))
+
+    ts.compare(returning(ours), returning(ours), torch.ones(2)).assert_close()
+    assert ts.compare(returning(ours), returning(theirs), torch.ones(2)).first is not None
+
+
+def test_two_infinite_losses_do_not_agree():
+    diff = ts.compare(lambda x: x.sum() / 0, lambda x: x.mean() / 0, torch.ones(2))
+    assert headline(diff).startswith(f"{BUT} both sides give only inf")

@@ -45,6 +45,8 @@ def test_the_curve_has_each_row_and_marks_the_first(diff):
     assert list(curves["error"].x) == list(table.index)
     assert curves["error"].y[-1] == table.rel_error.iloc[-1]
     assert list(curves["adds error"].x) == list(table.index[table.status == "new"])
+    assert list(curves["over tolerance"].x) == list(table.index[table.status == "inherited"])
+    assert "rtol" not in curves  # it applies to elements, and the heights are those of norms
 
 
 def test_every_view_takes_a_crash_and_an_agreement(net, x):

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import soundfile
@@ -61,6 +63,9 @@ def test_text_goes_through_the_tokenizer(gpt2, tmp_path, capsys):
     assert torch.equal(hidden(scope, text="Café at noon"), expected)
     assert hidden(scope, ["Open notes.txt", "cat.png"]).shape[0] == 2
     assert scope.probe("Café at noon").findings.empty
+    other = copy.deepcopy(scope.model)
+    other.ln_f.eps = 0.1
+    assert ts.compare(f"hf:{folder}", other, "Café at noon").first.module == "ln_f"
     assert main(["run", f"hf:{folder}", "x=1, and y=2"]) == 0
     assert "no findings" in capsys.readouterr().out
 

@@ -1,5 +1,6 @@
 """Turns whatever a PyTorch model returns into labelled tensors that can be compared."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,16 +32,36 @@ def output_tensors(output: Any) -> OutputTensors:
     strings: dict[int, str] = {}
 
     def as_tensor(leaf: Any) -> Any:
-        if isinstance(leaf, str):
-            tensor = torch.tensor([*leaf.encode(errors="surrogatepass")], dtype=torch.uint8)
-            strings[id(tensor)] = leaf
+        if (text := _text_of(leaf)) is not None:
+            tensor = torch.tensor([*text.encode(errors="surrogatepass")], dtype=torch.uint8)
+            strings[id(tensor)] = text
             return tensor
-        array = np.array(leaf, dtype=np.float32 if type(leaf) is float else None)
+        # A Python float most likely came from float32, and is no more exact than that.
+        is_single = type(leaf) is float and not _is_beyond_float32(leaf)
+        array = np.array(leaf, dtype=np.float32 if is_single else None)
         return torch.from_numpy(array) if array.dtype.kind in "biufc" else leaf
 
-    leaves = (np.ndarray, np.generic, float, int, complex, str)
+    leaves = (np.ndarray, np.generic, float, int, complex, str, bytes, set, frozenset)
     output = mapped(output, leaves, as_tensor, objects=False)
     main = main_outputs(output)
     tensors = main | dict(tensors_in(output))
     texts = {label: strings[id(x)] for label, x in main.items() if id(x) in strings}
     return OutputTensors(tensors, tensors.keys() - main.keys(), texts)
+
+
+def _text_of(leaf: object) -> str | None:
+    """For what holds no numbers in an order, and so can only be equal or not."""
+    if isinstance(leaf, str):
+        return leaf
+    if isinstance(leaf, bytes):
+        return repr(leaf)
+    if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "US":
+        return repr(leaf.tolist())
+    if isinstance(leaf, set | frozenset) and all(isinstance(x, str | int) for x in leaf):
+        return f"{{{', '.join(sorted(map(repr, leaf)))}}}"
+    return None
+
+
+def _is_beyond_float32(number: float) -> bool:
+    limits = torch.finfo(torch.float32)
+    return 0 < abs(number) < limits.tiny or limits.max < abs(number) < math.inf

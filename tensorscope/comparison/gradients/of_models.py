@@ -91,6 +91,8 @@ def with_gradients(
     left_out = [x.name or "a tensor" for x in runs.trained if x not in compared]
     if left_out or not ends:
         unchecked.append(caveats.unpaired_gradients(left_out))
+    if any(x.is_end and x.reference in runs.with_nan and y.status == OK for x, y in rows.items()):
+        unchecked.append(caveats.nan_gradients())
     return replace(
         result,
         rows=(*result.rows, *rows.values(), *compiled),
@@ -105,6 +107,7 @@ class _BackwardRuns:
     Attributes:
         crash: The side whose backward pass raised, and what.
         trained: The weights of both sides that get a gradient.
+        with_nan: The reference's tensors whose gradient has NaN.
     """
 
     def __init__(
@@ -116,6 +119,7 @@ class _BackwardRuns:
     ) -> None:
         self.crash: tuple[str, Crash] | None = None
         self.trained: list[UsedWeight] = []
+        self.with_nan: set[Differentiated] = set()
         self._backends, self._forward, self._slots, self._store = backends, forward, slots, store
         self._seeds = _seeds(forward.pairing)
         self._sizes: dict[Differentiated, float] = {}  # of the gradients that the reference gives
@@ -201,7 +205,10 @@ class _BackwardRuns:
 
     def _keep(self, key: Differentiated, gradient: torch.Tensor) -> None:
         self._store.put(self._slots[key], gradient)
-        self._sizes[key] = magnitude(statistics(on_cpu(gradient)))
+        stats = statistics(on_cpu(gradient))
+        self._sizes[key] = magnitude(stats)
+        if stats and stats.nan:
+            self.with_nan.add(key)
 
     def _stored(self, pair: GradientPair) -> torch.Tensor:
         is_stored = pair.reference in self._sizes
@@ -241,20 +248,16 @@ class _BackwardRuns:
 def _seeds(pairing: Pairing) -> tuple[Seeds, Seeds]:
     """Random, because a plain sum vanishes through a norm or a softmax. They are scaled like a
     mean, and exact in every floating-point dtype."""
-    generator, run = torch.Generator().manual_seed(0), pairing.reference
-    cached = {run.root.outputs[x] for x in run.in_objects}
-    cached -= {x for label, x in run.root.outputs.items() if label not in run.in_objects}
+    generator = torch.Generator().manual_seed(0)
     seeds: tuple[Seeds, Seeds] = {}, {}
-    for pair in pairing.output_pairs():
+    for number, pair in enumerate(reversed(pairing.output_pairs())):
         ours, theirs = pair.reference, pair.candidate
-        if ours in cached or not (ours.dtype.is_floating_point or ours.dtype.is_complex):
+        if not (ours.dtype.is_floating_point or ours.dtype.is_complex):
             continue
         noise = torch.randn(ours.shape, generator=generator, device="cpu").bfloat16().float()
-        seed = (
-            noise * 2.0 ** -(ours.numel.bit_length() // 2)
-            if ours.numel > 1
-            else torch.ones_like(noise)
-        )
+        seed = noise * 2.0 ** -(ours.numel.bit_length() // 2)
+        if ours.numel == 1:  # each loss has its own weight, or errors in two could cancel
+            seed = torch.full_like(noise, 1 + number % 8 / 8)
         if pair.overwrite(placed := torch.zeros(theirs.shape, device="cpu"), seed):
             seeds[0][ours] = seeds[0].get(ours, 0) + seed
             seeds[1][theirs] = seeds[1].get(theirs, 0) + placed

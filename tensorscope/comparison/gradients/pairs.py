@@ -66,7 +66,7 @@ def of_weights(
     for ours, theirs in partners:
         both = [Activation(x.shape, x.dtype, None) for x in (ours, theirs)]
         layout = Pair(both[0], both[1], readers[ours][0].call)
-        name = ours.name or "a tensor"
+        name = ours.name or "tensor"
         yield GradientPair(ours, theirs, layout, (readers[ours], readers[theirs]), name, True, True)
 
 

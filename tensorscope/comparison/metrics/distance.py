@@ -9,6 +9,7 @@ import torch
 from tensorscope.comparison.metrics.hidden_error import (
     DOMINANT,
     OFFSET_ROUNDING,
+    UNLIKE,
     Channels,
     HiddenError,
     hidden_errors,
@@ -20,6 +21,10 @@ _CHUNK = 1 << 18  # elements; it bounds the temporaries
 _HALF_PRECISION = 0.02  # the least default tolerance of a dtype under 32 bits
 _TAILS = 2.0  # times the tolerance, for single elements of a part that passes as a whole
 _NEGLIGIBLE = 1e-6  # a relative error under which float32 has nothing to hide
+_LEAST_FILL = 100.0  # as in `masked_fill(mask, -100)`
+_LEAST_FACTOR = 0.01  # from 1; less may be the rounding of one number that all are scaled by
+_FEWEST_SCALED = 16  # elements, to tell a factor from chance
+_MOSTLY = 0.9  # of the elements, and of the squared error
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Tolerance:
     Attributes:
         channels: With these and no `atol`, offsets and small channels are judged too.
         shift_share: How much of an offset counts towards the tolerance of that offset itself.
+            A factor on all elements gets that share of an element's tolerance.
         peak_share: How much of its largest element a tensor's scale is at least. With that, the
             norm is judged too.
     """
@@ -78,8 +84,7 @@ def measure(reference: torch.Tensor, candidate: torch.Tensor, tolerance: Toleran
         return incomparable(tolerance)
     if reference.dtype == candidate.dtype and torch.equal(reference, candidate):
         return Distance(0.0, 0.0, 1.0, 0.0, tolerance.rtol)
-    scale = max(_scale(reference, tolerance.peak_share), tolerance.least_scale)
-    scale = scale if tolerance.atol is None else 0.0
+    scale = _scale(reference, tolerance) if tolerance.atol is None else 0.0
     largest = passing = 0.0
     sums = torch.zeros(4, dtype=torch.float64, device="cpu")
     for mine, other in zip(_chunks(reference), _chunks(candidate), strict=True):
@@ -103,6 +108,9 @@ def measure(reference: torch.Tensor, candidate: torch.Tensor, tolerance: Toleran
     lengths = math.sqrt(ours_squared) * math.sqrt(theirs_squared)
     cosine = max(-1.0, min(product / lengths, 1.0)) if lengths else float(not apart_squared)
     distance = Distance(largest, relative, cosine, passing, tolerance.rtol)
+    factor = product / ours_squared if ours_squared else 1.0
+    if abs(factor - 1) > _LEAST_FACTOR and (factor - 1) ** 2 > _MOSTLY * relative**2:
+        distance = _with_factor(distance, factor, (reference, candidate), tolerance)
     return _with_hidden(distance, reference, candidate, tolerance)
 
 
@@ -134,6 +142,28 @@ def magnitude(stats: Statistics | None) -> float:
     if stats is None or math.isnan(stats.mean):
         return 0.0
     return math.hypot(stats.mean, 0 if math.isnan(stats.std) else stats.std)
+
+
+def _with_factor(
+    distance: Distance,
+    factor: float,
+    tensors: tuple[torch.Tensor, torch.Tensor],
+    tolerance: Tolerance,
+) -> Distance:
+    """Rounding goes both ways, so an error that scales every element gets less room."""
+    needed = abs(factor - 1) / (2 * tolerance.shift_share)
+    is_judged = tolerance.atol is None and distance.rel_error > abs(factor - 1) / 2
+    if not is_judged or distance.fails or needed <= tolerance.rtol:
+        return distance
+    scaled = count = 0
+    for chunks in zip(*map(_chunks, tensors), strict=True):
+        ours, theirs, _ = _finite(*chunks)
+        scaled += int(((theirs / ours - factor).abs() < abs(factor - 1)).sum())
+        count += int(ours.count_nonzero())
+    if count < _FEWEST_SCALED or scaled < _MOSTLY * count:
+        return distance
+    text = f"The candidate's values are {factor:.3g} times the reference's."
+    return replace(distance, passing_rtol=needed, hidden=HiddenError(needed, abs(factor - 1), text))
 
 
 def _with_hidden(
@@ -182,17 +212,32 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
-def _scale(tensor: torch.Tensor, peak_share: float) -> float:
+def _scale(tensor: torch.Tensor, tolerance: Tolerance) -> float:
     squares = count = peak = 0.0
+    has_fill = False
     for chunk in map(_widened, _chunks(tensor)):
         if may_be_mask(chunk.real.min()) or not chunk.sum().isfinite():
             chunk = chunk[chunk.isfinite() & ~may_be_mask(chunk.real)]
-        squares, count = squares + torch.vdot(chunk, chunk).real.item(), count + chunk.numel()
-        if peak_share and chunk.numel():
-            peak = max(peak, chunk.abs().max().item())
-    # An infinite scale would let everything pass.
-    is_usable = count and squares < math.inf
-    return max(math.sqrt(squares / count), peak_share * peak) if is_usable else 0.0
+        data = _without_fill(chunk)
+        has_fill |= len(data) < len(chunk)
+        squares, count = squares + torch.vdot(data, data).real.item(), count + len(data)
+        if tolerance.peak_share and len(data):
+            peak = max(peak, data.abs().max().item())
+    if not count or squares == math.inf:  # an infinite scale would let everything pass
+        return tolerance.least_scale
+    least = 0.0 if has_fill else tolerance.least_scale  # it would be that of an added fill
+    return max(math.sqrt(squares / count), tolerance.peak_share * peak, least)
+
+
+def _without_fill(values: torch.Tensor) -> torch.Tensor:
+    """One number that is repeated far beyond all others, as 1e9 for "no distance", is no data."""
+    sizes = values.abs()
+    if not len(sizes) or (peak := sizes.max()) < _LEAST_FILL:
+        return values
+    is_far = sizes > peak / UNLIKE
+    far = values[is_far]
+    is_fill = len(far) > 1 and (far == far[0]).all() and values.count_nonzero() > len(far)
+    return values[~is_far] if is_fill else values
 
 
 def _finite(mine: torch.Tensor, other: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, bool]:

@@ -72,8 +72,8 @@ def summary(result: Result) -> list[str]:
             lines.append("No step adds more than the tolerance: rounding adds up along the way.")
     if result.gradients:
         worst = max(result.gradients, key=lambda row: row.passing_rtol)
-        name = ".".join(filter(None, [worst.module, worst.op.removeprefix("compiled ")]))
-        said = f"The worst gradient, `{name}`," if worst.abs_error else "Each gradient"
+        name = " in ".join(f"`{x}`" for x in (worst.op, worst.module) if x)
+        said = f"The worst gradient, {name}," if worst.abs_error else "Each gradient"
         lines.append(f"{said} {_output_size(worst)}")
     others = [x for x in result.rows if x is not first]
     elsewhere = (x for x in others if x.status == "new" and first and x.name != first.name)
