@@ -212,3 +212,11 @@ def test_each_loss_is_differentiated_with_a_weight_of_its_own():
         (with_extra(torch.clone), with_extra(torch.detach)),
     ):
         assert ts.compare(ours, theirs, torch.randn(5), gradients=True).first.is_gradient
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_has_the_same_gradients_before_and_after_it_warms_up():
+    model = nn.Sequential(nn.Conv1d(2, 3, 1), nn.BatchNorm1d(3), nn.ReLU()).eval()
+    scripted, x = torch.jit.script(copy.deepcopy(model)), torch.randn(2, 2, 5)
+    for _ in range(2):
+        assert ts.compare(model, scripted, x, gradients=True).first is None

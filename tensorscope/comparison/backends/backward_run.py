@@ -146,14 +146,17 @@ class BackwardObserver(VisitObserver):
         outcome.starved = {x for x in edges if x in request.wanted} - self._seen - moved
 
     def _find_leaves(self, record: Record, reached: Sequence[torch.Tensor]) -> None:
-        """TorchScript's ops get an alias of each weight, and autograd the weight itself."""
-        by_memory = {(storage_key(x), x.shape): x for x in reached if x.layout is torch.strided}
+        """TorchScript's ops get an alias of each weight, and autograd the weight itself. Once
+        it has warmed up, the aliases have no names, and activations come as aliases too."""
+        by_memory = {_memory(x): x for x in reached}
         for step, operation in zip(record.steps, self._run.operations, strict=False):
-            tensors = (self._stored[x] for x in step.operands if x in self._stored)
-            for weight, tensor in zip(operation.weights, tensors, strict=False):
-                is_alias = tensor.requires_grad and not isinstance(tensor, torch.nn.Parameter)
-                memory = storage_key(tensor), tensor.shape
-                leaf = by_memory.get(memory, tensor) if is_alias else tensor
+            tensors = [self._stored[x] for x in step.operands if x in self._stored]
+            if has_changed := len(tensors) != len(operation.weights):
+                tensors = [x.read() for x in operation.weights]
+            for weight, tensor in zip(operation.weights, tensors, strict=True):
+                may_be_alias = has_changed or tensor.requires_grad or not weight.name
+                is_alias = may_be_alias and not isinstance(tensor, torch.nn.Parameter)
+                leaf = by_memory.get(_memory(tensor), tensor) if is_alias else tensor
                 if leaf.requires_grad and leaf.is_leaf:
                     self.outcome.leaves[weight] = leaf
 
@@ -243,6 +246,12 @@ def _leaf_gradients(
     return found | {
         x: x.grad + found[x] if x in found else x.grad for x in exposed if x.grad is not None
     }
+
+
+def _memory(tensor: torch.Tensor) -> object:
+    if tensor.layout is not torch.strided:
+        return id(tensor)
+    return storage_key(tensor), tensor.storage_offset(), tensor.shape
 
 
 def _reader(key: Differentiated, operation: Operation) -> Operation:
