@@ -212,3 +212,11 @@ def test_no_plain_output_is_passed_over(ours, theirs):
 def test_two_infinite_losses_do_not_agree():
     diff = ts.compare(lambda x: x.sum() / 0, lambda x: x.mean() / 0, torch.ones(2))
     assert headline(diff).startswith(f"{BUT} both sides give only inf")
+
+
+@pytest.mark.parametrize("read", [lambda y: y.float().numpy(), lambda y: y.square().mean().item()])
+def test_an_array_or_a_number_has_the_precision_that_it_was_computed_in(read):
+    model, x = nn.Linear(8, 8), torch.randn(4, 8)
+    half = copy.deepcopy(model).bfloat16()
+    ts.compare(lambda x: read(model(x)), lambda x: read(half(x.bfloat16())), x).assert_close()
+    assert ts.compare(lambda x: read(model(x)), lambda x: read(model(x) * 1.01), x).first
