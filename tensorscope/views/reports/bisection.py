@@ -70,7 +70,7 @@ def _row(number: int, row: PlanRow) -> Element:
     quiet = "" if row.in_plan else ".muted"
     return parts.row(
         cell(number if row.in_plan else "", "num.muted"),
-        cell(row.part.name, f"path{quiet}", row.part.module or row.part.name),
+        cell(row.part.name, f"path.wide{quiet}", row.part.module or row.part.name),
         cell(row.part.op, f"op{quiet or '.strong'}"),
         cell(error_text(row.harm), f"num{quiet}"),
         cell("" if math.isnan(row.error) else error_text(row.error), "num"),
