@@ -66,8 +66,8 @@ def _cause(side: str, activation: Activation, deviation: Deviation) -> str:
         names = listed([*(f"`{x.name}`" for x in deviation.fused), name], most=6)
         return (
             f"The {side}'s compiled code gives other values for {names} together than they give "
-            "eagerly. With the tensors between them as outputs, the result changes again, as it "
-            "does when a fusion is wrong."
+            "eagerly. The tensors between them cannot be shown as they are, as when a fusion is "
+            "wrong, or the backend changes all that a graph returns."
         )
     return (
         f"The {side}'s compiled code gives other values for {name} than it gives eagerly on the "

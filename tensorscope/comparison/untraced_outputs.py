@@ -119,13 +119,13 @@ class _UntracedSide:
         self.added = self._distances(traced, self.outputs)
         if self._run.is_compiled and not result.ran_compiled:
             self.caveat = caveats.ran_eagerly(name, in_trace=False)
-        elif self.differs:
+        elif self.differs or self._run.is_compiled:  # which can be right at its first call only
             again = backend.run_untraced(in_callers_modes)
             repeated = {} if isinstance(again, Crash) else self._by_activation(again)
             both = self._distances(self.outputs, repeated)
             if any(x.fails for pair, x in both.items() if self.own(pair) in self.outputs):
                 self.caveat = caveats.nondeterministic(name)
-            elif self._run.is_compiled and isinstance(again, UntracedOutputs) and again.other_rng:
+            elif self._run.is_compiled and self.differs and result.other_rng:
                 self.caveat = caveats.other_random_numbers(name)
 
     @property

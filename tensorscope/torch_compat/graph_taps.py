@@ -13,6 +13,9 @@ from torch._subclasses import FakeTensor
 
 Function = Callable[..., Any]
 
+_CONSTANT = 0.1  # any rounding changes it
+_USUAL_FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+
 
 @dataclass(frozen=True)
 class Tap:
@@ -41,7 +44,11 @@ def compile_with_taps(
     graph: fx.GraphModule,
     inputs: list[Any],
 ) -> Function:
-    """The graph as `backend` compiles it, which also hands its tensors to `show` at each call."""
+    """The graph as `backend` compiles it, which also hands its tensors to `show` at each call.
+
+    Two controls are returned too: an input, which no op makes, and a constant, which needs no
+    input. A backend that changes both does so on the way out, so the inner tensors are not shown.
+    """
     end = graph.graph.output_node()
     outputs: list[Any] = list(end.args[0])  # type: ignore[arg-type]
     count, taps = len(outputs), list[tuple[Tap, int | None]]()
@@ -55,18 +62,23 @@ def compile_with_taps(
                     outputs.append(_copy_of(made, position))
                 else:
                     taps.append((tap, None))
+    control = next((at for at, x in enumerate(inputs) if outputs[count:] and _is_plain(x)), None)
+    if control is not None:
+        given = graph.graph.find_nodes(op="placeholder")[control]
+        with graph.graph.inserting_before(end):
+            outputs += [given, graph.graph.call_function(torch.full_like, (given, _CONSTANT))]
+        outputs[-1].meta["example_value"] = _example(given)
     end.args = (tuple(outputs),)
     graph.recompile()
     compiled = backend(graph, inputs)
 
     def run(*args: Any) -> Any:
         results, outer = compiled(*args), _running_modules(sys._getframe())
-        show(
-            [
-                (replace(x, modules=outer + x.modules), None if at is None else _kept(results[at]))
-                for x, at in taps
-            ]
+        is_intact = control is None or _has_a_control(args[control], *results[-2:])
+        values = dict[int | None, torch.Tensor | None](
+            enumerate(map(_kept, results if is_intact else results[:count]))
         )
+        show([(replace(x, modules=outer + x.modules), values.get(at)) for x, at in taps])
         return results[:count]
 
     return run
@@ -108,6 +120,17 @@ def _copy_of(node: fx.Node, position: int | None) -> fx.Node:
         node = graph.call_method(method, (node,))
         node.meta["example_value"] = example
     return node
+
+
+def _is_plain(given: Any) -> bool:
+    is_plain = type(given) in (torch.Tensor, torch.nn.Parameter) and not given.is_nested
+    return is_plain and given.layout is torch.strided and given.dtype in _USUAL_FLOATS
+
+
+def _has_a_control(given: torch.Tensor, *results: object) -> bool:
+    expected = given, torch.full_like(given, _CONSTANT)
+    pairs = zip(map(_kept, expected), map(_kept, results), strict=False)
+    return any(x is not None and y is not None and torch.equal(x, y) for x, y in pairs)
 
 
 def _kept(result: object) -> torch.Tensor | None:

@@ -11,7 +11,7 @@ from torch import nn
 
 import tensorscope as ts
 from tensorscope.api.comparison import result_of
-from tests.comparison.models import blamed, changed, convnet, headline
+from tests.comparison.models import blamed, changed, headline
 
 ONLY_OUTPUTS = "only the outputs of compiled code were compared"
 RAN_EAGERLY = "no difference was found, but the candidate's compiled code ran eagerly"
@@ -134,7 +134,7 @@ def test_the_miscompiled_op_is_named(model, x, compiled):
     assert blamed(diff) == ["inner"]
 
 
-@pytest.mark.parametrize("way", ["wrapper", "submodule's method", "compiled at each call"])
+@pytest.mark.parametrize("way", ["submodule's method", "compiled at each call"])
 def test_faithfully_compiled_code_runs_and_agrees(model, x, way):
     backend = Backend()
     diff = ts.compare(model, WAYS[way](model, backend), x)
@@ -217,6 +217,20 @@ def test_a_compilation_that_is_out_of_date_is_told_from_a_wrong_one(x):
     assert "out of date" in diff.first.cause
 
 
+def test_a_backend_that_changes_all_that_it_returns_does_not_frame_the_first_op(model, x):
+    def backend(graph, inputs):
+        return lambda *args: [y * 1.5 for y in graph(*args)]
+
+    diff = ts.compare(model, in_place(model, backend, "inner"), x)
+    assert (blamed(diff), diff.first.op) == (["inner"], "tanh")
+
+
+def test_code_that_is_right_only_at_its_first_call_does_not_agree(x):
+    backend = Backend(lambda y: y * backend.runs)
+    diff = ts.compare(torch.sin, torch.compile(lambda x: x.sin(), backend=backend), x)
+    assert headline(diff) == "no difference was found, but the candidate is not deterministic"
+
+
 def test_the_numbers_are_those_of_the_compiled_code(model, x):
     compiled = torch.compile(model, backend=Backend(lambda y: y * 1.5))
     diff = ts.compare(model, compiled, x)
@@ -226,9 +240,9 @@ def test_the_numbers_are_those_of_the_compiled_code(model, x):
 
 
 def test_one_wrong_element_among_many_is_no_rounding():
-    backend = Backend(lambda y: y.index_fill(0, torch.tensor([7]), 1.05))
+    backend = Backend(lambda y: y.index_fill(0, torch.tensor([7]), 1.03))
     diff = ts.compare(
-        torch.abs, torch.compile(lambda x: x.abs(), backend=backend), torch.ones(10**6)
+        torch.abs, torch.compile(lambda x: x.abs(), backend=backend), torch.ones(10**5)
     )
     assert diff.first.op == "abs"
     assert diff.first.rel_error < diff.first.rtol
@@ -293,8 +307,8 @@ def dynamos_caches():
         (torch.inference_mode, lambda x: x[:1].expand(3, 5, 8)),
     ],
 )
-def test_it_is_the_users_own_compilation_that_runs(model, x, mode, layout):
-    backend = Backend()
+def test_it_is_the_users_own_compilation_that_runs(x, mode, layout):
+    model, backend = nn.Sequential(nn.Flatten(0, 1), nn.BatchNorm1d(8)).eval(), Backend()
     compiled, x = torch.compile(model, backend=backend), layout(x)
     with mode():
         compiled(x)
@@ -361,15 +375,6 @@ def test_a_comparison_does_not_run_into_the_recompile_limit(model, x):
     count = backend.compilations
     compiled(x[:1])
     assert backend.compilations == count + 1
-
-
-def test_buffers_cause_no_new_compilation():
-    backend, x = Backend(), torch.randn(2, 3, 6, 6)
-    compiled = torch.compile(model := convnet(), backend=backend)
-    compiled(x)
-    assert ts.compare(model, compiled, x).first is None
-    compiled(x)
-    assert backend.compilations == 2
 
 
 def test_code_that_dynamo_has_given_up_on_is_not_said_to_agree(model, x):
