@@ -7,6 +7,9 @@ import torch
 
 from tensorscope.torch_compat.undo import UndoStack
 
+WRAPPED = "_orig_mod"  # the only child of what `torch.compile` makes of a module
+MARK = "_is_torch_compile"  # the attribute that it sets on that child
+
 _DYNAMO = os.path.join("torch", "_dynamo", "eval_frame.py")
 # These call `torch.compile` for their own sake, on code that the user has not compiled.
 _TORCHS_OWN = (os.path.join("torch", "_higher_order_ops"), os.path.join("torch", "nn", "attention"))

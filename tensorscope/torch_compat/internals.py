@@ -163,6 +163,11 @@ def own_buffers(module: torch.nn.Module) -> MutableMapping[str, torch.Tensor | N
     return module._buffers
 
 
+def forward_hooks(module: torch.nn.Module) -> list[dict[int, Any]]:
+    """Those that run before its `forward`, and those that run after it."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
 def is_compiled(target: object) -> bool:
     """Whether `torch.compile` wraps this function or module. Asking dynamo would import it."""
     members = getattr(target, "__dict__", {})

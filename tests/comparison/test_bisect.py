@@ -93,6 +93,7 @@ def test_dynamic_int8_modules(uneven, rows):
 
     assert headline(plan) == "leave 2 modules as in the reference"
     assert list(plan.table.in_plan) == [True, True, False, False, False]
+    assert plan.plot().layout.xaxis.ticktext == ("as it is", "+ 6", "+ 2")
     assert plan.table.harm.is_monotonic_decreasing
     assert list(plan.plot().data[0].y) == [plan.original_error, *plan.table.error[:2]]
 
@@ -131,6 +132,40 @@ def test_a_fused_module_stands_for_its_norm_and_relu_too(traced):
     assert plan.error <= 0.01 < plan.original_error
 
 
+def test_a_traced_graph_does_not_round_around_a_float_module(rows):
+    def quantised(leave):
+        mapping = torch.ao.quantization.QConfigMapping()
+        for name in {"0", "2", "4"} - {*leave}:
+            mapping.set_module_name(name, torch.ao.quantization.default_qconfig)
+        observed = quantize_fx.prepare_fx(copy.deepcopy(model), mapping, (rows,))
+        observed(rows)
+        return quantize_fx.convert_fx(observed)
+
+    torch.manual_seed(0)
+    model = nn.Sequential(*(x for _ in range(3) for x in (nn.Linear(16, 16), nn.GELU()))).eval()
+    model[2].bias.data[0], model[4].weight.data[:, 0] = 100, 0
+    plan = ts.bisect(model, quantised(()), rows, target=0.05)
+    assert sorted(plan.modules) == ["2", "4"]
+    assert plan.error == pytest.approx(error_of(model, quantised(plan.modules), rows), rel=0.01)
+
+
+class Rounding(nn.Module):
+    step = 1e-6
+
+    def forward(self, x):
+        return (x / self.step).round() * self.step
+
+
+def test_hooks_and_plain_attributes_belong_to_their_module(rows):
+    model = nn.Sequential(nn.Linear(16, 4), Rounding(), nn.Linear(4, 4), nn.Linear(4, 4))
+    model[0].register_forward_hook(lambda module, args, y: 2 * y)
+    other = changed(model, "1", step=0.5)
+    other[0].register_forward_pre_hook(lambda module, args: args[0].round())
+    plan = ts.bisect(model, other, rows, target=0)
+    assert (sorted(plan.modules), plan.error) == (["0", "1"], 0)
+    assert error_of(model, other, rows) == pytest.approx(plan.original_error)
+
+
 def test_fused_attention_is_off_for_every_error(x):
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2).eval()
     other = changed(changed(model, "", use_nested_tensor=False), "layers.1.norm1", eps=1.0)
@@ -166,6 +201,12 @@ def test_an_overflow_between_two_modules_needs_their_parent(rows, lowered):
     assert max(plan.plot().data[0].y) < math.inf
 
 
+def test_an_overflow_between_the_models_own_children_needs_both(rows):
+    plan = ts.bisect(model := Spike(), ts.load(model, dtype="float16"), rows)
+    assert (sorted(plan.modules), plan.error < 0.01) == (["down", "up"], True)
+    assert plan.notes[0].startswith("Do not cast a tensor")
+
+
 def test_a_candidate_that_meets_the_target_needs_nothing(net, x):
     plan = ts.bisect(net, ts.load(net, dtype="float16"), x)
     assert (plan.modules, headline(plan)) == ([], "it meets the target already")
@@ -199,6 +240,15 @@ def test_miscompiled_modules(x):
     assert (sorted(plan.modules), plan.error) == (["0.1", "2.1"], 0)
     assert headline(plan) == "leave 2 modules uncompiled"
     assert dynamos_caches() == before
+
+
+def test_the_plan_reaches_into_a_compiled_submodule(x):
+    torch.compiler.reset()
+    model = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), Gelu()))
+    other = copy.deepcopy(model)
+    other[1] = torch.compile(other[1], backend=swapping(nn.functional.gelu, silu))
+    plan = ts.bisect(model, other, x)
+    assert (plan.modules, headline(plan)) == (["1.1"], "leave 1 module uncompiled")
 
 
 class Gelu(nn.Module):
@@ -241,14 +291,14 @@ def file_error(reference, candidate, x):
     return relative(*(session.run(None, {"x": x.numpy()})[0] for session in sessions))
 
 
-def bisected_and_applied(model, x, convert, share, folder, **options):
+def bisected_and_applied(model, x, convert, share, folder, slack=1e-5, **options):
     source = exported(model, (x,), folder / "float.onnx", input_names=["x"], **options)
     convert(source, candidate := folder / "low.onnx", x)
     original = file_error(source, candidate, x)
     target = share * original if math.isfinite(original) else share
     plan = ts.bisect(source, candidate, x, target=target)
     convert(source, candidate, x, plan.nodes)
-    assert plan.error == pytest.approx(file_error(source, candidate, x), rel=0.02, abs=1e-3)
+    assert plan.error == pytest.approx(file_error(source, candidate, x), rel=0.02, abs=slack)
     assert plan.error <= target
     return plan
 
@@ -278,12 +328,14 @@ def test_nodes_that_only_move_integers_follow_their_layer(convert, tmp_path):
     model = nn.Sequential(
         *(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(4, 4, 1), nn.MaxPool2d(2)),
         Residual(),
-        *(nn.Flatten(), nn.Linear(16, 8), nn.Sigmoid(), nn.Linear(8, 8)),
+        *(nn.Flatten(), nn.Linear(16, 8), nn.Softplus(), nn.Linear(8, 8)),
     )
     model[3].weight.data[0, 0], model[0].bias.data[0] = 30, -9
-    plan = bisected_and_applied(model.eval(), torch.randn(8, 3, 10, 10), convert, 0.3, tmp_path)
+    x = torch.randn(8, 3, 10, 10)
+    # Once the convolution is float, the pooling after it is calibrated to a scale of its own.
+    plan = bisected_and_applied(model.eval(), x, convert, 0.3, tmp_path, slack=1e-3)
     assert plan.nodes[0] == "/3/Conv"
-    assert not {"Relu", "MaxPool", "Flatten"} & {*plan.table.op}
+    assert not {"Relu", "MaxPool", "Flatten", "Softplus"} & {*plan.table.op}
 
 
 def test_an_embedding_of_constant_positions_is_a_layer(rows, tmp_path):
@@ -308,6 +360,19 @@ def test_the_names_work_in_node_block_list(rows, tmp_path):
     assert "/2/up/Gemm" in plan.nodes
     assert set(plan.modules) <= {"2.up", "2.down"}
     assert "node_block_list=[" in repr(plan)
+
+
+def test_the_casts_between_blocked_nodes_count(rows, tmp_path):
+    model = nn.Sequential(nn.Linear(16, 16), Spike(), nn.Linear(16, 2)).eval()
+    model[1].up.weight.data *= 10
+    model[1].down.weight.data /= 1e4
+    model[1].down.bias = model[2].bias = None
+    source = exported(model, (rows,), tmp_path / "float.onnx", input_names=["x"])
+    half(source, candidate := tmp_path / "half.onnx", rows)
+    plan = ts.bisect(source, candidate, rows)
+    half(source, candidate, rows, plan.nodes)
+    assert plan.target < plan.error == pytest.approx(file_error(source, candidate, rows), rel=0.02)
+    assert '"/1/up/Gemm"' in plan.notes[0]
 
 
 def test_nodes_without_names_are_not_given_made_up_ones(uneven, rows, tmp_path):

@@ -11,8 +11,13 @@ from tensorscope.comparison.bisection.plan import Part
 from tensorscope.comparison.matching.module_paths import ModulePaths
 from tensorscope.comparison.op_kinds import norm_after
 from tensorscope.comparison.outline import Activation, OutlineCall, RunOutline
+from tensorscope.torch_compat.compiled_code import MARK, WRAPPED
+from tensorscope.torch_compat.internals import forward_hooks, is_compiled, own_children
+from tensorscope.tracing.module_names import joined
 
 Side = tuple[TorchBackend, RunOutline]
+
+_BOOKKEEPING = {*vars(nn.Module()), MARK} - {"training"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,15 +35,20 @@ class ModulePair:
     fused: tuple[nn.Module, ...]
 
     @property
+    def is_cast(self) -> bool:
+        """Whether the two read or return other dtypes."""
+        sides = (self.ours.inputs, self.theirs.inputs), (self.ours.outputs, self.theirs.outputs)
+        return any(x != y for side in sides for x, y in casts(*side).items())
+
+    @property
     def differs(self) -> bool:
         """Whether the two can give other results, if neither is compiled."""
-        ours, theirs = self.reference, self.candidate
-        sides = (self.ours.inputs, self.theirs.inputs), (self.ours.outputs, self.theirs.outputs)
-        if any(x != y for side in sides for x, y in casts(*side).items()):
+        ours, theirs = self.reference, _unwrapped(self.candidate)
+        if self.is_cast:
             return True
         if ours is theirs:
             return False
-        if (type(ours), ours.training, repr(ours)) != (type(theirs), theirs.training, repr(theirs)):
+        if _settings(ours) != _settings(theirs):
             return True
         mine, others = ([*x.parameters(), *x.buffers()] for x in (ours, theirs))
         return len(mine) != len(others) or not all(map(_is_same, mine, others))
@@ -48,6 +58,11 @@ def module_pairs(reference: Side, candidate: Side) -> dict[Part, ModulePair]:
     """In the order of their first calls, so each comes after the one that calls it."""
     (backend, run), (other_backend, other) = reference, candidate
     calls = {x.path: y for (x, *_), (y, *_) in reversed(ModulePaths(run, other, []).calls())}
+    for path, wrapper in list(calls.items()):
+        inside = f"{wrapper.path}.{WRAPPED}."
+        for call in other.calls if is_compiled(other_backend.modules.get(wrapper.path)) else ():
+            if call.path.startswith(inside):
+                calls.setdefault(joined(path, call.path.removeprefix(inside)), call)
     # A quantiser keeps a layer's path, even where it drops the neighbours that it fused with it.
     for call in reversed(other.calls):
         if type(other_backend.modules.get(call.path)).__module__.startswith("torch.ao."):
@@ -88,6 +103,27 @@ def _fused(
 def _is_whole(call: OutlineCall, run: RunOutline) -> bool:
     """Whether it is the model itself, inside a wrapper."""
     return len(call.operations) == len(run.operations) and any(x.parent is call for x in run.calls)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    inner = own_children(module).get(WRAPPED)
+    return module if inner is None else inner
+
+
+def _settings(module: nn.Module) -> list[object]:
+    """All but its parameters and buffers that decides what it computes."""
+    return [
+        (
+            type(x),
+            [list(hooks.values()) for hooks in forward_hooks(x)],
+            {
+                k: repr(v)
+                for k, v in vars(x).items()
+                if k not in _BOOKKEEPING and not is_compiled(v)
+            },
+        )
+        for x in module.modules()
+    ]
 
 
 def _is_same(ours: torch.Tensor, theirs: torch.Tensor) -> bool:

@@ -2,18 +2,21 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from tensorscope.comparison.backends.protocol import UntracedOutputs
 from tensorscope.comparison.backends.pytorch import TorchBackend
 from tensorscope.comparison.bisection.module_pairs import ModulePair, casts
+from tensorscope.comparison.bisection.unrounded import Unrounded
 from tensorscope.comparison.outline import Crash
 from tensorscope.replay.isolated_run import isolated_run
+from tensorscope.replay.isolation import Isolation
 from tensorscope.torch_compat.compiler_sandbox import compile_aside
+from tensorscope.torch_compat.internals import forward_hooks
 from tensorscope.torch_compat.nesting import mapped
 from tensorscope.torch_compat.patches import disable_attention_fast_path, run_compiled_code_eagerly
 from tensorscope.torch_compat.undo import UndoStack
@@ -30,29 +33,41 @@ class ModuleSwap:
     def __init__(self, candidate: TorchBackend, pairs: Iterable[ModulePair]) -> None:
         self._candidate = candidate
         self._grids: dict[nn.Module, _Grid] = {}
-        self._unrounded = WeakTensorKeyDictionary()
+        self._unrounded = Unrounded()
         run_eagerly(candidate, {x.candidate: self._noting_grid(x.candidate) for x in pairs})
 
     def rounds(self, pair: ModulePair) -> bool:
         """Whether the candidate's module returns a quantised tensor."""
         return pair.candidate in self._grids
 
-    def run_eagerly(self, pairs: Collection[ModulePair]) -> UntracedOutputs | Crash:
-        """With no compiled code and no fused attention."""
+    def run_eagerly(self, pairs: Collection[ModulePair], joined: bool) -> UntracedOutputs | Crash:
+        """With no compiled code and no fused attention. If they are `joined`, a tensor that goes
+        straight from one of these modules to another is not cast."""
         with isolated_run() as run:
-            run.isolation.protect(*(x for pair in pairs for x in (pair.reference, *pair.fused)))
-            return run_eagerly(self._candidate, {x.candidate: self._standing_in(x) for x in pairs})
+            forwards = self._stand_ins(pairs, run.isolation, joined)
+            with self._unrounded if self._grids else nullcontext():
+                return run_eagerly(self._candidate, forwards)
 
     def run_compiled(
         self, pairs: Collection[ModulePair], with_grad: bool
-    ) -> UntracedOutputs | Crash:
-        """The rest of the candidate's compiled code is compiled anew."""
+    ) -> list[UntracedOutputs | Crash]:
+        """Two calls. The rest of the candidate's compiled code is compiled anew."""
         with isolated_run() as run:
-            run.isolation.protect(*(x for pair in pairs for x in (pair.reference, *pair.fused)))
-            compile_aside(run.isolation.undo, allow_breaks=True)
-            forwards = {x.candidate: torch.compiler.disable(self._standing_in(x)) for x in pairs}
-            _replace_forwards(forwards, run.isolation.undo)
-            return self._candidate.run_once(in_callers_modes=with_grad)
+            undo, forwards = run.isolation.undo, self._stand_ins(pairs, run.isolation)
+            compile_aside(undo, allow_breaks=True)
+            _replace_forwards({x: torch.compiler.disable(y) for x, y in forwards.items()}, undo)
+            return [self._candidate.run_once(in_callers_modes=with_grad) for _ in range(2)]
+
+    def _stand_ins(
+        self, pairs: Collection[ModulePair], isolation: Isolation, joined: bool = False
+    ) -> dict[nn.Module, Forward]:
+        """A stand-in runs the reference's hooks, so the candidate's are off."""
+        isolation.protect(*(x for pair in pairs for x in (pair.reference, *pair.fused)))
+        for pair in (x for x in pairs if x.reference is not x.candidate):
+            for hooks in forward_hooks(pair.candidate):
+                isolation.undo.callback(hooks.update, dict(hooks))
+                hooks.clear()
+        return {x.candidate: self._standing_in(x, joined) for x in pairs}
 
     def _noting_grid(self, module: nn.Module) -> Forward:
         original = module.forward
@@ -65,13 +80,7 @@ class ModuleSwap:
 
         return forward
 
-    def _floats(self, quantised: torch.Tensor) -> torch.Tensor:
-        """Between two modules that are left in float nothing is rounded."""
-        floats, codes = self._unrounded.get(quantised, (None, None))
-        is_untouched = codes is not None and torch.equal(codes, quantised.int_repr())
-        return floats.clone() if is_untouched else quantised.dequantize()
-
-    def _standing_in(self, pair: ModulePair) -> Forward:
+    def _standing_in(self, pair: ModulePair, joined: bool) -> Forward:
         """The reference's module, between casts from and to the tensors that the candidate has."""
         ours, theirs, grid = pair.reference, pair.candidate, self._grids.get(pair.candidate)
         call = ours.forward if ours is theirs else ours
@@ -81,14 +90,15 @@ class ModuleSwap:
         autocast = {x: torch.is_autocast_enabled(x) for x in _AUTOCAST_DEVICES}
 
         def to_reference(tensor: torch.Tensor) -> torch.Tensor:
-            tensor = self._floats(tensor) if tensor.is_quantized else tensor
+            tensor = self._unrounded.floats(tensor)
             return tensor.to(home, inward.get(tensor.dtype))
 
         def to_candidate(device: torch.device | None, tensor: torch.Tensor) -> torch.Tensor:
-            if grid is None:
-                return tensor.to(device, outward.get(tensor.dtype))
-            rounded = torch.quantize_per_tensor(tensor.to(device), *grid)
-            self._unrounded[rounded] = tensor, rounded.int_repr()
+            if grid is not None:
+                return self._unrounded.quantised(tensor.to(device), *grid)
+            rounded = tensor.to(device, outward.get(tensor.dtype))
+            if joined:
+                self._unrounded.remember_cast(tensor, rounded)
             return rounded
 
         def forward(*args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """Bisects two PyTorch models, by module."""
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -27,6 +28,10 @@ _ELSEWHERE = (
     "The rest of the error does not come from a submodule that both sides have, but from code such "
     "as the model's own `forward`, or from the cast of its inputs. `ts.compare` finds the op."
 )
+_JOINED = (
+    "Do not cast a tensor that goes from one of these modules straight to another. With such casts "
+    "the least error found is {:.3g}."
+)
 
 
 def bisect_modules(reference: TorchBackend, candidate: TorchBackend, target: float) -> Plan:
@@ -44,10 +49,18 @@ def bisect_modules(reference: TorchBackend, candidate: TorchBackend, target: flo
         if error(frozenset(choice.kept)) > target:
             choice = tree.choice(error, target, sides.differing(is_compiled))
         rows, reached = plan_rows(choice, error), error(frozenset(choice.kept))
+    notes = sides.notes
+    if reached > target and not is_compiled and any(x.is_cast for x in sides.pairs.values()):
+        with trials(functools.partial(sides.eager_error, joined=True)) as error:
+            other = tree.choice(error, target, sides.differing(is_compiled))
+            if (least := error(frozenset(other.kept))) <= target or least < reached == math.inf:
+                notes.append(_JOINED.format(reached))
+                choice, rows, reached = other, plan_rows(other, error), least
+    notes += [_ELSEWHERE] * (reached > target)
     is_compilers = is_compiled and not any(sides.pairs[x].differs for x in choice.kept)
     change: Change = "compiled" if is_compilers else "other"
-    notes = (*sides.notes, *[_ELSEWHERE] * (reached > target))
-    return Plan(sides.ours.name, sides.theirs.name, change, target, original, reached, rows, notes)
+    names = sides.ours.name, sides.theirs.name
+    return Plan(*names, change, target, original, reached, rows, tuple(notes))
 
 
 class _Sides:
@@ -66,19 +79,19 @@ class _Sides:
         self._with_grad = self.theirs.is_compiled and not isinstance(
             candidate.run_untraced(True), Crash
         )
-        self._original = candidate.run_untraced(self._with_grad)
+        # Compiled code can be right at its first call only.
+        calls = range(1 + self.theirs.is_compiled)
+        self._original = [candidate.run_untraced(self._with_grad) for _ in calls]
         self.output_error = self._against(reference.run_untraced(self._with_grad))
         self.notes = list(self.output_error.notes)
         if (self.ours.is_fusable or self.theirs.is_fusable) and not self.theirs.is_compiled:
-            fused = self.output_error.of(self._original)
-            self._original = run_eagerly(candidate, {})
+            fused = self.output_error.of(*self._original)
+            self._original = [run_eagerly(candidate, {})]
             self.output_error = self._against(run_eagerly(reference, {}))
-            if not math.isclose(
-                fused, self.output_error.of(self._original), rel_tol=0.1, abs_tol=1e-4
-            ):
+            if not math.isclose(fused, self.real_error(frozenset()), rel_tol=0.1, abs_tol=1e-4):
                 self.notes.append(_FUSED.format(fused))
-        if not isinstance(self._original, Crash):
-            self.output_error.require_shapes(self._original.tensors)
+        if not isinstance(first := self._original[0], Crash):
+            self.output_error.require_shapes(first.tensors)
 
     def differing(self, is_compiled: bool) -> set[Part]:
         pairs = self.pairs.items()
@@ -86,15 +99,18 @@ class _Sides:
 
     def real_error(self, kept: frozenset[Part]) -> float:
         if not kept:
-            return self.output_error.of(self._original)
+            return self.output_error.of(*self._original)
         if not self.theirs.is_compiled:
-            return self._eager_error(kept)
+            return self.eager_error(kept)
         pairs = [self.pairs[x] for x in kept]
-        return self.output_error.of(self._swap.run_compiled(pairs, self._with_grad))
+        return self.output_error.of(*self._swap.run_compiled(pairs, self._with_grad))
+
+    def eager_error(self, kept: frozenset[Part], joined: bool = False) -> float:
+        return self.output_error.of(self._swap.run_eagerly([self.pairs[x] for x in kept], joined))
 
     def choice_without_compiling(self, target: float) -> Choice:
         """A guess from eager runs, since each real run has to compile."""
-        with trials(self._eager_error) as eager:
+        with trials(self.eager_error) as eager:
             if eager(frozenset()) > target:
                 return self.tree.choice(eager, target, self.differing(is_compiled=False))
         by_path = {pair.theirs.path: part for part, pair in self.pairs.items()}
@@ -108,9 +124,6 @@ class _Sides:
         expected = returned(reference, "reference")
         main = {x: expected[x] for x in _main_outputs(self.ours) if x in expected}
         return OutputError(main, _main_outputs(self.theirs))
-
-    def _eager_error(self, kept: frozenset[Part]) -> float:
-        return self.output_error.of(self._swap.run_eagerly([self.pairs[x] for x in kept]))
 
     def _estimated_error(self, kept: frozenset[Part]) -> float:
         """With the compiler's deviations everywhere but in these modules."""

@@ -1,5 +1,7 @@
 """Bisects a quantised or half-precision ONNX file against the float file that it was made from."""
 
+import functools
+import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +18,7 @@ from tensorscope.comparison.bisection.onnx_layers import ChangedLayers, Layer
 from tensorscope.comparison.bisection.onnx_splice import Splice
 from tensorscope.comparison.bisection.output_error import OutputError, returned
 from tensorscope.comparison.bisection.plan import Change, Part, Plan
-from tensorscope.comparison.bisection.search import Choice, fewest, plan_rows, within_reach
+from tensorscope.comparison.bisection.search import Choice, fewest, nearest, plan_rows, within_reach
 from tensorscope.comparison.bisection.trials import trials
 from tensorscope.comparison.outline import Crash
 from tensorscope.errors import UsageError
@@ -30,8 +32,13 @@ _UNNAMED = (
 )
 _ELSEWHERE = (
     "The rest of the error stays with every layer in float. It may come from the dtype of the "
-    "file's inputs and outputs, from inside a subgraph, or from a change other than of precision, "
-    "which `ts.compare` finds."
+    "file's inputs and outputs, from a Constant node, from inside a subgraph, or from a change "
+    "other than of precision. `ts.compare` finds it."
+)
+_CASTS = (
+    "onnxruntime's `convert_float_to_float16` casts to float16 and back even between two blocked "
+    "nodes. `OnnxModel.convert_float_to_float16` and onnxconverter-common drop those casts, and "
+    "without them the error is {:.3g} with `node_block_list={}`."
 )
 
 
@@ -56,9 +63,14 @@ def bisect_files(reference: OnnxSide, candidate: OnnxSide, target: float) -> Pla
     changed = ChangedLayers(reference.model.graph, candidate.model.graph)
     layers, splice = _parts(reference, changed), Splice(reference.model, candidate.model, changed)
 
-    def spliced_error(kept: frozenset[Part]) -> float:
+    is_half = all(x.is_half for x in changed.layers)
+    has_casts, notes = is_half and changed.keeps_casts, list(output_error.notes)
+
+    @functools.cache
+    def spliced_error(with_casts: bool, kept: frozenset[Part]) -> float:
         try:
-            outcome = splice.run([layers[x] for x in kept], inputs) if kept else as_shipped
+            chosen = [layers[x] for x in kept]
+            outcome = splice.run(chosen, inputs, with_casts) if kept else as_shipped
         except Exception as error:
             raise UsageError(
                 f"The layers of {reference.path.name} do not fit into {candidate.path.name}. Is it "
@@ -66,7 +78,7 @@ def bisect_files(reference: OnnxSide, candidate: OnnxSide, target: float) -> Pla
             ) from None
         return output_error.of(outcome)
 
-    with trials(spliced_error) as error:
+    with trials(functools.partial(spliced_error, False)) as error:
         original, choice = error(frozenset()), Choice()
         if original > target and not layers:
             raise UsageError(
@@ -76,9 +88,14 @@ def bisect_files(reference: OnnxSide, candidate: OnnxSide, target: float) -> Pla
             )
         if original > target and (least := error(frozenset(layers))) < math.inf:
             choice = fewest(list(layers), error, within_reach(target, least))
+        best, nodes = error(frozenset(choice.kept)), [y for x in choice.kept for y in x.nodes]
+    # With the casts, more float layers can make more error, so those runs cannot rank them.
+    with trials(functools.partial(spliced_error, has_casts)) as error:
+        choice = nearest(choice, error, target) if has_casts else choice
         rows, reached = plan_rows(choice, error), error(frozenset(choice.kept))
-    change: Change = "half file" if all(x.is_half for x in changed.layers) else "quantised file"
-    notes = [*output_error.notes, *[_ELSEWHERE] * (reached > target)]
+    if reached > target:
+        notes.append(_ELSEWHERE if best > target else _CASTS.format(best, json.dumps(nodes)))
+    change: Change = "half file" if is_half else "quantised file"
     notes += [_UNNAMED] * any(not x.nodes for x in choice.kept)
     names = reference.path.name, candidate.path.name
     return Plan(*names, change, target, original, reached, rows, tuple(notes))

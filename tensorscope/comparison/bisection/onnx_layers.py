@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
+from onnxruntime.quantization.registry import QDQRegistry, QLinearOpsRegistry
 
 from tensorscope.comparison.backends.onnx_node_runner import reads
 from tensorscope.onnx.graph_walk import subgraphs
 
-_HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+HALF = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _INTEGER_OP = re.compile(r"^Q[A-Z]|[Qq]uant|Integer|NBits|Bnb4|Fp4")
 _TAKES_SCALE = re.compile(r"^Q[A-Z]|^DequantizeLinear$")  # as the two inputs after the tensor
 _PRODUCTS = ("MatMul", "Gemm", "Conv")
@@ -22,6 +23,7 @@ _FOLLOWERS = {"Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Resize
 _FOLLOWERS |= {"Relu", "Clip", "Gather", "GatherElements"}
 _QDQ_FOLLOWERS = {"AveragePool", "Slice", "TopK"}
 _OPERATOR_FOLLOWERS = {"GlobalAveragePool", "Pad"}
+_QUANTISED_BY_DEFAULT = {*QDQRegistry, *QLinearOpsRegistry}
 
 
 @dataclass
@@ -72,6 +74,8 @@ class ChangedLayers:
     Attributes:
         counterparts: For each of the reference's tensors that the candidate has too.
         layers: In running order.
+        keeps_casts: Whether a tensor between two float nodes of a half-precision file is still
+            cast down and up, as by onnxruntime's converter. onnxconverter-common drops such pairs.
     """
 
     def __init__(self, reference: ir.Graph, candidate: ir.Graph) -> None:
@@ -80,7 +84,10 @@ class ChangedLayers:
         self._theirs = {x.name: x for x in made}
         self.counterparts: dict[ir.Value, Counterpart] = {}
         for value in (*reference.inputs, *(x for node in reference for x in node.outputs)):
-            if value not in self._constants and (found := self._counterpart(value)).values:
+            # A converter rounds what a node makes of constants, whichever layer reads it.
+            is_half = (theirs := self._theirs.get(value.name)) is not None and theirs.dtype in HALF
+            is_own = is_half or value not in self._constants
+            if is_own and (found := self._counterpart(value)).values:
                 self.counterparts[value] = found
         self._ends = {x for found in self.counterparts.values() for x in found.values}
         self._position = {node: number for number, node in enumerate(reference)}
@@ -90,6 +97,13 @@ class ChangedLayers:
             if layer := self._layer(node):
                 self.layers.append(layer)
                 self._makers |= dict.fromkeys(layer.outputs, layer)
+        self.layers = _without_bystanders(self.layers)
+        self.keeps_casts = not any(
+            cast.name == f"{x.name}_cast_to_{reader.name}"  # onnxconverter-common's name for it
+            for x in candidate.inputs
+            for cast in x.consumers()
+            for reader in cast.outputs[0].consumers()
+        )
 
     def _counterpart(self, value: ir.Value) -> Counterpart:
         found, node = Counterpart(self._theirs.get(value.name)), value.producer()
@@ -117,14 +131,14 @@ class ChangedLayers:
     def _layer(self, last: ir.Node) -> Layer | None:
         results = [self.counterparts[x] for x in last.outputs if x in self.counterparts]
         written = [x.integers[0] if x.integers else x.plain for x in results]
-        if not results or any(subgraphs(last)):
+        if not results or any(subgraphs(last)) or self._constants.issuperset(last.outputs):
             return None
         nodes, inputs = _back_to(last, self.counterparts)
         ends = self._ends.difference(written)
         theirs = [_back_to(x.producer(), ends) for x in written if x and x.producer()]  # type: ignore[arg-type]
         replacement, read = [x for y, _ in theirs for x in y], [x for _, y in theirs for x in y]
-        is_half = any(x and x.dtype in _HALF for y in replacement for x in (*y.inputs, *y.outputs))
-        is_half = is_half and not any(x and x.dtype in _HALF for x in (*last.inputs, *last.outputs))
+        is_half = any(x and x.dtype in HALF for y in replacement for x in (*y.inputs, *y.outputs))
+        is_half = is_half and not any(x and x.dtype in HALF for x in (*last.inputs, *last.outputs))
         is_integer = any(x.integers for x in results)
         is_quantised = is_integer or any(_INTEGER_OP.search(x.op_type) for x in replacement)
         nodes.sort(key=self._position.__getitem__)
@@ -149,6 +163,22 @@ class ChangedLayers:
         )
         is_rounded = node.op_type in _PRODUCTS or any(x.rounded for x in results)
         return bool(data) and all(rounded) and is_rounded
+
+
+def _without_bystanders(layers: list[Layer]) -> list[Layer]:
+    """In a QDQ file a float node looks quantised if its neighbours round all its tensors."""
+    doubtful = {
+        x
+        for x in layers
+        if not x.is_half
+        and _QUANTISED_BY_DEFAULT.isdisjoint(node.op_type for node in x.named)
+        and not any(_INTEGER_OP.search(node.op_type) for node in x.replacement)
+    }
+    rounded = {y for x in layers if x not in doubtful for y in (*x.inputs, *x.outputs)}
+    bystanders = {
+        x for x in doubtful if rounded.issuperset(filter(_may_be_float, (*x.inputs, *x.outputs)))
+    }
+    return [x for x in layers if x not in bystanders]
 
 
 def _constants(graph: ir.Graph) -> set[ir.Value]:

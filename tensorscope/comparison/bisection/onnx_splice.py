@@ -16,11 +16,12 @@ from tensorscope.comparison.backends.onnx_node_runner import (
 )
 from tensorscope.comparison.backends.onnx_outline import output_label
 from tensorscope.comparison.backends.protocol import UntracedOutputs
-from tensorscope.comparison.bisection.onnx_layers import ChangedLayers, Layer
+from tensorscope.comparison.bisection.onnx_layers import HALF, ChangedLayers, Layer
 from tensorscope.onnx.reader.weights import to_numpy
 
 # Before the name of a tensor as the reference's layers read it, and as one of them makes it.
 _OURS, _MADE = "reference::", "made::"
+_HALVED = "half::"  # before that of a float32 input or output, in half precision
 _LARGE = 1024  # elements. Shape inference reads small tensors, so they have to be in the graph
 
 _Maker = tuple[onnx.NodeProto, list[str]]  # a node, and all the tensors that it reads
@@ -50,11 +51,21 @@ class Splice:
         self._weights: dict[str, tuple[onnx.TensorProto, ort.OrtValue | None]] = {}
         self._empty = _without_nodes(reference, candidate)
 
-    def run(self, kept: Collection[Layer], feeds: Mapping[str, torch.Tensor]) -> UntracedOutputs:
-        """With onnxruntime's default optimisations. It raises what onnxruntime does."""
+    def run(
+        self, kept: Collection[Layer], feeds: Mapping[str, torch.Tensor], with_casts: bool
+    ) -> UntracedOutputs:
+        """With onnxruntime's default optimisations. It raises what onnxruntime does.
+
+        Args:
+            kept: The layers to leave in float.
+            feeds: The file's inputs.
+            with_casts: Whether all that those read and make passes through half precision.
+        """
         model = onnx.ModelProto()
         model.CopyFrom(self._empty)
-        makers = self._makers | {x.output[0]: (x, [*x.input]) for x in self._joints(kept)}
+        makers = self._makers | {
+            x.output[0]: (x, [*x.input]) for x in self._joints(kept, with_casts)
+        }
         needed, taken = [x.name for x in model.graph.output], set[str]()
         large: dict[str, ort.OrtValue] = {}
         while needed:
@@ -87,7 +98,7 @@ class Splice:
             {output_label(x.name): y.clone() for x, y in tensors if y is not None}
         )
 
-    def _joints(self, chosen: Collection[Layer]) -> Iterator[onnx.NodeProto]:
+    def _joints(self, chosen: Collection[Layer], with_casts: bool) -> Iterator[onnx.NodeProto]:
         """The nodes that lead into the reference's layers and out of them."""
         kept, counterparts = set(chosen), self._changed.counterparts
         for layer in self._changed.layers:
@@ -102,6 +113,11 @@ class Splice:
                 continue
             name, plain = _name(value), theirs.plain
             integers = [*map(_name, theirs.integers)]
+            # onnxconverter-common gives an output in half precision once its node is blocked.
+            is_cast = with_casts or (value.is_graph_output() and not self._changed.keeps_casts)
+            if is_cast and plain and value.dtype == ir.DataType.FLOAT:
+                yield from _through_half(name, plain, is_made=value in ours)
+                continue
             if value in ours and plain:
                 yield _cast(_MADE + name, _name(plain), plain.dtype)
             if value in ours and integers:
@@ -145,6 +161,17 @@ def _without_nodes(reference: ir.Model, candidate: ir.Model) -> onnx.ModelProto:
     functions = reference.functions | candidate.functions
     model.functions.extend(map(ir.serde.serialize_function, functions.values()))
     return model
+
+
+def _through_half(name: str, plain: ir.Value, is_made: bool) -> Iterator[onnx.NodeProto]:
+    """The casts from where a tensor is made to both sides' readers."""
+    half = _name(plain) if plain.dtype in HALF else _HALVED + name
+    if is_made or plain.dtype not in HALF:
+        dtype = plain.dtype if plain.dtype in HALF else ir.DataType.FLOAT16
+        yield _cast(_MADE + name if is_made else _name(plain), half, dtype)
+    if is_made and plain.dtype not in HALF:
+        yield _cast(half, _name(plain), plain.dtype)
+    yield _cast(half, _OURS + name, ir.DataType.FLOAT)
 
 
 def _cast(source: str, result: str, dtype: ir.DataType | None) -> onnx.NodeProto:

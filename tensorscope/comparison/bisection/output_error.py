@@ -43,8 +43,11 @@ class OutputError:
                     f"{shape_text(shape)} in the candidate. `ts.compare` finds where they diverge."
                 )
 
-    def of(self, outcome: UntracedOutputs | Crash) -> float:
-        """Infinite for a crash, and for a NaN or inf that the reference does not have."""
+    def of(self, *outcomes: UntracedOutputs | Crash) -> float:
+        """The worst. Infinite for a crash, and for a NaN or inf that the reference has not."""
+        return max(map(self._of_one, outcomes))
+
+    def _of_one(self, outcome: UntracedOutputs | Crash) -> float:
         if isinstance(outcome, Crash) or not self._expected.keys() <= outcome.tensors.keys():
             return math.inf
         pairs = ((x, outcome.tensors[label]) for label, x in self._expected.items())

@@ -51,6 +51,27 @@ def fewest(parts: Sequence[Part], error: Error, target: float) -> Choice:
     return Choice(kept, {x: harm.get(x, math.nan) for x in ranked})
 
 
+def nearest(guess: Choice, error: Error, target: float) -> Choice:
+    """For an error that more parts can raise: takes in or drops one at a time, while that helps."""
+    ranked = list(guess.harm)
+    movable = ranked[: len(guess.kept) + _MAX_EXCHANGES]
+
+    def descended(kept: frozenset[Part]) -> frozenset[Part]:
+        while error(kept) > target:
+            best = min((kept ^ {x} for x in movable), key=error, default=kept)
+            if not (error(best) <= target or _NEAR * error(best) < error(kept)):
+                break
+            kept = best
+        return kept
+
+    found = descended(frozenset(guess.kept))
+    if error(found) > target:
+        found = min(descended(frozenset()), found, key=error)
+    enough = within_reach(target, error(found))
+    kept = _pruned([x for x in ranked if x in found], lambda x: error(frozenset(x)) <= enough)
+    return Choice(kept, guess.harm)
+
+
 def plan_rows(choice: Choice, error: Error) -> tuple[PlanRow, ...]:
     kept, harm = choice.kept, choice.harm
     every = math.ceil(len(kept) / _MAX_POINTS)
