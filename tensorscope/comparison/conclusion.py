@@ -119,7 +119,8 @@ def _notes(pairing: Pairing, weights: Collection[UsedWeight]) -> Iterator[str]:
         active = (x for x in run.operations if is_training(x) and (x.call.training or run.is_onnx))
         if ops := dict.fromkeys(f"`{x.name}`" for x in active):
             yield f"The {side} is in train mode, which changes {listed(ops)}."
-        elif own == {True} and True not in other:
+        # A graph's mode is in its ops. One from `torch.export` keeps its flag, and has no `eval()`.
+        elif own == {True} and True not in other and run.name != "GraphModule":
             yield f"The {side} is in train mode."
     if weights:
         names = [f"`{x.name}`" for x in weights if x.name]

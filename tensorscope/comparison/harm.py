@@ -46,6 +46,7 @@ class OwnErrors:
         self._reference, self.pairing, self.exact = reference, pairing, exact
         self._pairs: dict[Activation, Pair] = {}
         self._grids: dict[Activation, tuple[float, int, torch.dtype]] = {}
+        self._repeats: dict[Pair, Distance] = {}  # of later pairs, from what was put in before
 
     @functools.cached_property
     def _rounded(self) -> ValueStore:
@@ -66,15 +67,29 @@ class OwnErrors:
         ours, theirs = pair.reference, on_cpu(tensor)
         theirs = pair.adapter(theirs) if pair.adapter else theirs
         is_usable = ours.writable and ours.dtype.is_floating_point and theirs.shape == ours.shape
-        if is_usable and self._pairs.setdefault(ours, pair) is pair:
+        if not is_usable:
+            return
+        if self._pairs.setdefault(ours, pair) is pair:
             self._rounded.put(ours, theirs.to(ours.dtype))
             if tensor.is_quantized and tensor.qscheme() == torch.per_tensor_affine:
                 self._grids[ours] = tensor.q_scale(), tensor.q_zero_point(), tensor.dtype
+        else:
+            tolerance = self.pairing.tolerances.between(ours, pair.candidate)
+            self._repeats[pair] = measure(self._as_held(ours), theirs, tolerance)
+
+    def _as_held(self, activation: Activation) -> torch.Tensor:
+        """The reference's values, as near as the candidate's tensor can hold them."""
+        exact = self.exact.get(activation)
+        if grid := self._grids.get(activation):
+            return torch.quantize_per_tensor(exact.float(), *grid).dequantize()
+        return exact.to(self._pairs[activation].candidate.dtype).to(exact.dtype)
 
     def without_input_rounding(self, overwritten: Collection[Pair]) -> dict[Pair, Distance]:
         """A quantised tensor cannot hold the reference's values, so its rounding would count again
         in the next layer. Here the reference gets the same rounded inputs, and that cancels."""
-        distances: dict[Pair, Distance] = {}
+        distances = {
+            x: y for x, y in self._repeats.items() if self._pairs[x.reference] in overwritten
+        }
 
         def visit(activation: Activation, tensor: torch.Tensor) -> None:
             pair, exact = self._pairs[activation], self.exact.get(activation)
@@ -82,12 +97,8 @@ class OwnErrors:
             self._rounded.put(activation, own)
             tolerance = self.pairing.tolerances.between(activation, pair.candidate)
             distances[pair] = measure(exact, own, tolerance)
-            if pair in overwritten and (grid := self._grids.get(activation)):
-                overwrite(
-                    tensor, torch.quantize_per_tensor(exact.float(), *grid).dequantize(), None
-                )
-            elif pair in overwritten:
-                overwrite(tensor, exact, None)
+            if pair in overwritten:
+                overwrite(tensor, self._as_held(activation), None)
 
         if self._grids:
             self._reference.visit(self._pairs, visit)

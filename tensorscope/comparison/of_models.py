@@ -213,7 +213,7 @@ def _result(
             runner.overwritten,
             untraced.saturation,
         )
-        notes += precision_loss.overflow_notes(pairing, statuses, untraced.rows)
+        notes += precision_loss.kept_wide_notes(pairing, statuses, untraced.rows)
     new = [pair for pair, status in statuses.items() if status == NEW]
     statuses |= dict.fromkeys(alignment.harmless(new), ABSORBED)
     weights = differing_weights(pairing)

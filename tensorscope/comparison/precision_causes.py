@@ -19,7 +19,10 @@ _BULK = 0.9  # of the elements
 _OUTLIER = 8.0  # times the bulk's largest; normal values reach 3
 _UNUSED_RANGE = 4.0  # times the largest value; a symmetric scale leaves up to 2
 _LEAST_DAMAGE = 0.03  # the relative error, of the bulk, under which there is nothing to explain
+_COARSE = 0.1  # of the spread, or of a radian, in one step of a dtype
 _SAMPLE = 1 << 20
+_PERIODIC = ("sin", "cos", "tan")
+_CENTRING = ("layernorm", "groupnorm", "instancenorm", "softmax", "logsoftmax", "var", "std")
 
 Reason = tuple[float, str]  # the error that it accounts for, and the sentence
 
@@ -47,6 +50,36 @@ def cast_cause(pair: Pair, operations: Sequence[Operation]) -> str:
                 f"loses digits under {number_text(limits.smallest_normal)}."
             )
     return ""
+
+
+def coarse_cause(pair: Pair) -> str:
+    """If it needs differences between large numbers, which a dtype under 32 bits cannot hold."""
+    if not (operation := pair.reference.producer):
+        return ""
+    kind, dtype = family(operation.name), _least_dtype(pair.candidate)
+    reads = kind in (*_PERIODIC, *_CENTRING) and operation.inputs
+    tensor, subject = (operation.inputs[0], "input") if reads else (pair.reference, "result")
+    if dtype.itemsize >= torch.float32.itemsize or not (stats := tensor.stats):
+        return ""
+    is_periodic = kind in _PERIODIC
+    size, scale = (_reach(tensor), 1.0) if is_periodic else (abs(stats.mean), stats.std)
+    if not (0 < size < torch.finfo(dtype).max and scale > 0 and stats.finite):
+        return ""
+    step = torch.finfo(dtype).eps * 2 ** math.floor(math.log2(size))
+    if step < _COARSE * scale:
+        return ""
+    where = f"lies around {number_text(stats.mean)} with a spread of {number_text(scale)}"
+    where = f"reaches {number_text(size)}" if is_periodic else where
+    return (
+        f"Its {subject} {where}, and there {dtype_text(dtype)} has a step of {number_text(step)}."
+    )
+
+
+def _least_dtype(activation: Activation) -> torch.dtype:
+    """Of it and of what it was made from, as a result may have been cast back."""
+    inputs = activation.producer.inputs if activation.producer else ()
+    floats = [x.dtype for x in (activation, *inputs) if x.dtype.is_floating_point]
+    return min(floats, key=lambda x: x.itemsize, default=torch.float32)
 
 
 def rounding_causes(
@@ -175,6 +208,12 @@ def _reasons(
             1.0,
             f"A mask of {number_text(float(values.min()))} sets the {name} scale of {subject}. Its "
             f"other values stay under {number_text(float(rest.max()))}, which is less than a step.",
+        )
+    elif step > (spread := float(values.std(correction=0))) > 0 and sizes.min() > top / 2:
+        yield (
+            1.0,
+            f"An offset sets the {name} scale of {subject}: the values lie around "
+            f"{number_text(float(values.mean()))} with a spread of {number_text(spread)}. {effect}",
         )
     elif damage <= _LEAST_DAMAGE:
         return

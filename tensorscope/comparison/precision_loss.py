@@ -11,7 +11,7 @@ from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.op_kinds import computes
 from tensorscope.comparison.outline import Activation, Operation
-from tensorscope.comparison.precision_causes import cast_cause, rounding_causes
+from tensorscope.comparison.precision_causes import cast_cause, coarse_cause, rounding_causes
 from tensorscope.comparison.result import Row
 from tensorscope.comparison.statuses import INHERITED, NEW, OK, Distances
 
@@ -20,7 +20,7 @@ _MAX_OPS = 200  # looked at upstream of one pair
 _HALVES = {torch.float16, torch.bfloat16}
 _NEGLIGIBLE = 1e-5  # a relative error that float32 makes by itself
 _KEPT_WIDE = (
-    "The overflow does not reach the `optimised output`: on the CPU, onnxruntime runs most float16 "
+    "The {} does not reach the `optimised output`: on the CPU, onnxruntime runs most float16 "
     "ops in float32 and drops the casts between them. A device that computes in float16 does not."
 )
 
@@ -69,7 +69,8 @@ def assess(
     """The statuses as harm decides them. `distances` has the total and the isolated ones."""
     pairing, (total, isolated) = errors.pairing, distances
     tolerances, new = pairing.tolerances, {x for x, status in statuses.items() if status == NEW}
-    ends = {x for pair in overwritten for x in (pair.reference, pair.candidate)}
+    # The rounding of a model's input stays in the error of the layer that reads it.
+    ends = {y for x in overwritten if x.reference.producer for y in (x.reference, x.candidate)}
     layers = {x: _ops_since(x, ends) for x in (isolated if is_quantised(pairing) else new)}
     rounding = {x for x, ops in layers.items() if any(op.roundings for op in ops)}
     adding = {x for x in rounding if isolated[x].felt_error > _NEGLIGIBLE}
@@ -95,18 +96,23 @@ def assess(
     causes = rounding_causes(
         {x: y for x, y in explained.items() if x in rounding}, errors, candidate, saturation
     )
+    causes |= {x: cause for x in new - rounding if (cause := coarse_cause(x))}
     causes |= {x: cause for x in new if (cause := cast_cause(x, layers[x]))}
     return dict(statuses), PrecisionLoss(harms, causes)
 
 
-def overflow_notes(
+def kept_wide_notes(
     pairing: Pairing, statuses: Mapping[Pair, str], whole: Sequence[Row]
 ) -> list[str]:
-    """Node by node a file may overflow, and not in the outputs that it gives when run `whole`."""
+    """Node by node float16 may spoil a file's outputs, and not when it is run `whole`."""
     new = (x.candidate for x, status in statuses.items() if status == NEW)
-    overflows = any(x.dtype == torch.float16 and x.stats and not x.stats.finite for x in new)
-    is_hidden = pairing.candidate.is_onnx and whole and all(x.status == OK for x in whole)
-    return [_KEPT_WIDE] if overflows and is_hidden else []
+    halves = [x for x in new if x.dtype == torch.float16]
+    if not (halves and pairing.candidate.is_onnx and whole and all(x.status == OK for x in whole)):
+        return []
+    if any(x.stats and not x.stats.finite for x in halves):
+        return [_KEPT_WIDE.format("overflow")]
+    is_spoilt = any(x.is_output and status != OK for x, status in statuses.items())
+    return [_KEPT_WIDE.format("error")] if is_spoilt else []
 
 
 def _harmful(

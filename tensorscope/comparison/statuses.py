@@ -115,9 +115,10 @@ class Attribution:
             return min(total[pair].rel_error, math.inf if pair.is_output else after)
 
         later = self._downstream(least, harmless.zeroed(self._operations, self._at, total))
+        handed_on = {y for x in failing if x.is_output for y in self._before(x)}
         transient = {
             x
-            for x in failing
+            for x in failing - handed_on
             if x.is_guess and total[x].rel_error > _GROSS
             if later[x.reference] <= min(total[x].rtol, total[x].rel_error / 10)
         }
@@ -137,7 +138,15 @@ class Attribution:
             return 1.0 if pair in goals else 0.0 if agrees else after
 
         reached = self._downstream(through)
-        return goals | {x for x in among if reached[x.reference]}
+        again = {y for x in goals for y in self._before(x)}
+        return goals | {x for x in among if reached[x.reference] or x in again}
+
+    def _before(self, pair: Pair) -> list[Pair]:
+        """The earlier pairs that have the same error in the same tensor, as a layer's result has
+        before the candidate casts it."""
+        pairs, error = self._at[pair.reference], self._total[pair].rel_error
+        earlier = pairs[: pairs.index(pair)]
+        return [x for x in earlier if math.isclose(self._total[x].rel_error, error, rel_tol=0.1)]
 
     def _downstream(
         self, through: Callable[[Pair, float], float], unseen: Collection[Activation] = ()

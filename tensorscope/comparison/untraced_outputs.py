@@ -18,6 +18,7 @@ from tensorscope.comparison.matching.pair import Pair
 from tensorscope.comparison.matching.pairing import Pairing
 from tensorscope.comparison.metrics.distance import Distance, incomparable, measure
 from tensorscope.comparison.outline import Activation, Crash, RunOutline
+from tensorscope.comparison.precision_loss import differs_in_dtype, is_quantised
 from tensorscope.comparison.result import Caveat, Row
 from tensorscope.comparison.row_builder import measured, nonfinite
 from tensorscope.comparison.statuses import INHERITED, NEW, OK
@@ -48,7 +49,7 @@ _UNSATURATED = (
     "With `session.x64quantprecision` set to 1, the output is off by {} and not {}. Set that, or "
     "quantise with `reduce_range=True`."
 )
-_GROWTH = 1.5  # less than this in a quantised model's error may be other rounding of the same size
+_GROWTH = 1.5  # less than this in a low precision's error may be other rounding of the same size
 
 Tensors = Mapping[Activation, torch.Tensor]
 
@@ -180,7 +181,7 @@ def _row(
     earlier = pair.measure(traced[pair.reference], traced[pair.candidate], tolerance)
     has_grown = tolerances.exceeds_drift(distance) and not tolerances.exceeds_drift(earlier)
     is_explained = len(changed) == 2 and earlier.fails and not has_grown
-    if any(run.is_quantised for run in pairing.sides.values()):
+    if is_quantised(pairing) or (culprit.kind == "optimised" and differs_in_dtype(pairing)):
         is_explained |= distance.felt_error < _GROWTH * earlier.felt_error
     is_new = distance.fails and bool(changed) and not is_explained
     row = Row(
@@ -202,6 +203,7 @@ def _row(
             left = pair.measure(ours, exact, tolerance).rel_error
             if _GROWTH * left < distance.rel_error:
                 tried = _UNSATURATED.format(share_text(left), share_text(distance.rel_error))
-                added = measure(exact, theirs, tolerance).rel_error
-                row = replace(row, status=NEW, new_error=added, cause=f"{_SATURATED} {tried}")
+                row = replace(row, status=NEW, cause=f"{_SATURATED} {tried}")
+                if not is_explained:  # else the layers' own rows have that error
+                    row = replace(row, new_error=measure(exact, theirs, tolerance).rel_error)
     return measured(row, distance)

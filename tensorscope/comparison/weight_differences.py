@@ -95,7 +95,9 @@ def _beyond_rounding(ours: torch.Tensor, theirs: torch.Tensor, step: float) -> s
     apart = [float((_clipped(ours, x) - x).abs().max()) for x in ways]
     if not apart[0] > step:
         return ""
-    return TRANSPOSED if min(apart) <= step else f"differs, by up to {number_text(apart[0])}"
+    if min(apart) <= step:
+        return TRANSPOSED
+    return f"differs, by up to {number_text(float((ours - theirs).abs().max()))}"
 
 
 def _clipped(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -286,6 +286,75 @@ def test_float16_noise_under_an_offset_agrees_and_an_element_that_is_far_off_doe
         with_error(0.25).assert_close()
 
 
+def test_tails_get_no_room_from_the_offset_and_a_shifted_row_gets_none():
+    logits = (-100 + 2 * torch.linspace(-1.7, 1.7, 400)).repeat(50, 1)
+
+    def agrees(place, by):
+        error = torch.zeros_like(logits)
+        error[place] = by
+        return (
+            ts.compare(lambda x: x * 1, lambda x: (x + error).bfloat16() * 1, logits).first is None
+        )
+
+    assert agrees((0, 200), 1)
+    assert not agrees((0, 200), 3)
+    assert not agrees(0, 4)
+
+
+def test_an_output_whose_offset_leaves_one_level_for_all_its_values(tmp_path):
+    model, x = mlp()[:3], torch.randn(32, 16)
+    model[2].bias.data += 3000
+    path = saved(model, x, tmp_path)
+    first = ts.compare(model, quantised(path, x), x).first
+    assert (first.module, first.cause[:44]) == ("2", "An offset sets the uint8 scale of its output")
+    assert ts.compare(model, quantised(path, x, "dynamic"), x).first is None
+
+    onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), path)
+    diff = ts.compare(model, path, x)
+    assert list(diff.table[diff.table.status == "new"].module) == ["2"]
+    assert "float16 has a step of 2" in diff.first.cause
+
+
+def test_outputs_of_ever_smaller_units_whose_weights_round_to_zero(tmp_path):
+    model, x = nn.Sequential(nn.Linear(16, 6, bias=False)), torch.randn(32, 16)
+    model[0].weight.data *= 0.25 ** torch.arange(6)[:, None]
+    path = saved(model, x, tmp_path)
+    diff = ts.compare(model, quantised(path, x, "dynamic"), x)
+    assert diff.first.module == "0"
+    assert "the values at 4 to 5" in str(diff)
+    fine = quantised(path, x, "dynamic", per_channel=True)
+    assert ts.compare(model, fine, x).first is None
+
+
+class Angles(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rates, self.head = torch.logspace(0, -2, 16), nn.Linear(16, 4)
+
+    def forward(self, positions):
+        return self.head((positions * self.rates).sin())
+
+
+def test_angles_that_are_too_large_for_float16(tmp_path):
+    model, x = Angles(), torch.arange(3000.0, 3032)[:, None]
+    path = saved(model, x, tmp_path)
+    onnx.save(convert_float_to_float16(onnx.load(path), keep_io_types=True), path)
+    diff = ts.compare(model, path, x)
+    assert diff.first.cause == "Its input reaches 3031, and there float16 has a step of 2."
+    statuses = diff.table.set_index("op").status
+    assert list(statuses[["sin", "linear", "optimised output"]]) == ["new", *["inherited"] * 2]
+    assert ">harm<" in diff._repr_html_()
+    assert ">harm<" not in ts.compare(model, model, x)._repr_html_()
+
+
+def test_a_bias_that_int32_cannot_hold(tmp_path):
+    model, x = mlp()[:1], torch.randn(32, 16)
+    model[0].weight.data[3] *= 1e-9
+    model[0].bias.data[3] = 30
+    small = quantised(saved(model, x, tmp_path), x, "QOperator", per_channel=True)
+    assert ts.compare(model, small, x).first.cause == "`0.bias` differs, by up to 30."
+
+
 def test_a_weight_that_the_converter_clipped(tmp_path):
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(4, 8) / 100
     model[0].bias.data *= 0

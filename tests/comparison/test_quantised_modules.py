@@ -71,6 +71,24 @@ def test_a_coarse_output_is_not_charged_to_the_next_layer_too():
     assert worst.harm.iloc[1] < worst.harm["1.up"] / 5
 
 
+def test_scales_that_were_never_calibrated_or_for_smaller_inputs():
+    model, x = stubbed(nn.Linear(16, 16)), torch.randn(32, 16)
+    model.qconfig = quantization.default_qconfig
+    diff = ts.compare(model, quantization.convert(quantization.prepare(model)), x)
+    assert "is made for values up to 255" in diff.first.cause
+    assert list(diff.table[diff.table.status == "new"].module) == ["0", "1"]
+    rows = ts.compare(model, static(model, x / 8), x).table.set_index("module")
+    assert "was calibrated for values" in rows.cause["1"]
+    assert rows.status["2"] == "inherited"
+
+
+def test_a_graph_has_no_mode_but_that_of_its_ops():
+    """One from `convert_pt2e` has `training` set, and refuses `eval()`."""
+    model, x = nn.Linear(4, 4).eval(), torch.randn(2, 4)
+    graph = torch.fx.GraphModule(model, torch.fx.symbolic_trace(model).graph).train()
+    assert ts.compare(model, graph, x).notes == []
+
+
 @pytest.mark.parametrize("convert", [quantize_fx.convert_to_reference_fx, None])
 def test_graphs_that_simulate_quantisation(convert):
     """Those of `convert_pt2e` are like the first, and models in training like the second."""

@@ -71,7 +71,9 @@ class QuantisedOps:
             roundings = [x for weight in operation.weights for x in subclasses(weight)]
             if operation.index in self._packed:
                 roundings += _unpack(operation, self._packed[operation.index])
-            given = [grids[x] for x in operation.inputs if x in grids]
+            # A layer rounds anew even to its input's scale, as when none was ever calibrated.
+            inputs = () if operation.index in self._packed else operation.inputs
+            given = [grids[x] for x in inputs if x in grids]
             roundings += [y for x in operation.outputs if (y := grids.get(x)) and y not in given]
             if operation.index in self._simulated:
                 roundings.append(self._simulated[operation.index])

@@ -12,6 +12,7 @@ from tensorscope.comparison.metrics.hidden_error import (
     UNLIKE,
     Channels,
     HiddenError,
+    Room,
     hidden_errors,
 )
 from tensorscope.record.masks import is_mask, may_be_mask
@@ -19,7 +20,6 @@ from tensorscope.record.steps import Statistics
 
 _CHUNK = 1 << 18  # elements; it bounds the temporaries
 _HALF_PRECISION = 0.02  # the least default tolerance of a dtype under 32 bits
-_TAILS = 2.0  # times the tolerance, for single elements of a part that passes as a whole
 _NEGLIGIBLE = 1e-6  # a relative error under which float32 has nothing to hide
 _LEAST_FILL = 100.0  # as in `masked_fill(mask, -100)`
 _LEAST_FACTOR = 0.01  # from 1; less may be the rounding of one number that all are scaled by
@@ -37,6 +37,7 @@ class Tolerance:
             A factor on all elements gets that share of an element's tolerance.
         peak_share: How much of its largest element a tensor's scale is at least. With that, the
             norm is judged too.
+        keeps_parts: Error may drown no small channel, nor what varies about an offset.
     """
 
     rtol: float
@@ -45,6 +46,7 @@ class Tolerance:
     channels: Channels | None = None
     shift_share: float = 1.0
     peak_share: float = 0.0
+    keeps_parts: bool = False
 
 
 @dataclass(frozen=True)
@@ -177,12 +179,10 @@ def _with_hidden(
         return distance
     if distance.abs_error <= tolerance.rtol * tolerance.least_scale:  # the rounding of its terms
         return distance
-    found = hidden_errors(reference, candidate, tolerance.shift_share, channels)
-    worst = max(found, key=lambda x: x.passing_rtol, default=None)
-    # Rounding that has added up through a model has tails, and no offset makes it smaller.
     is_rounded = tolerance.rtol >= _HALF_PRECISION and tolerance.shift_share < 1
-    if worst is not None and is_rounded and worst.rel_error <= tolerance.rtol:
-        worst = replace(worst, passing_rtol=worst.passing_rtol / _TAILS)
+    room = Room(tolerance.shift_share, tolerance.rtol * is_rounded, tolerance.keeps_parts)
+    found = hidden_errors(reference, candidate, room, channels)
+    worst = max(found, key=lambda x: x.passing_rtol, default=None)
     if worst is None or worst.passing_rtol <= distance.passing_rtol:
         return distance
     is_hidden = worst.passing_rtol > tolerance.rtol

@@ -26,6 +26,8 @@ _FEWEST_CHANNELS = 1 / 64  # of all; among thousands, one or two are far out by 
 _GAP = 8.0  # between two scales; without one, small channels are only the tail of the others
 _NOISE = 1e-5  # of the tensor's scale: channels below it may be a zero's rounding
 _GROSS = 0.05  # less error in small channels may be the rounding of the large ones
+_TAILS = 2.0  # times the room that their spread gives single elements
+_LOST = 0.5  # of a part's size: so much error drowns it
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,21 @@ class HiddenError:
     passing_rtol: float
     rel_error: float
     text: str  # a sentence
+
+
+class Room(NamedTuple):
+    """What the parts of a tensor may lose.
+
+    Attributes:
+        shift_share: How much of an offset counts towards the tolerance of that offset itself.
+        drift: The relative error up to which rounding may have added up through the model. That
+            has tails, so single elements then get more room.
+        keeps_parts: Error may drown no small channel, nor what varies about an offset.
+    """
+
+    shift_share: float
+    drift: float
+    keeps_parts: bool
 
 
 class _Sums(NamedTuple):
@@ -60,10 +77,9 @@ class _Sums(NamedTuple):
 
 
 def hidden_errors(
-    reference: torch.Tensor, candidate: torch.Tensor, shift_share: float, channels: Channels
+    reference: torch.Tensor, candidate: torch.Tensor, room: Room, channels: Channels
 ) -> Iterator[HiddenError]:
-    """Of two real tensors of one shape. `shift_share` is how much of an offset counts towards
-    the tolerance of a shift of that offset."""
+    """Of two real tensors of one shape."""
     axes = [axis for axis, size in enumerate(reference.shape) if size > 1]
     if not axes:
         return
@@ -81,11 +97,11 @@ def hidden_errors(
         mean = (whole.values / whole.size).item()
         if abs(mean) > DOMINANT * whole.pooled(whole.variation) > 0:
             groups = rows if shape[-1] >= _FEWEST and rows.variation.any() else whole
-            yield _under_offset(ours, theirs, groups, shift_share)
+            yield _under_offset(ours, theirs, groups, room)
         for groups in (rows, *along.values()):
             yield from _under_own_offsets(groups)
     for axis, groups in along.items() if channels != "alike" else ():
-        yield from _in_small_channels(groups, axis, channels == "joined")
+        yield from _in_small_channels(groups, axis, channels == "joined", room)
 
 
 def _elements(ours: torch.Tensor, theirs: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
@@ -111,24 +127,25 @@ def _sums(ours: torch.Tensor, theirs: torch.Tensor) -> tuple[_Sums, _Sums]:
     return _Sums(*torch.cat(rows, 1)), _Sums(*columns)
 
 
-def _under_offset(
-    ours: torch.Tensor, theirs: torch.Tensor, rows: _Sums, shift_share: float
-) -> HiddenError:
+def _under_offset(ours: torch.Tensor, theirs: torch.Tensor, rows: _Sums, room: Room) -> HiddenError:
     """Each row's offset is judged apart from what varies about it. Logits are such rows."""
-    spread = rows.pooled(rows.variation)
+    spread, size = rows.pooled(rows.variation), rows.pooled(rows.squares)
+    is_drowned = rows.pooled(rows.error_variation) > _LOST * spread and spread > _NOISE * size
+    share = 0.0 if is_drowned and room.keeps_parts else OFFSET_ROUNDING
+    apart = rows.pooled(rows.error_squares)
+    relative = apart / (spread + share**2 * size)
+    tails = _TAILS if relative <= room.drift else 1.0
     offsets, shifts = (x / rows.size.clamp(min=1) for x in (rows.values, rows.errors))
-    shifted = _most(shifts.abs() / (spread + shift_share * offsets.abs()))
+    shifted = _most(shifts.abs() / (spread + room.shift_share * offsets.abs()))
     varied, start = 0.0, 0
     for counts, values, errors in _elements(ours, theirs):
         offset, shift = (
             x.expand(len(ours))[start : start + len(values), None] for x in (offsets, shifts)
         )
-        allowed = (values - offset).abs() + spread + OFFSET_ROUNDING * offset.abs()
+        allowed = tails * ((values - offset).abs() + spread) + share * offset.abs()
         varied = max(varied, _most(counts * (errors - shift).abs() / allowed))
         start += len(values)
     around = f"The values lie around {number_text((rows.values.sum() / rows.size.sum()).item())}"
-    apart = rows.pooled(rows.error_squares)
-    relative = apart / (spread + OFFSET_ROUNDING**2 * rows.pooled(rows.squares))
     text = f"{around}, and the error is {share_text(apart / spread)} of their spread."
     return HiddenError(max(shifted, varied), relative, text)
 
@@ -147,12 +164,19 @@ def _under_own_offsets(groups: _Sums) -> Iterator[HiddenError]:
         )
 
 
-def _in_small_channels(groups: _Sums, axis: int, is_joined: bool) -> Iterator[HiddenError]:
+def _in_small_channels(
+    groups: _Sums, axis: int, is_joined: bool, room: Room
+) -> Iterator[HiddenError]:
     scale = groups.pooled(groups.squares)
     sizes, order = (groups.squares / groups.size.clamp(min=1)).sqrt().sort()
-    is_gap = (sizes[1:] > _GAP * sizes[:-1]) & (sizes[:-1] < scale / UNLIKE) & (sizes[:-1] > 0)
-    for last in is_gap.nonzero().flatten().tolist():
-        channels = order[: last + 1][sizes[: last + 1] > 0].sort().values
+    is_small = (sizes > 0) & (sizes < scale / UNLIKE)
+    is_gap = (sizes[1:] > _GAP * sizes[:-1]) & is_small[:-1]
+    parts = [is_small & (sizes <= x) for x in sizes[:-1][is_gap]]
+    is_drowned = is_small & (groups.error_squares > _LOST**2 * groups.squares)[order]
+    if room.keeps_parts and is_drowned.any():
+        parts.append(is_drowned)
+    for part in parts:
+        channels = order[part].sort().values
         small = _Sums(*(x[channels] for x in groups))
         size = small.pooled(small.squares)
         # A channel that is near zero by chance still varies as much as the others do.

@@ -36,6 +36,7 @@ class Tolerances:
         self._is_default = rtol is None and atol is None
         self._carried: dict[Activation, float] = {}
         self._least_scale: dict[Activation, float] = {}
+        self._outputs = set(runs[0].root.outputs.values())
         for run in runs:
             self._propagate(run)
 
@@ -43,7 +44,13 @@ class Tolerances:
         default = self.default(reference, candidate)
         rtol = default.rtol if self._rtol is None else self._rtol
         shift = _SHIFT if self._rtol is None else 1.0
-        return Tolerance(rtol, self._atol, default.least_scale, channels_of(reference), shift)
+        channels = channels_of(reference)
+        # Inside a model, a term such as `1 + small` may rightly lose what varies in it.
+        is_result = reference in self._outputs and channels != "alike"
+        keeps_parts = is_result and self.default(reference).rtol < default.rtol
+        return Tolerance(
+            rtol, self._atol, default.least_scale, channels, shift, keeps_parts=keeps_parts
+        )
 
     def default(self, *activations: Activation) -> Tolerance:
         own = max(_default(x.dtype) for x in activations)  # zero for integers, which must be equal

@@ -17,8 +17,8 @@ _MAX_ROWS = 600  # keeps a saved notebook small
 _LEAD = 3  # rows shown before the first that adds error
 _WORTH_SAYING = ("no counterpart", "unreadable")
 _STYLES = {"ok": "muted", "new": "error", "raised": "error", "inherited": "warning"}
-_HEADINGS = ["#.num", "module", "op", "status", "rel error.num", "new.num", "abs error.num"]
-_HEADINGS += ["cosine.num", "non-finite.num", "passing rtol.num", "candidate"]
+_HEADINGS = ["#.num", "module", "op", "status", "rel error.num", "new.num", "harm.num"]
+_HEADINGS += ["abs error.num", "cosine.num", "non-finite.num", "passing rtol.num", "candidate"]
 
 
 def comparison_report(result: Result) -> Report:
@@ -155,22 +155,26 @@ def _rows(rows: Sequence[Row], first: Row | None) -> Table:
     """They start just before `first`, as a static table cannot be scrolled there."""
     start = max(next((i for i, row in enumerate(rows) if row is first), 0) - _LEAD, 0)
     stop = min(start + _MAX_ROWS, len(rows))
-    shown: list[Element | str] = [_row(i, rows[i], rows[i] is first) for i in range(start, stop)]
+    has_harm = any(x.harm >= 0 for x in rows)
+    shown: list[Element | str] = [
+        _row(i, rows[i], rows[i] is first, has_harm) for i in range(start, stop)
+    ]
     if start:
         shown.insert(0, f"{counted(start, 'earlier row')}: see .table")
     if stop < len(rows):
         shown.append(f"{counted(len(rows) - stop, 'more row')}: see .table")
-    return Table(_HEADINGS, shown, "tall")
+    return Table([x for x in _HEADINGS if has_harm or x != "harm.num"], shown, "tall")
 
 
-def _row(number: int, row: Row, is_first: bool) -> Element:
+def _row(number: int, row: Row, is_first: bool, has_harm: bool) -> Element:
+    errors = row.rel_error, row.new_error, *[row.harm] * has_harm, row.abs_error
     counts = row.reference_nonfinite, row.candidate_nonfinite
     return parts.row(
         cell(number, "num.muted"),
         cell(row.module, "path", row.module),
         cell(row.op, "op.strong", row.op),
         cell(row.status, _STYLES.get(row.status, ""), row.cause),
-        *(cell(error_text(x), "num") for x in (row.rel_error, row.new_error, row.abs_error)),
+        *(cell(error_text(x), "num") for x in errors),
         cell("" if math.isnan(row.cosine) else f"{row.cosine:.5f}", "num"),
         cell("{:,} | {:,}".format(*counts) if any(counts) else "·", "num"),
         cell(error_text(row.passing_rtol), "num"),
