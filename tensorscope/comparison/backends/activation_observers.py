@@ -18,6 +18,7 @@ from tensorscope.torch_compat.compiled_code import is_in_compiled_code
 from tensorscope.torch_compat.internals import no_torch_function, storage_key, unobserved
 from tensorscope.torch_compat.nesting import Arguments, tensors_in
 from tensorscope.torch_compat.undo import UndoStack
+from tensorscope.torch_compat.wrappers import untransformed
 from tensorscope.tracing.observer import Observer, Stopped
 from tensorscope.tracing.ops import Op, identify
 from tensorscope.tracing.statistics import statistics
@@ -114,7 +115,7 @@ class OutlineObserver(AddressObserver):
                 self._users_storages.add(storage_key(tensor))
                 if value.origin != "input" and value not in self.stored:
                     written = any(tensor is x for x in op.written(*arguments))
-                    self.stored[value] = (tensor.clone() if written else tensor).detach
+                    self.stored[value] = untransformed(tensor.clone() if written else tensor).detach
 
     def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
         self.quantised.see_step(step, arguments, result)
