@@ -1,9 +1,8 @@
-/** The JupyterLab entry: the sidebar, the graph's tab and the commands. */
+/** The JupyterLab entry: the sidebar, the tabs and the commands. */
 import { ILayoutRestorer, JupyterFrontEnd, JupyterFrontEndPlugin } from "@jupyterlab/application";
-import { ICommandPalette, Notification } from "@jupyterlab/apputils";
+import { ICommandPalette, Notification, WidgetTracker } from "@jupyterlab/apputils";
 import { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import { LabIcon } from "@jupyterlab/ui-components";
-import { ComponentChild } from "preact";
 import { Connection } from "./lab/connection";
 import { jump } from "./lab/jump";
 import "./lab/lab.css";
@@ -14,6 +13,25 @@ import { Host } from "./views/context";
 import { DifferencesPanel, GraphPanel } from "./views/graph-panel";
 import "./views/panels.css";
 import { canMove, MOVES } from "./views/stepper/moves";
+import { StepsPanel } from "./views/steps";
+import { TensorPanel } from "./views/tensor";
+
+/** The views that open in the main area. Each has the command `tensorscope:NAME`. */
+const TABS = {
+  graph: <GraphPanel />,
+  differences: <DifferencesPanel />,
+  steps: (
+    <div class="tsp-tab">
+      <StepsPanel />
+    </div>
+  ),
+  tensor: (
+    <div class="tsp-tab">
+      <TensorPanel />
+    </div>
+  ),
+};
+type TabName = keyof typeof TABS;
 
 // A grid of values under a magnifying glass.
 const icon = new LabIcon({
@@ -33,8 +51,9 @@ function activate(
   const notifyError = (error: Error) => void Notification.error(error.message, { autoClose: 6000 });
   const host: Host = {
     reveal: (panel) => {
-      if (panel === "Graph") return openGraph();
-      if (panel === "Differences") return openDifferences();
+      if (panel === "Graph") return openTab("graph");
+      if (panel === "Differences") return openTab("differences");
+      if (panel === "Tensor" && tabNamed("tensor")?.isVisible) return;
       if (!sidebar.isVisible) app.shell.activateById(sidebar.id);
       sections.set(panel, true);
     },
@@ -45,7 +64,7 @@ function activate(
   const sidebar = new Mount(
     connection,
     host,
-    <Sidebar connection={connection} sections={sections} />,
+    <Sidebar connection={connection} sections={sections} openTab={openTab} />,
   );
   sidebar.id = "tensorscope-sidebar";
   Object.assign(sidebar.title, { icon, caption: "Tensorscope" });
@@ -54,21 +73,31 @@ function activate(
   app.shell.add(sidebar, "left", { rank: 250 });
   restorer?.add(sidebar, sidebar.id);
 
-  /** Gives a function that opens a tab, or goes to it. */
-  function tab(name: string, view: ComponentChild): () => void {
-    let mount: Mount | null = null;
-    return () => {
-      if (!mount || mount.isDisposed) {
-        mount = new Mount(connection, host, view);
-        mount.id = `tensorscope-${name}`;
-        Object.assign(mount.title, { icon, label: `Tensorscope ${name}`, closable: true });
-      }
-      if (!mount.isAttached) app.shell.add(mount, "main", { mode: "split-right" });
-      app.shell.activateById(mount.id);
-    };
+  const tabs = new WidgetTracker<Mount>({ namespace: "tensorscope-tabs" });
+  const tabNamed = (name: TabName) => tabs.find(({ id }) => id === `tensorscope-${name}`);
+
+  /** Opens a tab, or goes to it. */
+  function openTab(name: TabName): void {
+    let mount = tabNamed(name);
+    if (!mount) {
+      mount = new Mount(connection, host, TABS[name]);
+      mount.id = `tensorscope-${name}`;
+      mount.node.dataset.tab = name;
+      Object.assign(mount.title, { icon, label: `Tensorscope ${name}`, closable: true });
+      void tabs.add(mount);
+    }
+    if (!mount.isAttached) app.shell.add(mount, "main", { mode: "split-right" });
+    app.shell.activateById(mount.id);
   }
-  const openGraph = tab("graph", <GraphPanel />);
-  const openDifferences = tab("differences", <DifferencesPanel />);
+  app.commands.addCommand("tensorscope:tab", {
+    execute: ({ name }) => openTab(name as TabName),
+    describedBy: { args: { type: "object", properties: { name: { enum: Object.keys(TABS) } } } },
+  });
+  void restorer?.restore(tabs, {
+    command: "tensorscope:tab",
+    args: ({ node }) => ({ name: node.dataset.tab }),
+    name: ({ id }) => id,
+  });
 
   const command = (name: string, label: string, execute: () => unknown, isEnabled = () => true) => {
     const id = `tensorscope:${name}`;
@@ -76,7 +105,9 @@ function activate(
     palette?.addItem({ command: id, category: "Tensorscope" });
   };
   command("sidebar", "Show the Tensorscope sidebar", () => host.reveal("Model"));
-  command("graph", "Open the Tensorscope graph", openGraph);
+  for (const name of Object.keys(TABS) as TabName[]) {
+    command(name, `Open the Tensorscope ${name}`, () => openTab(name));
+  }
   for (const { how, label } of MOVES) {
     const execute = () => connection.service?.request("stepper.move", { how }).catch(notifyError);
     command(how, label, execute, () => canMove(connection.service?.state?.debugger, how));

@@ -1,6 +1,6 @@
 /** What the kernel sends. `tensorscope/jupyter/panels/` has the other half of each type. */
 
-export const PROTOCOL = 2;
+export const PROTOCOL = 3;
 
 export interface Statistics {
   min: string;
@@ -23,6 +23,8 @@ export interface Place {
   line: number;
   text: string;
   cell: number | null;
+  /** The start of that cell's text, as it ran. */
+  cellText: string;
   path: string | null;
 }
 
@@ -32,6 +34,8 @@ export interface ScopeState {
   facts: string[];
   /** The variable or file that it came from, if that is known. */
   source: string | null;
+  /** What the sidebar last ran this model on. */
+  inputs: string;
   device: string;
   dtype: string;
 }
@@ -41,6 +45,10 @@ export type Claim = [level: "error" | "warning" | "incomplete" | "good", text: s
 
 export interface TraceState {
   name: string;
+  /** The model, dtype and inputs that it is of. */
+  subject: string;
+  /** Why it is out of date. Empty if it is not. */
+  stale: string;
   steps: number;
   time: string;
   findings: number;
@@ -55,6 +63,7 @@ export interface TraceState {
 
 export interface DebuggerState {
   id: number;
+  subject: string;
   title: string;
   where: string;
   reasons: string[];
@@ -66,6 +75,12 @@ export interface DebuggerState {
   tensors: [label: string, value: Value][];
   locals: [name: string, brief: string][];
   breakpoints: { number: number; enabled: boolean; text: string }[];
+}
+
+export interface ResultState {
+  id: number;
+  badge: Claim;
+  stale: string;
 }
 
 export interface Selection {
@@ -80,14 +95,19 @@ export interface State {
   version: string;
   scope: ScopeState | null;
   hooks: { id: number; pattern: string; summary: string }[];
+  /** The patterns that are hooked in the graph's model. Null if that cannot be hooked. */
+  graphHooks: string[] | null;
   debugger: DebuggerState | null;
   trace: TraceState | null;
-  comparison: { id: number; badge: Claim } | null;
-  bisection: { id: number; badge: Claim } | null;
+  comparison: ResultState | null;
+  bisection: ResultState | null;
   selection: Selection;
 }
 
+/** In place of the state. `frozen` is the text of a debugger that a later cell has moved on. */
+export type NoState = { protocol: number } & ({ failure: string } | { frozen: string });
+
 export type Message =
-  | { state: State | { protocol: number; failure: string } }
+  | { state: State | NoState }
   | { started: string }
   | { id: string; result?: unknown; error?: string };

@@ -1,4 +1,4 @@
-import { Message, PROTOCOL, State } from "./protocol";
+import { Message, NoState, PROTOCOL, State } from "./protocol";
 
 /** Milliseconds for which a busy kernel is not worth a message. */
 export const BUSY_DELAY = 600;
@@ -22,6 +22,8 @@ export class Service {
   state: State | null = null;
   /** Why there is no state. */
   failure = "";
+  /** What to show for good, in place of the views. */
+  frozen = "";
   private readonly pending = new Map<string, Pending>();
   private readonly listeners = new Set<() => void>();
   // Several views of one widget hear each other's replies.
@@ -83,12 +85,13 @@ export class Service {
     if (request?.isLate || this.delay !== before) this.notify();
   }
 
-  private adopt(state: State | { protocol: number; failure: string }): void {
+  private adopt(state: State | NoState): void {
+    this.frozen = "frozen" in state ? state.frozen : "";
     this.failure = "failure" in state ? state.failure : "";
     if (state.protocol !== PROTOCOL) {
       this.failure = "JupyterLab and the kernel have different versions of Tensorscope.";
     }
-    this.state = this.failure ? null : (state as State);
+    this.state = this.failure || this.frozen ? null : (state as State);
     this.notify();
   }
 

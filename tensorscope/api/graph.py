@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -14,6 +15,7 @@ from tensorscope.graph.explorer import Explorer
 from tensorscope.graph.inlining import inlined
 from tensorscope.graph.wiring import Edge, edges_of
 from tensorscope.record.graph import Mark, Structure
+from tensorscope.session.setup import Setup
 from tensorscope.views.graph_page import graph_page, write_page
 from tensorscope.views.reports.graph import graph_report
 from tensorscope.views.tables import graph_tables
@@ -29,7 +31,10 @@ class Graph(Live):
     >>> graph.find("*attn*")
     """
 
-    def __init__(self, structure: Structure, marks: Iterable[Mark] = ()) -> None:
+    def __init__(
+        self, structure: Structure, marks: Iterable[Mark] = (), setup: Setup | None = None
+    ) -> None:
+        self._setup = None if setup is None else weakref.ref(setup)
         self._structure = structure
         self._marks = tuple(marks)
         self._explorer = Explorer(structure, self._marks)
@@ -174,6 +179,11 @@ class Graph(Live):
         if build not in self._tables:
             self._tables[build] = build(self._structure)
         return self._tables[build]
+
+
+def graph_setup(graph: Graph) -> Setup | None:
+    """The model and hooks that a graph is of, while they are alive."""
+    return graph._setup() if graph._setup else None  # noqa: SLF001
 
 
 def explorer_of(graph: Graph) -> Explorer:

@@ -20,6 +20,7 @@ from tensorscope.errors import NotApplicableError
 from tensorscope.hooks.kept import parse_size
 from tensorscope.hooks.patterns import Selector
 from tensorscope.hooks.runner import Callback, Hook
+from tensorscope.loading.origins import Origin
 from tensorscope.loading.sources import Source, load_source, load_untrusted
 from tensorscope.session.adding_hooks import add_expectation, add_hook
 from tensorscope.session.calling import traced_call
@@ -63,7 +64,8 @@ class Scope:
         >>> ts.load("model.onnx").graph.find("*attn*")
         """
         if self._graph is None:
-            self._graph = Graph(self._onnx("graph", "Run it, and use trace.graph.").structure)
+            structure = self._onnx("graph", "Run it, and use trace.graph.").structure
+            self._graph = Graph(structure, setup=self._setup)
         return self._graph
 
     @property
@@ -342,7 +344,9 @@ def load(
     Raises:
         LoadError: It cannot be loaded, or not onto that device or dtype, or it needs `trust`.
     """
-    return workspace.announce(Scope(Setup(load_source(model, device, dtype, trust), stats)))
+    loaded = load_source(model, device, dtype, trust)
+    origin = Origin(model, loaded.is_copy, trust)
+    return workspace.announce(Scope(Setup(loaded, stats, origin=origin)))
 
 
 def trace(model: Source, /, *args: Any, **kwargs: Any) -> Trace:
@@ -363,7 +367,7 @@ def trace(model: Source, /, *args: Any, **kwargs: Any) -> Trace:
     Raises:
         LoadError: The model cannot be loaded.
     """
-    return traced_call(Setup(load_untrusted(model)), (args, kwargs), Trace)
+    return traced_call(Setup(load_untrusted(model), origin=Origin(model)), (args, kwargs), Trace)
 
 
 def setup_of(scope: Scope) -> Setup:

@@ -117,7 +117,7 @@ class Trace(Live):
         drawn = self._graphs.current()
         marks, last = marks_of(self._run.findings(), drawn), self._graph
         if last is None or last[0] is not drawn or last[1] != marks:
-            last = self._graph = drawn, marks, Graph(drawn.structure, marks)
+            last = self._graph = drawn, marks, Graph(drawn.structure, marks, self._run.setup)
         return last[2]
 
     @property

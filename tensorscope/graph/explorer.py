@@ -26,6 +26,7 @@ _MAX_FINDINGS = 50
 _MAX_MESSAGE = 400_000  # characters; one level more still leaves a message under 1 MB
 _MAX_OPEN_BOXES = 30  # boxes
 _MIN_WRAPPER_SHARE = 0.75
+_ONNX_NODE = re.compile(r"^node (.+?)(?:, line \d+)?$")  # the source of a step of an ONNX file
 
 
 class Explorer:
@@ -166,8 +167,12 @@ class Explorer:
 
 def _terms(box: Box) -> list[str]:
     terms = [box.cluster.name, box.cluster.kind] if box.cluster else []
-    if box.node and box.kind != "output":
-        terms += [box.node.name, box.node.op]
+    if (node := box.node) and box.kind == "output":
+        terms += node.inputs
+    elif node:
+        terms += [node.name, node.op, *(x.name for x in node.tensors)]
+        terms += [x.name for x in node.outputs if node.step is None]  # a run's are made up
+        terms += _ONNX_NODE.findall(node.metadata.get("source", ""))
     return [term.lower() for term in terms if term]
 
 

@@ -22,6 +22,7 @@ from tensorscope.record.notation import suggestion
 
 T = TypeVar("T")
 
+SIDEBAR_FILE = "/sidebar"  # how the name of the code that was typed there ends
 _CALLEE = "_tensorscope_callee"
 _STRINGS = re.compile(r"""\[\s*(('[^']*'|"[^"]*")\s*(,\s*)?)+\]""")
 _BARE_WORDS = re.compile(r"""'[^']*'|"[^"]*"|(?P<bare>[^\s,=()'"][^,=()'"]*?)(?=\s*(?:[,)]|$))""")
@@ -122,7 +123,7 @@ class Cell:
 
 class _SidebarCell(Cell):
     def _parse(self, code: str, mode: str) -> tuple[Any, str]:
-        file = f"{next(_sidebar_inputs)}/sidebar"  # it is shown by its last part
+        file = f"{next(_sidebar_inputs)}{SIDEBAR_FILE}"
         linecache.cache[file] = (len(code), None, f"{code}\n".splitlines(keepends=True), file)
         return ast.parse(code, file, mode), file
 

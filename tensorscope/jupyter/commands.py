@@ -13,7 +13,7 @@ from tensorscope.api.trace import Trace
 from tensorscope.errors import UsageError
 from tensorscope.hooks.runner import Hook
 from tensorscope.jupyter.cell import Cell
-from tensorscope.jupyter.current import current
+from tensorscope.jupyter.current import KINDS, current
 from tensorscope.jupyter.history import history
 from tensorscope.jupyter.options import CommandLine, unquoted
 from tensorscope.jupyter.registry import COMMANDS, command, find_command
@@ -99,6 +99,16 @@ def why(line: CommandLine, cell: Cell) -> Trace:
     if history.crash is None:
         raise UsageError("No cell has crashed yet.")
     return workspace.announce(Trace(rerun_crashed_call(history.crash)))
+
+
+@command("current KIND")
+def current_(line: CommandLine, cell: Cell) -> object:
+    """Give the current scope, trace, debugger, comparison or bisection, to assign it."""
+    if (kind := " ".join(line.words)) not in KINDS:
+        raise UsageError(f"Say which: {listed(KINDS, 'or', most=5)}.")
+    if (found := getattr(current, kind)) is None:
+        raise UsageError(f"There is no {kind} yet.")
+    return found
 
 
 @command("help [COMMAND]")

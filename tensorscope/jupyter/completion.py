@@ -16,7 +16,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from tensorscope.api.scope import setup_of
 from tensorscope.hooks.patterns import Pattern
 from tensorscope.jupyter.commands import patterns_of
-from tensorscope.jupyter.current import current
+from tensorscope.jupyter.current import KINDS, current
 from tensorscope.jupyter.registry import COMMANDS
 from tensorscope.tracing.module_names import joined
 
@@ -55,6 +55,8 @@ def _choices(placeholder: str, word: str) -> Iterable[str]:
     match placeholder:
         case "COMMAND":
             return COMMANDS
+        case "KIND":
+            return KINDS
         case "DEVICE":
             return ["auto", "cpu", "cuda", "meta"]
         case "DTYPE":

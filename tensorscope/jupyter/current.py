@@ -7,6 +7,8 @@ from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import Trace
 from tensorscope.session.workspace import workspace
 
+KINDS = ("scope", "trace", "debugger", "comparison", "bisection")
+
 
 class CurrentObjects:
     """The workspace's latest object of each kind."""

@@ -1,6 +1,7 @@
 """What happened last in the notebook, which is what a magic acts on."""
 
 import sys
+from typing import Any
 
 from IPython.core import error as ipython_errors
 from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
@@ -20,6 +21,8 @@ class CellHistory:
     def __init__(self) -> None:
         self.crash: BaseException | None = None
         self.shown_without_widget: object = None  # by the running cell
+        self.settings: dict[str, dict[str, Any]] = {}  # hooks and options, by the model's label
+        self.inputs: dict[str, str] = {}  # what the sidebar last ran, likewise
         self._trace_is_newer = False  # than the crash
         self._held: dict[type, object] = {}  # the workspace is weak, and a magic has no variable
 

@@ -2,7 +2,6 @@
 
 import re
 import sys
-from dataclasses import replace
 from typing import NoReturn
 
 from IPython.core import error as ipython_errors
@@ -79,8 +78,8 @@ def _trace_body(line: str, body: str, cell: Cell) -> Trace:
         _refuse(f"%%tensorscope takes only a name for the trace, not {name!r}.")
     statements, last = cell.compile_body(body)
     setup = setup_of(current.scope) if current.scope else Setup(Loaded(lambda: None, ""))
-    setup = replace(setup, loaded=replace(setup.loaded, name="Cell"))
     recording = Recording(setup, has_body=True, expects_model=False)
+    recording.run.name = "Cell"
     trace = workspace.announce(Trace(recording.run))
     if name:
         cell.variables[name] = trace

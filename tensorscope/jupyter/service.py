@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorscope.errors import TensorscopeError
+from tensorscope.jupyter import staleness
 from tensorscope.jupyter.panels import (
     compare,
     extraction,
@@ -26,7 +27,7 @@ from tensorscope.jupyter.scheduler import scheduler
 from tensorscope.jupyter.viewer import Viewer
 from tensorscope.loading.files import UntrustedFileError
 
-PROTOCOL = 2  # the sidebar and the kernel can come from different environments
+PROTOCOL = 3  # the sidebar and the kernel can come from different environments
 Send = Callable[[dict[str, Any], Sequence[bytes]], None]
 
 _REQUESTS: dict[str, Callable[..., Any]] = {
@@ -43,6 +44,7 @@ class Service:
     def __init__(self, viewer: Viewer, send: Send) -> None:
         self.viewer, self._send = viewer, send
         self._state: dict[str, Any] | None = None
+        self.frozen: str | None = None  # what to show from now on, in place of the views
 
     def handle(self, message: Mapping[str, Any]) -> None:
         """Answer a request, after pushing whatever state it has changed."""
@@ -65,7 +67,8 @@ class Service:
     def push_state(self) -> None:
         """Send the state if it has changed. Finding it may replay the model."""
         try:
-            state = _state(self.viewer)
+            frozen = {"protocol": PROTOCOL, "frozen": self.frozen}
+            state = _state(self.viewer) if self.frozen is None else frozen
         except (Exception, KeyboardInterrupt) as error:
             state = {"protocol": PROTOCOL, "failure": _message(error)}
         if state != self._state:
@@ -88,6 +91,7 @@ def after_cell(result: object) -> None:
     """Bring the front ends up to date: a cell may change anything, even a cached tensor."""
     for service in _connected:
         service.viewer.clear_cache()
+    staleness.note_current()
     if _connected:
         scheduler.submit(_push_states)  # a cell on another subshell may still be running
 
@@ -104,6 +108,7 @@ def _state(viewer: Viewer) -> dict[str, Any]:
         "version": viewer.version,
         "scope": model.state(),
         "hooks": hooks.state(),
+        "graphHooks": hooks.graph_state(viewer),
         "debugger": stepper.state(viewer),
         "trace": steps.state(viewer),
         "comparison": compare.state(),

@@ -3,13 +3,16 @@
 import itertools
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from tensorscope.api.debugger import Debugger, session_of, trace_now
-from tensorscope.api.graph import Graph
+from tensorscope.api.graph import Graph, graph_setup
+from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import Trace, run_of
 from tensorscope.errors import UsageError
 from tensorscope.jupyter.current import current
+from tensorscope.session.setup import Setup
 from tensorscope.session.workspace import ViewSelection, workspace
 
 T = TypeVar("T")
@@ -26,6 +29,14 @@ def serial(thing: object) -> int:
     return _serials_by_id[id(thing)]
 
 
+def scope_with(setup: Setup) -> Scope:
+    """The current scope if this is its setup, and otherwise one that shares the setup's hooks."""
+    scope = current.scope
+    if scope is not None and setup_of(scope).origin is setup.origin:
+        return scope
+    return Scope(replace(setup, input_note=""))
+
+
 class Viewer:
     """One front end's view: of the workspace for the sidebar, of one object for a widget.
 
@@ -33,19 +44,46 @@ class Viewer:
     """
 
     def __init__(self, shown: object = None) -> None:
-        self._shown = None if shown is None else weakref.ref(shown)
+        self._own = None if shown is None else weakref.ref(shown)
+        self._started: Callable[[], Debugger | None] = lambda: None
         self._cache: dict[str, tuple[object, Any]] = {}
+
+    @property
+    def is_inline(self) -> bool:
+        """Whether it is a widget's."""
+        return self._own is not None
+
+    @property
+    def shown(self) -> object:
+        """A widget's object, or the debugger that it has started until that is stopped."""
+        started = self._started()
+        if started is not None and not session_of(started).stopped:
+            return started
+        return self._own() if self._own else None
+
+    @property
+    def graph_setup(self) -> Setup | None:
+        """The model and hooks that the graph in view is of. None if it has no model to load."""
+        source = self.graph_source
+        setup = (
+            graph_setup(source) if isinstance(source, Graph) else source and run_of(source).setup
+        )
+        return setup if setup and setup.origin else None
+
+    def follow(self, debugger: Debugger) -> None:
+        """Show a debugger that this view has started."""
+        self._started = weakref.ref(debugger)
 
     @property
     def debugger(self) -> Debugger | None:
         """The debugger in view, if there is one."""
-        shown = self._shown() if self._shown else current.debugger
+        shown = self.shown if self.is_inline else current.debugger
         return shown if isinstance(shown, Debugger) else None
 
     @property
     def trace(self) -> Trace | None:
         """The trace in view. A debugger's changes whenever it rewinds."""
-        shown = self._shown() if self._shown else current.untraced_onnx or current.trace
+        shown = self.shown if self.is_inline else current.untraced_onnx or current.trace
         if isinstance(shown, Debugger):
             return trace_now(shown)
         return shown if isinstance(shown, Trace) else None
@@ -54,7 +92,7 @@ class Viewer:
     def graph_source(self) -> Trace | Graph | None:
         """What the graph is drawn from: a trace, or an ONNX file that has not run."""
         shown = (
-            self._shown() if self._shown else current.untraced_onnx and current.untraced_onnx.graph
+            self.shown if self.is_inline else current.untraced_onnx and current.untraced_onnx.graph
         )
         return shown if isinstance(shown, Graph) else self.trace
 

@@ -75,8 +75,12 @@ class OnnxFile:
     def contents_with_data(self) -> ir.Model:
         """`contents`, for a reader of its external data, which must not have changed."""
         check_external_data(self.contents)
-        self._stamps.require_unchanged(is_mapped=False)
+        self.require_same_data()
         return self.contents
+
+    def require_same_data(self) -> None:
+        """Raise `LoadError` if its external data has been written since the graph was read."""
+        self._stamps.require_unchanged(is_mapped=False)
 
     def examples(self, sizes: Mapping[str, Any]) -> dict[str, Any]:
         """Random inputs by name. `sizes` has the sizes of named axes."""

@@ -17,6 +17,7 @@ from tensorscope.record.gradients import Gradients
 from tensorscope.record.graph import Attachment
 from tensorscope.record.steps import Record
 from tensorscope.replay.replayer import Replayer
+from tensorscope.session.setup import Setup
 
 
 @dataclass
@@ -44,6 +45,7 @@ class Run:
         contents: What a saved run was read from.
         remarks: What an experiment has added to a finding, by the finding's details.
         tokenizer: Gives the model's, or None.
+        setup: The model and hooks that it ran with. None for a saved run.
     """
 
     name: str
@@ -62,6 +64,7 @@ class Run:
     traceback: TracebackType | None = None
     remarks: dict[str, str] = field(default_factory=dict)
     tokenizer: Callable[[], Any] = lambda: None
+    setup: Setup | None = None
 
     @classmethod
     def saved(cls, contents: Contents, why_no_replay: str) -> Self:

@@ -8,6 +8,7 @@ from tensorscope.checks.diagnosis import Exemption
 from tensorscope.hooks.kept import DEFAULT_BUDGET
 from tensorscope.hooks.runner import Hook
 from tensorscope.hooks.targets import PatternTarget
+from tensorscope.loading.origins import Origin
 from tensorscope.loading.sources import Loaded
 from tensorscope.record.steps import Gap
 from tensorscope.torch_compat.nesting import Arguments
@@ -24,6 +25,7 @@ class Setup:
     exemptions: list[Exemption] = field(default_factory=list)
     seen: set[str] = field(default_factory=set)  # modules and taps that earlier runs met
     input_note: str | Gap = ""  # in the setup of one call, what became of its arrays or media
+    origin: Origin | None = None
 
     def target(
         self, pattern: str | Sequence[str], exclude: str | Sequence[str] | None

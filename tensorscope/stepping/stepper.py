@@ -64,6 +64,11 @@ class Stepper(ABC, Generic[RecordingT]):
         return self._worker.has_turn
 
     @property
+    def is_edited(self) -> bool:
+        """Whether a value that the user put in, here or at an earlier pause, is in this pass."""
+        return bool(self.pending_output.changes()) or any(self._history.user_edits.values())
+
+    @property
     def is_own_thread(self) -> bool:
         """Whether the caller is the pass itself, through a callback or a condition."""
         return self._worker.is_this_thread

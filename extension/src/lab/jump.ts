@@ -4,6 +4,8 @@ import { PathExt } from "@jupyterlab/coreutils";
 import { NotebookPanel } from "@jupyterlab/notebook";
 import { Place } from "../protocol";
 
+const squeezed = (line: string) => line.trim().split(/\s+/).join(" ");
+
 /** Selects a line in a cell, or opens a file beside the notebook at that line. */
 export async function jump(
   app: JupyterFrontEnd,
@@ -19,15 +21,23 @@ export async function jump(
   }
   // A cell that has run again has a new number, and one that was edited has new lines.
   const notebook = panel.content;
+  const ran = new Set(place.cellText.split("\n").map(squeezed));
   const holders = notebook.widgets.flatMap((cell, index) => {
+    if (!("executionCount" in cell.model)) return [];
     const lines = cell.model.sharedModel.getSource().split("\n");
-    const isSame = (line = "") => line.trim().split(/\s+/).join(" ") === place.text;
-    const isNumbered = "executionCount" in cell.model && cell.model.executionCount === place.cell;
-    const found = isSame(lines[place.line - 1]) ? place.line - 1 : lines.findIndex(isSame);
-    const line = found < 0 && isNumbered ? Math.min(place.line, lines.length) - 1 : found;
-    return line < 0 ? [] : [{ cell, index, line, isNumbered, length: lines[line]!.length }];
+    const isNumbered = cell.model.executionCount === place.cell;
+    const away = (line: number) => Math.abs(line + 1 - place.line);
+    const same = lines.flatMap((text, line) => (squeezed(text) === place.text ? [line] : []));
+    const [found] = same.sort((a, b) => away(a) - away(b));
+    if (found === undefined && !isNumbered) return [];
+    const line = found ?? Math.min(place.line, lines.length) - 1;
+    const own = new Set(lines.map(squeezed));
+    const likeness = [...own].filter((x) => ran.has(x)).length / new Set([...own, ...ran]).size;
+    // A number may be left from an earlier kernel, so it only tips the balance.
+    const score = likeness + (isNumbered ? 0.25 : 0) + (found === undefined ? 0 : 0.25);
+    return [{ cell, index, line, score, length: lines[line]!.length }];
   });
-  const holder = holders.find(({ isNumbered }) => isNumbered) ?? holders[0];
+  const [holder] = holders.sort((a, b) => b.score - a.score);
   if (!holder) {
     Notification.info("That line is no longer in the notebook.", { autoClose: 3000 });
     return;

@@ -32,7 +32,13 @@ export class Sections {
   }
 }
 
-export function Sidebar({ connection, sections }: { connection: Connection; sections: Sections }) {
+interface SidebarProps {
+  connection: Connection;
+  sections: Sections;
+  openTab: (name: "steps" | "tensor") => void;
+}
+
+export function Sidebar({ connection, sections, openTab }: SidebarProps) {
   useUpdates(connection);
   useUpdates(sections);
   const { state, reveal } = useKernel();
@@ -42,6 +48,14 @@ export function Sidebar({ connection, sections }: { connection: Connection; sect
   useEffect(() => {
     if (pausedId !== null) sections.set("Stepper", true);
   }, [pausedId, sections]);
+  const tabLink = (name: "steps" | "tensor") =>
+    trace && (
+      <div class="tsp-caption">
+        <button class="tsp-link" onClick={() => openTab(name)}>
+          Open in a tab
+        </button>
+      </div>
+    );
   return (
     <>
       <header class="tsp-header">
@@ -70,9 +84,11 @@ export function Sidebar({ connection, sections }: { connection: Connection; sect
           }
         >
           <StepsPanel />
+          {tabLink("steps")}
         </Section>
         <Section name="Tensor" sections={sections}>
           <TensorPanel />
+          {tabLink("tensor")}
         </Section>
         <Section
           name="Compare"

@@ -88,26 +88,35 @@ export interface Action {
   busy: boolean;
 }
 
+/** A message is about one model and one run, and goes with them. */
+export function subjectOf(state: State | null): string {
+  return `${state?.scope?.id} ${state?.version}`;
+}
+
 /** For requests that change something. The change itself arrives as new state. */
 export function useAction(): Action {
-  const { service } = useKernel();
-  const [error, setError] = useState<string>();
+  const { service, state } = useKernel();
+  const [failure, setFailure] = useState<{ text: string; subject: string }>();
   const [count, setCount] = useState(0);
   const act = useCallback(
     <Result>(method: string, params?: object, then?: (result: Result) => void) => {
-      setError(undefined);
+      setFailure(undefined);
       setCount((count) => count + 1);
       void service
         .request<Result>(method, params)
-        .then(then, (error: Error) => setError(error.message))
+        .then(then, ({ message }: Error) =>
+          setFailure({ text: message, subject: subjectOf(service.state) }),
+        )
         .finally(() => setCount((count) => count - 1));
     },
     [service],
   );
+  const error = failure?.subject === subjectOf(state) ? failure.text : undefined;
   return { act, error, busy: count > 0 };
 }
 
 const IN_PROGRESS: Claim[] = [["incomplete", "in progress"]];
+const OUT_OF_DATE: Claim[] = [["incomplete", "out of date"]];
 
 /** The verdicts to show. One that a request is about to replace would pass for that request's. */
 export function useVerdicts(): { trace: Claim[]; comparison: Claim[] } {
@@ -115,9 +124,11 @@ export function useVerdicts(): { trace: Claim[]; comparison: Claim[] } {
   const isChecking = service.isAwaiting(["model.start", "findings.backward"]);
   const isComparing = service.isAwaiting(["compare.start", "compare.bisect"]);
   const latest = state.bisection ?? state.comparison;
+  const trace = state.trace?.stale ? OUT_OF_DATE : (state.trace?.badges ?? []);
+  const comparison = latest?.stale ? OUT_OF_DATE : latest ? [latest.badge] : [];
   return {
-    trace: isChecking ? IN_PROGRESS : (state.trace?.badges ?? []),
-    comparison: isComparing ? IN_PROGRESS : latest ? [latest.badge] : [],
+    trace: isChecking ? IN_PROGRESS : trace,
+    comparison: isComparing ? IN_PROGRESS : comparison,
   };
 }
 

@@ -1,6 +1,6 @@
 import { useState } from "preact/hooks";
 import { Place } from "../protocol";
-import { useAction } from "./context";
+import { subjectOf, useAction, useKernel } from "./context";
 import { PlaceLink, Progress, Prose } from "./parts/text";
 
 interface Outcome {
@@ -11,15 +11,18 @@ interface Outcome {
 /** Extracts a function or writes a reproducer. `notice` says where it went. */
 export function useExtraction() {
   const { act, error, busy } = useAction();
-  const [outcome, setOutcome] = useState<Outcome>();
+  const { service, state } = useKernel();
+  const [outcome, setOutcome] = useState<Outcome & { subject: string }>();
   const request = (method: "extract" | "reproduce", params: object) => {
     setOutcome(undefined);
-    act<Outcome>(`extraction.${method}`, params, setOutcome);
+    act<Outcome>(`extraction.${method}`, params, (result) =>
+      setOutcome({ ...result, subject: subjectOf(service.state) }),
+    );
   };
   const notice = (
     <>
       <Progress busy={busy} error={error} />
-      {outcome && (
+      {outcome?.subject === subjectOf(state) && (
         <p class="tsp-note" role="status">
           <Prose text={outcome.text} /> {outcome.place && <PlaceLink place={outcome.place} />}
         </p>

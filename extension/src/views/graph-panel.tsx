@@ -3,7 +3,7 @@ import { Service } from "../service";
 import { useAction, useKernel, useSelect } from "./context";
 import { useExtraction } from "./extraction";
 import { GraphTarget, GraphView } from "./graph";
-import { Progress, Remark } from "./parts/text";
+import { Progress, Remark, RunSubject, Stale } from "./parts/text";
 
 // Each widget has its own copy of this module, so the one that they share is on the page.
 const page = globalThis as { tensorscopeLayoutWorker?: Promise<string> };
@@ -35,6 +35,7 @@ export function DifferencesPanel() {
   if (!comparison) return <Remark>Compare two models to see where they diverge.</Remark>;
   return (
     <div class="tsp-graph">
+      <Stale reason={comparison.stale} />
       <div>
         <GraphView
           {...source}
@@ -60,9 +61,8 @@ export function GraphPanel() {
   if (!state.version) return <Remark>Run a model to see its graph.</Remark>;
   const findingAt = ({ step }: GraphTarget) =>
     state.trace?.reproducible.find(([, at]) => at !== null && at === step)?.[0];
-  const canHook = !!state.scope && state.trace?.canReplay !== false;
-  const isHooked = ({ pattern }: GraphTarget) =>
-    state.hooks.some((hook) => hook.pattern === pattern);
+  const canHook = ({ pattern }: GraphTarget) =>
+    !!pattern && state.graphHooks?.includes(pattern) === false;
   const actions = [
     {
       label: "Inspect",
@@ -71,8 +71,8 @@ export function GraphPanel() {
     },
     {
       label: "Hook",
-      offered: (target: GraphTarget) => canHook && !!target.pattern && !isHooked(target),
-      run: ({ pattern }: GraphTarget) => act("hooks.add", { pattern }),
+      offered: canHook,
+      run: ({ pattern }: GraphTarget) => act("hooks.add", { pattern, of_graph: true }),
     },
     {
       label: "Break here",
@@ -95,6 +95,7 @@ export function GraphPanel() {
   return (
     <div class="tsp-graph">
       <Progress busy={busy} error={error} />
+      <RunSubject />
       {notice}
       <div>
         <GraphView

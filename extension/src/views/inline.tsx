@@ -14,7 +14,8 @@ export function Inline({ service }: { service: Service }) {
   useUpdates(service);
   const [chosen, setChosen] = useState<PanelName>();
   const [inspecting, setInspecting] = useState(false);
-  const { state, failure } = service;
+  const { state, failure, frozen } = service;
+  if (frozen) return <pre>{frozen}</pre>;
   if (!state?.version) {
     const reason = state
       ? "This is no longer in the kernel. Keep it in a variable."
@@ -22,7 +23,8 @@ export function Inline({ service }: { service: Service }) {
     return failure ? <Failure text={failure} /> : <Remark>{reason}</Remark>;
   }
   const hasFindings = !!state.trace && state.trace.findings > 0;
-  const tab = chosen ?? (state.debugger ? "Stepper" : hasFindings ? "Findings" : "Steps");
+  const kept = chosen === "Stepper" && !state.debugger ? undefined : chosen;
+  const tab = kept ?? (state.debugger ? "Stepper" : hasFindings ? "Findings" : "Steps");
   const reveal = (panel: PanelName) => {
     setInspecting(inspecting || panel === "Tensor");
     setChosen(panel === "Tensor" ? tab : panel);

@@ -3,16 +3,22 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
 
 from tensorscope.api import bisection
 from tensorscope.api.comparison import Comparison, compare, result_of
+from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
+from tensorscope.jupyter import picks, staleness
 from tensorscope.jupyter.current import current
-from tensorscope.jupyter.panels.model import loaded_as, scope_of
 from tensorscope.jupyter.panels.serialization import Json, place_json
 from tensorscope.jupyter.viewer import Viewer, serial
-from tensorscope.session.workspace import workspace
+from tensorscope.loading.placement import moved_inputs, state_of
+from tensorscope.session.setup import Setup
 from tensorscope.tracing.source import line_text
 from tensorscope.views.reports.bisection import outcome, remedy
 from tensorscope.views.reports.comparison import error_text, size, summary
@@ -24,18 +30,19 @@ _LEAD = 2  # rows before the first that adds error
 
 def state() -> Json | None:
     """The latest comparison's badge."""
-    if (diff := current.comparison) is None:
-        return None
-    verdict = result_of(diff).verdict
-    return {"id": serial(diff), "badge": (verdict.level, verdict.badge)}
+    diff = current.comparison
+    return None if diff is None else _state(diff, result_of(diff).verdict)
 
 
 def plan_state() -> Json | None:
     """The latest bisection's badge."""
-    if (found := current.bisection) is None:
-        return None
-    verdict = bisection.plan_of(found).verdict
-    return {"id": serial(found), "badge": (verdict.level, verdict.badge)}
+    found = current.bisection
+    return None if found is None else _state(found, bisection.plan_of(found).verdict)
+
+
+def _state(result: object, verdict: Any) -> Json:
+    stale = staleness.why_comparison_is_stale(result)
+    return {"id": serial(result), "badge": (verdict.level, verdict.badge), "stale": stale}
 
 
 def start(viewer: Viewer, source: str | None, device: str, dtype: str) -> None:
@@ -57,22 +64,55 @@ def bisect(viewer: Viewer, source: str | None, device: str, dtype: str, target: 
 def _with_candidate(
     action: Callable[..., object], viewer: Viewer, source: str | None, device: str, dtype: str
 ) -> None:
-    model, (args, kwargs) = run_of(viewer.require_trace()).require_replayer().first_call()
-    before = current.scope
+    earlier = current.bisection or current.comparison
     try:
-        reference = scope_of(model)
-        action(reference, loaded_as(source or reference, device, dtype), *args, kwargs=kwargs)
-    finally:
-        if before is not None:
-            workspace.announce(before)  # loading made the candidate current
+        run = run_of(viewer.require_trace())
+        model, inputs = run.require_replayer().first_call()
+        is_own = run.setup is not None and run.setup.loaded.model is model
+        ran = run.setup if run.setup and is_own else picks.placed_anew(model, "", "")
+        sides = _sides(ran, source, device, dtype)
+        if ran.loaded.dtype is not None:  # the run's inputs were cast, so each side casts its own
+            is_wide = ran.loaded.dtype is torch.float64 and not any(x.loaded.onnx for x in sides)
+            inputs = moved_inputs(inputs, None, torch.float64 if is_wide else torch.float32)
+            sides = _casting(sides[0]), _casting(sides[1])
+        result = action(*map(Scope, sides), *inputs[0], kwargs=inputs[1])
+    except BaseException:
+        if earlier is not None:
+            staleness.refused.add(earlier)
+        raise
+    staleness.candidates[result] = source or ""
+
+
+def _sides(ran: Setup, source: str | None, device: str, dtype: str) -> tuple[Setup, Setup]:
+    """The reference and the candidate. A model is the reference of its own cast copies."""
+    other = picks.named(source) if source else None
+    if other is None or other is picks.original_of(ran):
+        if picks.is_placed(ran):
+            wanted = {"device": device, "dtype": dtype}
+            placement = wanted if device or dtype else picks.placement_of(ran)
+            return picks.placed_anew(ran, "", ""), picks.placed_anew(ran, **placement)
+        return ran, picks.placed_anew(ran, device, dtype)
+    if isinstance(other, Scope):
+        other = setup_of(other)
+        if not (device or dtype):
+            return ran, other
+    return ran, picks.placed_anew(other, device, dtype)
+
+
+def _casting(setup: Setup) -> Setup:
+    """The model as it is, with its inputs cast to the dtype that all its weights have."""
+    loaded = setup.loaded
+    if loaded.dtype is not None or loaded.onnx is not None or loaded.root is None:
+        return setup
+    dtypes = {x.dtype for x in state_of(loaded.root) if x.is_floating_point()}
+    return replace(setup, loaded=replace(loaded, dtype=dtypes.pop())) if len(dtypes) == 1 else setup
 
 
 def details(viewer: Viewer) -> Json:
-    """The headline, the first divergence and the rows around it."""
+    """The headline, the first divergence and the row to list from."""
     result = result_of(latest_comparison())
     first, rows = result.first, result.rows
     at = next((number for number, row in enumerate(rows) if row is first), None)
-    shown = [*enumerate(rows)][max((at or 0) - _LEAD, 0) :][:_MAX_ROWS]
     return {
         "title": f"{result.reference} against {result.candidate}",
         "headline": result.verdict.headline,
@@ -90,12 +130,18 @@ def details(viewer: Viewer) -> Json:
         "notes": result.notes,
         "curve": _curve([row.rel_error for row in rows]),
         "marker": None if at is None else (at + 0.5) / len(rows),
-        "rows": [
-            [number, row.op, row.module, row.status, error_text(row.rel_error)]
-            for number, row in shown
-        ],
+        "start": max((at or 0) - _LEAD, 0),
         "total": len(rows),
     }
+
+
+def page(viewer: Viewer, start: int) -> list[tuple[int, str, str, str, str]]:
+    """The latest comparison's rows, from row `start`."""
+    rows = result_of(latest_comparison()).rows[start : start + _MAX_ROWS]
+    return [
+        (number, row.op, row.module, row.status, error_text(row.rel_error))
+        for number, row in enumerate(rows, start)
+    ]
 
 
 def plan(viewer: Viewer) -> Json:
@@ -133,4 +179,4 @@ def _curve(errors: list[float]) -> list[float]:
     return [max(errors[start : start + width]) for start in range(0, len(errors), width)]
 
 
-REQUESTS = (start, details, bisect, plan)
+REQUESTS = (start, details, page, bisect, plan)

@@ -8,7 +8,7 @@ from tensorscope.jupyter.commands import current_scope
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.options import unquoted
 from tensorscope.jupyter.panels.serialization import Json
-from tensorscope.jupyter.viewer import Viewer, serial
+from tensorscope.jupyter.viewer import Viewer, scope_with, serial
 from tensorscope.views.reports.scope import hook_summary
 
 _MAX_NAMES = 50
@@ -21,6 +21,12 @@ def state() -> list[Json]:
         {"id": serial(x), "pattern": str(x.target.selector), "summary": hook_summary(x)}
         for x in hooks
     ]
+
+
+def graph_state(viewer: Viewer) -> list[str] | None:
+    """The patterns that are hooked in the graph's model. None if that cannot be hooked."""
+    setup = viewer.graph_setup
+    return None if setup is None else [str(x.target.selector) for x in setup.hooks]
 
 
 def match(viewer: Viewer, pattern: str) -> Json:
@@ -42,9 +48,15 @@ def match(viewer: Viewer, pattern: str) -> Json:
     return {"total": len(names), "names": names[:_MAX_NAMES], "remark": remark, "usable": True}
 
 
-def add(viewer: Viewer, pattern: str, on: str = "output") -> None:
-    """Keep the tensors that match, unless a hook does so already."""
-    scope, pattern = current_scope(), unquoted(pattern.strip())
+def add(viewer: Viewer, pattern: str, on: str = "output", of_graph: bool = False) -> None:
+    """Keep the tensors that match, unless a hook does so already.
+
+    The hook goes to the current model, or with `of_graph` to the one that the graph is of.
+    """
+    if of_graph and viewer.graph_setup is None:
+        raise UsageError("This graph's model is no longer in the kernel.")
+    setup = viewer.graph_setup if of_graph else None
+    scope, pattern = scope_with(setup) if setup else current_scope(), unquoted(pattern.strip())
     keepers = (x for x in setup_of(scope).hooks if x.callback is None and x.expectation is None)
     if (pattern, on) not in [(str(x.target.selector), x.on) for x in keepers]:
         scope.hook(pattern, on=on)

@@ -1,18 +1,21 @@
 """Values and places as the front end receives them. Numbers are text, since JSON has no NaN."""
 
 import itertools
+import linecache
 import math
 import re
 from pathlib import Path
 from typing import Any
 
+from tensorscope.jupyter.cell import SIDEBAR_FILE
 from tensorscope.record.notation import dtype_text, number_text, shape_text, shortened
 from tensorscope.record.steps import Site, Value
-from tensorscope.tracing.source import file_label, frame_label, line_text, place
+from tensorscope.tracing.source import file_label, frame_label, line_label, line_text, place
 
 Json = dict[str, Any]
 
 _MAX_FRAMES = 100
+_MAX_CELL = 3000  # characters, which tell a cell from others that have the same line
 
 
 def value_json(value: Value | None) -> Json | None:
@@ -34,13 +37,20 @@ def value_json(value: Value | None) -> Json | None:
 
 def place_json(site: Site) -> Json | None:
     """The user's line behind a site. `cell` or `path` is set if the front end can go there."""
-    return _line_json(site.shown, place(site)) if site.file else None
+    if _is_in_source(site.shown):
+        return _line_json(site.shown, place(site))
+    return _line_json(site, line_label(site)) if _is_in_source(site) else None
 
 
 def path_json(site: Site) -> list[Json]:
     """The innermost frames of a site, outermost first."""
     path = itertools.islice(site.path() if site.file else (), _MAX_FRAMES)
-    return [_frame_json(x) for x in path][::-1]
+    return [_frame_json(x) for x in path if _is_in_source(x)][::-1]
+
+
+def _is_in_source(site: Site) -> bool:
+    """The sidebar's own call of the model is no line of the user's."""
+    return bool(site.file) and not site.file.endswith(SIDEBAR_FILE)
 
 
 def _frame_json(site: Site) -> Json:
@@ -58,5 +68,6 @@ def _line_json(site: Site, label: str) -> Json:
         "line": site.line,
         "text": shortened(line_text(site), 400),
         "cell": int(cell[1]) if cell else None,
+        "cellText": "".join(linecache.getlines(site.file))[:_MAX_CELL] if cell else "",
         "path": file.relative_to(Path.cwd()).as_posix() if near else None,
     }

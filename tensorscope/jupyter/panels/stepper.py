@@ -1,5 +1,6 @@
 """Where the debugger is, its buttons and its breakpoints."""
 
+import contextlib
 import reprlib
 from collections.abc import Callable
 from types import FrameType
@@ -7,13 +8,14 @@ from typing import Any
 
 import torch
 
+from tensorscope.api import scope as scopes
 from tensorscope.api.debugger import Debugger, session_of
 from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
+from tensorscope.jupyter import staleness
 from tensorscope.jupyter.options import unquoted
-from tensorscope.jupyter.panels.model import scope_of
 from tensorscope.jupyter.panels.serialization import Json, place_json, value_json
-from tensorscope.jupyter.viewer import Viewer, serial
+from tensorscope.jupyter.viewer import Viewer, scope_with, serial
 from tensorscope.record.notation import dtype_text, shape_text, shortened
 from tensorscope.session.workspace import workspace
 from tensorscope.stepping.breakpoints import NONFINITE
@@ -41,18 +43,20 @@ def state(viewer: Viewer) -> Json | None:
     frame = session.pause.frame if session.pause else None
     title, where = position_of(session)
     calls = session.pause.event.call.stack() if session.pause and session.pause.event.call else []
+    place = frame and place_json(frame_site(frame))
     return {
         "id": serial(debugger),
+        "subject": staleness.subject_of(session.run),
         "title": title,
         "where": where,
         "reasons": [reason.strip("[]") for reason in reasons_of(session)],
         "done": session.pause is None,
         "stopped": session.stopped,
         "stack": [{"module": call.path, "kind": call.kind} for call in calls if call.kind],
-        "place": frame and place_json(frame_site(frame)),
+        "place": place,
         "source": [(n, text[:400], here) for n, text, here in excerpt_of(frame)],
         "tensors": [(label, value_json(x)) for label, x in tensors_of(session)],
-        "locals": _locals(frame),
+        "locals": _locals(frame) if place else [],
         "breakpoints": [
             {"number": x.number, "enabled": x.enabled, "text": _condition(x)}
             for x in session.breakpoints
@@ -86,7 +90,10 @@ def run_to(viewer: Viewer, pattern: str, step: int | None = None) -> None:
             paused.break_at(pattern)
         return
     model, (args, kwargs) = run_of(viewer.require_trace()).require_replayer().first_call()
-    debugger = scope_of(model).debug(*args, **kwargs)
+    setup = viewer.graph_setup
+    scope = scope_with(setup) if setup and setup.loaded.model is model else scopes.load(model)
+    debugger = scope.debug(*args, **kwargs)
+    viewer.follow(debugger)
     if step is not None:
         debugger.goto(step)
     debugger.break_at(pattern)
@@ -101,6 +108,20 @@ def change(viewer: Viewer, number: int, enabled: bool | None) -> None:
             point.remove()
         else:
             point.enabled = enabled
+
+
+def copy_breakpoints(earlier: Debugger, debugger: Debugger) -> None:
+    """Set them again in a new call. One that fits nothing in the model as it is now is dropped."""
+    for point in session_of(earlier).breakpoints:
+        selector = point.target.selector
+        with contextlib.suppress(UsageError):
+            debugger.break_at(
+                [x.text for x in selector.patterns],
+                when=point.when,
+                hit=point.hit,
+                on="entry" if point.on_entry else "return",
+                exclude=[x.text for x in selector.excluded],
+            ).enabled = point.enabled
 
 
 def _debugger(viewer: Viewer) -> Debugger:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from tensorscope.api.trace import run_of
 from tensorscope.extraction.reproducing.planning import can_be_reproduced
+from tensorscope.jupyter import staleness
 from tensorscope.jupyter.panels.serialization import Json, place_json, value_json
 from tensorscope.jupyter.viewer import Viewer
 from tensorscope.record.notation import seconds_text
@@ -16,6 +17,7 @@ from tensorscope.session.run import Run
 from tensorscope.views.verdict import run_verdict
 
 _MAX_ROWS = 300
+_UNMEASURED = "This run took no statistics, so the filter cannot tell which steps have NaN or inf."
 
 
 def state(viewer: Viewer) -> Json | None:
@@ -27,6 +29,8 @@ def state(viewer: Viewer) -> Json | None:
     gaps = [gap.text for gap in verdict.gaps]
     return {
         "name": run.name,
+        "subject": staleness.subject_of(run),
+        "stale": "" if viewer.is_inline else staleness.why_run_is_stale(trace),
         "steps": len(run.record.steps),
         "time": seconds_text(run.record.seconds) if run.finished else "",
         "findings": len(run.findings()),
@@ -49,6 +53,7 @@ def page(viewer: Viewer, text: str, nonfinite: bool, start: int, count: int) -> 
     return {
         "total": len(rows),
         "start": start,
+        "remark": _UNMEASURED if nonfinite and not _has_statistics(viewer) else "",
         "rows": [_row(x, marks.get(x.index)) for x in shown],
     }
 
@@ -65,6 +70,12 @@ def select(
 ) -> None:
     """Put a step, a node or a kept tensor in focus, in every view."""
     viewer.select(step, node, kept)
+
+
+def _has_statistics(viewer: Viewer) -> bool:
+    run = run_of(viewer.require_trace())
+    measured = (value.stats for step in run.record.steps for value in step.outputs)
+    return (run.setup is None or run.setup.stats) and any(measured)
 
 
 def _reproducible(run: Run) -> Iterator[tuple[int, int | None]]:
@@ -93,6 +104,7 @@ def _matching(viewer: Viewer, text: str, nonfinite: bool) -> Sequence[Step]:
 
 
 def _row(step: Step, mark: str | None) -> Json:
+    place = place_json(step.site)
     return {
         "step": step.index,
         "op": step.op,
@@ -100,7 +112,7 @@ def _row(step: Step, mark: str | None) -> Json:
         "value": value_json(step.outputs[0] if step.outputs else None),
         "failed": step.failed,
         "time": "" if step.failed else seconds_text(step.seconds),
-        "place": place_json(step.site),
+        "place": place and {"label": place["label"], "text": place["text"]},
         "mark": mark,
     }
 

@@ -16,11 +16,17 @@ from tensorscope.record.steps import Step
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.statistics import statistics
-from tensorscope.views.tensor_summary import can_draw, heat_map, histogram, whole_plane
+from tensorscope.views.tensor_summary import (
+    can_draw,
+    first_nonfinite,
+    heat_map,
+    histogram,
+    whole_plane,
+)
 
 _MAX_CELLS = (96, 128)
 _MAX_NAMES = 1000
-_UNDRAWN: Json = {"sizes": [], "histogram": None, "heat": None}
+_UNDRAWN: Json = {"sizes": [], "histogram": None, "heat": None, "nonfinite": []}
 
 
 def kept(viewer: Viewer) -> list[str]:
@@ -55,6 +61,7 @@ def view(
     bars, heat = histogram(tensor, stats), heat_map(tensor, plane, _MAX_CELLS)
     return answer | {
         "sizes": list(tensor.shape),
+        "nonfinite": [(x.position, number_text(x.number)) for x in first_nonfinite(tensor, stats)],
         "histogram": bars and asdict(bars) | {"edges": [number_text(x) for x in bars.edges]},
         "heat": asdict(plane)
         | {"block": heat.block, "scale": heat.scale, "cells": [_row(x) for x in heat.cells]},

@@ -88,9 +88,7 @@ def position_of(session: DebugSession) -> tuple[str, str]:
 
 def reasons_of(session: DebugSession) -> list[str]:
     breakpoints = session.pause.breakpoints if session.pause else []
-    return [f"breakpoint {x.number}" for x in breakpoints] + ["edited"] * bool(
-        session.pending_output.changes()
-    )
+    return [f"breakpoint {x.number}" for x in breakpoints] + ["edited"] * session.is_edited
 
 
 def tensors_of(session: DebugSession) -> Iterator[tuple[str, Value]]:

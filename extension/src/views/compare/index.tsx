@@ -3,7 +3,19 @@ import { Place } from "../../protocol";
 import { useAction, useAnswer, useKernel } from "../context";
 import { Choices, Placement, SourceOptions } from "../model/choices";
 import { Choice, Form, TextField } from "../parts/fields";
-import { counted, Failure, Notes, Path, PlaceLink, Progress, Prose, Remark } from "../parts/text";
+import {
+  counted,
+  Failure,
+  InPython,
+  Notes,
+  Path,
+  PlaceLink,
+  Progress,
+  Prose,
+  Remark,
+  RunSubject,
+  Stale,
+} from "../parts/text";
 import { Curve } from "./curve";
 import { Plan } from "./plan";
 
@@ -24,10 +36,14 @@ interface ComparisonDetails {
   notes: string[];
   curve: number[];
   marker: number | null;
-  rows: [number: number, op: string, module: string, status: string, error: string][];
+  /** The row to list from. */
+  start: number;
   total: number;
 }
 
+type Row = [number: number, op: string, module: string, status: string, error: string];
+
+const PAGE = 100;
 const LEVELS: Record<string, string> = { new: "error", raised: "error", inherited: "warning" };
 
 export function ComparePanel({ cells }: { cells: number }) {
@@ -41,6 +57,7 @@ export function ComparePanel({ cells }: { cells: number }) {
     <div class="tsp-panel">
       {trace?.canReplay ? (
         <>
+          <RunSubject />
           <Placement choices={choices} {...wanted} onChange={change} />
           <Form onSubmit={() => act("compare.start", wanted)}>
             <Choice
@@ -73,7 +90,17 @@ export function ComparePanel({ cells }: { cells: number }) {
         <Remark>Run a model, then compare another with it on the same inputs.</Remark>
       )}
       <Progress busy={busy} error={error} />
-      {bisection ? <Plan id={bisection.id} /> : comparison && <Outcome id={comparison.id} />}
+      <Stale reason={(bisection ?? comparison)?.stale} />
+      {bisection ? (
+        <Plan key={bisection.id} id={bisection.id} />
+      ) : (
+        comparison && <Outcome key={comparison.id} id={comparison.id} />
+      )}
+      {bisection ? (
+        <InPython name="plan" kind="bisection" />
+      ) : (
+        comparison && <InPython name="diff" kind="comparison" />
+      )}
     </div>
   );
 }
@@ -82,7 +109,7 @@ function Outcome({ id }: { id: number }) {
   const { reveal } = useKernel();
   const { result: details, error } = useAnswer<ComparisonDetails>("compare.details", {}, id);
   if (!details) return <Failure text={error} />;
-  const { first, rows, total } = details;
+  const { first } = details;
   const sentences = [first?.size, ...details.summary].filter(Boolean).join(" ");
   return (
     <div class="tsp-details" role="group" aria-label="Comparison">
@@ -116,19 +143,46 @@ function Outcome({ id }: { id: number }) {
           Show in graph
         </button>
       </div>
-      <details>
-        <summary>{counted(total, "row")}</summary>
-        <ol class="tsp-list tsp-mono tsp-matches" aria-label="Rows" tabIndex={0}>
-          {rows.map(([number, op, module, status, error]) => (
-            <li title={`Row ${number}: ${status}`}>
-              <b>{op}</b>
-              <Path text={module} />
-              <span class={`tsp-${LEVELS[status] ?? "muted"}`}>{error || status}</span>
-            </li>
-          ))}
-        </ol>
-        {rows.length < total && <Remark>These are {rows.length}. The table has them all.</Remark>}
-      </details>
+      <Rows first={details.start} total={details.total} />
     </div>
+  );
+}
+
+function Rows({ first, total }: { first: number; total: number }) {
+  const [start, setStart] = useState(total > PAGE ? first : 0);
+  const { result: rows = [], error } = useAnswer<Row[]>("compare.page", { start });
+  return (
+    <details>
+      <summary>{counted(total, "row")}</summary>
+      <Failure text={error} />
+      <ol key={start} class="tsp-list tsp-mono tsp-matches" aria-label="Rows" tabIndex={0}>
+        {rows.map(([number, op, module, status, error]) => (
+          <li title={`Row ${number}: ${status}`}>
+            <b>{op}</b>
+            <Path text={module} />
+            <span class={`tsp-${LEVELS[status] ?? "muted"}`}>{error || status}</span>
+          </li>
+        ))}
+      </ol>
+      {total > PAGE && (
+        <div class="tsp-row">
+          <span class="tsp-grow tsp-muted">{`${start} to ${Math.min(start + PAGE, total) - 1}`}</span>
+          <button
+            class="tsp-button"
+            disabled={!start}
+            onClick={() => setStart(Math.max(start - PAGE, 0))}
+          >
+            Earlier
+          </button>
+          <button
+            class="tsp-button"
+            disabled={start + PAGE >= total}
+            onClick={() => setStart(start + PAGE)}
+          >
+            Later
+          </button>
+        </div>
+      )}
+    </details>
   );
 }

@@ -2,7 +2,7 @@ import { useState } from "preact/hooks";
 import { useAction, useAnswer, useKernel, useSelect, useVerdicts } from "../context";
 import { TextField } from "../parts/fields";
 import { Icon } from "../parts/icons";
-import { Badge, Failure, Notes, Path, Prose, Remark } from "../parts/text";
+import { Badge, Failure, Notes, Path, Prose, Remark, RunSubject } from "../parts/text";
 import { FindingView } from "./details";
 
 interface Row {
@@ -25,6 +25,7 @@ export function FindingsPanel() {
   const isClean = badges.every(([level]) => level === "good");
   return (
     <div class="tsp-panel">
+      <RunSubject />
       {isClean && <Remark>No check has failed.</Remark>}
       {badges === trace.badges && badges[0]?.[0] === "incomplete" && (
         <Remark>The checks are incomplete. Those that ran found nothing.</Remark>

@@ -7,6 +7,8 @@ export interface Choices {
   devices: string[];
   inputs: { name: string; code: string; detail: string }[];
   parameters: string[];
+  /** Which variables could not be read. */
+  remark: string;
 }
 
 const DTYPES = ["float32", "float16", "bfloat16", "float64"];

@@ -2,20 +2,31 @@ import { useState } from "preact/hooks";
 import { useAction, useAnswer, useKernel } from "../context";
 import { Choice, Form, TextField } from "../parts/fields";
 import { Progress, Remark } from "../parts/text";
+import { splitArguments, toggled } from "./arguments";
 import { Choices, Placement, SourceOptions } from "./choices";
 
 // No variable or file can have these names.
 const [CURRENT, OTHER] = ["/current", "/other"];
+
+/** The second click of a double click. */
+const isRepeat = (event: MouseEvent) => event.detail > 1;
 
 /** `cells` changes whenever a cell has run, since that may have made new models and tensors. */
 export function ModelPanel({ cells }: { cells: number }) {
   const { state, reveal } = useKernel();
   const { scope } = state;
   const { act, error, busy } = useAction();
-  const { result: choices } = useAnswer<Choices>("model.choices", {}, [cells, scope?.id]);
+  const { result: choices, error: unlisted } = useAnswer<Choices>("model.choices", {}, [
+    cells,
+    scope?.id,
+  ]);
   const [typed, setTyped] = useState<string | null>(null);
-  const [inputs, setInputs] = useState("");
   const source = scope?.source ?? null;
+  // Each model has its own inputs. The kernel knows those that it last ran on.
+  const label = source ?? scope?.name ?? "";
+  const [drafts, setDrafts] = useState(new Map<string, string>());
+  const inputs = drafts.get(label) ?? scope?.inputs ?? "";
+  const setInputs = (text: string) => setDrafts(new Map(drafts).set(label, text));
   const listed = choices?.models.some((x) => x.name === source) || choices?.files.includes(source!);
   const [device, dtype] = [scope?.device ?? "", scope?.dtype ?? ""];
 
@@ -27,14 +38,8 @@ export function ModelPanel({ cells }: { cells: number }) {
     else load({ source: value, dtype: "" });
   };
   const start = (debug: boolean) =>
-    act("model.start", { inputs, debug }, () => reveal(debug ? "Stepper" : "Findings"));
-  const given = inputs.split(",").map((part) => part.trim());
-  const toggle = (code: string) => {
-    const rest = given.filter((part) => part && part !== code);
-    const all = given.includes(code) ? rest : [...rest, code];
-    const isKeyword = (part: string) => Number(/^(\*\*|\w+=)/.test(part));
-    setInputs(all.sort((a, b) => isKeyword(a) - isKeyword(b)).join(", "));
-  };
+    !busy && act("model.start", { inputs, debug }, () => reveal(debug ? "Stepper" : "Findings"));
+  const given = splitArguments(inputs);
 
   return (
     <div class="tsp-panel">
@@ -70,7 +75,7 @@ export function ModelPanel({ cells }: { cells: number }) {
                 <button
                   class="tsp-chip"
                   aria-pressed={given.includes(code)}
-                  onClick={() => toggle(code)}
+                  onClick={() => setInputs(toggled(inputs, code))}
                 >
                   {name} <span class="tsp-muted">{detail}</span>
                 </button>
@@ -84,14 +89,24 @@ export function ModelPanel({ cells }: { cells: number }) {
               value={inputs}
               onChange={setInputs}
             />
-            <button class="tsp-button tsp-primary">Run</button>
-            <button class="tsp-button" type="button" onClick={() => start(true)}>
+            <button
+              class="tsp-button tsp-primary"
+              onClick={(event) => isRepeat(event) && event.preventDefault()}
+            >
+              Run
+            </button>
+            <button
+              class="tsp-button"
+              type="button"
+              onClick={(event) => isRepeat(event) || start(true)}
+            >
               Debug
             </button>
           </Form>
         </>
       )}
-      <Progress busy={busy} error={error} />
+      {choices?.remark && <Remark>{choices.remark}</Remark>}
+      <Progress busy={busy} error={error ?? unlisted} />
     </div>
   );
 }

@@ -63,6 +63,36 @@ export function Notes({ texts, areGaps }: { texts: string[]; areGaps?: boolean }
   );
 }
 
+export function Stale({ reason }: { reason?: string }) {
+  return reason ? (
+    <p class="tsp-note tsp-stale">
+      <b>Out of date.</b> <Prose text={reason} />
+    </p>
+  ) : null;
+}
+
+/** Which run a panel shows, and whether that is out of date. A widget's heading says so itself. */
+export function RunSubject({ isBrief }: { isBrief?: boolean }) {
+  const { state, jump } = useKernel();
+  const { trace } = state;
+  if (!trace || !jump || (isBrief && !trace.stale)) return null;
+  if (trace.stale) return <Stale reason={`${trace.stale} This is the run of ${trace.subject}.`} />;
+  return (
+    <Remark>
+      Run of <Prose text={trace.subject} />
+    </Remark>
+  );
+}
+
+/** How to get hold of what the sidebar has started. */
+export function InPython({ name, kind }: { name: string; kind: string }) {
+  return useKernel().jump ? (
+    <Remark>
+      In a cell: <code>{`${name} = %tensorscope current ${kind}`}</code>
+    </Remark>
+  ) : null;
+}
+
 export function Nonfinite({ stats }: { stats?: Statistics | null }) {
   if (!stats?.nan && !stats?.inf) return null;
   const [count, name, kind] = stats.nan

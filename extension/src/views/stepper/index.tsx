@@ -1,7 +1,16 @@
 import { DebuggerState } from "../../protocol";
 import { useAction, useKernel } from "../context";
 import { IconButton } from "../parts/icons";
-import { Badge, Nonfinite, Path, PlaceLink, Progress, Remark } from "../parts/text";
+import {
+  Badge,
+  InPython,
+  Nonfinite,
+  Path,
+  PlaceLink,
+  Progress,
+  Prose,
+  Remark,
+} from "../parts/text";
 import { Breakpoints } from "./breakpoints";
 import { canMove, Move, MOVES } from "./moves";
 
@@ -30,6 +39,9 @@ export function StepperPanel() {
           />
         ))}
       </div>
+      <Remark>
+        <Prose text={state.subject} />
+      </Remark>
       <Progress busy={busy} error={error} />
       <div class="tsp-heading" role="status" aria-label="Position">
         <b>{state.title}</b> <span class="tsp-muted">{state.where}</span>
@@ -39,6 +51,7 @@ export function StepperPanel() {
       </div>
       {!state.done && <Frame {...state} />}
       {!state.stopped && <Breakpoints breakpoints={state.breakpoints} />}
+      <InPython name="dbg" kind="debugger" />
     </div>
   );
 }

@@ -2,7 +2,7 @@ import { useEffect, useId, useRef, useState } from "preact/hooks";
 import { Place, Value } from "../../protocol";
 import { useAnswer, useKernel, useSelect } from "../context";
 import { Check, TextField } from "../parts/fields";
-import { Badge, Failure, Nonfinite, Path, Remark } from "../parts/text";
+import { Badge, Failure, Nonfinite, Notes, Path, Remark, RunSubject } from "../parts/text";
 import { useScrolling } from "./scrolling";
 
 interface Row {
@@ -12,8 +12,15 @@ interface Row {
   value: Value | null;
   failed: boolean;
   time: string;
-  place: Place | null;
+  place: Pick<Place, "label" | "text"> | null;
   mark: string | null;
+}
+
+interface Page {
+  total: number;
+  start: number;
+  rows: Row[];
+  remark: string;
 }
 
 interface Filter {
@@ -31,6 +38,7 @@ export function StepsPanel() {
   if (!trace) return <Remark>Run a model to see every op.</Remark>;
   return (
     <div class="tsp-panel">
+      <RunSubject isBrief />
       <div class="tsp-row">
         <TextField
           label="Filter steps"
@@ -53,7 +61,7 @@ function Table({ filter }: { filter: Filter }) {
   const [total, setTotal] = useState(0);
   const scrolling = useScrolling(total);
   const start = Math.max(Math.floor(scrolling.first / PAGE) - 1, 0) * PAGE;
-  const { result: page, error } = useAnswer<{ total: number; start: number; rows: Row[] }>(
+  const { result: page, error } = useAnswer<Page>(
     "steps.page",
     { ...filter, start, count: 3 * PAGE + scrolling.count },
     state.version,
@@ -88,6 +96,7 @@ function Table({ filter }: { filter: Filter }) {
   return (
     <>
       <Failure text={error} />
+      <Notes texts={page?.remark ? [page.remark] : []} areGaps />
       <div
         class="tsp-steps tsp-mono"
         role="grid"
@@ -128,7 +137,7 @@ function Table({ filter }: { filter: Filter }) {
             );
           })}
         </div>
-        {page?.total === 0 && <Remark>No step matches.</Remark>}
+        {page?.total === 0 && !page.remark && <Remark>No step matches.</Remark>}
       </div>
     </>
   );

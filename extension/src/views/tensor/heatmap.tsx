@@ -17,6 +17,9 @@ export interface Heat extends Plane {
 
 type Cell = [row: number, column: number];
 
+/** A few cells of NaN or inf are easy to miss, so each gets a ring. */
+const MAX_RINGS = 8;
+
 const ARROWS: Record<string, Cell> = {
   ArrowUp: [-1, 0],
   ArrowDown: [1, 0],
@@ -85,6 +88,7 @@ export function HeatMap({ heat, onZoom }: { heat: Heat; onZoom: (spans: [Span, S
     );
   };
   const flat = cells.flat();
+  const nonfinite = flat.flatMap((cell, index) => (typeof cell === "string" ? [index] : []));
 
   return (
     <figure>
@@ -102,6 +106,17 @@ export function HeatMap({ heat, onZoom }: { heat: Heat; onZoom: (spans: [Span, S
           onClick={(event) => zoom(cellUnder(event))}
           onKeyDown={onKeyDown}
         />
+        {nonfinite.length <= MAX_RINGS &&
+          nonfinite.map((index) => (
+            <span
+              class="tsp-ring"
+              style={{
+                "--row": Math.floor(index / columns),
+                "--column": index % columns,
+                color: colour(flat[index]!, 1),
+              }}
+            />
+          ))}
         {at && <i style={{ "--row": at[0], "--column": at[1] }} />}
       </div>
       <figcaption>

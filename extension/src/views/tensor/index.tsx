@@ -2,7 +2,7 @@ import { useState } from "preact/hooks";
 import { Value } from "../../protocol";
 import { useAnswer, useKernel, useSelect } from "../context";
 import { Choice } from "../parts/fields";
-import { Progress, Remark } from "../parts/text";
+import { Progress, Remark, RunSubject } from "../parts/text";
 import { AxisPickers } from "./axes";
 import { Heat, HeatMap, Plane } from "./heatmap";
 import { Bars, Histogram } from "./histogram";
@@ -15,6 +15,8 @@ interface View {
   sizes: number[];
   histogram: Bars | null;
   heat: Heat | null;
+  /** The first NaN, and the first inf. */
+  nonfinite: [position: number[], text: string][];
 }
 
 type ViewOptions = Partial<Plane> & { output?: number };
@@ -34,6 +36,7 @@ export function TensorPanel() {
   } = useAnswer<View>("tensor.view", isChosen ? options : null, subject);
   return (
     <div class="tsp-panel">
+      <RunSubject isBrief />
       {kept.length > 0 && (
         <Choice
           label="Kept tensors"
@@ -106,6 +109,11 @@ function Tensor({
         ) : (
           <Remark>Its elements cannot be read.</Remark>
         )}
+        {view.nonfinite.map(([position, text]) => (
+          <Remark>
+            First {text} at <code>[{position.join(", ")}]</code>
+          </Remark>
+        ))}
         {view.remark && <Remark>{view.remark}</Remark>}
         {histogram && <Histogram {...histogram} />}
       </div>

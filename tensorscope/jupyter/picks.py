@@ -1,0 +1,170 @@
+"""Ties a scope to the variable or file that it came from, and loads it again when that changes."""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from IPython.core.interactiveshell import InteractiveShell
+
+from tensorscope.api.scope import Scope, setup_of
+from tensorscope.errors import LoadError, UsageError
+from tensorscope.jupyter import commands
+from tensorscope.jupyter.cell import sidebar_cell
+from tensorscope.jupyter.current import current
+from tensorscope.jupyter.history import history
+from tensorscope.jupyter.viewer import serial
+from tensorscope.loading.origins import Origin
+from tensorscope.loading.sources import Source, load_source
+from tensorscope.record.notation import dtype_text
+from tensorscope.session.setup import Setup
+from tensorscope.session.workspace import workspace
+
+_CARRIED = ("stats", "budget", "hooks", "exemptions")  # from one load of a model to the next
+
+
+class _Pick(NamedTuple):
+    source: str | None  # a variable, a file or an expression
+    serial: int | None  # of what the variable held
+    original: object = None  # kept alive, since a cast copy cannot be cast back exactly
+
+
+_picks = weakref.WeakKeyDictionary[Origin, _Pick]()
+
+
+def variables() -> Iterator[tuple[str, Any]]:
+    """The notebook's public variables, oldest first."""
+    shell = InteractiveShell.instance() if InteractiveShell.initialized() else None
+    names = list(shell.user_ns.items()) if shell else []
+    return ((name, value) for name, value in names if not name.startswith("_"))
+
+
+def is_model(value: object) -> bool:
+    """By its type alone, since a proxy may raise when it is asked anything."""
+    kind: Any = type(value)
+    is_own_function = kind is type(is_model) and value.__module__ == "__main__"
+    return is_own_function or issubclass(kind, torch.nn.Module | Scope)
+
+
+def source_of(setup: Setup) -> str | None:
+    """What was picked to get it, or else the first variable that was seen to hold its model."""
+    if (origin := setup.origin) is None:
+        return None
+    if (pick := _picks.get(origin)) is None or pick.source is None:
+        model = original_of(setup)
+        name = next((name for name, x in variables() if x is model and is_model(x)), None)
+        _picks[origin] = pick = _Pick(name, _serial_of(name), pick and pick.original)
+    return pick.source
+
+
+def label_of(setup: Setup) -> str:
+    """The name under which the sidebar remembers a model's hooks and inputs."""
+    return source_of(setup) or setup.loaded.name
+
+
+def placement_of(setup: Setup) -> dict[str, str]:
+    """The device and dtype that were asked for."""
+    device, dtype = setup.loaded.device, setup.loaded.dtype
+    return {"device": str(device or ""), "dtype": dtype_text(dtype) if dtype else ""}
+
+
+def is_placed(setup: Setup) -> bool:
+    """Whether it was loaded with a device or a dtype."""
+    return any(placement_of(setup).values())
+
+
+def original_of(setup: Setup) -> Source | None:
+    """What to load for the model as it is now, in its own dtype. None if that has been freed."""
+    origin = setup.origin
+    if origin is not None and (setup.loaded.onnx or is_placed(setup) or origin.is_rewritten):
+        return origin.source
+    return setup.loaded.model
+
+
+def is_reassigned(setup: Setup) -> bool:
+    """Whether its variable holds another model now."""
+    pick = _picks.get(setup.origin) if setup.origin else None
+    return pick is not None and _serial_of(pick.source) not in (pick.serial, None)
+
+
+def is_rewritten(setup: Setup) -> bool:
+    """Whether its file, or the external data of that, has been written since it was read."""
+    if setup.origin is not None and setup.origin.is_rewritten:
+        return True
+    try:
+        if file := setup.loaded.onnx:
+            file.require_same_data()
+    except LoadError:
+        return True
+    return False
+
+
+def named(source: str) -> Any:
+    """The model, scope or file that these words stand for."""
+    return commands.model_named(source.strip(), sidebar_cell())
+
+
+def placed_anew(model: Setup | Source, device: str, dtype: str) -> Setup:
+    """A setup of this model on that device and dtype. It does not become the current one."""
+    trust, carried, earlier = False, {}, None
+    if isinstance(model, Setup):
+        trust, carried = bool(model.origin and model.origin.trust), _carried(model)
+        original, earlier = original_of(model), model.loaded
+        if original is None and model.loaded.dtype and not dtype:
+            raise UsageError(
+                "The model that this one was cast from is gone. Keep it in a variable."
+            )
+        model = model.loaded.model if original is None else original
+    loaded = load_source(model, device or None, dtype or None, trust)
+    if earlier is not None and callable(model):  # it keeps its name, and its processor
+        placed = {name: getattr(loaded, name) for name in ("model", "device", "dtype", "is_copy")}
+        loaded = replace(earlier, **placed)
+    return Setup(loaded, origin=Origin(model, loaded.is_copy, trust), **carried)
+
+
+def pick(source: str | None, device: str, dtype: str) -> Scope:
+    """Make `source`, or with None the current model, current on that device and dtype."""
+    before = current.scope
+    if before is not None:
+        history.settings[label_of(setup_of(before))] = _carried(setup_of(before))
+    model = named(source) if source else commands.current_scope()
+    if isinstance(model, Scope) and model is not before and not (device or dtype):
+        scope, original = model, None
+    else:
+        setup = placed_anew(setup_of(model) if isinstance(model, Scope) else model, device, dtype)
+        if not isinstance(model, Scope):
+            vars(setup).update(history.settings.get(source or "", {}))
+        scope, original = Scope(setup), setup.origin and setup.origin.source
+    if (origin := setup_of(scope).origin) is not None:
+        source = source or source_of(setup_of(model))
+        _picks[origin] = _Pick(source, _serial_of(source), original)
+    return workspace.announce(scope)
+
+
+def up_to_date(scope: Scope) -> Scope:
+    """The current scope, loaded again if it may no longer be the model that it stands for."""
+    setup = setup_of(scope)
+    if is_reassigned(setup):
+        return pick(source_of(setup), **placement_of(setup))
+    if is_rewritten(setup) or _is_own_copy(scope):
+        return pick(None, **placement_of(setup))
+    return scope
+
+
+def _is_own_copy(scope: Scope) -> bool:
+    """A copy that the notebook can reach may have been trained or changed, and so must stay."""
+    setup = setup_of(scope)
+    if not (is_placed(setup) and callable(original_of(setup)) and setup.loaded.root is not None):
+        return False
+    held = (scope, scope.model) if setup.loaded.is_copy else (scope,)
+    return not any(value is x for _, value in variables() for x in held)
+
+
+def _carried(setup: Setup) -> dict[str, Any]:
+    return {name: getattr(setup, name) for name in _CARRIED}
+
+
+def _serial_of(variable: str | None) -> int | None:
+    value = next((x for name, x in variables() if name == variable), None)
+    return serial(value) if is_model(value) else None

@@ -1,0 +1,257 @@
+"""The sidebar acts on the model as it is now, and says when a result is of an earlier one."""
+
+import pytest
+
+_SETUP = """\
+import json, onnx, numpy as np
+from tensorscope.jupyter import widget
+from tensorscope.jupyter.service import Service
+from tensorscope.jupyter.viewer import Viewer
+def _ask(viewer, method, params):
+    heard = {}
+    service = Service(viewer, lambda data, _: heard.update(json.loads(json.dumps(data))))
+    service.handle({"id": 0, "method": method, "params": params})
+    service.push_state()
+    return repr(heard)
+def _export(op, weight=1.0, **options):
+    text = '<ir_version: 8, opset_import: ["" : 17]> g (float[2, 4] x) => (float[2, 4] y)'
+    proto = onnx.parser.parse_model(text + "{ y = %s(x, w) }" % op)
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.full(4, weight, "f4"), "w"))
+    proto.graph.node[0].name = "shift"
+    onnx.save(proto, "again.onnx", **options)
+_sidebar = Viewer()
+"""
+
+
+class View:
+    """The sidebar, or a widget, whose viewer is in this variable of the kernel."""
+
+    def __init__(self, kernel, viewer="_sidebar"):
+        self._kernel, self._viewer = kernel, viewer
+
+    def attempt(self, method, /, **params):
+        return self._kernel.value(f"eval(_ask({self._viewer}, {method!r}, {params!r}))")
+
+    def ask(self, method, /, **params):
+        heard = self.attempt(method, **params)
+        assert "error" not in heard, heard["error"]
+        assert "failure" not in heard["state"], heard["state"]
+        return heard["result"]
+
+    @property
+    def state(self):
+        return self.attempt("model.choices")["state"]
+
+    def pick(self, source, dtype=""):
+        self.ask("model.load", source=source, device="", dtype=dtype)
+
+    def run(self, inputs="x", debug=False):
+        self.ask("model.start", inputs=inputs, debug=debug)
+
+    def compare(self, source="", dtype=""):
+        self.ask("compare.start", source=source, device="", dtype=dtype)
+        return self.ask("compare.details")
+
+
+@pytest.fixture
+def sidebar(kernel):
+    kernel.run(_SETUP)
+    return View(kernel)
+
+
+@pytest.mark.parametrize(
+    ("cell", "reason"),
+    [
+        ("ts.load(model[0]);", "The model is now Block"),
+        ("ts.load(model, dtype='float16');", "The model is now Sequential (float16)"),
+        ("model = nn.Tanh()", "`model` holds another model"),
+        ("model.eval();", "have changed"),
+        ("model.append(nn.Tanh());", "have changed"),
+        ("nn.init.zeros_(model[0].mlp.bias);", "have changed"),
+    ],
+)
+def test_a_change_puts_the_run_and_the_comparison_out_of_date(kernel, sidebar, cell, reason):
+    sidebar.pick("model")
+    sidebar.run()
+    sidebar.compare()
+    sidebar.ask("hooks.add", pattern="0")
+    sidebar.ask("findings.backward")
+    kernel.run("model(x).sum().backward()")
+    state = sidebar.state
+    assert state["trace"]["subject"] == "model: Sequential on `x`"
+    assert (state["trace"]["stale"], state["comparison"]["stale"]) == ("", "")
+    kernel.run(cell)
+    state = sidebar.state
+    assert reason in state["trace"]["stale"]
+    assert state["comparison"]["stale"]
+
+
+def test_a_refused_input_puts_the_run_out_of_date(sidebar):
+    sidebar.pick("model")
+    sidebar.run()
+    heard = sidebar.attempt("model.start", inputs="typo", debug=False)
+    assert "did not start" in heard["state"]["trace"]["stale"]
+    sidebar.run()
+    assert sidebar.state["trace"]["stale"] == ""
+
+
+@pytest.mark.parametrize("in_a_cell", [False, True])
+def test_a_cast_copy_is_of_the_model_as_it_is_now(kernel, sidebar, in_a_cell):
+    if in_a_cell:
+        kernel.run("%tensorscope load model --dtype float64")
+    else:
+        sidebar.pick("model", "float64")
+    sidebar.ask("hooks.add", pattern="1")
+    kernel.run("model.append(nn.Dropout()).eval(); model[0].mlp.weight.data += 1")
+    sidebar.run()
+    assert kernel.value("torch.allclose(current.trace.output, model(x).double(), atol=1e-5)")
+    assert kernel.value("current.trace.steps.op.iloc[-1]") == "dropout"
+    assert kernel.value("list(current.trace.tensors)") == ["1"]
+
+
+def test_a_copy_that_the_notebook_holds_is_run_as_it_is(kernel, sidebar):
+    kernel.run("held = ts.load(model, dtype='float64'); held.model.append(nn.Tanh());")
+    sidebar.run()
+    assert kernel.value("current.trace.steps.op.iloc[-1]") == "tanh"
+
+
+def test_a_model_loaded_in_a_cell_follows_its_variable(kernel, sidebar):
+    kernel.run("ts.load(model);")
+    kernel.run("model = nn.Tanh()")
+    sidebar.run()
+    assert kernel.value("list(current.trace.steps.op)") == ["tanh"]
+
+
+def test_a_file_that_was_exported_again_is_read_again(kernel, sidebar):
+    external = "save_as_external_data=True, location='again.data', size_threshold=0"
+    kernel.run("_export('Add'); ts.load('again.onnx');")
+    sidebar.run()
+    kernel.run(f"_export('Mul', 3, {external})")
+    assert "file has been written" in sidebar.state["trace"]["stale"]
+    sidebar.run()
+    assert kernel.value("current.trace.output[0][0, 0].item()") == 3
+    kernel.run("np.full(4, 5, 'f4').tofile('again.data')")
+    sidebar.run()
+    assert kernel.value("current.trace.output[0][0, 0].item()") == 5
+    assert "Cell" in kernel.run("%%tensorscope\nx.sin();").text
+    kernel.run("import os; os.remove('again.onnx'); os.remove('again.data')")
+
+
+@pytest.mark.parametrize("source", ["", "model"])
+def test_a_float16_run_is_compared_with_the_model_that_it_was_cast_from(kernel, sidebar, source):
+    kernel.run("model[0].attn.weight.data.fill_(3e4)")
+    sidebar.pick("model", "float16")
+    sidebar.run()
+    details = sidebar.compare(source)
+    assert details["title"] == "Sequential (float32) against Sequential (float16)"
+    assert details["first"]["module"] == "0.attn"
+    assert sidebar.state["scope"]["dtype"] == "float16"
+    where = sidebar.ask("graph.ask_comparison", method="locate", params={"step": 0})["path"]
+    levels = sidebar.ask("graph.ask_comparison", method="levels", params={"ids": ["", *where]})
+    (box,) = (x for level in levels["levels"].values() for x in level if x["id"] == where[-1])
+    assert box["measures"]["error"] >= 1
+
+
+def test_another_model_gets_the_inputs_of_a_cast_run_in_its_own_dtype(kernel, sidebar):
+    kernel.run("import copy; other = copy.deepcopy(model)")
+    sidebar.pick("model", "float64")
+    sidebar.run()
+    assert sidebar.compare("other")["first"] is None
+    kernel.run("nn.init.zeros_(other[0].mlp.bias);")
+    assert sidebar.state["comparison"]["stale"]
+    kernel.run("diff = %tensorscope current comparison")
+    assert kernel.value("diff is current.comparison")
+
+
+def test_every_row_of_a_comparison_can_be_listed(kernel, sidebar):
+    kernel.run("ts.trace(nn.Sequential(*(nn.Tanh() for _ in range(110))), x);")
+    last = sidebar.compare()["total"] - 1
+    assert sidebar.ask("compare.page", start=100)[-1][0] == last > 100
+
+
+@pytest.mark.parametrize("shown", ["trace", "trace.graph"])
+def test_an_inline_graph_hooks_its_own_model(kernel, sidebar, shown):
+    kernel.run(
+        "first = ts.load(model); trace = first.run(x); last = ts.load(nn.Sequential(Block()))"
+    )
+    kernel.run(f"_inline = Viewer({shown})")
+    inline = View(kernel, "_inline")
+    inline.ask("hooks.add", pattern="0.mlp", of_graph=True)
+    assert kernel.value("first.has_hooks, last.has_hooks") == (True, False)
+    assert inline.state["graphHooks"] == ["0.mlp"]
+
+
+def test_an_inline_graph_shows_the_debugger_that_it_starts(kernel, sidebar):
+    kernel.run("trace = ts.trace(model, x); _inline = Viewer(trace)")
+    inline = View(kernel, "_inline")
+    inline.ask("stepper.run_to", pattern="1.attn")
+    assert inline.state["debugger"]["title"] == "Leaving 1.attn"
+    inline.ask("stepper.move", how="stop")
+    assert kernel.value("_inline.trace is trace")
+
+
+def test_an_unreadable_variable_is_named_and_the_rest_are_offered(kernel, sidebar):
+    kernel.run("import io; _file = io.BytesIO(); np.savez(_file, a=np.ones(2)); _file.seek(0)")
+    kernel.run("with np.load(_file) as closed: pass\nlazy, newest = nn.LazyLinear(2).weight, x + 1")
+    choices = sidebar.ask("model.choices")
+    kernel.run("del closed, lazy, newest")
+    assert choices["remark"] == "Could not read lazy and closed."
+    assert choices["inputs"][0]["name"] == "newest"
+    assert {"name": "model", "kind": "Sequential"} in choices["models"]
+
+
+def test_a_model_keeps_its_hooks_inputs_and_breakpoints(kernel, sidebar):
+    kernel.run("other = nn.Sequential(nn.Tanh())")
+    sidebar.pick("model")
+    sidebar.ask("hooks.add", pattern="*.mlp")
+    sidebar.run("x * 2", debug=True)
+    sidebar.ask("stepper.add", pattern="1.attn")
+    sidebar.pick("other")
+    assert (sidebar.state["hooks"], sidebar.state["scope"]["inputs"]) == ([], "")
+    sidebar.pick("model")
+    assert (len(sidebar.state["hooks"]), sidebar.state["scope"]["inputs"]) == (1, "x * 2")
+    sidebar.run(debug=True)
+    sidebar.ask("stepper.move", how="resume")
+    assert sidebar.state["debugger"]["title"] == "Leaving 1.attn"
+    sidebar.pick("other")
+    sidebar.run(debug=True)
+    debugger = sidebar.state["debugger"]
+    assert debugger["breakpoints"] == []
+    assert debugger["place"]["label"].startswith("activation.py:")
+
+
+def test_an_edit_is_shown_while_it_holds(kernel, sidebar):
+    kernel.run("dbg = ts.load(model).debug(x).step(); dbg.output = dbg.output * 0; dbg.step();")
+    assert sidebar.state["debugger"]["reasons"] == ["edited"]
+    kernel.run("dbg.goto(0);")
+    assert sidebar.state["debugger"]["reasons"] == []
+
+
+def test_a_debugger_s_output_keeps_the_position_that_its_cell_reached(kernel, sidebar):
+    kernel.run("dbg = ts.load(model).debug(x)\ndbg")
+    kernel.run("dbg.step()")
+    kernel.run("dbg.position")
+    frozen = "[(x.service.frozen or '')[:6] for x in widget._outputs if x.shown() is dbg]"
+    assert kernel.value(frozen) == ["Step 0", ""]
+    kernel.run("%tensorscope continue")
+    assert kernel.value(frozen) == ["Step 0", "Step 1"]
+
+
+def test_the_nan_filter_says_when_it_cannot_tell(kernel, sidebar):
+    for stats in (True, False):
+        kernel.run(f"ts.load(model, stats={stats}).run(x);")
+        page = sidebar.ask("steps.page", text="", nonfinite=True, start=0, count=9)
+        assert (page["total"], "no statistics" in page["remark"]) == (0, not stats)
+
+
+def test_search_finds_weights_outputs_and_the_nodes_of_a_run(kernel, sidebar):
+    def total(text):
+        return sidebar.ask("graph.ask", method="search", params={"text": text})["total"]
+
+    kernel.run("ts.trace(model, x);")
+    assert total("1.mlp.weight") == 1
+    kernel.run("_export('Add'); ts.load('again.onnx'); import os; os.remove('again.onnx')")
+    assert total("w") == 1
+    assert total("y") >= 1
+    sidebar.run()
+    assert total("shift") == 1
