@@ -119,7 +119,8 @@ def _tensor_row(tensor: Attachment) -> _DetailRow:
 
 def _attribute_text(value: Attribute) -> str:
     if isinstance(value, Attachment):
-        return f"{shape_label(value.shape)} {value.dtype}"
+        kind = f"{shape_label(value.shape)} {value.dtype}"
+        return f"{kind} = {value.values}" if value.values else kind
     if isinstance(value, tuple):
         more = [f"… {len(value) - _MAX_ITEMS:,} more"] * (len(value) > _MAX_ITEMS)
         return f"[{', '.join([*map(_attribute_text, value[:_MAX_ITEMS]), *more])}]"

@@ -171,7 +171,7 @@ _FIELDS: dict[type, dict[str, _FieldReader]] = {
     Statistics: dict.fromkeys(("min", "max", "mean", "std"), _number)
     | {"nan": _integer, "inf": _integer},
     Port: {"name": _text, "shape": _shape, "dtype": _text},
-    Attachment: dict.fromkeys(("name", "category", "dtype", "location"), _text)
+    Attachment: dict.fromkeys(("name", "category", "dtype", "location", "values"), _text)
     | {"shape": _shape, "bytes": _integer, "summary": _stats},
     Cluster: dict.fromkeys(("name", "module", "kind", "parent"), _text)
     | {"step": _step, "inputs": _names},

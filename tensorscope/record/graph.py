@@ -28,7 +28,7 @@ class Port:
 
 @dataclass(frozen=True, slots=True)
 class Attachment:
-    """A stored tensor, described without its elements."""
+    """A stored tensor, described without its elements unless it is a small constant."""
 
     name: str
     category: str  # "parameter", "buffer" or "constant"
@@ -37,6 +37,7 @@ class Attachment:
     bytes: int
     location: str = ""  # a device, "inline", or the name of an external data file
     summary: Statistics | None = None
+    values: str = ""  # of a small constant of an ONNX file, as in "[0, -1, 64]"
 
     @property
     def elements(self) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from tensorscope.api.graph import Graph, explorer_of
 from tensorscope.onnx.hierarchy.structure import MAX_COPIED, structure_of
 from tensorscope.onnx.model_file import read_model
 from tensorscope.record.graph import Attachment, Cluster, Port
@@ -43,6 +44,18 @@ def test_shapes_tensors_clusters_and_metadata(tmp_path):
     assert structure.metadata == {"ir_version": "10", "opsets": "ai.onnx 21, local 1"}
 
 
+def test_small_constants_show_their_values(tmp_path):
+    arrays = {"shape": np.array([0, -1, 2**40]), "eps": np.float32(1e-5), "long": np.arange(17)}
+    stored = [numpy_helper.from_array(np.asarray(x), name) for name, x in arrays.items()]
+    stored += [external("far", "absent.bin"), TensorProto(name="blank", data_type=7, dims=[2])]
+    odd = node("Odd", "x shape eps long far blank", domain="local")
+    structure = checked(write(tmp_path, graph([odd], initializer=stored)))
+    values = [x.values for x in structure.nodes[0].tensors]
+    assert values == ["[0, -1, 1099511627776]", "1e-05", "", "", ""]
+    restored = explorer_of(Graph.from_json(Graph(structure).to_json()))
+    assert "float32 = 1e-05" in str(restored.everything()["details"])
+
+
 def test_an_unknown_operator_with_every_kind_of_attribute(tmp_path):
     tensor = numpy_helper.from_array(np.zeros(2, np.int8), "t")
     kind = helper.make_sequence_type_proto(helper.make_tensor_type_proto(TensorProto.FLOAT, [1]))
@@ -51,7 +64,7 @@ def test_an_unknown_operator_with_every_kind_of_attribute(tmp_path):
     main = graph([custom])
     main.output[0].type.CopyFrom(helper.make_map_type_proto(TensorProto.INT64, kind))
     (odd,) = checked(write(tmp_path, main)).nodes
-    attached = Attachment("t", "constant", (2,), "int8", 2, "inline")
+    attached = Attachment("t", "constant", (2,), "int8", 2, "inline", values="[0, 0]")
     assert odd.attributes == {
         "i": 1,
         "f": 0.5,

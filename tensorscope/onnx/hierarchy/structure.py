@@ -7,17 +7,19 @@ from typing import Any
 import onnx_ir as ir
 
 from tensorscope.codegen.names import graph_names
+from tensorscope.errors import LoadError
 from tensorscope.onnx.graph_walk import subgraphs
 from tensorscope.onnx.hierarchy.parameters import places
 from tensorscope.onnx.hierarchy.scopes import Calls, origins, root_class, shared
 from tensorscope.onnx.reader.text import text
-from tensorscope.onnx.reader.weights import byte_count, dtype_name
+from tensorscope.onnx.reader.weights import byte_count, dtype_name, to_numpy
 from tensorscope.record.graph import Attachment, Attribute, Cluster, Node, Port, Shape, Structure
 
 # Each call of a function has its own copy of the body, until the copies hold this many nodes.
 # Later calls name the first, so a small file cannot ask for a huge graph.
 MAX_COPIED = 20_000
 
+_MAX_VALUES = 16  # of a constant that is shown
 _UNKNOWN_SIZE = re.compile(r"unk__\d+")  # what shape inference calls a size that it cannot tell
 _SHOWN_ELSEWHERE = "pkg.torch.onnx."
 
@@ -175,7 +177,25 @@ def _size(size: int | ir.SymbolicDim) -> int | str | None:
 def _attachment(tensor: ir.TensorProtocol, name: str, category: str) -> Attachment:
     location = str(tensor.location) if isinstance(tensor, ir.ExternalTensor) else "inline"
     shape, dtype = tuple(tensor.shape.numpy()), dtype_name(tensor.dtype)
-    return Attachment(name, category, shape, dtype, byte_count(tensor), location)
+    values = "" if category == "parameter" else _values(tensor)
+    return Attachment(name, category, shape, dtype, byte_count(tensor), location, values=values)
+
+
+def _values(tensor: ir.TensorProtocol) -> str:
+    """Those of a small tensor of numbers that the file itself holds."""
+    is_elsewhere = isinstance(tensor, ir.ExternalTensor | ir.LazyTensor)
+    if is_elsewhere or tensor.dtype == ir.DataType.STRING or not 0 < tensor.size <= _MAX_VALUES:
+        return ""
+    try:
+        return _nested_text(to_numpy(tensor).tolist())
+    except LoadError:  # a file with damaged data still has a graph
+        return ""
+
+
+def _nested_text(item: object) -> str:
+    if isinstance(item, list):
+        return f"[{', '.join(map(_nested_text, item))}]"
+    return f"{item:.6g}" if isinstance(item, float) else str(item)
 
 
 def _attribute(value: Any, name: str) -> Attribute:
