@@ -195,12 +195,13 @@ def _discards(operation: Operation) -> bool:
 def _multiplies_by_zero(operation: Operation) -> bool:
     kind = family(operation.name)
     if kind in _WEIGHTING:
-        factors = [x for x in (*operation.inputs, *operation.weights) if len(x.shape) > 1]
+        factors = [x.stats for x in operation.inputs if len(x.shape) > 1]
+        factors += [x.stats for x in operation.weights if len(x.shape) > 1]
     elif kind == "mul" or kind.endswith("norm"):
-        factors = [*operation.outputs[:1]]
+        factors = [x.stats for x in operation.outputs[:1]]
     else:
         return False
-    return any(x.stats and x.stats.min == x.stats.max == 0 for x in factors)
+    return any(x and x.min == x.max == 0 for x in factors)
 
 
 def _reads_values(operation: Operation) -> bool:

@@ -176,7 +176,9 @@ def _without_bystanders(layers: list[Layer]) -> list[Layer]:
     }
     rounded = {y for x in layers if x not in doubtful for y in (*x.inputs, *x.outputs)}
     bystanders = {
-        x for x in doubtful if rounded.issuperset(filter(_may_be_float, (*x.inputs, *x.outputs)))
+        x
+        for x in doubtful
+        if all(y in rounded for y in (*x.inputs, *x.outputs) if _may_be_float(y))
     }
     return [x for x in layers if x not in bystanders]
 

@@ -35,7 +35,7 @@ class Unrounded(TorchFunctionMode):
         """What a float module reads in its place."""
         floats, rounded = self._sources.get(given, (None, None))
         if rounded is not None and torch.equal(rounded, given):  # nothing has written to it
-            return floats.clone()
+            return torch.clone(floats)
         return torch.dequantize(given) if given.is_quantized else given
 
     def __torch_function__(

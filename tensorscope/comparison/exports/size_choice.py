@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.comparison.exports.other_sizes import Dimension, Tensors
 from tensorscope.comparison.exports.python_reads import LoggedRun
 from tensorscope.comparison.exports.size_conditions import turning_sizes
@@ -67,5 +68,5 @@ def is_of_features(dimension: Dimension, tensors: Tensors, run: LoggedRun) -> bo
     if len(shape) == 4 and axis == 1:
         return shape[3] >= min(*shape[1:3], 5)  # else the channels come last
     mixing = (x for x in run.record.steps if x.op in _MIX_FEATURES)
-    width = next((tuple(x.operands[0].shape[-1:]) for x in mixing), ())
+    width = next((shape_of(x.operands[0])[-1:] for x in mixing), ())
     return axis == len(shape) - 1 > 1 and width == (dimension.size,)

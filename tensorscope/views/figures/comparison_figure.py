@@ -101,5 +101,5 @@ def _hover(row: Row) -> str:
     errors = ("error / norm", row.rel_error), ("new", row.new_error)
     facts = [row.status, *(f"{name} {error_text(x)}" for name, x in errors if not math.isnan(x))]
     verdict = against_tolerance(row) if 0 < row.passing_rtol < math.inf else ""
-    why = paragraph(" ".join(filter(None, [row.hidden and row.hidden.text, verdict])))
+    why = paragraph(" ".join(filter(None, [row.hidden.text if row.hidden else "", verdict])))
     return "<br>".join(filter(None, [title, ", ".join(facts), why, paragraph(row.cause)]))
