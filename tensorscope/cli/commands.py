@@ -11,6 +11,7 @@ from tensorscope.api.scope import Scope, load, setup_of
 from tensorscope.api.trace import Trace, run_of
 from tensorscope.cli.console import FAULTY, FINE, INCOMPLETE, plain_warnings, say
 from tensorscope.errors import UsageError
+from tensorscope.loading.hub import is_hub_source
 from tensorscope.loading.input_files import INPUT_SUFFIXES, is_input_file, with_files_read
 from tensorscope.record.file.container import SUFFIX, file_path, unused_path
 from tensorscope.record.notation import listed, shape_text
@@ -22,7 +23,7 @@ from tensorscope.views.verdict import run_verdict
 
 @plain_warnings()
 def run(options: Namespace) -> int:
-    args, kwargs = _inputs(options.inputs, options.model.strip().lower().startswith("hf:"))
+    args, kwargs = _inputs(options.inputs, is_hub_source(options.model))
     directory = None if options.out is None else file_path(options.out)
     scope = load(options.model, device=options.device, trust=options.trust)
     trace = scope.run(*args, **kwargs) if options.inputs else scope.run(**_examples(scope))

@@ -10,6 +10,11 @@ from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import shortened
 
 
+def is_hub_source(source: object) -> bool:
+    """Whether it is written as `hf:NAME`."""
+    return isinstance(source, str) and source.strip().lower().startswith("hf:")
+
+
 def open_pretrained(name: str, dtype: torch.dtype | None, trust: bool) -> nn.Module:
     """The config's first architecture, in eval mode.
 

@@ -45,7 +45,6 @@ class OnnxFile:
         self.path, self.given = path.absolute(), given
         self.contents = read_model(path, given)
         self._stamps = DataStamps(stored_parts(self.contents))
-        self._model: Callable[..., Any] | None = None
         self._variant: OnnxFile | None = None
         self.inputs = signature.inputs_of(self.contents.graph)
 
@@ -63,14 +62,17 @@ class OnnxFile:
 
     @property
     def model(self) -> Callable[..., Any]:
-        if self._model is None:
-            generated, contents = self.generated, self.contents_with_data()
-            # The weights outlive this call, whatever mode and default device it was made under.
-            with torch.inference_mode(False), torch.device("cpu"), no_torch_function():
-                module = assemble(contents, generated, self.dtype)
-                self._model = placed(module, self.device, None, owned=True)
+        model = self._assembled
         self._stamps.require_unchanged(is_mapped=True)
-        return self._model
+        return model
+
+    @functools.cached_property
+    def _assembled(self) -> Callable[..., Any]:
+        generated, contents = self.generated, self.contents_with_data()
+        # The weights outlive this call, whatever mode and default device it was made under.
+        with torch.inference_mode(False), torch.device("cpu"), no_torch_function():
+            module = assemble(contents, generated, self.dtype)
+            return placed(module, self.device, None, owned=True)
 
     def contents_with_data(self) -> ir.Model:
         """`contents`, for a reader of its external data, which must not have changed."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from types import MethodType
 
+from tensorscope.loading.hub import is_hub_source
 from tensorscope.loading.sources import Source
 
 
@@ -13,7 +14,7 @@ class Origin:
     """The source of one load. Every run of that model has the same one."""
 
     def __init__(self, source: Source, is_copy: bool = False, trust: bool = False) -> None:
-        is_hub = isinstance(source, str) and source.strip().lower().startswith("hf:")
+        is_hub = is_hub_source(source)
         self._path, self._trust = None, trust
         if isinstance(source, str | os.PathLike) and not is_hub:
             source = self._path = Path(source).expanduser().absolute()

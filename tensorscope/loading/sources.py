@@ -17,7 +17,7 @@ from tensorscope.loading.arrays import arrays_in, is_floating, with_dtype
 from tensorscope.loading.attempts import CONVERTED_FOR_STEPS, NO_OP, Plan, isolated_attempt
 from tensorscope.loading.exported import as_module, copied_program
 from tensorscope.loading.files import UntrustedFileError, is_onnx, open_file, state_dict_error
-from tensorscope.loading.hub import open_pretrained
+from tensorscope.loading.hub import is_hub_source, open_pretrained
 from tensorscope.loading.placement import (
     device_of,
     is_placed,
@@ -203,7 +203,7 @@ def load_source(
     """Turn what `ts.load` was given into a callable. The arguments are those of `ts.load`."""
     where = None if device is None else parse_device(device)
     precision = None if dtype is None else parse_dtype(dtype)
-    if isinstance(source, str) and source.strip().lower().startswith("hf:"):
+    if isinstance(source, str) and is_hub_source(source):
         from tensorscope.loading.processors import Processor
 
         name = source.strip()[3:].strip().removeprefix("//")

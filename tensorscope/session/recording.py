@@ -80,7 +80,7 @@ class Recording:
         if note := setup.input_note:
             record.add_gap(note) if isinstance(note, Gap) else record.note(note)
         self.run = Run(setup.loaded.name, record, tensors, self.diagnosis, replayer, self.hooks)
-        self.run.tokenizer, self.run.setup = setup.loaded.tokenizer, setup
+        self.run.setup = setup
 
     def call(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Run:
         """Trace one call, and keep the model's exception, without its variables, in the trace."""

@@ -1,6 +1,5 @@
 """The state of one run, live or saved. A `Trace` is the user's view of it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import TracebackType
@@ -44,7 +43,6 @@ class Run:
         returned: Whether it ended with an output that is still held.
         contents: What a saved run was read from.
         remarks: What an experiment has added to a finding, by the finding's details.
-        tokenizer: Gives the model's, or None.
         setup: The model and hooks that it ran with. None for a saved run.
     """
 
@@ -63,7 +61,6 @@ class Run:
     error: BaseException | None = None
     traceback: TracebackType | None = None
     remarks: dict[str, str] = field(default_factory=dict)
-    tokenizer: Callable[[], Any] = lambda: None
     setup: Setup | None = None
 
     @classmethod
@@ -104,6 +101,10 @@ class Run:
             *(self.name, self.record, findings, gradients, self.parameters(known)),
             *(kept.entries, kept.budget.limit, raised, self.provenance),
         )
+
+    def tokenizer(self) -> Any:
+        """The model's own, or None if it is not known."""
+        return None if self.setup is None else self.setup.loaded.tokenizer()
 
     def require_replayer(self) -> Replayer:
         if self.replayer is None:
