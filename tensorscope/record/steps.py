@@ -103,6 +103,9 @@ class Value:
     replaced_at: str = ""  # the hook point at which the user put it in place of `before`
     across_vmap: Value | None = None  # the same elements outside `vmap`, or inside it
     unwritten: bool = False  # some elements may still be whatever `empty` found in memory
+    # An accelerator left it without statistics. What is known instead: it has "nan", else "inf",
+    # is "finite", or nothing is, since it was "in transit" or the device was "out of memory".
+    uncounted: str = ""
 
     @property
     def numel(self) -> int:
@@ -115,12 +118,12 @@ class Value:
     @property
     def has_nan(self) -> bool:
         """Whether it was measured, and had one."""
-        return self.stats is not None and self.stats.nan > 0
+        return self.uncounted == "nan" if self.stats is None else self.stats.nan > 0
 
     @property
     def is_nonfinite(self) -> bool:
         """Whether it was measured, and had a NaN or inf."""
-        return self.stats is not None and not self.stats.finite
+        return self.uncounted in ("nan", "inf") if self.stats is None else not self.stats.finite
 
     @property
     def repeatable(self) -> Statistics | None:
