@@ -40,8 +40,11 @@ class Site:
         code: With `offset`, it leads to the exact expression.
         node: The node of an ONNX file, if the line was generated for one.
         in_library: Whether the user installed this code, as opposed to writing it.
-        caller: The next site up the stack. It is kept at least as far as the user's own line.
+        caller: The next site up the stack. It is kept at least as far as the user's own line, and
+            for steps and module calls as far as the line that began the run.
         starts_run: Whether it is the call of Tensorscope itself, which leads to every step alike.
+        indirect: Whether torch's Python code stood between this line and the op, module or function
+            that it led to, as `vmap` does. What that returned need not be what the line got.
     """
 
     file: str
@@ -52,6 +55,7 @@ class Site:
     in_library: bool = field(default=False, compare=False)
     caller: Site | None = field(default=None, compare=False, repr=False)
     starts_run: bool = field(default=False, compare=False, kw_only=True)
+    indirect: bool = field(default=False, compare=False, kw_only=True)
 
     @property
     def own(self) -> Site:
@@ -145,6 +149,10 @@ class Opaque:
     kind: str
 
 
+# What a call returned. A tuple stands for a list too, and a dict for whatever names its members.
+Returned = Value | Opaque | tuple["Returned", ...] | dict[str, "Returned"]
+
+
 @dataclass(slots=True, eq=False)
 class ModuleCall:
     """One call of a module. Its steps are `range(start, stop)`."""
@@ -156,9 +164,11 @@ class ModuleCall:
     builtin: bool  # its forward is torch's own, so its steps carry the caller's line
     start: int
     stop: int | None = None
+    site: Site = NOWHERE  # its caller's own, if that is one of torch's modules
     args: tuple[Any, ...] = ()  # as for a step; kept if it failed, or is builtin in a user's line
     kwargs: Mapping[str, Any] = field(default_factory=lambda: NO_KEYWORDS)
     output: Value | None = None  # the first tensor returned
+    returned: Returned | None = None  # all of it; None if it failed, and in a file
     failed: bool = True  # until it returns
     seconds: float = 0.0
 

@@ -23,6 +23,7 @@ from tensorscope.tracing.kernels import Launch
 from tensorscope.tracing.module_names import ModuleInfo, Names, argument_names
 from tensorscope.tracing.nodes import mark_other_threads_nodes
 from tensorscope.tracing.recursion import SHALLOW, recursion_limit
+from tensorscope.tracing.returns import outline
 from tensorscope.tracing.sites import Sites
 
 RAN_EAGERLY = Gap(
@@ -53,7 +54,6 @@ class CallTracer(TorchFunctionMode):
     Attributes:
         paused: Whether it lets everything pass: when stopped, and while an op or an observer runs.
         current: The innermost running call.
-        boundary: Frames above this one are not searched for the names of modules.
         failures: By the frames of an error's traceback, what was running in each.
         launch: What has been handed to code outside torch, and has no step yet.
         idle: The seconds spent suspended.
@@ -63,7 +63,6 @@ class CallTracer(TorchFunctionMode):
         self.record, self.names, self.observers = Record(), names, observers
         self.paused = True
         self.current: ModuleCall | None = None
-        self.boundary: FrameType | None = None
         self.failures: FrameNotes[FailedCall] = FrameNotes()
         self.launch: Launch | None = None
         self.idle = 0.0
@@ -76,6 +75,15 @@ class CallTracer(TorchFunctionMode):
         self._before_call = self._handlers("before_call")
         self._after_call = self._handlers("after_call")
         self._after_outermost = self._handlers("after_outermost")
+
+    @property
+    def boundary(self) -> FrameType | None:
+        """Frames above this one are no part of the run."""
+        return self._sites.boundary
+
+    @boundary.setter
+    def boundary(self, frame: FrameType | None) -> None:
+        self._sites.boundary = frame
 
     @property
     def path(self) -> str:
@@ -107,13 +115,14 @@ class CallTracer(TorchFunctionMode):
             recursion_limit.make_room(self, depth)
         named = self.names.of(target, self._frames) if module_call else ModuleInfo.function(target)
         training = getattr(target, "training", False)  # a frozen script module has no mode
+        site = self._sites.users(sys._getframe(1))
         call = ModuleCall(
-            named.path, named.kind, parent, training, named.builtin, len(record.steps)
+            named.path, named.kind, parent, training, named.builtin, len(record.steps), None, site
         )
         try:
             self.current = call
             self._running.append(named)
-            self._sites.calls[id(sys._getframe())] = None
+            self._sites.calls[id(sys._getframe())] = site
             if named.kind and record.complete:
                 record.calls.append(call)
             if parent is None:
@@ -141,6 +150,7 @@ class CallTracer(TorchFunctionMode):
 
             tensor = output if isinstance(output, torch.Tensor) else first_tensor(output)
             call.output = None if tensor is None else self.flow.read(tensor)
+            call.returned = (tensor is output and call.output) or outline(output, self.flow)
             for handler in self._after_call:
                 output = handler(self, call, output)
             if parent is None:
@@ -219,7 +229,7 @@ class CallTracer(TorchFunctionMode):
         """The stack inwards from the running call, or from the boundary if there is none."""
         frames: list[FrameType] = []
         frame = sys._getframe(1)
-        while frame is not self.boundary and frame.f_back:
+        while frame is not self._sites.boundary and frame.f_back:
             frame = frame.f_back
             if is_call_frame(frame) and frames:
                 break

@@ -1,4 +1,4 @@
-"""Finds the line behind an op, and the path to it from the user's own."""
+"""Finds the line behind an op or a module call, and the path to it from the start of the run."""
 
 import contextlib
 import dis
@@ -54,13 +54,20 @@ def site_at(frame: FrameType, line: int, offset: int, caller: Site = NOWHERE) ->
     return _site(frame, line, offset, is_librarys(frame), caller)
 
 
-def _site(frame: FrameType, line: int, offset: int, in_library: bool, caller: Site) -> Site:
+def _site(
+    frame: FrameType,
+    line: int,
+    offset: int,
+    in_library: bool,
+    caller: Site,
+    starts_run: bool = False,
+    indirect: bool = False,
+) -> Site:
     code, node = frame.f_code, frame.f_globals.get(NODE_BY_LINE, {}).get(line, "")
     if code.co_code[offset] == _PRECALL:
         offset += 4
-    return Site(
-        code.co_filename, line, code, offset, node, in_library, caller if caller.file else None
-    )
+    place = code.co_filename, line, code, offset, node, in_library, caller if caller.file else None
+    return Site(*place, starts_run=starts_run, indirect=indirect)
 
 
 def _calls_api(frame: FrameType, inner: FrameType | None) -> bool:
@@ -98,11 +105,14 @@ def frame_site(frame: FrameType) -> Site:
 
 def as_if_from(site: Site, here: Site, there: Site) -> Site:
     """A site in a rerun that was started `here`, with the path that it had from `there`."""
-    if site == here:
-        return there
-    if site.caller is None:
-        return replace(site, caller=there) if site.in_library and there.file else site
-    return replace(site, caller=as_if_from(site.caller, here, there))
+    path = list(site.path())
+    if here in path:
+        del path[path.index(here) :]
+    elif not (path[-1].in_library and there.file):
+        return site
+    for inner in reversed(path):
+        there = replace(inner, caller=there)
+    return there
 
 
 class Sites:
@@ -111,15 +121,17 @@ class Sites:
     Keys are ids, because hashing a code object reads all of it. The entries keep it alive.
 
     Attributes:
-        calls: The ids of frames that are known to be running, as those of module calls are. Their
-            callers cannot move, so each holds its path once that has been walked.
+        boundary: The frame that started the run. A path ends at the first line of the user's own
+            from there up; without one, at the first of all.
+        calls: The site of each running module call, by the id of the tracer's frame round it.
     """
 
     def __init__(self) -> None:
         self.met_compiled_code = False
-        self.calls: dict[int, Site | None] = {}
+        self.boundary: FrameType | None = None
+        self.calls: dict[int, Site] = {}
         self._in_library: dict[int, bool] = {}  # by code
-        self._sites: dict[tuple[int, int, int], Site] = {}  # by code, offset and caller
+        self._sites: dict[tuple[int, int, int, bool], Site] = {}  # code, offset, caller, indirect
         self._callers: dict[tuple[int, int], tuple[Site | None, Invoker, CodeType]] = {}
 
     def locate(self, frame: FrameType) -> tuple[Site, Invoker]:
@@ -132,44 +144,45 @@ class Sites:
         if entry is None:
             self.met_compiled_code |= has_compiler() and is_in_compiled_code(frame)
             site = self.users(frame)
-            is_fixed = site.code is code and not site.in_library
+            is_fixed = self.boundary is None and site.code is code and not site.in_library
             entry = self._callers[key] = (site if is_fixed else None, invoker(frame), code)
             return site, entry[1]
         return entry[0] or self.users(frame), entry[1]
 
     def users(self, frame: FrameType | None) -> Site:
-        """The innermost site from this frame up, with its path as far as the user's own line."""
-        calls, sites, site, first = self.calls, self._sites, NOWHERE, frame
-        passed: list[FrameType | int] = []  # libraries' frames, and the ids of new calls among them
+        """The innermost site from this frame up, with its path."""
+        calls, sites, boundary, first = self.calls, self._sites, self.boundary, frame
+        passed: list[tuple[FrameType, bool, bool]] = []
+        site, indirect, outermost_own = NOWHERE, False, None
         while frame is not None:
             code = frame.f_code
+            if frame is boundary:
+                boundary = None
             if is_users(code.co_filename):
                 if (in_library := self._in_library.get(id(code))) is None:
                     in_library = self._in_library[id(code)] = is_librarys(frame)
+                passed.append((frame, in_library, indirect))
+                indirect = False
                 if not in_library:
-                    key = (id(code), frame.f_lasti, 0)
-                    if key not in sites:
-                        own = _site(frame, frame.f_lineno, key[1], False, NOWHERE)
-                        sites[key] = (
-                            replace(own, starts_run=True) if _calls_api(frame, first) else own
-                        )
-                    site = sites[key]
-                    break
-                passed.append(frame)
-            elif passed and id(frame) in calls:
-                if known := calls[id(frame)]:
-                    site = known
-                    break
-                passed.append(id(frame))
+                    outermost_own = len(passed)
+                    if boundary is None:
+                        break
+            elif id(frame) in calls:
+                site = calls[id(frame)]
+                break
+            elif not indirect:
+                indirect = not code.co_filename.startswith(_TENSORSCOPE)
             frame = frame.f_back
+        else:
+            passed = passed[:outermost_own]  # the boundary has returned
         while passed:
-            if isinstance(inner := passed.pop(), int):
-                calls[inner] = site
-            else:
-                key = (id(inner.f_code), inner.f_lasti, id(site))
-                if key not in sites:
-                    sites[key] = _site(inner, inner.f_lineno, key[1], True, site)
-                site = sites[key]
+            frame, in_library, indirect = passed.pop()
+            key = (id(frame.f_code), frame.f_lasti, id(site), indirect)
+            if key not in sites:
+                starts_run = not in_library and _calls_api(frame, first)
+                place = frame, frame.f_lineno, frame.f_lasti
+                sites[key] = _site(*place, in_library, site, starts_run, indirect)
+            site = sites[key]
         return site
 
 

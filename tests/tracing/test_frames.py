@@ -134,6 +134,32 @@ def test_a_module_that_is_called_twice_has_the_line_of_each_call(library):
     )
 
 
+def test_a_path_has_each_of_the_users_lines_from_the_start_of_the_run(library):
+    def inner(x):
+        return x.relu()
+
+    def outer(x):
+        x = inner(x)
+        return torch.vmap(inner)(x)
+
+    trace, line = ts.trace(outer, GOOD), sys._getframe().f_lineno
+    paths = [list(x.site.path()) for x in run_of(trace).record.steps if x.op == "relu"]
+    assert [[x.line for x in path] for path in paths] == [
+        [line_of(inner), line_of(outer, n), line] for n in (1, 2)
+    ]
+    assert [path[1].indirect for path in paths] == [False, True]
+
+
+def test_a_module_call_has_its_line_and_all_that_it_returned():
+    lstm = nn.LSTM(4, 5)
+    with ts.load(lstm).record() as trace:
+        line, _ = sys._getframe().f_lineno, lstm(GOOD)
+    (call,) = run_of(trace).record.calls
+    assert [(x.file, x.line) for x in call.site.path()] == [(HERE, line)]
+    output, (hidden, cell) = call.returned
+    assert (output.shape, hidden.shape, cell.shape) == ((2, 3, 5), (1, 3, 5), (1, 3, 5))
+
+
 def test_an_expression_is_one_site_however_often_it_runs():
     def loop(x):
         for _ in range(100):
