@@ -42,10 +42,14 @@ class Attributes(MutableMapping[str, Any]):
         delattr(self._owner, name)
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in self._names if hasattr(self._owner, name))
+        return iter(self.copy())
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return len(self.copy())
+
+    def copy(self) -> dict[str, Any]:
+        owner = self._owner
+        return {k: x for k in self._names if (x := getattr(owner, k, _ABSENT)) is not _ABSENT}
 
 
 class Variables(MutableMapping[str, Any]):
@@ -76,10 +80,16 @@ class Variables(MutableMapping[str, Any]):
             del self._globals[name]
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name in self._names if name in self)
+        return iter(self.copy())
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return len(self.copy())
+
+    def copy(self) -> dict[str, Any]:
+        return {k: x for k in self._names if (x := self.get(k, _ABSENT)) is not _ABSENT}
+
+
+_COPYING = (dict, Attributes, Variables)
 
 
 class Change(NamedTuple):
@@ -115,7 +125,7 @@ class Change(NamedTuple):
 
 def contents(container: Container) -> Any:
     """A shallow copy of what it holds: a dict for any mapping, a list for any other collection."""
-    if type(container) is dict:
+    if type(container) in _COPYING:
         return container.copy()
     if isinstance(container, list | set | deque | bytearray):
         return list(container)
@@ -128,7 +138,9 @@ def contents(container: Container) -> Any:
 
 def changes(container: Container, old: Any) -> Iterator[Change]:
     """How a container differs from its earlier `contents`."""
-    if isinstance(container, np.ndarray):
+    if type(container) in _COPYING:
+        yield from _member_changes(container, old)
+    elif isinstance(container, np.ndarray):
         if container.shape == old.shape and container.tobytes() != old.tobytes():
             yield Change(container, _WHOLE, old)
     elif isinstance(container, GENERATORS):

@@ -3,31 +3,33 @@
 import ast
 import linecache
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 
 from tensorscope.torch_compat.composites import is_opened
 from tensorscope.tracing.sites import is_machinery, is_users
 
 
-def model_frames(frame: FrameType | None, boundary: FrameType | None) -> list[FrameType]:
+def model_frames(frame: FrameType | None, boundary: FrameType | None) -> Iterator[FrameType]:
     """The frames of the pass from this one outwards, without the tracer's."""
-    frames = []
     while frame is not None and frame is not boundary:
         if not is_machinery(frame.f_code):
-            frames.append(frame)
+            yield frame
         frame = frame.f_back
-    return frames
 
 
-def frame_to_show(frames: list[FrameType]) -> FrameType | None:
+def frame_to_show(frames: Iterable[FrameType]) -> FrameType | None:
     """The user's own, or that of a composite which was stepped into. Failing those, a forward."""
-    own = (x for x in frames if is_users(x.f_code.co_filename) or is_opened(x))
-    forwards = (x for x in frames if x.f_code.co_name == "forward")
-    return next(own, None) or next(forwards, None)
+    forward = None
+    for frame in frames:
+        if is_users(frame.f_code.co_filename) or is_opened(frame):
+            return frame
+        if forward is None and frame.f_code.co_name == "forward":
+            forward = frame
+    return forward
 
 
-def will_be_caught(error: Exception, frames: list[FrameType]) -> bool:
+def will_be_caught(error: Exception, frames: Iterable[FrameType]) -> bool:
     """Read from the source, since by the time that it is certain the frames have returned."""
     classes = {kind.__name__.lstrip("_") for kind in type(error).__mro__}
     return any(

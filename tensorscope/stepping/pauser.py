@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from types import FrameType
 from typing import Any, Protocol
 
@@ -143,10 +144,10 @@ class Pauser(Observer):
                 error = failure
         reached = move.goal(event) or (hits and move.stops_at_breakpoints) or self._is_interrupted()
         if reached or error or (event.error and not move.is_replay):
-            frames = model_frames(sys._getframe(), self.recording.tracer.boundary)
-            is_fatal = event.error is not None and not will_be_caught(event.error, frames)
+            frames = partial(model_frames, sys._getframe(1), self.recording.tracer.boundary)
+            is_fatal = event.error is not None and not will_be_caught(event.error, frames())
             if reached or error or is_fatal:
-                return self._wait(Pause(event, frame_to_show(frames), hits, error, is_fatal))
+                return self._wait(Pause(event, frame_to_show(frames()), hits, error, is_fatal))
         self.recording.hooks.muted = self.is_replaying
         return event.output
 

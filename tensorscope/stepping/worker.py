@@ -8,6 +8,8 @@ import ctypes
 import threading
 from collections.abc import Callable
 
+from tensorscope.replay.random_states import RandomStates
+from tensorscope.torch_compat.internals import no_torch_function
 from tensorscope.stepping.thread_state import ThreadState, cell_variables
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.global_state import RngState
@@ -26,6 +28,7 @@ class Worker:
         self.finished = False
         self.interrupted = False  # the caller wants the turn back at the next chance
         self._seed = self._own_rng = self._caller_rng = seed
+        self._random = RandomStates()
         self._has_thread = self._running = self._stopping = self._unwinding = False
         self._error: BaseException | None = None
         self._cell_variables = cell_variables()
@@ -88,12 +91,16 @@ class Worker:
     def pause(self) -> None:
         """For the work to call: give the turn away, and return once it is back."""
         cuda.wait()  # each side may be on a stream of its own, and reads what the other wrote
-        self._own_rng = RngState.now()
-        self._caller_rng.restore(self._own_rng)
+        self._own_rng = self._random_state()
+        _switch(self._own_rng, self._caller_rng)
         with self._lock:
             self._running = self._stopping
             self._turn.notify_all()
         self._take_turn()
+
+    def _random_state(self) -> RngState:
+        with no_torch_function():
+            return self._random.now()
 
     def _start_thread(self) -> None:
         """A thread that comes up only after an interrupt finds itself stopped, and ends."""
@@ -122,8 +129,8 @@ class Worker:
         for variable, value in self._cell_variables.items():
             variable.set(value)
         cuda.wait()
-        self._caller_rng = RngState.now()
-        self._own_rng.restore(self._caller_rng)
+        self._caller_rng = self._random_state()
+        _switch(self._caller_rng, self._own_rng)
         if self._unwinding:
             raise Stopped
 
@@ -147,3 +154,11 @@ class Worker:
             with self._lock:
                 self.finished, self._running = True, False
                 self._turn.notify_all()
+
+
+def _switch(current: RngState, wanted: RngState) -> None:
+    """Mostly neither side draws from Python's generator or NumPy's, and they share those states."""
+    if wanted.python is current.python and wanted.numpy is current.numpy:
+        wanted.restore_torch()
+    else:
+        wanted.restore(current)
