@@ -3,6 +3,7 @@ import { ILayoutRestorer, JupyterFrontEnd, JupyterFrontEndPlugin } from "@jupyte
 import { ICommandPalette, Notification, WidgetTracker } from "@jupyterlab/apputils";
 import { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
 import { LabIcon } from "@jupyterlab/ui-components";
+import { ComponentChildren } from "preact";
 import { Connection } from "./lab/connection";
 import { jump } from "./lab/jump";
 import "./lab/lab.css";
@@ -12,26 +13,22 @@ import { Sections, Sidebar } from "./lab/sidebar";
 import { Host } from "./views/context";
 import { DifferencesPanel, GraphPanel } from "./views/graph-panel";
 import "./views/panels.css";
+import { SECTIONS } from "./views/sections";
 import { canMove, MOVES } from "./views/stepper/moves";
-import { StepsPanel } from "./views/steps";
-import { TensorPanel } from "./views/tensor";
 
 /** The views that open in the main area. Each has the command `tensorscope:NAME`. */
-const TABS = {
+const TABS: Record<string, ComponentChildren> = {
   graph: <GraphPanel />,
   differences: <DifferencesPanel />,
-  steps: (
-    <div class="tsp-tab">
-      <StepsPanel />
-    </div>
-  ),
-  tensor: (
-    <div class="tsp-tab">
-      <TensorPanel />
-    </div>
-  ),
 };
-type TabName = keyof typeof TABS;
+for (const [name, { View, hasTab }] of Object.entries(SECTIONS)) {
+  if (hasTab)
+    TABS[name.toLowerCase()] = (
+      <div class="tsp-tab">
+        <View />
+      </div>
+    );
+}
 
 // A grid of values under a magnifying glass.
 const icon = new LabIcon({
@@ -53,7 +50,7 @@ function activate(
     reveal: (panel) => {
       if (panel === "Graph") return openTab("graph");
       if (panel === "Differences") return openTab("differences");
-      if (panel === "Tensor" && tabNamed("tensor")?.isVisible) return;
+      if (tabNamed(panel.toLowerCase())?.isVisible) return;
       if (!sidebar.isVisible) app.shell.activateById(sidebar.id);
       sections.set(panel, true);
     },
@@ -74,10 +71,10 @@ function activate(
   restorer?.add(sidebar, sidebar.id);
 
   const tabs = new WidgetTracker<Mount>({ namespace: "tensorscope-tabs" });
-  const tabNamed = (name: TabName) => tabs.find(({ id }) => id === `tensorscope-${name}`);
+  const tabNamed = (name: string) => tabs.find(({ id }) => id === `tensorscope-${name}`);
 
   /** Opens a tab, or goes to it. */
-  function openTab(name: TabName): void {
+  function openTab(name: string): void {
     let mount = tabNamed(name);
     if (!mount) {
       mount = new Mount(connection, host, TABS[name]);
@@ -90,7 +87,7 @@ function activate(
     app.shell.activateById(mount.id);
   }
   app.commands.addCommand("tensorscope:tab", {
-    execute: ({ name }) => openTab(name as TabName),
+    execute: ({ name }) => openTab(name as string),
     describedBy: { args: { type: "object", properties: { name: { enum: Object.keys(TABS) } } } },
   });
   void restorer?.restore(tabs, {
@@ -105,7 +102,7 @@ function activate(
     palette?.addItem({ command: id, category: "Tensorscope" });
   };
   command("sidebar", "Show the Tensorscope sidebar", () => host.reveal("Model"));
-  for (const name of Object.keys(TABS) as TabName[]) {
+  for (const name of Object.keys(TABS)) {
     command(name, `Open the Tensorscope ${name}`, () => openTab(name));
   }
   for (const { how, label } of MOVES) {

@@ -1,66 +1,153 @@
-/** What the kernel sends. `tensorscope/jupyter/panels/` has the other half of each type. */
+// Written by `python extension/generate_protocol.py`. Change the Python, not this file.
 
-export const PROTOCOL = 3;
+export const PROTOCOL = 4;
 
-export interface Statistics {
-  min: string;
-  max: string;
-  mean: string;
-  std: string;
-  nan: number;
-  inf: number;
+export type Message = { state: State | Failed | Frozen } | Started | Reply;
+
+export interface State {
+  protocol: number;
+  /** The latest comparison's badge. */
+  comparison: ResultState | null;
+  /** The latest bisection's badge. */
+  bisection: ResultState | null;
+  /** The current scope's hooks. */
+  hooks: HookState[];
+  /** The patterns that are hooked in the graph's model. None if that cannot be hooked. */
+  graphHooks: string[] | null;
+  /** The current scope, and where it came from. */
+  scope: ScopeState | null;
+  /** The debugger's position, frame and breakpoints. */
+  debugger: DebuggerState | null;
+  /** Changes whenever the steps, the findings or the graph may have. Empty if there are none. */
+  version: string;
+  /** The trace's size, verdict and notes, and what can be done with it. */
+  trace: TraceState | null;
+  /** The user's choice, or else where the debugger is, or else the first finding. */
+  selection: Selection;
 }
 
-export interface Value {
-  shape: string;
-  dtype: string;
-  device: string;
-  stats: Statistics | null;
+export interface Requests {
+  "compare.start": { params: { source: string | null; device: string; dtype: string }; result: null };
+  "compare.details": { params: Record<string, never>; result: ComparisonDetails };
+  "compare.page": { params: { start: number }; result: ComparedRow[] };
+  "compare.bisect": { params: { source: string | null; device: string; dtype: string; target: string }; result: null };
+  "compare.plan": { params: Record<string, never>; result: PlanDetails };
+  "extraction.extract": { params: { cluster?: string | null; step?: number }; result: Extracted };
+  "extraction.reproduce": { params: { number: number }; result: Extracted };
+  "findings.page": { params: { text: string; order: string; descending: boolean }; result: FindingPage };
+  "findings.details": { params: { number: number }; result: FindingDetails };
+  "findings.backward": { params: Record<string, never>; result: null };
+  "graph.ask": { params: { method: string; params: Record<string, unknown> }; result: unknown };
+  "graph.ask_comparison": { params: { method: string; params: Record<string, unknown> }; result: unknown };
+  "graph.worker": { params: Record<string, never>; result: Uint8Array };
+  "hooks.match": { params: { pattern: string }; result: HookMatches };
+  "hooks.add": { params: { pattern: string; on?: string; of_graph?: boolean }; result: null };
+  "hooks.remove": { params: { id: number }; result: null };
+  "model.choices": { params: Record<string, never>; result: Choices };
+  "model.load": { params: { source: string | null; device: string; dtype: string }; result: null };
+  "model.start": { params: { inputs: string; debug: boolean }; result: null };
+  "stepper.move": { params: { how: "step" | "next" | "into" | "out" | "back" | "resume" | "reverse" | "stop" }; result: null };
+  "stepper.add": { params: { pattern: string; nonfinite?: boolean }; result: null };
+  "stepper.run_to": { params: { pattern: string; step?: number | null }; result: null };
+  "stepper.change": { params: { number: number; enabled: boolean | null }; result: null };
+  "steps.page": { params: { text: string; nonfinite: boolean; start: number; count: number }; result: StepPage };
+  "steps.locate": { params: { text: string; nonfinite: boolean; step: number }; result: number | null };
+  "steps.select": { params: { step?: number | null; node?: string | null; kept?: string | null }; result: null };
+  "tensor.kept": { params: Record<string, never>; result: string[] };
+  "tensor.view": { params: { output?: number; axes?: (number | null)[] | null; index?: number[] | null; spans?: number[][] | null }; result: TensorView };
 }
 
-export interface Place {
-  label: string;
-  line: number;
+export interface GraphRequests {
+  overview: { params: Record<string, never>; result: Overview };
+  levels: { params: { ids: string[] }; result: Levels };
+  details: { params: { id: string }; result: BoxDetails };
+  locate: { params: { id?: string | null; node?: string | null; step?: number | null }; result: BoxPath };
+  search: { params: { text: string }; result: BoxMatches };
+}
+
+/** One claim of a verdict, with the level that gives it its colour. */
+export type Badge = [level: "error" | "warning" | "incomplete" | "good", text: string];
+
+/** A histogram of the finite elements. */
+export interface Bars {
+  edges: string[];
+  counts: number[];
+  sampled: boolean;
+}
+
+/** The details pane of one box. */
+export interface BoxDetails {
+  name: string;
+  target: GraphTarget | null;
+  marks: MarkText[];
+  sections: DetailSection[];
+}
+
+/** A box that a search found. */
+export interface BoxMatch {
+  id: string;
+  kind: string;
+  title: string;
+  subtitle: string;
+  role: string;
+  name: string;
+}
+
+/** The first of the `total` boxes that a search found. */
+export interface BoxMatches {
+  matches: BoxMatch[];
+  total: number;
+}
+
+/** The boxes around one, outermost first, and itself. Empty if there is no such box. */
+export interface BoxPath {
+  path: string[];
+}
+
+/** `text` has its pattern and its condition. */
+export interface BreakpointState {
+  number: number;
+  enabled: boolean;
   text: string;
-  cell: number | null;
-  /** The start of that cell's text, as it ran. */
-  cellText: string;
-  path: string | null;
 }
 
-export interface ScopeState {
-  id: number;
-  name: string;
-  facts: string[];
-  /** The variable or file that it came from, if that is known. */
-  source: string | null;
-  /** What the sidebar last ran this model on. */
-  inputs: string;
-  device: string;
-  dtype: string;
+/** One step on the way from a cause to its finding. */
+export interface ChainLink {
+  step: number | null;
+  op: string;
+  module: string;
+  shape: string;
+  effect: string;
 }
 
-/** One claim of a verdict. Only a run that was fully checked is "good". */
-export type Claim = [level: "error" | "warning" | "incomplete" | "good", text: string];
+/** What the notebook and its folder offer. `remark` names what could not be read. */
+export interface Choices {
+  models: ModelChoice[];
+  files: string[];
+  devices: string[];
+  inputs: InputChoice[];
+  parameters: string[];
+  remark: string;
+}
 
-export interface TraceState {
-  name: string;
-  /** The model, dtype and inputs that it is of. */
-  subject: string;
-  /** Why it is out of date. Empty if it is not. */
-  stale: string;
-  steps: number;
-  time: string;
-  findings: number;
-  badges: Claim[];
-  /** What was not checked. */
-  gaps: string[];
+/** One pair of tensors. */
+export type ComparedRow = [number: number, op: string, module: string, status: string, error: string];
+
+/** `caveats` say what was not compared, and `start` is the row to list from. */
+export interface ComparisonDetails {
+  title: string;
+  headline: string;
+  caveats: string[];
+  first: Divergence | null;
+  summary: string[];
   notes: string[];
-  canBackward: boolean;
-  canReplay: boolean;
-  reproducible: [finding: number, step: number | null][];
+  curve: number[];
+  marker: number | null;
+  start: number;
+  total: number;
 }
 
+/** Each line of `source` is its number, its text and whether it is the current one. */
 export interface DebuggerState {
   id: number;
   subject: string;
@@ -69,45 +156,337 @@ export interface DebuggerState {
   reasons: string[];
   done: boolean;
   stopped: boolean;
-  stack: { module: string; kind: string }[];
+  stack: OpenCall[];
   place: Place | null;
-  source: [line: number, text: string, here: boolean][];
-  tensors: [label: string, value: Value][];
-  locals: [name: string, brief: string][];
-  breakpoints: { number: number; enabled: boolean; text: string }[];
+  source: [number, string, boolean][];
+  tensors: [string, ValueText][];
+  locals: [string, string][];
+  breakpoints: BreakpointState[];
 }
 
+/** A row is a name and a text; then maybe a note; then maybe the box that it leads to. */
+export interface DetailSection {
+  title: string;
+  rows: string[][];
+  more: number;
+}
+
+/** The first op that adds error. */
+export interface Divergence {
+  op: string;
+  module: string;
+  code: string;
+  place: Place | null;
+  cause: string;
+  size: string;
+}
+
+/** It holds the leaves from `start` up to `stop`. `undrawn` counts the reads left out. */
+export interface DrawnBox {
+  id: string;
+  kind: string;
+  title: string;
+  subtitle: string;
+  role: string;
+  start: number;
+  stop: number;
+  opens: boolean;
+  isArithmetic: boolean;
+  measures: Partial<Record<"error" | "magnitude" | "nonfinite" | "seconds" | "memory" | "parameters", number>>;
+  reads: Read[];
+  undrawn: number;
+}
+
+/** Where a function or a reproducer went. */
+export interface Extracted {
+  text: string;
+  place: Place | null;
+}
+
+/** In place of a state that could not be found. */
+export interface Failed {
+  protocol: number;
+  failure: string;
+}
+
+/** `causePlace` is set if that is another line. `skipped` links are cut from the middle. */
+export interface FindingDetails {
+  details: string;
+  cause: string;
+  hint: string;
+  place: Place | null;
+  frames: StackFrame[];
+  causePlace: Place | null;
+  operands: OperandSketch[];
+  chain: ChainLink[];
+  skipped: number;
+}
+
+/** The first of the `total` findings that pass a filter. */
+export interface FindingPage {
+  total: number;
+  rows: FindingRow[];
+}
+
+/** The same, with the box that it is on. */
+export interface FindingPlace {
+  role: string;
+  text: string;
+  id: string | null;
+}
+
+/** A finding's headline. `number` is its row in `trace.findings`. */
+export interface FindingRow {
+  number: number;
+  severity: string;
+  check: string;
+  step: number | null;
+  op: string;
+  module: string;
+  description: string;
+}
+
+/** In place of the state, the text of a debugger that a later cell has moved on. */
+export interface Frozen {
+  protocol: number;
+  frozen: string;
+}
+
+/** Where a finding showed, and where it began. */
+export interface GraphFinding {
+  effect: FindingPlace;
+  cause: FindingPlace | null;
+}
+
+/** What the host can select, hook or inspect. */
+export interface GraphTarget {
+  node: string | null;
+  step: number | null;
+  pattern: string | null;
+  isCluster: boolean;
+}
+
+/** A plane, with a cell for each `block` of elements. NaN and inf are text. */
+export interface Heat {
+  axes: [number | null, number];
+  spans: [[number, number], [number, number]];
+  index: number[];
+  block: [number, number];
+  scale: number;
+  cells: ((number | string)[])[];
+}
+
+/** The first of the `total` names that a pattern fits. `remark` says why there are none. */
+export interface HookMatches {
+  total: number;
+  names: string[];
+  remark: string;
+  usable: boolean;
+}
+
+/** One hook of the current scope. */
+export interface HookState {
+  id: number;
+  pattern: string;
+  summary: string;
+}
+
+/** `code` is how it is written in a call. */
+export interface InputChoice {
+  name: string;
+  code: string;
+  detail: string;
+}
+
+/** The children of some boxes, by id. */
+export interface Levels {
+  levels: Record<string, DrawnBox[]>;
+}
+
+/** What a finding says at one place. */
+export interface MarkText {
+  role: string;
+  text: string;
+}
+
+/** A variable that holds a model, and its class. */
+export interface ModelChoice {
+  name: string;
+  kind: string;
+}
+
+/** A module that has been entered, and its class. */
+export interface OpenCall {
+  module: string;
+  kind: string;
+}
+
+/** `marked` has the axes that clash, and "dtype" or "device". */
+export interface OperandSketch {
+  name: string;
+  shape: number[] | null;
+  dtype: string;
+  device: string;
+  marked: (number | string)[];
+}
+
+/** A whole graph. `open` has the boxes to show open at first. */
+export interface Overview {
+  name: string;
+  nodes: number;
+  arithmetic: number;
+  measures: ("error" | "magnitude" | "nonfinite" | "seconds" | "memory" | "parameters")[];
+  open: string[];
+  findings: GraphFinding[];
+}
+
+/** A line of source. `cellText` is the start of its cell, as that ran. */
+export interface Place {
+  label: string;
+  line: number;
+  text: string;
+  cell: number | null;
+  cellText: string;
+  path: string | null;
+}
+
+/** A bisection. Each row is an op, its name and the error once it is left as it was. */
+export interface PlanDetails {
+  title: string;
+  headline: string;
+  outcome: string;
+  noun: string;
+  target: number;
+  curve: PlanPoint[];
+  rows: [string, string, string][];
+  total: number;
+  how: string;
+  code: string;
+  notes: string[];
+}
+
+/** How many parts are left as in the reference, and the error then. None is infinite. */
+export type PlanPoint = [parts: number, error: number | null];
+
+/** A value that enters a box from the leaf `source`. */
+export type Read = [source: number, shape: string, is_arithmetic: boolean, is_on_cause_path: boolean];
+
+/** The end of a request. A result of bytes travels in the message's buffer. */
+export interface Reply {
+  id: string;
+  result?: unknown;
+  error?: string;
+}
+
+/** A comparison or a bisection. `stale` says why it is out of date, if it is. */
 export interface ResultState {
   id: number;
-  badge: Claim;
+  badge: Badge;
   stale: string;
 }
 
+/** `source` is its variable or file, if known. `inputs` are what the sidebar last ran it on. */
+export interface ScopeState {
+  id: number;
+  name: string;
+  facts: string[];
+  source: string | null;
+  inputs: string;
+  device: string;
+  dtype: string;
+}
+
+/** What is in focus in every view. */
 export interface Selection {
   step: number | null;
   node: string | null;
   kept: string | null;
 }
 
-export interface State {
-  protocol: number;
-  /** Changes whenever the steps, the findings or the graph may have. Empty if there are none. */
-  version: string;
-  scope: ScopeState | null;
-  hooks: { id: number; pattern: string; summary: string }[];
-  /** The patterns that are hooked in the graph's model. Null if that cannot be hooked. */
-  graphHooks: string[] | null;
-  debugger: DebuggerState | null;
-  trace: TraceState | null;
-  comparison: ResultState | null;
-  bisection: ResultState | null;
-  selection: Selection;
+/** A line on the way to an op. */
+export interface StackFrame {
+  label: string;
+  line: number;
+  text: string;
+  cell: number | null;
+  cellText: string;
+  path: string | null;
+  inLibrary: boolean;
 }
 
-/** In place of the state. `frozen` is the text of a debugger that a later cell has moved on. */
-export type NoState = { protocol: number } & ({ failure: string } | { frozen: string });
+/** The turn of the request with this id has come. */
+export interface Started {
+  started: string;
+}
 
-export type Message =
-  | { state: State | NoState }
-  | { started: string }
-  | { id: string; result?: unknown; error?: string };
+/** Of the finite elements, and the counts of the others. What is unknown is empty. */
+export interface StatisticsText {
+  min: string;
+  max: string;
+  mean: string;
+  std: string;
+  nan: number;
+  inf: number;
+}
+
+/** The line that made a step. */
+export interface StepLine {
+  label: string;
+  text: string;
+}
+
+/** Some of the `total` steps that pass a filter, from row `start`. */
+export interface StepPage {
+  total: number;
+  start: number;
+  remark: string;
+  rows: StepRow[];
+}
+
+/** `mark` is "cause", or the severity of a finding at the step. */
+export interface StepRow {
+  step: number;
+  op: string;
+  module: string;
+  value: ValueText | null;
+  failed: boolean;
+  time: string;
+  place: StepLine | null;
+  mark: string | null;
+}
+
+/** One of a step's `outputs`. `nonfinite` has the index of the first NaN and the first inf. */
+export interface TensorView {
+  title: string;
+  outputs: number;
+  value: ValueText;
+  remark: string;
+  sizes: number[];
+  histogram: Bars | null;
+  heat: Heat | null;
+  nonfinite: [number[], string][];
+}
+
+/** `subject` is the model, dtype and inputs that it is of, and `stale` why it is out of date. `reproducible` has the number and the step of each finding that a script can repeat. */
+export interface TraceState {
+  name: string;
+  subject: string;
+  stale: string;
+  steps: number;
+  time: string;
+  findings: number;
+  badges: Badge[];
+  gaps: string[];
+  notes: string[];
+  canBackward: boolean;
+  canReplay: boolean;
+  reproducible: ([number, number | null])[];
+}
+
+/** A tensor without its elements. */
+export interface ValueText {
+  shape: string;
+  dtype: string;
+  device: string;
+  stats: StatisticsText | null;
+}

@@ -1,4 +1,8 @@
-import { Message, NoState, PROTOCOL, State } from "./protocol";
+import { Failed, Frozen, Message, PROTOCOL, Requests, State } from "./protocol";
+
+export type Method = keyof Requests;
+export type Params<M extends Method> = Requests[M]["params"];
+export type Result<M extends Method> = Requests[M]["result"];
 
 /** Milliseconds for which a busy kernel is not worth a message. */
 export const BUSY_DELAY = 600;
@@ -40,13 +44,22 @@ export class Service {
   }
 
   /** Whether the reply to one of these methods is late. */
-  isAwaiting(methods: string[]): boolean {
-    return [...this.pending.values()].some((x) => x.isLate && methods.includes(x.method));
+  isAwaiting(methods: Method[]): boolean {
+    return [...this.pending.values()].some((x) => x.isLate && methods.includes(x.method as Method));
   }
 
-  request<Result = void>(method: string, params: object = {}): Promise<Result> {
+  /** Asks for the state, now and whenever it changes. */
+  async connect(): Promise<void> {
+    await this.call("connect", {});
+  }
+
+  request<M extends Method>(method: M, params: Params<M>): Promise<Result<M>> {
+    return this.call(method, params);
+  }
+
+  private call<Answer>(method: string, params: object): Promise<Answer> {
     const id = `${this.prefix}-${this.sent++}`;
-    const reply = new Promise<Result>((resolve, reject) => {
+    const reply = new Promise<Answer>((resolve, reject) => {
       this.pending.set(id, { resolve, reject, method, hasStarted: false, isLate: false });
     });
     setTimeout(() => this.update(id, { isLate: true }), BUSY_DELAY);
@@ -64,7 +77,7 @@ export class Service {
     const pending = this.pending.get(message.id);
     this.update(message.id, null);
     if (message.error !== undefined) pending?.reject(new Error(message.error));
-    else pending?.resolve(buffers[0] ? new TextDecoder().decode(buffers[0]) : message.result);
+    else pending?.resolve(buffers[0] ? bytesOf(buffers[0]) : message.result);
   }
 
   subscribe(listener: () => void): () => void {
@@ -85,7 +98,7 @@ export class Service {
     if (request?.isLate || this.delay !== before) this.notify();
   }
 
-  private adopt(state: State | NoState): void {
+  private adopt(state: State | Failed | Frozen): void {
     this.frozen = "frozen" in state ? state.frozen : "";
     this.failure = "failure" in state ? state.failure : "";
     if (state.protocol !== PROTOCOL) {
@@ -98,4 +111,9 @@ export class Service {
   private notify(): void {
     for (const listener of this.listeners) listener();
   }
+}
+
+function bytesOf(buffer: ArrayBuffer | ArrayBufferView): Uint8Array {
+  if (!ArrayBuffer.isView(buffer)) return new Uint8Array(buffer);
+  return new Uint8Array(buffer.buffer, buffer.byteOffset, buffer.byteLength);
 }

@@ -16,7 +16,7 @@ const answers = decompressed("graph").then((text) => answersFrom(JSON.parse(text
 render(
   <div class="tsp-root">
     <GraphView
-      request={async (method, params) => (await answers)(method, params)}
+      ask={async (question, params) => (await answers)(question, params)}
       layoutWorker={() => decompressed("layout-worker")}
       version="saved"
       selection={{ step: null, node: null }}

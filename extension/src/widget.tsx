@@ -17,7 +17,7 @@ export default {
     const service = new Service((request) => model.send(request));
     const listener: Listener = (message, buffers) => service.receive(message, buffers);
     model.on("msg:custom", listener);
-    void service.request("connect");
+    void service.connect();
     render(<Inline service={service} />, el);
     return () => {
       model.off("msg:custom", listener);

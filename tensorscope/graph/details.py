@@ -3,8 +3,8 @@
 import glob
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
 
+from tensorscope.graph.answers import BoxDetails, DetailSection, GraphTarget
 from tensorscope.graph.boxes import Box
 from tensorscope.graph.captions import identity, name_of, shape_label
 from tensorscope.graph.drawing import Drawing
@@ -21,12 +21,10 @@ from tensorscope.record.notation import (
 
 _MAX_ROWS = 30
 _MAX_ITEMS = 16  # of a list among the attributes
-_DetailRow = tuple[
-    str, ...
-]  # a name and a text; then maybe a note; then maybe the box that it leads to
+_DetailRow = tuple[str, ...]
 
 
-def details(drawing: Drawing, box: Box) -> dict[str, Any]:
+def details(drawing: Drawing, box: Box) -> BoxDetails:
     node = box.node
     inputs = (_port_row(x.port, drawing.leaves[x.source]) for x in drawing.reads(box))
     sections = {
@@ -48,8 +46,8 @@ def details(drawing: Drawing, box: Box) -> dict[str, Any]:
     }
 
 
-def _target(box: Box) -> dict[str, Any] | None:
-    """What the host can select, hook or inspect. Groups and the graph's ends are none of those."""
+def _target(box: Box) -> GraphTarget | None:
+    """Groups and the graph's ends cannot be selected, hooked or inspected."""
     node, cluster = box.node, box.cluster
     if cluster is not None and (cluster.module or node is None):
         own = node.step if node else None
@@ -97,7 +95,7 @@ def _facts(drawing: Drawing, box: Box) -> Iterator[_DetailRow]:
         yield "parameters", f"{measures['parameters']:,}"
 
 
-def _section(title: str, rows: Iterable[_DetailRow]) -> dict[str, Any]:
+def _section(title: str, rows: Iterable[_DetailRow]) -> DetailSection:
     remaining = iter(rows)
     shown = [
         [*(shortened(text, 240) for text in row[:3]), *row[3:]]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from tensorscope.graph.answers import Measure
 from tensorscope.graph.boxes import Box, box_tree
 from tensorscope.graph.inlining import inlined
 from tensorscope.graph.shape_arithmetic import shape_arithmetic
@@ -101,7 +102,7 @@ class Drawing:
         nodes = self.nodes[box.start : box.stop]
         return list({x.name: x for node in nodes for x in node.tensors}.values())
 
-    def measures(self, box: Box) -> dict[str, float]:
+    def measures(self, box: Box) -> dict[Measure, float]:
         """What the box can be coloured by. What is not known is left out."""
         nodes = self.nodes[box.start : box.stop]
         stats = [node.stats for node in nodes if node.stats]
@@ -110,7 +111,7 @@ class Drawing:
         sizes = [max(x.max, -x.min) for x in real if not math.isnan(x.max)]
         seconds = [node.seconds for node in nodes if node.seconds is not None]
         errors = [x.error if math.isfinite(x.error) else 1.0 for x in nodes if x.error is not None]
-        found = {
+        found: dict[Measure, float | None] = {
             "error": max(errors, default=None),
             "magnitude": max(sizes, default=None),
             "nonfinite": sum(x.nan + x.inf for x in stats) if stats else None,

@@ -1,16 +1,24 @@
-"""Answers the graph explorer's questions, each with a small message.
-
-The shapes of the answers are in extension/src/views/graph/protocol.ts.
-"""
+"""Answers the graph explorer's questions, each with a small message."""
 
 import fnmatch
 import functools
+import inspect
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorscope.errors import MissingKeyError, UsageError
+from tensorscope.graph.answers import (
+    BoxDetails,
+    BoxMatch,
+    BoxMatches,
+    BoxPath,
+    DrawnBox,
+    FindingPlace,
+    Levels,
+    Overview,
+)
 from tensorscope.graph.boxes import Box
 from tensorscope.graph.captions import identity, name_of
 from tensorscope.graph.details import details
@@ -45,23 +53,22 @@ class Explorer:
         """Its graph as plain data, in which NaN equals NaN."""
         return to_document(self._structure, self._marks)
 
-    def answer(self, method: str, params: Mapping[str, Any] | None = None) -> dict[str, Any]:
-        """`overview`; `levels` of some `ids`; `details` of an `id`; `locate` an `id`, a `node`
-        or a `step`; `search` for a `text`."""
-        match method, params or {}:
-            case "overview", _:
-                return self._overview()
-            case "levels", {"ids": list(keys)}:
-                return {"levels": self._levels(keys)}
-            case "details", {"id": str(key)}:
-                if (box := self._box(key)) is None:
-                    raise MissingKeyError(f"This graph has no {shortened(key, 80)!r}.")
-                return details(self.drawing, box)
-            case "locate", wanted:
-                return {"path": _path(self._locate(wanted))}
-            case "search", {"text": str(text)}:
-                return self._search(text)
-        raise UsageError(f"The graph explorer cannot answer {method!r} with {params!r}.")
+    def answer(self, method: str, params: Mapping[str, Any] | None = None) -> Any:
+        """Call one of `QUESTIONS` by its name."""
+        try:
+            question = {x.__name__: x for x in QUESTIONS}[method]
+            call = inspect.signature(question).bind(self, **params or {})
+        except (KeyError, TypeError):
+            raise UsageError(
+                f"The graph explorer cannot answer {method!r} with {params!r}."
+            ) from None
+        return question(*call.args, **call.kwargs)
+
+    def details(self, id: str) -> BoxDetails:
+        """All that is known of one box."""
+        if (box := self._box(id)) is None:
+            raise MissingKeyError(f"This graph has no {shortened(id, 80)!r}.")
+        return details(self.drawing, box)
 
     @collector_paused()
     def everything(self) -> dict[str, Any]:
@@ -69,7 +76,7 @@ class Explorer:
         drawing = self.drawing
         boxes = {identity(box): box for box in drawing.root.walk()}
         return {
-            "overview": self._overview(),
+            "overview": self.overview(),
             "levels": {key: level(drawing, box) for key, box in boxes.items() if box.children},
             "details": {key: details(drawing, box) for key, box in boxes.items() if key},
             "terms": {key: _terms(box) for key, box in boxes.items() if name_of(box)},
@@ -89,7 +96,8 @@ class Explorer:
                 break
         return opened[1:]
 
-    def _overview(self) -> dict[str, Any]:
+    def overview(self) -> Overview:
+        """The graph's size, its measures and its findings."""
         drawing = self.drawing
         causes = {x.finding: x for x in self._marks if x.role == "cause"}
         findings = [x for x in self._marks if x.role in ("error", "warning")]
@@ -100,26 +108,27 @@ class Explorer:
             "measures": [*drawing.measures(drawing.root)],
             "open": [identity(box) for box in self.opening()],
             "findings": [
-                {"effect": self._mark_reply(x), "cause": self._mark_reply(causes.get(x.finding))}
+                {
+                    "effect": self._place(x),
+                    "cause": self._place(causes[x.finding]) if x.finding in causes else None,
+                }
                 for x in findings[:_MAX_FINDINGS]
             ],
         }
 
-    def _levels(self, keys: Sequence[str]) -> dict[str, list[dict[str, Any]]]:
+    def levels(self, ids: Sequence[str]) -> Levels:
         """As many as fit in a message. The view asks again for the rest."""
-        levels: dict[str, list[dict[str, Any]]] = {}
+        levels: dict[str, list[DrawnBox]] = {}
         size = 0
-        for key in keys:
+        for key in ids:
             box = self._box(key)
             levels[key] = level(self.drawing, box) if box else []
             self._served.update((identity(x), x) for x in (box.children if box else ()))
             if (size := size + len(json.dumps(levels[key]))) > _MAX_MESSAGE:
                 break
-        return levels
+        return {"levels": levels}
 
-    def _mark_reply(self, mark: Mark | None) -> dict[str, Any] | None:
-        if mark is None:
-            return None
+    def _place(self, mark: Mark) -> FindingPlace:
         box = self.drawing.named.get(mark.name)
         key = identity(box) if box else None
         return {"id": key, "role": mark.role, "text": shortened(mark.text, 500)}
@@ -137,17 +146,16 @@ class Explorer:
     def _by_step(self) -> dict[int | None, Box]:
         return {x.node.step: x for x in self.drawing.leaves if x.node and x.node.step is not None}
 
-    def _locate(self, wanted: Mapping[str, Any]) -> Box | None:
-        match wanted:
-            case {"id": str(key)}:
-                return self._box(key)
-            case {"node": str(name)} if name in self.drawing.named:
-                return self.drawing.named[name]
-            case {"step": int(step)}:
-                return self._by_step.get(step)
-        return None
+    def locate(
+        self, id: str | None = None, node: str | None = None, step: int | None = None
+    ) -> BoxPath:
+        """The way to a box, by its id, or else by its node's name, or else by its step."""
+        if id is not None:
+            return {"path": _path(self._box(id))}
+        named = None if node is None else self.drawing.named.get(node)
+        return {"path": _path(named or self._by_step.get(step))}
 
-    def _search(self, text: str) -> dict[str, Any]:
+    def search(self, text: str) -> BoxMatches:
         """Case is ignored. Without `*` or `?`, any part of a name, an op or a class will do."""
         text = text.strip().lower()
         glob = text if re.search(r"[*?]", text) else f"*{text}*"
@@ -158,11 +166,20 @@ class Explorer:
             if text and name_of(box) and any(map(fits, _terms(box)))
         ]
         found.sort(key=lambda box: text not in _terms(box))
-        matches = [
+        matches: list[BoxMatch] = [
             {**heading(self.drawing, box), "name": shortened(name_of(box), 500)}
             for box in found[:_MAX_MATCHES]
         ]
         return {"matches": matches, "total": len(found)}
+
+
+QUESTIONS: tuple[Callable[..., object], ...] = (
+    Explorer.overview,
+    Explorer.levels,
+    Explorer.details,
+    Explorer.locate,
+    Explorer.search,
+)
 
 
 def _terms(box: Box) -> list[str]:

@@ -2,8 +2,8 @@
 
 import bisect
 from collections.abc import Sequence
-from typing import Any
 
+from tensorscope.graph.answers import DrawnBox, Heading, Read
 from tensorscope.graph.boxes import Box
 from tensorscope.graph.captions import caption, identity, shape_label
 from tensorscope.graph.drawing import Drawing, IncomingValue
@@ -12,7 +12,7 @@ from tensorscope.record.notation import shortened
 MAX_READS = 4000  # in one level, which keeps its message small
 
 
-def level(drawing: Drawing, box: Box) -> list[dict[str, Any]]:
+def level(drawing: Drawing, box: Box) -> list[DrawnBox]:
     reads = [drawing.reads(child) for child in box.children]
     share = _max_reads_per_child([len(x) for x in reads])
     starts = [child.start for child in box.children]
@@ -25,12 +25,12 @@ def level(drawing: Drawing, box: Box) -> list[dict[str, Any]]:
             "isArithmetic": drawing.is_all_arithmetic(child),
             "measures": drawing.measures(child),
             "reads": [
-                [
+                Read(
                     x.source,
                     shortened(shape_label(x.port.shape), 40),
                     x.is_arithmetic,
                     x.is_on_cause_path,
-                ]
+                )
                 for x in _sampled(own, share, starts)
             ],
             "undrawn": max(len(own) - share, 0),
@@ -39,7 +39,7 @@ def level(drawing: Drawing, box: Box) -> list[dict[str, Any]]:
     ]
 
 
-def heading(drawing: Drawing, box: Box) -> dict[str, Any]:
+def heading(drawing: Drawing, box: Box) -> Heading:
     title, subtitle = (shortened(text, 60) for text in caption(box))
     return {
         "id": identity(box),

@@ -22,7 +22,10 @@ export function Connected({ connection, host, children }: Props) {
   return (
     <>
       {service && state ? (
-        <KernelContext.Provider key={connection.kernel?.id} value={{ service, state, ...host }}>
+        <KernelContext.Provider
+          key={connection.kernel?.id}
+          value={{ service, state, cells: connection.cells, ...host }}
+        >
           {children}
         </KernelContext.Provider>
       ) : (

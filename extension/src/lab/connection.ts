@@ -96,7 +96,7 @@ export class Connection {
     if (content.status === "error") throw new Error(`${content.ename}: ${content.evalue}`);
     if (content.status !== "ok") return this.reconnect(); // a cell before it failed
     const service = this.open(kernel);
-    await service.request("connect");
+    await service.connect();
     if (attempt !== this.attempt) return;
     this.status = "ready";
     this.changed();
@@ -116,7 +116,8 @@ export class Connection {
         this.changed();
       };
     }));
-    comm.onMsg = ({ content, buffers }) => service.receive(content.data as Message, buffers);
+    comm.onMsg = ({ content, buffers }) =>
+      service.receive(content.data as object as Message, buffers);
     comm.onClose = () => {
       if (comm === this.comm) this.disconnect("failed", "The kernel closed the connection.");
     };

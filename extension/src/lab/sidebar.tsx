@@ -1,22 +1,14 @@
-import { ComponentChildren } from "preact";
 import { useEffect, useRef } from "preact/hooks";
-import { ComparePanel } from "../views/compare";
-import { PanelName, useKernel, useUpdates, useVerdicts } from "../views/context";
-import { FindingsPanel } from "../views/findings";
-import { HooksPanel } from "../views/hooks";
-import { ModelPanel } from "../views/model";
+import { useKernel, useUpdates } from "../views/context";
 import { Icon, IconButton } from "../views/parts/icons";
-import { Verdict } from "../views/parts/text";
-import { StepperPanel } from "../views/stepper";
-import { StepsPanel } from "../views/steps";
-import { TensorPanel } from "../views/tensor";
+import { SECTION_NAMES, SectionName, SECTIONS } from "../views/sections";
 import { Connection } from "./connection";
 
 /** Which sections are open. Commands and the graph's tab open them too. */
 export class Sections {
-  readonly open = new Set<PanelName>(["Model", "Hooks", "Findings", "Steps"]);
+  readonly open = new Set(SECTION_NAMES.filter((name) => SECTIONS[name].startsOpen));
   /** The section to scroll to. It is a new object each time that it is asked for. */
-  wanted: { name: PanelName } | null = null;
+  wanted: { name: SectionName } | null = null;
   private readonly listeners = new Set<() => void>();
 
   subscribe(listener: () => void): () => void {
@@ -24,7 +16,7 @@ export class Sections {
     return () => this.listeners.delete(listener);
   }
 
-  set(name: PanelName, isOpen: boolean): void {
+  set(name: SectionName, isOpen: boolean): void {
     if (isOpen) this.open.add(name);
     else this.open.delete(name);
     this.wanted = isOpen ? { name } : null;
@@ -35,27 +27,13 @@ export class Sections {
 interface SidebarProps {
   connection: Connection;
   sections: Sections;
-  openTab: (name: "steps" | "tensor") => void;
+  openTab: (name: string) => void;
 }
 
 export function Sidebar({ connection, sections, openTab }: SidebarProps) {
   useUpdates(connection);
   useUpdates(sections);
-  const { state, reveal } = useKernel();
-  const { trace, hooks } = state;
-  const verdicts = useVerdicts();
-  const pausedId = state.debugger && !state.debugger.done ? state.debugger.id : null;
-  useEffect(() => {
-    if (pausedId !== null) sections.set("Stepper", true);
-  }, [pausedId, sections]);
-  const tabLink = (name: "steps" | "tensor") =>
-    trace && (
-      <div class="tsp-caption">
-        <button class="tsp-link" onClick={() => openTab(name)}>
-          Open in a tab
-        </button>
-      </div>
-    );
+  const { reveal } = useKernel();
   return (
     <>
       <header class="tsp-header">
@@ -64,39 +42,9 @@ export function Sidebar({ connection, sections, openTab }: SidebarProps) {
         <IconButton icon="graph" label="Open the graph" onClick={() => reveal("Graph")} />
       </header>
       <div class="tsp-sections">
-        <Section name="Model" sections={sections} aside={state.scope?.name}>
-          <ModelPanel cells={connection.cells} />
-        </Section>
-        <Section name="Hooks" sections={sections} aside={hooks.length || ""}>
-          <HooksPanel />
-        </Section>
-        <Section name="Stepper" sections={sections}>
-          <StepperPanel />
-        </Section>
-        <Section name="Findings" sections={sections} aside={<Verdict badges={verdicts.trace} />}>
-          <FindingsPanel />
-        </Section>
-        <Section
-          name="Steps"
-          sections={sections}
-          aside={
-            trace && [trace.steps.toLocaleString("en"), trace.time].filter(Boolean).join(" in ")
-          }
-        >
-          <StepsPanel />
-          {tabLink("steps")}
-        </Section>
-        <Section name="Tensor" sections={sections}>
-          <TensorPanel />
-          {tabLink("tensor")}
-        </Section>
-        <Section
-          name="Compare"
-          sections={sections}
-          aside={<Verdict badges={verdicts.comparison} />}
-        >
-          <ComparePanel cells={connection.cells} />
-        </Section>
+        {SECTION_NAMES.map((name) => (
+          <Section key={name} {...{ name, sections, openTab }} />
+        ))}
       </div>
       {connection.printed && (
         <div class="tsp-printed">
@@ -110,14 +58,17 @@ export function Sidebar({ connection, sections, openTab }: SidebarProps) {
   );
 }
 
-interface SectionProps {
-  name: PanelName;
-  sections: Sections;
-  aside?: ComponentChildren;
-  children: ComponentChildren;
-}
-
-function Section({ name, sections, aside, children }: SectionProps) {
+function Section({
+  name,
+  sections,
+  openTab,
+}: Omit<SidebarProps, "connection"> & { name: SectionName }) {
+  const { state } = useKernel();
+  const { View, aside, opensFor, isLazy, hasTab } = SECTIONS[name];
+  const occasion = opensFor?.(state) ?? null;
+  useEffect(() => {
+    if (occasion !== null) sections.set(name, true);
+  }, [occasion, name, sections]);
   const element = useRef<HTMLElement>(null);
   const isOpen = sections.open.has(name);
   const wanted = sections.wanted?.name === name ? sections.wanted : null;
@@ -140,11 +91,21 @@ function Section({ name, sections, aside, children }: SectionProps) {
         <button aria-expanded={isOpen} onClick={() => sections.set(name, !isOpen)}>
           <Icon name="caret" />
           <span class="tsp-section-name">{name}</span>
-          <span class="tsp-aside">{aside}</span>
+          <span class="tsp-aside">{aside?.(state)}</span>
         </button>
       </h3>
-      {/* A closed tensor would still be fetched. The others keep what was typed in them. */}
-      {(isOpen || name !== "Tensor") && <div hidden={!isOpen}>{children}</div>}
+      {(isOpen || !isLazy) && (
+        <div hidden={!isOpen}>
+          <View />
+          {hasTab && state.trace && (
+            <div class="tsp-caption">
+              <button class="tsp-link" onClick={() => openTab(name.toLowerCase())}>
+                Open in a tab
+              </button>
+            </div>
+          )}
+        </div>
+      )}
     </section>
   );
 }

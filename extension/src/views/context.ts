@@ -1,18 +1,10 @@
 import { createContext } from "preact";
 import { useCallback, useContext, useEffect, useRef, useState } from "preact/hooks";
-import { Claim, Place, Selection, State } from "../protocol";
-import { Service } from "../service";
+import { Badge, Place, Selection, State } from "../protocol";
+import { Method, Params, Result, Service } from "../service";
+import type { SectionName } from "./sections";
 
-export type PanelName =
-  | "Model"
-  | "Hooks"
-  | "Stepper"
-  | "Findings"
-  | "Steps"
-  | "Tensor"
-  | "Compare"
-  | "Graph"
-  | "Differences";
+export type PanelName = SectionName | "Graph" | "Differences";
 
 /** What the views need from wherever they are mounted. */
 export interface Host {
@@ -24,6 +16,8 @@ export interface Host {
 export interface Kernel extends Host {
   service: Service;
   state: State;
+  /** Counts the cells that have run, each of which may have made models and tensors. */
+  cells: number;
 }
 
 export const KernelContext = createContext<Kernel | null>(null);
@@ -44,8 +38,8 @@ export function useUpdates(source: { subscribe(listener: () => void): () => void
   }, [source]);
 }
 
-export interface Answer<Result> {
-  result?: Result;
+export interface Answer<M extends Method> {
+  result?: Result<M>;
   error?: string;
   /** Whether the result belongs to an earlier question. */
   stale: boolean;
@@ -55,23 +49,23 @@ export interface Answer<Result> {
  * Asks again when the parameters or the key change; with null parameters, not at all. One request
  * is under way at a time, so that typing or scrolling cannot build up a queue in the kernel.
  */
-export function useAnswer<Result>(
-  method: string,
-  params: object | null,
+export function useAnswer<M extends Method>(
+  method: M,
+  params: Params<M> | null,
   key: unknown = null,
-): Answer<Result> {
+): Answer<M> {
   const { service } = useKernel();
   const question = params && JSON.stringify([params, key]);
-  const [answer, setAnswer] = useState<{ to?: string; result?: Result; error?: string }>({});
+  const [answer, setAnswer] = useState<{ to?: string; result?: Result<M>; error?: string }>({});
   const waiting = useRef(false);
   useEffect(() => {
     if (!question || waiting.current || answer.to === question) return;
     waiting.current = true;
-    const settle = (outcome: { result?: Result; error?: string }) => {
+    const settle = (outcome: { result?: Result<M>; error?: string }) => {
       waiting.current = false;
       setAnswer({ to: question, ...outcome });
     };
-    service.request<Result>(method, (JSON.parse(question) as [object])[0]).then(
+    service.request(method, (JSON.parse(question) as [Params<M>])[0]).then(
       (result) => settle({ result }),
       (error: Error) => settle({ error: error.message }),
     );
@@ -83,7 +77,7 @@ export function useAnswer<Result>(
 
 export interface Action {
   /** `then` is called if it succeeded. */
-  act: <Result>(method: string, params?: object, then?: (result: Result) => void) => void;
+  act: <M extends Method>(method: M, params: Params<M>, then?: (result: Result<M>) => void) => void;
   error?: string;
   busy: boolean;
 }
@@ -99,11 +93,11 @@ export function useAction(): Action {
   const [failure, setFailure] = useState<{ text: string; subject: string }>();
   const [count, setCount] = useState(0);
   const act = useCallback(
-    <Result>(method: string, params?: object, then?: (result: Result) => void) => {
+    <M extends Method>(method: M, params: Params<M>, then?: (result: Result<M>) => void) => {
       setFailure(undefined);
       setCount((count) => count + 1);
       void service
-        .request<Result>(method, params)
+        .request(method, params)
         .then(then, ({ message }: Error) =>
           setFailure({ text: message, subject: subjectOf(service.state) }),
         )
@@ -115,11 +109,11 @@ export function useAction(): Action {
   return { act, error, busy: count > 0 };
 }
 
-const IN_PROGRESS: Claim[] = [["incomplete", "in progress"]];
-const OUT_OF_DATE: Claim[] = [["incomplete", "out of date"]];
+const IN_PROGRESS: Badge[] = [["incomplete", "in progress"]];
+const OUT_OF_DATE: Badge[] = [["incomplete", "out of date"]];
 
 /** The verdicts to show. One that a request is about to replace would pass for that request's. */
-export function useVerdicts(): { trace: Claim[]; comparison: Claim[] } {
+export function useVerdicts(): { trace: Badge[]; comparison: Badge[] } {
   const { service, state } = useKernel();
   const isChecking = service.isAwaiting(["model.start", "findings.backward"]);
   const isComparing = service.isAwaiting(["compare.start", "compare.bisect"]);

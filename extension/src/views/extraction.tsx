@@ -1,23 +1,20 @@
 import { useState } from "preact/hooks";
-import { Place } from "../protocol";
+import { Extracted } from "../protocol";
+import { Params } from "../service";
 import { subjectOf, useAction, useKernel } from "./context";
 import { PlaceLink, Progress, Prose } from "./parts/text";
-
-interface Outcome {
-  text: string;
-  place: Place | null;
-}
 
 /** Extracts a function or writes a reproducer. `notice` says where it went. */
 export function useExtraction() {
   const { act, error, busy } = useAction();
   const { service, state } = useKernel();
-  const [outcome, setOutcome] = useState<Outcome & { subject: string }>();
-  const request = (method: "extract" | "reproduce", params: object) => {
+  const [outcome, setOutcome] = useState<Extracted & { subject: string }>();
+  const request = <M extends "extraction.extract" | "extraction.reproduce">(
+    method: M,
+    params: Params<M>,
+  ) => {
     setOutcome(undefined);
-    act<Outcome>(`extraction.${method}`, params, (result) =>
-      setOutcome({ ...result, subject: subjectOf(service.state) }),
-    );
+    act(method, params, (result) => setOutcome({ ...result, subject: subjectOf(service.state) }));
   };
   const notice = (
     <>

@@ -1,27 +1,31 @@
 import { useCallback } from "preact/hooks";
+import { GraphTarget } from "../protocol";
 import { Service } from "../service";
 import { useAction, useKernel, useSelect } from "./context";
 import { useExtraction } from "./extraction";
-import { GraphTarget, GraphView } from "./graph";
+import { GraphView } from "./graph";
+import { Ask } from "./graph/host";
 import { Progress, Remark, RunSubject, Stale } from "./parts/text";
 
 // Each widget has its own copy of this module, so the one that they share is on the page.
 const page = globalThis as { tensorscopeLayoutWorker?: Promise<string> };
 
 function fetchWorker(service: Service): Promise<string> {
-  page.tensorscopeLayoutWorker ??= service.request<string>("graph.worker").catch((error) => {
-    delete page.tensorscopeLayoutWorker;
-    throw error;
-  });
+  page.tensorscopeLayoutWorker ??= service
+    .request("graph.worker", {})
+    .then((bytes) => new TextDecoder().decode(bytes))
+    .catch((error) => {
+      delete page.tensorscopeLayoutWorker;
+      throw error;
+    });
   return page.tensorscopeLayoutWorker;
 }
 
-function useSource(method: string) {
+function useSource(method: "graph.ask" | "graph.ask_comparison") {
   const { service } = useKernel();
   return {
-    request: useCallback(
-      (question: string, params: object = {}) =>
-        service.request<unknown>(method, { method: question, params }),
+    ask: useCallback<Ask>(
+      (question, params) => service.request(method, { method: question, params }) as Promise<never>,
       [service, method],
     ),
     layoutWorker: useCallback(() => fetchWorker(service), [service]),
@@ -72,24 +76,26 @@ export function GraphPanel() {
     {
       label: "Hook",
       offered: canHook,
-      run: ({ pattern }: GraphTarget) => act("hooks.add", { pattern, of_graph: true }),
+      run: ({ pattern }: GraphTarget) => act("hooks.add", { pattern: pattern!, of_graph: true }),
     },
     {
       label: "Break here",
       offered: ({ pattern }: GraphTarget) => !!pattern && !!state.trace?.canReplay,
       run: ({ pattern, step, isCluster }: GraphTarget) =>
-        act("stepper.run_to", { pattern, step: isCluster ? null : step }, () => reveal("Stepper")),
+        act("stepper.run_to", { pattern: pattern!, step: isCluster ? null : step }, () =>
+          reveal("Stepper"),
+        ),
     },
     {
       label: "Extract",
       offered: ({ step }: GraphTarget) => step !== null && !!state.trace?.canReplay,
       run: ({ step, node, isCluster }: GraphTarget) =>
-        extract("extract", isCluster ? { cluster: node } : { step }),
+        extract("extraction.extract", isCluster ? { cluster: node } : { step: step! }),
     },
     {
       label: "Write a reproducer",
       offered: (target: GraphTarget) => findingAt(target) !== undefined,
-      run: (target: GraphTarget) => extract("reproduce", { number: findingAt(target) }),
+      run: (target: GraphTarget) => extract("extraction.reproduce", { number: findingAt(target)! }),
     },
   ];
   return (

@@ -2,9 +2,9 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 
@@ -15,34 +15,102 @@ from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
 from tensorscope.jupyter import picks, staleness
 from tensorscope.jupyter.current import current
-from tensorscope.jupyter.panels.serialization import Json, place_json
+from tensorscope.jupyter.panels.serialization import Place, place_json
 from tensorscope.jupyter.viewer import Viewer, serial
 from tensorscope.loading.placement import moved_inputs, state_of
 from tensorscope.session.setup import Setup
 from tensorscope.tracing.source import line_text
 from tensorscope.views.reports.bisection import outcome, remedy
 from tensorscope.views.reports.comparison import error_text, size, summary
+from tensorscope.views.verdict import Badge
 
 _MAX_ROWS = 100
 _MAX_POINTS = 150
 _LEAD = 2  # rows before the first that adds error
 
 
-def state() -> Json | None:
+class ResultState(TypedDict):
+    """A comparison or a bisection. `stale` says why it is out of date, if it is."""
+
+    id: int
+    badge: Badge
+    stale: str
+
+
+class Divergence(TypedDict):
+    """The first op that adds error."""
+
+    op: str
+    module: str
+    code: str
+    place: Place | None
+    cause: str
+    size: str
+
+
+class ComparisonDetails(TypedDict):
+    """`caveats` say what was not compared, and `start` is the row to list from."""
+
+    title: str
+    headline: str
+    caveats: list[str]
+    first: Divergence | None
+    summary: Sequence[str]
+    notes: Sequence[str]
+    curve: list[float]
+    marker: float | None
+    start: int
+    total: int
+
+
+class ComparedRow(NamedTuple):
+    """One pair of tensors."""
+
+    number: int
+    op: str
+    module: str
+    status: str
+    error: str
+
+
+class PlanPoint(NamedTuple):
+    """How many parts are left as in the reference, and the error then. None is infinite."""
+
+    parts: int
+    error: float | None
+
+
+class PlanDetails(TypedDict):
+    """A bisection. Each row is an op, its name and the error once it is left as it was."""
+
+    title: str
+    headline: str
+    outcome: str
+    noun: str
+    target: float
+    curve: list[PlanPoint]
+    rows: list[tuple[str, str, str]]
+    total: int
+    how: str
+    code: str
+    notes: Sequence[str]
+
+
+def state(viewer: Viewer) -> ResultState | None:
     """The latest comparison's badge."""
     diff = current.comparison
     return None if diff is None else _state(diff, result_of(diff).verdict)
 
 
-def plan_state() -> Json | None:
+def plan_state(viewer: Viewer) -> ResultState | None:
     """The latest bisection's badge."""
     found = current.bisection
     return None if found is None else _state(found, bisection.plan_of(found).verdict)
 
 
-def _state(result: object, verdict: Any) -> Json:
+def _state(result: object, verdict: Any) -> ResultState:
     stale = staleness.why_comparison_is_stale(result)
-    return {"id": serial(result), "badge": (verdict.level, verdict.badge), "stale": stale}
+    return {"id": serial(result), "badge": Badge(verdict.level, verdict.badge), "stale": stale}
 
 
 def start(viewer: Viewer, source: str | None, device: str, dtype: str) -> None:
@@ -108,7 +176,7 @@ def _casting(setup: Setup) -> Setup:
     return replace(setup, loaded=replace(loaded, dtype=dtypes.pop())) if len(dtypes) == 1 else setup
 
 
-def details(viewer: Viewer) -> Json:
+def details(viewer: Viewer) -> ComparisonDetails:
     """The headline, the first divergence and the row to list from."""
     result = result_of(latest_comparison())
     first, rows = result.first, result.rows
@@ -117,8 +185,9 @@ def details(viewer: Viewer) -> Json:
         "title": f"{result.reference} against {result.candidate}",
         "headline": result.verdict.headline,
         "caveats": [caveat.text for caveat in result.caveats],
-        "first": first
-        and {
+        "first": None
+        if first is None
+        else {
             "op": first.op,
             "module": first.module,
             "code": line_text(first.site.shown)[:400],
@@ -135,16 +204,16 @@ def details(viewer: Viewer) -> Json:
     }
 
 
-def page(viewer: Viewer, start: int) -> list[tuple[int, str, str, str, str]]:
+def page(viewer: Viewer, start: int) -> list[ComparedRow]:
     """The latest comparison's rows, from row `start`."""
     rows = result_of(latest_comparison()).rows[start : start + _MAX_ROWS]
     return [
-        (number, row.op, row.module, row.status, error_text(row.rel_error))
+        ComparedRow(number, row.op, row.module, row.status, error_text(row.rel_error))
         for number, row in enumerate(rows, start)
     ]
 
 
-def plan(viewer: Viewer) -> Json:
+def plan(viewer: Viewer) -> PlanDetails:
     """The latest bisection's parts, its curve and the Python to paste."""
     if current.bisection is None:
         raise UsageError("That bisection is no longer in the kernel.")
@@ -156,8 +225,8 @@ def plan(viewer: Viewer) -> Json:
         "outcome": outcome(found),
         "noun": found.noun,
         "target": found.target,
-        "curve": [(count, x if math.isfinite(x) else None) for count, x in found.curve],
-        "rows": [[x.part.op, x.part.name, error_text(x.error)] for x in rows[:_MAX_ROWS]],
+        "curve": [PlanPoint(count, x if math.isfinite(x) else None) for count, x in found.curve],
+        "rows": [(x.part.op, x.part.name, error_text(x.error)) for x in rows[:_MAX_ROWS]],
         "total": len(rows),
         "how": how,
         "code": code,
@@ -179,4 +248,5 @@ def _curve(errors: list[float]) -> list[float]:
     return [max(errors[start : start + width]) for start in range(0, len(errors), width)]
 
 
+STATE = {"comparison": state, "bisection": plan_state}
 REQUESTS = (start, details, page, bisect, plan)

@@ -3,16 +3,24 @@
 import itertools
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypedDict
 
 from IPython.core.interactiveshell import InteractiveShell
 
 from tensorscope.api.trace import run_of
-from tensorscope.jupyter.panels.serialization import Json, place_json
+from tensorscope.jupyter.panels.serialization import Place, place_json
 from tensorscope.jupyter.viewer import Viewer
 from tensorscope.record.steps import Site
 
 
-def extract(viewer: Viewer, cluster: str | None = None, step: int = 0) -> Json:
+class Extracted(TypedDict):
+    """Where a function or a reproducer went."""
+
+    text: str
+    place: Place | None
+
+
+def extract(viewer: Viewer, cluster: str | None = None, step: int = 0) -> Extracted:
     """Put a cluster, or all that leads to a step, in a new variable as a function.
 
     For a step that raised, it is all that leads to its inputs.
@@ -28,7 +36,7 @@ def extract(viewer: Viewer, cluster: str | None = None, step: int = 0) -> Json:
     return {"text": f"The variable `{name}` now holds `{function.signature}`.", "place": None}
 
 
-def reproduce(viewer: Viewer, number: int) -> Json:
+def reproduce(viewer: Viewer, number: int) -> Extracted:
     """Write a finding's reproducer into a new folder beside the notebook."""
     folder = Path.cwd() / _unused_name("repro", lambda name: Path(name).exists())
     script = viewer.require_trace().reproducer(folder, number)

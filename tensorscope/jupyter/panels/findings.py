@@ -1,10 +1,10 @@
 """The findings, sorted and filtered, and the details of one."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypedDict
 
 from tensorscope.api.trace import run_of
-from tensorscope.jupyter.panels.serialization import Json, path_json, place_json
+from tensorscope.jupyter.panels.serialization import Place, StackFrame, path_json, place_json
 from tensorscope.jupyter.viewer import Viewer
 from tensorscope.record.findings import Finding, Link, Sketch
 from tensorscope.record.notation import shape_text
@@ -18,7 +18,60 @@ _ORDERS: dict[str, Callable[[Finding], Any]] = {
 }
 
 
-def page(viewer: Viewer, text: str, order: str, descending: bool) -> Json:
+class FindingRow(TypedDict):
+    """A finding's headline. `number` is its row in `trace.findings`."""
+
+    number: int
+    severity: str
+    check: str
+    step: int | None
+    op: str
+    module: str
+    description: str
+
+
+class FindingPage(TypedDict):
+    """The first of the `total` findings that pass a filter."""
+
+    total: int
+    rows: list[FindingRow]
+
+
+class OperandSketch(TypedDict):
+    """`marked` has the axes that clash, and "dtype" or "device"."""
+
+    name: str
+    shape: Sequence[int] | None
+    dtype: str
+    device: str
+    marked: list[int | str]
+
+
+class ChainLink(TypedDict):
+    """One step on the way from a cause to its finding."""
+
+    step: int | None
+    op: str
+    module: str
+    shape: str
+    effect: str
+
+
+class FindingDetails(TypedDict):
+    """`causePlace` is set if that is another line. `skipped` links are cut from the middle."""
+
+    details: str
+    cause: str
+    hint: str
+    place: Place | None
+    frames: list[StackFrame]
+    causePlace: Place | None
+    operands: list[OperandSketch]
+    chain: list[ChainLink]
+    skipped: int
+
+
+def page(viewer: Viewer, text: str, order: str, descending: bool) -> FindingPage:
     """The findings that mention every word of `text`, sorted by the column `order`."""
     numbered = enumerate(run_of(viewer.require_trace()).findings())
     rows = [(number, found) for number, found in numbered if _mentions(found, text)]
@@ -26,7 +79,7 @@ def page(viewer: Viewer, text: str, order: str, descending: bool) -> Json:
     return {"total": len(rows), "rows": [_row(*row) for row in rows[:_MAX_ROWS]]}
 
 
-def details(viewer: Viewer, number: int) -> Json:
+def details(viewer: Viewer, number: int) -> FindingDetails:
     """One finding's explanation, operands and cause chain."""
     found = run_of(viewer.require_trace()).findings()[number]
     chain, skipped = list(found.cause.chain), max(len(found.cause.chain) - _MAX_LINKS, 0)
@@ -40,7 +93,7 @@ def details(viewer: Viewer, number: int) -> Json:
         "causePlace": place_json(found.cause.site.shown) if _is_elsewhere(found) else None,
         "operands": [_operand(sketch) for sketch in found.operands],
         "chain": [_link(link) for link in chain],
-        "skipped": skipped,  # from the middle of the chain
+        "skipped": skipped,
     }
 
 
@@ -59,21 +112,34 @@ def _is_elsewhere(found: Finding) -> bool:
     return (cause.file, cause.line) != (effect.file, effect.line)
 
 
-def _row(number: int, found: Finding) -> Json:
-    names = ("severity", "check", "step", "op", "module", "description")
-    return {"number": number} | {name: getattr(found, name) for name in names}
+def _row(number: int, found: Finding) -> FindingRow:
+    return {
+        "number": number,
+        "severity": found.severity,
+        "check": found.check,
+        "step": found.step,
+        "op": found.op,
+        "module": found.module,
+        "description": found.description,
+    }
 
 
-def _operand(sketch: Sketch) -> Json:
-    names = ("name", "shape", "dtype", "device")
-    return {"marked": list(sketch.marked)} | {name: getattr(sketch, name) for name in names}
+def _operand(sketch: Sketch) -> OperandSketch:
+    return {
+        "name": sketch.name,
+        "shape": sketch.shape,
+        "dtype": sketch.dtype,
+        "device": sketch.device,
+        "marked": list(sketch.marked),
+    }
 
 
-def _link(link: Link) -> Json:
-    names = ("step", "op", "module", "effect")
+def _link(link: Link) -> ChainLink:
     is_tensor = link.shape is not None or link.dtype  # a statement or a call may have none
     shape = shape_text(link.shape) if is_tensor else ""
-    return {"shape": shape} | {name: getattr(link, name) for name in names}
+    return ChainLink(
+        step=link.step, op=link.op, module=link.module, shape=shape, effect=link.effect
+    )
 
 
 REQUESTS = (page, details, backward)

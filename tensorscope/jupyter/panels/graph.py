@@ -1,7 +1,6 @@
 """Passes the graph explorer's requests on to the graph."""
 
 from collections.abc import Mapping
-from typing import Any
 
 from tensorscope.api.graph import explorer_of
 from tensorscope.api.trace import Trace
@@ -11,8 +10,8 @@ from tensorscope.jupyter.viewer import Viewer
 from tensorscope.views.assets import asset
 
 
-def ask(viewer: Viewer, method: str, params: Mapping[str, Any]) -> Any:
-    """Answer a request about the graph in view."""
+def ask(viewer: Viewer, method: str, params: Mapping[str, object]) -> object:
+    """Answer one of the explorer's `QUESTIONS` about the graph in view."""
     source = viewer.graph_source
     if source is None:
         raise UsageError("That graph is no longer in the kernel.")
@@ -20,7 +19,7 @@ def ask(viewer: Viewer, method: str, params: Mapping[str, Any]) -> Any:
     return explorer_of(graph).answer(method, dict(params))
 
 
-def ask_comparison(viewer: Viewer, method: str, params: Mapping[str, Any]) -> Any:
+def ask_comparison(viewer: Viewer, method: str, params: Mapping[str, object]) -> object:
     """Answer a request about the latest comparison's graph."""
     return explorer_of(latest_comparison().graph).answer(method, dict(params))
 

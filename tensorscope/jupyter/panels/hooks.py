@@ -1,5 +1,7 @@
 """The current scope's hooks, and what a glob would match."""
 
+from typing import TypedDict
+
 from tensorscope.api.scope import setup_of
 from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
@@ -7,14 +9,30 @@ from tensorscope.hooks.patterns import near_names
 from tensorscope.jupyter.commands import current_scope
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.options import unquoted
-from tensorscope.jupyter.panels.serialization import Json
 from tensorscope.jupyter.viewer import Viewer, scope_with, serial
 from tensorscope.views.reports.scope import hook_summary
 
 _MAX_NAMES = 50
 
 
-def state() -> list[Json]:
+class HookState(TypedDict):
+    """One hook of the current scope."""
+
+    id: int
+    pattern: str
+    summary: str
+
+
+class HookMatches(TypedDict):
+    """The first of the `total` names that a pattern fits. `remark` says why there are none."""
+
+    total: int
+    names: list[str]
+    remark: str
+    usable: bool
+
+
+def state(viewer: Viewer) -> list[HookState]:
     """The current scope's hooks."""
     hooks = setup_of(current.scope).hooks if current.scope else []
     return [
@@ -29,7 +47,7 @@ def graph_state(viewer: Viewer) -> list[str] | None:
     return None if setup is None else [str(x.target.selector) for x in setup.hooks]
 
 
-def match(viewer: Viewer, pattern: str) -> Json:
+def match(viewer: Viewer, pattern: str) -> HookMatches:
     """What a pattern would match. Ops and taps are known only from the latest trace."""
     setup, pattern = setup_of(current_scope()), unquoted(pattern.strip())
     try:
@@ -68,4 +86,5 @@ def remove(viewer: Viewer, id: int) -> None:
     hooks[:] = [hook for hook in hooks if serial(hook) != id]
 
 
+STATE = {"hooks": state, "graphHooks": graph_state}
 REQUESTS = (match, add, remove)

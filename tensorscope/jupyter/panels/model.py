@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -15,7 +16,6 @@ from tensorscope.jupyter import commands, picks, staleness
 from tensorscope.jupyter.cell import sidebar_cell
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.history import history
-from tensorscope.jupyter.panels.serialization import Json
 from tensorscope.jupyter.panels.stepper import copy_breakpoints
 from tensorscope.jupyter.viewer import Viewer, serial
 from tensorscope.loading.files import MODEL_SUFFIXES
@@ -26,26 +26,66 @@ from tensorscope.views.reports.scope import scope_facts
 _MAX_CHOICES = 50
 
 
-def state() -> Json | None:
+class ScopeState(TypedDict):
+    """`source` is its variable or file, if known. `inputs` are what the sidebar last ran it on."""
+
+    id: int
+    name: str
+    facts: list[str]
+    source: str | None
+    inputs: str
+    device: str
+    dtype: str
+
+
+class ModelChoice(TypedDict):
+    """A variable that holds a model, and its class."""
+
+    name: str
+    kind: str
+
+
+class InputChoice(TypedDict):
+    """`code` is how it is written in a call."""
+
+    name: str
+    code: str
+    detail: str
+
+
+class Choices(TypedDict):
+    """What the notebook and its folder offer. `remark` names what could not be read."""
+
+    models: list[ModelChoice]
+    files: list[str]
+    devices: list[str]
+    inputs: list[InputChoice]
+    parameters: list[str]
+    remark: str
+
+
+def state(viewer: Viewer) -> ScopeState | None:
     """The current scope, and where it came from."""
     if (scope := current.scope) is None:
         return None
     setup = setup_of(scope)
+    placement = picks.placement_of(setup)
     return {
         "id": serial(scope),
         "name": setup.loaded.name,
         "facts": scope_facts(setup.loaded),
         "source": picks.source_of(setup),
         "inputs": history.inputs.get(picks.label_of(setup), ""),
-        **picks.placement_of(setup),
+        "device": placement["device"],
+        "dtype": placement["dtype"],
     }
 
 
-def choices(viewer: Viewer) -> Json:
+def choices(viewer: Viewer) -> Choices:
     """The models, devices and inputs that the notebook and its folder offer, newest first."""
     variables = [*picks.variables()][::-1]
     models = [
-        {"name": name, "kind": type(x).__name__} for name, x in variables if picks.is_model(x)
+        ModelChoice(name=name, kind=type(x).__name__) for name, x in variables if picks.is_model(x)
     ]
     models.sort(key=lambda model: model["kind"] == "function")
     parameters, inputs, unreadable = _parameters(), list(_examples()), []
@@ -54,7 +94,7 @@ def choices(viewer: Viewer) -> Json:
             inputs += _as_input(name, value, parameters[1:])
         except Exception:  # such as a closed archive, or a lazy parameter
             unreadable.append(name)
-    files = [{"name": name, "code": repr(name), "detail": ""} for name in _files(INPUT_SUFFIXES)]
+    files = [InputChoice(name=x, code=repr(x), detail="") for x in _files(INPUT_SUFFIXES)]
     return {
         "models": models[:_MAX_CHOICES],
         "files": _files(MODEL_SUFFIXES),
@@ -95,12 +135,12 @@ def _files(suffixes: Collection[str]) -> list[str]:
     return sorted(x.name for x in Path().iterdir() if x.suffix.lower() in suffixes)[:_MAX_CHOICES]
 
 
-def _examples() -> Iterator[Json]:
+def _examples() -> Iterator[InputChoice]:
     if current.scope and setup_of(current.scope).loaded.onnx:
         yield {"name": "example inputs", "code": "**example_inputs()", "detail": ""}
 
 
-def _as_input(name: str, value: object, keywords: Collection[str]) -> Iterator[Json]:
+def _as_input(name: str, value: object, keywords: Collection[str]) -> Iterator[InputChoice]:
     """A tensor or a batch, as it is written in a call."""
     if isinstance(value, torch.Tensor | np.ndarray):
         shape = None if getattr(value, "is_nested", False) else value.shape
@@ -122,4 +162,5 @@ def _parameters(required: bool = False) -> list[str]:
     return [x.name for x in named if not required or x.default is x.empty]
 
 
+STATE = {"scope": state}
 REQUESTS = (choices, load, start)

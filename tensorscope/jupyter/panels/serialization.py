@@ -5,28 +5,60 @@ import linecache
 import math
 import re
 from pathlib import Path
-from typing import Any
+from typing import TypedDict
 
 from tensorscope.jupyter.cell import SIDEBAR_FILE
 from tensorscope.record.notation import dtype_text, number_text, shape_text, shortened
 from tensorscope.record.steps import Site, Value
 from tensorscope.tracing.source import file_label, frame_label, line_label, line_text, place
 
-Json = dict[str, Any]
-
 _MAX_FRAMES = 100
 _MAX_CELL = 3000  # characters, which tell a cell from others that have the same line
 
 
-def value_json(value: Value | None) -> Json | None:
+class StatisticsText(TypedDict):
+    """Of the finite elements, and the counts of the others. What is unknown is empty."""
+
+    min: str
+    max: str
+    mean: str
+    std: str
+    nan: int
+    inf: int
+
+
+class ValueText(TypedDict):
+    """A tensor without its elements."""
+
+    shape: str
+    dtype: str
+    device: str
+    stats: StatisticsText | None
+
+
+class Place(TypedDict):
+    """A line of source. `cellText` is the start of its cell, as that ran."""
+
+    label: str
+    line: int
+    text: str
+    cell: int | None
+    cellText: str
+    path: str | None
+
+
+class StackFrame(Place):
+    """A line on the way to an op."""
+
+    inLibrary: bool
+
+
+def value_json(value: Value) -> ValueText:
     """A value's shape, dtype, device and statistics."""
-    if value is None:
-        return None
-    stats = None
-    if value.stats is not None:
-        moments = zip(("min", "max", "mean", "std"), value.stats, strict=False)
-        stats = {name: "" if math.isnan(x) else number_text(x) for name, x in moments}
-        stats |= {"nan": value.stats.nan, "inf": value.stats.inf}  # type: ignore[dict-item]
+    stats: StatisticsText | None = None
+    if (found := value.stats) is not None:
+        low, high, mean, std = ("" if math.isnan(x) else number_text(x) for x in found[:4])
+        stats = StatisticsText(min=low, max=high, mean=mean, std=std, nan=found.nan, inf=found.inf)
     return {
         "shape": shape_text(value.shape),
         "dtype": dtype_text(value.dtype),
@@ -35,14 +67,14 @@ def value_json(value: Value | None) -> Json | None:
     }
 
 
-def place_json(site: Site) -> Json | None:
+def place_json(site: Site) -> Place | None:
     """The user's line behind a site. `cell` or `path` is set if the front end can go there."""
     if _is_in_source(site.shown):
         return _line_json(site.shown, place(site))
     return _line_json(site, line_label(site)) if _is_in_source(site) else None
 
 
-def path_json(site: Site) -> list[Json]:
+def path_json(site: Site) -> list[StackFrame]:
     """The innermost frames of a site, outermost first."""
     path = itertools.islice(site.path() if site.file else (), _MAX_FRAMES)
     return [_frame_json(x) for x in path if _is_in_source(x)][::-1]
@@ -53,12 +85,12 @@ def _is_in_source(site: Site) -> bool:
     return bool(site.file) and not site.file.endswith(SIDEBAR_FILE)
 
 
-def _frame_json(site: Site) -> Json:
+def _frame_json(site: Site) -> StackFrame:
     label = re.sub("/.*/", "/…/", frame_label(site)) if site.in_library else frame_label(site)
-    return _line_json(site, label) | {"inLibrary": site.in_library}
+    return {**_line_json(site, label), "inLibrary": site.in_library}
 
 
-def _line_json(site: Site, label: str) -> Json:
+def _line_json(site: Site, label: str) -> Place:
     cell, file = re.fullmatch(r"In\[(\d+)\]", file_label(site.file)), Path(site.file)
     near = not cell and file.is_relative_to(Path.cwd()) and file.is_file()
     # JupyterLab refuses to open what is hidden, such as a library in `.venv`.

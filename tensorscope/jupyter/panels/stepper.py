@@ -4,7 +4,7 @@ import contextlib
 import reprlib
 from collections.abc import Callable
 from types import FrameType
-from typing import Any
+from typing import Any, Literal, TypedDict
 
 import torch
 
@@ -14,7 +14,7 @@ from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
 from tensorscope.jupyter import staleness
 from tensorscope.jupyter.options import unquoted
-from tensorscope.jupyter.panels.serialization import Json, place_json, value_json
+from tensorscope.jupyter.panels.serialization import Place, ValueText, place_json, value_json
 from tensorscope.jupyter.viewer import Viewer, scope_with, serial
 from tensorscope.record.notation import dtype_text, shape_text, shortened
 from tensorscope.session.workspace import workspace
@@ -22,7 +22,9 @@ from tensorscope.stepping.breakpoints import NONFINITE
 from tensorscope.tracing.sites import frame_site
 from tensorscope.views.reports.debugger import excerpt_of, position_of, reasons_of, tensors_of
 
-_MOVES: dict[str, Callable[[Debugger], object]] = {
+Move = Literal["step", "next", "into", "out", "back", "resume", "reverse", "stop"]
+
+_MOVES: dict[Move, Callable[[Debugger], object]] = {
     "step": Debugger.step,
     "next": Debugger.next,
     "into": Debugger.into,
@@ -35,7 +37,40 @@ _MOVES: dict[str, Callable[[Debugger], object]] = {
 _MAX_LOCALS = 50
 
 
-def state(viewer: Viewer) -> Json | None:
+class OpenCall(TypedDict):
+    """A module that has been entered, and its class."""
+
+    module: str
+    kind: str
+
+
+class BreakpointState(TypedDict):
+    """`text` has its pattern and its condition."""
+
+    number: int
+    enabled: bool
+    text: str
+
+
+class DebuggerState(TypedDict):
+    """Each line of `source` is its number, its text and whether it is the current one."""
+
+    id: int
+    subject: str
+    title: str
+    where: str
+    reasons: list[str]
+    done: bool
+    stopped: bool
+    stack: list[OpenCall]
+    place: Place | None
+    source: list[tuple[int, str, bool]]
+    tensors: list[tuple[str, ValueText]]
+    locals: list[tuple[str, str]]
+    breakpoints: list[BreakpointState]
+
+
+def state(viewer: Viewer) -> DebuggerState | None:
     """The debugger's position, frame and breakpoints."""
     if (debugger := viewer.debugger) is None:
         return None
@@ -43,7 +78,7 @@ def state(viewer: Viewer) -> Json | None:
     frame = session.pause.frame if session.pause else None
     title, where = position_of(session)
     calls = session.pause.event.call.stack() if session.pause and session.pause.event.call else []
-    place = frame and place_json(frame_site(frame))
+    place = place_json(frame_site(frame)) if frame else None
     return {
         "id": serial(debugger),
         "subject": staleness.subject_of(session.run),
@@ -64,8 +99,8 @@ def state(viewer: Viewer) -> Json | None:
     }
 
 
-def move(viewer: Viewer, how: str) -> None:
-    """Move the debugger. `how` is a key of `_MOVES`."""
+def move(viewer: Viewer, how: Move) -> None:
+    """Move the debugger."""
     debugger = _debugger(viewer)
     workspace.announce(debugger)
     workspace.announce(debugger.trace)
@@ -154,4 +189,5 @@ def _brief(value: object) -> str:
     return type(value).__name__
 
 
+STATE = {"debugger": state}
 REQUESTS = (move, add, run_to, change)

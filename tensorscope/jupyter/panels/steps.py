@@ -5,22 +5,91 @@ import fnmatch
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
+from typing import TypedDict
 
 from tensorscope.api.trace import run_of
 from tensorscope.extraction.reproducing.planning import can_be_reproduced
 from tensorscope.jupyter import staleness
-from tensorscope.jupyter.panels.serialization import Json, place_json, value_json
+from tensorscope.jupyter.panels.serialization import ValueText, place_json, value_json
 from tensorscope.jupyter.viewer import Viewer
 from tensorscope.record.notation import seconds_text
 from tensorscope.record.steps import Step
 from tensorscope.session.run import Run
-from tensorscope.views.verdict import run_verdict
+from tensorscope.views.verdict import Badge, run_verdict
 
 _MAX_ROWS = 300
 _UNMEASURED = "This run took no statistics, so the filter cannot tell which steps have NaN or inf."
 
 
-def state(viewer: Viewer) -> Json | None:
+class TraceState(TypedDict):
+    """`subject` is the model, dtype and inputs that it is of, and `stale` why it is out of date.
+
+    `reproducible` has the number and the step of each finding that a script can repeat.
+    """
+
+    name: str
+    subject: str
+    stale: str
+    steps: int
+    time: str
+    findings: int
+    badges: Sequence[Badge]
+    gaps: list[str]
+    notes: list[str]
+    canBackward: bool
+    canReplay: bool
+    reproducible: list[tuple[int, int | None]]
+
+
+class Selection(TypedDict):
+    """What is in focus in every view."""
+
+    step: int | None
+    node: str | None
+    kept: str | None
+
+
+class StepLine(TypedDict):
+    """The line that made a step."""
+
+    label: str
+    text: str
+
+
+class StepRow(TypedDict):
+    """`mark` is "cause", or the severity of a finding at the step."""
+
+    step: int
+    op: str
+    module: str
+    value: ValueText | None
+    failed: bool
+    time: str
+    place: StepLine | None
+    mark: str | None
+
+
+class StepPage(TypedDict):
+    """Some of the `total` steps that pass a filter, from row `start`."""
+
+    total: int
+    start: int
+    remark: str
+    rows: list[StepRow]
+
+
+def version(viewer: Viewer) -> str:
+    """Changes whenever the steps, the findings or the graph may have. Empty if there are none."""
+    return viewer.version
+
+
+def selection(viewer: Viewer) -> Selection:
+    """The user's choice, or else where the debugger is, or else the first finding."""
+    chosen = viewer.selection
+    return {"step": chosen.step, "node": chosen.node, "kept": chosen.kept}
+
+
+def state(viewer: Viewer) -> TraceState | None:
     """The trace's size, verdict and notes, and what can be done with it."""
     if (trace := viewer.trace) is None:
         return None
@@ -43,7 +112,7 @@ def state(viewer: Viewer) -> Json | None:
     }
 
 
-def page(viewer: Viewer, text: str, nonfinite: bool, start: int, count: int) -> Json:
+def page(viewer: Viewer, text: str, nonfinite: bool, start: int, count: int) -> StepPage:
     """`count` of the steps that pass the filter, from row `start`."""
     rows = _matching(viewer, text, nonfinite)
     findings = run_of(viewer.require_trace()).findings()
@@ -103,18 +172,19 @@ def _matching(viewer: Viewer, text: str, nonfinite: bool) -> Sequence[Step]:
     return viewer.cached("steps", (words, nonfinite), lambda: list(filter(wanted, steps)))
 
 
-def _row(step: Step, mark: str | None) -> Json:
+def _row(step: Step, mark: str | None) -> StepRow:
     place = place_json(step.site)
     return {
         "step": step.index,
         "op": step.op,
         "module": step.module,
-        "value": value_json(step.outputs[0] if step.outputs else None),
+        "value": value_json(step.outputs[0]) if step.outputs else None,
         "failed": step.failed,
         "time": "" if step.failed else seconds_text(step.seconds),
-        "place": place and {"label": place["label"], "text": place["text"]},
+        "place": {"label": place["label"], "text": place["text"]} if place else None,
         "mark": mark,
     }
 
 
+STATE = {"version": version, "trace": state, "selection": selection}
 REQUESTS = (page, locate, select)

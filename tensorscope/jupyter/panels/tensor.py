@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
+from typing import TypedDict
 
 import torch
 
 from tensorscope.api.debugger import session_of
 from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
-from tensorscope.jupyter.panels.serialization import Json, value_json
+from tensorscope.jupyter.panels.serialization import ValueText, value_json
 from tensorscope.jupyter.viewer import Viewer
 from tensorscope.record.notation import number_text
-from tensorscope.record.steps import Step
+from tensorscope.record.steps import Step, Value
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.statistics import statistics
@@ -26,7 +27,38 @@ from tensorscope.views.tensor_summary import (
 
 _MAX_CELLS = (96, 128)
 _MAX_NAMES = 1000
-_UNDRAWN: Json = {"sizes": [], "histogram": None, "heat": None, "nonfinite": []}
+
+
+class Bars(TypedDict):
+    """A histogram of the finite elements."""
+
+    edges: list[str]
+    counts: list[int]
+    sampled: bool
+
+
+class Heat(TypedDict):
+    """A plane, with a cell for each `block` of elements. NaN and inf are text."""
+
+    axes: tuple[int | None, int]
+    spans: tuple[tuple[int, int], tuple[int, int]]
+    index: Sequence[int]
+    block: tuple[int, int]
+    scale: float
+    cells: list[list[float | str]]
+
+
+class TensorView(TypedDict):
+    """One of a step's `outputs`. `nonfinite` has the index of the first NaN and the first inf."""
+
+    title: str
+    outputs: int
+    value: ValueText
+    remark: str
+    sizes: list[int]
+    histogram: Bars | None
+    heat: Heat | None
+    nonfinite: list[tuple[Sequence[int], str]]
 
 
 def kept(viewer: Viewer) -> list[str]:
@@ -40,7 +72,7 @@ def view(
     axes: Sequence[int | None] | None = None,
     index: Sequence[int] | None = None,
     spans: Sequence[Sequence[int]] | None = None,
-) -> Json:
+) -> TensorView:
     """The selected tensor's summary. By default its plane has the first NaN or inf in view."""
     selection = viewer.selection
     trace = viewer.trace
@@ -50,34 +82,52 @@ def view(
     tensor = tensors[output]
     value = describe(tensor)
     stats = value.stats = statistics(tensor)
-    answer = {"title": title, "outputs": len(tensors), "value": value_json(value)}
+    answer = _undrawn(title, len(tensors), value)
     if stats is None or not can_draw(tensor, stats):
-        return answer | _UNDRAWN
+        return answer
     plane = whole_plane(tensor, stats, axes)
     if index is not None:
         plane = replace(plane, index=tuple(index))
     if spans is not None:
         plane = replace(plane, spans=((spans[0][0], spans[0][1]), (spans[1][0], spans[1][1])))
     bars, heat = histogram(tensor, stats), heat_map(tensor, plane, _MAX_CELLS)
-    return answer | {
-        "sizes": list(tensor.shape),
-        "nonfinite": [(x.position, number_text(x.number)) for x in first_nonfinite(tensor, stats)],
-        "histogram": bars and asdict(bars) | {"edges": [number_text(x) for x in bars.edges]},
-        "heat": asdict(plane)
-        | {"block": heat.block, "scale": heat.scale, "cells": [_row(x) for x in heat.cells]},
+    answer["sizes"] = list(tensor.shape)
+    answer["nonfinite"] = [
+        (x.position, number_text(x.number)) for x in first_nonfinite(tensor, stats)
+    ]
+    if bars is not None:
+        edges = [number_text(x) for x in bars.edges]
+        answer["histogram"] = {"edges": edges, "counts": bars.counts, "sampled": bars.sampled}
+    answer["heat"] = {
+        "axes": plane.axes,
+        "spans": plane.spans,
+        "index": plane.index,
+        "block": heat.block,
+        "scale": heat.scale,
+        "cells": [_row(x) for x in heat.cells],
+    }
+    return answer
+
+
+def _undrawn(title: str, outputs: int, value: Value, remark: str = "") -> TensorView:
+    return {
+        "title": title,
+        "outputs": outputs,
+        "value": value_json(value),
+        "remark": remark,
+        "sizes": [],
+        "histogram": None,
+        "heat": None,
+        "nonfinite": [],
     }
 
 
-def _recorded(step: Step, output: int) -> Json:
+def _recorded(step: Step, output: int) -> TensorView:
     values = step.operands if step.failed else step.outputs
     if not values:
         raise UsageError(f"Step {step.index} has no value.")
-    return _UNDRAWN | {
-        "title": _title(step),
-        "outputs": len(values),
-        "value": value_json(values[output]),
-        "remark": "A saved trace holds the elements only of what hooks kept.",
-    }
+    remark = "A saved trace holds the elements only of what hooks kept."
+    return _undrawn(_title(step), len(values), values[output], remark)
 
 
 def _title(step: Step) -> str:

@@ -1,7 +1,6 @@
 import { useState } from "preact/hooks";
-import { Place } from "../../protocol";
 import { useAction, useAnswer, useKernel } from "../context";
-import { Choices, Placement, SourceOptions } from "../model/choices";
+import { Placement, SourceOptions } from "../model/choices";
 import { Choice, Form, TextField } from "../parts/fields";
 import {
   counted,
@@ -19,37 +18,14 @@ import {
 import { Curve } from "./curve";
 import { Plan } from "./plan";
 
-interface ComparisonDetails {
-  title: string;
-  headline: string;
-  /** What was not compared. */
-  caveats: string[];
-  first: {
-    op: string;
-    module: string;
-    code: string;
-    place: Place | null;
-    cause: string;
-    size: string;
-  } | null;
-  summary: string[];
-  notes: string[];
-  curve: number[];
-  marker: number | null;
-  /** The row to list from. */
-  start: number;
-  total: number;
-}
-
-type Row = [number: number, op: string, module: string, status: string, error: string];
-
 const PAGE = 100;
 const LEVELS: Record<string, string> = { new: "error", raised: "error", inherited: "warning" };
 
-export function ComparePanel({ cells }: { cells: number }) {
-  const { trace, comparison, bisection } = useKernel().state;
+export function ComparePanel() {
+  const { state, cells } = useKernel();
+  const { trace, comparison, bisection } = state;
   const { act, error, busy } = useAction();
-  const { result: choices } = useAnswer<Choices>("model.choices", {}, cells);
+  const { result: choices } = useAnswer("model.choices", {}, cells);
   const [wanted, setWanted] = useState({ source: "", device: "", dtype: "" });
   const [target, setTarget] = useState("0.01");
   const change = (part: Partial<typeof wanted>) => setWanted({ ...wanted, ...part });
@@ -107,7 +83,7 @@ export function ComparePanel({ cells }: { cells: number }) {
 
 function Outcome({ id }: { id: number }) {
   const { reveal } = useKernel();
-  const { result: details, error } = useAnswer<ComparisonDetails>("compare.details", {}, id);
+  const { result: details, error } = useAnswer("compare.details", {}, id);
   if (!details) return <Failure text={error} />;
   const { first } = details;
   const sentences = [first?.size, ...details.summary].filter(Boolean).join(" ");
@@ -150,7 +126,7 @@ function Outcome({ id }: { id: number }) {
 
 function Rows({ first, total }: { first: number; total: number }) {
   const [start, setStart] = useState(total > PAGE ? first : 0);
-  const { result: rows = [], error } = useAnswer<Row[]>("compare.page", { start });
+  const { result: rows = [], error } = useAnswer("compare.page", { start });
   return (
     <details>
       <summary>{counted(total, "row")}</summary>

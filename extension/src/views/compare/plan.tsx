@@ -1,25 +1,9 @@
+import { PlanPoint } from "../../protocol";
 import { useAnswer } from "../context";
 import { counted, Failure, Notes, Path, Prose, Remark } from "../parts/text";
 
-/** How many parts are left as in the reference, and the error then. Null is infinite. */
-type Point = [count: number, error: number | null];
-
-interface PlanDetails {
-  title: string;
-  headline: string;
-  outcome: string;
-  noun: string;
-  target: number;
-  curve: Point[];
-  rows: [op: string, name: string, error: string][];
-  total: number;
-  how: string;
-  code: string;
-  notes: string[];
-}
-
 export function Plan({ id }: { id: number }) {
-  const { result: plan, error } = useAnswer<PlanDetails>("compare.plan", {}, id);
+  const { result: plan, error } = useAnswer("compare.plan", {}, id);
   if (!plan) return <Failure text={error} />;
   return (
     <div class="tsp-details" role="group" aria-label="Plan">
@@ -57,7 +41,7 @@ export function Plan({ id }: { id: number }) {
 }
 
 /** The error as the plan's parts are added one by one, with the target as a dashed line. */
-function Descent({ points, target, noun }: { points: Point[]; target: number; noun: string }) {
+function Descent({ points, target, noun }: { points: PlanPoint[]; target: number; noun: string }) {
   const width = Math.max(...points.map(([count]) => count));
   const top = Math.max(target, ...points.map(([, error]) => error ?? 0)) || 1;
   const isInfinite = points.some(([, error]) => error === null);

@@ -1,52 +1,14 @@
-import { Place } from "../../protocol";
+import { FindingDetails, OperandSketch, Place, StackFrame } from "../../protocol";
 import { useAnswer, useKernel, useSelect } from "../context";
 import { useExtraction } from "../extraction";
 import { counted, Failure, Path, PlaceLink, Prose } from "../parts/text";
-
-interface Operand {
-  name: string;
-  shape: number[] | null;
-  dtype: string;
-  device: string;
-  marked: (number | string)[];
-}
-
-interface Link {
-  step: number | null;
-  op: string;
-  module: string;
-  shape: string;
-  effect: string;
-}
-
-interface Frame extends Place {
-  inLibrary: boolean;
-}
-
-interface FindingDetails {
-  details: string;
-  cause: string;
-  hint: string;
-  place: Place | null;
-  /** Outermost first. */
-  frames?: Frame[];
-  /** If the cause is on another line. */
-  causePlace: Place | null;
-  operands: Operand[];
-  chain: Link[];
-  skipped: number;
-}
 
 /** Everything about one finding. */
 export function FindingView({ number, step }: { number: number; step: number | null }) {
   const select = useSelect();
   const { version, trace } = useKernel().state;
   const { request: extract, notice } = useExtraction();
-  const { result: details, error } = useAnswer<FindingDetails>(
-    "findings.details",
-    { number },
-    version,
-  );
+  const { result: details, error } = useAnswer("findings.details", { number }, version);
   if (!details) return <Failure text={error} />;
   return (
     <div class="tsp-details">
@@ -54,7 +16,7 @@ export function FindingView({ number, step }: { number: number; step: number | n
         <Prose text={details.details} />
       </p>
       {details.place && <Source place={details.place} />}
-      <Frames frames={details.frames ?? []} />
+      <Frames frames={details.frames} />
       {details.operands.length > 0 && <Diagram operands={details.operands} />}
       {details.cause && (
         <p>
@@ -80,12 +42,12 @@ export function FindingView({ number, step }: { number: number; step: number | n
           </>
         )}
         {step !== null && trace?.canReplay && (
-          <button class="tsp-link" onClick={() => extract("extract", { step })}>
+          <button class="tsp-link" onClick={() => extract("extraction.extract", { step })}>
             Extract
           </button>
         )}
         {trace?.reproducible.some(([which]) => which === number) && (
-          <button class="tsp-link" onClick={() => extract("reproduce", { number })}>
+          <button class="tsp-link" onClick={() => extract("extraction.reproduce", { number })}>
             Write a reproducer
           </button>
         )}
@@ -109,7 +71,7 @@ function Source({ place, title }: { place: Place; title?: string }) {
 }
 
 /** The path to the failure. Closed, it names the library's line if that is where it ends. */
-function Frames({ frames }: { frames: Frame[] }) {
+function Frames({ frames }: { frames: StackFrame[] }) {
   const last = frames.at(-1);
   if (!last || frames.length <= (last.inLibrary ? 1 : 2)) return null;
   return (
@@ -128,8 +90,9 @@ function Frames({ frames }: { frames: Frame[] }) {
 }
 
 /** A row of boxes per operand, aligned at the last axis as in broadcasting. */
-function Diagram({ operands }: { operands: Operand[] }) {
-  const sizesOf = ({ shape }: Operand) => (shape?.length ? shape : [shape ? "scalar" : "ragged"]);
+function Diagram({ operands }: { operands: OperandSketch[] }) {
+  const sizesOf = ({ shape }: OperandSketch) =>
+    shape?.length ? shape : [shape ? "scalar" : "ragged"];
   const width = Math.max(...operands.map((operand) => sizesOf(operand).length));
   return (
     <div

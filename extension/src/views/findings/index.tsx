@@ -1,19 +1,10 @@
 import { useState } from "preact/hooks";
+import { FindingRow } from "../../protocol";
 import { useAction, useAnswer, useKernel, useSelect, useVerdicts } from "../context";
 import { TextField } from "../parts/fields";
 import { Icon } from "../parts/icons";
 import { Badge, Failure, Notes, Path, Prose, Remark, RunSubject } from "../parts/text";
 import { FindingView } from "./details";
-
-interface Row {
-  number: number;
-  severity: string;
-  check: string;
-  step: number | null;
-  op: string;
-  module: string;
-  description: string;
-}
 
 const COLUMNS = ["severity", "check", "step"];
 
@@ -35,7 +26,7 @@ export function FindingsPanel() {
       <Notes texts={trace.notes} />
       {trace.canBackward && (
         <div class="tsp-row">
-          <button class="tsp-button" disabled={busy} onClick={() => act("findings.backward")}>
+          <button class="tsp-button" disabled={busy} onClick={() => act("findings.backward", {})}>
             Check the gradients
           </button>
         </div>
@@ -50,12 +41,12 @@ function Table({ isLong }: { isLong: boolean }) {
   const [text, setText] = useState("");
   const [sort, setSort] = useState({ order: "severity", descending: false });
   const [open, setOpen] = useState<number | null>(0);
-  const { result, error } = useAnswer<{ total: number; rows: Row[] }>("findings.page", {
+  const { result, error } = useAnswer("findings.page", {
     text,
     ...sort,
   });
   const direction = sort.descending ? "descending" : "ascending";
-  const toggle = ({ number, step }: Row) => {
+  const toggle = ({ number, step }: FindingRow) => {
     setOpen(number === open ? null : number);
     if (number !== open && step !== null) select({ step });
   };

@@ -1,6 +1,8 @@
 /** What a box's colour says: its class, or how much of a measure it has. */
+import { DrawnBox } from "../../protocol";
 import { Picture } from "./picture";
-import { Box, Measure } from "./protocol";
+
+type Measure = keyof DrawnBox["measures"];
 
 // No red or orange, which are for findings.
 const TINTS = ["#2f7fe8", "#0d9f93", "#7c5ce6", "#3f9e45", "#0e9bc9", "#a855c9", "#5c6fe0"];
@@ -47,7 +49,7 @@ export function scaleOf(measure: Measure, picture: Picture): Scale {
 }
 
 /** The style that graph.css mixes a box's colours from. Boxes of one class share a tint. */
-export function paint(box: Box | undefined, scale: Scale | null, isOpen = false) {
+export function paint(box: DrawnBox | undefined, scale: Scale | null, isOpen = false) {
   if (scale) {
     const value = isOpen ? 0 : box?.measures[scale.measure];
     if (!value) return {};

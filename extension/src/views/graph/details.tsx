@@ -1,11 +1,12 @@
+import { BoxDetails, DrawnBox } from "../../protocol";
 import { IconButton } from "../parts/icons";
 import { Prose } from "../parts/text";
 import { Explorer } from "./explorer";
-import { Box, Details, GraphProps } from "./protocol";
+import { GraphProps } from "./host";
 
 interface PaneProps {
   explorer: Explorer;
-  box: Box;
+  box: DrawnBox;
   actions: GraphProps["actions"];
 }
 
@@ -45,7 +46,7 @@ export function DetailsPane({ explorer, box, actions }: PaneProps) {
   );
 }
 
-function Section(props: Details["sections"][number] & { explorer: Explorer; owner: string }) {
+function Section(props: BoxDetails["sections"][number] & { explorer: Explorer; owner: string }) {
   const { title, rows, more, explorer, owner } = props;
   // What lies in the same module is named from there.
   const home = `${owner.split(":")[0]}.`;
@@ -55,7 +56,7 @@ function Section(props: Details["sections"][number] & { explorer: Explorer; owne
     <section>
       {title && <h4>{title}</h4>}
       <dl class={areTensors ? "tsg-tensors" : "tsp-pairs"}>
-        {rows.map(([name, text, note, leadsTo]) => (
+        {rows.map(([name = "", text, note, leadsTo]) => (
           <>
             <dt title={name}>
               {leadsTo ? (

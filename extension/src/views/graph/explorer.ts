@@ -1,7 +1,8 @@
 /** What is open and selected, and the picture of it. Changes are made one at a time. */
+import { BoxDetails, DrawnBox, Overview } from "../../protocol";
 import { layoutEngine } from "./engine";
 import { Picture, pictureOf } from "./picture";
-import { Box, Details, GraphProps, Overview, Requests, Locator } from "./protocol";
+import { Ask, GraphProps, Locator } from "./host";
 import { descendants, pathTo, ROOT, unfold } from "./scene";
 
 const MAX_DRAWN = 2000;
@@ -22,7 +23,7 @@ export class Explorer {
   picture?: Picture;
   viewportTarget: ViewportTarget = {};
   selected: string | null = null;
-  details?: Details;
+  details?: BoxDetails;
   withArithmetic = false;
   notice = "";
   failure = "";
@@ -30,7 +31,7 @@ export class Explorer {
   /** The version that the picture shows. */
   version?: string;
   private open = new Set<string>();
-  private readonly levels = new Map<string, Box[]>();
+  private readonly levels = new Map<string, DrawnBox[]>();
   private readonly listeners = new Set<() => void>();
   private queue = Promise.resolve();
   /** The host's selection as last seen, then those sent to it that have not come back yet. */
@@ -44,9 +45,7 @@ export class Explorer {
     return () => this.listeners.delete(listener);
   }
 
-  ask<Method extends keyof Requests>(method: Method, params: Requests[Method][0]) {
-    return this.host.request(method, params) as Promise<Requests[Method][1]>;
-  }
+  readonly ask: Ask = (question, params) => this.host.ask(question, params);
 
   /** Takes the latest props. Versions that pass while one is being drawn are skipped. */
   follow(host: GraphProps): void {
@@ -199,7 +198,7 @@ export class Explorer {
     this.selected = id;
     this.notify();
     if (id === null) return void (this.details = undefined);
-    const settle = (details?: Details, failure = this.failure) => {
+    const settle = (details?: BoxDetails, failure = this.failure) => {
       if (id !== this.selected) return;
       [this.details, this.failure] = [details, failure];
       if (tellsHost && details?.target) {

@@ -9,12 +9,10 @@ import { MEASURES, scaleOf } from "./colours";
 import { DetailsPane } from "./details";
 import { Explorer } from "./explorer";
 import "./graph.css";
-import { GraphProps } from "./protocol";
+import { GraphProps } from "./host";
 import { saveSvg } from "./saving";
 import { Search } from "./search";
 import { Breadcrumbs, Findings } from "./strips";
-
-export type { GraphProps, GraphTarget } from "./protocol";
 
 export function GraphView(props: GraphProps) {
   const [explorer] = useState(() => new Explorer(props));

@@ -1,24 +1,24 @@
 /** Answers the explorer's questions from `Explorer.everything()`, as the kernel would. */
-import { Box, Details, GraphProps, Matches, Overview } from "./protocol";
+import { BoxDetails, BoxMatches, DrawnBox, GraphRequests, Overview } from "../../protocol";
+import { Ask } from "./host";
 
 const MAX_MATCHES = 50;
 
-type Params = { id: string; ids: string[]; text: string };
+type Answers = {
+  [Question in keyof GraphRequests]: (
+    params: GraphRequests[Question]["params"],
+  ) => GraphRequests[Question]["result"];
+};
 
 export interface Everything {
   overview: Overview;
-  levels: Record<string, Box[]>;
-  details: Record<string, Details>;
+  levels: Record<string, DrawnBox[]>;
+  details: Record<string, BoxDetails>;
   terms: Record<string, string[]>;
 }
 
-export function answersFrom({
-  overview,
-  levels,
-  details,
-  terms,
-}: Everything): GraphProps["request"] {
-  const placesById = new Map<string, { box: Box; parent: string }>();
+export function answersFrom({ overview, levels, details, terms }: Everything): Ask {
+  const placesById = new Map<string, { box: DrawnBox; parent: string }>();
   for (const [parent, boxes] of Object.entries(levels)) {
     for (const box of boxes) placesById.set(box.id, { box, parent });
   }
@@ -26,7 +26,7 @@ export function answersFrom({
     const place = placesById.get(id);
     return place ? [...pathTo(place.parent), id] : [];
   };
-  const search = (text: string): Matches => {
+  const search = (text: string): BoxMatches => {
     const fits = globTest(/[*?]/.test(text) ? text : `*${text}*`);
     const found = Object.entries(terms).filter(([, own]) => text && own.some(fits));
     found.sort((a, b) => +b[1].includes(text) - +a[1].includes(text));
@@ -35,17 +35,14 @@ export function answersFrom({
       .map(([id]) => ({ ...placesById.get(id)!.box, name: details[id]!.name }));
     return { matches, total: found.length };
   };
-  return (method, params) => {
-    const { id = "", ids = [], text = "" } = params as Partial<Params>;
-    const answers: Record<string, () => unknown> = {
-      overview: () => overview,
-      levels: () => ({ levels: Object.fromEntries(ids.map((id) => [id, levels[id] ?? []])) }),
-      details: () => details[id],
-      locate: () => ({ path: pathTo(id) }),
-      search: () => search(text.trim().toLowerCase()),
-    };
-    return Promise.resolve(answers[method]!());
+  const answers: Answers = {
+    overview: () => overview,
+    levels: ({ ids }) => ({ levels: Object.fromEntries(ids.map((id) => [id, levels[id] ?? []])) }),
+    details: ({ id }) => details[id]!,
+    locate: ({ id }) => ({ path: pathTo(id ?? "") }),
+    search: ({ text }) => search(text.trim().toLowerCase()),
   };
+  return (question, params) => Promise.resolve(answers[question](params));
 }
 
 /** Each piece between stars is taken at its first place, so many stars cost no more than one. */

@@ -1,11 +1,11 @@
 /** The boxes in view and the wires between them, before any has a place. */
-import { Box } from "./protocol";
+import { DrawnBox } from "../../protocol";
 
 const MAX_SHAPES = 3; // under one box
 const MAX_ARROWS = 8; // into one box; more than these travel as one bundle
 
 export interface Item {
-  box: Box;
+  box: DrawnBox;
   parent: Item | null;
   depth: number;
   /** Empty unless it is open. */
@@ -32,13 +32,13 @@ export interface Wire {
   isBlamed: boolean;
 }
 
-export const ROOT: Box = {
+export const ROOT: DrawnBox = {
   ...{ id: "", kind: "cluster", title: "", subtitle: "", role: "", start: 0, stop: Infinity },
   ...{ opens: true, isArithmetic: false, measures: {}, reads: [], undrawn: 0 },
 };
 
 /** `contents` gives the children of an open box, and none for a closed one. */
-export function unfold(box: Box, contents: (box: Box) => Box[], depth = 0): Item {
+export function unfold(box: DrawnBox, contents: (box: DrawnBox) => DrawnBox[], depth = 0): Item {
   const children = contents(box).map((child) => unfold(child, contents, depth + 1));
   const ends = { inputs: new Set<Signal>(), outputs: new Set<Signal>() };
   const item: Item = { box, parent: null, depth, children, wires: [], ...ends };

@@ -1,13 +1,13 @@
 import { useEffect, useRef, useState } from "preact/hooks";
+import { BoxMatches } from "../../protocol";
 import { Path } from "../parts/text";
 import { Explorer } from "./explorer";
-import { Matches } from "./protocol";
 
 const PAUSE = 80; // milliseconds without a key, before the kernel is asked
 
 export function Search({ explorer, prefix }: { explorer: Explorer; prefix: string }) {
   const [text, setText] = useState("");
-  const [found, setFound] = useState<Matches & { text: string; failure?: string }>();
+  const [found, setFound] = useState<BoxMatches & { text: string; failure?: string }>();
   const [place, setPlace] = useState(0);
   const [isOpen, setOpen] = useState(false);
   const list = useRef<HTMLUListElement>(null);
@@ -93,7 +93,7 @@ export function Search({ explorer, prefix }: { explorer: Explorer; prefix: strin
   );
 }
 
-function summary({ matches, total }: Matches): string {
+function summary({ matches, total }: BoxMatches): string {
   if (total > matches.length) return `The first ${matches.length} of ${total.toLocaleString("en")}`;
   return total ? `${total} found` : "Nothing matches. * stands for any text.";
 }

@@ -1,5 +1,5 @@
 /** How much room things need. The fonts are those of graph.css. */
-import { Box } from "./protocol";
+import { DrawnBox } from "../../protocol";
 
 export const HEADER = 26; // the height of an open box's title bar
 export const TOGGLE = 24; // the width of the control that opens a box
@@ -21,14 +21,14 @@ function textWidth(text: string, font: string): number {
 
 export const smallWidth = (text: string) => textWidth(text, "11px");
 export const labelWidth = (text: string) => textWidth(text, "10px") + 6;
-const titleWidth = (box: Box) => textWidth(box.title, "600 13px");
+const titleWidth = (box: DrawnBox) => textWidth(box.title, "600 13px");
 
-export function closedSize(box: Box): { width: number; height: number } {
+export function closedSize(box: DrawnBox): { width: number; height: number } {
   const text = Math.max(titleWidth(box), smallWidth(box.subtitle));
   const width = Math.max(text + 24 + (box.opens ? TOGGLE - 6 : 0), box.subtitle ? 120 : 76);
   return { width: 2 * Math.ceil(width / 2), height: box.subtitle ? 40 : 26 };
 }
 
-export function headerWidth(box: Box): number {
+export function headerWidth(box: DrawnBox): number {
   return TOGGLE + titleWidth(box) + smallWidth(box.subtitle) + 20;
 }

@@ -1,9 +1,9 @@
 /** The rows above and below the drawing: findings, and breadcrumbs. */
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { FindingPlace, Overview } from "../../protocol";
 import { IconButton } from "../parts/icons";
 import { counted, Prose } from "../parts/text";
 import { Explorer } from "./explorer";
-import { Overview, FindingPlace } from "./protocol";
 import { pathTo } from "./scene";
 
 interface StripProps {

@@ -1,15 +1,9 @@
 import { useState } from "preact/hooks";
+import { HookMatches } from "../../protocol";
 import { useAction, useAnswer, useKernel } from "../context";
 import { Choice, Form, TextField } from "../parts/fields";
 import { IconButton } from "../parts/icons";
 import { counted, Failure, Path, Remark } from "../parts/text";
-
-interface Matches {
-  total: number;
-  names: string[];
-  remark: string;
-  usable: boolean;
-}
 
 export function HooksPanel() {
   const { state } = useKernel();
@@ -17,7 +11,7 @@ export function HooksPanel() {
   const [pattern, setPattern] = useState("");
   const [on, setOn] = useState("output");
   const asked = state.scope && pattern.trim() ? { pattern } : null;
-  const matches = useAnswer<Matches>("hooks.match", asked, [state.scope?.id, state.version]);
+  const matches = useAnswer("hooks.match", asked, [state.scope?.id, state.version]);
   if (!state.scope) return <Remark>Pick a model, then keep its tensors by glob.</Remark>;
   return (
     <div class="tsp-panel">
@@ -57,7 +51,7 @@ export function HooksPanel() {
   );
 }
 
-function MatchList({ total, names, remark }: Matches) {
+function MatchList({ total, names, remark }: HookMatches) {
   if (!total) return <Remark>{remark}</Remark>;
   return (
     <>

@@ -1,15 +1,5 @@
+import { Choices } from "../../protocol";
 import { Choice } from "../parts/fields";
-
-/** What the notebook and its folder have to offer. */
-export interface Choices {
-  models: { name: string; kind: string }[];
-  files: string[];
-  devices: string[];
-  inputs: { name: string; code: string; detail: string }[];
-  parameters: string[];
-  /** Which variables could not be read. */
-  remark: string;
-}
 
 const DTYPES = ["float32", "float16", "bfloat16", "float64"];
 

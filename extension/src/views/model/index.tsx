@@ -3,7 +3,7 @@ import { useAction, useAnswer, useKernel } from "../context";
 import { Choice, Form, TextField } from "../parts/fields";
 import { Progress, Remark } from "../parts/text";
 import { splitArguments, toggled } from "./arguments";
-import { Choices, Placement, SourceOptions } from "./choices";
+import { Placement, SourceOptions } from "./choices";
 
 // No variable or file can have these names.
 const [CURRENT, OTHER] = ["/current", "/other"];
@@ -11,15 +11,11 @@ const [CURRENT, OTHER] = ["/current", "/other"];
 /** The second click of a double click. */
 const isRepeat = (event: MouseEvent) => event.detail > 1;
 
-/** `cells` changes whenever a cell has run, since that may have made new models and tensors. */
-export function ModelPanel({ cells }: { cells: number }) {
-  const { state, reveal } = useKernel();
+export function ModelPanel() {
+  const { state, reveal, cells } = useKernel();
   const { scope } = state;
   const { act, error, busy } = useAction();
-  const { result: choices, error: unlisted } = useAnswer<Choices>("model.choices", {}, [
-    cells,
-    scope?.id,
-  ]);
+  const { result: choices, error: unlisted } = useAnswer("model.choices", {}, [cells, scope?.id]);
   const [typed, setTyped] = useState<string | null>(null);
   const source = scope?.source ?? null;
   // Each model has its own inputs. The kernel knows those that it last ran on.

@@ -1,5 +1,5 @@
 import { ComponentChildren } from "preact";
-import { Claim, Place, Statistics } from "../../protocol";
+import { Badge as Claim, Place, StatisticsText } from "../../protocol";
 import { useKernel } from "../context";
 
 export const WAITING = "The kernel is busy. This panel waits until it is free.";
@@ -93,7 +93,7 @@ export function InPython({ name, kind }: { name: string; kind: string }) {
   ) : null;
 }
 
-export function Nonfinite({ stats }: { stats?: Statistics | null }) {
+export function Nonfinite({ stats }: { stats?: StatisticsText | null }) {
   if (!stats?.nan && !stats?.inf) return null;
   const [count, name, kind] = stats.nan
     ? [stats.nan, "NaN", "error"]

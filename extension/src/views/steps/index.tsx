@@ -1,27 +1,9 @@
 import { useEffect, useId, useRef, useState } from "preact/hooks";
-import { Place, Value } from "../../protocol";
+import { StepRow } from "../../protocol";
 import { useAnswer, useKernel, useSelect } from "../context";
 import { Check, TextField } from "../parts/fields";
 import { Badge, Failure, Nonfinite, Notes, Path, Remark, RunSubject } from "../parts/text";
 import { useScrolling } from "./scrolling";
-
-interface Row {
-  step: number;
-  op: string;
-  module: string;
-  value: Value | null;
-  failed: boolean;
-  time: string;
-  place: Pick<Place, "label" | "text"> | null;
-  mark: string | null;
-}
-
-interface Page {
-  total: number;
-  start: number;
-  rows: Row[];
-  remark: string;
-}
 
 interface Filter {
   text: string;
@@ -61,14 +43,14 @@ function Table({ filter }: { filter: Filter }) {
   const [total, setTotal] = useState(0);
   const scrolling = useScrolling(total);
   const start = Math.max(Math.floor(scrolling.first / PAGE) - 1, 0) * PAGE;
-  const { result: page, error } = useAnswer<Page>(
+  const { result: page, error } = useAnswer(
     "steps.page",
     { ...filter, start, count: 3 * PAGE + scrolling.count },
     state.version,
   );
   if (page && page.total !== total) setTotal(page.total);
 
-  const located = useAnswer<number | null>(
+  const located = useAnswer(
     "steps.locate",
     step === null ? null : { ...filter, step },
     state.version,
@@ -143,7 +125,7 @@ function Table({ filter }: { filter: Filter }) {
   );
 }
 
-function Cells({ step, op, module, value, failed, time, place }: Row) {
+function Cells({ step, op, module, value, failed, time, place }: StepRow) {
   const stats = value?.stats;
   const cells = [
     step,

@@ -1,19 +1,9 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { Heat } from "../../protocol";
 
 type Span = [start: number, stop: number];
 
-export interface Plane {
-  axes: [rows: number | null, columns: number];
-  spans: [Span, Span];
-  index: number[];
-}
-
-export interface Heat extends Plane {
-  block: [number, number];
-  scale: number;
-  /** NaN and inf come as text. */
-  cells: (number | string)[][];
-}
+export type Plane = Pick<Heat, "axes" | "spans" | "index">;
 
 type Cell = [row: number, column: number];
 

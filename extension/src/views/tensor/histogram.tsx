@@ -1,8 +1,4 @@
-export interface Bars {
-  edges: string[];
-  counts: number[];
-  sampled: boolean;
-}
+import { Bars } from "../../protocol";
 
 export function Histogram({ edges, counts, sampled }: Bars) {
   const most = Math.max(...counts);

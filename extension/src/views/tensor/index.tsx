@@ -1,30 +1,18 @@
 import { useState } from "preact/hooks";
-import { Value } from "../../protocol";
+import { TensorView } from "../../protocol";
 import { useAnswer, useKernel, useSelect } from "../context";
 import { Choice } from "../parts/fields";
 import { Progress, Remark, RunSubject } from "../parts/text";
 import { AxisPickers } from "./axes";
-import { Heat, HeatMap, Plane } from "./heatmap";
-import { Bars, Histogram } from "./histogram";
-
-interface View {
-  title: string;
-  outputs: number;
-  value: Value;
-  remark?: string;
-  sizes: number[];
-  histogram: Bars | null;
-  heat: Heat | null;
-  /** The first NaN, and the first inf. */
-  nonfinite: [position: number[], text: string][];
-}
+import { HeatMap, Plane } from "./heatmap";
+import { Histogram } from "./histogram";
 
 type ViewOptions = Partial<Plane> & { output?: number };
 
 export function TensorPanel() {
   const { trace, version, selection, debugger: paused } = useKernel().state;
   const select = useSelect();
-  const kept = useAnswer<string[]>("tensor.kept", trace && {}, version).result ?? [];
+  const kept = useAnswer("tensor.kept", trace && {}, version).result ?? [];
   const subject = JSON.stringify([version, selection.step, selection.kept, paused?.tensors]);
   const [chosen, setChosen] = useState<{ subject: string; options: ViewOptions }>();
   const options = chosen?.subject === subject ? chosen.options : {};
@@ -33,7 +21,7 @@ export function TensorPanel() {
     result: view,
     error,
     stale,
-  } = useAnswer<View>("tensor.view", isChosen ? options : null, subject);
+  } = useAnswer("tensor.view", isChosen ? options : null, subject);
   return (
     <div class="tsp-panel">
       <RunSubject isBrief />
@@ -69,7 +57,7 @@ function Tensor({
   options,
   onChange,
 }: {
-  view: View;
+  view: TensorView;
   options: ViewOptions;
   onChange: (options: ViewOptions) => void;
 }) {
