@@ -43,8 +43,9 @@ class Site:
         caller: The next site up the stack. It is kept at least as far as the user's own line, and
             for steps and module calls as far as the line that began the run.
         starts_run: Whether it is the call of Tensorscope itself, which leads to every step alike.
-        indirect: Whether torch's Python code stood between this line and the op, module or function
-            that it led to, as `vmap` does. What that returned need not be what the line got.
+        indirect: Whether torch's Python code, such as `vmap`, or the start of the run stood between
+            this line and the op, module or function that it led to. What that returned need not be
+            what the line got.
     """
 
     file: str

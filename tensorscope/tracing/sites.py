@@ -157,7 +157,7 @@ class Sites:
         while frame is not None:
             code = frame.f_code
             if frame is boundary:
-                boundary = None
+                boundary, indirect = None, indirect or not is_users(code.co_filename)
             if is_users(code.co_filename):
                 if (in_library := self._in_library.get(id(code))) is None:
                     in_library = self._in_library[id(code)] = is_librarys(frame)
