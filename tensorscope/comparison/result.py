@@ -36,6 +36,7 @@ class Row:
     node: str = field(default="", repr=False, compare=False)  # a layer's name, for want of a module
     site: Site = field(default=NOWHERE, repr=False, compare=False)  # no column
     is_gradient: bool = field(default=False, repr=False)
+    side: str = field(default="", repr=False)  # the one that raised: "reference" or "candidate"
     hidden: HiddenError | None = field(default=None, repr=False, compare=False)
 
     def __getitem__(self, column: str) -> Any:

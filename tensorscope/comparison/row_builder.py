@@ -79,7 +79,8 @@ def crash_row(side: str, crash: Crash, pairing: Pairing) -> Row:
         ours = (pairing.counterparts.get(x) for x in pairing.candidate.calls if x.path == module)
         module = next((call.path for call in ours if call), module)
     message = f"{type(crash.error).__name__}: {message_of(crash.error)}".replace("`", "'")
-    row = Row(module, crash.op, RAISED, cause=f"The {side} raised {shortened(message, 400)}")
+    cause = f"The {side} raised {shortened(message, 400)}"
+    row = Row(module, crash.op, RAISED, cause=cause, side=side)
     return located(replace(row, step=crash.step if side == "reference" else None), crash.site)
 
 

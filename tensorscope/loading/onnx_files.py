@@ -18,6 +18,7 @@ from tensorscope.onnx.hierarchy.weight_table import WeightRow, weight_rows
 from tensorscope.onnx.model_file import check_external_data, read_model
 from tensorscope.onnx.reader.data_stamps import DataStamps
 from tensorscope.onnx.reader.proto_to_ir import stored_parts
+from tensorscope.onnx.reader.sources import OnnxSource, name_of
 from tensorscope.onnx.runtime import signature
 from tensorscope.onnx.runtime.example_inputs import example_inputs
 from tensorscope.onnx.runtime.frozen_sizes import with_frozen_sizes
@@ -35,15 +36,16 @@ class OnnxFile:
 
     def __init__(
         self,
-        path: Path,
+        source: OnnxSource,
         device: torch.device | None,
         dtype: torch.dtype | None,
         given: frozenset[str] = frozenset(),
     ) -> None:
         """`given` are the inputs whose default, an initializer, is set aside."""
-        self.name, self.device, self.dtype = path.name, device, dtype
-        self.path, self.given = path.absolute(), given
-        self.contents = read_model(path, given)
+        self.name, self.device, self.dtype = name_of(source), device, dtype
+        self.source = source.absolute() if isinstance(source, Path) else source
+        self.given = given
+        self.contents = read_model(source, given)
         self._stamps = DataStamps(stored_parts(self.contents))
         self._variant: OnnxFile | None = None
         self.inputs = signature.inputs_of(self.contents.graph)
@@ -95,7 +97,7 @@ class OnnxFile:
         if not given:
             return self
         if self._variant is None or self._variant.given != given:
-            self._variant = OnnxFile(self.path, self.device, self.dtype, given)
+            self._variant = OnnxFile(self.source, self.device, self.dtype, given)
             self._variant.inputs = self.inputs  # so that positions mean the same
         return self._variant
 

@@ -1,6 +1,6 @@
 """A failed check, ready to be shown. In its texts, backticks mark the user's own names."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorscope.record.steps import NOWHERE, Site
 
@@ -60,6 +60,7 @@ class Finding:
         operands: For the diagram.
         cause: Where the offending property came from.
         iteration: Of a watched loop, where it first showed.
+        is_frozen: The cause is a size that an exporter made a constant. It is not saved.
     """
 
     severity: str
@@ -74,3 +75,4 @@ class Finding:
     operands: tuple[Sketch, ...] = ()
     cause: Cause = Cause()
     iteration: int | None = None
+    is_frozen: bool = field(default=False, compare=False)

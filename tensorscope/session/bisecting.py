@@ -43,5 +43,5 @@ def _file(loaded: Loaded, other: Loaded, arguments: Arguments) -> "OnnxSide":
             "device. Convert the file to float16, and pass that."
         )
     return OnnxSide(
-        loaded.onnx.path, loaded.onnx.contents_with_data(), named_arguments(arguments, other)
+        loaded.onnx.source, loaded.onnx.contents_with_data(), named_arguments(arguments, other)
     )

@@ -65,7 +65,7 @@ def _backend(loaded: Loaded, other: Loaded, arguments: Arguments, gradients: boo
         )
     from tensorscope.comparison.backends.onnx_file import OnnxBackend  # it loads onnxruntime
 
-    return OnnxBackend(file.path, file.contents_with_data(), named_arguments(arguments, other))
+    return OnnxBackend(file.source, file.contents_with_data(), named_arguments(arguments, other))
 
 
 def title_of(loaded: Loaded) -> str:

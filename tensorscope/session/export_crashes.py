@@ -25,9 +25,9 @@ def with_crash_explained(result: Result, models: Sequence[Loaded], arguments: Ar
     crashed = next((x for x in result.rows if x.status == "raised"), None)
     if crashed is None or result.error is None:
         return result
-    side = "reference" if crashed.cause.startswith("The reference") else "candidate"
+    side = crashed.side
     model, other = models if side == "reference" else reversed(models)
-    message = message_of(result.error).strip()
+    message, is_frozen = message_of(result.error).strip(), False
     if message.startswith(_IN_TORCHSCRIPT):  # a traceback stands before what went wrong
         cause = f"The {side} raised {shortened(message.splitlines()[-1], 400)}"
     elif model.onnx and (found := _finding(model, other, arguments, message)):
@@ -35,10 +35,10 @@ def with_crash_explained(result: Result, models: Sequence[Loaded], arguments: Ar
         cause = " ".join(
             filter(None, [f"The {side} fails in node `{found.site.node}`.", *sentences])
         )
+        is_frozen = found.is_frozen and crashed is result.first
     else:
         return result
     rows = tuple(replace(x, cause=cause) if x is crashed else x for x in result.rows)
-    is_frozen = crashed is result.first and "frozen at export" in cause
     return replace(result, rows=rows, is_frozen=is_frozen)
 
 

@@ -194,8 +194,8 @@ def test_a_fault_that_only_the_optimised_run_has(export, monkeypatch, tmp_path):
     monkeypatch.setattr(
         onnx_node_runner,
         "session",
-        lambda model, folder, optimised: real(
-            miscompiled if optimised else model, folder, optimised
+        lambda model, optimised, **more: real(
+            miscompiled if optimised else model, optimised, **more
         ),
     )
     diff = ts.compare(net, path, x)

@@ -12,7 +12,7 @@ from tensorscope.onnx.hierarchy.parameters import places
 from tensorscope.onnx.hierarchy.scopes import origins, root_class
 from tensorscope.onnx.model_file import read_model
 from tensorscope.onnx.reader.weights import to_torch
-from tests.onnx.files import graph, node, write
+from tests.onnx.files import graph, model, node, value, write
 
 both_exporters = pytest.mark.parametrize("dynamo", [False, True], ids=["older", "dynamo"])
 
@@ -133,3 +133,22 @@ def test_tensorflow_names_and_nodes_without_a_scope(tmp_path):
     nodes[1].metadata_props.add(key="pkg.torch.onnx.name_scopes", value="[" * 1000)
     found = origins(read_model(write(tmp_path, graph(nodes))))
     assert [origin.module for origin in found.values()] == ["model.dense", "model", "model.dense_1"]
+
+
+@pytest.mark.parametrize(
+    ("names", "modules"),
+    [
+        ("Relu_0 Tanh_1 MatMul_2/MatMulAddFusion", ["", "", ""]),
+        ("Relu_0 Tanh_1 in/out", ["", "", ""]),
+        ("A/MatMulAddFusion B/MatMulAddFusion/GemmTransposeFusion/ C", ["", "", ""]),
+        ("/a/Abs /fc/MatMul/MatMulAddFusion /MidFusion/Abs", ["a", "fc", "MidFusion"]),
+        ("before also_before /a/Abs", ["", "", "a"]),
+        ("/a/b/Abs added also_added /a/c/Abs", ["a.b", "a", "a", "a.c"]),
+        ("8k//enc/enc.0/Abs 8k//enc/enc.1/Abs", ["8k.enc.0", "8k.enc.1"]),
+    ],
+)
+def test_a_slash_makes_no_false_module(names, modules):
+    nodes = [node("Abs", f"v{i}", f"v{i + 1}", name=x) for i, x in enumerate(names.split())]
+    chain = model(graph(nodes, [value("v0")], f"v{len(nodes)}"))
+    found = origins(read_model(chain.SerializeToString()))
+    assert [origin.module for origin in found.values()] == modules

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
@@ -24,6 +23,7 @@ from tensorscope.comparison.outline import Activation, Crash, RunOutline
 from tensorscope.errors import TensorscopeError
 from tensorscope.onnx.graph_walk import constant
 from tensorscope.onnx.model_file import check_external_data
+from tensorscope.onnx.reader.sources import OnnxSource, folder_of, name_of
 from tensorscope.onnx.reader.weights import to_torch
 from tensorscope.record.notation import listed
 from tensorscope.tracing.statistics import statistics
@@ -34,13 +34,15 @@ _See = Callable[[ir.Value, torch.Tensor], bool]  # true if it may have written t
 class OnnxBackend:
     """The `Backend` for an ONNX file. `arguments` has each with its name, if it has one."""
 
-    def __init__(self, path: Path, model: ir.Model, arguments: Sequence[tuple[str, Any]]) -> None:
+    def __init__(
+        self, source: OnnxSource, model: ir.Model, arguments: Sequence[tuple[str, Any]]
+    ) -> None:
         check_external_data(model)
         model = with_float_layers(model)
-        self._path = path
+        self._source, self._name = source, name_of(source)
         self._model = model.clone() if any(map(is_if, model.graph)) else model  # branches go in
         self._feeds, self._unused = feeds(model.graph, arguments)
-        self._runner = onnx_node_runner.NodeRunner(model, path.parent)
+        self._runner = onnx_node_runner.NodeRunner(model, folder_of(source))
         self._nodes = _running_nodes(self._model.graph)
         self._activations: dict[ir.Value, Activation] = {}
 
@@ -51,8 +53,8 @@ class OnnxBackend:
             return False
 
         self._activations = {}
-        done, error = self._execute(see, self._path.name)
-        run = onnx_outline(self._path.name, self._model, self._nodes[: done + 1], self._activations)
+        done, error = self._execute(see, self._name)
+        run = onnx_outline(self._name, self._model, self._nodes[: done + 1], self._activations)
         nodes, opsets = self._nodes, self._model.opset_imports
         run.settings = lambda operation: settings_of(nodes[operation.index], opsets)
         if error is not None:
@@ -90,9 +92,8 @@ class OnnxBackend:
     ) -> UntracedOutputs | Crash:
         try:
             given = {name: as_value(x) for name, x in inputs.items()}
-            path = self._path
             whole = (
-                onnx_node_runner.session(path, path.parent, True, True)
+                onnx_node_runner.session(self._source, optimised=True, unsaturated=True)
                 if unsaturated
                 else self._whole
             )
@@ -105,7 +106,7 @@ class OnnxBackend:
     @functools.cached_property
     def _whole(self) -> ort.InferenceSession:
         """One session with onnxruntime's own settings, which is what gets deployed."""
-        return onnx_node_runner.session(self._path, self._path.parent, optimised=True)
+        return onnx_node_runner.session(self._source, optimised=True)
 
     def _execute(self, see: _See, title: str = "") -> tuple[int, Exception | None]:
         """How many nodes ran, and the error of the next. An `If` gives way to its branch."""

@@ -14,6 +14,7 @@ import onnxruntime as ort
 import torch
 
 from tensorscope.onnx.graph_walk import constant, subgraphs
+from tensorscope.onnx.reader.sources import OnnxSource
 from tensorscope.onnx.reader.weights import to_numpy, to_torch
 
 _T = ir.DataType
@@ -23,8 +24,9 @@ _SMALL = 4096  # elements
 
 
 def session(
-    model: bytes | Path, folder: Path, optimised: bool, unsaturated: bool = False
+    model: OnnxSource, optimised: bool, unsaturated: bool = False, folder: Path | None = None
 ) -> ort.InferenceSession:
+    """`folder` has the external data of a model that is given as bytes."""
     options = ort.SessionOptions()
     options.log_severity_level = 4  # its errors also come as exceptions
     options.intra_op_num_threads = torch.get_num_threads()
@@ -33,6 +35,8 @@ def session(
     options.add_session_config_entry("session.x64quantprecision", str(int(unsaturated)))
     if not optimised:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.add_session_config_entry("session.disable_prepacking", "1")  # it copies weights
+    if folder:
         key = "session.model_external_initializers_file_folder_path"
         options.add_session_config_entry(key, str(folder))
     return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
@@ -59,7 +63,7 @@ def reads(node: ir.Node) -> list[ir.Value]:
 class NodeRunner:
     """Runs single nodes of one model, and keeps their sessions."""
 
-    def __init__(self, model: ir.Model, folder: Path) -> None:
+    def __init__(self, model: ir.Model, folder: Path | None) -> None:
         self._model, self._folder = model, folder
         self._functions = [ir.serde.serialize_function(x) for x in model.functions.values()]
         self._sessions: dict[bytes, ort.InferenceSession] = {}
@@ -116,7 +120,7 @@ class NodeRunner:
             model.opset_import.add(domain=domain, version=version)
         if node.domain or any(subgraphs(node)):
             model.functions.extend(self._functions)
-        made = session(model.SerializeToString(), self._folder, optimised=False)
+        made = session(model.SerializeToString(), optimised=False, folder=self._folder)
         if not graph.initializer:
             self._sessions[key] = made
         return made

@@ -15,9 +15,10 @@ from tensorscope.comparison.outline import (
     RunOutline,
     UsedWeight,
 )
-from tensorscope.onnx.hierarchy.parameters import Place, places, stored_tensor
+from tensorscope.onnx.graph_walk import constant
+from tensorscope.onnx.hierarchy.parameters import Place, places
 from tensorscope.onnx.hierarchy.scopes import origins
-from tensorscope.onnx.hierarchy.structure import structure_of
+from tensorscope.onnx.hierarchy.structure import is_attached, structure_of
 from tensorscope.onnx.reader.weights import to_torch, torch_dtype
 from tensorscope.record.steps import Site
 
@@ -28,8 +29,9 @@ def onnx_outline(
     """`seen` has the inputs and results of the nodes that `ran`, as far as they are tensors."""
     structure, origin_of = structure_of(model), origins(model)
     run = RunOutline(name, structure, is_onnx=True)
-    nodes = dict(zip(model.graph, structure.nodes, strict=False))
     stored = places(model, origin_of)
+    holders = {value.producer() for value, place in stored.items() if is_attached(value, place)}
+    nodes = dict(zip((x for x in model.graph if x not in holders), structure.nodes, strict=False))
     weights = {x: y for x, place in stored.items() if (y := _weight(x, place))}
     layers = Layers(ran, seen, stored, weights)
     calls = {"": run.root}
@@ -70,7 +72,7 @@ def _find_boundary(call: OutlineCall, results: set[Activation]) -> None:
 
 
 def _weight(value: ir.Value, place: Place) -> UsedWeight | None:
-    stored = stored_tensor(value)
+    stored = constant(value)
     if stored is None or place.category == "constant" or stored.dtype == ir.DataType.STRING:
         return None
     shape = tuple(stored.shape.numpy())[:: -1 if place.transposed else 1]

@@ -5,10 +5,8 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import onnx
 import onnx_ir as ir
 
 from tensorscope.comparison.backends.onnx_file import OnnxBackend
@@ -23,6 +21,8 @@ from tensorscope.comparison.bisection.trials import trials
 from tensorscope.comparison.outline import Crash
 from tensorscope.errors import UsageError
 from tensorscope.onnx.hierarchy.scopes import origins
+from tensorscope.onnx.reader.proto_parser import parse
+from tensorscope.onnx.reader.sources import OnnxSource, name_of
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import shortened
 
@@ -46,12 +46,16 @@ _CASTS = (
 class OnnxSide:
     """A file, and its inputs, each with its name if it has one."""
 
-    path: Path
+    source: OnnxSource
     model: ir.Model
     arguments: Sequence[tuple[str, Any]]
 
+    @property
+    def name(self) -> str:
+        return name_of(self.source)
+
     def run(self) -> UntracedOutputs | Crash:
-        return OnnxBackend(self.path, self.model, self.arguments).run_untraced(False)
+        return OnnxBackend(self.source, self.model, self.arguments).run_untraced(False)
 
 
 def bisect_files(reference: OnnxSide, candidate: OnnxSide, target: float) -> Plan:
@@ -73,7 +77,7 @@ def bisect_files(reference: OnnxSide, candidate: OnnxSide, target: float) -> Pla
             outcome = splice.run(chosen, inputs, with_casts) if kept else as_shipped
         except Exception as error:
             raise UsageError(
-                f"The layers of {reference.path.name} do not fit into {candidate.path.name}. Is it "
+                f"The layers of {reference.name} do not fit into {candidate.name}. Is it "
                 f"the very file that was converted? {shortened(message_of(error), 300)}"
             ) from None
         return output_error.of(outcome)
@@ -82,8 +86,8 @@ def bisect_files(reference: OnnxSide, candidate: OnnxSide, target: float) -> Pla
         original, choice = error(frozenset()), Choice()
         if original > target and not layers:
             raise UsageError(
-                f"No layer of {reference.path.name} was found quantised or in half precision in "
-                f"{candidate.path.name}. Pass the very file that was converted, as its tensors' "
+                f"No layer of {reference.name} was found quantised or in half precision in "
+                f"{candidate.name}. Pass the very file that was converted, as its tensors' "
                 "names tie the two together. `ts.compare` finds other differences."
             )
         if original > target and (least := error(frozenset(layers))) < math.inf:
@@ -97,14 +101,14 @@ def bisect_files(reference: OnnxSide, candidate: OnnxSide, target: float) -> Pla
         notes.append(_ELSEWHERE if best > target else _CASTS.format(best, json.dumps(nodes)))
     change: Change = "half file" if is_half else "quantised file"
     notes += [_UNNAMED] * any(not x.nodes for x in choice.kept)
-    names = reference.path.name, candidate.path.name
+    names = reference.name, candidate.name
     return Plan(*names, change, target, original, reached, rows, tuple(notes))
 
 
 def _parts(reference: OnnxSide, changed: ChangedLayers) -> dict[Part, Layer]:
     origin_of = origins(reference.model)
     # Reading a file names the nodes that have no name, and no other tool knows those names.
-    written = onnx.load(reference.path, load_external_data=False).graph.node
+    written = parse(reference.source).graph.node
     names = {output: node.name for node in written for output in node.output}
     parts = {}
     for layer in (x for x in changed.layers if x.follows is None):

@@ -22,6 +22,7 @@ from tensorscope.onnx.convert.passes import (
 from tensorscope.onnx.convert.patterns.rewriter import lower_with_patterns
 from tensorscope.onnx.convert.source import files_of
 from tensorscope.onnx.model_file import check_external_data, read_model
+from tensorscope.onnx.reader.sources import OnnxSource, name_of
 
 PASSES: tuple[Callable[[Conversion], None], ...] = (
     # On the flat program.
@@ -49,14 +50,14 @@ PASSES: tuple[Callable[[Conversion], None], ...] = (
 )
 
 
-def convert_file(path: Path, folder: Path) -> Path:
+def convert_file(source: OnnxSource, folder: Path) -> Path:
     """Returns the path of model.py."""
     target = OutputFolder(folder, "model.py", WEIGHTS_FILE, "The conversion")
     target.check_free()
-    model = read_model(path)
+    model = read_model(source)
     check_external_data(model)
     program, anchor = lower_with_patterns(model)
     conversion = Conversion(program, anchor, dict(program.values))
     for run_pass in PASSES:
         run_pass(conversion)
-    return target.write(files_of(conversion, path.name))
+    return target.write(files_of(conversion, name_of(source)))

@@ -8,7 +8,8 @@ from typing import Any
 import onnx_ir as ir
 import torch
 
-from tensorscope.onnx.hierarchy.parameters import Place, stored_tensor
+from tensorscope.onnx.graph_walk import constant
+from tensorscope.onnx.hierarchy.parameters import Place
 from tensorscope.onnx.lowering.program_builder import TRAINABLE, ProgramBuilder
 from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.reader.weights import to_torch
@@ -41,21 +42,21 @@ class StateTensorBuilder(ProgramBuilder):
     def __init__(self, places: Mapping[ir.Value, Place]) -> None:
         super().__init__()
         self._paths = {place.path for place in places.values()}
-        self._places = {id(stored_tensor(value)): (value, place) for value, place in places.items()}
+        self._places = {id(constant(value)): (value, place) for value, place in places.items()}
 
     def weight(self, name: str, tensor: ir.TensorProtocol, *, trainable: bool) -> Symbol:
-        constant = super().weight(name, tensor, trainable=False)
+        plain = super().weight(name, tensor, trainable=False)
         if id(tensor) not in self._places:
-            return constant
+            return plain
         value, place = self._places[id(tensor)]
         category = self._category(value, place, tensor)
         if category == "constant":
-            return constant
+            return plain
         weight = StateTensor(
             name,
             "parameter" if category == "parameter" and tensor.dtype in TRAINABLE else "buffer",
-            constant.type,
-            constant.dims,
+            plain.type,
+            plain.dims,
             tensor,
             place=place,
             is_named=is_key(place.path) or _is_declared(value) or category == "buffer",

@@ -18,6 +18,10 @@ from tensorscope.record.graph import Cluster
 Calls = tuple[Cluster, ...]
 
 _FRAME = re.compile(r'^ *File "(.*)", line (\d{1,9})', re.MULTILINE)
+_CONVERSIONS = (
+    *("Cast", "Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze"),
+    *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
+)
 _IN_TORCH = re.compile(r"-packages[/\\]torch[/\\]|^<")
 
 
@@ -55,9 +59,8 @@ def origins(model: ir.Model) -> dict[ir.Node, Origin]:
                 continue  # a quantizer named it after the value that it reads, not the reader
             elif named := names.modules(node.name or ""):
                 stated[node] = clusters.numbered(*named)
-        for node in reversed(graph) if stated else ():
-            if node not in stated and (near := _neighbours(node, stated)):
-                stated[node] = shared(near)
+        if stated:
+            _adopt_unscoped(graph, stated)
         for node in graph:
             calls = stated.get(node) or around.get(graph, ())
             found[node] = Origin(calls, *_source(node))
@@ -143,8 +146,27 @@ def _source(node: ir.Node) -> tuple[str, int | None]:
     return own[-1] if own else ("", None)
 
 
-def _neighbours(node: ir.Node, stated: dict[ir.Node, Calls]) -> list[Calls]:
-    """Where the nodes are that feed and read one which an optimizer added without a scope."""
-    readers = [stated[reader] for reader in node.successors() if reader in stated]
-    writers = [stated[writer] for writer in node.predecessors() if writer in stated]
-    return readers and readers + writers
+def _adopt_unscoped(graph: ir.Graph, stated: dict[ir.Node, Calls]) -> None:
+    """Put each node that a tool added without a scope into the calls around its neighbours.
+
+    A conversion goes with its readers. A node that computes must also lie after a node of those
+    calls, or the first module would take in all that comes before it.
+    """
+    after: dict[ir.Node, Calls] = {}  # the calls around the nearest scoped nodes upstream
+    from_inputs: set[ir.Node] = set()
+    for node in (x for x in graph if x not in stated):
+        known = (stated.get(x, after.get(x)) for x in node.predecessors())
+        if upstream := [calls for calls in known if calls is not None]:
+            after[node] = shared(upstream)
+        elif any(
+            x.producer() in from_inputs or (x.is_graph_input() and not x.is_initializer())
+            for x in node.inputs
+            if x
+        ):
+            from_inputs.add(node)
+    for node in (x for x in reversed(graph) if x not in stated):
+        if readers := [stated[x] for x in node.successors() if x in stated]:
+            writers = [stated[x] for x in node.predecessors() if x in stated]
+            if node.op_type not in _CONVERSIONS and (node in after or node in from_inputs):
+                writers = [after.get(node, ())]
+            stated[node] = shared(readers + writers)

@@ -8,6 +8,7 @@ part. The names of the weights that the nodes read settle most of what this leav
 
 import re
 from collections.abc import Sequence
+from itertools import accumulate
 
 import onnx_ir as ir
 
@@ -17,12 +18,16 @@ Parts = tuple[str, ...]
 
 _REPEAT = re.compile(r"(.+)_([1-9]\d{0,8})")
 _TENSORFLOW_WRAPPERS = ("StatefulPartitionedCall", "PartitionedCall")
+# What onnxruntime puts after the name of a node that it replaces.
+_FUSIONS = re.compile(r"(/+[A-Z]\w*Fusion)+/?(_token_\d+)?$")
 
 
 class SlashNames:
     """Reads module paths from node names, with what all of a file's names show."""
 
     def __init__(self, nodes: Sequence[ir.Node]) -> None:
+        # One name with a slash inside is a chance, where an exporter would have named all so.
+        self._has_paths = sum(bool(_parts(node.name or "")) for node in nodes) > 1
         scoped = [(_parts(n.name), n) for n in nodes if n.name and n.name.startswith("/")]
         self._written = {parts for parts, _ in scoped}
         self._outer = {parts[:end] for parts in self._written for end in range(len(parts))}
@@ -35,12 +40,10 @@ class SlashNames:
 
     def modules(self, name: str) -> tuple[list[str], int] | None:
         """The paths from the outermost module inwards, and which call of the innermost it is."""
-        if "/" not in name:
-            return None
         written = _parts(name)
         if not name.startswith("/"):
-            kept = [part for part in written if part not in _TENSORFLOW_WRAPPERS]
-            return [".".join(kept[: end + 1]) for end in range(len(kept))], 0
+            kept = (part for part in written if part not in _TENSORFLOW_WRAPPERS)
+            return ([*accumulate(kept, _inside)], 0) if written and self._has_paths else None
         parts = self._first_call(written)
         paths: list[str] = []
         for end, part in enumerate(parts, 1):
@@ -74,7 +77,8 @@ class SlashNames:
 
 def _parts(name: str) -> Parts:
     """In a pattern, a colon ends a module's path."""
-    return tuple(filter(None, name.replace(":", "_").split("/")[:-1]))[:MAX_NESTED]
+    own = _FUSIONS.sub("", name) if "Fusion" in name else name
+    return tuple(filter(None, own.replace(":", "_").split("/")[:-1]))[:MAX_NESTED]
 
 
 def _tail(path: str) -> str:

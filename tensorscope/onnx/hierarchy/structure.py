@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from tensorscope.codegen.names import graph_names
 from tensorscope.errors import LoadError
-from tensorscope.onnx.graph_walk import subgraphs
-from tensorscope.onnx.hierarchy.parameters import places
+from tensorscope.onnx.graph_walk import constant, subgraphs
+from tensorscope.onnx.hierarchy.parameters import Place, places
 from tensorscope.onnx.hierarchy.scopes import Calls, origins, root_class, shared
 from tensorscope.onnx.reader.text import text
 from tensorscope.onnx.reader.weights import byte_count, dtype_name, to_numpy
@@ -40,16 +40,22 @@ def structure_of(model: ir.Model) -> Structure:
     return _StructureBuilder(model).graph(model.graph, model.graph.name or "", (), {}, metadata)
 
 
+def is_attached(value: ir.Value, place: Place) -> bool:
+    """A weight is shown on the nodes that read it, also if it has a Constant node of its own."""
+    return value.producer() is None or place.category != "constant"
+
+
 class _StructureBuilder:
     """Builds a structure. It recurses once per level of nesting, which `read_model` has limited."""
 
     def __init__(self, model: ir.Model) -> None:
         self._functions = model.functions
         self._origins = origins(model)
+        stored = places(model, self._origins)
         self._stored = {
-            value: _attachment(value.const_value, place.path, place.category)
-            for value, place in places(model, self._origins).items()
-            if value.producer() is None and value.const_value is not None
+            value: _attachment(tensor, place.path, place.category)
+            for value, place in stored.items()
+            if is_attached(value, place) and (tensor := constant(value)) is not None
         }
         self._node_names, self._port_names, self._cluster_names = (graph_names() for _ in range(3))
         self._ports: dict[ir.Value, Port] = {}  # in a function, those of the call being built
@@ -68,13 +74,15 @@ class _StructureBuilder:
         inputs = [value for value in graph.inputs if value not in self._stored]
         arguments = dict(zip(inputs, given, strict=False))
         returned = [value for value in dict.fromkeys(graph.outputs) if value in self._stored]
+        shown = [node for node in graph if self._stored.keys().isdisjoint(node.outputs)]
+        held = [value for node in graph for value in node.outputs if value in self._stored]
         # All are named before any subgraph is, so the main graph's values keep their names.
-        for value in (*inputs, *returned, *(out for node in graph for out in node.outputs)):
+        for value in (*inputs, *returned, *(out for node in shown for out in node.outputs)):
             if value.name:
                 port = self._port_names.claim(value.name)
                 self._ports[value] = _port(port, arguments.get(value) or value)
         clusters: dict[Cluster, Cluster] = {}
-        nodes = [self._node(node, self._cluster(node, around, clusters), bound) for node in graph]
+        nodes = [self._node(node, self._cluster(node, around, clusters), bound) for node in shown]
         for value in returned:
             port_name, stored = self._node_names.claim(value.name or ""), self._stored[value]
             nodes.append(Node(port_name, "Constant", "", (), (self._ports[value],), {}, (stored,)))
@@ -84,7 +92,7 @@ class _StructureBuilder:
             tuple(clusters.values()),
             tuple(self._ports[value] for value in inputs),
             tuple(self._ports[value].name for value in graph.outputs),
-            tuple(self._stored[value] for value in graph.initializers.values()),
+            tuple(self._stored[value] for value in (*graph.initializers.values(), *held)),
             _texts({**graph.metadata_props, **metadata}),
         )
 

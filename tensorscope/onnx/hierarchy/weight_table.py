@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from tensorscope.onnx.hierarchy.parameters import places, stored_tensor
+from tensorscope.onnx.graph_walk import constant
+from tensorscope.onnx.hierarchy.parameters import places
 from tensorscope.onnx.hierarchy.scopes import origins
 from tensorscope.onnx.reader.weights import byte_count, dtype_name
 
@@ -26,7 +27,7 @@ def weight_rows(model: ir.Model) -> list[WeightRow]:
     """Reads no external data and converts no inline data."""
     rows = []
     for value, place in places(model, origins(model)).items():
-        if (tensor := stored_tensor(value)) is not None:
+        if (tensor := constant(value)) is not None:
             dtype, shape = dtype_name(tensor.dtype), tuple(tensor.shape.numpy())
             kind = "int" if "int" in dtype else dtype if dtype in ("bool", "string") else "float"
             size = byte_count(tensor)

@@ -8,6 +8,8 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from tensorscope.errors import LoadError, UnsupportedError
+from tensorscope.onnx.graph_walk import constant
+from tensorscope.onnx.hierarchy.parameters import constant_weights
 from tensorscope.onnx.hierarchy.scopes import Calls, Origin, origins
 from tensorscope.onnx.lowering import schemas
 from tensorscope.onnx.lowering.node import OpNode, RefusalError, refusing_malformed
@@ -44,7 +46,8 @@ class Frame:
 
 def lower(model: ir.Model) -> Program:
     """The model as a program. Raises one `UnsupportedError` for all that cannot be written."""
-    return Lowering(model, ProgramBuilder(), origins(model)).program()
+    weights = [constant(value) for value in constant_weights(model)]
+    return Lowering(model, ProgramBuilder(weights), origins(model)).program()
 
 
 class Lowering:

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,9 @@ TRAINABLE = {ir.DataType.FLOAT, ir.DataType.DOUBLE, ir.DataType.FLOAT16, ir.Data
 class ProgramBuilder:
     """The statements, values and copied functions so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, weights: Iterable[ir.TensorProtocol | None] = ()) -> None:
+        """`weights` are the tensors of Constant nodes that train as initializers do."""
+        self._weights = set(map(id, weights))
         self.body: list[Statement | CodeBlock] = []
         self.values: dict[int, Symbol] = {}
         self.functions: dict[Callable[..., Any], None] = {}
@@ -35,7 +37,7 @@ class ProgramBuilder:
     def weight(self, name: str, tensor: ir.TensorProtocol, *, trainable: bool) -> Symbol:
         shape = ir.Shape(tensor.shape.numpy())
         value = Symbol(name, "buffer", ir.TensorType(tensor.dtype), shape, tensor)
-        if trainable and tensor.dtype in TRAINABLE:
+        if (trainable or id(tensor) in self._weights) and tensor.dtype in TRAINABLE:
             value.kind = "parameter"
         return self.add(value)
 

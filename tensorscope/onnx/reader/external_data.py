@@ -12,6 +12,17 @@ from tensorscope.errors import LoadError, MissingFileError
 _MAP_FROM = 1 << 16  # bytes; a process may have only so many mappings
 
 
+def refuse_external(tensors: Iterable[ir.TensorProtocol]) -> None:
+    """For a model in memory, whose locations would lead into the working directory."""
+    for tensor in tensors:
+        if isinstance(tensor, ir.ExternalTensor):
+            raise LoadError(
+                f"{tensor.name!r} has its external data in {str(tensor.location)!r}, and a model "
+                "in memory has no folder to find that in. Give the path of the .onnx file, or "
+                "let onnx.load read the data too."
+            )
+
+
 def resolve_locations(tensors: Iterable[ir.TensorProtocol], model_path: Path) -> None:
     """Ties each external tensor to the model's folder, and refuses any that lies outside it."""
     folder = model_path.parent.resolve()

@@ -8,6 +8,7 @@ from google.protobuf.message import DecodeError, Message
 
 from tensorscope.errors import LoadError, MissingFileError
 from tensorscope.onnx.reader.limits import MAX_NESTED, too_deep
+from tensorscope.onnx.reader.sources import OnnxSource
 from tensorscope.record.notation import bytes_text
 
 _MAX_BYTES = 2**31 - 1  # protobuf's own limit
@@ -15,9 +16,11 @@ _MAX_MESSAGES = 3 * MAX_NESTED + 16  # a node, an attribute and a graph per leve
 _RETRY_HINT = "Download or export it again."
 
 
-def parse(path: Path) -> onnx.ModelProto:
-    """Every `LoadError` from here on is a clause that the caller puts the path in front of."""
-    contents = _read(path)
+def parse(source: OnnxSource) -> onnx.ModelProto:
+    """Every `LoadError` from here on is a clause that the caller puts a name in front of."""
+    if isinstance(source, bytes) and (problem := _other_format(source[:256])):
+        raise LoadError(problem)
+    contents = source if isinstance(source, bytes) else _read(source)
     model = onnx.ModelProto()
     try:
         _merge(model, memoryview(contents), 0)

@@ -36,7 +36,7 @@ def with_frozen_sizes(found: Finding, step: Step, model: ir.Model) -> Finding:
         text = f"The {listed(stale, 'or')} in that shape is a constant: it was frozen at export"
     else:
         return found
-    return replace(found, details=f"{found.details} {text}.", hint=_HINT)
+    return replace(found, details=f"{found.details} {text}.", hint=_HINT, is_frozen=True)
 
 
 def _node_named(name: str, model: ir.Model) -> ir.Node | None:

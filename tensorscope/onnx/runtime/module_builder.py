@@ -13,7 +13,8 @@ import torch
 from torch import nn
 
 from tensorscope.hooks.nodes import MadeOfNodes, at_node
-from tensorscope.onnx.hierarchy.parameters import Place, places, stored_tensor
+from tensorscope.onnx.graph_walk import constant
+from tensorscope.onnx.hierarchy.parameters import Place, places
 from tensorscope.onnx.hierarchy.scopes import origins, root_class
 from tensorscope.onnx.lowering.symbols import Symbol
 from tensorscope.onnx.reader.limits import MAX_NESTED
@@ -124,7 +125,7 @@ def _attach_weights(
     root: nn.Module, members: Mapping[str, Any], weights: Mapping[str, Symbol], model: ir.Model
 ) -> dict[str, tuple[_Path, str]]:
     """Each weight goes where `scope.weights` says it is. Returns the module and name of each."""
-    known = {id(stored_tensor(x)): place for x, place in places(model, origins(model)).items()}
+    known = {id(constant(x)): place for x, place in places(model, origins(model)).items()}
     locations = {}
     for key, member in members.items():
         stored = known.get(id(weights[key].tensor)) if key in weights else None
