@@ -114,6 +114,7 @@ class Trace(Live):
 
         >>> trace.graph.find("*attn*")
         """
+        self._run.complete_statistics()
         drawn = self._graphs.current()
         marks, last = marks_of(self._run.findings(), drawn), self._graph
         if last is None or last[0] is not drawn or last[1] != marks:
@@ -334,6 +335,7 @@ class Trace(Live):
         if not self._run.finished:
             return build(self._run.record)
         if build not in self._tables:
+            self._run.complete_statistics()
             self._tables[build] = build(self._run.record)
         return self._tables[build].copy()
 

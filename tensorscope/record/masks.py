@@ -1,15 +1,21 @@
 """Which numbers are additive masks: -10,000, -1e9, a dtype's lowest number or -inf, plus a score.
 
-Each function takes a number or a real tensor, and answers for each element.
+A function that takes a number takes a real tensor too, and answers for each element.
 """
 
 from typing import overload
 
 import torch
 
+from tensorscope.record.op_traits import CONSTANTS, JOINS, PARTIAL_FILLS, PRESERVING, SCATTERS
+from tensorscope.record.steps import Step
+
 _MILDEST = -1e4
 _USUAL = -1e9
 MASK_THRESHOLD = 0.9 * _MILDEST  # with room for the score that was added to it
+
+_MAKING = CONSTANTS | PARTIAL_FILLS | SCATTERS | {"fill_", "where", "tensor", "mul", "mul_", "pad"}
+_PASSING = PRESERVING | JOINS | {"add", "add_", "where", "triu", "triu_", "tril", "tril_", "mul"}
 
 
 @overload
@@ -37,3 +43,14 @@ def is_mask(x: float | torch.Tensor, dtype: torch.dtype) -> bool | torch.Tensor:
     """
     is_usual = (x > 1.005 * _USUAL) & (x < 0.995 * _USUAL)  # bfloat16 rounds -1e9 by 0.2%
     return is_usual | (x <= 0.99 * torch.finfo(dtype).min)
+
+
+def makes_extreme_mask(step: Step) -> bool:
+    """Whether it puts a number into its result that is infinite, or whose square is in float32."""
+    given = (*step.args, *step.kwargs.values()) if step.op in _MAKING else ()
+    return any(type(x) is float and abs(x) > 1e18 for x in given)
+
+
+def passes_masks_on(op: str) -> bool:
+    """Whether a mask among its operands usually shows in its result."""
+    return op in _PASSING

@@ -33,7 +33,7 @@ class Replayer:
     def value(self, index: int) -> Any:
         """The output of a step: a tensor, or a tuple if it had several."""
         step = self.record.steps[index]
-        with self.replaying([self._segment_of(step)], step, purpose="replay") as replay:
+        with self.replaying([self.segment_of(step)], step, purpose="replay") as replay:
             tensors = replay.follower.goal_tensors
         return tensors[0] if len(tensors) == 1 else tuple(tensors)
 
@@ -85,10 +85,10 @@ class Replayer:
             if (segment := pending.pop()) not in needed:
                 needed.add(segment)
                 makers = {value.step for value in segment.needs if value.step is not None}
-                pending += [self._segment_of(self.record.steps[index]) for index in makers]
+                pending += [self.segment_of(self.record.steps[index]) for index in makers]
         return [segment for segment in self.tape.segments if segment in needed]
 
-    def _segment_of(self, step: Step) -> Segment:
+    def segment_of(self, step: Step) -> Segment:
         segments = self.tape.segments
         return segments[bisect.bisect_right(segments, step.index, key=lambda x: x.start) - 1]
 

@@ -6,6 +6,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from tensorscope.checks.diagnosis import Diagnosis
+from tensorscope.checks.guard import guarded
 from tensorscope.errors import ReplayError, UsageError
 from tensorscope.graph.stored import parameters_of
 from tensorscope.hooks.kept import KeptTensors
@@ -15,6 +16,7 @@ from tensorscope.record.findings import Finding
 from tensorscope.record.gradients import Gradients
 from tensorscope.record.graph import Attachment
 from tensorscope.record.steps import Record
+from tensorscope.replay.late_statistics import complete_statistics
 from tensorscope.replay.replayer import Replayer
 from tensorscope.session.setup import Setup
 
@@ -62,6 +64,7 @@ class Run:
     traceback: TracebackType | None = None
     remarks: dict[str, str] = field(default_factory=dict)
     setup: Setup | None = None
+    _has_all_statistics: bool = field(default=False, init=False)
 
     @classmethod
     def saved(cls, contents: Contents, why_no_replay: str) -> Self:
@@ -76,7 +79,15 @@ class Run:
         self.output, self.error, self.finished, self.returned = output, error, True, returned
         self.traceback = None if error is None else error.__traceback__
 
+    def complete_statistics(self) -> None:
+        """Before they are first read, as that may take a replay."""
+        if self.finished and self.replayer is not None and not self._has_all_statistics:
+            with guarded(self.record, "The replay for statistics"):
+                complete_statistics(self.replayer)
+            self._has_all_statistics = True
+
     def findings(self) -> list[Finding]:
+        self.complete_statistics()
         found = self.diagnosis.findings() if self.finished else self.diagnosis.so_far()
         return list(map(self._with_remark, found))
 

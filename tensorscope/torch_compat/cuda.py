@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import torch
 
+from tensorscope.torch_compat.internals import unobserved
 from tensorscope.torch_compat.undo import UndoStack
 
 
@@ -30,6 +31,24 @@ def wait() -> None:
         with suppress(RuntimeError):
             if allocated(index) and not is_capturing():
                 torch.cuda.synchronize(index)
+
+
+def is_in_use() -> bool:
+    return torch.cuda.is_initialized()
+
+
+def may_be_in_transit(tensor: torch.Tensor) -> bool:
+    """Whether a `non_blocking` copy from a GPU may still be on its way into this tensor.
+
+    Only one into pinned memory returns early, and `to` pins its result for that reason.
+    """
+    if not (torch.cuda.is_initialized() and tensor.is_cpu and tensor.layout is torch.strided):
+        return False
+    try:
+        with unobserved():
+            return tensor.is_pinned()
+    except RuntimeError:  # it has no storage of its own, as under vmap
+        return False
 
 
 def allocated(index: int) -> int | None:

@@ -1,5 +1,6 @@
 """Cuts a tensor of any strides into flat chunks, so that no temporary is larger than one chunk."""
 
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -32,8 +33,7 @@ def chunks(tensor: torch.Tensor, size: int, weights: torch.Tensor | None = None)
         flat = tensor.view(-1)
         yield from map(Chunk, (flat,) if count <= size else flat.split(size))
     elif count <= size:
-        # In memory order a transposed tensor needs no copy.
-        order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        order = memory_order(tensor)
         counts = None if weights is None else weights.permute(order).reshape(-1)
         yield Chunk(tensor.permute(order).reshape(-1), counts)
     elif weights is None and (stored := span(tensor)) <= min(size, count // _MAX_OVERLAP):
@@ -46,11 +46,25 @@ def chunks(tensor: torch.Tensor, size: int, weights: torch.Tensor | None = None)
             yield from chunks(half, size, counts)
 
 
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """The order of axes in which a transposed tensor is contiguous again."""
+    return sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+
+
+def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
+    """A view with each expanded axis cut down to the one slice that it repeats."""
+    for axis, stride in enumerate(tensor.stride()):
+        if stride == 0 and tensor.shape[axis] > 1:
+            tensor = tensor.narrow(axis, 0, 1)
+    return tensor
+
+
 def span(tensor: torch.Tensor) -> int:
     """How many places of its storage a tensor covers, from its first element to its last."""
     if tensor.is_contiguous():  # as every empty tensor is
         return tensor.numel()
-    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    strides = tensor.stride()
+    return 1 + sum(map(operator.mul, tensor.shape, strides)) - sum(strides)
 
 
 def row_counts(starts: torch.Tensor, stops: torch.Tensor, rows: int) -> torch.Tensor:

@@ -68,14 +68,15 @@ def device_moments(chunk: torch.Tensor, weights: torch.Tensor | None = None) -> 
     """`Moments` as a tensor, for any values. It reads no result, so it makes no device wait.
 
     Args:
-        chunk: The elements, flat.
+        chunk: The elements, flat. Float32 can count 2**24 of them.
         weights: How often each element counts, as integers. By default, once.
     """
 
     def total(terms: torch.Tensor) -> torch.Tensor:
-        return (terms if weights is None else terms * weights).sum()
+        return (terms if weights is None else terms * weights).sum(dtype=real)
 
-    real = torch.float32 if chunk.is_mps else torch.float64
+    is_narrow = chunk.is_floating_point() and chunk.itemsize <= 4 and weights is None
+    real = torch.float32 if is_narrow or chunk.is_mps else torch.float64
     flat = (chunk.abs() if chunk.is_complex() else chunk).to(real)
     finite = flat.isfinite()
     count, nan = total(finite), total(flat.isnan())
@@ -112,13 +113,16 @@ def _rescaled(
     chunk: torch.Tensor, flat: torch.Tensor, low: torch.Tensor, high: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """`(chunk - origin) / unit`, the origin and the unit. `flat` is the chunk as wide floats."""
-    if chunk.itemsize < flat.itemsize:  # then these have the digits and the range to spare
+    if flat.dtype is torch.float64 and chunk.itemsize < 8:  # it has digits and range to spare
         return flat, torch.zeros_like(low), torch.ones_like(low)
     origin = low.clamp(min=0) + high.clamp(max=0)  # nearest to zero, so no distance overflows
-    if chunk.dtype in _WIDE_INTEGERS:
+    if chunk.dtype in _WIDE_INTEGERS and flat.dtype is torch.float64:
         bits = chunk.view(torch.int64)
         rounded = (bits & ~_LOW_BITS).view(chunk.dtype).to(flat.dtype)
         return (rounded - origin) + (bits & _LOW_BITS), origin, torch.ones_like(low)
+    if chunk.dtype in (torch.int32, torch.int64) and flat.dtype is torch.float32:
+        origin = origin * (1 - 2**-23)  # it may have been rounded up, out of the dtype's range
+        return (chunk - origin.to(chunk.dtype)).float(), origin.trunc(), torch.ones_like(low)
     limit = -math.log2(torch.finfo(flat.dtype).tiny)
     width = torch.maximum(high - origin, origin - low)
     unit = width.log2().floor().clamp(-limit, limit).exp2()  # a power of two divides exactly

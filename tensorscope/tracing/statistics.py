@@ -1,30 +1,38 @@
 """Six numbers for any tensor, computed without changing it and without ever raising."""
 
 import math
+import weakref
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from tensorscope.record.steps import Statistics, Value
+from tensorscope.record.masks import makes_extreme_mask, passes_masks_on
+from tensorscope.record.steps import Statistics, Step, Value
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.internals import (
     is_distributed,
     is_wrapper_tensor,
     local_part,
     no_torch_function,
+    storage_key,
     unobserved,
+    version,
+    view_base,
 )
 from tensorscope.torch_compat.wrappers import inner_tensors, jagged_parts, untransformed
 from tensorscope.tracing.chunks import chunks, row_counts, span
+from tensorscope.tracing.chunks import without_repeats as without_repeats
+from tensorscope.tracing.cpu_statistics import CPU_CHUNK, ordinary_statistics
 from tensorscope.tracing.moments import Moments, cpu_moments, device_moments, merged
+from tensorscope.tracing.quick_statistics import QuickStatistics, finish_quick, start_quick
 
-# On the CPU a chunk stays in cache for its three passes, and float32 sums over it stay accurate.
-_CPU_CHUNK = 1 << 20
-_DEVICE_CHUNK = 1 << 24  # bounds the temporaries on an accelerator
-_SMALL = 1 << 15  # up to this, copying a strided tensor beats working out its memory order
+_DEVICE_CHUNK = 1 << 22  # bounds the temporaries on an accelerator
 _PER_BYTE = {torch.quint4x2: 2, torch.quint2x4: 4}  # their shapes count elements that share a byte
+
+IN_TRANSIT, OUT_OF_MEMORY = "in transit", "out of memory"
 
 
 class PendingStatistics(NamedTuple):
@@ -34,66 +42,192 @@ class PendingStatistics(NamedTuple):
     repeats: int = 1  # how often an expanded tensor shows each element
 
 
+class _Waiting(NamedTuple):
+    """Statistics that are on a device, and what it takes to read the tensor again.
+
+    Attributes:
+        started: Or why they could not be: `IN_TRANSIT` or `OUT_OF_MEMORY`.
+        writes: How many tensors had been made or written in its storage.
+    """
+
+    started: QuickStatistics | PendingStatistics | str
+    tensor: "weakref.ref[torch.Tensor] | None"
+    version: int
+    writes: int
+
+
 class Meter:
-    """Fills in the statistics of values. Those on an accelerator wait there until `fetch`."""
+    """Fills in the statistics of values. Those on an accelerator wait there until `fetch`.
+
+    Such a tensor is taken to be finite, unless it comes from a mask. If it proves not to be, and
+    is gone or overwritten by then, its value is left `uncounted`.
+    """
 
     def __init__(self, defer: bool = True) -> None:
         self._defer = defer
-        self._waiting: dict[Value, PendingStatistics] = {}
+        self._waiting: dict[Value, _Waiting] = {}
+        self._masked: set[Value] = set()
+        self._writes: dict[int, int] = {}  # by storage; versions miss `.data` and inference mode
+        self._has_accelerator = cuda.is_in_use()
         self.saw_shards = self.saw_vmap = False
 
-    def measure(self, value: Value, tensor: torch.Tensor) -> bool:
-        """Return whether this kind of tensor can be measured."""
-        if stats := _ordinary_statistics(value, tensor):
+    def measure(self, value: Value, tensor: torch.Tensor, step: Step | None = None) -> bool:
+        """Return whether this kind of tensor can be measured. `step` is the one that gave it."""
+        if (
+            value.dtype is torch.float32
+            and value.stride is not None
+            and type(tensor) is torch.Tensor
+            and tensor.is_cpu
+            and not (self._has_accelerator and cuda.may_be_in_transit(tensor))
+            and (stats := ordinary_statistics(tensor))
+        ):
             value.stats = stats
             return True
         if is_distributed(type(tensor)):
             self.saw_shards, tensor = True, local_part(tensor)
-        pending = summarise(tensor)
-        if pending is None:
-            self.saw_vmap |= untransformed(tensor) is not tensor
-            return False
-        if self._defer and not tensor.is_cpu:
-            self._waiting[value] = pending
-        else:
-            value.stats = combine(pending)
-        return True
+        is_remote = not is_on_host(tensor)
+        self._has_accelerator |= is_remote
+        if self._has_accelerator and cuda.may_be_in_transit(tensor):
+            if self._defer:
+                return self._wait_for(value, tensor, IN_TRANSIT)
+            cuda.wait()
+        try:
+            if self._defer and is_remote:
+                if started := start_statistics(tensor, self._is_masked(value, step)):
+                    return self._wait_for(value, tensor, started)
+            elif stats := _statistics(tensor):
+                value.stats = stats
+                return True
+        except torch.OutOfMemoryError:
+            value.uncounted = OUT_OF_MEMORY
+            return not self._defer or self._wait_for(value, tensor, OUT_OF_MEMORY)
+        self.saw_vmap |= untransformed(tensor) is not tensor
+        return False
 
     def share(self, value: Value, source: Value) -> bool:
         """Give a value the statistics of one with the same elements, if that has any."""
         value.stats = source.stats
-        if self._waiting and source in self._waiting:
+        if source.stats is not None:
+            return True
+        if source in self._masked:
+            self._masked.add(value)
+        value.uncounted = source.uncounted
+        if source in self._waiting:
             self._waiting[value] = self._waiting[source]
             return True
-        return source.stats is not None
+        return False
 
     def fetch(self) -> None:
-        """Bring the waiting statistics over, in one transfer per device."""
-        waiting, self._waiting = self._waiting, {}
-        rows: dict[torch.device, dict[int, torch.Tensor]] = {}
-        if waiting:
-            cuda.wait()  # the model may have used other streams than the one that reads
-        with no_torch_function(), unobserved():
-            for pending in waiting.values():
-                for part in pending.parts:
-                    if isinstance(part, torch.Tensor):
-                        rows.setdefault(part.device, {})[id(part)] = part
-            fetched: dict[int, list[float]] = {}
-            for parts in rows.values():
-                try:
-                    table = torch.stack(list(parts.values())).tolist()
-                except RuntimeError:  # a device-side assert has ended the use of this device
-                    return
-                fetched.update(zip(parts, table, strict=True))
-        for value, pending in waiting.items():
-            value.stats = combine(pending, read=lambda part: fetched[id(part)])
+        """Bring the waiting statistics over, and finish those of the tensors that are left."""
+        waiting, self._waiting, self._masked = self._waiting, {}, set()
+        if not waiting:
+            return
+        cuda.wait()  # the model may have used other streams than the one that reads
+        entries = {id(x): x for x in waiting.values()}
+        try:
+            with no_torch_function(), unobserved():
+                found = _fetched([x.started for x in entries.values()])
+        except RuntimeError as error:  # else a device-side assert has ended the use of the device
+            if isinstance(error, torch.OutOfMemoryError):
+                for value in waiting:
+                    value.uncounted = OUT_OF_MEMORY
+            return
+        results = {
+            key: self._reread(entries[key]) or x if isinstance(x, str) else x
+            for key, x in zip(entries, found, strict=True)
+        }
+        self._writes.clear()
+        for value, entry in waiting.items():
+            result = results[id(entry)]
+            value.stats, value.uncounted = (
+                (None, result) if isinstance(result, str) else (result, "")
+            )
+
+    def _is_masked(self, value: Value, step: Step | None) -> bool:
+        """A wrong guess costs time, and changes no number."""
+        if step is None or not value.dtype.is_floating_point:
+            return False
+        is_passed_on = passes_masks_on(step.op) and not self._masked.isdisjoint(step.operands)
+        if is_masked := is_passed_on or makes_extreme_mask(step):
+            self._masked.add(value)
+        return is_masked
+
+    def _wait_for(
+        self, value: Value, tensor: torch.Tensor, started: QuickStatistics | PendingStatistics | str
+    ) -> bool:
+        key = storage_key(tensor)
+        writes = self._writes[key] = self._writes.get(key, 0) + (view_base(tensor) is None)
+        # A weak reference would keep `Module.to` from swapping a parameter.
+        held = None if isinstance(tensor, torch.nn.Parameter) else weakref.ref(tensor)
+        self._waiting[value] = _Waiting(started, held, version(tensor), writes)
+        return True
+
+    def _reread(self, entry: _Waiting) -> Statistics | None:
+        tensor = entry.tensor and entry.tensor()
+        if tensor is None or version(tensor) != entry.version:
+            return None
+        return statistics(tensor) if self._writes.get(storage_key(tensor)) == entry.writes else None
+
+
+def _fetched(started: list[QuickStatistics | PendingStatistics | str]) -> list[Statistics | str]:
+    """The result of each, in a few transfers for all of them."""
+    quick = finish_quick(x for x in started if isinstance(x, QuickStatistics))
+    results = {id(x): result for x, result in quick}
+    exact = [x for x in started if isinstance(x, PendingStatistics)]
+    groups: dict[object, list[torch.Tensor]] = {}
+    for part in (x for pending in exact for x in pending.parts if isinstance(x, torch.Tensor)):
+        groups.setdefault((part.device, part.dtype), []).append(part)
+    rows: dict[int, list[float]] = {}
+    for parts in groups.values():
+        rows.update(zip(map(id, parts), torch.stack(parts).tolist(), strict=True))
+    results |= {id(x): combine(x, read=lambda part: rows[id(part)]) for x in exact}
+    return [x if isinstance(x, str) else results[id(x)] for x in started]
 
 
 def statistics(tensor: torch.Tensor) -> Statistics | None:
     """The statistics now, or None for a tensor whose elements cannot be read."""
-    with no_torch_function():
-        pending = summarise(tensor)
-        return None if pending is None else combine(pending)
+    with no_torch_function(), suppress(Exception):
+        if cuda.may_be_in_transit(tensor):
+            cuda.wait()
+        try:
+            return _statistics(tensor)
+        except torch.OutOfMemoryError:
+            with unobserved():
+                return _statistics(tensor.detach().cpu())
+    return None
+
+
+def start_statistics(
+    tensor: torch.Tensor, exact: bool = False
+) -> QuickStatistics | PendingStatistics | None:
+    """Start on the statistics without making a device wait. None if the elements cannot be read.
+
+    Args:
+        tensor: Of any layout or subclass.
+        exact: Whether to do the work that non-finite elements need, which is many times more.
+
+    Raises:
+        torch.OutOfMemoryError: If the device has no room for that.
+    """
+    try:
+        if tensor.is_cuda and cuda.is_capturing():
+            return None
+        with unobserved():
+            if not _has_elements(tensor):
+                return None
+            if not (exact or is_on_host(tensor)) and _is_plain(tensor):
+                with suppress(NotImplementedError):  # not every device has these kernels
+                    return start_quick(tensor) or _summarise(tensor)
+            return _summarise(tensor)
+    except Exception as error:  # under vmap, or a dtype that has no arithmetic
+        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):  # MPS's
+            raise torch.OutOfMemoryError(*error.args) from None
+        return None
+
+
+def is_on_host(tensor: torch.Tensor) -> bool:
+    """Whether reading it makes no device wait."""
+    return tensor.is_cpu
 
 
 def is_readable(tensor: torch.Tensor) -> bool:
@@ -117,14 +251,11 @@ def is_readable(tensor: torch.Tensor) -> bool:
 
 
 def summarise(tensor: torch.Tensor) -> PendingStatistics | None:
-    """Start on the statistics without making a device wait. None if the elements cannot be read."""
-    try:
-        if tensor.is_cuda and cuda.is_capturing():
-            return None
-        with unobserved():
-            return _summarise(tensor) if _has_elements(tensor) else None
-    except Exception:  # under vmap, out of memory, a dtype that has no arithmetic
-        return None
+    """Start on the exact statistics, with no wait. None if the elements cannot be read."""
+    with suppress(torch.OutOfMemoryError):
+        if isinstance(pending := start_statistics(tensor, exact=True), PendingStatistics):
+            return pending
+    return None
 
 
 def combine(
@@ -153,12 +284,20 @@ def first_position(mask: torch.Tensor) -> tuple[int, ...]:
     return tuple(map(int, np.unravel_index(first, mask.shape)))  # torch's would import sympy
 
 
-def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
-    """A view with each expanded axis cut down to the one slice that it repeats."""
-    for axis, stride in enumerate(tensor.stride()):
-        if stride == 0 and tensor.shape[axis] > 1:
-            tensor = tensor.narrow(axis, 0, 1)
-    return tensor
+def _statistics(tensor: torch.Tensor) -> Statistics | None:
+    started = start_statistics(tensor)
+    if isinstance(started, QuickStatistics):
+        with unobserved():
+            [(_, stats)] = finish_quick([started])
+        if isinstance(stats, Statistics):
+            return stats
+        started = start_statistics(tensor, exact=True)
+    return combine(started) if isinstance(started, PendingStatistics) else None
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_special = tensor.is_nested or is_wrapper_tensor(tensor)
+    return tensor.layout is torch.strided and not is_special and untransformed(tensor) is tensor
 
 
 def _has_elements(tensor: torch.Tensor) -> bool:
@@ -172,33 +311,6 @@ def _has_elements(tensor: torch.Tensor) -> bool:
         return False
     covered, room = span(tensor), storage.nbytes() * _PER_BYTE.get(tensor.dtype, 1)
     return not covered or (tensor.storage_offset() + covered) * tensor.itemsize <= room
-
-
-def _ordinary_statistics(value: Value, tensor: torch.Tensor) -> Statistics | None:
-    """Nearly every activation is finite float32 on the CPU, and for a small one the general path
-    costs more than the sums. None for any other tensor."""
-    if not (
-        value.dtype is torch.float32
-        and value.stride is not None
-        and type(tensor) is torch.Tensor
-        and tensor.is_cpu
-        and 1 < (count := tensor.numel()) <= _CPU_CHUNK
-        and ((dense := tensor.is_contiguous()) or count <= _SMALL)
-    ):
-        return None
-    try:
-        end = tensor.storage_offset() + (count if dense else span(tensor))
-        if 4 * end > tensor.untyped_storage().nbytes():
-            return None
-        with unobserved():
-            finite, low, high, mean, spread, _, _, origin, unit = cpu_moments(
-                (tensor.detach() if tensor.requires_grad else tensor).ravel()
-            )
-    except RuntimeError:  # under vmap or grad
-        return None
-    if finite != count:
-        return None
-    return Statistics(low, high, origin + mean * unit, (spread / (count - 1)) ** 0.5 * unit, 0, 0)
 
 
 def _summarise(tensor: torch.Tensor) -> PendingStatistics | None:
@@ -246,8 +358,8 @@ def _parts(
 ) -> list[Moments | torch.Tensor]:
     parts: list[Moments | torch.Tensor] = []
     for tensor in tensors:
-        on_cpu = tensor.is_cpu
-        for chunk, counts in chunks(tensor, _CPU_CHUNK if on_cpu else _DEVICE_CHUNK, weights):
+        on_cpu = is_on_host(tensor)
+        for chunk, counts in chunks(tensor, CPU_CHUNK if on_cpu else _DEVICE_CHUNK, weights):
             flat = chunk.dequantize() if chunk.is_quantized else chunk
             if not on_cpu:
                 parts.append(device_moments(flat, counts))

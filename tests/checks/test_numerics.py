@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import tensorscope as ts
-from tensorscope.tracing import statistics
 from tests.checks.sketches import Net, gaps, noise, verdicts, with_element
+from tests.gpu.stand_ins import measure_as_on_a_gpu
 
 X = noise(4, 4)
 HALF = X.half()
@@ -275,16 +275,8 @@ HEALTHY = {
 @pytest.fixture(params=["at once", "deferred"])
 def timing(request, monkeypatch):
     """On a GPU the statistics arrive after the run, when the operands are gone."""
-
-    def wait(meter, value, tensor):
-        if not meter._defer:
-            return measure(meter, value, tensor)
-        meter._waiting[value] = statistics.summarise(tensor)
-        return True
-
-    measure = statistics.Meter.measure
     if request.param == "deferred":
-        monkeypatch.setattr(statistics.Meter, "measure", wait)
+        measure_as_on_a_gpu(monkeypatch)
 
 
 def run(case, **options):

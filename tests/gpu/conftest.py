@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tensorscope.checks import device_asserts
+from tests.gpu.stand_ins import measure_as_on_a_gpu
 
 
 @pytest.fixture
@@ -20,3 +21,8 @@ def device(request, monkeypatch):
         return request.getfixturevalue("gpu")
     monkeypatch.setattr(device_asserts, "_ASSERTING_DEVICE", "cpu")
     return torch.device("cpu")
+
+
+@pytest.fixture
+def deferred(monkeypatch):
+    measure_as_on_a_gpu(monkeypatch)

@@ -10,22 +10,9 @@ import tensorscope as ts
 from tensorscope.api.trace import run_of
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.global_state import RngState
-from tensorscope.tracing import statistics, tracer
+from tensorscope.tracing import tracer
 from tests.saved.sameness import assert_same_views, reopened
 from tests.zoo import Lambda, noted, same
-
-
-@pytest.fixture
-def deferred(monkeypatch):
-    """Statistics arrive after the run, as from a GPU."""
-
-    def measure(meter, value, tensor, at_once=statistics.Meter.measure):
-        if not meter._defer:
-            return at_once(meter, value, tensor)
-        meter._waiting[value] = statistics.summarise(tensor)
-        return True
-
-    monkeypatch.setattr(statistics.Meter, "measure", measure)
 
 
 def trained(function):

@@ -1,7 +1,9 @@
 """Statistics equal torch's own in float64, for every dtype and layout, and never raise."""
 
 import math
+import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -72,11 +74,14 @@ AWKWARD = {
 }
 
 
-@pytest.mark.parametrize(("size", "chunk"), [(20, 1 << 20), (1000, 1 << 20), (1000, 300)])
+@pytest.mark.parametrize(
+    ("size", "chunk"), [(20, 1 << 20), (1000, 300), (32_000, 1 << 20), (40_000, 1 << 20)]
+)
 @pytest.mark.parametrize("make", AWKWARD.values(), ids=AWKWARD)
 def test_awkward_numbers_and_strides(make, size, chunk, monkeypatch):
-    monkeypatch.setattr(statistics, "_CPU_CHUNK", chunk)
+    monkeypatch.setattr(statistics, "CPU_CHUNK", chunk)
     x = make(size)
+    check_statistics(statistics.statistics(x), x)
     check_statistics(row_of(x), x)
 
 
@@ -307,28 +312,16 @@ def test_a_module_row_has_the_statistics_of_its_output():
     assert trace.modules["min"][1] == trace.steps["min"][0] < 0
 
 
-class Remote(torch.Tensor):
-    """Claims to be off the CPU, which sends it down the accelerators' path."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-    is_cpu = False
+def test_a_measured_tensor_can_still_be_resized():
+    ts.trace(torch.exp, torch.ones(5)).output.resize_(1000)
 
 
-@pytest.mark.parametrize("chunk", [1 << 24, 300])
-def test_statistics_that_wait_on_a_device_are_fetched_together(chunk, monkeypatch):
-    monkeypatch.setattr(statistics, "_DEVICE_CHUNK", chunk)
-    monkeypatch.setattr(statistics, "_CPU_CHUNK", chunk)
-    monkeypatch.setattr(statistics, "cpu_moments", statistics.device_moments)
-    meter, tensors = statistics.Meter(), [make(1000) for make in AWKWARD.values()]
-    values, twins = [describe(x) for x in tensors], [describe(x) for x in tensors]
-    for tensor, value, twin in zip(tensors, values, twins, strict=True):
-        assert meter.measure(value, tensor.as_subclass(Remote))
-        assert meter.share(twin, value)
-    assert all(value.stats is None for value in values)
-    meter.fetch()
-    for tensor, value, twin in zip(tensors, values, twins, strict=True):
-        check_statistics(value.stats, tensor)
-        check_statistics(twin.stats, tensor)
+def test_numpys_error_settings_do_not_reach_the_statistics():
+    x = torch.tensor([1e-30, 1.0, 2e-30])
+    for setting in ("raise", "warn"):
+        with np.errstate(all=setting), warnings.catch_warnings(action="error"):
+            row = row_of(x)
+        check_statistics(row, x)
 
 
 def test_the_path_for_devices_never_reads_a_value(monkeypatch):

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tensorscope as ts
 from tensorscope.tracing import statistics
 from tensorscope.tracing.dataflow import describe
+from tests.gpu.stand_ins import measure_as_on_a_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(prototype|deprecated)")
 
@@ -64,9 +65,10 @@ def random_view(rng, dtype):
 @pytest.fixture(params=["cpu", "cpu in chunks", "device", "device in chunks"])
 def path(request, monkeypatch):
     if "chunks" in request.param:
-        monkeypatch.setattr(statistics, "_CPU_CHUNK", 50)
+        monkeypatch.setattr(statistics, "CPU_CHUNK", 50)
+        monkeypatch.setattr(statistics, "_DEVICE_CHUNK", 50)
     if "device" in request.param:
-        monkeypatch.setattr(statistics, "cpu_moments", statistics.device_moments)
+        measure_as_on_a_gpu(monkeypatch)
     return request.param
 
 
@@ -74,7 +76,9 @@ TOLERANCES = {
     torch.float64: 1e-12,
     torch.int64: 1e-12,
     torch.uint64: 1e-12,
+    torch.int32: 1e-4,
     torch.float32: 1e-4,
+    torch.float16: 1e-4,
     torch.bfloat16: 1e-4,
 }
 
@@ -83,8 +87,9 @@ TOLERANCES = {
 def test_any_view_of_any_numbers(dtype, path):
     rng = random.Random(f"{dtype} {path}")
     for _ in range(60):
-        x = random_view(rng, dtype)
-        check_exactly(statistics.statistics(x), x.flatten().tolist(), TOLERANCES[dtype])
+        numbers = (x := random_view(rng, dtype)).flatten().tolist()
+        in_float32 = "device" in path and dtype is torch.int64 and max(map(abs, numbers)) <= 2**24
+        check_exactly(statistics.statistics(x), numbers, 1e-6 if in_float32 else TOLERANCES[dtype])
 
 
 def test_the_short_cut_for_ordinary_tensors():
@@ -169,7 +174,7 @@ LARGE_VIEWS = {
 
 @pytest.mark.parametrize("view", LARGE_VIEWS.values(), ids=LARGE_VIEWS)
 def test_no_temporary_is_much_larger_than_a_chunk(view, monkeypatch):
-    monkeypatch.setattr(statistics, "_CPU_CHUNK", 1000)
+    monkeypatch.setattr(statistics, "CPU_CHUNK", 1000)
     x = view(torch.randn(20_000))
     with LargestAllocation(x) as largest:  # `summarise` would hide its work from the mode
         pending = statistics._summarise(x)

@@ -237,4 +237,5 @@ def _has_no_statistics(record: Record) -> bool:
 
 def _is_unread(value: Value) -> bool:
     """A meta tensor has no values to check."""
-    return value.stats is None and value.can_be_nan and value.device.type != "meta"
+    is_known = value.stats is not None or value.uncounted in ("nan", "inf", "finite")
+    return not is_known and value.can_be_nan and value.device.type != "meta"

@@ -177,13 +177,15 @@ def unexplained(value: Value, record: Record) -> Finding:
         "a parameter; the run could not be replayed to see.",
         step.index,
     )
-    details = f"`{step.op}` gave {nonfinite_text(value.stats)} in {shape_text(value.shape)}."
+    what = nonfinite_text(value.stats) or ("NaN" if value.has_nan else "inf")
+    details = f"`{step.op}` gave {what} in {shape_text(value.shape)}."
     return at_step(finding(NONFINITE(details), cause=cause), step)
 
 
 def from_unknown_step(stats: Statistics | None) -> Finding:
     """The finding for an output whose NaN cannot be tied to a step."""
-    return finding(NONFINITE(f"The output has {nonfinite_text(stats)}, from an unknown step."))
+    what = nonfinite_text(stats) or "NaN"
+    return finding(NONFINITE(f"The output has {what}, from an unknown step."))
 
 
 def _operand_at_fault(origin: NonfiniteOrigin) -> int | None:

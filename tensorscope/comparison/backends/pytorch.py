@@ -88,7 +88,7 @@ class TorchBackend:
 
     def outline(self) -> RunOutline:
         observer = OutlineObserver()
-        traced = self._trace(observer, Meter())
+        traced = self._trace(observer, Meter(defer=False))
         if traced.crash and _is_for_lack_of_grad(traced.crash) and not self._needs_grad:
             self._needs_grad = True
             return self.outline()

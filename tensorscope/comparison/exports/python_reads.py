@@ -206,7 +206,7 @@ class ReadLogger:
             by_line: Whether to log the user's lines as they run, and their conditions.
             measured: Whether to take the statistics of each step.
         """
-        lineage, meter = _Lineage(), Meter() if measured else None
+        lineage, meter = _Lineage(), Meter(defer=False) if measured else None
         with isolated_run([lineage], names=self._model, meter=meter) as run:
             undo, logged = run.isolation.undo, LoggedRun(run.record)
             mode = _ReadMode(run.tracer, lineage, logged, answers or {}, watched, self._limit)
