@@ -13,6 +13,7 @@ from torch import nn
 
 from tensorscope.errors import LoadError, MissingFileError
 from tensorscope.loading.exported import as_module, read_program
+from tensorscope.loading.hub import HUB_CONFIGS
 from tensorscope.loading.pt2_safety.archive import check_archive
 from tensorscope.loading.pt2_safety.rules import NotAllowedError
 from tensorscope.record.exceptions import message_of
@@ -25,9 +26,9 @@ _TORCH_ARCHIVES = {"constants.pkl", "archive_format", "data.pkl"}
 
 
 class UntrustedFileError(LoadError):
-    """A file was refused only for want of `trust=True`."""
+    """A file, or an `hf:` model, was refused only for want of `trust=True`."""
 
-    def __init__(self, path: Path, reason: str) -> None:
+    def __init__(self, path: Path | str, reason: str) -> None:
         super().__init__(path, reason)
         self.path, self.reason = path, reason
 
@@ -90,7 +91,8 @@ def state_dict_error(subject: object) -> LoadError:
 
 def _check_is_file(path: Path) -> None:
     if os.path.isdir(path):  # unlike Path's methods, these never raise
-        advice = f" Load it as 'hf:{path}'." if (path / "config.json").exists() else ""
+        is_pretrained = any(os.path.exists(path / x) for x in HUB_CONFIGS)
+        advice = f" Load it as 'hf:{path}'." if is_pretrained else ""
         raise LoadError(f"{path} is a folder, not a model file.{advice}")
     if not os.path.exists(path):
         advice = suggestion(path.name, glob.iglob("*", root_dir=path.parent))

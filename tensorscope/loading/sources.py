@@ -1,6 +1,7 @@
 """Decides what kind of thing `ts.load` was given."""
 
 import functools
+import importlib.util
 import os
 import re
 from collections.abc import Callable, Collection, Mapping
@@ -12,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from tensorscope.errors import LoadError
+from tensorscope.errors import LoadError, warn
 from tensorscope.loading.arrays import arrays_in, is_floating, with_dtype
 from tensorscope.loading.attempts import CONVERTED_FOR_STEPS, NO_OP, Plan, isolated_attempt
 from tensorscope.loading.exported import as_module, copied_program
 from tensorscope.loading.files import UntrustedFileError, is_onnx, open_file, state_dict_error
-from tensorscope.loading.hub import is_hub_source, open_pretrained
+from tensorscope.loading.hub import hub_name, is_hub_source
 from tensorscope.loading.placement import (
     device_of,
     is_placed,
@@ -139,9 +140,11 @@ class _LoadedPretrained(Loaded):
     """An `hf:` model, which takes what its processor takes."""
 
     processor: "Processor" = field(kw_only=True)
+    caveats: list[str] = field(kw_only=True)  # noted in each trace, as the sidebar shows no warning
 
     def encoded(self, inputs: Arguments) -> tuple[Arguments, str]:
-        return self.processor.encoded(inputs)
+        inputs, note = self.processor.encoded(inputs)
+        return inputs, " ".join([*self.caveats, note]).strip()
 
     def tokenizer(self) -> Any:
         try:
@@ -204,12 +207,7 @@ def load_source(
     where = None if device is None else parse_device(device)
     precision = None if dtype is None else parse_dtype(dtype)
     if isinstance(source, str) and is_hub_source(source):
-        from tensorscope.loading.processors import Processor
-
-        name = source.strip()[3:].strip().removeprefix("//")
-        model = placed(open_pretrained(name, precision, trust), where, None, owned=True)
-        processor = Processor(model, name, trust)
-        return _LoadedPretrained(model, name, where, precision, processor=processor)
+        return _load_pretrained(hub_name(source), where, precision, trust)
     if isinstance(source, str) and (not source.strip() or re.match(r"\w+://", source)):
         raise LoadError(
             f"{source!r} is not a path. Give a file on this machine, or 'hf:NAME' for Hugging Face."
@@ -225,6 +223,24 @@ def load_source(
     if isinstance(source, torch.export.ExportedProgram):
         return _load_program(source, where, precision)
     return _load_callable(source, where, precision)
+
+
+def _load_pretrained(
+    name: str, device: torch.device | None, dtype: torch.dtype | None, trust: bool
+) -> Loaded:
+    if importlib.util.find_spec("transformers") is None:
+        raise LoadError("'hf:' models need transformers: pip install transformers")
+    from tensorscope.loading.pretrained.models import open_pretrained
+    from tensorscope.loading.processors import Processor
+
+    opened = open_pretrained(name, dtype, trust)
+    model = placed(opened.model, device, None, owned=True)
+    for caveat in opened.caveats:
+        warn(caveat)
+    processor = Processor(opened.base, opened.repository.location, trust)
+    return _LoadedPretrained(
+        model, name, device, dtype, processor=processor, caveats=opened.caveats
+    )
 
 
 def _load_program(

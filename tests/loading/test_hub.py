@@ -1,4 +1,3 @@
-import json
 import subprocess
 import sys
 
@@ -52,19 +51,15 @@ def test_a_folder_loads(model, tmp_path, monkeypatch):
     [
         ("hf:", "Give a name"),
         ("hf:./absent", "There is no folder ./absent"),
-        ("hf:not a name", "could not be loaded. Is the name right"),
+        ("hf:not a name", "is no folder, and no name of the form"),
+        ("hf:runs/best/checkpoint", "is no folder, and no name of the form"),
+        ("hf:.@main", "is a folder, which has no revision"),
+        (f"hf:{__file__}", "is a file"),
     ],
 )
 def test_a_wrong_name_is_refused(name, message):
     with pytest.raises(ts.LoadError, match=message):
         ts.load(name)
-
-
-def test_a_models_own_code_needs_trust(tmp_path):
-    config = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    with pytest.raises(ts.LoadError, match=r"runs its own code.*trust=True"):
-        ts.load(f"hf:{tmp_path}")
 
 
 @pytest.mark.parametrize("ids", [IDS, np.array([[1, 2, 3]])])

@@ -1,0 +1,144 @@
+"""A model's files, on the Hugging Face Hub or in a folder, and why they cannot be had."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from tensorscope.errors import LoadError, MissingFileError
+from tensorscope.loading.files import UntrustedFileError
+from tensorscope.loading.hub import CONFIG, HUB_CONFIGS
+from tensorscope.record.exceptions import message_of
+from tensorscope.record.notation import shortened
+
+
+@dataclass(frozen=True)
+class Repository:
+    """One revision of a model on the Hub, or a saved model's folder.
+
+    Attributes:
+        label: What messages call it.
+        location: Its id on the Hub, or the folder's absolute path.
+        revision: A branch, tag or commit. None for the default branch.
+    """
+
+    label: str
+    location: str
+    revision: str | None = None
+
+    @classmethod
+    def named(cls, name: str) -> Self:
+        """From what follows `hf:`, which is a folder, `NAME` or `NAME@REVISION`."""
+        label = f"hf:{name}"
+        if os.path.isdir(path := os.path.expanduser(name)):
+            return cls(label, os.path.abspath(path))
+        if os.path.isfile(path):
+            raise LoadError(f"{name} is a file. 'hf:' takes a name or a saved model's folder.")
+        location, _, revision = name.partition("@")
+        if not location:
+            raise LoadError("Give a name after 'hf:', as in 'hf:distilbert/distilgpt2'.")
+        if os.path.isdir(os.path.expanduser(location)):
+            raise LoadError(f"{location} is a folder, which has no revision {revision!r}.")
+        if name.startswith((".", "~")) or os.path.isabs(name):
+            raise MissingFileError(
+                f"There is no folder {name}. 'hf:' takes a name or a saved model's folder."
+            )
+        return cls(label, location, revision or None)
+
+    @property
+    def is_folder(self) -> bool:
+        return os.path.isabs(self.location)
+
+    def load(self, kind: Any, trust: bool, **options: Any) -> Any:
+        """What a class of transformers makes of these files."""
+        return kind.from_pretrained(
+            self.location, revision=self.revision, trust_remote_code=trust, **options
+        )
+
+    def read(self, file: str) -> Any:
+        """What a JSON file holds, or None if there is no such file."""
+        if (path := self.path_of(file)) is None:
+            return None
+        try:
+            return json.loads(path.read_text(encoding="utf-8"))
+        except ValueError as error:
+            raise LoadError(f"The {file} of {self.label} is not valid JSON: {error}") from error
+
+    def path_of(self, file: str) -> Path | None:
+        """Where the file is on this machine, once it is downloaded. None if there is none."""
+        if self.is_folder:
+            return path if (path := Path(self.location, file)).is_file() else None
+        # The config is asked for first, which brings the cache's list of absent files up to date.
+        if file != CONFIG and not isinstance(self._cached(file), str | None):
+            return None
+        try:
+            return Path(
+                huggingface_hub.hf_hub_download(self.location, file, revision=self.revision)
+            )
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError):
+            if any(isinstance(self._cached(x), str) for x in HUB_CONFIGS):
+                return None  # out of reach, so the cached copy is all that there is
+            raise
+
+    def _cached(self, file: str) -> object:
+        """A path, None if nothing is known, or a marker if the file is known to be absent."""
+        return huggingface_hub.try_to_load_from_cache(self.location, file, revision=self.revision)
+
+    @contextmanager
+    def explaining(self, subject: str = "") -> Iterator[None]:
+        """Turn whatever loading from it raises into a `LoadError` that names the cause."""
+        try:
+            yield
+        except LoadError:
+            raise
+        except Exception as error:
+            if "trust_remote_code=True" in message_of(error):
+                raise UntrustedFileError(self.label, "runs its own code") from error
+            reason = shortened(message_of(error) or type(error).__name__, 300)
+            otherwise = f"{subject or self.label} could not be loaded. {reason}"
+            raise LoadError(self._refusal(error) or otherwise) from error
+
+    def _refusal(self, error: BaseException | None) -> str:
+        """Why the Hub gave no file. transformers keeps the Hub's error as the cause of its own."""
+        match error:
+            case None:
+                return ""
+            case errors.GatedRepoError():
+                return (
+                    f"{self.label} is gated. Ask for access at https://huggingface.co/"
+                    f"{self.location}, then log in with `hf auth login` or set HF_TOKEN."
+                )
+            case errors.RepositoryNotFoundError():
+                return (
+                    f"{self.label} was not found, on Hugging Face or as a folder. Check the name. "
+                    "If the model is private, log in with `hf auth login` or set HF_TOKEN."
+                )
+            case errors.RevisionNotFoundError():
+                return f"hf:{self.location} has no branch, tag or commit {self.revision!r}."
+            case errors.HFValidationError():
+                return f"{self.label} is no folder, and no name of the form hf:OWNER/MODEL."
+            case errors.HfHubHTTPError() if not isinstance(error, errors.EntryNotFoundError):
+                said = shortened(error.server_message or error.response.reason_phrase, 200)
+                return (
+                    f"{self.label} could not be downloaded. The server answered "
+                    f"{error.response.status_code}: {said}"
+                )
+            case errors.LocalEntryNotFoundError() if huggingface_hub.is_offline_mode():
+                return (
+                    f"{self.label} is not in the cache, and offline mode is on. Unset "
+                    "HF_HUB_OFFLINE and start Python again, or give a saved model's folder."
+                )
+            case errors.LocalEntryNotFoundError():
+                return self._refusal(error.__cause__) or (
+                    f"{self.label} is not in the cache, and {huggingface_hub.constants.ENDPOINT} "
+                    "cannot be reached. If this machine is offline, give a saved model's folder."
+                )
+        return self._refusal(error.__cause__)

@@ -1,0 +1,157 @@
+"""An `hf:` model is the one that was saved, or the user is told how it differs."""
+
+import json
+import sys
+
+import pytest
+import torch
+import transformers
+
+import tensorscope as ts
+from tensorscope.cli.main import main
+from tests.loading.pretrained import IDS, saved, tiny
+
+OWN_CODE = """
+import pathlib, transformers
+pathlib.Path({marker!r}).touch()
+
+class {name}(transformers.LlamaForCausalLM):
+    def forward(self, input_ids):
+        return super().forward(input_ids).logits + 1
+"""
+
+
+@pytest.fixture(scope="module")
+def llama():
+    return tiny("LlamaForCausalLM")
+
+
+@pytest.fixture
+def with_own_class(llama, tmp_path, monkeypatch):
+    """Saves a model whose own class adds 1 to the logits, and whose code leaves a file `ran`."""
+    copies = str(tmp_path / "modules")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", copies)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+
+    def save(name, architectures, auto="AutoModelForCausalLM"):
+        folder = tmp_path / "model"
+        source = saved(llama, folder, architectures=architectures, auto_map={auto: f"own.{name}"})
+        (folder / "own.py").write_text(OWN_CODE.format(marker=str(tmp_path / "ran"), name=name))
+        return source
+
+    yield save
+    for name in [x for x in sys.modules if x.startswith("transformers_modules")]:
+        del sys.modules[name]
+
+
+def warned(source, words, **options):
+    """The scope. Its traces repeat the warning, which the sidebar would not show."""
+    with pytest.warns(ts.TensorscopeWarning, match=words) as caught:
+        scope = ts.load(source, **options)
+    notes = " ".join(scope.run(IDS).notes)
+    assert all(str(x.message) in notes for x in caught if x.category is ts.TensorscopeWarning)
+    return scope
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "auto"),
+    [
+        ("LlamaForCausalLM", "LlamaForCausalLM", "AutoModelForCausalLM"),
+        ("Shifted", "LlamaForCausalLM", "AutoModelForCausalLM"),
+        ("Shifted", "Shifted", "AutoModel"),
+    ],
+)
+def test_with_trust_the_own_class_is_loaded(llama, with_own_class, name, architecture, auto):
+    trace = ts.load(with_own_class(name, [architecture], auto), trust=True).run(IDS)
+    torch.testing.assert_close(trace.output, llama(IDS).logits + 1)
+    assert trace.notes == []
+
+
+def test_an_own_class_is_loaded_though_the_config_names_none(llama, with_own_class):
+    scope = warned(with_own_class("Shifted", None), "does not say which class", trust=True)
+    torch.testing.assert_close(scope.run(IDS).output, llama(IDS).logits + 1)
+
+
+def test_without_trust_the_builtin_class_stands_in_and_says_so(with_own_class, tmp_path):
+    source = with_own_class("LlamaForCausalLM", ["LlamaForCausalLM"])
+    scope = warned(source, "a class of its own, LlamaForCausalLM, which needs trust=True")
+    assert type(scope.model) is transformers.LlamaForCausalLM
+    assert not (tmp_path / "ran").exists()
+    ts.load(source, trust=True)
+    assert (tmp_path / "ran").exists()
+    assert type(warned(source, "needs trust=True").model) is transformers.LlamaForCausalLM
+
+
+def test_a_class_that_only_the_repository_has_needs_trust(with_own_class, tmp_path, capsys):
+    source = with_own_class("Shifted", ["Shifted"])
+    with pytest.raises(ts.LoadError, match=r"runs its own code.*load it with trust=True"):
+        ts.load(source)
+    with pytest.raises(ts.LoadError, match=r"the scope that ts.load\('hf:.*', trust=True\)"):
+        ts.trace(source, IDS)
+    assert main(["run", source, "text"]) == 2
+    assert "--trust" in capsys.readouterr().err
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_own_config_needs_trust(tmp_path):
+    config = {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ts.LoadError, match=r"runs its own code.*trust=True"):
+        ts.load(f"hf:{tmp_path}")
+
+
+@pytest.mark.parametrize("name", ["RewardModel", "Scorer", "LlamaForRanking", "AutoTokenizer"])
+def test_a_class_that_nobody_has_is_refused(llama, tmp_path, name):
+    with pytest.raises(ts.LoadError, match=f"saved from the class {name}, which neither"):
+        ts.load(saved(llama, tmp_path, architectures=[name]))
+
+
+@pytest.mark.parametrize("name", ["LLaMAForCausalLM", "MistralForCausalLM"])
+def test_the_model_type_decides_the_family(llama, tmp_path, name):
+    scope = warned(saved(llama, tmp_path, architectures=[name]), "loaded as LlamaForCausalLM")
+    torch.testing.assert_close(scope.run(IDS).output.logits, llama(IDS).logits)
+
+
+def test_a_config_that_names_no_class_gives_no_head_and_says_so(tmp_path):
+    tied = tiny("LlamaForCausalLM", tie_word_embeddings=True)  # so no weight is left over
+    warned(saved(tied, tmp_path, architectures=None), "with no head")
+
+
+def test_a_head_that_the_class_leaves_out_is_named(tmp_path):
+    source = saved(tiny("BertForSequenceClassification"), tmp_path, architectures=["BertModel"])
+    warned(source, r"also has classifier\.weight, which BertModel does not use")
+
+
+def test_a_random_head_is_named(tmp_path):
+    source = saved(tiny("BertModel"), tmp_path, architectures=["BertForSequenceClassification"])
+    warned(source, r"no weights for classifier\.bias and classifier\.weight")
+
+
+def test_spare_parts_of_pretraining_are_no_head(tmp_path):
+    source = saved(tiny("BertForPreTraining"), tmp_path, architectures=["BertForMaskedLM"])
+    assert ts.load(source).run(IDS).notes == []
+
+
+def test_weights_of_another_size_are_refused_by_name(llama, tmp_path):
+    with pytest.raises(ts.LoadError, match=r"lm_head.weight was saved as \(16, 8\).* \(20, 8\)"):
+        ts.load(saved(llama, tmp_path, vocab_size=20))
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "words"),
+    [
+        ("model_index.json", '{"vae": [], "unet": []}', r"DiffusionPipeline.from_pre.*\)\.unet\)"),
+        ("config.json", '{"_diffusers_version": "0.30"}', r"diffusers\.AutoModel\.from_pretrained"),
+        ("config.json", '{"architecture": "resnet18", "pretrained_cfg": {}}', "pip install timm"),
+        ("adapter_config.json", '{"peft_type": "LORA"}', "PEFT adapter.*pip install peft"),
+        ("config.json", '{"layers": 2}', "no model_type in its config.json"),
+        ("config.json", '{"model_type": ', "config.json of hf:.* is not valid JSON"),
+        ("README.md", "", "has no config.json"),
+    ],
+)
+def test_another_librarys_repository_says_what_to_do(tmp_path, monkeypatch, file, text, words):
+    monkeypatch.setitem(sys.modules, "timm", None)
+    monkeypatch.setitem(sys.modules, "peft", None)
+    (tmp_path / file).write_text(text)
+    with pytest.raises(ts.LoadError, match=words):
+        ts.load(f"hf:{tmp_path}")
