@@ -329,8 +329,8 @@ def load(
     >>> scope = ts.load("hf:distilbert/distilgpt2", device="auto")
 
     Args:
-        model: A callable, an exported program, a file's path, or "hf:" and the name of a Hugging
-            Face model.
+        model: A callable, an exported program, a file's path, an ONNX `ModelProto` or its
+            bytes, or "hf:" and the name of a Hugging Face model.
         device: Where to run it, such as "cuda:1", "meta", or "auto" for the accelerator if there
             is one. Your own module never moves: if `device` or `dtype` differs, a copy does.
         dtype: The floating dtype to run it in, or its name. Floating inputs are cast to it.

@@ -19,6 +19,7 @@ from tensorscope.loading.attempts import CONVERTED_FOR_STEPS, NO_OP, Plan, isola
 from tensorscope.loading.exported import as_module, copied_program
 from tensorscope.loading.files import UntrustedFileError, is_onnx, open_file, state_dict_error
 from tensorscope.loading.hub import hub_name, is_hub_source
+from tensorscope.loading.onnx_objects import OnnxObject, is_onnx_object
 from tensorscope.loading.placement import (
     device_of,
     is_placed,
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from tensorscope.loading.onnx_files import OnnxFile
     from tensorscope.loading.processors import Processor
 
-Source = Callable[..., Any] | str | os.PathLike[str] | torch.export.ExportedProgram
+Source = Callable[..., Any] | str | os.PathLike[str] | torch.export.ExportedProgram | OnnxObject
 
 _GRAPHS = (torch.jit.ScriptModule, torch.jit.ScriptFunction, torch.export.UnflattenedModule)
 
@@ -220,6 +221,11 @@ def load_source(
             return _LoadedOnnx(OnnxFile(path, where, precision))
         model = open_file(path, where or torch.device("cpu"), precision, trust)
         return Loaded(placed(model, where, precision, owned=True), path.name, where, precision)
+    if is_onnx_object(source):
+        from tensorscope.loading.onnx_files import OnnxFile
+        from tensorscope.onnx.reader.sources import serialized
+
+        return _LoadedOnnx(OnnxFile(serialized(source), where, precision))
     if isinstance(source, torch.export.ExportedProgram):
         return _load_program(source, where, precision)
     return _load_callable(source, where, precision)
@@ -260,8 +266,6 @@ def _load_callable(
         raise state_dict_error(f"This {type(source).__name__}")
     if isinstance(source, type) and issubclass(source, nn.Module):
         raise LoadError(f"{source.__name__} is a class. Pass an instance: {source.__name__}(...).")
-    if type(source).__name__ == "ModelProto":
-        raise LoadError("An ONNX model is loaded from its file. Write one with onnx.save.")
     if not callable(source):
         raise LoadError(
             f"Expected a module, a function, a path or 'hf:NAME', not {type(source).__name__}."

@@ -9,10 +9,10 @@ import threading
 from collections.abc import Callable
 
 from tensorscope.replay.random_states import RandomStates
-from tensorscope.torch_compat.internals import no_torch_function
 from tensorscope.stepping.thread_state import ThreadState, cell_variables
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.global_state import RngState
+from tensorscope.torch_compat.internals import no_torch_function
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.observer import Stopped
 

@@ -51,7 +51,7 @@ def test_a_bound_method_keeps_its_modules_paths(dtype):
         (nn.Linear, r"Linear is a class. Pass an instance"),
         (torch.ones(1), "not Tensor"),
         (None, "not NoneType"),
-        (onnx.ModelProto(), "onnx.save"),
+        (onnx.ModelProto(), "the model in memory: it is empty"),
     ],
 )
 def test_what_is_not_a_model_is_refused(source, message):
