@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+LOWEST ?= .venv-lowest
+ENGINE_TESTS ?= --ignore=tests/browser --ignore=tests/test_notebooks.py
 BENCHMARKS ?= overhead scaling stepping sidebar graph onnx_speed onnx_memory converted watch saving \
 	extraction planted_faults planted_miscompiles bisection training_faults
 
-.PHONY: lab test lint bench
+.PHONY: lab test test-lowest lint bench
 
 lab: $(READY)  ## open the tour in JupyterLab
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/01_tour.ipynb \
@@ -13,6 +15,10 @@ lab: $(READY)  ## open the tour in JupyterLab
 # Each worker has one core. The tests start many kernels and scripts, which share the bytecode.
 test: $(READY)
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses=2 --dist=loadfile $(PYTEST_FLAGS)
+
+# The engine's tests, with each `>=` of pyproject.toml read as `==`.
+test-lowest: $(LOWEST)/.installed
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(LOWEST)/bin/pytest $(ENGINE_TESTS) $(PYTEST_FLAGS)
 
 lint: $(READY)
 	$(BIN)/ruff check
@@ -26,6 +32,14 @@ $(READY): pyproject.toml constraints.txt extension/package-lock.json $(shell fin
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
+
+$(LOWEST)/.installed: pyproject.toml | $(LOWEST)
+	grep -oE '[a-z][a-z0-9-]*>=[0-9.]+' $< | sed 's/>=/==/' > $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/lowest.txt --editable ".[dev]"
+	touch $@
+
+$(LOWEST):
+	$(PYTHON) -m venv $@
 
 # TorchLens, a peer, patches torch, so the benchmarks have an environment of their own.
 bench:
