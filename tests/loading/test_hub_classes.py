@@ -122,6 +122,13 @@ def test_a_head_that_the_class_leaves_out_is_named(tmp_path):
     warned(source, r"also has classifier\.weight, which BertModel does not use")
 
 
+def test_the_head_of_a_sentence_transformer_is_named(tmp_path):
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense"}
+    modules = [{"type": f"sentence_transformers.models.{x}", "path": y} for x, y in paths.items()]
+    (tmp_path / "modules.json").write_text(json.dumps(modules))
+    warned(saved(tiny("BertModel"), tmp_path), "without its pooling and its head, 2_Dense")
+
+
 def test_a_random_head_is_named(tmp_path):
     source = saved(tiny("BertModel"), tmp_path, architectures=["BertForSequenceClassification"])
     warned(source, r"no weights for classifier\.bias and classifier\.weight")

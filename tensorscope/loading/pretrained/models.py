@@ -109,7 +109,19 @@ def _open_model(
         ignore_mismatched_sizes=True,  # else the error does not say which they are
     )
     unfit = _unfit_weights(repository, model, loading, adapter)
-    return Pretrained(model.eval(), model, repository, [*filter(None, [caveat]), *unfit])
+    caveats = [caveat, *unfit, _sentence_head(repository) if model.base_model is model else ""]
+    return Pretrained(model.eval(), model, repository, [x for x in caveats if x])
+
+
+def _sentence_head(repository: Repository) -> str:
+    """sentence-transformers keeps the trained layers after its pooling in folders of their own."""
+    modules = repository.read("modules.json") or ()
+    if not (dense := [x["path"] for x in modules if x["type"].endswith(".Dense")]):
+        return ""
+    return (
+        f"{repository.label} was loaded without its pooling and its head, {listed(dense)}. For "
+        f"those, pass SentenceTransformer({repository.location!r}) to ts.load."
+    )
 
 
 def _unfit_weights(

@@ -23,21 +23,20 @@ class Repository:
     """One revision of a model on the Hub, or a saved model's folder.
 
     Attributes:
-        label: What messages call it.
+        name: What follows `hf:`.
         location: Its id on the Hub, or the folder's absolute path.
         revision: A branch, tag or commit. None for the default branch.
     """
 
-    label: str
+    name: str
     location: str
     revision: str | None = None
 
     @classmethod
     def named(cls, name: str) -> Self:
         """From what follows `hf:`, which is a folder, `NAME` or `NAME@REVISION`."""
-        label = f"hf:{name}"
         if os.path.isdir(path := os.path.expanduser(name)):
-            return cls(label, os.path.abspath(path))
+            return cls(name, os.path.abspath(path))
         if os.path.isfile(path):
             raise LoadError(f"{name} is a file. 'hf:' takes a name or a saved model's folder.")
         location, _, revision = name.partition("@")
@@ -49,7 +48,11 @@ class Repository:
             raise MissingFileError(
                 f"There is no folder {name}. 'hf:' takes a name or a saved model's folder."
             )
-        return cls(label, location, revision or None)
+        return cls(name, location, revision or None)
+
+    @property
+    def label(self) -> str:
+        return f"hf:{self.name}"
 
     @property
     def is_folder(self) -> bool:
