@@ -15,6 +15,7 @@ from .api.graph import Graph as Graph
 from .api.handle import Handle as Handle
 from .api.job_trace import JobTrace as JobTrace
 from .api.operators import operator as operator
+from .api.profile import Profile as Profile
 from .api.saved import open as open
 from .api.scope import Scope as Scope
 from .api.scope import load as load

@@ -11,6 +11,7 @@ import torch
 from tensorscope.api.debugger import Debugger
 from tensorscope.api.graph import Graph
 from tensorscope.api.handle import Handle
+from tensorscope.api.profile import Profile
 from tensorscope.api.trace import Trace, TraceBlock
 from tensorscope.api.watch import Watch
 from tensorscope.checks.diagnosis import Exemption
@@ -25,6 +26,7 @@ from tensorscope.loading.sources import Source, load_source, load_untrusted
 from tensorscope.session.adding_hooks import add_expectation, add_hook
 from tensorscope.session.calling import traced_call
 from tensorscope.session.probe import probe
+from tensorscope.session.profiling import profile, profile_options
 from tensorscope.session.recording import Recording
 from tensorscope.session.setup import Setup
 from tensorscope.session.workspace import workspace
@@ -273,6 +275,44 @@ class Scope:
         prepared = self._setup.prepared(args, dict(kwargs or {}))
         options = ProbeOptions(batch_axis, causal_axis, gradients)
         return workspace.announce(Trace(probe(*prepared, options)))
+
+    def profile(
+        self,
+        /,
+        *args: Any,
+        kwargs: Mapping[str, Any] | None = None,
+        backward: bool = False,
+        loss: Callable[[Any], torch.Tensor] | None = None,
+        repeats: int | None = None,
+    ) -> Profile:
+        """Measure where a call's time, FLOPs and memory go: by module, by line and by step.
+
+        The call is warmed up and made many times. The model, its gradients, the inputs and the
+        random generators are left as they were, and hooks do not fire.
+
+        >>> scope.profile(ids, backward=True).modules
+
+        Args:
+            *args: The model's positional arguments, as for `run`.
+            kwargs: Its keyword arguments, as a dict.
+            backward: Whether to profile a backward pass too. It starts from the output's own
+                loss, or else from the sum of the outputs.
+            loss: Makes one number of the output, for the backward pass to start from. It implies
+                `backward`.
+            repeats: How many times to take each timing. By default 3 to 9, as time allows.
+
+        Returns:
+            The profile.
+
+        Raises:
+            UsageError: An option is wrong.
+            ReplayError: The call cannot be repeated, as when it uses up a generator object.
+            Exception: The model's own, if it crashes. `run` explains it.
+        """
+        options = profile_options(kwargs, backward, loss, repeats)
+        workspace.announce(self)
+        prepared = self._setup.prepared(args, dict(kwargs or {}))
+        return workspace.announce(Profile(profile(*prepared, options)))
 
     def watch(
         self,

@@ -53,9 +53,15 @@ class IteratorCopy:
         self._iterator = iterator
         self._name = type(iterator).__name__ + (f" `{key}`" if isinstance(key, str) else "")
         self._copy: Iterator[Any] | None = None
+        self._was_used = False
 
     def rewind(self) -> None:
         self._copy = None
+
+    def copy_early(self) -> None:
+        """If a run has used it before, so that the copying is no part of the next."""
+        if self._was_used:
+            self()
 
     def __call__(self) -> Iterator[Any]:
         """The copy. A snapshot leaves what is callable as it is, rather than copy it in turn."""
@@ -66,6 +72,7 @@ class IteratorCopy:
                 raise IteratorRefused(
                     f"the {self._name} cannot be copied, and would be used up"
                 ) from None
+            self._was_used = True
         return self._copy
 
     def __getattr__(self, name: str) -> Any:

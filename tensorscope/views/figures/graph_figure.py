@@ -3,6 +3,7 @@
 import heapq
 import itertools
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import plotly.graph_objects as go
@@ -16,8 +17,8 @@ from tensorscope.views.figures.style import INK, ROLE_COLOURS, RULE, label, layo
 MAX_TILES = 3000
 _COLUMNS = 5
 # No red or orange, which are for findings.
-_TINTS = ("#4479bd", "#23897f", "#7766bd", "#4a8a52", "#2a86a6", "#9160a8", "#5a69b5")
-_PLAIN = "#737b87"
+TINTS = ("#4479bd", "#23897f", "#7766bd", "#4a8a52", "#2a86a6", "#9160a8", "#5a69b5")
+PLAIN_TILE = "#737b87"
 _AROUND = {"error": "#b0585c", "cause": "#b3763c", "warning": "#a08635"}  # it holds one
 _SIZES = {"nodes": "nodes", "parameters": "parameters", "time": "seconds", "memory": "memory"}
 
@@ -27,7 +28,7 @@ def graph_figure(drawing: Drawing) -> go.Figure:
     ids = {box: str(number) for number, box in enumerate(tiles)}
     measures = [drawing.measures(box) | {"nodes": _nodes(drawing, box)} for box in tiles]
     parents = {box.parent for box in tiles}
-    tints = defaultdict[str, str](itertools.cycle(_TINTS).__next__)
+    tints = defaultdict[str, str](itertools.cycle(TINTS).__next__)
     # Plotly adds up the ends. A total of our own would count a shared weight once, and not fit.
     sizes = {
         name: [x.get(key, 0) * (box not in parents) for box, x in zip(tiles, measures, strict=True)]
@@ -50,11 +51,12 @@ def graph_figure(drawing: Drawing) -> go.Figure:
         maxdepth=_COLUMNS,
         sort=False,
     )
+    menu = size_menu({f"by {name}": {"values": values} for name, values in sizes.items()})
     return go.Figure(
         icicle,
         layout(f"Graph of {drawing.flat.name}", 560)
         | {"uniformtext": {"minsize": 10, "mode": "hide"}}
-        | {"margin": {"l": 4, "r": 4, "t": 62, "b": 40}, "updatemenus": [_menu(sizes)]},
+        | {"margin": {"l": 4, "r": 4, "t": 62, "b": 40}, "updatemenus": [menu]},
     )
 
 
@@ -80,7 +82,7 @@ def _colour(drawing: Drawing, box: Box, tints: dict[str, str]) -> str:
     if (role := drawing.role(box)) in ROLE_COLOURS:
         return ROLE_COLOURS[role] if box in drawing.marks else _AROUND[role]
     if box.kind not in ("cluster", "repeat") or box.parent is None:
-        return _PLAIN
+        return PLAIN_TILE
     return tints[sort_of(box)]
 
 
@@ -97,10 +99,11 @@ def _hover(drawing: Drawing, box: Box, measures: dict[str, float]) -> str:
     return "<br>".join([f"<b>{label(name, 120)}</b>", ", ".join(facts), *marks[:3]])
 
 
-def _menu(sizes: dict[str, list[float]]) -> dict[str, Any]:
+def size_menu(looks: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """A button for each label, which gives an icicle those attributes."""
     buttons = [
-        {"label": f"by {name}", "method": "restyle", "args": [{"values": [values]}]}
-        for name, values in sizes.items()
+        {"label": name, "method": "restyle", "args": [{key: [x] for key, x in look.items()}]}
+        for name, look in looks.items()
     ]
     place = {"x": 0, "xanchor": "left", "y": 0, "yanchor": "top", "pad": {"t": 4}}
     look = {"type": "buttons", "direction": "right", "bordercolor": RULE, "font": {"color": INK}}

@@ -22,9 +22,9 @@ _TEXT = "str"
 STATISTICS: Columns = dict.fromkeys(("min", "max", "mean", "std"), float)
 STATISTICS |= {"nan": "Int64", "inf": "Int64"}
 _VALUE: Columns = {"shape": object, "dtype": _TEXT, "device": _TEXT, **STATISTICS}
-_PLACE: Columns = {"file": _TEXT, "line": "Int64"}
+PLACE: Columns = {"file": _TEXT, "line": "Int64"}
 USER_PLACE: Columns = {"user_file": _TEXT, "user_line": "Int64"}
-_STEPS = {"op": _TEXT, "module": _TEXT, **_VALUE, **_PLACE, "seconds": float, "inputs": object}
+_STEPS = {"op": _TEXT, "module": _TEXT, **_VALUE, **PLACE, "seconds": float, "inputs": object}
 _STEPS |= {"memory": "int64", **USER_PLACE}
 _MODULES = {"module": _TEXT, "type": _TEXT, "depth": int, "start": int, "stop": "Int64", **_VALUE}
 _MODULES |= {"seconds": float}
@@ -47,7 +47,7 @@ def steps_table(record: Record) -> pd.DataFrame:
     frame = table(rows, _STEPS, "step")
     if any(allocated := [step.allocated for step in record.steps]):  # only on a GPU
         frame["allocated"] = pd.array(allocated, dtype="Int64")
-    return _with_nodes(frame, record.steps)
+    return with_nodes(frame, record.steps)
 
 
 def modules_table(record: Record) -> pd.DataFrame:
@@ -88,7 +88,7 @@ def weights_table(weights: Iterable["WeightRow"]) -> pd.DataFrame:
 
 def lineage_table(chain: Sequence[Link]) -> pd.DataFrame:
     columns = {"step": "Int64", "op": _TEXT, "module": _TEXT, "shape": object, "dtype": _TEXT}
-    columns |= {"axis": "Int64", "effect": _TEXT, **_PLACE, **USER_PLACE}
+    columns |= {"axis": "Int64", "effect": _TEXT, **PLACE, **USER_PLACE}
     rows = (
         (
             *(x.step, x.op, x.module, x.shape, x.dtype, x.axis, x.effect),
@@ -96,10 +96,10 @@ def lineage_table(chain: Sequence[Link]) -> pd.DataFrame:
         )
         for x in chain
     )
-    return _with_nodes(table(rows, columns, None), chain)
+    return with_nodes(table(rows, columns, None), chain)
 
 
-def _with_nodes(frame: pd.DataFrame, rows: Iterable[Step | Link]) -> pd.DataFrame:
+def with_nodes(frame: pd.DataFrame, rows: Iterable[Step | Link]) -> pd.DataFrame:
     """Only the steps of an ONNX file have the `node` column."""
     if any(nodes := [row.site.node for row in rows]):
         frame.insert(list(frame).index("module") + 1, "node", pd.Series(nodes, dtype=_TEXT))

@@ -1,0 +1,127 @@
+"""A profile runs the model many times, and leaves no trace of that."""
+
+import copy
+import gc
+import random
+import sys
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import tensorscope as ts
+from tensorscope.torch_compat.global_state import RngState
+from tests.zoo import Lambda
+
+
+class Restless(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(5, 4, max_norm=0.1), nn.BatchNorm1d(4)
+        self.generator, self.calls, self.seen = torch.Generator().manual_seed(1), 0, []
+
+    def forward(self, ids, x):
+        self.calls += 1
+        self.seen.append(random.random() + np.random.rand())
+        noise = torch.rand(4, generator=self.generator) + torch.rand(4)
+        return self.norm(self.table(ids) + x.mul_(2) + noise)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_the_model_its_gradients_the_inputs_and_the_generators_stay(fails, profiled):
+    model, x, stepped = Restless(), torch.ones(3, 4), []
+    model.norm.weight.grad = gradient = torch.ones(4)
+    model.norm.bias.register_post_accumulate_grad_hook(stepped.append)
+    weights, own, rng = (
+        copy.deepcopy(model.state_dict()),
+        model.generator.get_state(),
+        RngState.now(),
+    )
+    tracing = sys.gettrace()
+    if fails:
+        with pytest.raises(ZeroDivisionError):
+            profiled(model, torch.arange(3), x, loss=lambda _: 1 / 0)
+    else:
+        assert profiled(model, torch.arange(3), x, backward=True).gaps == []
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
+    assert [x.grad for x in model.parameters()] == [None, gradient, None]
+    assert (gradient == 1).all()
+    assert (x == 1).all()
+    assert (model.calls, model.seen, stepped) == (0, [], [])
+    assert rng.same_as(RngState.now())
+    assert own.equal(model.generator.get_state())
+    assert (gc.isenabled(), sys.gettrace()) == (True, tracing)
+    model(torch.arange(3), x).sum().backward()
+    assert len(stepped) == 1
+
+
+def test_a_whole_training_step_is_taken_back(profiled):
+    model = nn.Linear(4, 2)
+    optimizer, before = torch.optim.Adam(model.parameters()), model.weight.clone()
+
+    def train(x):
+        model(x).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    profile = profiled(train, torch.ones(3, 4))
+    assert list(profile.steps.op[profile.steps.flops == 48]) == ["linear", "backward"]
+    assert model.weight.equal(before)
+    assert (model.weight.grad, dict(optimizer.state)) == (None, {})
+
+
+def test_a_graph_of_the_users_is_not_used_up(profiled):
+    leaf = torch.ones(3, requires_grad=True)
+    scale, given = leaf.exp(), leaf.sin()
+    profiled(lambda x: x * scale * leaf, given, backward=True)
+    assert leaf.grad is None
+    (scale + given).sum().backward()
+
+
+def test_the_models_error_is_raised_as_it_is(profiled):
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        profiled(nn.Linear(4, 2), torch.ones(3))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        profiled(lambda x: x.exp().add_(1), torch.ones(3, requires_grad=True), backward=True)
+
+
+def test_what_only_the_first_call_does_is_left_out(profiled):
+    def forward(m, x):
+        if m.table is None:
+            m.table = torch.ones(4, 4) @ torch.ones(4, 4)
+        return m.lazy(x @ m.table)
+
+    model = Lambda(forward, lazy=nn.LazyLinear(2))
+    model.table = None
+    profile = profiled(model, torch.ones(1, 4), backward=True)
+    assert (profile.flops, profile.parameter_bytes) == (2 * 16 + 2 * 8, 40)
+    assert "The first call ran 5 steps, and later ones run 2" in profile.notes[0]
+    assert (model.table, type(model.lazy)) == (None, nn.LazyLinear)
+
+
+def test_a_cache_that_grows_is_profiled_as_it_is_now(profiled):
+    def forward(m, x):
+        m.cache = torch.cat([m.cache, x])
+        return m.cache @ x.T
+
+    model = Lambda(forward)
+    model.cache = torch.ones(2, 4)
+    profile = profiled(model, torch.ones(1, 4))
+    assert (profile.flops, profile.gaps, len(model.cache)) == (2 * 3 * 4, [], 2)
+
+
+def test_iterators_are_not_used_up(profiled):
+    items = iter([torch.ones(2)])
+    assert list(profiled(lambda xs: next(xs) + 1, items).steps.op) == ["add"]
+    assert next(items).shape == (2,)
+    with pytest.raises(ts.ReplayError, match="generator cannot be copied"):
+        profiled(lambda xs: next(xs) + 1, (x for x in [torch.ones(2)]))
+
+
+def test_it_keeps_no_activation(profiled):
+    profile = profiled(
+        lambda x: x.repeat(7, 11).exp(), torch.ones(3).requires_grad_(), backward=True
+    )
+    assert profile.saved_bytes == 4 * 7 * 33
+    assert not any(type(x) is torch.Tensor and x.shape == (7, 33) for x in gc.get_objects())
