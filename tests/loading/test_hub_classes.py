@@ -153,6 +153,7 @@ def test_weights_of_another_size_are_refused_by_name(llama, tmp_path):
         ("adapter_config.json", '{"peft_type": "LORA"}', "PEFT adapter.*pip install peft"),
         ("config.json", '{"layers": 2}', "no model_type in its config.json"),
         ("config.json", '{"model_type": ', "config.json of hf:.* is not valid JSON"),
+        ("config.json", '{"model_type": "bert"}', "no PyTorch weights. If it has an ONNX file"),
         ("README.md", "", "has no config.json"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -143,5 +144,10 @@ class Repository:
                 return self._refusal(error.__cause__) or (
                     f"{self.label} is not in the cache, and {huggingface_hub.constants.ENDPOINT} "
                     "cannot be reached. If this machine is offline, give a saved model's folder."
+                )
+            case OSError() if re.search(r"file named.*model\.safetensors", message_of(error)):
+                return (
+                    f"{self.label} has no PyTorch weights. If it has an ONNX file, download that "
+                    "and give its path."
                 )
         return self._refusal(error.__cause__)
