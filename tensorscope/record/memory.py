@@ -5,12 +5,17 @@ import torch.nn.functional as F
 from tensorscope.record.op_traits import CASTS, COPYING_RESHAPES, DROPOUTS, VIEWS
 from tensorscope.record.steps import Step, Value
 
+_OTHER_VIEWS = {"atleast_1d", "atleast_2d", "atleast_3d", "unsafe_chunk", "unsafe_split"}
+# They return their operand if it is real and dense, and already as they are to make it.
+_IDLE_IF_ALIKE = {"asarray", "to_dense", "sum_to_size", "resolve_conj", "resolve_neg"}
+_IDLE_IF_ALIKE |= {"conj_physical"}
+
 
 def memory_of(step: Step) -> int:
-    """The bytes of its outputs, or 0 if they lie in the memory of its operands."""
+    """The bytes of its outputs, or 0 if they lie in memory that was there before."""
     if step.memory is not None:
         return step.memory
-    if not step.outputs or is_view(step):
+    if not step.outputs or is_view(step) or _reads_attribute(step):
         return 0
     return sum(x.numel * x.dtype.itemsize for x in step.outputs if x.stride is not None)
 
@@ -21,11 +26,21 @@ def is_view(step: Step) -> bool:
         return False
     op, keywords, source, result = step.op, step.kwargs, step.operands[0], step.outputs[0]
     is_write = op.endswith("_") or op in ("setitem", "set_data")
-    if op in VIEWS or is_write or keywords.get("inplace") or keywords.get("out"):
+    if (
+        op in VIEWS
+        or op in _OTHER_VIEWS
+        or is_write
+        or keywords.get("inplace")
+        or keywords.get("out")
+    ):
         return True
     if op in CASTS or op == "contiguous":  # they return their input if there is nothing to change
         layouts = {(x.dtype, x.device, x.stride) for x in (source, result)}
         return len(layouts) == 1 and not keywords.get("copy") and op != "_to_copy"
+    if op in _IDLE_IF_ALIKE or (op == "einsum" and len(step.operands) == 1):
+        is_alike = (source.dtype, source.device) == (result.dtype, result.device)
+        is_plain = source.stride is not None and not source.dtype.is_complex
+        return is_alike and is_plain and source.numel == result.numel and not keywords.get("copy")
     if op in COPYING_RESHAPES:
         return _runs(source) == _runs(result)
     if op == "unfold":
@@ -37,6 +52,11 @@ def is_view(step: Step) -> bool:
         is_training = step.argument(2, "training", keywords.get("train"))
         return not (is_training and step.argument(1, "p"))
     return False
+
+
+def _reads_attribute(step: Step) -> bool:
+    """As `weight.grad` does, whose op has the same name as `torch.autograd.grad`."""
+    return getattr(step.func, "__name__", "") == "__get__"
 
 
 def _runs(value: Value) -> list[tuple[int, int]]:
