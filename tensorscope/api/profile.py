@@ -1,10 +1,13 @@
 """Where the time and the memory of one call go."""
 
+import functools
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from tensorscope.api.graph import Graph
 from tensorscope.errors import UsageError
+from tensorscope.profiling.graph import cost_graph
 from tensorscope.record.notation import listed
 from tensorscope.session.profiling import Profiled
 from tensorscope.views.reports.parts import PlainText
@@ -86,6 +89,11 @@ class Profile:
     def alive(self) -> pd.DataFrame:
         """A row per block of memory that is alive at the peak, the largest first."""
         return profile_tables.alive_table(self._found)
+
+    @functools.cached_property
+    def graph(self) -> Graph:
+        """The call's graph, to be coloured by time, backward time, FLOPs or saved bytes."""
+        return Graph(cost_graph(self._found, self._profiled.names), setup=self._profiled.setup)
 
     @property
     def gaps(self) -> list[str]:

@@ -65,6 +65,7 @@ class Node:
     stats: Statistics | None = None  # of the first output
     memory: int | None = None  # the bytes that its outputs took: none for a view
     error: float | None = None  # in the graph of a comparison, its relative error
+    costs: Mapping[str, float] = field(default_factory=dict)  # in a profile's, by its columns
 
     @property
     def dynamic(self) -> bool:

@@ -42,6 +42,14 @@ def bytes_text(count: float) -> str:
     return f"{count:.3g} TiB"
 
 
+def flops_text(count: float, unit: str = "FLOPs") -> str:
+    for prefix in ("", "k", "M", "G", "T"):
+        if count < 999.5:
+            return f"{count:.3g} {prefix}{unit}".rstrip()
+        count /= 1000
+    return f"{count:.3g} P{unit}"
+
+
 def counted(count: int, noun: str, plural: str = "") -> str:
     """`1 step`, `1,200 steps`; `2 axes` if the plural is given."""
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

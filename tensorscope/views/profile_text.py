@@ -3,7 +3,7 @@
 from collections import Counter
 
 from tensorscope.profiling.result import Block, Cost, Level, Measurements
-from tensorscope.record.notation import bytes_text, seconds_text, shape_text
+from tensorscope.record.notation import bytes_text, flops_text, seconds_text, shape_text
 from tensorscope.record.steps import Step
 from tensorscope.views.verdict import Badge, Verdict
 
@@ -13,14 +13,6 @@ KINDS = {
     "gradient": "gradients",
     "temporary": "temporaries",
 }
-
-
-def flops_text(count: float, unit: str = "FLOPs") -> str:
-    for prefix in ("", "k", "M", "G", "T"):
-        if count < 999.5:
-            return f"{count:.3g} {prefix}{unit}".rstrip()
-        count /= 1000
-    return f"{count:.3g} P{unit}"
 
 
 def percent_text(part: float, whole: float | None) -> str:

@@ -4,7 +4,14 @@ from collections.abc import Callable, Sequence
 
 from tensorscope.profiling.result import Cost, Measurements
 from tensorscope.profiling.totals import LineCosts, ModuleCosts, by_line, by_module, summed
-from tensorscope.record.notation import bytes_text, counted, listed, seconds_text, shortened
+from tensorscope.record.notation import (
+    bytes_text,
+    counted,
+    flops_text,
+    listed,
+    seconds_text,
+    shortened,
+)
 from tensorscope.tracing.source import line_label, line_text
 from tensorscope.views import profile_text as wording
 from tensorscope.views.reports import parts
@@ -72,7 +79,7 @@ def _pass_text(found: Measurements, total: Cost, prefix: str) -> str:
     time, work = (wording.cost_text(found, total, prefix + x) for x in ("seconds", "flops"))
     text = ", ".join(filter(None, (time, work)))
     if seconds and flops and not found.record.gaps:
-        text += f" ({wording.flops_text(flops / seconds, 'FLOP/s')})"
+        text += f" ({flops_text(flops / seconds, 'FLOP/s')})"
     return text and f"{text}."
 
 
