@@ -6,6 +6,8 @@ from typing import Any
 # Each gives an object's MIME bundle. Widgets are a layer above this one, so the package's
 # `__init__` adds theirs.
 renderers: list[Callable[[object], dict[str, Any]]] = []
+# Each is given a watch's session as it starts, whether to show it, and its `UndoStack`.
+followers: list[Callable[..., None]] = []
 
 
 class Live:

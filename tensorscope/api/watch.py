@@ -6,18 +6,19 @@ from typing import TYPE_CHECKING, Self
 
 import pandas as pd
 
+from tensorscope.api import live
 from tensorscope.api.trace import Trace
 from tensorscope.record.paths import given_path
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
 from tensorscope.session.watching import WatchSession
 from tensorscope.session.workspace import workspace
-from tensorscope.torch_compat.undo import ExitThrough
+from tensorscope.torch_compat.undo import ExitThrough, UndoStack
 from tensorscope.views.reports.findings import FindingList
 from tensorscope.views.reports.parts import PlainText
-from tensorscope.views.reports.watch import WatchSummary, watch_report, watch_verdict
+from tensorscope.views.reports.watch import WatchSummary, summary_of, watch_report, watch_verdict
 from tensorscope.views.tables.findings_table import findings_table
-from tensorscope.views.tables.watch_tables import history_table
+from tensorscope.views.tables.watch_tables import history_of
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -31,10 +32,16 @@ class Watch:
     """
 
     def __init__(
-        self, setup: Setup, directory: str | os.PathLike[str] | None, stop: bool, keep_batch: bool
+        self,
+        setup: Setup,
+        directory: str | os.PathLike[str] | None,
+        stop: bool,
+        keep_batch: bool,
+        show: bool = True,
     ) -> None:
         folder = None if directory is None else given_path(directory, "out/").absolute()
         self._trace: Trace | None = None
+        self._is_shown = show
         self._session = WatchSession(
             setup, folder, stop, keep_batch, lambda x: FindingList(x).text(), self._show
         )
@@ -48,8 +55,7 @@ class Watch:
     @property
     def history(self) -> pd.DataFrame:
         """A row per iteration: the loss, the rate, the gradient's norm, and `layer/statistic`."""
-        history = self._session.watcher.metrics.history
-        return history_table(list(history.columns), *history.table())
+        return history_of(self._session)
 
     @property
     def trace(self) -> Trace | None:
@@ -88,7 +94,7 @@ class Watch:
         return watch_figure(self._summary(), statistic)
 
     def __enter__(self) -> Self:
-        self._session.start()
+        self._session.start(self._announce)
         return self
 
     __exit__ = ExitThrough(lambda self: self._session.undo)
@@ -99,28 +105,16 @@ class Watch:
     def _repr_html_(self) -> str:
         return watch_report(self._summary(), with_checks=True).html()
 
+    def _announce(self, undo: UndoStack) -> None:
+        workspace.announce(self)
+        for follow in live.followers:
+            follow(self._session, self._is_shown, undo)
+
     def _show(self, run: Run) -> None:
         self._trace = workspace.announce(Trace(run))
 
     def _summary(self) -> WatchSummary:
-        session, watcher = self._session, self._session.watcher
-        run = session.run
-        return WatchSummary(
-            name=session.setup.loaded.name,
-            history=self.history,
-            iterations=watcher.loop.iterations.number,
-            skipped=watcher.metrics.skipped,
-            skipped_by=watcher.metrics.skipped_by,
-            events=session.events,
-            failed_at=session.failed_at,
-            findings=session.findings(),
-            notes=run.record.notes if run else [],
-            gaps=[*session.gaps, *(run.record.gaps if run else [])],
-            running=session.has_started and not session.has_ended,
-            discarded=watcher.metrics.discarded,
-            checks=session.checks(),
-            audited=watcher.audits.iterations,
-        )
+        return summary_of(self._session)
 
 
 def watch_session_of(watch: Watch) -> WatchSession:

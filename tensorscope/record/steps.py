@@ -236,6 +236,7 @@ GapKind = Literal[
     "eager",
     "missing",
     "no-gradients",
+    "short",
 ]
 
 
@@ -247,7 +248,8 @@ class Gap:
         kind: How the run ended early ("interrupted", "stopped" or "truncated"), what became of a
             check ("crashed", "skipped" or "unreadable"), or what there was none of: a call of the
             model ("uncalled"), a rank's file ("missing") or an optimizer step ("no-gradients").
-            "eager" is for compiled code that did not run as compiled.
+            "eager" is for compiled code that did not run as compiled, and "short" for a loop
+            with too few updates.
         text: A sentence that says what was left out, and why.
     """
 

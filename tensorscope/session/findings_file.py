@@ -24,12 +24,17 @@ class FindingsFile:
         path: None until there has been something to save.
     """
 
-    def __init__(self, directory: Path, name: str, job: Job) -> None:
+    def __init__(self, directory: Path, job: Job) -> None:
         self.path: Path | None = None
-        self._directory, self._name, self._job = directory, name, job
+        self._directory, self._job = directory, job
 
     def save(
-        self, findings: Sequence[Finding], gaps: Sequence[Gap], iterations: int, has_ended: bool
+        self,
+        name: str,
+        findings: Sequence[Finding],
+        gaps: Sequence[Gap],
+        iterations: int,
+        has_ended: bool,
     ) -> None:
         """A rank with no finding saves only if another has, so as not to count as missing."""
         job = self._job
@@ -42,7 +47,7 @@ class FindingsFile:
         record = Record(gaps=[*gaps] if has_ended else [*gaps, _UNFINISHED])
         place = job.rank, job.world_size, iterations, job.name, time.time()
         contents = Contents(
-            *(self._name, record, list(map(without_steps, findings)), None, (), (), 0, None),
+            *(name, record, list(map(without_steps, findings)), None, (), (), 0, None),
             Provenance(*place, findings_only=True),
         )
         path = self.path or unused_path(self._directory, f"findings-rank-{job.rank}")

@@ -80,12 +80,13 @@ class SavedJob:
         return list(rows.values())
 
     def _gaps_beside(self, shown: int) -> Iterator[Gap]:
-        ranks_with: dict[Gap, list[int]] = {}
-        for rank, contents in self.ranks.items():
+        ranks_with: dict[Gap, set[int]] = {}
+        for rank, contents in (*self.ranks.items(), *self._watches.items()):
             for gap in (x for x in contents.record.gaps if x not in self.ranks[shown].record.gaps):
-                ranks_with.setdefault(gap, []).append(rank)
+                ranks_with.setdefault(gap, set()).add(rank)
         for gap, ranks in ranks_with.items():
-            yield replace(gap, text=f"On {comparing.ranks_text(ranks)}: {gap.text}")
+            where = f"On {comparing.ranks_text(sorted(ranks))}: " * (self.world_size > 1)
+            yield replace(gap, text=where + gap.text)
         if missing := [rank for rank in range(self.world_size) if rank not in self.ranks]:
             yield Gap("missing", f"There is no trace of {comparing.ranks_text(missing)}.")
 

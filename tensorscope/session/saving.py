@@ -13,7 +13,7 @@ from tensorscope.record.file.writing import Describers, write
 from tensorscope.record.findings import Finding
 from tensorscope.record.graph import Attachment, Attribute
 from tensorscope.record.paths import file_to_write
-from tensorscope.record.steps import Step
+from tensorscope.record.steps import Gap, Step
 from tensorscope.session.run import Run, opened_from
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.source import excerpt
@@ -26,16 +26,18 @@ def save_run(
     path: str | os.PathLike[str],
     measured: tuple[Attachment, ...],
     earlier: Sequence[Finding] = (),
+    gaps: Sequence[Gap] = (),
 ) -> Path:
     """The parameters in `measured` keep the statistics that they have. `earlier` has the findings
-    of the watch that made the run."""
+    of the watch that made the run, and `gaps` what that has left unchecked."""
     run.require_finished("save")
     file, contents = file_to_write(path, f"run{SUFFIX}"), run.to_contents(measured)
     known = {(x.check, x.site) for x in contents.findings}
     findings = [*contents.findings, *(x for x in earlier if (x.check, x.site) not in known)]
+    record = replace(contents.record, gaps=list(dict.fromkeys([*contents.record.gaps, *gaps])))
     attributes = attributes_of if run.provenance.iteration is None else _attributes_without_data
     describers = Describers(excerpt, attributes, describe)
-    for note in write(file, replace(contents, findings=findings), describers):
+    for note in write(file, replace(contents, record=record, findings=findings), describers):
         warn(note)
     return file
 

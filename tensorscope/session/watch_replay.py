@@ -95,7 +95,6 @@ def replay_iteration(
     if incident.is_abandoned and incident.error is not None:
         _remark_on(run, incident.error)
     _note_preceding_iterations(run.record, watcher.metrics.history, incident.iteration)
-    run.name = f"{setup.loaded.name}, iteration {incident.iteration}"
     place = job.rank, job.world_size, incident.iteration, job.name, time.time()
     loss = _loss_text(watcher.metrics.history, incident.iteration)
     run.provenance = Provenance(*place, loss, first_fault.stage, first_fault.moment)

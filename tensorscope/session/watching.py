@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 from tensorscope.checks.guard import guarded
 from tensorscope.errors import (
@@ -16,6 +17,7 @@ from tensorscope.errors import (
 from tensorscope.record.exceptions import add_note
 from tensorscope.record.file.container import require_writable, unused_path
 from tensorscope.record.findings import Finding
+from tensorscope.record.notation import counted, listed
 from tensorscope.record.steps import Gap, Record
 from tensorscope.session.findings_file import FindingsFile, without_steps
 from tensorscope.session.run import Run
@@ -32,6 +34,9 @@ from tensorscope.training.incidents import Incident
 from tensorscope.training.metrics import FAILURE_CODES, MAX_BAD_LOSSES
 from tensorscope.training.watcher import Watcher
 
+Status = Literal["running", "finished", "failed", "interrupted"]
+
+_FEWEST_UPDATES = 3  # most faults are findings only once they have lasted so long
 _UNDER_COMPILE = " What a function does under torch.compile cannot be seen."
 
 
@@ -44,6 +49,8 @@ class WatchSession:
         events: What it has told its user, in order.
         gaps: What it has not checked.
         failure: The message about the failed iteration, with its first finding.
+        status: How the loop has ended. It changes only once all else is final.
+        expects_model: If not, the loop may train any modules in place of the setup's.
     """
 
     def __init__(
@@ -64,12 +71,14 @@ class WatchSession:
         )
         self.run: Run | None = None
         self.path: Path | None = None
-        self.findings_file = directory and FindingsFile(directory, setup.loaded.name, self.job)
+        self.findings_file = directory and FindingsFile(directory, self.job)
         self.events: list[str] = []
         self.gaps = self.watcher.loop.record.gaps
         self.failed_at: int | None = None
         self.failure = ""
         self.has_started = self.has_ended = False
+        self.status: Status = "running"
+        self.expects_model = True
         self._directory, self._stop, self._keep_batch = directory, stop, keep_batch
         self._describe, self._on_run = describe, on_run
 
@@ -77,13 +86,29 @@ class WatchSession:
     def failed(self) -> bool:
         return self.failed_at is not None
 
-    def start(self) -> None:
+    @property
+    def is_of_model(self) -> bool:
+        """Whether the loop is taken to be that of the setup's model."""
+        modules = self.watcher.modules
+        return self.expects_model or modules.root_ran or modules.root_trained
+
+    @property
+    def name(self) -> str:
+        """The model's, or else those of the variables whose modules the loop has called."""
+        if self.is_of_model:
+            return self.setup.loaded.name
+        return listed(self.watcher.modules.others, most=3) or "Cell"
+
+    def start(self, follow: Callable[[UndoStack], None] = lambda undo: None) -> None:
+        """What `follow` puts on the stack runs last, when the watch has its result."""
         if self.has_started:
             raise UsageError("A watch can be entered once. Call scope.watch() again.")
         if active_tracer() is not None:
             raise UsageError("A watch cannot start inside a trace, which already sees every op.")
         self.prepare_directory()
         self.has_started = True
+        follow(self.undo)
+        self.undo.callback(self._settle_status)
         self.undo.callback(self._close)
         self.undo.callback_once(lambda: self.conclude(self.undo.error))
         self.watcher.start(self.undo)
@@ -96,9 +121,17 @@ class WatchSession:
         """For each code of a watch, whether its check has had something to look at."""
         codes = [*FAILURE_CODES, *(check.code for check in self.watcher.detectors.checks)]
         loop, needed = self.watcher.loop, self.watcher.detectors.min_updates
-        checked = {x for x in loop.checked if loop.iterations.updates >= needed.get(x, 0)}
+        updates = loop.iterations.updates
+        checked = {x for x in codes if x in loop.checked and updates >= needed.get(x, 0)}
         checked.update(found.check for found in self.findings())
         return {code: code in checked for code in codes}
+
+    def updates_needed(self) -> dict[str, int]:
+        """For each check that had something to look at, but for too few updates, how many."""
+        needed, checked = self.watcher.detectors.min_updates, self.watcher.loop.checked
+        return {
+            x: needed[x] for x, has_run in self.checks().items() if x in checked and not has_run
+        }
 
     def on_finding(self, found: Finding) -> None:
         """A fault has been established while the loop goes on."""
@@ -166,7 +199,8 @@ class WatchSession:
     def report_unchecked(self) -> None:
         loaded, watcher = self.setup.loaded, self.watcher
         modules = watcher.modules
-        if loaded.root is not None and not (modules.root_ran or modules.root_trained):
+        is_called = modules.root_ran or modules.root_trained
+        if self.expects_model and loaded.root is not None and not is_called:
             advice = " It is a copy of your model: train scope.model." if loaded.is_copy else ""
             text = f"scope.model was never called in this watch.{advice or _UNDER_COMPILE}"
             self._tell(text, Gap("uncalled", text))
@@ -179,7 +213,7 @@ class WatchSession:
             )
             gap = Gap("no-gradients", text)
             self.gaps.append(gap) if self.findings() else self._tell(text, gap)
-        for hook in self.setup.hooks:
+        for hook in self.setup.hooks if self.is_of_model else ():
             if hook not in watcher.hooks.fired:
                 reason = hook.target.why_silent(Record(), watcher.hooks.taps)
                 if modules.compiled_ran:
@@ -219,6 +253,12 @@ class WatchSession:
                 "NaN or inf. To have one explained, let it reach the optimizer's step."
             )
             self._tell(text, Gap("skipped", text))
+        elif 0 < updates < _FEWEST_UPDATES:
+            text = (
+                f"The loop made only {counted(updates, 'update')}. Most checks of why a model "
+                f"does not learn need {_FEWEST_UPDATES}."
+            )
+            self.gaps.append(Gap("short", text))
 
     def _report_inference(self, incident: Incident) -> None:
         """An inf may be a mask, so the replay decides whether there is a fault."""
@@ -244,7 +284,7 @@ class WatchSession:
         )
         try:
             if self.findings_file:
-                self.findings_file.save(findings, self.gaps, iterations, self.has_ended)
+                self.findings_file.save(self.name, findings, self.gaps, iterations, self.has_ended)
         except SaveError as error:
             self.findings_file = None
             self.warn(str(error))
@@ -259,6 +299,14 @@ class WatchSession:
             if not (isinstance(error, Exception) or is_exit):
                 self.gaps.append(Gap("interrupted", f"A {type(error).__name__} ended the loop."))
         self._save_findings()
+
+    def _settle_status(self) -> None:
+        if any(gap.kind == "interrupted" for gap in self.gaps):
+            self.status = "interrupted"
+        elif self.failed or isinstance(self.undo.error, Exception):
+            self.status = "failed"
+        else:
+            self.status = "finished"
 
     def _fail(self, incident: Incident) -> None:
         self.failed_at, job = incident.iteration, self.job
@@ -289,13 +337,15 @@ class WatchSession:
         return self._adopt(run, incident)
 
     def _adopt(self, run: Run, incident: Incident) -> str:
-        self.run = run
+        self.run, run.name = run, f"{self.name}, iteration {incident.iteration}"
         self._on_run(run)
         self.path, stem = None, f"iteration-{incident.iteration}-rank-{run.provenance.rank}"
         try:
             if self._directory is not None:
                 earlier = list(map(without_steps, self._findings.rows_of_the_loop()))
-                self.path = save_run(run, unused_path(self._directory, stem), (), earlier)
+                self.path = save_run(
+                    run, unused_path(self._directory, stem), (), earlier, self.gaps
+                )
         except SaveError as error:
             return f"{self.trace_location()} {error}"
         return self.trace_location()

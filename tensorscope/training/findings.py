@@ -62,8 +62,9 @@ class LoopFindings:
         return [x for x in self.rows() if not any(x is other for other in self._failure)]
 
     def rows(self) -> list[Finding]:
-        known = {_place(x) for x in self._found.values()}
-        rows = [*(x for x in self._failure if _place(x) not in known), *self._found.values()]
+        found = list(self._found.values())  # in one step, since another thread may be asking
+        known = {_place(x) for x in found}
+        rows = [*(x for x in self._failure if _place(x) not in known), *found]
         rows = [x for x in rows if not any(rule.covers(x) for rule in self._exemptions)]
         symptoms = {code for x in rows for code in _SYMPTOMS.get(x.check, ())}
         leading = _CAUSES_DIVERGENCE if any(x.check == "diverging" for x in rows) else ()

@@ -21,10 +21,11 @@ class Iterations:
         number: The one that is running.
         pending: The backward passes that no update has followed.
         updates: How many iterations have ended in an update.
+        passes: How many backward passes have run.
     """
 
     def __init__(self) -> None:
-        self.number = self.updates = self._clearings = 0
+        self.number = self.updates = self.passes = self._clearings = 0
         self.pending: list[Backward] = []
         self._is_assigned = False  # the loop has put gradients together by hand
         self._held: set[int] = set()  # the parameters of every optimizer that has been seen
@@ -47,6 +48,7 @@ class Iterations:
         backward.parameter_ids = frozenset(map(id, parameters or leaves))
         backward.for_input = 0 < len(parameters) < len(leaves)
         self.pending.append(backward)
+        self.passes += 1
 
     def gradients_read(self) -> None:
         if self.pending:

@@ -14,6 +14,7 @@ from tensorscope.checks.numerics.wording import NONFINITE
 from tensorscope.record.steps import NOWHERE, Statistics
 from tensorscope.training.call_log import CallLog
 from tensorscope.training.detectors.detector import Loop
+from tensorscope.training.envelope import MISSING
 from tensorscope.training.events import Backward, ShardedStep, Update
 from tensorscope.training.incidents import Incident, bad_gradient_norm, bad_gradients, bad_loss
 from tensorscope.training.loop_hooks import LoopHooks
@@ -151,7 +152,9 @@ class LoopMetrics:
         rates = list(map(_rate_of, step.groups))
         transfer, points, incidents = self._read(number, passes, [step.norm, *rates])
         update.rates, update.skipped = list(map(transfer.number, rates)), step.skipped
-        norm = math.nan if step.norm is None or step.skipped else transfer.number(step.norm)
+        norm = math.nan if step.skipped else MISSING
+        if step.norm is not None and not step.skipped:
+            norm = transfer.number(step.norm)
         norm = math.inf if norm < 0 else norm  # its mark for one that is not finite
         self.rows.write_update(update, {}, points)
         applied = min(norm, step.limit or math.inf)

@@ -12,6 +12,7 @@ from tensorscope.torch_compat.internals import is_compiled, own_members
 from tensorscope.tracing.module_names import Names
 
 _CALLS_PER_NAMING = 256  # `Names` holds every module that it meets, such as a fresh nn.ReLU()
+_MAX_OTHERS = 8
 
 
 class ModuleRegistry:
@@ -26,6 +27,7 @@ class ModuleRegistry:
         self._outside_root: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         self._names: Names | None = None
         self.calls = 0
+        self.others: tuple[str, ...] = ()  # the variables of the first few modules outside the root
         self.root_ran = self.compiled_ran = False
         self.root_trained = False  # its parameters had gradients, even if no call of it was seen
 
@@ -52,6 +54,7 @@ class ModuleRegistry:
                 key: x for key, x in self._outside_root.items() if x[0]() is not None
             }
             self._outside_root[id(module)] = weakref.ref(module), path
+            self.others = tuple(dict.fromkeys([*self.others, path.partition(".")[0]]))[:_MAX_OTHERS]
         # A wrapper, such as `torch.compile` makes, runs the root outside the traced calls.
         if known is None and self._root is not None:
             self.root_ran |= any(inner is self._root for inner in module.modules())

@@ -3,16 +3,19 @@
 import itertools
 import math
 import weakref
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch.optim import Optimizer
 
 from tensorscope.record.steps import Statistics
+from tensorscope.training.envelope import MISSING
 from tensorscope.training.events import Update
 from tensorscope.training.history import MetricsHistory
 from tensorscope.training.measurements import total
 from tensorscope.training.module_registry import ModuleRegistry, layer_of
 from tensorscope.training.weight_samples import Movement
+
+OWN_NORM = "optimizer_norm"  # of one optimizer's gradients, where there are several
 
 
 class RowWriter:
@@ -63,7 +66,7 @@ class RowWriter:
             before = self._gradients(())
             self._applied = {key: self._applied[key] for key in written}
             self._unclipped = {key: self._unclipped[key] for key in written}
-            now = dict.fromkeys(before, math.nan) | self._gradients(())
+            now = dict.fromkeys(before, MISSING) | self._gradients(())
             self.history.amend(update.iteration, now)
 
     def write_movement(self, update: Update, movement: Movement) -> None:
@@ -90,8 +93,14 @@ class RowWriter:
                 row[f"{layer}/grad_norm"] = total(norms)
         return row
 
-    def _of_optimizer(self, update: Update, name: str, own: Collection[int]) -> dict[str, float]:
-        row = {}
+    def _of_optimizer(
+        self, update: Update, name: str, own: Mapping[int, float]
+    ) -> dict[str, float]:
+        row = (
+            {f"{name}/{OWN_NORM}": total(list(own.values()))}
+            if own and len(self._series) > 1
+            else {}
+        )
         if rates := [x for x in update.rates if not math.isnan(x)]:
             row[f"{name}/lr"] = max(rates)
             row["lr"] = self._rate = max(self._rate, *rates)

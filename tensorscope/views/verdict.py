@@ -19,6 +19,7 @@ _REASONS = {
     "uncalled": "the model was never called",
     "eager": "compiled code ran eagerly",
     "no-gradients": "no gradient was checked",
+    "short": "too few updates",
     "missing": "ranks are missing",
     "unreadable": "a file is unreadable",
 }

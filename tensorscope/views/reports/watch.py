@@ -9,11 +9,12 @@ import pandas as pd
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted, listed, number_text
 from tensorscope.record.steps import Gap
+from tensorscope.session.watching import WatchSession
 from tensorscope.views.reports import parts
 from tensorscope.views.reports.findings import FindingList
 from tensorscope.views.reports.parts import Table, cell, row
 from tensorscope.views.reports.tree import Element, Report
-from tensorscope.views.tables.watch_tables import loss_columns
+from tensorscope.views.tables.watch_tables import history_of, loss_columns
 from tensorscope.views.verdict import Badge, Verdict, severity_counts, verdict_of
 
 _MAX_SERIES = 3  # of losses, in the headline
@@ -34,6 +35,7 @@ class WatchSummary:
         running: Whether the watch has been entered and not yet left.
         checks: For each code, whether its check has had something to look at.
         audited: The iterations that the full tracer has seen.
+        updates_needed: For each check that the loop was too short for, how many it takes.
     """
 
     name: str
@@ -50,24 +52,51 @@ class WatchSummary:
     discarded: int = 0
     checks: Mapping[str, bool] = field(default_factory=dict)
     audited: Sequence[int] = ()
+    updates_needed: Mapping[str, int] = field(default_factory=dict)
 
 
-def watch_report(watch: WatchSummary, with_checks: bool = False) -> Report:
-    verdict = watch_verdict(watch)
-    told = {gap.text for gap in verdict.gaps}
-    title, facts = f"Watch of {watch.name}", _facts(watch)
-    headline = f"{title}: {', '.join(facts)}, {verdict.text}."
+def summary_of(session: WatchSession, with_history: bool = True) -> WatchSummary:
+    """The history takes most of the time, and gives only a few of the report's numbers."""
+    watcher, run = session.watcher, session.run
+    return WatchSummary(
+        name=session.name,
+        history=history_of(session) if with_history else pd.DataFrame({"loss": np.empty(0)}),
+        iterations=watcher.loop.iterations.number,
+        skipped=watcher.metrics.skipped,
+        skipped_by=watcher.metrics.skipped_by,
+        events=list(session.events),
+        failed_at=session.failed_at,
+        findings=session.findings(),
+        notes=run.record.notes if run else [],
+        gaps=[*session.gaps, *(run.record.gaps if run else [])],
+        running=session.has_started and session.status == "running",
+        discarded=watcher.metrics.discarded,
+        checks=session.checks(),
+        audited=list(watcher.audits.iterations),
+        updates_needed=session.updates_needed(),
+    )
+
+
+def watch_report(watch: WatchSummary, with_checks: bool = False, *curves: Element) -> Report:
+    told = {gap.text for gap in watch.gaps}
     return Report(
-        parts.heading(headline, title, *verdict.badges, *facts),
-        parts.gap_lines(verdict.gaps),
+        watch_heading(watch),
+        parts.gap_lines(watch.gaps),
+        curves,
         (parts.paragraph(event) for event in watch.events if event not in told),
         FindingList(watch.findings),
         parts.note_lines(note for note in watch.notes if note not in told),
-        check_lines(watch.checks, watch.audited) if with_checks else None,
+        _check_lines(watch) if with_checks else None,
         parts.html_only(Table(_HEADINGS, [*_latest(watch)], "snug"))
         if len(watch.history)
         else None,
     )
+
+
+def watch_heading(watch: WatchSummary) -> Element:
+    verdict, title, facts = watch_verdict(watch), f"Watch of {watch.name}", watch_facts(watch)
+    headline = f"{title}: {', '.join(facts)}, {verdict.text}."
+    return parts.heading(headline, title, *verdict.badges, *facts)
 
 
 def watch_verdict(watch: WatchSummary) -> Verdict:
@@ -80,19 +109,24 @@ def watch_verdict(watch: WatchSummary) -> Verdict:
     return verdict_of(faults, watch.gaps, "no failure", "still running" if watch.running else state)
 
 
-def check_lines(checks: Mapping[str, bool], audited: Sequence[int]) -> Element:
-    """Which checks ran, and which had nothing to look at."""
-    ran, idle = (sorted(x for x, has_run in checks.items() if has_run is y) for y in (True, False))
+def checks_made(watch: WatchSummary) -> dict[str, str]:
+    """Which checks ran, and why the others did not, each under its label."""
+    checks, needed, audited = sorted(watch.checks.items()), watch.updates_needed, watch.audited
     rows = {
-        "Checked": ", ".join(ran),
-        "Nothing to check": ", ".join(idle),
+        "Checked": ", ".join(x for x, has_run in checks if has_run),
+        "Too few updates for": ", ".join(f"{x} (needs {needed[x]})" for x in sorted(needed)),
+        "Nothing to check": ", ".join(x for x, has_run in checks if not (has_run or x in needed)),
         "Iterations audited op by op": listed((f"{x:,}" for x in audited), most=12) * bool(audited),
     }
-    lines = (parts.labelled(label, f"{text}.", "note") for label, text in rows.items() if text)
+    return {label: f"{text}." for label, text in rows.items() if text}
+
+
+def _check_lines(watch: WatchSummary) -> Element:
+    lines = (parts.labelled(label, text, "note") for label, text in checks_made(watch).items())
     return Element("div", lines, separator="\n")
 
 
-def _facts(watch: WatchSummary) -> list[str]:
+def watch_facts(watch: WatchSummary) -> list[str]:
     facts = [counted(watch.iterations, "iteration")]
     facts += [f"{watch.skipped:,} skipped by {watch.skipped_by}"] * bool(watch.skipped)
     facts += [f"{watch.discarded:,} with no update"] * bool(watch.discarded)

@@ -1,18 +1,18 @@
 """The DataFrame of a watch. Its columns are public."""
 
-from collections.abc import Sequence
-from typing import Any
-
-import numpy as np
 import pandas as pd
 
+from tensorscope.session.watching import WatchSession
+from tensorscope.training.rows import OWN_NORM
 
-def history_table(
-    columns: Sequence[str], iterations: Sequence[int], cells: np.ndarray[Any, Any]
-) -> pd.DataFrame:
-    index = pd.Index(list(iterations), dtype="int64", name="iteration")
-    history = pd.DataFrame(cells, index, list(columns))
+
+def history_of(session: WatchSession) -> pd.DataFrame:
+    rows = session.watcher.metrics.history
+    iterations, cells = rows.table()
+    columns = list(rows.columns)[: cells.shape[1]]  # a loop in another thread may have added some
+    history = pd.DataFrame(cells, pd.Index(iterations, dtype="int64", name="iteration"), columns)
     history["skipped"] = history["skipped"] == 1
+    history = history.drop(columns=[x for x in columns if x.endswith(f"/{OWN_NORM}")])
     # A column for each optimizer says something only if it differs from the common one.
     for common in ("loss", "lr"):
         own = [name for name in columns if name.endswith(f"/{common}")]
