@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,25 @@ from tensorscope.jupyter.history import history
 from tensorscope.jupyter.options import CommandLine, unquoted
 from tensorscope.jupyter.registry import COMMANDS, command, find_command
 from tensorscope.loading.files import MODEL_SUFFIXES
+from tensorscope.loading.hub import is_hub_source
 from tensorscope.record.notation import counted, listed, suggestion
 from tensorscope.session.postmortem import rerun_crashed_call
 from tensorscope.session.workspace import workspace
 from tensorscope.views.reports.parts import PlainText
+
+_PROBE_OPTIONS = ("batch_axis", "causal_axis", "gradients")
+CELL_OPTIONS = {
+    "watch": "",
+    "model": "MODEL",
+    "directory": "FOLDER",
+    "no-stop": "",
+    "keep-batch": "",
+}
+_CELL_HELP = """\
+%%tensorscope [NAME]
+    Trace whatever the cell runs, and store the trace as NAME.
+%%tensorscope --watch [NAME] [--model MODEL] [--directory FOLDER] [--no-stop] [--keep-batch]
+    Watch the cell's training loop as it runs, and store the watch as NAME."""
 
 
 @command("load MODEL [--device DEVICE] [--dtype DTYPE] [--no-stats] [--trust]")
@@ -74,6 +90,12 @@ def run(line: CommandLine, cell: Cell) -> Trace:
     return cell.call(current_scope().run, line.words[0])
 
 
+@command("probe ARGUMENTS")
+def probe(line: CommandLine, cell: Cell) -> Trace:
+    """Find silent bugs by experiment. After the inputs: batch_axis=, causal_axis=, gradients=."""
+    return cell.call(probe_call(current_scope()), line.words[0])
+
+
 @command("checks")
 def checks(line: CommandLine, cell: Cell) -> object:
     """Show the findings of the latest trace."""
@@ -103,9 +125,9 @@ def why(line: CommandLine, cell: Cell) -> Trace:
 
 @command("current KIND")
 def current_(line: CommandLine, cell: Cell) -> object:
-    """Give the current scope, trace, debugger, comparison or bisection, to assign it."""
+    """Give the current scope, trace, debugger, comparison, bisection or watch, to assign it."""
     if (kind := " ".join(line.words)) not in KINDS:
-        raise UsageError(f"Say which: {listed(KINDS, 'or', most=5)}.")
+        raise UsageError(f"Say which: {listed(KINDS, 'or', most=len(KINDS))}.")
     if (found := getattr(current, kind)) is None:
         raise UsageError(f"There is no {kind} yet.")
     return found
@@ -116,8 +138,7 @@ def help_(line: CommandLine, cell: Cell) -> PlainText:
     """Show this list, or one command."""
     if line.words:
         return PlainText("\n".join(find_command(word).help() for word in line.words))
-    whole = "%%tensorscope [NAME]\n    Trace whatever the cell runs, and store the trace as NAME."
-    return PlainText("\n".join([*(each.help() for each in COMMANDS.values()), whole]))
+    return PlainText("\n".join([*(each.help() for each in COMMANDS.values()), _CELL_HELP]))
 
 
 def current_scope() -> Scope:
@@ -125,6 +146,16 @@ def current_scope() -> Scope:
     if current.scope is None:
         raise UsageError("No model is loaded. Start with: %tensorscope load MODEL")
     return current.scope
+
+
+def probe_call(scope: Scope, **options: Any) -> Callable[..., Trace]:
+    """`scope.probe`, taking the model's keyword arguments as `run` does, beside its own options."""
+
+    def probe(*args: Any, **kwargs: Any) -> Trace:
+        typed = {x: kwargs.pop(x) for x in _PROBE_OPTIONS if x in kwargs}
+        return scope.probe(*args, kwargs=kwargs, **options | typed)
+
+    return probe
 
 
 def patterns_of(hook: Hook) -> list[str]:
@@ -149,7 +180,7 @@ def model_named(word: str, cell: Cell) -> Any:
     is_file = (
         os.path.exists(os.path.expanduser(text)) or Path(text).suffix.lower() in MODEL_SUFFIXES
     )
-    if is_file or text.lower().startswith("hf:") or word != unquoted(word):
+    if is_file or is_hub_source(text) or word != unquoted(word):
         return text
     if word.isidentifier():
         advice = suggestion(word, cell.variables) or f" For Hugging Face, write hf:{word}."

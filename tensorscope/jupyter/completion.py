@@ -15,7 +15,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from tensorscope.api.scope import setup_of
 from tensorscope.hooks.patterns import Pattern
-from tensorscope.jupyter.commands import patterns_of
+from tensorscope.jupyter.commands import CELL_OPTIONS, patterns_of
 from tensorscope.jupyter.current import KINDS, current
 from tensorscope.jupyter.registry import COMMANDS
 from tensorscope.tracing.module_names import joined
@@ -23,12 +23,12 @@ from tensorscope.tracing.module_names import joined
 
 @context_matcher()  # type: ignore[untyped-decorator]
 def complete(context: CompletionContext) -> SimpleMatcherResult:
-    """IPython's matcher for a line that starts with `%tensorscope`."""
-    typed = re.search(r"(?<!%)%tensorscope\s+(.*)$", context.text_until_cursor)
+    """IPython's matcher for a line that starts with `%tensorscope` or `%%tensorscope`."""
+    typed = re.search(r"(%?)%tensorscope\s+(.*)$", context.text_until_cursor)
     if typed is None:
         return {"completions": []}
-    *before, word = re.split(r"""[\s,=('"]+""", typed[1])
-    placeholder = _placeholder(before, word)
+    *before, word = re.split(r"""[\s,=('"]+""", typed[2])
+    placeholder = _cell_placeholder(before) if typed[1] else _placeholder(before, word)
     choices = [x for x in dict.fromkeys(_choices(placeholder, word)) if x.startswith(word)]
     return {
         "completions": [SimpleCompletion(choice, type="param") for choice in choices],
@@ -50,6 +50,11 @@ def _placeholder(before: list[str], word: str) -> str:
     return command.operand
 
 
+def _cell_placeholder(before: list[str]) -> str:
+    value = CELL_OPTIONS.get(before[-1].lstrip("-")) if before else ""
+    return value or "|".join(f"--{name}" for name in CELL_OPTIONS)
+
+
 def _choices(placeholder: str, word: str) -> Iterable[str]:
     scope = current.scope
     match placeholder:
@@ -63,6 +68,8 @@ def _choices(placeholder: str, word: str) -> Iterable[str]:
             return ["bfloat16", "float16", "float32", "float64"]
         case "MODEL":
             return [*_variables(), *_paths(word)]
+        case "FOLDER":
+            return (path for path in _paths(word) if path.endswith("/"))
         case "F|nonfinite":
             return ["nonfinite", *_variables()]
         case "ARGUMENTS" | "F":

@@ -7,22 +7,15 @@ from typing import NoReturn
 from IPython.core import error as ipython_errors
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_expand
-from IPython.display import display
 
-from tensorscope.api.scope import setup_of
 from tensorscope.api.trace import Trace
 from tensorscope.errors import LoadError, ReplayError, UsageError
-from tensorscope.jupyter import commands, compare_command, sidebar, stepping_commands  # noqa: F401
+from tensorscope.jupyter import cell_magic, commands, compare_command, sidebar, stepping_commands  # noqa: F401
 from tensorscope.jupyter.cell import Cell
 from tensorscope.jupyter.completion import complete
-from tensorscope.jupyter.current import current
 from tensorscope.jupyter.kernel_events import attach
-from tensorscope.jupyter.registry import COMMANDS, find_command
-from tensorscope.loading.sources import Loaded
+from tensorscope.jupyter.registry import find_command
 from tensorscope.record.notation import shortened
-from tensorscope.session.recording import Recording
-from tensorscope.session.setup import Setup
-from tensorscope.session.workspace import workspace
 from tensorscope.tracing.sites import is_machinery
 
 _HELP_FLAGS = ("-h", "--help")
@@ -40,7 +33,7 @@ class TensorscopeMagics(Magics):
         """Debug a model. `%tensorscope help` lists the commands."""
         cell = Cell(self.shell, sys._getframe(2))  # above IPython's run_line_magic
         try:
-            return _run_command(line, cell) if body is None else _trace_body(line, body, cell)
+            return _run_command(line, cell) if body is None else _run_cell(line, body, cell)
         except BaseException as error:
             entry = error.__traceback__
             while entry and entry.tb_next and is_machinery(entry.tb_frame.f_code):
@@ -63,6 +56,8 @@ def _run_command(line: str, cell: Cell) -> object:
         name = "help"
     elif rest in _HELP_FLAGS:
         name, rest = "help", name
+    if name.lstrip("-") == "watch":
+        _refuse("A watch wraps a cell. Start the cell with: %%tensorscope --watch")
     try:
         result = find_command(name)(rest, cell)
     except (UsageError, LoadError, ReplayError) as error:
@@ -70,29 +65,17 @@ def _run_command(line: str, cell: Cell) -> object:
     return None if line.rstrip().endswith(";") else result
 
 
-def _trace_body(line: str, body: str, cell: Cell) -> Trace:
-    name = line.partition("#")[0].strip()
-    if name.partition(" ")[0] in COMMANDS:
-        _refuse(f"Commands take one %, as in: %tensorscope {name}")
-    if name and not name.isidentifier():
-        _refuse(f"%%tensorscope takes only a name for the trace, not {name!r}.")
-    statements, last = cell.compile_body(body)
-    setup = setup_of(current.scope) if current.scope else Setup(Loaded(lambda: None, ""))
-    recording = Recording(setup, has_body=True, expects_model=False)
-    recording.run.name = "Cell"
-    trace = workspace.announce(Trace(recording.run))
-    if name:
-        cell.variables[name] = trace
+def _run_cell(text: str, body: str, cell: Cell) -> Trace | None:
+    """Only a mistake in the magic's own line is refused. The body's errors are the user's."""
     try:
-        with recording:
-            exec(statements, cell.variables)
-            value = eval(last, cell.variables)
-    except (Exception, KeyboardInterrupt):
-        display(trace)
-        raise
-    if value is not None and not body.rstrip().endswith(";"):
-        display(value)
-    return trace
+        line = cell_magic.read_line(text)
+        watch = cell_magic.new_watch(line, cell) if "watch" in line.options else None
+    except (UsageError, LoadError) as error:
+        _refuse(str(error))
+    if watch is None:
+        return cell_magic.trace_cell(line, body, cell)
+    cell_magic.watch_cell(watch, line, body, cell)
+    return None
 
 
 def _refuse(message: str) -> NoReturn:

@@ -28,5 +28,10 @@ def test_tab_finishes_the_word(kernel, typed, endings):
     assert sorted(kernel.complete(code)) == [code + ending for ending in endings]
 
 
+def test_the_cell_magic_completes_its_options(kernel):
+    assert kernel.complete("%%tensorscope --wa") == ["%%tensorscope --watch"]
+    assert kernel.complete("%%tensorscope --watch --model mod")[0].endswith("--model model")
+
+
 def test_other_lines_complete_as_before(kernel):
     assert "%tensorscope" in kernel.complete("%tensorsc")
