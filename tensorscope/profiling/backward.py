@@ -17,7 +17,7 @@ Loss = Callable[[Any], torch.Tensor]
 
 
 def differentiated_outputs(output: Any, loss: Loss | None) -> list[torch.Tensor]:
-    """The loss if there is one, and else each output that requires gradients."""
+    """The loss, or else each output that requires gradients and has gone into no scalar one."""
     named = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", None)
     if loss is not None:
         named = loss(output)
@@ -26,7 +26,9 @@ def differentiated_outputs(output: Any, loss: Loss | None) -> list[torch.Tensor]
             raise UsageError(f"loss(output) must return a tensor with one element; got {got}.")
     tensors = main_tensors(named if isinstance(named, torch.Tensor) else output)
     tensors = [x for x in tensors if x.requires_grad]
-    return [x for x in tensors if x.ndim == 0][:1] or tensors
+    edges = (x.next_functions for x in autograd_graph([x for x in tensors if x.ndim == 0]))
+    used = {edge for group in edges for edge in group}
+    return [x for x in tensors if (x.grad_fn, x.output_nr) not in used]
 
 
 def is_reentrant(node: Node) -> bool:

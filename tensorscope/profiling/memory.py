@@ -88,6 +88,7 @@ def _run(
     with UndoStack() as undo:
         run = Pass(subject, undo)
         run.pause_collector()
+        saved.stand_for(run.arguments, subject.given)
         if found.device == "meta":
             internals.push_dispatch_mode(AtenOps(_MetaAllocator(log).add), undo)
         with UndoStack() as forward:

@@ -40,8 +40,6 @@ class ModuleTimer:
         with UndoStack() as undo:
             patches.run_compiled_code_eagerly(undo)
             patches.hold_for_loop(self, undo)
-            undo.callback(setattr, patches.running, "tracer", patches.running.tracer)
-            patches.running.tracer = None
             self._enter(OUTSIDE)
             _output = call()  # freeing it is no part of the call
             self._enter(OUTSIDE)

@@ -28,12 +28,14 @@ class Subject:
     """The call that is profiled.
 
     Attributes:
+        given: The user's own arguments. Each pass gets copies.
         differentiable: Whether its floating-point inputs are to require gradients.
         is_steady: Whether the next call runs the same ops, so that calls can follow each other.
         met: What a traced call has used or written to. Each later pass protects that up front.
     """
 
     snapshot: CallSnapshot
+    given: Arguments
     names: Names
     iterators: Sequence[IteratorCopy]
     loss: Loss | None = None

@@ -13,15 +13,18 @@ from tensorscope.profiling.backward import Loss, differentiated_outputs
 from tensorscope.profiling.clocks import clock_for
 from tensorscope.profiling.flops import count_flops
 from tensorscope.profiling.memory import measure_memory
-from tensorscope.profiling.passes import ModuleClasses, Pass, Subject, same_path
+from tensorscope.profiling.passes import ModuleClasses, OtherPathError, Pass, Subject, same_path
 from tensorscope.profiling.result import Measurements
 from tensorscope.profiling.timing import Timing
+from tensorscope.profiling.unseen_work import UnseenWork
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import counted, listed, shortened
 from tensorscope.record.steps import Gap, Record
 from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.torch_compat.compiler_sandbox import NotCached, compile_aside, use_only_cached
+from tensorscope.torch_compat.internals import function_modes, set_function_modes
 from tensorscope.torch_compat.nesting import Arguments
+from tensorscope.torch_compat.patches import running
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.module_names import Names
 
@@ -50,11 +53,12 @@ def profile_call(
     """The model's own error is raised. Either way, the model is left as it was."""
     try:
         with UndoStack() as undo:
+            _leave_traces_and_watches(undo)
             arguments, iterators = protect_from_first_use(model, arguments, undo)
             snapshot = CallSnapshot.take(model, *arguments)
             if options.backward:
                 snapshot.modes = replace(snapshot.modes, grad=True, inference=False)
-            cold = Subject(snapshot, names, iterators, options.loss)
+            cold = Subject(snapshot, arguments, names, iterators, options.loss)
             with UndoStack() as warm_up:
                 first, warm = _warmed_up(cold, warm_up)
                 if _settles(warm, first):
@@ -65,8 +69,19 @@ def profile_call(
                 "that the model has now."
             )
             return found
-    except IteratorRefused as refusal:
-        raise ReplayError(f"A profile runs the model many times, but {refusal}.") from None
+    except ReplayError as error:
+        if isinstance(error.__context__, IteratorRefused):
+            raise ReplayError(f"A profile runs the model many times, but {error}.") from None
+        raise
+
+
+def _leave_traces_and_watches(undo: UndoStack) -> None:
+    """One that is round this call would see every pass, and be timed with it."""
+    undo.callback(set_function_modes, modes := function_modes())
+    set_function_modes([x for x in modes if not type(x).__module__.startswith("tensorscope.")])
+    for name in ("tracer", "loop"):
+        undo.callback(setattr, running, name, getattr(running, name))
+        setattr(running, name, None)
 
 
 def _warmed_up(cold: Subject, undo: UndoStack) -> tuple[Record, Subject]:
@@ -120,6 +135,8 @@ def _measured(name: str, subject: Subject, options: ProfileOptions, first: Recor
     for measure, what in ((count_flops, "FLOPs were"), (measure_memory, "Memory was")):
         try:
             measure(subject, found)
+        except OtherPathError as error:
+            record.add_gap(Gap("skipped", f"{what} not counted, since {error}."))
         except Exception as error:
             reason = f"{type(error).__name__}: {shortened(message_of(error), 200)}"
             record.add_gap(Gap("crashed", f"{what} not counted ({reason})."))
@@ -140,7 +157,11 @@ def _outline(subject: Subject, backward: bool) -> tuple[Record, list[type], bool
     """The call's record, the class of each module in it, and whether it has a backward pass."""
     with UndoStack() as undo:
         run, modules = Pass(subject, undo), ModuleClasses()
-        output, record = run.traced(run.isolation, modules)
+        unseen = UnseenWork(subject.snapshot.modules)
+        with UndoStack() as forward:
+            unseen.watch_threads(forward)
+            output, record = run.traced(run.isolation, modules, unseen)
+        record.gaps += unseen.gaps()
         subject.met = run.isolation.met
         has_graph = backward and bool(differentiated_outputs(output, subject.loss))
     return record, modules.classes, has_graph

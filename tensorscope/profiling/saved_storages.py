@@ -9,7 +9,7 @@ import torch
 from tensorscope.profiling.backward import is_reentrant
 from tensorscope.record.steps import Record
 from tensorscope.torch_compat import internals
-from tensorscope.torch_compat.nesting import main_tensors, tensors_in
+from tensorscope.torch_compat.nesting import Arguments, main_tensors, tensors_in
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.torch_compat.wrappers import inner_tensors
 from tensorscope.tracing.nodes import autograd_graph, is_custom, step_finder
@@ -53,7 +53,15 @@ class SavedStorages:
         self._packed: list[weakref.ref[_Packed]] = []
         self._found: list[tuple[SavedStorage, weakref.ref[torch.UntypedStorage]]] = []
         self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._sizes = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
         self._has_ended = False
+
+    def stand_for(self, copies: Arguments, originals: Arguments) -> None:
+        """The copy of a slice has a smaller storage than autograd would keep of the slice."""
+        pairs = zip(tensors_in(copies), tensors_in(originals), strict=False)
+        for (_, copy), (_, original) in pairs:
+            for ours, theirs in zip(_parts(copy), _parts(original), strict=False):
+                self._sizes[ours.untyped_storage()] = theirs.untyped_storage().nbytes()
 
     def install(self, undo: UndoStack) -> None:
         """Hooks that are in force already stay so."""
@@ -91,7 +99,8 @@ class SavedStorages:
                     internals.storage_key(part) in self._parameters or storage in self._counted
                 ):
                     self._counted.add(storage)
-                    saved = SavedStorage(index, storage_address(part), storage.nbytes())
+                    size = self._sizes.get(storage, storage.nbytes())
+                    saved = SavedStorage(index, storage_address(part), size)
                     self._found.append((saved, weakref.ref(storage)))
 
 

@@ -62,6 +62,10 @@ def test_what_the_backward_pass_starts_from(profiled):
         assert profiled(model, x, backward=True).backward_flops == 24
     two = Lambda(lambda m, x: {"logits": m.a(x) @ x.T, "loss": m.a(x).sum()}, a=model)
     assert list(profiled(two, x, backward=True).steps.backward_flops) == [0, 0, 0, 24, 0]
+    pair = profiled(
+        lambda x: (y := model(x), y.sum(), model(x), model.bias.sum()), x, backward=True
+    )
+    assert list(pair.steps.backward_flops) == [24, 0, 24, 0]
     frozen = profiled(model.requires_grad_(False), x, backward=True)
     assert (frozen.backward_flops, "to the inputs" in frozen.notes[0]) == (24, True)
     none = profiled(torch.argmax, x, backward=True)

@@ -1,5 +1,7 @@
 """Each count is held against the textbook's formula."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -157,3 +159,14 @@ def test_a_formula_that_is_registered_with_torch_is_used(profiled):
     register_flop_formula(torch.ops.profiled.known)(lambda x, out_shape: 2 * x[0] ** 3)
     profile = profiled(op, torch.eye(3))
     assert (profile.flops, profile.gaps) == (54, [])
+
+
+def test_work_in_numpy_or_on_another_thread_is_a_gap(profiled):
+    def threaded(m, x):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(m.a, x).result()
+
+    (gap,) = profiled(lambda x: torch.from_numpy(x.numpy() @ x.numpy()), torch.eye(2)).gaps
+    assert gap.startswith("Tensors are handed to NumPy at test_flops.py:")
+    (gap,) = profiled(Lambda(threaded, a=nn.Linear(2, 2)), torch.eye(2)).gaps
+    assert gap.startswith("Other threads run Linear.")

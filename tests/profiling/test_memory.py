@@ -172,3 +172,8 @@ def test_torchs_profiler_is_not_disturbed(profiled, capfd):
     assert profile.gaps == [
         "Peak memory was not measured, since torch.profiler is running already."
     ]
+
+
+def test_a_slice_of_a_data_set_keeps_all_of_it(profiled):
+    model, x = nn.Linear(8, 2), torch.ones(100, 8)[:4]
+    assert profiled(model, x).saved_bytes == saved_by_autograd(model, x) == 3200

@@ -115,7 +115,7 @@ def test_iterators_are_not_used_up(profiled):
     items = iter([torch.ones(2)])
     assert list(profiled(lambda xs: next(xs) + 1, items).steps.op) == ["add"]
     assert next(items).shape == (2,)
-    with pytest.raises(ts.ReplayError, match="generator cannot be copied"):
+    with pytest.raises(ts.ReplayError, match="many times, but the generator cannot be copied"):
         profiled(lambda xs: next(xs) + 1, (x for x in [torch.ones(2)]))
 
 
@@ -125,3 +125,20 @@ def test_it_keeps_no_activation(profiled):
     )
     assert profile.saved_bytes == 4 * 7 * 33
     assert not any(type(x) is torch.Tensor and x.shape == (7, 33) for x in gc.get_objects())
+
+
+def test_a_trace_or_a_watch_round_it_sees_none_of_its_passes(profiled):
+    model, x = nn.Linear(2, 2), torch.ones(2)
+    with ts.load(model).record() as trace:
+        model(x)
+        assert profiled(model, x, backward=True).flops == 8
+        model(x)
+    assert list(trace.steps.op) == ["linear", "linear"]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with ts.load(model).watch() as watch:
+        for _ in range(2):
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            assert profiled(model, x, backward=True).flops == 8
+            optimizer.step()
+    assert (len(watch.history), len(watch.findings)) == (2, 0)

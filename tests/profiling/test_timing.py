@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import tensorscope as ts
-from tensorscope.profiling import clocks, module_timer
+from tensorscope.profiling import clocks, module_timer, profiler
 from tensorscope.tracing import tracer
 from tests.zoo import Lambda
 
@@ -105,3 +105,44 @@ def test_one_slow_call_among_many_does_not_count():
     profile = ts.load(model).profile(torch.ones(2), repeats=5)
     assert profile.seconds == 1
     assert "The median of 5 calls" in repr(profile)
+
+
+class Stream:
+    """A GPU's queue: a launch takes the host no time, and the work is done afterwards."""
+
+    busy_until = 0.0
+
+    @classmethod
+    def launch(cls, seconds):
+        cls.busy_until = max(cls.busy_until, Time.now) + seconds
+
+    @classmethod
+    def synchronize(cls, device):
+        Time.now = max(cls.busy_until, Time.now)
+
+
+class Event:
+    def __init__(self, enable_timing):
+        assert enable_timing
+
+    def record(self, stream):
+        self.time = max(stream.busy_until, Time.now)
+
+    def elapsed_time(self, later):
+        assert later.time <= Time.now, "CUDA refuses an event that has not completed"
+        return 1e3 * (later.time - self.time)
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_on_a_gpu_the_kernels_are_timed_and_not_their_launches(gpus, profiled, monkeypatch):
+    clock = clocks.clock_for([torch.device("cpu"), *(torch.device("cuda", x) for x in range(gpus))])
+    monkeypatch.setattr(profiler, "clock_for", lambda devices: clock)
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream)
+    monkeypatch.setattr(torch.cuda, "synchronize", Stream.synchronize)
+    monkeypatch.setitem(globals(), "spend", Stream.launch)
+    model = nn.Sequential(Lambda(lambda m, x: work(work(x, 1, 10), 2, 20)), working(4, 40))
+    profile = profiled(model, torch.ones(2).requires_grad_(), backward=True)
+    assert (profile.seconds, profile.backward_seconds) == (7, 70)
+    assert list(profile.steps.seconds) == pytest.approx([1, 2, 4])
+    assert list(profile.steps.backward_seconds) == pytest.approx([10, 20, 40])
