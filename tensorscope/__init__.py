@@ -1,5 +1,6 @@
 """A notebook-first debugger for PyTorch and ONNX models that names the cause."""
 
+import sys as _sys
 import typing as _typing
 
 import lazy_loader as _lazy_loader
@@ -28,4 +29,12 @@ def _widget_bundle(shown: object) -> dict[str, _typing.Any]:
     return mime_bundle(shown)
 
 
+def _follow_watch(*watch: _typing.Any) -> None:
+    if "ipykernel" in _sys.modules:  # a script does not wait for IPython to load
+        from tensorscope.jupyter.live_watch import live_watches
+
+        live_watches.follow(*watch)
+
+
 _live.renderers.append(_widget_bundle)
+_live.followers.append(_follow_watch)

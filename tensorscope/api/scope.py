@@ -319,6 +319,7 @@ class Scope:
         directory: str | os.PathLike[str] | None = None,
         stop: bool = True,
         keep_batch: bool = False,
+        show: bool = True,
     ) -> Watch:
         """Wrap a training loop, and say why it fails or does not learn.
 
@@ -330,12 +331,13 @@ class Scope:
             stop: Whether a NaN or inf in the loss or a gradient raises `NonFiniteError`, before
                 it reaches the weights. Otherwise it is a warning, and the loop goes on.
             keep_batch: Whether the trace of a failure keeps its batch, and so its file too.
+            show: Whether a notebook shows the watch under the cell, as it runs.
 
         Returns:
             The watch: a context manager that can be entered once.
         """
         workspace.announce(self)
-        return Watch(self._setup, directory, stop, keep_batch)
+        return Watch(self._setup, directory, stop, keep_batch, show)
 
     def __repr__(self) -> str:
         return scope_report(self._setup).text()
