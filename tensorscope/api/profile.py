@@ -10,6 +10,7 @@ from tensorscope.errors import UsageError
 from tensorscope.profiling.graph import cost_graph
 from tensorscope.record.notation import listed
 from tensorscope.session.profiling import Profiled
+from tensorscope.views.profile_text import MEASURES
 from tensorscope.views.reports.parts import PlainText
 from tensorscope.views.reports.profile import profile_report
 from tensorscope.views.tables import profile_tables
@@ -135,8 +136,8 @@ class Profile:
 
         if by == "memory":
             return profile_figure.memory_figure(self._found)
-        if by not in list(profile_figure.MEASURES):
-            choices = listed(map(repr, [*profile_figure.MEASURES, "memory"]), "or", 7)
+        if by not in list(MEASURES):
+            choices = listed(map(repr, [*MEASURES, "memory"]), "or", 7)
             raise UsageError(f"A profile is plotted by {choices}, not by {by!r}.")
         return profile_figure.icicle_figure(self._found, by)
 

@@ -83,6 +83,9 @@ class Measurements:
     def __post_init__(self) -> None:
         self.costs = [*(Cost(x, x.call, x.site) for x in self.record.steps), self.outside]
 
+    def op_of(self, cost: Cost) -> str:
+        return cost.step.op if cost.step else "loss" if cost is self.outside else "Python"
+
     def cost_at(self, index: int | None) -> Cost:
         """Of the step with this number. Whatever follows the last step counts as a part of it."""
         if index is None or not self.record.steps:

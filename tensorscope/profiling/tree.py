@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tensorscope.profiling.result import Cost, Measurements
 from tensorscope.profiling.totals import add
-from tensorscope.record.steps import ModuleCall
+from tensorscope.record.steps import NOWHERE, ModuleCall, Site
 from tensorscope.tracing.source import line_label
 
 
@@ -25,6 +25,7 @@ class Branch:
     parent: Branch | None = None
     depth: int = 0
     count: int = 0
+    site: Site = NOWHERE
     total: Cost = field(default_factory=Cost)
     children: dict[object, Branch] = field(default_factory=dict)
 
@@ -42,9 +43,10 @@ def cost_tree(found: Measurements) -> Branch:
         if cost is found.outside and not (cost.backward_seconds or cost.bytes_at_peak):
             continue
         owner = branches.get(cost.call) or _branch_of(cost.call, root, branches)
-        op = cost.step.op if cost.step else "loss" if cost is found.outside else "Python"
-        key = (op, cost.site.file, cost.site.line)
-        branch: Branch | None = owner.child(key, f"{op} {line_label(cost.site)}".rstrip(), op)
+        op, site = found.op_of(cost), cost.site
+        leaf = owner.child((op, site.file, site.line), f"{op} {line_label(site)}".rstrip(), op)
+        leaf.site = site
+        branch: Branch | None = leaf
         while branch is not None:
             add(branch.total, cost)
             branch = branch.parent

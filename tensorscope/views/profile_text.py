@@ -1,12 +1,22 @@
 """How a profile's numbers and blocks are worded, the same in each view."""
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 
 from tensorscope.profiling.result import Block, Cost, Level, Measurements
-from tensorscope.record.notation import bytes_text, flops_text, seconds_text, shape_text
+from tensorscope.record.notation import bytes_text, flops_text, seconds_text, shape_text, shortened
 from tensorscope.record.steps import Step
 from tensorscope.views.verdict import Badge, Verdict
 
+MEASURES = {
+    "seconds": "time",
+    "backward_seconds": "backward time",
+    "flops": "FLOPs",
+    "backward_flops": "backward FLOPs",
+    "saved_bytes": "saved",
+    "bytes_at_peak": "at the peak",
+}
 KINDS = {
     "saved": "saved for backward",
     "activation": "other activations",
@@ -57,6 +67,19 @@ def block_text(block: Block) -> str:
     origin = f"{block.step.module}:{block.step.op}".lstrip(":") if block.step else "the loss"
     shape = "" if block.shape is None else f" {shape_text(block.shape)}"
     return "backward of " * (block.is_backward and block.step is not None) + origin + shape
+
+
+def level_text(level: Level) -> str:
+    where = shortened(step_text(level.step, level.is_backward), 160)
+    return f"Up to {bytes_text(level.peak_bytes)} in {where}, then {bytes_text(level.bytes)}"
+
+
+def thinned(levels: Sequence[Level], most: int) -> list[tuple[int, Level]]:
+    """The highest of each stretch, with its position."""
+    width = math.ceil(len(levels) / most) or 1
+    stretches = (range(x, min(x + width, len(levels))) for x in range(0, len(levels), width))
+    positions = (max(x, key=lambda at: levels[at].peak_bytes) for x in stretches)
+    return [(position, levels[position]) for position in positions]
 
 
 def peak_level(found: Measurements) -> Level | None:

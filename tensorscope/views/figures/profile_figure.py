@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -14,26 +13,20 @@ from tensorscope.profiling.tree import Branch, cost_tree
 from tensorscope.record.notation import bytes_text, counted
 from tensorscope.views import profile_text as wording
 from tensorscope.views.figures.graph_figure import MAX_TILES, PLAIN_TILE, TINTS, size_menu
-from tensorscope.views.figures.style import INK, RULE, label, layout
+from tensorscope.views.figures.style import INK, RULE, label, layout, paragraph
 
 _LEVELS = 7
 _MAX_POINTS = 2000
 _MAX_BLOCKS = 10
 _KIND_COLOURS = dict(zip(wording.KINDS, (TINTS[0], TINTS[1], TINTS[2], PLAIN_TILE), strict=True))
-MEASURES = {
-    "seconds": "time",
-    "backward_seconds": "backward time",
-    "flops": "FLOPs",
-    "backward_flops": "backward FLOPs",
-    "saved_bytes": "saved",
-    "bytes_at_peak": "at the peak",
-}
 
 
 def icicle_figure(found: Measurements, first: str) -> go.Figure:
     """The buttons have each measure that there is any of, and `first` is the one shown."""
     root = cost_tree(found)
-    measures = [x for x in dict.fromkeys([first, *MEASURES]) if getattr(root.total, x)] or [first]
+    measures = [x for x in dict.fromkeys([first, *wording.MEASURES]) if getattr(root.total, x)] or [
+        first
+    ]
     tiles = _tiles(root, measures)
     ids = {x: str(number) for number, x in enumerate(tiles)}
     tints = defaultdict[str, str](itertools.cycle(TINTS).__next__)
@@ -56,7 +49,7 @@ def icicle_figure(found: Measurements, first: str) -> go.Figure:
         **looks[measures[0]],
     )
     height = 130 + 52 * min(_LEVELS, 1 + max(x.depth for x in tiles))
-    menu = size_menu({MEASURES[name]: look for name, look in looks.items()})
+    menu = size_menu({wording.MEASURES[name]: look for name, look in looks.items()})
     return go.Figure(
         icicle,
         layout(f"Profile of {found.name}", height, wording.profile_verdict(found))
@@ -67,7 +60,7 @@ def icicle_figure(found: Measurements, first: str) -> go.Figure:
 
 def memory_figure(found: Measurements) -> go.Figure:
     unit, scale = _unit(found.peak_bytes or 0)
-    points = thinned(found.levels, _MAX_POINTS)
+    points = wording.thinned(found.levels, _MAX_POINTS)
     figure = go.Figure(
         [
             *(_curve(points, is_backward, scale) for is_backward in (False, True)),
@@ -96,14 +89,6 @@ def memory_figure(found: Measurements) -> go.Figure:
             ay=-16,
         )
     return figure
-
-
-def thinned(levels: Sequence[Level], most: int) -> list[tuple[int, Level]]:
-    """The highest of each stretch, with its position."""
-    width = math.ceil(len(levels) / most) or 1
-    stretches = (range(x, min(x + width, len(levels))) for x in range(0, len(levels), width))
-    positions = (max(x, key=lambda at: levels[at].peak_bytes) for x in stretches)
-    return [(position, levels[position]) for position in positions]
 
 
 def _tiles(root: Branch, measures: Sequence[str]) -> list[Branch]:
@@ -139,11 +124,7 @@ def _curve(points: Sequence[tuple[int, Level]], is_backward: bool, scale: int) -
     return go.Scatter(
         x=[position for position, _ in shown],
         y=[x.peak_bytes / scale for _, x in shown],
-        hovertext=[
-            f"{label(wording.step_text(x.step, is_backward), 120)}<br>"
-            f"up to {bytes_text(x.peak_bytes)}, then {bytes_text(x.bytes)}"
-            for _, x in shown
-        ],
+        hovertext=[paragraph(wording.level_text(x)) for _, x in shown],
         hovertemplate="%{hovertext}<extra></extra>",
         name="backward" if is_backward else "forward",
         mode="lines" if len(shown) > 1 else "markers",
