@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -64,6 +65,7 @@ FOR_A_RERUN = Reach(depth=8, objects=50_000, length=math.inf, array_bytes=256 <<
 
 _OBJECTS_PER_MODULE = 8
 _DEEPEST_TUPLE = 4
+_is_present = functools.partial(operator.is_not, None)
 
 
 class Resource(NamedTuple):
@@ -154,7 +156,7 @@ class State:
             if parameters:
                 held = parameters.copy() if style != "scripted" else dict(parameters.items())
                 structure.append((module, parameters, held))
-                trained += [x for x in held.values() if x is not None]
+                trained += filter(_is_present, held.values())
             if children:
                 held = children.copy() if style != "scripted" else dict(children.items())
                 structure.append((module, children, held))
@@ -173,7 +175,7 @@ class State:
                 held = members.copy()
                 self.saved.append((members, held))
                 seen[id(members)] = members
-                for key in members.keys() - MODULE_MEMBERS:
+                for key in itertools.filterfalse(MODULE_MEMBERS.__contains__, members):
                     if type(held[key]) not in ATOMS:
                         held[key] = self._member(members, key, held[key], 0)
                 if reach.thorough:

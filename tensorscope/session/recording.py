@@ -67,12 +67,13 @@ class Recording:
             self._tape,
             CudaMemoryObserver(),
             tracker,
-            *evidence.observers,
+            evidence.graph,
+            *([evidence.norms] if setup.stats else ()),
             self.hooks,
             *observers,
             self._outputs,
         ]
-        self.tracer = Tracer(names, Meter() if setup.stats else None, everyone)
+        self.tracer = Tracer(names, Meter() if setup.stats else None, everyone, setup.sites)
         replayer = Replayer(self.tracer.record, self._tape, names)
         self.diagnosis = Diagnosis(replayer, tracker, setup.exemptions, setup.loaded.inspected)
         self.diagnosis.evidence = evidence

@@ -12,6 +12,7 @@ from tensorscope.loading.origins import Origin
 from tensorscope.loading.sources import Loaded
 from tensorscope.record.steps import Gap
 from tensorscope.torch_compat.nesting import Arguments
+from tensorscope.tracing.sites import SiteCache
 
 
 @dataclass
@@ -26,6 +27,7 @@ class Setup:
     seen: set[str] = field(default_factory=set)  # modules and taps that earlier runs met
     input_note: str | Gap = ""  # in the setup of one call, what became of its arrays or media
     origin: Origin | None = None
+    sites: SiteCache = field(default_factory=SiteCache, repr=False, compare=False)
 
     def target(
         self, pattern: str | Sequence[str], exclude: str | Sequence[str] | None

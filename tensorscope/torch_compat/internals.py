@@ -33,6 +33,9 @@ ALL_TRUE = "_is_all_true"  # the op with which a distribution validates its argu
 MODULE_MEMBERS = frozenset(vars(torch.nn.Module()))
 MODULE_HOOKS = tuple(name for name in MODULE_MEMBERS if "_hooks" in name)
 
+# The code beneath each `forward`, two frames inside `Module.__call__`'s caller.
+CALLS_FORWARD = torch.nn.Module._call_impl.__code__
+
 _Key: Any = torch._C.DispatchKey
 _OBSERVING_KEYS = torch._C.DispatchKeySet(_Key.Python)
 for _key in (_Key.PythonTLSSnapshot, _Key.AutocastCPU, _Key.AutocastCUDA):

@@ -3,7 +3,6 @@
 import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from time import perf_counter
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +15,7 @@ from tensorscope.record.steps import Gap, ModuleCall, Record, Step
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.nesting import Arguments, first_tensor, main_tensors
 from tensorscope.torch_compat.patches import FUSED_PATHS
+from tensorscope.tracing.clock import ModelClock
 from tensorscope.tracing.dataflow import Dataflow
 from tensorscope.tracing.frame_notes import FrameNotes
 from tensorscope.tracing.input_names import named_inputs
@@ -24,7 +24,7 @@ from tensorscope.tracing.module_names import ModuleInfo, Names, argument_names
 from tensorscope.tracing.nodes import mark_other_threads_nodes
 from tensorscope.tracing.recursion import SHALLOW, recursion_limit
 from tensorscope.tracing.returns import outline
-from tensorscope.tracing.sites import Sites
+from tensorscope.tracing.sites import SiteCache, Sites
 
 RAN_EAGERLY = Gap(
     "eager",
@@ -56,21 +56,24 @@ class CallTracer(TorchFunctionMode):
         current: The innermost running call.
         failures: By the frames of an error's traceback, what was running in each.
         launch: What has been handed to code outside torch, and has no step yet.
-        idle: The seconds spent suspended.
+        clock: The time of the model itself.
     """
 
-    def __init__(self, names: Names, observers: Sequence[Subscriber]) -> None:
+    def __init__(
+        self, names: Names, observers: Sequence[Subscriber], sites: SiteCache | None
+    ) -> None:
         self.record, self.names, self.observers = Record(), names, observers
         self.paused = True
         self.current: ModuleCall | None = None
         self.failures: FrameNotes[FailedCall] = FrameNotes()
         self.launch: Launch | None = None
-        self.idle = 0.0
+        self.clock = ModelClock()
         self._running: list[ModuleInfo] = []
         self._deepest = SHALLOW
-        self._sites = Sites()
+        self._sites = Sites(sites)
         # A bound method would make a cycle, which keeps the run alive until the next collection.
-        self.flow = Dataflow(self.record.steps, functools.partial(_locate, names, self._running))
+        locate = functools.partial(_locate, names, self._running)
+        self.flow = Dataflow(self.record.steps, names.state, locate)
         self._before_outermost = self._handlers("before_outermost")
         self._before_call = self._handlers("before_call")
         self._after_call = self._handlers("after_call")
@@ -100,29 +103,28 @@ class CallTracer(TorchFunctionMode):
         module_call: Callable[..., Any] | None,
     ) -> Any:
         """Run a module through `module_call`, torch's own `__call__`; without one, a function."""
-        if (
-            module_call
-            and hasattr(type(target), "kernel_layer_name")
-            and not self.names.knows(target)
-        ):
+        named = self.names.modules.get(id(target)) if module_call else ModuleInfo.function(target)
+        if named is None and module_call and hasattr(type(target), "kernel_layer_name"):
             return module_call(target, *args, **kwargs)  # a function that `kernels` has dressed up
-        parent, record, depth = self.current, self.record, len(self._running)
+        parent, record, running = self.current, self.record, self._running
+        sites, clock, depth = self._sites, self.clock, len(running)
         self.paused = True
+        clock.stop()
         if self.launch:
             self.end_launch()
         if depth > self._deepest:
             self._deepest = depth
             recursion_limit.make_room(self, depth)
-        named = self.names.of(target, self._frames) if module_call else ModuleInfo.function(target)
+        named = named or self.names.of(target, self._frames)
+        site = sites.locate(sys._getframe(2))[0] if parent else sites.users(sys._getframe(1))
         training = getattr(target, "training", False)  # a frozen script module has no mode
-        site = self._sites.users(sys._getframe(1))
         call = ModuleCall(
             named.path, named.kind, parent, training, named.builtin, len(record.steps), None, site
         )
+        outer_frame, outer_site = sites.call_frame, sites.call_site
         try:
-            self.current = call
-            self._running.append(named)
-            self._sites.calls[id(sys._getframe())] = site
+            self.current, sites.call_frame, sites.call_site = call, sys._getframe(), site
+            running.append(named)
             if named.kind and record.complete:
                 record.calls.append(call)
             if parent is None:
@@ -136,21 +138,27 @@ class CallTracer(TorchFunctionMode):
                 record.add_gap(RAN_EAGERLY)
             if named.fusable:
                 FUSED_PATHS.acquire(self, call)
-            if module_call and isinstance(target, LazyModuleMixin):
+            if named.lazy and module_call and isinstance(target, LazyModuleMixin):
                 module_call = functools.partial(self._initialise_unseen, module_call)
 
-            self.paused, began = False, perf_counter() - self.idle
+            self.paused, began = False, clock.seconds
+            clock.start()
             output = (
                 module_call(target, *args, **kwargs) if module_call else target(*args, **kwargs)
             )
-            call.seconds, self.paused = perf_counter() - self.idle - began, True
+            self.paused = True
+            clock.stop()
             if self.launch:
                 self.end_launch()
-            call.stop, call.failed = len(record.steps), False
+            call.seconds, call.failed = clock.seconds - began, False
 
-            tensor = output if isinstance(output, torch.Tensor) else first_tensor(output)
-            call.output = None if tensor is None else self.flow.read(tensor)
-            call.returned = (tensor is output and call.output) or outline(output, self.flow)
+            if isinstance(output, torch.Tensor):
+                call.output = call.returned = self.flow.read(output)
+            else:
+                tensor = first_tensor(output)
+                call.output = None if tensor is None else self.flow.read(tensor)
+                call.returned = outline(output, self.flow)
+            call.stop = len(record.steps)
             for handler in self._after_call:
                 output = handler(self, call, output)
             if parent is None:
@@ -158,6 +166,7 @@ class CallTracer(TorchFunctionMode):
             return output
         except Exception as error:
             self.paused = True
+            clock.stop()
             _pinned = self.failures.pin(FailedCall(call, (args, kwargs), target))
             if not call.args:
                 self._note_arguments(call, args, kwargs)
@@ -165,11 +174,12 @@ class CallTracer(TorchFunctionMode):
                 handler(self, call, error)
             raise
         finally:
-            del self._running[depth:]
-            self._sites.calls.pop(id(sys._getframe()), None)
-            call.stop, self.current, self.paused = len(record.steps), parent, False
+            del running[depth:]
+            self.current, sites.call_frame, sites.call_site = parent, outer_frame, outer_site
+            call.stop, self.paused = len(record.steps), False
             if named.fusable:
                 FUSED_PATHS.release(self, call)
+            clock.start()
 
     def end_launch(self) -> None:
         """Make a step of what a kernel has written, if one has."""

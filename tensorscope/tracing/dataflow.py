@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import Parameter
 
 from tensorscope.record.steps import Opaque, Step, Value
 from tensorscope.torch_compat.internals import (
@@ -22,15 +23,17 @@ from tensorscope.torch_compat.wrappers import untransformed
 
 _PLAIN = {int, float, bool, complex, str, type(None), type(...), type, range}
 _PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
+_CPU, _STRIDED = torch.device("cpu"), torch.strided
 _LONGEST_LITERAL = 4096  # a longer list of numbers is data, and the record keeps no data
 _DEEPEST_LITERAL = 16  # a list may be a parse tree, or contain itself
 
 
 def describe(tensor: torch.Tensor, step: int | None = None, position: int | None = None) -> Value:
+    device = _CPU if tensor.is_cpu else tensor.device  # which would be a new object each time
     if tensor.is_nested:
-        return Value(None, tensor.dtype, tensor.device, None, step, position)
-    stride = tensor.stride() if tensor.layout is torch.strided else None
-    return Value(tensor.size(), tensor.dtype, tensor.device, stride, step, position)
+        return Value(None, tensor.dtype, device, None, step, position)
+    stride = tensor.stride() if tensor.layout is _STRIDED else None
+    return Value(tensor.shape, tensor.dtype, device, stride, step, position)
 
 
 def live_arguments(step: Step, arguments: Arguments) -> Arguments:
@@ -54,9 +57,15 @@ class Dataflow:
     gone to that tensor's storage, so the order of steps is proof enough for those.
     """
 
-    def __init__(self, steps: Sized, locate: Callable[[torch.Tensor], tuple[str, str]]) -> None:
-        self._steps = steps
-        self.locate = locate  # the origin and name of a tensor from outside
+    def __init__(
+        self,
+        steps: Sized,
+        state: Mapping[int, tuple[str, str, torch.Tensor]],
+        locate: Callable[[torch.Tensor], tuple[str, str]],
+    ) -> None:
+        """`locate` gives the origin and name of a tensor from outside. `state` has the model's."""
+        self._steps, self._state, self.locate = steps, state, locate
+        self._latest_write = -1
         self._known: dict[int, tuple[weakref.ref[torch.Tensor], Value, int]] = {}
         self._last_write: dict[int, int] = {}
         self._vmapped: dict[int, tuple[weakref.ref[torch.Tensor], Value]] = {}  # of all samples
@@ -65,17 +74,12 @@ class Dataflow:
         """The value that this tensor holds now. `input_name` names it if it is new."""
         entry = self._known.get(id(tensor))
         if entry is None or entry[0]() is not tensor:
-            if is_distributed(type(tensor)) and (wrapper := self._wrapped(tensor)):
-                return wrapper
-            with no_torch_function():
-                value = describe(tensor)
-                source = value.across_vmap = self._across_vmap(tensor)
-            value.origin, value.name = ("input", input_name) if input_name else self.locate(tensor)
-            if source is not None and not value.origin:
-                value.origin, value.name = source.origin, source.name
-            return self.assign(tensor, value, len(self._steps) - 1)
+            return self._meet(tensor, input_name)
         _, value, seen = entry
-        if self._last_write and (step := self._last_write.get(storage_key(tensor), -1)) > seen:
+        if (
+            self._latest_write > seen
+            and (step := self._last_write.get(storage_key(tensor), -1)) > seen
+        ):
             with no_torch_function():
                 before, value = value, describe(tensor, step)
             value.before, value.unwritten = before, before.unwritten
@@ -95,7 +99,7 @@ class Dataflow:
             self._vmapped[id(whole)] = weakref.ref(whole), value
 
     def wrote(self, tensor: torch.Tensor, step: int) -> None:
-        self._last_write[storage_key(tensor)] = step
+        self._last_write[storage_key(tensor)] = self._latest_write = step
 
     def was_written(self, tensors: Iterable[torch.Tensor]) -> bool:
         """Whether a step may have written to any of these, which were there before the run."""
@@ -114,19 +118,20 @@ class Dataflow:
         """The arguments with a value for each tensor, which is also added to `operands`."""
         result = []
         for argument in arguments:
-            if type(argument) in _PLAIN:
-                result.append(argument)
-            elif isinstance(argument, torch.Tensor):
-                value = self.read(argument)
-                operands.append(value)
-                result.append(value)
-            else:
-                result.append(self._nested_template(argument, operands, depth + 1))
+            if type(argument) not in _PLAIN:
+                if isinstance(argument, torch.Tensor):
+                    argument = self.read(argument)
+                    operands.append(argument)
+                else:
+                    argument = self._nested_template(argument, operands, depth + 1)
+            result.append(argument)
         return tuple(result)
 
     def keyword_templates(
         self, kwargs: Mapping[str, Any], operands: list[Value], depth: int = 0
     ) -> dict[str, Any]:
+        if _PLAIN.issuperset(map(type, kwargs.values())):
+            return {**kwargs}
         return dict(zip(kwargs, self.templates(kwargs.values(), operands, depth), strict=True))
 
     def live(self) -> list[tuple[torch.Tensor, Value]]:
@@ -137,7 +142,7 @@ class Dataflow:
 
     def live_outputs(self) -> list[weakref.ref[torch.Tensor]]:
         """Those of the `live` tensors that steps have made, and that have a graph."""
-        live = ((entry[0], entry[0]()) for entry in self._known.values())
+        live = ((x, x()) for x, value, _ in self._known.values() if value.origin != "parameter")
         return [reference for reference, x in live if x is not None and node_of(x) is not None]
 
     def written_storages(self) -> Container[int]:
@@ -147,6 +152,22 @@ class Dataflow:
         """Drop the weak references, which would make `swap_tensors` refuse a parameter."""
         self._known.clear()
         self._vmapped.clear()
+
+    def _meet(self, tensor: torch.Tensor, input_name: str) -> Value:
+        if type(tensor) is Parameter and not input_name and (named := self._state.get(id(tensor))):
+            with no_torch_function():
+                value = describe(tensor)
+            value.origin, value.name, _ = named
+            return self.assign(tensor, value, len(self._steps) - 1)
+        if is_distributed(type(tensor)) and (wrapper := self._wrapped(tensor)):
+            return wrapper
+        with no_torch_function():
+            value = describe(tensor)
+            source = value.across_vmap = self._across_vmap(tensor)
+        value.origin, value.name = ("input", input_name) if input_name else self.locate(tensor)
+        if source is not None and not value.origin:
+            value.origin, value.name = source.origin, source.name
+        return self.assign(tensor, value, len(self._steps) - 1)
 
     def _across_vmap(self, tensor: torch.Tensor) -> Value | None:
         whole = untransformed(tensor)
@@ -169,12 +190,14 @@ class Dataflow:
     def _nested_template(self, argument: Any, operands: list[Value], depth: int) -> Any:
         if depth > _DEEPEST_LITERAL:
             return _opaque(type(argument).__name__)
-        if isinstance(argument, tuple | list):
+        if type(argument) is slice:
+            bounds = argument.start, argument.stop, argument.step
+            is_plain = _PLAIN.issuperset(map(type, bounds))
+            return argument if is_plain else slice(*self.templates(bounds, operands))
+        if isinstance(argument, (tuple, list)):
             if len(argument) <= _LONGEST_LITERAL or isinstance(argument[0], torch.Tensor):
                 items = self.templates(argument, operands, depth)
                 return list(items) if isinstance(argument, list) else items
-        elif type(argument) is slice:
-            return slice(*self.templates((argument.start, argument.stop, argument.step), operands))
         elif type(argument) is dict:
             return self.keyword_templates(argument, operands, depth)
         elif isinstance(argument, np.generic):

@@ -20,6 +20,7 @@ from tensorscope.tracing.calls import CallTracer, Subscriber
 from tensorscope.tracing.dataflow import describe, live_arguments
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.ops import Op, RawKernel, identify
+from tensorscope.tracing.sites import SiteCache
 from tensorscope.tracing.statistics import Meter
 
 Tensors = dict[Value, torch.Tensor]
@@ -32,8 +33,14 @@ class FunctionTracer(CallTracer):
         function: The innermost custom function that is running.
     """
 
-    def __init__(self, names: Names, meter: Meter | None, observers: Sequence[Subscriber]) -> None:
-        super().__init__(names, observers)
+    def __init__(
+        self,
+        names: Names,
+        meter: Meter | None,
+        observers: Sequence[Subscriber],
+        sites: SiteCache | None,
+    ) -> None:
+        super().__init__(names, observers, sites)
         self.meter = meter
         self.function: FunctionStep | None = None
         self._handed_over: Tensors | None = None  # by that function, unless it is a checkpoint
@@ -56,6 +63,7 @@ class FunctionTracer(CallTracer):
         outer, outers_tensors = self.function, self._handed_over
         try:
             self.paused = True
+            self.clock.stop()
             self.end_launch()
             for handler in self._before_op:
                 arguments = handler(self, identify(kind), arguments)
@@ -66,9 +74,12 @@ class FunctionTracer(CallTracer):
                 handler(self, step, arguments)
             self.function, self._handed_over = step, None if is_checkpoint(kind) else {}
 
-            self.paused, began = False, perf_counter() - self.idle
+            self.paused, began = False, self.clock.seconds
+            self.clock.start()
             result = call(*arguments[0], **arguments[1])
-            self.paused, seconds = True, perf_counter() - self.idle - began
+            self.paused = True
+            self.clock.stop()
+            seconds = self.clock.seconds - began
 
             results = [tensor for _, tensor in tensors_in(result, objects=False)]
             if not results or self._handed_over is None:
@@ -82,10 +93,12 @@ class FunctionTracer(CallTracer):
                 for tensor in launch.targets.values() if launch else ():
                     self.flow.wrote(tensor, step.index)
             if step.raw:
-                step.seconds = seconds - sum(x.seconds for x in self.record.steps[step.start :])
+                inside = sum(x.seconds for x in self.record.steps[step.start :])
+                step.seconds = max(seconds - inside, 0.0)
             return self._end(step, given, results, result)
         finally:
             self.function, self._handed_over, self.paused = outer, outers_tensors, False
+            self.clock.start()
 
     def end_launch(self) -> None:
         launch, self.launch = self.launch, None

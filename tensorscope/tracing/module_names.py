@@ -4,11 +4,13 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from tensorscope.torch_compat.internals import (
     is_compiled,
@@ -41,7 +43,8 @@ def argument_names(target: Callable[..., Any], count: int) -> list[str]:
     return [*names[:count], *(f"args[{index}]" for index in range(len(names), count))]
 
 
-class ModuleInfo(NamedTuple):
+@dataclass(slots=True)
+class ModuleInfo:
     """What is worked out once about a module, or about a traced function."""
 
     target: Any  # held, so that its id is not used again
@@ -49,6 +52,7 @@ class ModuleInfo(NamedTuple):
     kind: str = ""
     builtin: bool = False
     fusable: bool = False
+    lazy: bool = False
     compiled: bool = False
 
     @classmethod
@@ -57,23 +61,28 @@ class ModuleInfo(NamedTuple):
 
 
 class Names:
-    """Gives each module, parameter and buffer of one run its path."""
+    """Gives each module, parameter and buffer of one run its path.
+
+    Attributes:
+        modules: Those that have a name, by id.
+        state: The origin and the name of each of their tensors, and the tensor, by its id.
+    """
 
     def __init__(self, root: nn.Module | None) -> None:
-        self._modules: dict[int, ModuleInfo] = {}
-        self._state: dict[int, tuple[str, str, torch.Tensor]] = {}
+        self.modules: dict[int, ModuleInfo] = {}
+        self.state: dict[int, tuple[str, str, torch.Tensor]] = {}
         self._roots: set[str] = set()
         if root is not None:
             self.add(root, "")
             self._roots.update(own_children(root).keys())
-        self._root_size = len(self._modules)
+        self._root_size = len(self.modules)
 
     def of(
         self, module: nn.Module, frames: Callable[[], Iterable[FrameType]] = tuple
     ) -> ModuleInfo:
         """A module outside the root is named by its variable in `frames`, else by its class."""
-        if id(module) not in self._modules:
-            name, owner = _variable_holding(module, frames(), self._modules) or (
+        if id(module) not in self.modules:
+            name, owner = _variable_holding(module, frames(), self.modules) or (
                 type(module).__name__,
                 module,
             )
@@ -85,19 +94,19 @@ class Names:
                 unique = f"{name}#{number}"
             self._roots.add(unique)
             self.add(owner, unique)
-        return self._modules[id(module)]
+        return self.modules[id(module)]
 
     def knows(self, module: nn.Module) -> bool:
-        return id(module) in self._modules
+        return id(module) in self.modules
 
     def is_in_root(self, paths: Collection[str]) -> bool:
         """Whether any of these paths leads to the root or to a module inside it."""
-        inside = itertools.islice(self._modules.values(), self._root_size)
+        inside = itertools.islice(self.modules.values(), self._root_size)
         return any(info.path in paths for info in inside)
 
     def locate(self, tensor: torch.Tensor, running: Sequence[ModuleInfo]) -> tuple[str, str]:
         """The origin and name of a tensor that no step made. An attribute counts as a buffer."""
-        if entry := self._state.get(id(tensor)):
+        if entry := self.state.get(id(tensor)):
             return entry[0], entry[1]
         for info in reversed(running):
             if info.kind:
@@ -111,31 +120,34 @@ class Names:
 
     def parameters(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Those of every module that has a name, each once."""
-        return ((name, x) for origin, name, x in self._state.values() if origin == "parameter")
+        return ((name, x) for origin, name, x in self.state.values() if origin == "parameter")
 
     def add(self, module: nn.Module, path: str) -> None:
         """Name a module, and those inside it that have no name yet."""
-        kind, builtin, fusable = _class_facts(type(module))  # type: ignore[arg-type]
-        kind = vars(module).get("original_name", kind)  # the class that it was exported from
-        self._modules[id(module)] = ModuleInfo(
-            module, path, kind, builtin, fusable, is_compiled(module)
-        )
-        prefix, state = path and f"{path}.", self._state
+        kind, builtin, fusable, lazy = _class_facts(type(module))  # type: ignore[arg-type]
+        kind = module.__dict__.get("original_name", kind)  # the class that it was exported from
+        known, state = self.modules, self.state
+        compiled = is_compiled(module)
+        known[id(module)] = ModuleInfo(module, path, kind, builtin, fusable, lazy, compiled)
         parameters, children, buffers = own_members(module)
-        for origin, tensors in (("parameter", parameters), ("buffer", buffers)):
-            for key, tensor in tensors.items() if tensors else ():
-                if tensor is not None:
-                    state.setdefault(id(tensor), (origin, prefix + key, tensor))
+        prefix = path and f"{path}."
+        for key, tensor in parameters.items() if parameters else ():
+            if tensor is not None:
+                state.setdefault(id(tensor), ("parameter", prefix + key, tensor))
+        for key, tensor in buffers.items() if buffers else ():
+            if tensor is not None:
+                state.setdefault(id(tensor), ("buffer", prefix + key, tensor))
         for key, child in children.items() if children else ():
-            if child is not None and id(child) not in self._modules:
+            if child is not None and id(child) not in known:
                 self.add(child, prefix + key)
 
 
 @functools.lru_cache(maxsize=1024)
-def _class_facts(kind: type[nn.Module]) -> tuple[str, bool, bool]:
+def _class_facts(kind: type[nn.Module]) -> tuple[str, bool, bool, bool]:
     owner = next(base for base in kind.__mro__ if "forward" in vars(base))
     fusable = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
-    return kind.__name__, owner.__module__.startswith("torch."), issubclass(kind, fusable)
+    builtin, lazy = owner.__module__.startswith("torch."), issubclass(kind, LazyModuleMixin)
+    return kind.__name__, builtin, issubclass(kind, fusable), lazy
 
 
 def _variable_holding(

@@ -8,7 +8,14 @@ from typing import Any
 import torch
 
 from tensorscope.errors import ReplayError
-from tensorscope.record.op_traits import ASSERTING, POINTERS, VALUE_READS
+from tensorscope.record.op_traits import (
+    ASSERTING,
+    FUSED,
+    POINTERS,
+    PRESERVING,
+    UNINITIALISED,
+    VALUE_READS,
+)
 from tensorscope.record.steps import Step
 from tensorscope.torch_compat.custom_functions import is_function
 from tensorscope.torch_compat.internals import VERSION_GETTER, is_higher_order, written_arguments
@@ -40,6 +47,8 @@ _QUERIES |= _ANNOUNCED
 
 # The flag that makes each of these update its running mean and variance.
 _RUNNING_STATISTICS = {"batch_norm": "training", "instance_norm": "use_input_stats"}
+# Only with one of these can an op that is not `may_write` write to a tensor, or build a graph.
+MODAL_KEYWORDS = frozenset({"inplace", "out", "max_norm", "use_input_stats", "create_graph"})
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +64,9 @@ class Op:
     may_write: bool = field(init=False)  # even when it is given no keywords
     may_assert: bool = field(init=False)
     announced: bool = field(init=False)  # a query that the tracer takes note of
+    allocates: bool = field(init=False)  # and leaves the memory as it was
+    preserves: bool = field(init=False)  # the elements of its first operand
+    fused: bool = field(init=False)
 
     def __post_init__(self) -> None:
         writes = (
@@ -65,6 +77,9 @@ class Op:
         object.__setattr__(self, "may_write", writes)
         object.__setattr__(self, "may_assert", self.name in ASSERTING)
         object.__setattr__(self, "announced", self.name in _ANNOUNCED)
+        object.__setattr__(self, "allocates", self.name in UNINITIALISED)
+        object.__setattr__(self, "preserves", self.name in PRESERVING)
+        object.__setattr__(self, "fused", self.name in FUSED)
 
     def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
         """The tensors that this call writes to.

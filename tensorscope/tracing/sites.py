@@ -3,9 +3,11 @@
 import contextlib
 import dis
 import functools
+import itertools
 import os
+import traceback
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -14,7 +16,7 @@ import torch
 
 from tensorscope.record.steps import NOWHERE, Site
 from tensorscope.torch_compat.compiled_code import is_in_compiled_code
-from tensorscope.torch_compat.internals import has_compiler
+from tensorscope.torch_compat.internals import CALLS_FORWARD, has_compiler
 from tensorscope.tracing.ownership import is_generated, is_installed
 
 Invoker = Callable[[Callable[..., Any], Any, Any], Any]
@@ -25,6 +27,7 @@ NODE_BY_LINE, ONNX_OPERATORS = ".nodes", "<onnx operators>"
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _TENSORSCOPE = str(Path(__file__).parents[1]) + os.sep
 _API = _TENSORSCOPE + "api" + os.sep
+_MAX_CACHED = 20_000  # sites
 _REDISPATCH = torch.overrides.handle_torch_function.__code__
 # Once a loop is warm, Python 3.11 calls a C function from this instruction, the one before `CALL`.
 _PRECALL = dis.opmap.get("PRECALL")
@@ -115,6 +118,22 @@ def as_if_from(site: Site, here: Site, there: Site) -> Site:
     return there
 
 
+@dataclass
+class SiteCache:
+    """What the runs of one scope share. It holds code, and nothing of the model.
+
+    Attributes:
+        sites: By code, offset, caller and `indirect`.
+        located: By the running call's site, and the code and offset of each frame since. Each
+            entry also has whether that is compiled code, and the objects behind its key.
+    """
+
+    sites: dict[tuple[int, int, int, bool], Site] = field(default_factory=dict)
+    located: dict[tuple[int, ...], tuple[tuple[Site, Invoker], bool, object]] = field(
+        default_factory=dict
+    )
+
+
 class Sites:
     """Finds and caches the site of each calling frame. A path that is taken again is shared.
 
@@ -123,21 +142,50 @@ class Sites:
     Attributes:
         boundary: The frame that started the run. A path ends at the first line of the user's own
             from there up; without one, at the first of all.
-        calls: The site of each running module call, by the id of the tracer's frame round it.
+        call_frame: The tracer's frame round the innermost running call.
+        call_site: That call's site, where the paths inside it go on.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, cache: SiteCache | None = None) -> None:
+        cache = cache or SiteCache()
+        if len(cache.sites) > _MAX_CACHED:  # each cell that is run is the start of new paths
+            cache.sites, cache.located = {}, {}
+        self._sites, self._located = cache.sites, cache.located
         self.met_compiled_code = False
         self.boundary: FrameType | None = None
-        self.calls: dict[int, Site] = {}
+        self.call_frame: FrameType | None = None
+        self.call_site = NOWHERE
         self._in_library: dict[int, bool] = {}  # by code
-        self._sites: dict[tuple[int, int, int, bool], Site] = {}  # code, offset, caller, indirect
         self._callers: dict[tuple[int, int], tuple[Site | None, Invoker, CodeType]] = {}
 
     def locate(self, frame: FrameType) -> tuple[Site, Invoker]:
-        """The site of an op that this frame called, and an `invoker` for it."""
+        """The site of what this frame is calling, and an `invoker` for it.
+
+        Inside a call, that depends only on the few frames since, so it is worked out once.
+        """
         if frame.f_code is _REDISPATCH and frame.f_back and frame.f_back.f_back:
             frame = frame.f_back.f_back
+        if (last := self.call_frame) is None:
+            return self._walk(frame)
+        key: tuple[int, ...] = id(self.call_site), id(frame.f_code), frame.f_lasti
+        outer: Any = frame.f_back
+        while outer is not last:
+            if outer is None:
+                return self._walk(frame)
+            if (code := outer.f_code) is CALLS_FORWARD and outer.f_back.f_back is last:
+                break
+            key += id(code), outer.f_lasti
+            outer = outer.f_back
+        if (entry := self._located.get(key)) is None:
+            frames = itertools.islice(traceback.walk_stack(frame), len(key) // 2)
+            held = self.call_site, [x.f_code for x, _ in frames]
+            is_compiled = has_compiler() and is_in_compiled_code(frame)
+            entry = self._located[key] = self._walk(frame), is_compiled, held
+        if entry[1]:
+            self.met_compiled_code = True
+        return entry[0]
+
+    def _walk(self, frame: FrameType) -> tuple[Site, Invoker]:
         code = frame.f_code
         key = (id(code), frame.f_lasti)
         entry = self._callers.get(key)
@@ -151,7 +199,7 @@ class Sites:
 
     def users(self, frame: FrameType | None) -> Site:
         """The innermost site from this frame up, with its path."""
-        calls, sites, boundary, first = self.calls, self._sites, self.boundary, frame
+        sites, boundary, first = self._sites, self.boundary, frame
         passed: list[tuple[FrameType, bool, bool]] = []
         site, indirect, outermost_own = NOWHERE, False, None
         while frame is not None:
@@ -167,8 +215,8 @@ class Sites:
                     outermost_own = len(passed)
                     if boundary is None:
                         break
-            elif id(frame) in calls:
-                site = calls[id(frame)]
+            elif frame is self.call_frame:
+                site = self.call_site
                 break
             elif not indirect:
                 indirect = not code.co_filename.startswith(_TENSORSCOPE)

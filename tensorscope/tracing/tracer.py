@@ -12,11 +12,8 @@ import torch
 
 from tensorscope.record.op_traits import (
     EXPOSING,
-    FUSED,
     POINTERS,
-    PRESERVING,
     REARRANGING,
-    UNINITIALISED,
 )
 from tensorscope.record.steps import NO_KEYWORDS, Gap, Step, Value
 from tensorscope.torch_compat import checkpoints, composites, custom_functions, internals, patches
@@ -30,8 +27,9 @@ from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.functions import FunctionTracer, is_function_frame
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.nodes import mark_nodes, with_sources_marked
-from tensorscope.tracing.ops import Op, identify
+from tensorscope.tracing.ops import MODAL_KEYWORDS, Op, identify
 from tensorscope.tracing.recursion import recursion_limit
+from tensorscope.tracing.sites import SiteCache
 from tensorscope.tracing.statistics import Meter
 
 MAX_STEPS = 2_000_000
@@ -44,9 +42,13 @@ class Tracer(FunctionTracer):
     """Records what its thread does from `start` until the stack that it was given closes."""
 
     def __init__(
-        self, names: Names, meter: Meter | None, observers: Sequence[Subscriber] = ()
+        self,
+        names: Names,
+        meter: Meter | None,
+        observers: Sequence[Subscriber] = (),
+        sites: SiteCache | None = None,
     ) -> None:
-        super().__init__(names, meter, observers)
+        super().__init__(names, meter, observers, sites)
         self.is_aside = False  # it traces a part of a backward pass, for a record of its own
         self._began: float | None = None
         self._exposed = False  # NumPy has some tensor's memory, and can write to it unseen
@@ -73,13 +75,13 @@ class Tracer(FunctionTracer):
             undo.callback(self._leave_torch)
             self._patch_torch()
             internals.set_function_modes([*internals.function_modes(), self])
-        self.paused, self._began = False, perf_counter() - self.idle
+        self.paused, self._began = False, perf_counter()
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
         """For an observer that is about to wait. Meanwhile torch is as it was, and the time does
         not count."""
-        began, fused = perf_counter(), patches.FUSED_PATHS.purposes(self)
+        fused = patches.FUSED_PATHS.purposes(self)
         self._count_time()
         self.record.suspended = True
         self._unpatch_torch()
@@ -90,8 +92,7 @@ class Tracer(FunctionTracer):
             for call in fused:
                 patches.FUSED_PATHS.acquire(self, call)
             self.record.suspended = False
-            self.idle += perf_counter() - began
-            self._began = perf_counter() - self.idle
+            self._began = perf_counter()
 
     def run(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a module or a function, as an outermost call."""
@@ -134,9 +135,11 @@ class Tracer(FunctionTracer):
                 return composites.opened(func)(*args, **kwargs)
         self.paused = True
         try:
+            self.clock.stop()
             return self.run_op(op, func, (args, kwargs), sys._getframe(1))
         finally:
             self.paused = False
+            self.clock.start()
 
     def run_op(
         self, op: Op, func: Callable[..., Any], arguments: Arguments, caller: FrameType
@@ -167,11 +170,14 @@ class Tracer(FunctionTracer):
         )
         for handler in self._op_starts:
             handler(self, step, op, arguments)
-        written = op.written(args, kwargs) if op.may_write or kwargs else ()
-        for handler in self._before_write if written else ():
-            handler(self, written)
-        if makes_graph := kwargs and kwargs.get("create_graph"):
-            invoke = functools.partial(with_sources_marked, invoke)
+        written: Sequence[torch.Tensor] = ()
+        makes_graph = False
+        if op.may_write or (kwargs and not MODAL_KEYWORDS.isdisjoint(kwargs)):
+            written, makes_graph = op.written(args, kwargs), kwargs.get("create_graph")
+            for handler in self._before_write if written else ():
+                handler(self, written)
+            if makes_graph:
+                invoke = functools.partial(with_sources_marked, invoke)
 
         step.first_node = next_autograd_number()
         try:
@@ -188,6 +194,7 @@ class Tracer(FunctionTracer):
                 handler(self, step, arguments, error)
             raise
         step.seconds, step.stop_node = perf_counter() - began, next_autograd_number()
+        self.clock.seconds += step.seconds
         if makes_graph:
             mark_nodes(step, arguments, result)
 
@@ -198,7 +205,7 @@ class Tracer(FunctionTracer):
                 self._hand_over(op, args[0], caller)
             return result
         if self._append(step):
-            self._track(step, args, tensors, written)
+            self._track(step, op, args, tensors, written)
         for handler in self._after_op:
             result = handler(self, step, arguments, result)
         return result
@@ -210,22 +217,12 @@ class Tracer(FunctionTracer):
         return TracedCheckpoint(self.record, functools.partial(start_aside, self.names, meter))
 
     def tap(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        self.paused = True
-        try:
-            for handler in self._handlers("at_tap"):
-                tensor = handler(self, name, tensor)
-            return tensor
-        finally:
-            self.paused = False
+        tapped: torch.Tensor = self._pass_through(self._handlers("at_tap"), (name,), tensor)
+        return tapped
 
     def at_node(self, name: str, side: str, payload: Any) -> Any:
-        self.paused = True
-        try:
-            for handler in self._at_node:
-                payload = handler(self, name, side, payload)
-            return payload
-        finally:
-            self.paused = False
+        handlers = self._at_node
+        return self._pass_through(handlers, (name, side), payload) if handlers else payload
 
     def replace(self, old: torch.Tensor, new: torch.Tensor, point: str) -> None:
         """Keep the dataflow whole when an observer swaps a tensor."""
@@ -233,6 +230,19 @@ class Tracer(FunctionTracer):
             value = self.flow.replace(old, new, point)
             if self.meter:
                 self.meter.measure(value, new)
+
+    def _pass_through(
+        self, handlers: Sequence[Callable[..., Any]], point: tuple[str, ...], payload: Any
+    ) -> Any:
+        self.paused = True
+        try:
+            self.clock.stop()
+            for handler in handlers:
+                payload = handler(self, *point, payload)
+            return payload
+        finally:
+            self.paused = False
+            self.clock.start()
 
     def _patch_torch(self) -> None:
         patches.acquire_for_tracer(self)
@@ -251,6 +261,7 @@ class Tracer(FunctionTracer):
 
     def _finish(self) -> None:
         self.paused, self.boundary, self.launch = True, None, None
+        self._sites.call_frame = None
         self._count_time()
         patches.FUSED_PATHS.release(self)
         recursion_limit.release(self)
@@ -264,7 +275,7 @@ class Tracer(FunctionTracer):
     def _count_time(self) -> None:
         began, self._began = self._began, None
         if began is not None:
-            self.record.seconds += perf_counter() - self.idle - began
+            self.record.seconds += perf_counter() - began
 
     def _opens(self, op: Op, func: Callable[..., Any]) -> bool:
         place = (len(self.record.steps), op.name)
@@ -283,29 +294,30 @@ class Tracer(FunctionTracer):
     def _track(
         self,
         step: Step,
+        op: Op,
         args: tuple[Any, ...],
         tensors: Sequence[torch.Tensor],
         written: Sequence[torch.Tensor],
     ) -> None:
-        index, flow, meter = step.index, self.flow, self.meter
+        index, flow, operands = step.index, self.flow, step.operands
         for tensor in written:
             flow.wrote(tensor, index)
-        outputs = []
-        unwritten = step.op in UNINITIALISED or (
-            bool(step.operands) and step.operands[0].unwritten and step.op in PRESERVING
-        )
+        unwritten = op.allocates or (op.preserves and operands and operands[0].unwritten)
+        meter = None if op.allocates else self.meter
+        outputs: list[Value] = []
         with no_torch_function():
-            for position, tensor in enumerate(tensors):
-                value = flow.assign(tensor, describe(tensor, index, position), index)
-                value.unwritten = unwritten
+            for tensor in tensors:
+                value = flow.assign(tensor, describe(tensor, index, len(outputs)), index)
                 outputs.append(value)
-                if meter is not None and step.op not in UNINITIALISED:
+                if unwritten:
+                    value.unwritten = True
+                if meter is not None:
                     unchanged = bool(args) and tensor is args[0] and not written
                     self._measure(meter, step, value, tensor, unchanged)
                     if meter.saw_shards or meter.saw_vmap:
                         flow.unwrap(tensor, value)
         step.outputs = tuple(outputs)
-        if step.op in FUSED:
+        if op.fused:
             self.record.note(
                 "Torch ran some attention layers as one fused step, as it does untraced in eval "
                 "mode without gradients. Run with gradients enabled to see inside them."

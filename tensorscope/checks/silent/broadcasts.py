@@ -32,9 +32,10 @@ def outer_broadcast(step: Step, record: Record, cache: SearchCache) -> Finding |
     """A finding if this step paired a column with a flat tensor, and does not seem to mean it."""
     if len(step.operands) != 2 or step.operands[0].shape == step.operands[1].shape:
         return None
-    flat, column = sorted(step.operands, key=lambda x: len(shape_of(x)))
-    axis = _spare_axis(shape_of(column), shape_of(flat))
-    if axis is None:
+    flat, column = step.operands
+    if len(shape_of(flat)) > len(shape_of(column)):
+        flat, column = column, flat
+    if (axis := _spare_axis(shape_of(column), shape_of(flat))) is None:
         return None
     if step.op not in PAIRWISE_LOSSES and _is_deliberate(step, column, axis, flat, record, cache):
         return None
@@ -52,7 +53,7 @@ def outer_broadcast(step: Step, record: Record, cache: SearchCache) -> Finding |
 
 def _spare_axis(long: tuple[int, ...], short: tuple[int, ...]) -> int | None:
     """The axis of size 1 that alone sets the shapes apart, and makes the one before it pair up."""
-    for axis in range(1, len(long)):
+    for axis in range(1, len(long)) if len(long) == len(short) + 1 else ():
         if long == (*short[:axis], 1, *short[axis:]) and long[axis - 1] > 1:
             return axis
     return None

@@ -1,6 +1,6 @@
 """Sends each step to the detector for its op."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -56,16 +56,16 @@ def silent_findings(record: Record, names: Names) -> list[Finding]:
     found: dict[object, Finding] = {}
     context = RunContext(record, names, {})
     for step in record.steps:
-        detectors = _DETECTORS.get(step.op, [])
+        detectors: Sequence[Detector] = _DETECTORS.get(step.op, ())
         for value in step.operands:
             if value.device == _META:
                 detectors = [*detectors, _meta_operand]
                 break
         for detector in () if step.failed else detectors:
-            if (key := (detector, step.site, step.module)) not in found:
+            if not found or (detector, step.site, step.module) not in found:
                 try:
                     if result := detector(step, context):
-                        found[key] = at_step(result, step)
+                        found[detector, step.site, step.module] = at_step(result, step)
                 except Exception:  # entering the guard takes longer than most detectors
                     with guarded(record, "A check for silent bugs"):
                         raise

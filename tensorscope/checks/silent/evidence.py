@@ -12,7 +12,6 @@ from tensorscope.checks.silent.zero_gradients import zero_gradient_findings
 from tensorscope.record.findings import Finding
 from tensorscope.record.gradients import Gradients
 from tensorscope.record.steps import Record
-from tensorscope.tracing.observer import Observer
 
 
 @dataclass
@@ -22,10 +21,6 @@ class Evidence:
     graph: GraphTracker = field(default_factory=lambda: GraphTracker(torch.is_grad_enabled()))
     norms: NormReader = field(default_factory=NormReader)
     _latest: tuple[Gradients | None, list[Finding]] | None = None
-
-    @property
-    def observers(self) -> list[Observer]:
-        return [self.graph, self.norms]
 
     def findings(self, record: Record, gradients: Gradients | None) -> list[Finding]:
         """Those of the finished run, and of its backward pass if it has had one."""
