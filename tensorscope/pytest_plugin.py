@@ -9,7 +9,6 @@ from __future__ import annotations
 import hashlib
 import inspect
 import re
-import shlex
 import sys
 import unittest
 from collections.abc import Callable, Generator
@@ -18,6 +17,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
+
+from tensorscope.record.commands import report_command
 
 if TYPE_CHECKING:
     from tensorscope.session.retracing import Original, Start
@@ -109,9 +110,7 @@ class _Explainer:
         except SaveError as failure:
             return f"{report}{failure}"
         item.user_properties.append(("tensorscope", str(path)))
-        return (
-            f"{report}The trace is saved: tensorscope report {shlex.quote(str(self._out / name))}"
-        )
+        return f"{report}The trace is saved: {report_command(self._out / name)}"
 
 
 def _run_behind(error: BaseException) -> Run | None:

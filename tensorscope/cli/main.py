@@ -1,6 +1,7 @@
 """Reads the command line. Nothing here imports torch, so help and usage errors are instant."""
 
 import argparse
+import errno
 import io
 import itertools
 import os
@@ -14,8 +15,10 @@ from typing import NoReturn, cast
 
 from tensorscope.cli.console import UNUSABLE, say
 from tensorscope.errors import TensorscopeError, UsageError
+from tensorscope.loading.hub import is_hub_source
 
 FAILURES = "tensorscope-failures"
+_CLOSED_PIPE = 141  # a shell's status for SIGPIPE, which Windows does not have
 _LOCAL_RANK = re.compile(r"--local[_-]rank=\d+")
 
 _STATUSES = """\
@@ -65,13 +68,21 @@ def main(argv: Sequence[str] | None = None) -> int:
     except TensorscopeError as error:
         say(str(error).replace("trust=True", "--trust"))
         return UNUSABLE
-    except BrokenPipeError:  # as in `| head`
+    except OSError as error:
+        if not _is_closed_pipe(error):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return _CLOSED_PIPE
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     script.run()  # whatever this raises is the script's own
     return 0
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    """As in `| head`. Windows calls a write to one an invalid argument."""
+    is_invalid = sys.platform == "win32" and error.errno == errno.EINVAL and not error.filename
+    return is_invalid or isinstance(error, BrokenPipeError)
 
 
 def _parsed(argv: Sequence[str]) -> argparse.Namespace:
@@ -151,7 +162,7 @@ def _for_its_target(
 def _is_model(word: str) -> bool:
     """A script is text. A model with a known suffix counts even if it is missing or damaged."""
     suffix = Path(word).suffix.lower()
-    if word.lower().startswith("hf:") or suffix in (".onnx", ".pt", ".pt2", ".pth"):
+    if is_hub_source(word) or suffix in (".onnx", ".pt", ".pt2", ".pth"):
         return True
     if suffix == ".py" or not os.path.isfile(path := os.path.expanduser(word)):
         return False

@@ -1,7 +1,6 @@
 """The watch of a script, which reports to the terminal since its user has no `watch`."""
 
 import os
-import shlex
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 from tensorscope.cli.console import say
 from tensorscope.errors import LoadError
 from tensorscope.loading.sources import Loaded
+from tensorscope.record.commands import report_command
 from tensorscope.record.file.container import require_writable
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted, listed
@@ -120,4 +120,4 @@ class ScriptWatch(WatchSession):
 
     def _command(self, file: Path) -> str:
         shown = Path(self._out, "" if self.job.world_size > 1 else file.name)
-        return f"tensorscope report {shlex.quote(str(shown))}"
+        return report_command(shown)

@@ -15,7 +15,7 @@ _WRITING = os.O_WRONLY | os.O_RDWR
 # Python's audit events, with how many of the first arguments are paths that they change.
 _CHANGES = dict.fromkeys(("os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"), 1)
 _CHANGES |= {"os.rename": 2, "sqlite3.connect": 1}
-_STARTS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork")
+_STARTS = ("subprocess.Popen", "os.system", "os.posix_spawn", "os.fork", "os.spawn", "os.startfile")
 _LEAVES = dict.fromkeys(_STARTS, "start a process")
 _LEAVES |= dict.fromkeys(("socket.connect", "socket.sendto"), "use the network")
 

@@ -1,6 +1,8 @@
 """The commands that run no script."""
 
+import errno
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +15,7 @@ from torch import nn
 
 import tensorscope as ts
 from tensorscope.cli.main import main
+from tensorscope.record.commands import report_command
 
 MODEL = """
 <ir_version: 10, opset_import: ["": 20]>
@@ -114,3 +117,22 @@ def test_a_mistake_gets_one_line_and_changes_nothing(command, words, reason):
     assert said.startswith("tensorscope: ")
     assert reason in said
     assert {name: Path(name).read_bytes() for name in os.listdir()} == before
+
+
+@pytest.mark.parametrize(("platform", "code"), [("linux", errno.EPIPE), ("win32", errno.EINVAL)])
+def test_a_closed_pipe_ends_a_command_quietly(platform, code, monkeypatch, tmp_path):
+    def report(options):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("tensorscope.cli.commands.report", report)
+    with open(tmp_path / "out", "w") as stdout, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", stdout)
+        patch.setattr(sys, "platform", platform)
+        patch.delattr(signal, "SIGPIPE", raising=False)
+        assert main(["report", "any.tscope"]) == 141
+
+
+def test_a_path_is_quoted_for_the_shell_of_windows(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert report_command(r"out\a.tscope") == r"tensorscope report out\a.tscope"
+    assert report_command(r"my runs\a.tscope") == r'tensorscope report "my runs\a.tscope"'
