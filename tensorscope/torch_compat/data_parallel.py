@@ -1,9 +1,11 @@
 """What DistributedDataParallel knows about its replicas, and keeps to itself."""
 
 import gc
+from typing import Any
 
+import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel, distributed
 
 # These compress the gradients, and still give every rank the same.
 _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks")
@@ -18,6 +20,15 @@ def live_wrappers() -> list[DistributedDataParallel]:
 def is_inside(ddp: DistributedDataParallel) -> bool:
     """Whether its forward is running, which `ddp.forward(x)` does without a module call."""
     return DistributedDataParallel._active_ddp_module is ddp
+
+
+def moved_as_by(ddp: DistributedDataParallel, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """The arguments on the device in `device_ids`, by the very ops that DDP's forward uses."""
+    assert ddp.device_ids
+    device = torch.device(ddp.device_type, ddp.device_ids[0])
+    move: Any = vars(distributed)["_to_kwargs"]
+    moved = move(args, kwargs, device, ddp.use_side_stream_for_tensor_copies)
+    return (moved[0][0], moved[1][0]) if args or kwargs else (args, kwargs)
 
 
 def keeps_replicas_equal(ddp: DistributedDataParallel) -> bool:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from tensorscope.errors import Refused, ReplayError
-from tensorscope.torch_compat import deepspeed_engine
+from tensorscope.torch_compat import data_parallel, deepspeed_engine
 from tensorscope.torch_compat.internals import (
     StopCollectives,
     clones_its_output,
@@ -108,7 +108,7 @@ def _local_forward(ddp: DistributedDataParallel) -> Callable[..., Any]:
     @functools.wraps(ddp.module.forward)
     def forward(*args: Any, **kwargs: Any) -> Any:
         if ddp.device_ids:
-            args, kwargs = mapped((args, kwargs), torch.Tensor, lambda x: x.to(ddp.device))
+            args, kwargs = data_parallel.moved_as_by(ddp, args, kwargs)
         output = ddp.module(*args, **kwargs)
         return mapped(output, torch.Tensor, torch.clone, objects=False) if clones else output
 
