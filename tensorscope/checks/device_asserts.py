@@ -4,7 +4,8 @@ The kernel checks with a device-side assert. That surfaces at some later op, and
 use of the GPU. So these few ops wait for their operands and are refused with an ordinary error.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from numbers import Integral
 from typing import Any
 
@@ -73,6 +74,16 @@ def fatal_error(error: BaseException) -> Violation | None:
         hint="Restart Python. Then trace on the CPU, or set CUDA_LAUNCH_BLOCKING=1 before "
         "importing torch, to see the step.",
     )
+
+
+@contextmanager
+def unless_device_failed() -> Iterator[None]:
+    """For reading a device after the user's code has raised. That error is the one to tell."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not fatal_error(error):
+            raise
 
 
 def _has_indices(item: Any) -> bool:

@@ -9,6 +9,7 @@ import torch
 from tqdm.auto import tqdm
 
 from tensorscope.checks.crashes.explain import explain
+from tensorscope.checks.device_asserts import fatal_error
 from tensorscope.checks.diagnosis import Diagnosis
 from tensorscope.checks.failed_backward.stale_graphs import GRAPH_REUSED
 from tensorscope.checks.gradients import gradients_of
@@ -65,6 +66,8 @@ def replay_iteration(
         first_fault = FirstFault()
     lost_a_peer = first_fault.stage == "received" and incident.kind == "error"
     run, obstacle, suspects = None, "", () if lost_a_peer else incident.suspects
+    if incident.error is not None and fatal_error(incident.error):
+        obstacle, suspects, keep_batch = "The GPU can no longer be used.", (), False
     # It has no total, since a bar that stops short of one stays in a notebook as a failure.
     bar = tqdm(desc="Replaying", unit=" passes", delay=2, leave=False, disable=None)
     for number, suspect in enumerate(suspects):

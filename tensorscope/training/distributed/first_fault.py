@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from tensorscope.checks.device_asserts import fatal_error
 from tensorscope.checks.gradients import NONFINITE_GRADIENT
 from tensorscope.checks.located import finding
 from tensorscope.checks.numerics.wording import NONFINITE, NONFINITE_SOURCE
@@ -54,6 +55,8 @@ def first_fault_of(monitor: RankMonitor, incident: Incident) -> FirstFault:
 
 def _lost_a_peer(error: BaseException) -> bool:
     """Whether the error says that another rank has gone, or has not answered in time."""
+    if fatal_error(error):  # NCCL reports this rank's own failed kernel too
+        return False
     if type(error) is RuntimeError and _GLOO.search(str(error)):
         return True
     kinds = ("DistBackendError", "DistNetworkError", "DistStoreError")
@@ -69,7 +72,7 @@ def _described(monitor: RankMonitor, seen: Observation) -> tuple[str, Finding | 
         details = f"The loss is {seen.total:g}, though no module returned a NaN."
         hint = "Look at the code between the model's output and `backward`."
         return "loss", replace(finding(NONFINITE(details, hint=hint), cause=earlier), op="backward")
-    held = f"{nonfinite_text(value.stats)} in {shape_text(value.shape)}"
+    held = f"{nonfinite_text(value.stats) or 'NaN'} in {shape_text(value.shape)}"
     details = f"`{_label(call)}` is the first module to return a NaN: {held}."
     if seen.kind == "input":
         cause = Cause(f"It came from the input `{value.name}`.", origin="input")
@@ -119,9 +122,9 @@ def _earlier_inf(observations: Sequence[Observation], until: Observation) -> Cau
     for seen in observations:
         if seen is until:
             break
-        if seen.call and seen.value and seen.value.stats and seen.value.stats.inf:
-            source = seen.value.name or _label(seen.call)
-            return Cause(f"Before that, `{source}` had {nonfinite_text(seen.value.stats)}.")
+        if seen.call and seen.value and seen.value.is_nonfinite:
+            source, held = seen.value.name or _label(seen.call), nonfinite_text(seen.value.stats)
+            return Cause(f"Before that, `{source}` had {held or 'inf'}.")
     return Cause()
 
 

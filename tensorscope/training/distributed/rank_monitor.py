@@ -55,11 +55,18 @@ class Observation:
     boundary: BoundaryTensor = field(default_factory=BoundaryTensor)
 
     @property
+    def number(self) -> float | None:
+        """The total, if there is one. After a device-side assert it cannot be read."""
+        with suppress(RuntimeError):
+            return None if self.total is None else float(self.total)
+        return None
+
+    @property
     def is_bad(self) -> bool:
         """An inf in the forward pass may be a mask, so only a NaN counts there."""
-        if self.total is not None:
-            return not math.isfinite(self.total)
-        return bool(self.value and self.value.stats and self.value.stats.nan)
+        if (number := self.number) is not None:
+            return not math.isfinite(number)
+        return self.value is not None and self.value.has_nan
 
 
 class RankMonitor(Observer):
@@ -132,6 +139,8 @@ class RankMonitor(Observer):
         rows: dict[str, ParameterGradient] = {}
         for seen in self.observations:
             if (name := seen.boundary.parameter) and (name not in rows or seen.is_bad):
+                if seen.number is None:
+                    return None
                 status = "nonfinite" if seen.is_bad else "ok"
                 rows[name] = ParameterGradient(name, seen.boundary.shape, status)
         return Gradients(parameters=list(rows.values())) if rows else None
