@@ -29,6 +29,7 @@ from tensorscope.record.notation import listed, nonfinite_text, shape_text, shor
 from tensorscope.record.steps import Record, Statistics, Step
 from tensorscope.replay.replayer import Replayer
 from tensorscope.torch_compat.internals import autograd_number
+from tensorscope.torch_compat.offloading import home_of
 from tensorscope.tracing.backward import BackwardPass, NonfiniteGradient
 from tensorscope.tracing.custom_backward import BackwardFault, last_line
 from tensorscope.tracing.failure import Failure
@@ -49,6 +50,7 @@ BAD_RETURN_HINT = "Return one gradient for each argument, shaped like it, or els
 
 def gradients_of(result: BackwardPass, step_of: StepOf, replayer: Replayer) -> Gradients:
     parameters = dict(replayer.names.parameters())
+    parameters |= {replayer.names.locate(x, ())[1]: x for x in result.leaves if home_of(x)}
     findings: list[Finding] = []
     with guarded(replayer.record, "The explanation of the backward pass's error"):
         findings += _error_findings(result, step_of, replayer.record)

@@ -82,7 +82,7 @@ class Edits:
             new = old.copy_(edit.tensor)
         else:
             new = edit.tensor.clone().requires_grad_(edit.requires_grad).clone()  # not a leaf
-        edit.rng.restore()
+        edit.rng.restore(RngState.now())
         tracer.replace(old, new, name)
         return with_main_tensor(payload, edit.position, new)
 

@@ -14,7 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 from tensorscope.errors import LoadError
 from tensorscope.loading.arrays import with_tensors
 from tensorscope.record.exceptions import message_of
-from tensorscope.record.notation import counted, shortened
+from tensorscope.record.notation import counted, listed, shortened
+from tensorscope.torch_compat import offloading
 from tensorscope.torch_compat.internals import (
     no_torch_function,
     own_members,
@@ -60,6 +61,12 @@ def parse_device(device: str | int | torch.device) -> torch.device:
     return parsed
 
 
+def with_float64(asked: object, device: torch.device | None) -> torch.device | None:
+    """The device for a model that computes in float64. "auto" then passes Apple's GPUs over."""
+    is_unfit = device is not None and device.type == "mps" and str(asked).strip().lower() == "auto"
+    return torch.device("cpu") if is_unfit else device
+
+
 def parse_dtype(dtype: str | torch.dtype) -> torch.dtype:
     """A floating dtype from any of its usual names. Raises `LoadError` for another."""
     text = str(dtype).strip().lower().removeprefix("torch.")
@@ -75,7 +82,7 @@ def state_of(module: nn.Module) -> Iterator[torch.Tensor]:
 
 
 def device_of(module: nn.Module) -> torch.device | None:
-    """Where its tensors are. None if it has none, or has them in several places."""
+    """Where its tensors are. None if it has none, or they are in several places or offloaded."""
     devices, modules, seen = set(), [module], {id(module)}
     with no_torch_function():
         for member in modules:  # this runs before every trace, and `parameters()` is slow
@@ -87,7 +94,11 @@ def device_of(module: nn.Module) -> torch.device | None:
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
                     modules.append(child)
-    return devices.pop() if len(devices) == 1 else None
+    if len(devices) != 1 or (
+        (device := devices.pop()).type == "meta" and offloading.offloaded(modules)
+    ):
+        return None
+    return device
 
 
 def is_placed(
@@ -122,6 +133,9 @@ def placed(
         dtype: For the floating tensors. None leaves them as they are.
         owned: Whether Tensorscope made the module, and so may change it in place.
     """
+    if device is not None and offloading.offloaded(module.modules()):
+        _require_execution_on(module, device)
+        device = None
     if is_placed(state_of(module), device, dtype):
         return module
     to_meta = device is not None and device.type == "meta"
@@ -156,6 +170,16 @@ def moved_inputs(inputs: Any, device: torch.device | None, dtype: torch.dtype | 
         return done[id(item)]
 
     return mapped(inputs, (torch.Tensor, PackedSequence), move) if device or dtype else inputs
+
+
+def _require_execution_on(module: nn.Module, device: torch.device) -> None:
+    places = {parse_device(x) for x in offloading.execution_devices(module.modules())}
+    if places != {device}:
+        raise LoadError(
+            f"The model has weights that accelerate has offloaded, and runs on "
+            f"{listed(sorted(map(str, places)))}. It cannot move to {device}: load it without "
+            "`device`."
+        )
 
 
 def _moved(item: Any, device: torch.device | None, dtype: torch.dtype | None) -> Any:

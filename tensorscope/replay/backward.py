@@ -15,6 +15,7 @@ from tensorscope.replay.reentrant import ReentrantCheckpoints
 from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.tape import Segment
 from tensorscope.torch_compat.checkpoints import is_recomputed
+from tensorscope.torch_compat.cudnn_rnn import lacks_backward
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import (
     autograd_number,
@@ -86,7 +87,7 @@ def _through_own_graph(
     replayer: Replayer, segment: Segment, output: Any, loss: Loss
 ) -> Differentiated | None:
     """None if the run has no graph that can be used."""
-    if not segment.snapshot.modes.grad:
+    if not segment.snapshot.modes.grad or lacks_backward(segment.snapshot.modules):
         return None
     with Isolation("replay") as isolation:
         isolation.protect(*segment.snapshot.modules, loss)

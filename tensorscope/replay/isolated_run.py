@@ -10,7 +10,7 @@ import torch
 from tensorscope.record.steps import Record
 from tensorscope.replay.isolation import Isolation, Purpose
 from tensorscope.replay.snapshot import CallSnapshot
-from tensorscope.torch_compat import cuda
+from tensorscope.torch_compat import cuda, cudnn_rnn
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.undo import ExitThrough, UndoStack
 from tensorscope.tracing.module_names import Names, root_module
@@ -72,6 +72,13 @@ class IsolatedRun:
             if not traced:
                 self.isolation.protect(target, *snapshot.modules)
             args, kwargs = self.isolation.restore(snapshot, made, differentiable)
+            # A watch's replay has to fail where the loop's own backward pass did.
+            if (
+                torch.is_grad_enabled()
+                and self.isolation.purpose != "unasked"
+                and cudnn_rnn.lacks_backward(snapshot.modules)
+            ):
+                cudnn_rnn.allow_backward(undo)
             if not traced:
                 self.isolation.hide_gradients()
                 return target(*args, **kwargs)

@@ -26,6 +26,7 @@ import torch
 from torch import nn
 
 from tensorscope.replay.containers import GENERATORS
+from tensorscope.torch_compat.offloading import WEIGHT_STORES
 from tensorscope.tracing.sites import nested_code
 
 
@@ -93,6 +94,8 @@ def global_names(code: CodeType) -> tuple[str, ...]:
 def _is_plain(cls: type) -> bool:
     """Loggers, process groups, compilers and the like have attributes too, but are no model's."""
     home = str(getattr(cls, "__module__", ""))
+    if home == WEIGHT_STORES:
+        return False
     package = home.partition(".")[0]
     if package in ("torch", "tensorscope"):
         return home.startswith(_STATEFUL_IN_TORCH) and bool(cls.__dictoffset__)

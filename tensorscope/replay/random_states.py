@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorscope.torch_compat import devices
 from tensorscope.torch_compat.global_state import RngState
 
 STATE_BYTES = 32 << 10  # at most, and mostly as Python's 625 integers
@@ -44,5 +45,5 @@ class RandomStates:
             memory = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
         if memory is None or memory != self._numpys_mark or self._numpy["has_gauss"]:
             self._numpy, self._numpys_mark = np.random.get_state(legacy=False), memory
-        cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        return RngState(torch.default_generator.get_state(), cuda, self._python, self._numpy)
+        states = [x.get_state() for x in devices.generators()]
+        return RngState(torch.default_generator.get_state(), states, self._python, self._numpy)

@@ -33,10 +33,6 @@ def wait() -> None:
                 torch.cuda.synchronize(index)
 
 
-def is_in_use() -> bool:
-    return torch.cuda.is_initialized()
-
-
 def may_be_in_transit(tensor: torch.Tensor) -> bool:
     """Whether a `non_blocking` copy from a GPU may still be on its way into this tensor.
 

@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from tensorscope.torch_compat import devices
+from tensorscope.torch_compat.cudnn_rnn import set_state_midway
 from tensorscope.torch_compat.internals import enter_inference_mode, no_torch_function
 from tensorscope.torch_compat.undo import ExitThrough, UndoStack
 
@@ -21,7 +23,7 @@ class Modes:
     def now(cls) -> Self:
         autocast = tuple(
             (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
-            for kind in ("cpu", "cuda")
+            for kind in devices.AUTOCAST_KINDS
         )
         return cls(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
 
@@ -77,7 +79,7 @@ class RngState:
     """The global generators of torch, Python and NumPy."""
 
     cpu: torch.Tensor
-    cuda: list[torch.Tensor]
+    on_devices: list[torch.Tensor]
     python: tuple[Any, ...]
     numpy: Any
 
@@ -88,12 +90,12 @@ class RngState:
         if previous is not None and previous.python == python:
             python = previous.python
         with no_torch_function():
-            cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-            return cls(torch.get_rng_state(), cuda, python, np.random.get_state(legacy=False))
+            states = [x.get_state() for x in devices.generators()]
+            return cls(torch.get_rng_state(), states, python, np.random.get_state(legacy=False))
 
     def same_as(self, other: Self) -> bool:
         with no_torch_function():
-            pairs = zip([self.cpu, *self.cuda], [other.cpu, *other.cuda], strict=False)
+            pairs = zip([self.cpu, *self.on_devices], [other.cpu, *other.on_devices], strict=False)
             same_in_torch = all(ours.equal(theirs) for ours, theirs in pairs)
         return (
             same_in_torch
@@ -102,19 +104,21 @@ class RngState:
         )
 
     def restore(self, current: Self | None = None) -> None:
-        """Given the `current` state, it skips NumPy's generator if that is right: it is slow."""
-        self.restore_torch()
+        """The `current` state is for the middle of a call. NumPy's generator is then skipped if it
+        is right, since it is slow, and the dropout of cuDNN's recurrent layers is not reseeded."""
+        self.restore_torch(midway=current is not None)
         random.setstate(self.python)
         if current is None or not same_rng_state(self.numpy, current.numpy):
             np.random.set_state(self.numpy)
 
-    def restore_torch(self) -> None:
+    def restore_torch(self, midway: bool = True) -> None:
+        generators = devices.generators()
         with no_torch_function():
             torch.set_rng_state(self.cpu)
-            torch.cuda.set_rng_state_all(self.cuda)
-        if not self.cuda and torch.cuda.is_initialized():  # it started later, from its seeds
-            for generator in torch.cuda.default_generators:
-                generator.manual_seed(generator.initial_seed())
+            for generator, state in zip(generators, self.on_devices, strict=False):
+                set_state_midway(generator, state) if midway else generator.set_state(state)
+        for generator in generators[len(self.on_devices) :]:  # CUDA started later, from its seeds
+            generator.manual_seed(generator.initial_seed())
 
 
 def same_rng_state(ours: Any, theirs: Any) -> bool:

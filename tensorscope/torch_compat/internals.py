@@ -38,7 +38,7 @@ CALLS_FORWARD = torch.nn.Module._call_impl.__code__
 
 _Key: Any = torch._C.DispatchKey
 _OBSERVING_KEYS = torch._C.DispatchKeySet(_Key.Python)
-for _key in (_Key.PythonTLSSnapshot, _Key.AutocastCPU, _Key.AutocastCUDA):
+for _key in (_Key.PythonTLSSnapshot, _Key.AutocastCPU, _Key.AutocastCUDA, _Key.AutocastMPS):
     _OBSERVING_KEYS = _OBSERVING_KEYS | torch._C.DispatchKeySet(_key)
 
 

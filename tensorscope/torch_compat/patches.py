@@ -15,7 +15,7 @@ import torch.utils.checkpoint
 
 from tensorscope.errors import TensorscopeError
 from tensorscope.record.exceptions import message_of
-from tensorscope.torch_compat import internals
+from tensorscope.torch_compat import internals, offloading
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.patching import Patch
@@ -79,7 +79,7 @@ def watching_loop() -> LoopCalls | None:
 
 
 def acquire_for_tracer(tracer: TracerEvents) -> None:
-    for patch in (_MODULE_CALLS, *_TORCHSCRIPT):
+    for patch in (_MODULE_CALLS, *_TORCHSCRIPT, *_OFFLOADING * offloading.is_possible()):
         patch.acquire(tracer)
     # Compiled code would be compiled again for the tracer. Setting the stance loads the compiler.
     (_EAGER_STANCE if internals.has_compiler() else _FIRST_COMPILE).acquire(tracer)
@@ -87,6 +87,8 @@ def acquire_for_tracer(tracer: TracerEvents) -> None:
 
 def release_for_tracer(tracer: TracerEvents) -> None:
     for patch in (FUSED_PATHS, _FIRST_COMPILE, _EAGER_STANCE, _MODULE_CALLS, *_TORCHSCRIPT):
+        patch.release(tracer)
+    for patch in _OFFLOADING * offloading.is_possible():
         patch.release(tracer)
 
 
@@ -202,6 +204,7 @@ _TORCHSCRIPT = (
     Patch(lambda: torch.jit.ScriptFunction, "__call__", _seeing_torchscript),
     Patch(lambda: torch.ScriptMethod, "__call__", _seeing_torchscript),
 )
+_OFFLOADING = offloading.tracer_patches(running)
 FUSED_PATHS = Patch(lambda: torch.overrides, "has_torch_function", _ignoring_tracer)
 _FIRST_COMPILE = Patch(lambda: torch, "compile", _compiling_eagerly)
 # Torch has one stance for all threads.

@@ -2,6 +2,7 @@
 
 import torch
 
+from tensorscope.torch_compat import devices
 from tensorscope.torch_compat.global_state import Modes
 
 
@@ -13,6 +14,9 @@ class ModeReader:
         self._plain = {(x, y): Modes(x, y, off) for x in (False, True) for y in (False, True)}
 
     def now(self) -> Modes:
-        if torch._C._is_any_autocast_enabled():
+        # Torch's own question leaves Apple's GPUs out.
+        if torch._C._is_any_autocast_enabled() or (
+            devices.HAS_MPS and torch.is_autocast_enabled("mps")
+        ):
             return Modes.now()
         return self._plain[torch.is_grad_enabled(), torch.is_inference_mode_enabled()]

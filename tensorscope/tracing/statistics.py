@@ -11,7 +11,7 @@ import torch
 
 from tensorscope.record.masks import makes_extreme_mask, passes_masks_on
 from tensorscope.record.steps import Statistics, Step, Value
-from tensorscope.torch_compat import cuda
+from tensorscope.torch_compat import cuda, devices
 from tensorscope.torch_compat.internals import (
     is_distributed,
     is_wrapper_tensor,
@@ -68,7 +68,7 @@ class Meter:
         self._waiting: dict[Value, _Waiting] = {}
         self._masked: set[Value] = set()
         self._writes: dict[int, int] = {}  # by storage; versions miss `.data` and inference mode
-        self._has_accelerator = cuda.is_in_use()
+        self._has_accelerator = devices.may_be_in_use()
         self.saw_shards = self.saw_vmap = False
 
     def measure(self, value: Value, tensor: torch.Tensor, step: Step | None = None) -> bool:
@@ -78,7 +78,7 @@ class Meter:
             and value.stride is not None
             and type(tensor) is torch.Tensor
             and tensor.is_cpu
-            and not (self._has_accelerator and cuda.may_be_in_transit(tensor))
+            and not (self._has_accelerator and _may_be_in_transit(tensor, step))
             and (stats := ordinary_statistics(tensor))
         ):
             value.stats = stats
@@ -87,10 +87,10 @@ class Meter:
             self.saw_shards, tensor = True, local_part(tensor)
         is_remote = not is_on_host(tensor)
         self._has_accelerator |= is_remote
-        if self._has_accelerator and cuda.may_be_in_transit(tensor):
+        if self._has_accelerator and _may_be_in_transit(tensor, step):
             if self._defer:
                 return self._wait_for(value, tensor, IN_TRANSIT)
-            cuda.wait()
+            devices.wait()
         try:
             if self._defer and is_remote:
                 if started := start_statistics(tensor, self._is_masked(value, step)):
@@ -122,7 +122,7 @@ class Meter:
         waiting, self._waiting, self._masked = self._waiting, {}, set()
         if not waiting:
             return
-        cuda.wait()  # the model may have used other streams than the one that reads
+        devices.wait()  # the model may have used other streams than the one that reads
         entries = {id(x): x for x in waiting.values()}
         try:
             with no_torch_function(), unobserved():
@@ -169,6 +169,15 @@ class Meter:
         return statistics(tensor) if self._writes.get(storage_key(tensor)) == entry.writes else None
 
 
+def _may_be_in_transit(tensor: torch.Tensor, step: Step | None) -> bool:
+    """From an Apple GPU a copy returns early whatever the memory, so only its step tells."""
+    if step is not None and step.op in ("to", "copy_") and tensor.is_cpu:
+        is_non_blocking = step.kwargs.get("non_blocking") or any(x is True for x in step.args)
+        if is_non_blocking and any(x.device.type != "cpu" for x in step.operands):
+            return True
+    return cuda.may_be_in_transit(tensor)
+
+
 def _fetched(started: list[QuickStatistics | PendingStatistics | str]) -> list[Statistics | str]:
     """The result of each, in a few transfers for all of them."""
     quick = finish_quick(x for x in started if isinstance(x, QuickStatistics))
@@ -187,8 +196,8 @@ def _fetched(started: list[QuickStatistics | PendingStatistics | str]) -> list[S
 def statistics(tensor: torch.Tensor) -> Statistics | None:
     """The statistics now, or None for a tensor whose elements cannot be read."""
     with no_torch_function(), suppress(Exception):
-        if cuda.may_be_in_transit(tensor):
-            cuda.wait()
+        if devices.HAS_MPS or cuda.may_be_in_transit(tensor):
+            devices.wait()
         try:
             return _statistics(tensor)
         except torch.OutOfMemoryError:

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import tensorscope as ts
-from tensorscope.torch_compat import cuda
+from tensorscope.torch_compat import cuda, devices
 from tensorscope.tracing import statistics
 from tensorscope.tracing.dataflow import describe
 from tests.tracing.test_statistics import AWKWARD
@@ -176,7 +176,7 @@ def test_a_non_blocking_copy_is_not_read_before_it_has_arrived(deferred, monkeyp
             copy.data.copy_(x)
 
     monkeypatch.setattr(cuda, "wait", wait)
-    monkeypatch.setattr(cuda, "is_in_use", lambda: True)
+    monkeypatch.setattr(devices, "may_be_in_use", lambda: True)
     monkeypatch.setattr(cuda, "may_be_in_transit", lambda x: any(x is y for y, _ in in_flight))
     x = torch.randn(9)
     trace = ts.trace(lambda x: to_host(x * 2), x)

@@ -108,6 +108,7 @@ def test_steps_on_a_gpu_carry_the_allocators_count_into_a_file(monkeypatch, tmp_
     counts = iter([2048, 512])
     monkeypatch.setattr(tracer, "describe", on_gpu_unless_double)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.cuda, "default_generators", (torch.Generator(),))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
     monkeypatch.setattr(cuda, "wait", lambda: None)
     monkeypatch.setattr(cuda, "allocated", lambda index: next(counts) * index)

@@ -74,7 +74,7 @@ def element_query(value: Value, element: float, position: Position) -> Query:
 
 def _first_offender(suspect: Values) -> Position | None:
     """Where the element that the finding's details name lies."""
-    elements = suspect.operand.elements.double()
+    elements = suspect.operand.elements.cpu().double()
     outside = (elements < suspect.low) | (elements > suspect.high)
     if suspect.ignore is not None:
         outside &= elements != suspect.ignore

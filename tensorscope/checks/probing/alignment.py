@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from tensorscope.checks.probing.rounding import differs, typical_size
+from tensorscope.torch_compat.devices import widest_float
 
 _MAX_LAYOUTS = 64
 _ZERO = 1e-9  # what cancels to nothing, as the mean after a norm does, is rounding throughout
@@ -117,7 +118,7 @@ def distance(ours: torch.Tensor, theirs: torch.Tensor) -> float:
         return 0.0
     if not ours.is_floating_point():
         return math.inf
-    ours, theirs = torch.atleast_1d(ours.double(), theirs.double())
+    ours, theirs = torch.atleast_1d(widest_float(ours), widest_float(theirs))
     size = ours.abs().maximum(theirs.abs()) + typical_size(ours) + _ZERO
     return ((ours - theirs).abs() / size).nan_to_num(math.inf).where(changed, 0).max().item()
 

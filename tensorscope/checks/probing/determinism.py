@@ -12,6 +12,7 @@ from tensorscope.checks.probing.trials import Trial, TrialRunner
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import listed, number_text, shape_text
 from tensorscope.record.steps import Step, Value
+from tensorscope.torch_compat.devices import widest_float
 
 NOT_REPEATABLE = define(
     "not-repeatable", "Two runs on the same input gave different outputs.", "warning"
@@ -92,5 +93,5 @@ def _difference(before: Trial, after: Trial, index: int) -> str:
     ours, theirs = before.outputs[index], after.outputs[index]
     if ours is None or theirs is None or ours.shape != theirs.shape:
         return f"was {shape_text(before.shape(index))}, then {shape_text(after.shape(index))}"
-    distance = torch.sub(ours.double(), theirs.double()).nan_to_num(0).abs().max()
+    distance = torch.sub(widest_float(ours), widest_float(theirs)).nan_to_num(0).abs().max()
     return f"moved by up to {number_text(distance.item())}"

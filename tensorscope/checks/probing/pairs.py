@@ -19,6 +19,7 @@ from tensorscope.checks.probing.precision import Float64Mode, Jitter, JitterMode
 from tensorscope.checks.probing.trials import Call, TrialError, TrialRunner, comparable
 from tensorscope.record.notation import number_text, shape_text
 from tensorscope.record.steps import Gap, Record, Value
+from tensorscope.torch_compat.devices import generators, widest_float
 from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped, tensors_in
 from tensorscope.tracing.observer import Observer
 
@@ -242,12 +243,12 @@ def _reseed() -> None:
     random.seed(1)
     np.random.seed(1)
     torch.default_generator.manual_seed(1)
-    for generator in torch.cuda.default_generators:
+    for generator in generators():
         generator.manual_seed(1)
 
 
 def _difference(ours: torch.Tensor, theirs: torch.Tensor) -> str:
     if (ours.isfinite() != theirs.isfinite()).any():
         return "differs by a NaN or inf"
-    largest = (ours.double() - theirs.double()).nan_to_num(0).abs().max()
+    largest = (widest_float(ours) - widest_float(theirs)).nan_to_num(0).abs().max()
     return f"differs by up to {number_text(largest.item())}"

@@ -17,6 +17,7 @@ from tensorscope.checks.probing.fingerprints import (
 )
 from tensorscope.record.masks import may_be_mask
 from tensorscope.record.steps import Step
+from tensorscope.torch_compat.devices import widest_float
 from tensorscope.torch_compat.internals import storage_key
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.tracing.ops import identify
@@ -30,7 +31,7 @@ def changed_elements(before: torch.Tensor, after: torch.Tensor, kernels: int = 0
     """Where two outputs differ by more than their last bit, or than that many kernels' rounding."""
     if not (before.is_floating_point() and before.numel()):
         return before != after
-    scale = before.double().nan_to_num(0, 0, 0).abs().median()
+    scale = widest_float(before).nan_to_num(0, 0, 0).abs().median()
     return _is_far(before, after, _tolerance(before, kernels), scale)
 
 
@@ -178,13 +179,13 @@ def differs(before: torch.Tensor, after: torch.Tensor) -> torch.Tensor:
 def _is_far(
     before: torch.Tensor, after: torch.Tensor, tolerance: float, scale: torch.Tensor
 ) -> torch.Tensor:
-    before, after = before.double(), after.double()
+    before, after = widest_float(before), widest_float(after)
     is_close = (after - before).abs() <= tolerance * (before.abs() + scale)
     return differs(before, after) & ~(is_close & before.isfinite())
 
 
 def typical_size(tensor: torch.Tensor) -> torch.Tensor:
     """A sum that cancels has the rounding error of its terms, which are like its neighbours."""
-    tensor = tensor.double()
+    tensor = widest_float(tensor)
     sizes = tensor.abs().where(tensor.isfinite() & (tensor != 0) & ~may_be_mask(tensor), torch.nan)
     return sizes.nanmedian(-1, keepdim=True).values.fmax(sizes.nanmedian()).nan_to_num(0)

@@ -16,12 +16,11 @@ from tensorscope.comparison.outline import Crash
 from tensorscope.replay.isolated_run import isolated_run
 from tensorscope.replay.isolation import Isolation
 from tensorscope.torch_compat.compiler_sandbox import compile_aside
+from tensorscope.torch_compat.devices import AUTOCAST_KINDS
 from tensorscope.torch_compat.internals import forward_hooks
 from tensorscope.torch_compat.nesting import mapped
 from tensorscope.torch_compat.patches import disable_attention_fast_path, run_compiled_code_eagerly
 from tensorscope.torch_compat.undo import UndoStack
-
-_AUTOCAST_DEVICES = ("cpu", "cuda")
 
 Forward = Callable[..., Any]
 _Grid = tuple[float, int, torch.dtype]  # the scale, zero point and dtype of a quantised tensor
@@ -87,7 +86,7 @@ class ModuleSwap:
         inward = casts(pair.theirs.inputs, pair.ours.inputs)
         outward = casts(pair.ours.outputs, pair.theirs.outputs)
         home, away = _device(ours.parameters()), _device(theirs.parameters())
-        autocast = {x: torch.is_autocast_enabled(x) for x in _AUTOCAST_DEVICES}
+        autocast = {x: torch.is_autocast_enabled(x) for x in AUTOCAST_KINDS}
 
         def to_reference(tensor: torch.Tensor) -> torch.Tensor:
             tensor = self._unrounded.floats(tensor)

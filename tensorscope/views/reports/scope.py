@@ -13,6 +13,7 @@ from tensorscope.loading.sources import Loaded
 from tensorscope.record.graph import Structure
 from tensorscope.record.notation import bytes_text, counted, dtype_text, listed, shape_text
 from tensorscope.session.setup import Setup
+from tensorscope.torch_compat.offloading import offloaded
 from tensorscope.tracing.module_names import joined
 from tensorscope.views.reports.parts import Table, cell, heading, html_only, row
 from tensorscope.views.reports.tree import Element, Report
@@ -37,11 +38,14 @@ def scope_facts(loaded: Loaded) -> list[str]:
         return ["function", *([f"inputs on {loaded.device}"] if loaded.device else [])]
     state = [tensor for tensor in state_of(loaded.root) if not is_lazy(tensor)]
     dtypes = sorted({dtype_text(x.dtype) for x in state if x.is_floating_point()})
+    is_offloaded = bool(offloaded(loaded.root.modules()))
     facts = [
         counted(_count(loaded.root.parameters()), "parameter"),
         bytes_text(sum(x.numel() * x.element_size() for x in state)),
         listed(dtypes),
-        listed(sorted({str(x.device) for x in state})),
+        listed(
+            sorted({"offloaded" if is_offloaded and x.is_meta else str(x.device) for x in state})
+        ),
         "train mode" if getattr(loaded.root, "training", False) else "eval mode",
         "a copy" if loaded.is_copy else "",
     ]
