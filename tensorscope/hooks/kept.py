@@ -10,6 +10,7 @@ from tensorscope.errors import MissingKeyError, UsageError
 from tensorscope.record.file.contents import Contents, KeptTensor, StoredTensor
 from tensorscope.record.notation import bytes_text, suggestion
 from tensorscope.record.steps import Value
+from tensorscope.torch_compat import cuda
 from tensorscope.tracing.dataflow import describe
 
 DEFAULT_BUDGET = 2 << 30
@@ -45,6 +46,8 @@ class Budget:
             self.refused += 1
             return None
         self.used += size
+        if cuda.may_be_in_transit(tensor):
+            cuda.wait()
         return tensor.detach().clone()
 
 

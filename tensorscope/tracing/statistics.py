@@ -196,7 +196,7 @@ def _fetched(started: list[QuickStatistics | PendingStatistics | str]) -> list[S
 def statistics(tensor: torch.Tensor) -> Statistics | None:
     """The statistics now, or None for a tensor whose elements cannot be read."""
     with no_torch_function(), suppress(Exception):
-        if devices.HAS_MPS or cuda.may_be_in_transit(tensor):
+        if cuda.may_be_in_transit(tensor):
             devices.wait()
         try:
             return _statistics(tensor)
