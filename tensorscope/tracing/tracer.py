@@ -333,7 +333,7 @@ class Tracer(FunctionTracer):
                 meter.share(value, source) or source.position is not None
             ):
                 return
-        if not meter.measure(value, tensor):
+        if not meter.measure(value, tensor, step):
             self.record.note(
                 "Some steps have no statistics: the elements of meta, vmapped and wrapper "
                 "tensors, of freed storages and of bit-packed dtypes cannot be read."
