@@ -13,7 +13,7 @@ from benchmarks.markdown import print_header, print_row
 from benchmarks.overhead import against, describe
 from benchmarks.workloads import WORKLOADS
 
-STEP_TARGET_MS, RESUME_TARGET, BACK_TARGET = 1, 1.1, 1
+STEP_TARGET_MS, RESUME_TARGET, BACK_TARGET = 0.5, 1.1, 1
 
 Clock = Callable[[], float]
 

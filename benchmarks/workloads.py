@@ -69,8 +69,8 @@ def chain() -> Example:
 
 
 WORKLOADS = {
-    "gpt2": Workload("GPT-2, 1x128", gpt2, 1.15, 1.35),
-    "resnet50": Workload("ResNet-50, 4x224x224", resnet50, 1.15, 1.5),
-    "smollm2": Workload("SmolLM2-135M, 1x16", smollm2, 1.5, 1.8),
-    "chain": Workload("1,000 x (Linear(16,16), Tanh), batch 4", chain, 6, 10),
+    "gpt2": Workload("GPT-2, 1x128", gpt2, 1.06, 1.15),
+    "resnet50": Workload("ResNet-50, 4x224x224", resnet50, 1.1, 1.35),
+    "smollm2": Workload("SmolLM2-135M, 1x16", smollm2, 1.3, 1.6),
+    "chain": Workload("1,000 x (Linear(16,16), Tanh), batch 4", chain, 4.5, 7),
 }

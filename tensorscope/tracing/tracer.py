@@ -25,6 +25,7 @@ from tensorscope.tracing.calls import RAN_EAGERLY, FailedCall, Subscriber
 from tensorscope.tracing.checkpoints import TracedCheckpoint
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.functions import FunctionTracer, is_function_frame
+from tensorscope.tracing.gradient_memory import counting_gradients
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.nodes import mark_nodes, with_sources_marked
 from tensorscope.tracing.ops import MODAL_KEYWORDS, Op, identify
@@ -178,6 +179,8 @@ class Tracer(FunctionTracer):
                 handler(self, written)
             if makes_graph:
                 invoke = functools.partial(with_sources_marked, invoke)
+        if op.name == "backward":
+            invoke = functools.partial(counting_gradients, step, self.names, invoke)
 
         step.first_node = next_autograd_number()
         try:
