@@ -62,8 +62,7 @@ def one_round(lab: Lab, code: str, labels: list[str]) -> tuple[float, ...]:
     lab.close()
     lab.page.close()
     (lab.server.folder / "graph.ipynb").unlink()
-    *sizes, _worker = sorted(lab.message_sizes)
-    return first, max(expansions), sizes[-1] / 1000
+    return first, max(expansions), max(lab.message_sizes) / 1000
 
 
 def against(value: float, target: int, unit: str) -> str:

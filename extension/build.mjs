@@ -1,5 +1,6 @@
 // The views are bundled three times: for JupyterLab, for the inline widget and for `to_html`.
-import { copyFileSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { readdirSync, readFileSync, writeFileSync } from "node:fs";
+import { gzipSync } from "node:zlib";
 import { build } from "esbuild";
 
 const STATIC = "../tensorscope/static";
@@ -14,7 +15,8 @@ const results = await Promise.all(
     { ...common, entryPoints: ["src/plugin.tsx"], outdir: "lib", packages: "external" },
   ].map(build),
 );
-copyFileSync("node_modules/elkjs/lib/elk-worker.min.js", `${STATIC}/elk-worker.min.js`);
+const worker = readFileSync("node_modules/elkjs/lib/elk-worker.min.js");
+writeFileSync(`${STATIC}/elk-worker.min.js.gz`, gzipSync(worker));
 
 const inputs = results.flatMap((result) => Object.keys(result.metafile?.inputs ?? {}));
 const packages = inputs.flatMap((path) => /^node_modules\/([^/]+)/.exec(path)?.[1] ?? []);

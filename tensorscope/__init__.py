@@ -23,7 +23,7 @@ def load_ipython_extension(shell: _typing.Any) -> None:
     register(shell)
 
 
-def _widget_bundle(shown: object) -> dict[str, _typing.Any]:
+def _widget_bundle(shown: object) -> _live.Bundle:
     from tensorscope.jupyter.widget import mime_bundle
 
     return mime_bundle(shown)

@@ -39,6 +39,8 @@ export interface Requests {
   "findings.backward": { params: Record<string, never>; result: null };
   "graph.ask": { params: { method: string; params: Record<string, unknown> }; result: unknown };
   "graph.ask_comparison": { params: { method: string; params: Record<string, unknown> }; result: unknown };
+  "graph.measure": { params: { id: string }; result: DetailSection };
+  "graph.save": { params: { of: "model" | "comparison" }; result: Extracted };
   "graph.worker": { params: Record<string, never>; result: Uint8Array };
   "hooks.match": { params: { pattern: string }; result: HookMatches };
   "hooks.add": { params: { pattern: string; on?: string; of_graph?: boolean }; result: null };
@@ -75,10 +77,11 @@ export interface Bars {
   sampled: boolean;
 }
 
-/** The details pane of one box. */
+/** The details pane of one box. `hasUnmeasured` tells of weights without statistics. */
 export interface BoxDetails {
   name: string;
   target: GraphTarget | null;
+  hasUnmeasured: boolean;
   marks: MarkText[];
   sections: DetailSection[];
 }
@@ -141,7 +144,7 @@ export interface ComparisonDetails {
   first: Divergence | null;
   summary: string[];
   notes: string[];
-  curve: number[];
+  curve: (number | null)[];
   marker: number | null;
   start: number;
   total: number;
@@ -151,6 +154,7 @@ export interface ComparisonDetails {
 export interface DebuggerState {
   id: number;
   subject: string;
+  stale: string;
   title: string;
   where: string;
   reasons: string[];
@@ -192,7 +196,7 @@ export interface DrawnBox {
   stop: number;
   opens: boolean;
   isArithmetic: boolean;
-  measures: Partial<Record<"error" | "magnitude" | "nonfinite" | "seconds" | "memory" | "parameters", number>>;
+  measures: Partial<Record<"error" | "magnitude" | "nonfinite" | "seconds" | "memory" | "parameters", number | "Infinity">>;
   reads: Read[];
   undrawn: number;
 }
@@ -381,16 +385,18 @@ export interface Reply {
 /** A comparison or a bisection. `stale` says why it is out of date, if it is. */
 export interface ResultState {
   id: number;
+  title: string;
   badge: Badge;
   stale: string;
 }
 
-/** `source` is its variable or file, if known. `inputs` are what the sidebar last ran it on. */
+/** `source` is its variable or file, if known, and `stale` says what has become of that. `inputs` are what the sidebar last ran it on. */
 export interface ScopeState {
   id: number;
   name: string;
   facts: string[];
   source: string | null;
+  stale: string;
   inputs: string;
   device: string;
   dtype: string;
@@ -469,7 +475,7 @@ export interface TensorView {
 
 /** `subject` is the model, dtype and inputs that it is of, and `stale` why it is out of date. `reproducible` has the number and the step of each finding that a script can repeat. */
 export interface TraceState {
-  name: string;
+  id: number;
   subject: string;
   stale: string;
   steps: number;

@@ -2,14 +2,13 @@
 import { render } from "preact";
 import "./views/panels.css";
 import { GraphView } from "./views/graph";
+import { gunzipped } from "./views/graph/gzip";
 import { answersFrom, Everything } from "./views/graph/offline";
 
 /** The text of an element that holds it gzipped, in base64. */
 function decompressed(id: string): Promise<string> {
   const packed = atob(document.getElementById(id)!.textContent);
-  const bytes = new Uint8Array(packed.length).map((_, index) => packed.charCodeAt(index));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  return new Response(stream).text();
+  return gunzipped(new Uint8Array(packed.length).map((_, index) => packed.charCodeAt(index)));
 }
 
 const answers = decompressed("graph").then((text) => answersFrom(JSON.parse(text) as Everything));

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from tensorscope.api.compared import announce_compared
 from tensorscope.api.comparison import call_arguments, loaded_side
 from tensorscope.api.scope import Scope
 from tensorscope.api.trace import Trace
@@ -14,7 +15,6 @@ from tensorscope.comparison.bisection.plan import Plan
 from tensorscope.errors import UsageError
 from tensorscope.loading.sources import Source
 from tensorscope.session.bisecting import bisect_loaded
-from tensorscope.session.workspace import workspace
 from tensorscope.views.reports.bisection import bisection_report
 from tensorscope.views.tables.comparison_tables import plan_table
 
@@ -121,7 +121,7 @@ def bisect(
         raise UsageError("A bisection runs both models, so it takes no trace.")
     sides = loaded_side(reference), loaded_side(candidate)
     plan = bisect_loaded(*sides, call_arguments(args, kwargs), float(target))
-    return workspace.announce(Bisection(plan))
+    return announce_compared(Bisection(plan), reference, candidate)
 
 
 def plan_of(bisection: Bisection) -> Plan:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import pandas as pd
 
 from tensorscope.api import saved
+from tensorscope.api.compared import announce_compared
 from tensorscope.api.graph import Graph
 from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import Trace, run_of
@@ -20,7 +21,6 @@ from tensorscope.errors import UsageError
 from tensorscope.loading.sources import Loaded, Source, load_untrusted
 from tensorscope.record.file.container import SUFFIX
 from tensorscope.session.comparing import compare_loaded, compare_runs
-from tensorscope.session.workspace import workspace
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.views.reports.comparison import comparison_report
 from tensorscope.views.tables.comparison_tables import rows_table, unpaired_table
@@ -193,7 +193,7 @@ def compare(
         budgets = [x.budget for x in (reference, candidate) if isinstance(x, Scope)]
         sides = loaded_side(reference), loaded_side(candidate)
         result = compare_loaded(*sides, arguments, options, budgets)
-    return workspace.announce(Comparison(result))
+    return announce_compared(Comparison(result), reference, candidate)
 
 
 def result_of(diff: Comparison) -> Result:

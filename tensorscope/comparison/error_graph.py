@@ -1,5 +1,6 @@
 """Puts a comparison's errors on the reference's graph."""
 
+import math
 from dataclasses import replace
 
 from tensorscope.comparison.result import Result
@@ -13,7 +14,8 @@ def error_graph(result: Result) -> tuple[Structure, list[Mark]]:
     for row in result.rows:
         if row.step is not None and row.status not in ("raised", "absorbed"):
             name = result.nodes[row.step]
-            errors[name] = max(errors.get(name, 0.0), row.rel_error)
+            error = math.inf if math.isnan(row.rel_error) else row.rel_error
+            errors[name] = max(errors.get(name, 0.0), error)
     structure = result.structure
     nodes = tuple(replace(x, error=errors.get(x.name)) for x in structure.nodes)
     marks = []

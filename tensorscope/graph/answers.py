@@ -31,7 +31,7 @@ class DrawnBox(Heading):
     stop: int
     opens: bool
     isArithmetic: bool
-    measures: dict[Measure, float]
+    measures: dict[Measure, float | Literal["Infinity"]]
     reads: list[Read]
     undrawn: int
 
@@ -91,10 +91,11 @@ class DetailSection(TypedDict):
 
 
 class BoxDetails(TypedDict):
-    """The details pane of one box."""
+    """The details pane of one box. `hasUnmeasured` tells of weights without statistics."""
 
     name: str
     target: GraphTarget | None
+    hasUnmeasured: bool
     marks: list[MarkText]
     sections: list[DetailSection]
 

@@ -41,9 +41,24 @@ def details(drawing: Drawing, box: Box) -> BoxDetails:
     return {
         "name": shortened(name_of(box), 500),
         "target": _target(box),
+        "hasUnmeasured": bool(unmeasured(drawing, box)),
         "marks": [{"role": x.role, "text": shortened(x.text, 1000)} for x in marks if x.text],
         "sections": [x for x in itertools.starmap(_section, sections.items()) if x["rows"]],
     }
+
+
+def unmeasured(drawing: Drawing, box: Box) -> list[str]:
+    """The weights in a box that show neither statistics nor values."""
+    stored: dict[str, Attachment] = {}
+    for node in drawing.nodes[box.start : box.stop]:
+        # The buffers of a run may have changed since, and nothing would tell.
+        stored |= {
+            x.name: x for x in node.tensors if node.step is None or x.category == "parameter"
+        }
+        value = node.attributes.get("value") if node.op == "Constant" and node.outputs else None
+        if isinstance(value, Attachment) and "float" in value.dtype:
+            stored[node.outputs[0].name] = value
+    return [name for name, x in stored.items() if not (x.summary or x.values)]
 
 
 def _target(box: Box) -> GraphTarget | None:
@@ -72,10 +87,7 @@ def _facts(drawing: Drawing, box: Box) -> Iterator[_DetailRow]:
     if node and node.step is not None:
         yield "step", str(node.step)
     if "error" in measures:
-        yield (
-            "relative error",
-            number_text(node.error if node and node.error else measures["error"]),
-        )
+        yield "relative error", number_text(measures["error"])
     if node and node.stats:
         yield "range", f"{number_text(node.stats.min)} to {number_text(node.stats.max)}"
         yield "mean ± std", f"{number_text(node.stats.mean)} ± {number_text(node.stats.std)}"

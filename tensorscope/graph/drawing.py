@@ -110,7 +110,9 @@ class Drawing:
         real = (x.stats for x in nodes if x.stats and x.outputs and "float" in x.outputs[0].dtype)
         sizes = [max(x.max, -x.min) for x in real if not math.isnan(x.max)]
         seconds = [node.seconds for node in nodes if node.seconds is not None]
-        errors = [x.error if math.isfinite(x.error) else 1.0 for x in nodes if x.error is not None]
+        errors = [
+            x.error if math.isfinite(x.error) else math.inf for x in nodes if x.error is not None
+        ]
         found: dict[Measure, float | None] = {
             "error": max(errors, default=None),
             "magnitude": max(sizes, default=None),
@@ -119,7 +121,8 @@ class Drawing:
             "memory": sum(map(_memory, nodes)) or None,
             "parameters": sum(x.elements for x in self.stored(box) if x.category == "parameter"),
         }
-        return {name: x for name, x in found.items() if x is not None and abs(x) < 1e308}
+        known = {name: x for name, x in found.items() if x is not None}
+        return {name: x for name, x in known.items() if name == "error" or abs(x) < 1e308}
 
     @functools.cached_property
     def _readers(self) -> dict[str, tuple[int, int]]:

@@ -21,7 +21,7 @@ from tensorscope.graph.answers import (
 )
 from tensorscope.graph.boxes import Box
 from tensorscope.graph.captions import identity, name_of
-from tensorscope.graph.details import details
+from tensorscope.graph.details import details, unmeasured
 from tensorscope.graph.document import to_document
 from tensorscope.graph.drawing import Drawing
 from tensorscope.graph.levels import heading, level
@@ -66,9 +66,11 @@ class Explorer:
 
     def details(self, id: str) -> BoxDetails:
         """All that is known of one box."""
-        if (box := self._box(id)) is None:
-            raise MissingKeyError(f"This graph has no {shortened(id, 80)!r}.")
-        return details(self.drawing, box)
+        return details(self.drawing, self._required(id))
+
+    def unmeasured(self, id: str) -> list[str]:
+        """The names of a box's weights that have no statistics."""
+        return unmeasured(self.drawing, self._required(id))
 
     @collector_paused()
     def everything(self) -> dict[str, Any]:
@@ -132,6 +134,11 @@ class Explorer:
         box = self.drawing.named.get(mark.name)
         key = identity(box) if box else None
         return {"id": key, "role": mark.role, "text": shortened(mark.text, 500)}
+
+    def _required(self, key: str) -> Box:
+        if (box := self._box(key)) is None:
+            raise MissingKeyError(f"This graph has no {shortened(key, 80)!r}.")
+        return box
 
     def _box(self, key: str) -> Box | None:
         if not key:

@@ -1,6 +1,7 @@
 """One box's children as the explorer draws them. A level never depends on what else is open."""
 
 import bisect
+import math
 from collections.abc import Sequence
 
 from tensorscope.graph.answers import DrawnBox, Heading, Read
@@ -23,7 +24,10 @@ def level(drawing: Drawing, box: Box) -> list[DrawnBox]:
             "stop": child.stop,
             "opens": bool(child.children),
             "isArithmetic": drawing.is_all_arithmetic(child),
-            "measures": drawing.measures(child),
+            "measures": {
+                name: "Infinity" if x == math.inf else x
+                for name, x in drawing.measures(child).items()
+            },
             "reads": [
                 Read(
                     x.source,

@@ -38,11 +38,12 @@ def parameters_of(names: Names, known: Iterable[Attachment] = ()) -> tuple[Attac
         for name in sorted(tensors, key=lambda name: found[name].elements):
             left -= max(found[name].elements, _MIN_COUNTED)
             if left >= 0:
-                found[name] = replace(found[name], summary=_summary(tensors[name]))
+                found[name] = replace(found[name], summary=summary_of(tensors[name]))
     return tuple(found.values())
 
 
-def _summary(tensor: torch.Tensor) -> Statistics | None:
+def summary_of(tensor: torch.Tensor) -> Statistics | None:
+    """None if its elements cannot be read."""
     try:
         # Sharded training frees a weight's storage, and reading it then would end the process.
         return statistics(tensor) if tensor.untyped_storage().nbytes() else None

@@ -19,10 +19,10 @@ from tensorscope.loading.input_files import is_input_file, with_files_read
 from tensorscope.loading.media import is_media_file
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import suggestion
+from tensorscope.tracing.source import SIDEBAR_FILE
 
 T = TypeVar("T")
 
-SIDEBAR_FILE = "/sidebar"  # how the name of the code that was typed there ends
 _CALLEE = "_tensorscope_callee"
 _STRINGS = re.compile(r"""\[\s*(('[^']*'|"[^"]*")\s*(,\s*)?)+\]""")
 _BARE_WORDS = re.compile(r"""'[^']*'|"[^"]*"|(?P<bare>[^\s,=()'"][^,=()'"]*?)(?=\s*(?:[,)]|$))""")

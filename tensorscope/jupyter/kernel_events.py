@@ -11,6 +11,6 @@ from tensorscope.jupyter.scheduler import scheduler
 def attach(shell: InteractiveShell) -> None:
     """Follow the shell's cells from now on. Further calls do nothing."""
     if isinstance(kernel := getattr(shell, "kernel", None), Kernel):  # a terminal has none
-        scheduler.install(kernel)
+        scheduler.install(kernel, service.after_cell)
     history.attach(shell)
     shell.events.register("post_run_cell", service.after_cell)

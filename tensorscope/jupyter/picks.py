@@ -3,6 +3,8 @@
 import weakref
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +22,7 @@ from tensorscope.loading.sources import Source, load_source
 from tensorscope.record.notation import dtype_text
 from tensorscope.session.setup import Setup
 from tensorscope.session.workspace import workspace
+from tensorscope.tracing.module_names import root_module
 
 _CARRIED = ("stats", "budget", "hooks", "exemptions")  # from one load of a model to the next
 
@@ -100,6 +103,19 @@ def is_rewritten(setup: Setup) -> bool:
     return False
 
 
+def is_same_model(ran: Setup | None, now: Setup) -> bool:
+    """Whether both are loads of one model or file, on the same device and dtype."""
+    if ran is None or ran.origin is None or now.origin is None:
+        return ran is now
+    if ran.origin is now.origin:
+        return True
+    ours, theirs = ran.origin.source, now.origin.source
+    is_same_source = ours is theirs or (
+        isinstance(ours, str | Path | MethodType) and ours == theirs
+    )
+    return ours is not None and is_same_source and placement_of(ran) == placement_of(now)
+
+
 def named(source: str) -> Any:
     """The model, scope or file that these words stand for."""
     return commands.model_named(source.strip(), sidebar_cell())
@@ -147,18 +163,43 @@ def up_to_date(scope: Scope) -> Scope:
     setup = setup_of(scope)
     if is_reassigned(setup):
         return pick(source_of(setup), **placement_of(setup))
-    if is_rewritten(setup) or _is_own_copy(scope):
+    if is_rewritten(setup) or _is_own_copy(setup):
         return pick(None, **placement_of(setup))
     return scope
 
 
-def _is_own_copy(scope: Scope) -> bool:
+def as_it_is_now(setup: Setup) -> Setup:
+    """The same for a setup, which does not become the current one."""
+    if is_reassigned(setup):
+        model = named(source_of(setup) or "")
+        model = setup_of(model) if isinstance(model, Scope) else model
+        return placed_anew(model, **placement_of(setup))
+    if is_rewritten(setup) or _is_own_copy(setup):
+        return placed_anew(setup, **placement_of(setup))
+    return setup
+
+
+def root_now(setup: Setup) -> torch.nn.Module | None:
+    """The module whose layers the next run will have. Nothing is copied or read for it."""
+    if is_reassigned(setup):
+        model = named(source_of(setup) or "")
+        return setup_of(model).loaded.root if isinstance(model, Scope) else root_module(model)
+    original = original_of(setup)
+    return (
+        root_module(original) if callable(original) and _is_own_copy(setup) else setup.loaded.root
+    )
+
+
+def _is_own_copy(setup: Setup) -> bool:
     """A copy that the notebook can reach may have been trained or changed, and so must stay."""
-    setup = setup_of(scope)
     if not (is_placed(setup) and callable(original_of(setup)) and setup.loaded.root is not None):
         return False
-    held = (scope, scope.model) if setup.loaded.is_copy else (scope,)
-    return not any(value is x for _, value in variables() for x in held)
+    return not any(
+        setup_of(x).origin is setup.origin
+        if type(x) is Scope
+        else setup.loaded.is_copy and x is setup.loaded.model
+        for _, x in variables()
+    )
 
 
 def _carried(setup: Setup) -> dict[str, Any]:

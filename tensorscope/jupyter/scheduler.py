@@ -24,6 +24,7 @@ from typing import Any
 # even if its `pre_execute` was interrupted.
 _RUN_USER_CODE = ("execute_request", "comm_open", "comm_msg", "comm_close")
 _RETRY_SECONDS = 0.02
+_QUIET_SECONDS = 0.3  # a slider that is dragged calls back many times
 
 _Task = asyncio.Task[Any] | None
 
@@ -33,18 +34,23 @@ class Scheduler:
 
     def __init__(self) -> None:
         self._kernel: Any = None
+        self._after_callbacks: Callable[[], object] = lambda: None
+        self._callbacks = 0  # how many of other widgets have ended
         self._comm_ids: set[str] = set()
         self._jobs: deque[Callable[[], object]] = deque()
         self._changed = threading.Condition()  # guards the two below
         self._job_is_running = False
         self._user_tasks: list[_Task] = []  # each is handling a message
 
-    def install(self, kernel: Any) -> None:
-        """Take part in an ipykernel's handling of messages. Further calls do nothing."""
+    def install(self, kernel: Any, after_callbacks: Callable[[], object]) -> None:
+        """Take part in an ipykernel's handling of messages. Further calls do nothing.
+
+        `after_callbacks` is a job for when other widgets have run the user's code.
+        """
         with self._changed:
             if self._kernel is not None:
                 return
-            self._kernel = kernel
+            self._kernel, self._after_callbacks = kernel, after_callbacks
             for kind in _RUN_USER_CODE:
                 handler = kernel.shell_handlers[kind]
                 kernel.shell_handlers[kind] = functools.partial(self._dispatch, handler)
@@ -80,6 +86,14 @@ class Scheduler:
                 await result
         finally:
             self._leave(task)
+            if _calls_back(message):
+                self._callbacks += 1
+                loop = self._kernel.io_loop
+                loop.add_callback(loop.call_later, _QUIET_SECONDS, self._if_quiet, self._callbacks)
+
+    def _if_quiet(self, callbacks: int) -> None:
+        if callbacks == self._callbacks:
+            self.submit(self._after_callbacks)
 
     def _enter(self, task: _Task) -> bool:
         """Whether the user's code may start.
@@ -129,6 +143,12 @@ class Scheduler:
                 return False
             self._job_is_running = True
             return True
+
+
+def _calls_back(message: dict[str, Any]) -> bool:
+    """Whether it is a widget's change or event, as opposed to a cell or a request for states."""
+    data = message["content"].get("data")
+    return isinstance(data, dict) and data.get("method") in ("update", "custom")
 
 
 def _is_main_thread() -> bool:

@@ -10,12 +10,15 @@ from typing import Any
 
 from tensorscope.errors import TensorscopeError
 from tensorscope.jupyter import staleness
+from tensorscope.jupyter.message_size import fitted
 from tensorscope.jupyter.protocol import PROTOCOL, REQUESTS, STATE, Failed, Frozen, Reply, Started
 from tensorscope.jupyter.scheduler import scheduler
 from tensorscope.jupyter.viewer import Viewer
 from tensorscope.loading.files import UntrustedFileError
 
 Send = Callable[[Mapping[str, object], Sequence[bytes]], None]
+
+_MAX_ERROR = 2000  # characters
 
 _connected: list["Service"] = []
 
@@ -49,21 +52,15 @@ class Service:
 
     def push_state(self) -> None:
         """Send the state if it has changed. Finding it may replay the model."""
-        if self.frozen is not None:
-            return self._push(Frozen(protocol=PROTOCOL, frozen=self.frozen))
         state: Mapping[str, object]
         try:
-            state = {"protocol": PROTOCOL} | {key: x(self.viewer) for key, x in STATE.items()}
+            if self.frozen is None:
+                state = {"protocol": PROTOCOL} | {key: x(self.viewer) for key, x in STATE.items()}
+            else:
+                state = Frozen(protocol=PROTOCOL, frozen=self.frozen)
+            state = fitted(state)
         except (Exception, KeyboardInterrupt) as error:
             state = Failed(protocol=PROTOCOL, failure=_message(error))
-        return self._push(state)
-
-    def push_key(self, key: str) -> None:
-        """Bring one key of the state up to date, and leave the others as they were sent."""
-        if key in self._state:
-            self._push({**self._state, key: STATE[key](self.viewer)})
-
-    def _push(self, state: Mapping[str, object]) -> None:
         if state != self._state:
             self._state = state
             self._send({"state": state}, [])
@@ -76,7 +73,7 @@ class Service:
             _connected.append(self)
             return Reply(id=key, result=None), []
         try:
-            result = REQUESTS[method](self.viewer, **params)
+            result = fitted(REQUESTS[method](self.viewer, **params))
         except (Exception, KeyboardInterrupt, SystemExit) as error:  # a comm would swallow it
             return Reply(id=key, error=_message(error)), []
         if isinstance(result, bytes):
@@ -84,17 +81,11 @@ class Service:
         return Reply(id=key, result=result), []
 
 
-def push_key(key: str) -> None:
-    """Tell every front end of one key of the state. Unlike a request, it may run within a cell."""
-    for service in _connected:
-        service.push_key(key)
-
-
-def after_cell(result: object) -> None:
+def after_cell(result: object = None) -> None:
     """Bring the front ends up to date: a cell may change anything, even a cached tensor."""
     for service in _connected:
         service.viewer.clear_cache()
-    staleness.note_current()
+    staleness.after_users_code()
     if _connected:
         scheduler.submit(_push_states)  # a cell on another subshell may still be running
 
@@ -109,7 +100,7 @@ def _message(error: BaseException) -> str:
         advice = f"load it in a cell: `%tensorscope load {str(error.path)!r} --trust`"
         return f"{error.path} {error.reason}. If you trust its source, {advice}."
     if isinstance(error, TensorscopeError):
-        return str(error)
+        return str(error)[:_MAX_ERROR]
     if isinstance(error, KeyboardInterrupt):
         return "Interrupted."
-    return "".join(traceback.format_exception_only(error)).strip()[:2000]
+    return "".join(traceback.format_exception_only(error)).strip()[:_MAX_ERROR]

@@ -1,107 +1,185 @@
-"""Says what a result is of, and why it is out of date if it is."""
+"""Says what a result is of, and why it is out of date if it is.
 
+A result's stamps are taken when it is first seen, and again after the user's code has run.
+"""
+
+import os
+import re
 import weakref
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
+from tensorscope.api.compared import origins_compared
+from tensorscope.api.debugger import session_of
 from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import Trace, run_of
 from tensorscope.jupyter import picks
 from tensorscope.jupyter.current import current
+from tensorscope.jupyter.fingerprint import fingerprint
+from tensorscope.jupyter.options import unquoted
 from tensorscope.jupyter.viewer import serial
 from tensorscope.loading.origins import file_stamp
 from tensorscope.session.comparing import title_of
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
 from tensorscope.session.workspace import workspace
-from tensorscope.torch_compat.internals import versions
-from tensorscope.tracing.module_names import root_module
 
-typed_inputs = weakref.WeakKeyDictionary[Run, str]()  # of the runs that the sidebar started
+
+class _Stamp(NamedTuple):
+    why: str  # what to say if it changes
+    value: object
+    side: int = 0
+
+
+_Stamps = Iterator[_Stamp]
+
+_WORDS = re.compile(r"""'[^']*'|"[^"]*"|[\w./~-]+\s*(?:=(?!=))?""")
+_NAMES = re.compile(r"(?<![.\w])[^\W\d]\w*")
+
+typed_inputs = weakref.WeakKeyDictionary[object, str]()  # by the sidebar's run or debugger
 refused = weakref.WeakSet[object]()  # results that a later request failed to replace
-candidates = weakref.WeakKeyDictionary[object, str]()  # what was picked, by comparison or plan
-_first_seen = weakref.WeakKeyDictionary[object, object]()
+_first_stamps = weakref.WeakKeyDictionary[object, dict[tuple[str, int], object]]()
+_changes = weakref.WeakKeyDictionary[object, str]()  # since the user's code last ran
+_early_changes = weakref.WeakKeyDictionary[Run, str]()  # before the run was first seen
 
 
-def note_current() -> None:
+def after_users_code() -> None:
     """Note how the latest scope and results stand, before a later cell can change that."""
+    _changes.clear()
     if current.scope is not None:
         picks.source_of(setup_of(current.scope))
-    if (trace := current.trace) is not None and run_of(trace) not in _first_seen:
+    if (trace := current.trace) is not None and run_of(trace) not in _first_stamps:
         if (setup := run_of(trace).setup) is not None:
             picks.source_of(setup)
         why_run_is_stale(trace)
     for result in (current.comparison, current.bisection):
-        if result is not None and result not in _first_seen:
+        if result is not None and result not in _first_stamps:
             why_comparison_is_stale(result)
 
 
 def subject_of(run: Run) -> str:
     """The model, its dtype and device, and the inputs if they were typed in the sidebar."""
-    setup, subject = run.setup, run.name
-    if setup is not None and run.name == setup.loaded.name:
-        subject, source = title_of(setup.loaded), picks.source_of(setup)
-        subject = f"{source}: {subject}" if source and run.name not in source else subject
-    return f"{subject} on `{inputs}`" if (inputs := typed_inputs.get(run)) else subject
+    setup = run.setup
+    subject = _title(setup) if setup is not None and run.name == setup.loaded.name else run.name
+    return f"{subject} on `{inputs}`" if (inputs := _inputs_of(run)) else subject
+
+
+def why_scope_is_stale(setup: Setup) -> str:
+    """Empty if its variable or file still has the model that was loaded."""
+    if picks.is_reassigned(setup):
+        return f"`{picks.source_of(setup)}` holds another model now."
+    return "The model's file has been written since." if picks.is_rewritten(setup) else ""
 
 
 def why_run_is_stale(trace: Trace) -> str:
     """Empty if it is not."""
     run = run_of(trace)
-    if run.replayer is None:
-        return ""
-    scope = workspace.latest(Scope, Trace)
-    if isinstance(scope, Scope) and not _is_same(run.setup, setup_of(scope)):
-        return f"The model is now {title_of(setup_of(scope).loaded)}."
+    setup = run.setup if run.setup is not None and run.setup.origin is not None else None
+    # A cell or a file is the run of no scope, so only one that is loaded later replaces it.
+    scope = current.scope if setup else workspace.latest(Scope, Trace)
+    change = _change(run, lambda: _run_stamps(run)) if run.finished else ""
+    if isinstance(scope, Scope) and not picks.is_same_model(setup, setup_of(scope)):
+        now = setup_of(scope)
+        source = picks.source_of(now)
+        is_named = source in (None, now.loaded.name, setup and picks.source_of(setup))
+        return f"The model is now {title_of(now.loaded)}{'' if is_named else f', from `{source}`'}."
     if run in refused:
         return "The latest run did not start."
-    if (setup := run.setup) is None or setup.origin is None:
-        return ""
-    if picks.is_reassigned(setup):
-        return f"`{picks.source_of(setup)}` holds another model now."
-    if picks.is_rewritten(setup):
-        return "The model's file has been written since."
-    if run.finished and _has_changed(run, _model_stamp(picks.original_of(setup))):
-        return "The model's layers, weights or mode have changed since."
-    return ""
+    return (why_scope_is_stale(setup) if setup else "") or change or _early_changes.get(run, "")
 
 
 def why_comparison_is_stale(result: object) -> str:
     """The same for a comparison or a bisection."""
     if result in refused:
         return "The latest comparison did not finish."
-    setup, trace = current.scope and setup_of(current.scope), current.trace
-    stamp = (
-        setup and (serial(setup.origin or setup), picks.is_reassigned(setup)),
-        setup and (picks.is_rewritten(setup), _model_stamp(picks.original_of(setup))),
-        trace and serial(trace),
-        _source_stamp(candidates.get(result, "")),
-    )
-    return "A model or the run has changed since." if _has_changed(result, stamp) else ""
+    origins = origins_compared(result)
+    if file := next((x.source for x in origins if x.is_rewritten), None):
+        return f"`{Path(str(file)).name}` has been written since."
+    if change := _change(result, lambda: _comparison_stamps(result)):
+        return change
+    scope, trace = current.scope and setup_of(current.scope), current.trace
+    stamps = {
+        "Another model has been picked since.": scope and serial(scope.origin or scope),
+        "There is a later run.": trace and serial(trace),
+    }
+    first = _first_stamps[result]
+    return next((why for why, x in stamps.items() if first.setdefault((why, 0), x) != x), "")
 
 
-def _has_changed(result: object, stamp: object) -> bool:
-    return _first_seen.setdefault(result, stamp) != stamp
+def _title(setup: Setup) -> str:
+    title, source = title_of(setup.loaded), picks.source_of(setup)
+    return f"{source}: {title}" if source and setup.loaded.name not in source else title
 
 
-def _is_same(ran: Setup | None, now: Setup) -> bool:
-    if ran is None or ran.origin is None or now.origin is None:
-        return False
-    if ran.origin is now.origin:
-        return True
-    ours, theirs = ran.origin.source, now.origin.source
-    is_same_source = ours is not None and (ours is theirs or ours == theirs)
-    return is_same_source and picks.placement_of(ran) == picks.placement_of(now)
+def _inputs_of(run: Run) -> str:
+    """A debugger starts a new run whenever it goes back."""
+    debugger = current.debugger
+    if debugger is not None and debugger in typed_inputs and session_of(debugger).run is run:
+        typed_inputs[run] = typed_inputs[debugger]
+    return typed_inputs.get(run, "")
 
 
-def _source_stamp(source: str) -> object:
-    model = dict(picks.variables()).get(source)
-    return (serial(model), _model_stamp(model)) if picks.is_model(model) else file_stamp(source)
+def _change(result: object, stamps: Callable[[], _Stamps]) -> str:
+    """A stamp that is missing at either time tells nothing."""
+    if result not in _changes:
+        now = {(x.why, x.side): x.value for x in stamps()}
+        first = _first_stamps.setdefault(result, now)
+        _changes[result] = next((key[0] for key, x in now.items() if first.get(key, x) != x), "")
+    return _changes[result]
 
 
-def _model_stamp(model: object) -> int | None:
-    """It reads no weight. Buffers are left out, since any call in train mode writes to them."""
-    if not callable(model) or (root := root_module(model)) is None:
-        return None
-    parameters = list(root.parameters())
-    layers = [(id(x), getattr(x, "training", None)) for x in root.modules()]
-    weights = [(id(x), x.dtype, x.device) for x in parameters]
-    return hash((*layers, *weights, *versions(parameters)))
+def _run_stamps(run: Run) -> _Stamps:
+    if run.replayer is None:
+        return
+    if run not in _first_stamps:
+        _early_changes[run] = _change_since_the_call(run)
+    calls = (x.snapshot.target for x in run.replayer.tape.segments if x.call is not None)
+    original = run.setup and run.setup.origin and picks.original_of(run.setup)
+    models = {id(x): x for x in (original, *calls) if callable(x)}
+    for part, stamp in fingerprint(*models.values()).items():
+        yield _Stamp(f"The model's {part} have changed since.", stamp)
+    yield from _input_stamps(_inputs_of(run))
+
+
+def _change_since_the_call(run: Run) -> str:
+    """The rest of its cell has run by now. A run of several calls may train between them."""
+    replayer = run.require_replayer()
+    if len(replayer.tape.segments) != 1:
+        return ""
+    snapshot = replayer.tape.segments[0].snapshot
+    if how := snapshot.changed_weights(replayer.names):
+        return f"The model has changed since: {how}."
+    saved = snapshot.state.saved if snapshot.state else []
+    members = ((now, then) for now, then in saved if type(now) is dict)
+    if any(now.get("training") is not then.get("training") for now, then in members):
+        return "The model's modes have changed since."
+    return ""
+
+
+def _input_stamps(inputs: str) -> _Stamps:
+    variables = dict(picks.variables())
+    for word in (x.strip() for x in _WORDS.findall(inputs) if not x.endswith("=")):
+        if stamp := file_stamp(os.path.expanduser(unquoted(word))):
+            yield _Stamp(f"`{unquoted(word)}` has been written since.", stamp)
+        elif word == unquoted(word):
+            for name in filter(variables.__contains__, _NAMES.findall(word)):
+                yield _Stamp(f"`{name}` has changed since.", fingerprint(variables[name]))
+
+
+def _comparison_stamps(result: object) -> _Stamps:
+    models = [x.source for x in origins_compared(result)]
+    is_first = result not in _first_stamps
+    for name, value in picks.variables():
+        if picks.is_model(value) and (not is_first or _is_among(value, models)):
+            yield _Stamp(f"`{name}` holds another model now.", serial(value))
+    for number, model in enumerate(models):
+        for part, stamp in fingerprint(model).items() if callable(model) else ():
+            yield _Stamp(f"A compared model's {part} have changed since.", stamp, number)
+    if current.trace is not None:
+        yield from _input_stamps(_inputs_of(run_of(current.trace)))
+
+
+def _is_among(value: object, models: Sequence[object]) -> bool:
+    model = picks.original_of(setup_of(value)) if isinstance(value, Scope) else value
+    return any(model is x for x in models)

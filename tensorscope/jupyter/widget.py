@@ -9,6 +9,7 @@ import anywidget
 from IPython.core.getipython import get_ipython
 
 from tensorscope.api.debugger import Debugger, session_of
+from tensorscope.api.live import Bundle
 from tensorscope.jupyter.history import history
 from tensorscope.jupyter.kernel_events import attach
 from tensorscope.jupyter.scheduler import scheduler
@@ -43,12 +44,17 @@ _outputs: deque[_Output] = deque()
 class _Widget(anywidget.AnyWidget):  # type: ignore[misc]
     _esm, _css = asset("widget.js"), asset("widget.css")
 
+    def bundle(self) -> Bundle:
+        """Colab draws a widget only by the metadata that anywidget adds there."""
+        data, metadata = self._repr_mimebundle_()
+        return data, metadata
 
-def mime_bundle(shown: object) -> dict[str, Any]:
+
+def mime_bundle(shown: object) -> Bundle:
     """The MIME bundle of an object's widget, to which IPython adds its HTML and text."""
     shell = get_ipython()
     if shell is None or not hasattr(shell, "kernel") or shown is history.shown_without_widget:
-        return {}
+        return {}, {}
     attach(shell)
     for event, listener in (("pre_run_cell", _before_cell), ("post_run_cell", _after_cell)):
         shell.events.register(event, listener)
@@ -57,10 +63,8 @@ def mime_bundle(shown: object) -> dict[str, Any]:
         output.freeze_if_moved()
     live = (x for x in own if x.service.frozen is None and x.service.viewer.shown is shown)
     widget = (next(live, None) or _make(shown)).widget
-    return {
-        _WIDGET: {"version_major": 2, "version_minor": 0, "model_id": widget.model_id},
-        _LIVE: {},
-    }
+    data, metadata = widget.bundle()
+    return {_WIDGET: data[_WIDGET], _LIVE: {}}, metadata
 
 
 def _make(shown: object) -> _Output:

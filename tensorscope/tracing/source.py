@@ -11,6 +11,8 @@ from tensorscope.record.notation import shortened
 from tensorscope.record.paths import path_in_packages
 from tensorscope.record.steps import Excerpt, Site
 
+SIDEBAR_FILE = "/sidebar"  # how the name of the code that was typed there ends
+
 _NodesByEnd = dict[tuple[int | None, int | None], list[ast.expr | ast.stmt]]
 
 
@@ -28,6 +30,8 @@ def line_label(site: Site) -> str:
     """`model.py:41`, `In[3]:7` for a notebook cell, or `node /fc/Gemm, line 9` for ONNX."""
     if site.node:
         return f"node {shortened(site.node, 120)}" + (f", line {site.line}" if site.line else "")
+    if site.file.endswith(SIDEBAR_FILE):
+        return "the sidebar's call"
     return f"{_label(site)}:{site.line}" if site.file else ""
 
 

@@ -10,7 +10,7 @@ from tensorscope.codegen.staging import nearest_existing, staged
 from tensorscope.errors import SaveError, UsageError
 from tensorscope.graph.explorer import Explorer
 from tensorscope.record.notation import shortened
-from tensorscope.views.assets import asset
+from tensorscope.views.assets import asset, layout_worker
 from tensorscope.views.reports.graph import graph_report
 from tensorscope.views.reports.tree import Element
 
@@ -40,7 +40,7 @@ def graph_page(name: str, nodes: int, explorer: Explorer) -> str:
 def explorer_markup(explorer: Explorer) -> str:
     """A `main` element, and all that it takes to draw the graph in it."""
     # Base64 has no character that means anything to HTML, whatever the names are.
-    worker = _packed(asset("elk-worker.min.js"))
+    worker = base64.b64encode(layout_worker()).decode()
     graph = _packed(json.dumps(explorer.everything(), allow_nan=False, separators=(",", ":")))
     return f"""<!-- {_NOTICE} -->
 <style>{asset("standalone.css")}</style>

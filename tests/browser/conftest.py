@@ -1,5 +1,6 @@
 """A real Chromium. Each test also checks that its page logs no error and asks no other host."""
 
+from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import pytest
@@ -8,6 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from tests.browser.lab import QUIET, Lab, chromium, running_server
 
 PATIENCE = 40_000  # milliseconds; a kernel has to import torch on a busy machine
+MAX_MESSAGE = 1_000_000  # bytes
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +30,12 @@ def complaints():
 
 @pytest.fixture
 def page(browser, complaints):
+    with _watched_page(browser, complaints) as page:
+        yield page
+
+
+@contextmanager
+def _watched_page(browser, complaints):
     def requested(request):
         url = urlsplit(request.url)
         if url.scheme not in ("file", "data", "blob") and url.hostname != "127.0.0.1":
@@ -65,5 +73,18 @@ def lab(page, server):
     lab = Lab(page, server)
     yield lab
     lab.close()
+    assert max(lab.message_sizes, default=0) < MAX_MESSAGE
     for notebook in server.folder.glob("*.ipynb"):
         notebook.unlink()
+
+
+@pytest.fixture(scope="module")
+def shared_lab(browser, server):
+    """One page and one kernel for all the tests of a file, which then cannot use `lab`."""
+    with _watched_page(browser, []) as page:
+        lab = Lab(page, server)
+        lab.open("shared.ipynb")
+        lab.show_sidebar()
+        yield lab
+        lab.close()
+        assert max(lab.message_sizes) < MAX_MESSAGE

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -75,6 +75,9 @@ def running_server(home):
         yield Server(json.loads(found[0].read_text())["url"], token, folder)
     finally:
         process.terminate()
+        with suppress(subprocess.TimeoutExpired):  # it hangs if a kernel is just starting
+            process.wait(10)
+        process.kill()
         process.wait()
 
 

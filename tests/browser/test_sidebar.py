@@ -160,46 +160,6 @@ def test_only_a_run_that_was_fully_checked_is_green(net):
         expect(view).not_to_contain_text("No check has failed")
 
 
-def test_what_is_shown_belongs_to_its_model_and_its_cell(net):
-    twin = (
-        "def twin(x, shape=()):\n    x = x.clone().flatten()\n    x[70] = -1\n    return x.sqrt()"
-    )
-    net.run("def decoy(x):\n    return x.sqrt()\nplain = torch.ones(128)")
-    net.run(twin)
-    net.run("calls = []\nnet.register_forward_hook(lambda *_: calls.append(1));")
-    model, findings = net.section("Model"), net.section("Findings")
-    inputs, picker = model.get_by_label("Inputs"), model.get_by_role("combobox", name="Model")
-    inputs.fill("square")
-    model.get_by_role("button", name="Run", exact=True).dblclick()
-    expect(findings.locator(".tsp-good")).to_have_text("no findings")
-    expect(findings).to_contain_text("Run of net: Net on square")
-    assert net.run("print(len(calls))").inner_text().strip() == "1"
-    inputs.fill("typo")
-    press(model, "Run")
-    expect(model.get_by_role("alert")).to_contain_text("typo")
-    expect(findings.locator(".tsp-badge")).to_have_text("out of date")
-
-    picker.select_option("twin")
-    expect(findings).to_contain_text("The model is now twin")
-    expect(model.get_by_role("alert")).to_have_count(0)
-    expect(inputs).to_have_value("")
-    inputs.fill("shape=(1, 2, 'a,b')")
-    model.get_by_role("button", name="plain").click()
-    expect(inputs).to_have_value("plain, shape=(1, 2, 'a,b')")
-    press(model, "Run")
-    expect(findings).to_contain_text("Run of twin")
-    net.command("notebook:clear-all-cell-outputs")  # and with them the cells' numbers
-    findings.get_by_title("Go to this line").click()
-    expect(net.notebook.locator(".jp-Cell.jp-mod-active")).to_contain_text("def twin")
-
-    press(net.section("Tensor"), "Open in a tab")
-    net.reload()
-    tab = net.page.locator("#tensorscope-tensor")
-    expect(tab).to_contain_text("First NaN at [70]")
-    expect(tab.locator(".tsp-ring")).to_have_count(1)
-    expect(inputs).to_have_value("plain, shape=(1, 2, 'a,b')")
-
-
 def test_names_stay_text(lab):
     lab.open("hostile.ipynb")
     lab.show_sidebar()

@@ -199,11 +199,12 @@ def test_the_sidebar_says_how_to_trust_a_file(kernel):
 
 def test_the_sidebar_runs_what_its_variable_holds_now(kernel):
     kernel.run("from tensorscope.jupyter.panels import model as panel")
+    kernel.run("from tensorscope.jupyter.viewer import Viewer")
     kernel.run("panel.load(None, 'model', '', 'float64'); current.scope.hook('0');")
     kernel.run("def shifted(x): return x + 1\nmodel = nn.Sequential(nn.Tanh())")
     kernel.run("panel.start(None, 'x', debug=False)")
     assert kernel.value("torch.equal(current.trace.tensors['0'], x.double().tanh())")
-    assert kernel.value("panel.state()['source']") == "model"
+    assert kernel.value("panel.state(Viewer())['source']") == "model"
     assert {"name": "shifted", "kind": "function"} in kernel.value("panel.choices(None)['models']")
 
 

@@ -68,6 +68,8 @@ def sidebar(kernel):
         ("model.eval();", "have changed"),
         ("model.append(nn.Tanh());", "have changed"),
         ("nn.init.zeros_(model[0].mlp.bias);", "have changed"),
+        ("torch.optim.Adam(model.parameters(), fused=True).step()", "weights have changed"),
+        ("x[1, 2] = 5", "`x` has changed"),
     ],
 )
 def test_a_change_puts_the_run_and_the_comparison_out_of_date(kernel, sidebar, cell, reason):
@@ -84,6 +86,94 @@ def test_a_change_puts_the_run_and_the_comparison_out_of_date(kernel, sidebar, c
     state = sidebar.state
     assert reason in state["trace"]["stale"]
     assert state["comparison"]["stale"]
+
+
+@pytest.mark.parametrize(
+    ("rest", "reason"), [("model.eval();", "modes"), ("model[0].mlp.bias.data += 1", "`.data`")]
+)
+def test_a_change_in_the_cell_of_the_run_counts_too(kernel, sidebar, rest, reason):
+    kernel.run(f"ts.trace(model, x); {rest}")
+    assert reason in sidebar.state["trace"]["stale"]
+
+
+def test_a_recorded_training_step_is_not_out_of_date_by_its_own_update(kernel, sidebar):
+    kernel.run(
+        "%%tensorscope\nmodel(x).sum().backward(); torch.optim.SGD(model.parameters()).step()"
+    )
+    assert sidebar.state["trace"]["stale"] == ""
+    kernel.run("model[1].attn.bias.data += 1")
+    assert "weights have changed" in sidebar.state["trace"]["stale"]
+
+
+def test_an_earlier_model_s_run_stays_out_of_date_when_it_is_looked_at(kernel, sidebar):
+    kernel.run(
+        "trace = ts.trace(model, x); other = nn.Tanh(); ts.load(other); _old = Viewer(trace)"
+    )
+    View(kernel, "_old").ask("steps.select", step=1)
+    assert sidebar.state["trace"]["stale"] == "The model is now Tanh, from `other`."
+    assert sidebar.ask("hooks.match", pattern="*:linear")["total"] == 0
+
+
+@pytest.mark.parametrize(
+    ("cell", "reason"),
+    [("other[0].mlp.bias.data += 1", "weights have"), ("other = nn.Tanh()", "`other` holds")],
+)
+def test_a_comparison_from_a_cell_follows_its_own_models(kernel, sidebar, cell, reason):
+    kernel.run("import copy; other = copy.deepcopy(model); ts.compare(model, other, x);")
+    kernel.run("unrelated = nn.Tanh()")
+    kernel.run("unrelated = nn.ReLU()")
+    assert sidebar.state["comparison"]["stale"] == ""
+    kernel.run(cell)
+    assert reason in sidebar.state["comparison"]["stale"]
+
+
+@pytest.mark.parametrize("dtype", ["", "float64"])
+def test_hooks_and_compare_take_the_model_as_it_is_now(kernel, sidebar, dtype):
+    sidebar.pick("model", dtype)
+    sidebar.run()
+    kernel.run("import copy; model = nn.Sequential(*model, Block()); other = copy.deepcopy(model)")
+    assert sidebar.state["scope"]["stale"] == "`model` holds another model now."
+    assert sidebar.compare("other")["first"] is None
+    assert sidebar.ask("hooks.match", pattern="2.*")["names"] == ["2.attn", "2.mlp"]
+    sidebar.ask("hooks.add", pattern="2.mlp")
+    sidebar.run()
+    assert kernel.value("list(current.trace.tensors)") == ["2.mlp"]
+
+
+def test_the_statistics_of_a_weight_are_read_on_request(kernel, sidebar):
+    kernel.run("_export('Add', 3, save_as_external_data=True, location='w.data', size_threshold=0)")
+    sidebar.pick("again.onnx")
+    assert sidebar.ask("graph.ask", method="details", params={"id": "node:shift"})["hasUnmeasured"]
+    rows = sidebar.ask("graph.measure", id="node:shift")["rows"]
+    assert rows == [["w", "min 3, max 3, mean 3, std 0"]]
+    kernel.run("np.full(4, 5, 'f4').tofile('w.data')")
+    assert "w.data" in sidebar.attempt("graph.measure", id="node:shift")["error"]
+    kernel.run("import os; os.remove('again.onnx'); os.remove('w.data')")
+
+
+def test_the_sidebar_s_call_is_shown_as_no_line(kernel, sidebar):
+    kernel.run("plain = nn.Sequential(nn.Linear(4, 4))")
+    sidebar.pick("plain")
+    sidebar.run("bad")
+    shown = kernel.value("[repr(t := current.trace), t._repr_html_(), t.graph.to_json()]")
+    assert all("sidebar:" not in text and "the sidebar" in text for text in shown)
+
+
+def test_a_widget_keeps_the_metadata_that_anywidget_gives_it(kernel, sidebar):
+    kernel.run("""
+from types import SimpleNamespace as _Module
+sys.modules["google.colab.output"] = _Module(
+    enable_custom_widget_manager=lambda: None, _widgets=_Module(_installed_url="manager.js")
+)
+try:
+    _data, _metadata = get_ipython().display_formatter.format(_shown := ts.trace(model, x))
+finally:
+    del sys.modules["google.colab.output"]
+""")
+    kind = "application/vnd.jupyter.widget-view+json"
+    expected = {kind: {"colab": {"custom_widget_manager": {"url": "manager.js"}}}}
+    assert kernel.value("_metadata") == expected
+    assert {kind, "text/html", "text/plain"} < kernel.value("set(_data)")
 
 
 def test_a_refused_input_puts_the_run_out_of_date(sidebar):
@@ -149,7 +239,8 @@ def test_a_float16_run_is_compared_with_the_model_that_it_was_cast_from(kernel, 
     where = sidebar.ask("graph.ask_comparison", method="locate", params={"step": 0})["path"]
     levels = sidebar.ask("graph.ask_comparison", method="levels", params={"ids": ["", *where]})
     (box,) = (x for level in levels["levels"].values() for x in level if x["id"] == where[-1])
-    assert box["measures"]["error"] >= 1
+    assert box["measures"]["error"] == "Infinity"
+    assert details["curve"][0] is None
 
 
 def test_another_model_gets_the_inputs_of_a_cast_run_in_its_own_dtype(kernel, sidebar):

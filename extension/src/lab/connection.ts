@@ -20,11 +20,11 @@ export class Connection {
   failure = "";
   /** Counts the cells that have run. */
   cells = 0;
-  /** What the model printed during the latest request that printed. */
-  printed = "";
   notebook: NotebookPanel | null = null;
   private comm: Kernel.IComm | null = null;
   private attempt = 0;
+  /** `subject` is set once the request has ended. */
+  private output: { text: string; subject?: string } = { text: "" };
   private readonly viewers = new Set<object>();
   private readonly listeners = new Set<() => void>();
 
@@ -39,6 +39,17 @@ export class Connection {
 
   get kernel(): Kernel.IKernelConnection | null {
     return this.notebook?.sessionContext.session?.kernel ?? null;
+  }
+
+  /** What the model printed during the latest request that printed. It goes with its run. */
+  get printed(): string {
+    const { text, subject = this.subject } = this.output;
+    return subject === this.subject ? text : "";
+  }
+
+  private get subject(): string {
+    const state = this.service?.state;
+    return `${state?.scope?.id} ${state?.trace?.id}`;
   }
 
   subscribe(listener: () => void): () => void {
@@ -63,7 +74,7 @@ export class Connection {
   }
 
   dismissPrinted(): void {
-    this.printed = "";
+    this.output = { text: "" };
     this.changed();
   }
 
@@ -105,14 +116,16 @@ export class Connection {
   private open(kernel: Kernel.IKernelConnection): Service {
     const comm = (this.comm = kernel.createComm("tensorscope"));
     const service = (this.service = new Service((request, answered) => {
-      let printed = "";
+      const output: typeof this.output = { text: "" };
+      void answered.then(() => (output.subject = this.subject));
       if (["model.load", "model.start"].includes(request.method)) this.dismissPrinted();
       // A request that has to wait prints after its message is done, so the future must last.
       const future = comm.send(request as object as Record<string, string>, {}, [], false);
       void Promise.allSettled([future.done, answered]).then(() => future.dispose());
       future.onIOPub = ({ header, content }) => {
         if (header.msg_type !== "stream") return;
-        this.printed = printed = (printed + (content as { text: string }).text).slice(-20_000);
+        output.text = (output.text + (content as { text: string }).text).slice(-20_000);
+        this.output = output;
         this.changed();
       };
     }));
@@ -129,7 +142,7 @@ export class Connection {
   private disconnect(status: Status, failure = ""): void {
     const { comm, service } = this;
     this.attempt++;
-    [this.comm, this.service, this.printed] = [null, null, ""];
+    [this.comm, this.service, this.output] = [null, null, { text: "" }];
     service?.close();
     if (comm && !comm.isDisposed) comm.close();
     [this.status, this.failure] = [status, failure];

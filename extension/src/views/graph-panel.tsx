@@ -4,6 +4,7 @@ import { Service } from "../service";
 import { useAction, useKernel, useSelect } from "./context";
 import { useExtraction } from "./extraction";
 import { GraphView } from "./graph";
+import { gunzipped } from "./graph/gzip";
 import { Ask } from "./graph/host";
 import { Progress, Remark, RunSubject, Stale } from "./parts/text";
 
@@ -13,7 +14,7 @@ const page = globalThis as { tensorscopeLayoutWorker?: Promise<string> };
 function fetchWorker(service: Service): Promise<string> {
   page.tensorscopeLayoutWorker ??= service
     .request("graph.worker", {})
-    .then((bytes) => new TextDecoder().decode(bytes))
+    .then(gunzipped)
     .catch((error) => {
       delete page.tensorscopeLayoutWorker;
       throw error;
@@ -36,10 +37,13 @@ function useSource(method: "graph.ask" | "graph.ask_comparison") {
 export function DifferencesPanel() {
   const { comparison } = useKernel().state;
   const source = useSource("graph.ask_comparison");
+  const { request, notice } = useExtraction(comparison?.id);
   if (!comparison) return <Remark>Compare two models to see where they diverge.</Remark>;
   return (
     <div class="tsp-graph">
+      <Remark>{comparison.title}</Remark>
       <Stale reason={comparison.stale} />
+      {notice}
       <div>
         <GraphView
           {...source}
@@ -47,6 +51,7 @@ export function DifferencesPanel() {
           onSelect={() => {}}
           version={`${comparison.id}`}
           actions={[]}
+          savePage={() => request("graph.save", { of: "comparison" })}
         />
       </div>
     </div>
@@ -55,7 +60,7 @@ export function DifferencesPanel() {
 
 /** The graph explorer, joined to the kernel and to the other panels. */
 export function GraphPanel() {
-  const { state, reveal } = useKernel();
+  const { service, state, reveal, jump } = useKernel();
   const [select, { act, error, busy }, { request: extract, notice }] = [
     useSelect(),
     useAction(),
@@ -102,6 +107,7 @@ export function GraphPanel() {
     <div class="tsp-graph">
       <Progress busy={busy} error={error} />
       <RunSubject />
+      {jump && !state.trace && <Stale reason={state.scope?.stale} />}
       {notice}
       <div>
         <GraphView
@@ -110,6 +116,8 @@ export function GraphPanel() {
           selection={state.selection}
           onSelect={({ step, node }) => select({ step, node })}
           actions={actions}
+          savePage={() => extract("graph.save", { of: "model" })}
+          measure={(id) => service.request("graph.measure", { id })}
         />
       </div>
     </div>

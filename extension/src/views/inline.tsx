@@ -4,7 +4,7 @@ import { KernelContext, PanelName, useKernel, useUpdates, useVerdicts } from "./
 import { FindingsPanel } from "./findings";
 import { GraphPanel } from "./graph-panel";
 import "./panels.css";
-import { counted, Failure, Notes, Remark, Verdict, WAITING } from "./parts/text";
+import { counted, Failure, Notes, Prose, Remark, Verdict, WAITING } from "./parts/text";
 import { SECTIONS } from "./sections";
 import { StepperPanel } from "./stepper";
 import { StepsPanel } from "./steps";
@@ -67,7 +67,9 @@ function Tabs(props: { tab: PanelName; inspecting: boolean; onToggle: () => void
   return (
     <>
       <div class="tsp-heading">
-        <b class="tsp-title">{trace.name}</b>
+        <b class="tsp-title">
+          <Prose text={trace.subject} />
+        </b>
         <Verdict badges={verdicts.trace} />
         <span class="tsp-muted">{counted(trace.steps, "step")}</span>
         <span class="tsp-muted">{trace.time}</span>

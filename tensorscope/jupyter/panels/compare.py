@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import torch
 
@@ -12,6 +12,8 @@ from tensorscope.api import bisection
 from tensorscope.api.comparison import Comparison, compare, result_of
 from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import run_of
+from tensorscope.comparison.bisection.plan import Plan
+from tensorscope.comparison.result import Result
 from tensorscope.errors import UsageError
 from tensorscope.jupyter import picks, staleness
 from tensorscope.jupyter.current import current
@@ -33,6 +35,7 @@ class ResultState(TypedDict):
     """A comparison or a bisection. `stale` says why it is out of date, if it is."""
 
     id: int
+    title: str
     badge: Badge
     stale: str
 
@@ -57,7 +60,7 @@ class ComparisonDetails(TypedDict):
     first: Divergence | None
     summary: Sequence[str]
     notes: Sequence[str]
-    curve: list[float]
+    curve: list[float | None]
     marker: float | None
     start: int
     total: int
@@ -99,18 +102,26 @@ class PlanDetails(TypedDict):
 def state(viewer: Viewer) -> ResultState | None:
     """The latest comparison's badge."""
     diff = current.comparison
-    return None if diff is None else _state(diff, result_of(diff).verdict)
+    return None if diff is None else _state(diff, result_of(diff))
 
 
 def plan_state(viewer: Viewer) -> ResultState | None:
     """The latest bisection's badge."""
     found = current.bisection
-    return None if found is None else _state(found, bisection.plan_of(found).verdict)
+    return None if found is None else _state(found, bisection.plan_of(found))
 
 
-def _state(result: object, verdict: Any) -> ResultState:
-    stale = staleness.why_comparison_is_stale(result)
-    return {"id": serial(result), "badge": Badge(verdict.level, verdict.badge), "stale": stale}
+def _state(shown: object, result: Result | Plan) -> ResultState:
+    return {
+        "id": serial(shown),
+        "title": _title(result),
+        "badge": Badge(result.verdict.level, result.verdict.badge),
+        "stale": staleness.why_comparison_is_stale(shown),
+    }
+
+
+def _title(result: Result | Plan) -> str:
+    return f"{result.reference} against {result.candidate}"
 
 
 def start(viewer: Viewer, source: str | None, device: str, dtype: str) -> None:
@@ -137,18 +148,21 @@ def _with_candidate(
         run = run_of(viewer.require_trace())
         model, inputs = run.require_replayer().first_call()
         is_own = run.setup is not None and run.setup.loaded.model is model
-        ran = run.setup if run.setup and is_own else picks.placed_anew(model, "", "")
+        ran = (
+            picks.as_it_is_now(run.setup)
+            if run.setup and is_own
+            else picks.placed_anew(model, "", "")
+        )
         sides = _sides(ran, source, device, dtype)
         if ran.loaded.dtype is not None:  # the run's inputs were cast, so each side casts its own
             is_wide = ran.loaded.dtype is torch.float64 and not any(x.loaded.onnx for x in sides)
             inputs = moved_inputs(inputs, None, torch.float64 if is_wide else torch.float32)
             sides = _casting(sides[0]), _casting(sides[1])
-        result = action(*map(Scope, sides), *inputs[0], kwargs=inputs[1])
+        action(*map(Scope, sides), *inputs[0], kwargs=inputs[1])
     except BaseException:
         if earlier is not None:
             staleness.refused.add(earlier)
         raise
-    staleness.candidates[result] = source or ""
 
 
 def _sides(ran: Setup, source: str | None, device: str, dtype: str) -> tuple[Setup, Setup]:
@@ -182,7 +196,7 @@ def details(viewer: Viewer) -> ComparisonDetails:
     first, rows = result.first, result.rows
     at = next((number for number, row in enumerate(rows) if row is first), None)
     return {
-        "title": f"{result.reference} against {result.candidate}",
+        "title": _title(result),
         "headline": result.verdict.headline,
         "caveats": [caveat.text for caveat in result.caveats],
         "first": None
@@ -220,7 +234,7 @@ def plan(viewer: Viewer) -> PlanDetails:
     found = bisection.plan_of(current.bisection)
     rows, (how, code) = [x for x in found.rows if x.in_plan], remedy(found)
     return {
-        "title": f"{found.reference} against {found.candidate}",
+        "title": _title(found),
         "headline": found.verdict.headline,
         "outcome": outcome(found),
         "noun": found.noun,
@@ -241,11 +255,11 @@ def latest_comparison() -> Comparison:
     return current.comparison
 
 
-def _curve(errors: list[float]) -> list[float]:
-    """The largest error in each stretch of rows. One that is not finite counts as 1."""
-    errors = [x if math.isfinite(x) else 1.0 for x in errors]
+def _curve(errors: list[float]) -> list[float | None]:
+    """The largest error in each stretch of rows; None if one is not finite."""
     width = math.ceil(len(errors) / _MAX_POINTS) or 1
-    return [max(errors[start : start + width]) for start in range(0, len(errors), width)]
+    stretches = (errors[start : start + width] for start in range(0, len(errors), width))
+    return [max(x) if all(map(math.isfinite, x)) else None for x in stretches]
 
 
 STATE = {"comparison": state, "bisection": plan_state}

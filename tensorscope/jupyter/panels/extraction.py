@@ -31,20 +31,21 @@ def extract(viewer: Viewer, cluster: str | None = None, step: int = 0) -> Extrac
         function = trace.extract(outputs=last.sources if last.failed else [step])
     else:
         function = trace.extract(cluster)
-    name = _unused_name("fn", variables.__contains__)
+    name = unused_name("fn", variables.__contains__)
     variables[name] = function
     return {"text": f"The variable `{name}` now holds `{function.signature}`.", "place": None}
 
 
 def reproduce(viewer: Viewer, number: int) -> Extracted:
     """Write a finding's reproducer into a new folder beside the notebook."""
-    folder = Path.cwd() / _unused_name("repro", lambda name: Path(name).exists())
+    folder = Path.cwd() / unused_name("repro", lambda name: Path(name).exists())
     script = viewer.require_trace().reproducer(folder, number)
     text = f"The folder `{folder.name}` has a script that fails the same way, and its data."
     return {"text": text, "place": place_json(Site(str(script), 1))}
 
 
-def _unused_name(stem: str, is_taken: Callable[[str], bool]) -> str:
+def unused_name(stem: str, is_taken: Callable[[str], bool]) -> str:
+    """The stem, with a number if that is needed."""
     names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
     return next(name for name in names if not is_taken(name))
 

@@ -6,6 +6,8 @@ from tensorscope.api.scope import setup_of
 from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
 from tensorscope.hooks.patterns import near_names
+from tensorscope.hooks.targets import PatternTarget
+from tensorscope.jupyter import picks
 from tensorscope.jupyter.commands import current_scope
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.options import unquoted
@@ -48,15 +50,18 @@ def graph_state(viewer: Viewer) -> list[str] | None:
 
 
 def match(viewer: Viewer, pattern: str) -> HookMatches:
-    """What a pattern would match. Ops and taps are known only from the latest trace."""
+    """What a pattern would match. Ops and taps are known only from the model's own runs."""
     setup, pattern = setup_of(current_scope()), unquoted(pattern.strip())
+    is_new = picks.is_reassigned(setup)
+    seen = set() if is_new else setup.seen
     try:
-        target = setup.target(pattern, None)
+        target = PatternTarget(pattern, None, picks.root_now(setup), seen)
     except UsageError as error:
         return {"total": 0, "names": [], "remark": str(error), "usable": False}
-    steps = run_of(viewer.trace).record.steps if viewer.trace else []
-    ops = viewer.cached("ops", None, lambda: [*{f"{x.module}:{x.op}": 0 for x in steps}])
-    for name in sorted(setup.seen):
+    run = viewer.trace and run_of(viewer.trace)
+    steps = run.record.steps if run and not is_new and picks.is_same_model(run.setup, setup) else []
+    ops = viewer.cached("ops", len(steps), lambda: [*{f"{x.module}:{x.op}": 0 for x in steps}])
+    for name in sorted(seen):
         target.name_for("tap" if ":" in name else "module", name)
     if (first := target.selector.patterns[0]).reaches_ops:
         for name in ops:
@@ -77,7 +82,12 @@ def add(viewer: Viewer, pattern: str, on: str = "output", of_graph: bool = False
     scope, pattern = scope_with(setup) if setup else current_scope(), unquoted(pattern.strip())
     keepers = (x for x in setup_of(scope).hooks if x.callback is None and x.expectation is None)
     if (pattern, on) not in [(str(x.target.selector), x.on) for x in keepers]:
-        scope.hook(pattern, on=on)
+        try:
+            scope.hook(pattern, on=on)
+        except UsageError:  # the layer may be new since the model was loaded
+            if setup is not None:
+                raise
+            picks.up_to_date(scope).hook(pattern, on=on)
 
 
 def remove(viewer: Viewer, id: int) -> None:

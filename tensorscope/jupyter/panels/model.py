@@ -1,7 +1,7 @@
 """Picking a model and its inputs, and starting a run."""
 
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import TypedDict
 
@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tensorscope.api.debugger import Debugger, debugger_setup
-from tensorscope.api.scope import setup_of
+from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
 from tensorscope.jupyter import commands, picks, staleness
@@ -27,12 +27,16 @@ _MAX_CHOICES = 50
 
 
 class ScopeState(TypedDict):
-    """`source` is its variable or file, if known. `inputs` are what the sidebar last ran it on."""
+    """`source` is its variable or file, if known, and `stale` says what has become of that.
+
+    `inputs` are what the sidebar last ran it on.
+    """
 
     id: int
     name: str
     facts: list[str]
     source: str | None
+    stale: str
     inputs: str
     device: str
     dtype: str
@@ -73,7 +77,8 @@ def state(viewer: Viewer) -> ScopeState | None:
     return {
         "id": serial(scope),
         "name": setup.loaded.name,
-        "facts": scope_facts(setup.loaded),
+        "facts": viewer.cached("facts", serial(scope), lambda: scope_facts(setup.loaded)),
+        "stale": staleness.why_scope_is_stale(setup),
         "source": picks.source_of(setup),
         "inputs": history.inputs.get(picks.label_of(setup), ""),
         "device": placement["device"],
@@ -112,23 +117,35 @@ def load(viewer: Viewer, source: str | None, device: str, dtype: str) -> None:
 
 def start(viewer: Viewer, inputs: str, debug: bool) -> None:
     """Run or debug the current model, as its variable or file has it now."""
-    before, earlier, inputs = current.trace, current.debugger, inputs.strip()
+    earlier = current.debugger
+    started = call_current(inputs, lambda scope: scope.debug if debug else scope.run)
+    if isinstance(started, Debugger):
+        staleness.typed_inputs[started] = inputs.strip()
+        # Each load of one model has the same list of hooks.
+        if earlier is not None and debugger_setup(earlier).hooks is debugger_setup(started).hooks:
+            copy_breakpoints(earlier, started)
+
+
+def call_current(
+    inputs: str, method_of: Callable[[Scope], Callable[..., object]]
+) -> object:
+    """Call a method of the current model, as it is now, with the arguments that were typed.
+
+    If no new trace comes of it, the earlier one is marked out of date.
+    """
+    before, inputs = current.trace, inputs.strip()
     try:
         scope, cell = picks.up_to_date(commands.current_scope()), sidebar_cell()
         history.inputs[picks.label_of(setup_of(scope))] = inputs
         if not inputs and (needed := _parameters(required=True)):
             raise UsageError(f"The model needs an input for {listed(needed)}.")
         cell.variables = {"torch": torch, "example_inputs": scope.example_inputs, **cell.variables}
-        started: object = cell.call(scope.debug if debug else scope.run, inputs)
+        return cell.call(method_of(scope), inputs)
     finally:
-        if (latest := current.trace) is not None and latest is before:
-            staleness.refused.add(run_of(latest))
-        elif latest is not None:
+        if (latest := current.trace) is not None and latest is not before:
             staleness.typed_inputs[run_of(latest)] = inputs
-    # Each load of one model has the same list of hooks.
-    is_again = earlier is not None and debugger_setup(earlier).hooks is setup_of(scope).hooks
-    if earlier is not None and is_again and isinstance(started, Debugger):
-        copy_breakpoints(earlier, started)
+        elif latest is not None:
+            staleness.refused.add(run_of(latest))
 
 
 def _files(suffixes: Collection[str]) -> list[str]:

@@ -7,10 +7,16 @@ import re
 from pathlib import Path
 from typing import TypedDict
 
-from tensorscope.jupyter.cell import SIDEBAR_FILE
 from tensorscope.record.notation import dtype_text, number_text, shape_text, shortened
 from tensorscope.record.steps import Site, Value
-from tensorscope.tracing.source import file_label, frame_label, line_label, line_text, place
+from tensorscope.tracing.source import (
+    SIDEBAR_FILE,
+    file_label,
+    frame_label,
+    line_label,
+    line_text,
+    place,
+)
 
 _MAX_FRAMES = 100
 _MAX_CELL = 3000  # characters, which tell a cell from others that have the same line

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypedDict
 import torch
 
 from tensorscope.api import scope as scopes
-from tensorscope.api.debugger import Debugger, session_of
+from tensorscope.api.debugger import Debugger, session_of, trace_now
 from tensorscope.api.trace import run_of
 from tensorscope.errors import UsageError
 from tensorscope.jupyter import staleness
@@ -57,6 +57,7 @@ class DebuggerState(TypedDict):
 
     id: int
     subject: str
+    stale: str
     title: str
     where: str
     reasons: list[str]
@@ -82,6 +83,7 @@ def state(viewer: Viewer) -> DebuggerState | None:
     return {
         "id": serial(debugger),
         "subject": staleness.subject_of(session.run),
+        "stale": _why_stale(viewer, debugger),
         "title": title,
         "where": where,
         "reasons": [reason.strip("[]") for reason in reasons_of(session)],
@@ -157,6 +159,14 @@ def copy_breakpoints(earlier: Debugger, debugger: Debugger) -> None:
                 on="entry" if point.on_entry else "return",
                 exclude=[x.text for x in selector.excluded],
             ).enabled = point.enabled
+
+
+def _why_stale(viewer: Viewer, debugger: Debugger) -> str:
+    if viewer.is_inline:
+        return ""
+    trace = trace_now(debugger)
+    later = "" if trace is viewer.trace else "The other sections show a later run."
+    return staleness.why_run_is_stale(trace) or later
 
 
 def _debugger(viewer: Viewer) -> Debugger:

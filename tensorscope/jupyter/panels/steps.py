@@ -11,13 +11,14 @@ from tensorscope.api.trace import run_of
 from tensorscope.extraction.reproducing.planning import can_be_reproduced
 from tensorscope.jupyter import staleness
 from tensorscope.jupyter.panels.serialization import ValueText, place_json, value_json
-from tensorscope.jupyter.viewer import Viewer
+from tensorscope.jupyter.viewer import Viewer, serial
 from tensorscope.record.notation import seconds_text
 from tensorscope.record.steps import Step
 from tensorscope.session.run import Run
 from tensorscope.views.verdict import Badge, run_verdict
 
 _MAX_ROWS = 300
+_MAX_NOTES = 50
 _UNMEASURED = "This run took no statistics, so the filter cannot tell which steps have NaN or inf."
 
 
@@ -27,7 +28,7 @@ class TraceState(TypedDict):
     `reproducible` has the number and the step of each finding that a script can repeat.
     """
 
-    name: str
+    id: int
     subject: str
     stale: str
     steps: int
@@ -97,15 +98,15 @@ def state(viewer: Viewer) -> TraceState | None:
     verdict = run_verdict(run)
     gaps = [gap.text for gap in verdict.gaps]
     return {
-        "name": run.name,
+        "id": serial(trace),
         "subject": staleness.subject_of(run),
         "stale": "" if viewer.is_inline else staleness.why_run_is_stale(trace),
         "steps": len(run.record.steps),
         "time": seconds_text(run.record.seconds) if run.finished else "",
         "findings": len(run.findings()),
         "badges": verdict.badges,
-        "gaps": gaps,
-        "notes": [note for note in trace.notes if note not in gaps],
+        "gaps": _first_of(gaps),
+        "notes": _first_of([note for note in trace.notes if note not in gaps]),
         "canBackward": run.returned and run.diagnosis.gradients is None,
         "canReplay": run.replayer is not None,
         "reproducible": list(itertools.islice(_reproducible(run), _MAX_ROWS)),
@@ -139,6 +140,11 @@ def select(
 ) -> None:
     """Put a step, a node or a kept tensor in focus, in every view."""
     viewer.select(step, node, kept)
+
+
+def _first_of(notes: list[str]) -> list[str]:
+    more = len(notes) - _MAX_NOTES
+    return notes[:_MAX_NOTES] + [f"`trace.notes` has {more:,} more."] * (more > 0)
 
 
 def _has_statistics(viewer: Viewer) -> bool:

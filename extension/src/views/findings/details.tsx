@@ -1,6 +1,7 @@
 import { FindingDetails, OperandSketch, Place, StackFrame } from "../../protocol";
 import { useAnswer, useKernel, useSelect } from "../context";
 import { useExtraction } from "../extraction";
+import { once } from "../parts/fields";
 import { counted, Failure, Path, PlaceLink, Prose } from "../parts/text";
 
 /** Everything about one finding. */
@@ -42,12 +43,15 @@ export function FindingView({ number, step }: { number: number; step: number | n
           </>
         )}
         {step !== null && trace?.canReplay && (
-          <button class="tsp-link" onClick={() => extract("extraction.extract", { step })}>
+          <button class="tsp-link" onClick={once(() => extract("extraction.extract", { step }))}>
             Extract
           </button>
         )}
         {trace?.reproducible.some(([which]) => which === number) && (
-          <button class="tsp-link" onClick={() => extract("extraction.reproduce", { number })}>
+          <button
+            class="tsp-link"
+            onClick={once(() => extract("extraction.reproduce", { number }))}
+          >
             Write a reproducer
           </button>
         )}

@@ -9,7 +9,8 @@ const TINTS = ["#2f7fe8", "#0d9f93", "#7c5ce6", "#3f9e45", "#0e9bc9", "#a855c9",
 const SHADES = [0, 0.2, 0.4, 0.6, 0.8, 1];
 
 const digits = (value: number) => String(Number(value.toPrecision(3)));
-const number = (x: number) => (x >= 1e5 || (x && x < 1e-3) ? x.toExponential(1) : digits(x));
+const number = (x: number) =>
+  x === Infinity ? "inf" : x >= 1e5 || (x && x < 1e-3) ? x.toExponential(1) : digits(x);
 const count = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 
 function inUnits(value: number, base: number, units: string[]): string {
@@ -38,23 +39,34 @@ export const MEASURES: Record<
 export interface Scale {
   measure: Measure;
   least: number;
+  /** Of the finite amounts. Infinity has the shade after theirs. */
   most: number;
+  hasInfinite: boolean;
+}
+
+/** JSON has no infinity, so that comes as text. */
+export function amountOf(box: DrawnBox | undefined, measure: Measure): number {
+  return Number(box?.measures[measure] ?? 0);
 }
 
 export function scaleOf(measure: Measure, picture: Picture): Scale {
   const values = [...picture.boxes.values()]
-    .map(({ item }) => (item.children.length ? 0 : (item.box.measures[measure] ?? 0)))
+    .map(({ item }) => (item.children.length ? 0 : amountOf(item.box, measure)))
     .filter((value) => value > 0);
-  return { measure, least: Math.min(...values), most: Math.max(0, ...values) };
+  const finite = values.filter(Number.isFinite);
+  const most = Math.max(0, ...finite);
+  return { measure, least: Math.min(...values), most, hasInfinite: finite.length < values.length };
 }
 
 /** The style that graph.css mixes a box's colours from. Boxes of one class share a tint. */
 export function paint(box: DrawnBox | undefined, scale: Scale | null, isOpen = false) {
   if (scale) {
-    const value = isOpen ? 0 : box?.measures[scale.measure];
+    const value = isOpen ? 0 : amountOf(box, scale.measure);
     if (!value) return {};
+    if (value === Infinity) return shade(scale, 1);
     const range = Math.log(scale.most) - Math.log(scale.least);
-    return shade(scale, range ? (Math.log(value) - Math.log(scale.least)) / range : 1);
+    const share = range ? (Math.log(value) - Math.log(scale.least)) / range : 1;
+    return shade(scale, share * (scale.hasInfinite ? SHADES.at(-2)! : 1));
   }
   if (box?.kind !== "cluster" && box?.kind !== "repeat") return {};
   const sort = box.kind === "repeat" ? box.title.replace(/^\S+ \S /, "") : box.subtitle;
@@ -69,14 +81,15 @@ function shade({ measure }: Scale, share: number) {
 /** It is SVG, so that a saved picture can have it too. */
 export function Legend({ scale }: { scale: Scale }) {
   const { name, text } = MEASURES[scale.measure];
-  const [least, most] = [text(scale.most && scale.least), text(scale.most)];
-  const label = `${name}: ${scale.most ? `from ${least} to ${most}` : "none in view"}`;
+  const top = scale.hasInfinite ? Infinity : scale.most;
+  const [least, most] = [text(top && scale.least), text(top)];
+  const label = `${name}: ${top ? `from ${least} to ${most}` : "none in view"}`;
   return (
-    <svg class="tsg-legend" width="160" height={scale.most ? 54 : 24} role="img" aria-label={label}>
+    <svg class="tsg-legend" width="160" height={top ? 54 : 24} role="img" aria-label={label}>
       <text class="tsg-small" x="8" y="16">
-        {scale.most ? `${name}, log scale` : label}
+        {top ? `${name}, log scale` : label}
       </text>
-      {scale.most > 0 && (
+      {top > 0 && (
         <g>
           {SHADES.map((share, index) => (
             <rect x={8 + 24 * index} y="23" width="24" height="10" style={shade(scale, share)} />

@@ -1,17 +1,36 @@
-import { BoxDetails, DrawnBox } from "../../protocol";
+import { useState } from "preact/hooks";
+import { DetailSection, DrawnBox } from "../../protocol";
+import { once } from "../parts/fields";
 import { IconButton } from "../parts/icons";
-import { Prose } from "../parts/text";
+import { Progress, Prose } from "../parts/text";
 import { Explorer } from "./explorer";
 import { GraphProps } from "./host";
 
 interface PaneProps {
   explorer: Explorer;
   box: DrawnBox;
-  actions: GraphProps["actions"];
+  host: GraphProps;
 }
 
-export function DetailsPane({ explorer, box, actions }: PaneProps) {
-  const { name, target, marks = [], sections = [] } = explorer.details ?? {};
+export function DetailsPane({ explorer, box, host }: PaneProps) {
+  const { actions, measure } = host;
+  const { name, target, hasUnmeasured, marks = [], sections = [] } = explorer.details ?? {};
+  const subject = `${explorer.version} ${box.id}`;
+  const [latest, setLatest] = useState<{
+    subject: string;
+    section?: DetailSection;
+    error?: string;
+  }>();
+  const measured = latest?.subject === subject ? latest : undefined;
+  const read = () => {
+    setLatest({ subject });
+    const settle = (outcome: object) =>
+      setLatest((x) => (x?.subject === subject ? { subject, ...outcome } : x));
+    measure?.(box.id).then(
+      (section) => settle({ section }),
+      ({ message }: Error) => settle({ error: message }),
+    );
+  };
   const offered = target ? actions.filter((action) => action.offered(target)) : [];
   return (
     <aside class="tsg-details" aria-label="Details" tabIndex={0}>
@@ -29,11 +48,20 @@ export function DetailsPane({ explorer, box, actions }: PaneProps) {
           </button>
         )}
         {offered.map(({ label, run }) => (
-          <button key={label} class="tsp-button" onClick={() => run(target!)}>
+          <button key={label} class="tsp-button" onClick={once(() => run(target!))}>
             {label}
           </button>
         ))}
+        {measure && hasUnmeasured && !measured && (
+          <button class="tsp-button" onClick={read}>
+            Weight statistics
+          </button>
+        )}
       </div>
+      {measured && <Progress busy={!measured.section && !measured.error} error={measured.error} />}
+      {measured?.section && (
+        <Section {...measured.section} explorer={explorer} owner={name ?? ""} />
+      )}
       {marks.map(({ role, text }) => (
         <p class={`tsg-mark tsg-${role}`}>
           <Prose text={text} />
@@ -46,12 +74,12 @@ export function DetailsPane({ explorer, box, actions }: PaneProps) {
   );
 }
 
-function Section(props: BoxDetails["sections"][number] & { explorer: Explorer; owner: string }) {
+function Section(props: DetailSection & { explorer: Explorer; owner: string }) {
   const { title, rows, more, explorer, owner } = props;
   // What lies in the same module is named from there.
   const home = `${owner.split(":")[0]}.`;
   const local = (name: string) => (name.startsWith(home) ? name.slice(home.length) : name);
-  const areTensors = ["Inputs", "Outputs", "Stored tensors"].includes(title);
+  const areTensors = ["Inputs", "Outputs", "Stored tensors", "Weight statistics"].includes(title);
   return (
     <section>
       {title && <h4>{title}</h4>}

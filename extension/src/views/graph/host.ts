@@ -1,5 +1,5 @@
 /** What the graph explorer needs from whoever mounts it. */
-import { GraphRequests, GraphTarget } from "../../protocol";
+import { DetailSection, GraphRequests, GraphTarget } from "../../protocol";
 
 export type Locator = GraphRequests["locate"]["params"];
 
@@ -15,6 +15,9 @@ export interface GraphProps {
   version: string;
   selection: { step: number | null; node: string | null };
   onSelect: (target: GraphTarget) => void;
+  /** Reads the weights in a box. These two take a kernel. */
+  measure?: (id: string) => Promise<DetailSection>;
+  savePage?: () => void;
   actions: {
     label: string;
     offered: (target: GraphTarget) => boolean;

@@ -62,15 +62,14 @@ export function GraphView(props: GraphProps) {
           />
         )}
         <IconButton icon="save" label="Save as SVG" onClick={save} />
+        {props.savePage && <IconButton icon="page" label="Save as HTML" onClick={props.savePage} />}
         {explorer.waiting > 0 && <div class="tsp-progress" />}
       </div>
       <Failure text={explorer.failure} />
       {overview && <Findings explorer={explorer} overview={overview} />}
       <div class="tsg-main">
         <Canvas explorer={explorer} scale={scale} prefix={prefix} />
-        {chosen && (
-          <DetailsPane explorer={explorer} box={chosen.item.box} actions={props.actions} />
-        )}
+        {chosen && <DetailsPane explorer={explorer} box={chosen.item.box} host={props} />}
         <p class="tsg-notice" role="status">
           {explorer.notice}
         </p>

@@ -1,5 +1,5 @@
 /** The SVG of boxes and edges. */
-import { MEASURES, paint, Scale } from "./colours";
+import { amountOf, MEASURES, paint, Scale } from "./colours";
 import { Explorer } from "./explorer";
 import { Edge, Placed } from "./picture";
 import { Item } from "./scene";
@@ -65,7 +65,7 @@ export function Face(props: BoxProps & { id: string; explorer: Explorer }) {
   const isOpen = item.children.length > 0;
   const height = isOpen ? HEADER : placed.height;
   const role = isOpen ? "" : box.role;
-  const value = scale && !isOpen && box.measures[scale.measure];
+  const value = scale && !isOpen && amountOf(box, scale.measure);
   const amount = value ? MEASURES[scale.measure].text(value) : "";
   const rx = box.kind === "input" || box.kind === "output" ? height / 2 : ROUND;
   const middle = (width + (box.opens ? TOGGLE - 6 : 0)) / 2;

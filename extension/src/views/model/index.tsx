@@ -1,15 +1,12 @@
 import { useState } from "preact/hooks";
 import { useAction, useAnswer, useKernel } from "../context";
-import { Choice, Form, TextField } from "../parts/fields";
-import { Progress, Remark } from "../parts/text";
+import { Choice, Form, once, TextField } from "../parts/fields";
+import { Notes, Progress, Remark } from "../parts/text";
 import { splitArguments, toggled } from "./arguments";
 import { Placement, SourceOptions } from "./choices";
 
 // No variable or file can have these names.
 const [CURRENT, OTHER] = ["/current", "/other"];
-
-/** The second click of a double click. */
-const isRepeat = (event: MouseEvent) => event.detail > 1;
 
 export function ModelPanel() {
   const { state, reveal, cells } = useKernel();
@@ -64,7 +61,11 @@ export function ModelPanel() {
       {scope && (
         <>
           <Placement {...{ choices, device, dtype }} onChange={(x) => load({ source, ...x })} />
-          <Remark>{scope.facts.join(" · ")}</Remark>
+          {scope.stale ? (
+            <Notes texts={[`${scope.stale} Run loads it again.`]} />
+          ) : (
+            <Remark>{scope.facts.join(" · ")}</Remark>
+          )}
           {!!choices?.inputs.length && (
             <div class="tsp-chips" role="group" aria-label="Tensors in this notebook">
               {choices.inputs.map(({ name, code, detail }) => (
@@ -85,17 +86,8 @@ export function ModelPanel() {
               value={inputs}
               onChange={setInputs}
             />
-            <button
-              class="tsp-button tsp-primary"
-              onClick={(event) => isRepeat(event) && event.preventDefault()}
-            >
-              Run
-            </button>
-            <button
-              class="tsp-button"
-              type="button"
-              onClick={(event) => isRepeat(event) || start(true)}
-            >
+            <button class="tsp-button tsp-primary">Run</button>
+            <button class="tsp-button" type="button" onClick={once(() => start(true))}>
               Debug
             </button>
           </Form>

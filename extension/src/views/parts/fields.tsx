@@ -48,11 +48,22 @@ export function Check({ label, value, onChange }: FieldProps<boolean>) {
   );
 }
 
+/** The second click of a double click. */
+const isRepeat = (event: MouseEvent) => event.detail > 1;
+
+/** A click handler for what a double click must not do twice. */
+export function once(action: () => void): (event: MouseEvent) => void {
+  return (event) => isRepeat(event) || action();
+}
+
 /** A row of fields that Enter submits. */
 export function Form(props: { onSubmit: () => void; children: ComponentChildren }) {
   return (
     <form
       class="tsp-row"
+      onClick={(event) =>
+        isRepeat(event) && event.target instanceof HTMLButtonElement && event.preventDefault()
+      }
       onSubmit={(event) => {
         event.preventDefault();
         props.onSubmit();

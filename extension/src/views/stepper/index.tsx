@@ -10,6 +10,7 @@ import {
   Progress,
   Prose,
   Remark,
+  Stale,
 } from "../parts/text";
 import { Breakpoints } from "./breakpoints";
 import { canMove, Move, MOVES } from "./moves";
@@ -42,6 +43,7 @@ export function StepperPanel() {
       <Remark>
         <Prose text={state.subject} />
       </Remark>
+      <Stale reason={state.stale} />
       <Progress busy={busy} error={error} />
       <div class="tsp-heading" role="status" aria-label="Position">
         <b>{state.title}</b> <span class="tsp-muted">{state.where}</span>

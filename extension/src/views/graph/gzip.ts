@@ -1,0 +1,4 @@
+export function gunzipped(bytes: Uint8Array): Promise<string> {
+  const stream = new Blob([bytes.slice()]).stream().pipeThrough(new DecompressionStream("gzip"));
+  return new Response(stream).text();
+}
