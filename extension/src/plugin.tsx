@@ -10,11 +10,13 @@ import "./lab/lab.css";
 import { Mount } from "./lab/mount";
 import { showSavedOutputs } from "./lab/saved-outputs";
 import { Sections, Sidebar } from "./lab/sidebar";
+import { feedOf, followWatches } from "./lab/watch-outputs";
 import { Host } from "./views/context";
 import { DifferencesPanel, GraphPanel } from "./views/graph-panel";
 import "./views/panels.css";
 import { SECTIONS } from "./views/sections";
 import { canMove, MOVES } from "./views/stepper/moves";
+import { TrainingMeanwhile } from "./views/training";
 
 /** The views that open in the main area. Each has the command `tensorscope:NAME`. */
 const TABS: Record<string, ComponentChildren> = {
@@ -56,12 +58,14 @@ function activate(
     },
     jump: (place) =>
       connection.notebook && void jump(app, connection.notebook, place).catch(notifyError),
+    watches: () => feedOf(connection.notebook),
   };
 
   const sidebar = new Mount(
     connection,
     host,
     <Sidebar connection={connection} sections={sections} openTab={openTab} />,
+    () => <TrainingMeanwhile host={host} />,
   );
   sidebar.id = "tensorscope-sidebar";
   Object.assign(sidebar.title, { icon, caption: "Tensorscope" });
@@ -122,6 +126,12 @@ function activate(
   }
   app.docRegistry.addWidgetExtension("Notebook", {
     createNew: (panel) => showSavedOutputs(panel as NotebookPanel),
+  });
+  app.docRegistry.addWidgetExtension("Notebook", {
+    createNew: (widget) => {
+      const panel = widget as NotebookPanel;
+      followWatches(panel, (place) => void jump(app, panel, place).catch(notifyError));
+    },
   });
 }
 

@@ -24,6 +24,8 @@ export interface State {
   trace: TraceState | null;
   /** The user's choice, or else where the debugger is, or else the first finding. */
   selection: Selection;
+  /** The latest watch, and whether its model is still the current one. */
+  watch: WatchState | null;
 }
 
 export interface Requests {
@@ -48,6 +50,7 @@ export interface Requests {
   "model.choices": { params: Record<string, never>; result: Choices };
   "model.load": { params: { source: string | null; device: string; dtype: string }; result: null };
   "model.start": { params: { inputs: string; debug: boolean }; result: null };
+  "probe.start": { params: { inputs: string; batch: string; causal: string; gradients: boolean }; result: null };
   "stepper.move": { params: { how: "step" | "next" | "into" | "out" | "back" | "resume" | "reverse" | "stop" }; result: null };
   "stepper.add": { params: { pattern: string; nonfinite?: boolean }; result: null };
   "stepper.run_to": { params: { pattern: string; step?: number | null }; result: null };
@@ -57,6 +60,7 @@ export interface Requests {
   "steps.select": { params: { step?: number | null; node?: string | null; kept?: string | null }; result: null };
   "tensor.kept": { params: Record<string, never>; result: string[] };
   "tensor.view": { params: { output?: number; axes?: (number | null)[] | null; index?: number[] | null; spans?: number[][] | null }; result: TensorView };
+  "training.latest": { params: Record<string, never>; result: WatchFrame | null };
 }
 
 export interface GraphRequests {
@@ -150,6 +154,24 @@ export interface ComparisonDetails {
   total: number;
 }
 
+/** One quantity against the iterations. */
+export interface CurveChart {
+  title: string;
+  isLog: boolean;
+  series: CurveSeries[];
+}
+
+/** The finite values of the span of iterations that begins at `start`. */
+export type CurvePoint = [start: number, low: number, mean: number, high: number];
+
+/** One line of a chart. `nonfinite` has the start of each span that had such a value. */
+export interface CurveSeries {
+  name: string;
+  latest: string;
+  points: CurvePoint[];
+  nonfinite: ([number, "NaN" | "inf"])[];
+}
+
 /** Each line of `source` is its number, its text and whether it is the current one. */
 export interface DebuggerState {
   id: number;
@@ -196,7 +218,7 @@ export interface DrawnBox {
   stop: number;
   opens: boolean;
   isArithmetic: boolean;
-  measures: Partial<Record<"error" | "magnitude" | "nonfinite" | "seconds" | "memory" | "parameters", number | "Infinity">>;
+  measures: Partial<Record<"error" | "magnitude" | "nonfinite" | "seconds" | "backward_seconds" | "flops" | "saved_bytes" | "memory" | "parameters", number | "Infinity">>;
   reads: Read[];
   undrawn: number;
 }
@@ -302,6 +324,16 @@ export interface InputChoice {
   detail: string;
 }
 
+/** Layers against spans of iterations. A cell has the largest value that it covers, as 100 times its power of ten, or null if none was measured. `limits` are the ends of the colours. */
+export interface LayerMap {
+  title: string;
+  span: number;
+  starts: number[];
+  layers: string[];
+  cells: ((number | "0" | "NaN" | "inf" | null)[])[];
+  limits: [number, number];
+}
+
 /** The children of some boxes, by id. */
 export interface Levels {
   levels: Record<string, DrawnBox[]>;
@@ -339,7 +371,7 @@ export interface Overview {
   name: string;
   nodes: number;
   arithmetic: number;
-  measures: ("error" | "magnitude" | "nonfinite" | "seconds" | "memory" | "parameters")[];
+  measures: ("error" | "magnitude" | "nonfinite" | "seconds" | "backward_seconds" | "flops" | "saved_bytes" | "memory" | "parameters")[];
   open: string[];
   findings: GraphFinding[];
 }
@@ -495,4 +527,55 @@ export interface ValueText {
   dtype: string;
   device: string;
   stats: StatisticsText | null;
+}
+
+/** All that is drawn of a watch. Each point stands for `span` iterations. */
+export interface WatchCurves {
+  span: number;
+  last: number;
+  charts: CurveChart[];
+  maps: LayerMap[];
+}
+
+/** A fault, and the iteration in which it began. */
+export interface WatchFinding {
+  severity: string;
+  check: string;
+  iteration: number | null;
+  op: string;
+  module: string;
+  description: string;
+  details: string;
+  cause: string;
+  hint: string;
+  place: Place | null;
+}
+
+/** All that a front end shows of a watch. Of two frames of one `output`, the later has the higher `sequence`. `started` is in seconds since 1970, and `seconds` have passed since. */
+export interface WatchFrame {
+  output: string;
+  sequence: number;
+  number: number;
+  cell: number | null;
+  name: string;
+  status: "running" | "finished" | "failed" | "interrupted";
+  started: number;
+  seconds: number;
+  facts: string[];
+  badges: Badge[];
+  failedAt: number | null;
+  gaps: string[];
+  notes: string[];
+  findings: WatchFinding[];
+  findingCount: number;
+  checks: Record<string, string>;
+  curves: WatchCurves;
+}
+
+/** `isCurrent` is whether `%tensorscope current watch` gives it, and `hasTrace` whether the other sections show its bad iteration. */
+export interface WatchState {
+  number: number;
+  stale: string;
+  isCurrent: boolean;
+  hasTrace: boolean;
 }

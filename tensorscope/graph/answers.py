@@ -2,7 +2,17 @@
 
 from typing import Literal, NamedTuple, TypedDict
 
-Measure = Literal["error", "magnitude", "nonfinite", "seconds", "memory", "parameters"]
+Measure = Literal[
+    "error",
+    "magnitude",
+    "nonfinite",
+    "seconds",
+    "backward_seconds",
+    "flops",
+    "saved_bytes",
+    "memory",
+    "parameters",
+]
 
 
 class Heading(TypedDict):

@@ -12,6 +12,7 @@ from tensorscope.graph.inlining import ARGUMENTS
 from tensorscope.record.graph import Attachment, Attribute, Port
 from tensorscope.record.notation import (
     bytes_text,
+    flops_text,
     nonfinite_text,
     number_text,
     seconds_text,
@@ -101,6 +102,12 @@ def _facts(drawing: Drawing, box: Box) -> Iterator[_DetailRow]:
         yield "shape", "dynamic"
     if "seconds" in measures:
         yield "time", seconds_text(measures["seconds"])
+    if measures.get("backward_seconds"):
+        yield "backward time", seconds_text(measures["backward_seconds"])
+    if measures.get("flops"):
+        yield "FLOPs", flops_text(measures["flops"], "")
+    if measures.get("saved_bytes"):
+        yield "saved for backward", bytes_text(measures["saved_bytes"])
     if "memory" in measures:
         yield "memory", bytes_text(measures["memory"])
     if measures.get("parameters"):

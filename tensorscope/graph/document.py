@@ -189,6 +189,7 @@ _FIELDS: dict[type, dict[str, _FieldReader]] = {
         "stats": _stats,
         "error": _optional(_number),
         "memory": _optional(_integer),
+        "costs": _by_name(_number),
     },
     Structure: {
         "name": _text,

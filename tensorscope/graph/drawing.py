@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -110,6 +110,7 @@ class Drawing:
         real = (x.stats for x in nodes if x.stats and x.outputs and "float" in x.outputs[0].dtype)
         sizes = [max(x.max, -x.min) for x in real if not math.isnan(x.max)]
         seconds = [node.seconds for node in nodes if node.seconds is not None]
+        costs = [node.costs for node in nodes if node.costs]
         errors = [
             x.error if math.isfinite(x.error) else math.inf for x in nodes if x.error is not None
         ]
@@ -118,6 +119,9 @@ class Drawing:
             "magnitude": max(sizes, default=None),
             "nonfinite": sum(x.nan + x.inf for x in stats) if stats else None,
             "seconds": sum(seconds) if seconds else None,
+            "backward_seconds": _total(costs, "backward_seconds"),
+            "flops": _total(costs, "flops"),
+            "saved_bytes": _total(costs, "saved_bytes"),
             "memory": sum(map(_memory, nodes)) or None,
             "parameters": sum(x.elements for x in self.stored(box) if x.category == "parameter"),
         }
@@ -136,6 +140,10 @@ class Drawing:
     def _share_a_finding(self, source: int, target: int) -> bool:
         findings = {mark.finding for mark in self.marks.get(self.leaves[source], ())}
         return any(mark.finding in findings for mark in self.marks.get(self.leaves[target], ()))
+
+
+def _total(costs: Sequence[Mapping[str, float]], name: str) -> float | None:
+    return sum(x.get(name, 0) for x in costs) if costs and name in costs[0] else None
 
 
 def _memory(node: Node) -> int:

@@ -5,9 +5,10 @@ from tensorscope.api.comparison import Comparison
 from tensorscope.api.debugger import Debugger, debugger_setup
 from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import Trace
+from tensorscope.api.watch import Watch
 from tensorscope.session.workspace import workspace
 
-KINDS = ("scope", "trace", "debugger", "comparison", "bisection")
+KINDS = ("scope", "trace", "debugger", "comparison", "bisection", "watch")
 
 
 class CurrentObjects:
@@ -34,6 +35,10 @@ class CurrentObjects:
         """Only until the next comparison, which may be of other models."""
         is_latest = workspace.latest(Comparison, Bisection) is workspace.latest(Bisection)
         return workspace.latest(Bisection) if is_latest else None
+
+    @property
+    def watch(self) -> Watch | None:
+        return workspace.latest(Watch)
 
     @property
     def untraced_onnx(self) -> Scope | None:

@@ -33,6 +33,7 @@ class CellHistory:
         self._on_current(current.scope)
         self._on_current(current.trace)
         self._on_current(current.debugger)
+        self._on_current(current.watch)
         self._on_error(getattr(sys, "last_value", None))
         workspace.listeners.append(self._on_current)
         shell.events.register("post_run_cell", self._after_cell)

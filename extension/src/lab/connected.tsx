@@ -9,10 +9,12 @@ interface Props {
   connection: Connection;
   host: Host;
   children: ComponentChildren;
+  /** What can be shown while the connection waits for a running cell. */
+  meanwhile?: () => ComponentChildren;
 }
 
 /** Shows its children once the kernel can answer them, and otherwise says what is missing. */
-export function Connected({ connection, host, children }: Props) {
+export function Connected({ connection, host, children, meanwhile }: Props) {
   useUpdates(connection);
   const { service, status } = connection;
   const state = status === "ready" && service?.state;
@@ -33,6 +35,7 @@ export function Connected({ connection, host, children }: Props) {
           <Unavailable connection={connection} />
         </div>
       )}
+      {status === "connecting" && meanwhile?.()}
       {isBusy && <Busy connection={connection} />}
     </>
   );

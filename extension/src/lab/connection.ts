@@ -8,6 +8,8 @@ export type Status = "no notebook" | "no kernel" | "connecting" | "not python" |
 // Unlike %load_ext, this leaves the user's own %load_ext with nothing to complain of.
 const LOAD = '__import__("tensorscope").load_ipython_extension(get_ipython())';
 
+const STARTS = ["model.load", "model.start", "probe.start"];
+
 export function isGone(status: Kernel.Status): boolean {
   return ["restarting", "autorestarting", "dead"].includes(status);
 }
@@ -118,7 +120,7 @@ export class Connection {
     const service = (this.service = new Service((request, answered) => {
       const output: typeof this.output = { text: "" };
       void answered.then(() => (output.subject = this.subject));
-      if (["model.load", "model.start"].includes(request.method)) this.dismissPrinted();
+      if (STARTS.includes(request.method)) this.dismissPrinted();
       // A request that has to wait prints after its message is done, so the future must last.
       const future = comm.send(request as object as Record<string, string>, {}, [], false);
       void Promise.allSettled([future.done, answered]).then(() => future.dispose());

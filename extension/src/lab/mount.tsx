@@ -10,12 +10,13 @@ export class Mount extends Widget {
     private readonly connection: Connection,
     host: Host,
     views: ComponentChildren,
+    meanwhile?: () => ComponentChildren,
   ) {
     super();
     this.addClass("tsp-root");
     this.addClass("tsp-mount");
     render(
-      <Connected connection={connection} host={host}>
+      <Connected connection={connection} host={host} meanwhile={meanwhile}>
         {views}
       </Connected>,
       this.node,

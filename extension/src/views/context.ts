@@ -3,6 +3,7 @@ import { useCallback, useContext, useEffect, useRef, useState } from "preact/hoo
 import { Badge, Place, Selection, State } from "../protocol";
 import { Method, Params, Result, Service } from "../service";
 import type { SectionName } from "./sections";
+import type { WatchFeed } from "./training/feed";
 
 export type PanelName = SectionName | "Graph" | "Differences";
 
@@ -11,6 +12,8 @@ export interface Host {
   reveal: (panel: PanelName) => void;
   /** Only JupyterLab can go to a line. */
   jump?: (place: Place) => void;
+  /** What JupyterLab has heard of the watches in the active notebook. */
+  watches?: () => WatchFeed | null;
 }
 
 export interface Kernel extends Host {
@@ -115,7 +118,7 @@ const OUT_OF_DATE: Badge[] = [["incomplete", "out of date"]];
 /** The verdicts to show. One that a request is about to replace would pass for that request's. */
 export function useVerdicts(): { trace: Badge[]; comparison: Badge[] } {
   const { service, state } = useKernel();
-  const isChecking = service.isAwaiting(["model.start", "findings.backward"]);
+  const isChecking = service.isAwaiting(["model.start", "probe.start", "findings.backward"]);
   const isComparing = service.isAwaiting(["compare.start", "compare.bisect"]);
   const latest = state.bisection ?? state.comparison;
   const trace = state.trace?.stale ? OUT_OF_DATE : (state.trace?.badges ?? []);

@@ -10,13 +10,14 @@ import { Verdict } from "./parts/text";
 import { StepperPanel } from "./stepper";
 import { StepsPanel } from "./steps";
 import { TensorPanel } from "./tensor";
+import { TrainingPanel, TrainingVerdict, useAnnouncedWatch } from "./training";
 
 export interface Section {
   View: FunctionComponent;
   /** What its heading shows beside its name. */
   aside?: (state: State) => ComponentChildren;
   startsOpen?: boolean;
-  /** It opens by itself whenever this becomes a new value other than null. */
+  /** It opens by itself whenever this becomes a new value other than null. It may use hooks. */
   opensFor?: (state: State) => unknown;
   /** It is not mounted while it is closed, so it asks nothing and forgets what was typed. */
   isLazy?: boolean;
@@ -31,7 +32,7 @@ function LatestVerdict({ of }: { of: "trace" | "comparison" }) {
 }
 
 export type SectionName =
-  "Model" | "Hooks" | "Stepper" | "Findings" | "Steps" | "Tensor" | "Compare";
+  "Model" | "Hooks" | "Stepper" | "Findings" | "Steps" | "Tensor" | "Compare" | "Training";
 
 export const SECTIONS: Record<SectionName, Section> = {
   Model: { View: ModelPanel, startsOpen: true, aside: ({ scope }) => scope?.name },
@@ -50,6 +51,7 @@ export const SECTIONS: Record<SectionName, Section> = {
   },
   Tensor: { View: TensorPanel, isLazy: true, hasTab: true },
   Compare: { View: ComparePanel, aside: () => <LatestVerdict of="comparison" /> },
+  Training: { View: TrainingPanel, aside: () => <TrainingVerdict />, opensFor: useAnnouncedWatch },
 };
 
 export const SECTION_NAMES = Object.keys(SECTIONS) as SectionName[];

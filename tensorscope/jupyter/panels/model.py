@@ -126,9 +126,7 @@ def start(viewer: Viewer, inputs: str, debug: bool) -> None:
             copy_breakpoints(earlier, started)
 
 
-def call_current(
-    inputs: str, method_of: Callable[[Scope], Callable[..., object]]
-) -> object:
+def call_current(inputs: str, method_of: Callable[[Scope], Callable[..., object]]) -> object:
     """Call a method of the current model, as it is now, with the arguments that were typed.
 
     If no new trace comes of it, the earlier one is marked out of date.

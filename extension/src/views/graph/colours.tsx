@@ -19,6 +19,9 @@ function inUnits(value: number, base: number, units: string[]): string {
   return `${digits(value)} ${unit}`;
 }
 
+const time = (x: number) => inUnits(x * 1e6, 1e3, ["µs", "ms", "s"]);
+const bytes = (x: number) => inUnits(x, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]);
+
 export const MEASURES: Record<
   Measure,
   { name: string; tint: string; text: (x: number) => string }
@@ -26,12 +29,15 @@ export const MEASURES: Record<
   error: { name: "relative error", tint: "#7c5ce6", text: number },
   magnitude: { name: "magnitude", tint: "#7c5ce6", text: number },
   nonfinite: { name: "NaN and inf", tint: "#d411d4", text: (x) => count.format(x) },
-  seconds: { name: "time", tint: "#0d9f93", text: (x) => inUnits(x * 1e6, 1e3, ["µs", "ms", "s"]) },
-  memory: {
-    name: "memory",
-    tint: "#2f7fe8",
-    text: (x) => inUnits(x, 1024, ["B", "KiB", "MiB", "GiB", "TiB"]),
+  seconds: { name: "time", tint: "#0d9f93", text: time },
+  backward_seconds: { name: "backward time", tint: "#0d9f93", text: time },
+  flops: {
+    name: "FLOPs",
+    tint: "#7c5ce6",
+    text: (x) => inUnits(x, 1e3, ["", "k", "M", "G", "T", "P"]).trim(),
   },
+  saved_bytes: { name: "saved for backward", tint: "#2f7fe8", text: bytes },
+  memory: { name: "memory", tint: "#2f7fe8", text: bytes },
   parameters: { name: "parameters", tint: "#3f9e45", text: (x) => count.format(x) },
 };
 

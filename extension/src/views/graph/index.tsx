@@ -18,13 +18,15 @@ export function GraphView(props: GraphProps) {
   const [explorer] = useState(() => new Explorer(props));
   // Preact's own ids repeat from one widget to the next.
   const [prefix] = useState(() => `tsg-${Math.random().toString(36).slice(2)}`);
-  const [colouring, setColouring] = useState("error"); // which only a comparison has
+  const [colouring, setColouring] = useState<string>();
   const root = useRef<HTMLDivElement>(null);
   useUpdates(explorer);
   useLayoutEffect(() => explorer.follow(props), [explorer, props]);
 
   const { overview, picture, selected } = explorer;
-  const measure = overview?.measures.find((name) => name === colouring);
+  // Only a comparison has errors, and only a profile has FLOPs.
+  const wanted = colouring ?? (overview?.measures.includes("flops") ? "seconds" : "error");
+  const measure = overview?.measures.find((name) => name === wanted);
   const scale = useMemo(
     () => (measure && picture ? scaleOf(measure, picture) : null),
     [measure, picture],

@@ -4,6 +4,7 @@ import { Choice, Form, once, TextField } from "../parts/fields";
 import { Notes, Progress, Remark } from "../parts/text";
 import { splitArguments, toggled } from "./arguments";
 import { Placement, SourceOptions } from "./choices";
+import { ProbeForm } from "./probe";
 
 // No variable or file can have these names.
 const [CURRENT, OTHER] = ["/current", "/other"];
@@ -91,6 +92,7 @@ export function ModelPanel() {
               Debug
             </button>
           </Form>
+          <ProbeForm inputs={inputs} />
         </>
       )}
       {choices?.remark && <Remark>{choices.remark}</Remark>}

@@ -1,0 +1,60 @@
+"""The latest watch, for a sidebar that has missed the pushes of `live_watch.py`."""
+
+from typing import TypedDict
+
+from tensorscope.api.scope import setup_of
+from tensorscope.api.watch import watch_session_of
+from tensorscope.jupyter import picks
+from tensorscope.jupyter.current import current
+from tensorscope.jupyter.live_watch import live_watches
+from tensorscope.jupyter.viewer import Viewer
+from tensorscope.jupyter.watch_frames import WatchFrame
+from tensorscope.session.comparing import title_of
+from tensorscope.session.watching import WatchSession
+
+
+class WatchState(TypedDict):
+    """`isCurrent` is whether `%tensorscope current watch` gives it, and `hasTrace` whether the
+    other sections show its bad iteration."""
+
+    number: int
+    stale: str
+    isCurrent: bool
+    hasTrace: bool
+
+
+def state(viewer: Viewer) -> WatchState | None:
+    """The latest watch, and whether its model is still the current one."""
+    if (frame := live_watches.latest()) is None:
+        return None
+    watch = current.watch
+    if watch is None or live_watches.numbers.get(watch_session_of(watch)) != frame["number"]:
+        return {"number": frame["number"], "stale": "", "isCurrent": False, "hasTrace": False}
+    return {
+        "number": frame["number"],
+        "stale": _why_stale(watch_session_of(watch)),
+        "isCurrent": True,
+        "hasTrace": watch.trace is not None and watch.trace is current.trace,
+    }
+
+
+def latest(viewer: Viewer) -> WatchFrame | None:
+    """What was last pushed of the latest watch."""
+    return live_watches.latest()
+
+
+def _why_stale(session: WatchSession) -> str:
+    """Weights that have changed since do not count: a watch is the record of their changing."""
+    if not session.is_of_model:
+        return ""
+    if picks.is_reassigned(session.setup):
+        return f"`{picks.source_of(session.setup)}` holds another model now."
+    scope = current.scope
+    if scope is not None and scope.model is not session.setup.loaded.model:
+        now, source = title_of(setup_of(scope).loaded), picks.source_of(setup_of(scope))
+        return f"The model is now {now}{f' (`{source}`)' if source else ''}."
+    return ""
+
+
+STATE = {"watch": state}
+REQUESTS = (latest,)
