@@ -10,7 +10,14 @@ from IPython.core.magic import Magics, line_cell_magic, magics_class, no_var_exp
 
 from tensorscope.api.trace import Trace
 from tensorscope.errors import LoadError, ReplayError, UsageError
-from tensorscope.jupyter import cell_magic, commands, compare_command, sidebar, stepping_commands  # noqa: F401
+from tensorscope.jupyter import (  # noqa: F401  each registers its commands
+    cell_magic,
+    commands,
+    compare_command,
+    profile_command,
+    sidebar,
+    stepping_commands,
+)
 from tensorscope.jupyter.cell import Cell
 from tensorscope.jupyter.completion import complete
 from tensorscope.jupyter.kernel_events import attach

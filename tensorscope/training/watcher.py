@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from tensorscope.checks.device_asserts import unless_device_failed
 from tensorscope.hooks.runner import Hook
 from tensorscope.record.steps import Site
 from tensorscope.torch_compat.internals import no_torch_function, unobserved
@@ -209,7 +210,7 @@ class Watcher:
 
     def finish_detectors(self) -> None:
         """The loop has ended, in any way."""
-        with no_torch_function(), unobserved():
+        with no_torch_function(), unobserved(), unless_device_failed():
             self.updates.end_by_hand()
             self.audits.end()
             self.loop.readings.fetch()

@@ -212,3 +212,10 @@ def test_the_sidebar_goes_back_to_the_model_as_it_was(kernel):
     kernel.run("from tensorscope.jupyter.panels import model as panel\nts.load(model[0]);")
     kernel.run("for dtype in ('float16', 'float64', ''): panel.load(None, None, '', dtype)")
     assert kernel.value("current.scope.model is model[0]")
+
+
+@pytest.mark.parametrize("typed", ["x, scale=2, backward=True", "--backward x, scale=2"])
+def test_profile_tells_its_options_from_the_models_keywords(kernel, typed):
+    kernel.run("%tensorscope load model[0]")
+    kernel.run(f"found = %tensorscope profile {typed}, repeats=1")
+    assert kernel.value("found.flops, found.backward_flops") == (128, 192)

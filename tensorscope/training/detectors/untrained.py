@@ -258,6 +258,10 @@ class Untrained(Detector):
         held = map(id, parameters_of(update.optimizer)) if update.optimizer else ()
         if id(suspect.leaf) in held:
             return
+        resting = (x for _, x in self.loop.modules.names.parameters() if x.is_meta)
+        if any(x.shape == suspect.leaf.shape for x in resting):
+            self._report_offloaded(update)
+            return
         violation = NOT_IN_OPTIMIZER(
             f"A parameter of shape {shape} gets a gradient, but nothing updates it.",
             hint="Make the layer or the parameter once, in `__init__`, before the optimizer. A "
@@ -271,6 +275,15 @@ class Untrained(Detector):
             cause = f"It is a new one in every iteration, made at {place(suspect.made_at)}."
         found = _placed(violation, cause, site, module, max(update.iteration - _REPEATS + 1, 0))
         self.loop.findings.add(found, (site, "passing"))
+
+    def _report_offloaded(self, update: Update) -> None:
+        violation = NOT_IN_OPTIMIZER(
+            "Offloaded weights get gradients, but nothing updates them.",
+            hint="Keep the layers that you train on their device, and freeze the others.",
+        )
+        cause = "accelerate loads them anew for each call, and drops them with their gradients."
+        first = max(update.iteration - _REPEATS + 1, 0)
+        self.loop.findings.add(_placed(violation, cause, update.passes[-1].site, "", first), cause)
 
 
 def _placed(violation: Violation, cause: str, site: Site, module: str, iteration: int) -> Finding:
