@@ -29,6 +29,7 @@ from tensorscope.loading.placement import (
     placed,
     placed_inputs,
     state_of,
+    with_float64,
 )
 from tensorscope.loading.tokenizers import tokenizer_on_disk
 from tensorscope.record.findings import Finding
@@ -218,14 +219,14 @@ def load_source(
         if is_onnx(path):
             from tensorscope.loading.onnx_files import OnnxFile
 
-            return _LoadedOnnx(OnnxFile(path, where, precision))
+            return _LoadedOnnx(OnnxFile(path, with_float64(device, where), precision))
         model = open_file(path, where or torch.device("cpu"), precision, trust)
         return Loaded(placed(model, where, precision, owned=True), path.name, where, precision)
     if is_onnx_object(source):
         from tensorscope.loading.onnx_files import OnnxFile
         from tensorscope.onnx.reader.sources import serialized
 
-        return _LoadedOnnx(OnnxFile(serialized(source), where, precision))
+        return _LoadedOnnx(OnnxFile(serialized(source), with_float64(device, where), precision))
     if isinstance(source, torch.export.ExportedProgram):
         return _load_program(source, where, precision)
     return _load_callable(source, where, precision)
