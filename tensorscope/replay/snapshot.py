@@ -24,6 +24,7 @@ from tensorscope.torch_compat.internals import (
     unobserved,
 )
 from tensorscope.torch_compat.nesting import Arguments, mapped
+from tensorscope.torch_compat.offloading import is_offloaded
 from tensorscope.tracing.module_names import Names, joined
 
 _HELD = (torch.Tensor, np.ndarray)
@@ -146,7 +147,8 @@ class CallSnapshot:
             now = dict(members.items())
             for key in (key for key, member in held.items() if now.get(key) is not member):
                 owner: Any = self.target if module is None else module
-                return f"{joined(names.of(owner).path, key)} was replaced"
+                if not is_offloaded(held[key], now.get(key), owner, self.modules):
+                    return f"{joined(names.of(owner).path, key)} was replaced"
         for checksum in self.weights:
             if (parameter := checksum.first_written()) is not None:
                 return f"{names.locate(parameter, ())[1] or 'a parameter'} was written to"

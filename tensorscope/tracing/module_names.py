@@ -18,6 +18,7 @@ from tensorscope.torch_compat.internals import (
     own_children,
     own_members,
 )
+from tensorscope.torch_compat.offloading import home_of
 from tensorscope.tracing.sites import is_users
 
 _LONGEST_LIST = 1024  # of those searched for modules
@@ -108,6 +109,8 @@ class Names:
         """The origin and name of a tensor that no step made. An attribute counts as a buffer."""
         if entry := self.state.get(id(tensor)):
             return entry[0], entry[1]
+        if home := home_of(tensor):
+            return "parameter", joined(self.of(home[0]).path, home[1])
         for info in reversed(running):
             if info.kind:
                 for key, member in (

@@ -17,6 +17,7 @@ import torch
 from tensorscope.record.steps import NOWHERE, Site
 from tensorscope.torch_compat.compiled_code import is_in_compiled_code
 from tensorscope.torch_compat.internals import CALLS_FORWARD, has_compiler
+from tensorscope.torch_compat.offloading import HOOKS_FILE
 from tensorscope.tracing.ownership import is_generated, is_installed
 
 Invoker = Callable[[Callable[..., Any], Any, Any], Any]
@@ -40,6 +41,8 @@ def is_users(file: str) -> bool:
     """Whether this file is part of the user's program, be it in an installed package."""
     # `<eval_with_key>` is the code that torch.fx generates, and decorators go through contextlib.
     others = (_TORCH, _TENSORSCOPE, "<eval_with_key>", contextlib.__file__, ONNX_OPERATORS)
+    if file.endswith(HOOKS_FILE):
+        return False
     return not file.startswith(others)
 
 
