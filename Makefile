@@ -6,7 +6,7 @@ ENGINE_TESTS ?= --ignore=tests/browser --ignore=tests/test_notebooks.py
 BENCHMARKS ?= overhead scaling stepping sidebar graph onnx_speed onnx_memory converted watch saving \
 	extraction planted_faults planted_miscompiles bisection training_faults
 
-.PHONY: lab test test-lowest lint bench
+.PHONY: lab test test-subshells test-lowest lint bench
 
 lab: $(READY)  ## open the tour in JupyterLab
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/01_tour.ipynb \
@@ -19,6 +19,12 @@ test: $(READY)
 # The engine's tests, with each `>=` of pyproject.toml read as `==`.
 test-lowest: $(LOWEST)/.installed
 	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(LOWEST)/bin/pytest $(ENGINE_TESTS) $(PYTEST_FLAGS)
+
+# JupyterLab 4.4 to 4.6 send comm messages to a subshell. Only JupyterLab itself is installed again.
+test-subshells: LAB := $(CURDIR)/.venv-lab46
+test-subshells: $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(LAB) "jupyterlab==4.6.*"
+	PYTHONPATH=$(LAB) JUPYTERLAB_DIR=$(LAB)/share/jupyter/lab $(BIN)/pytest tests/browser $(PYTEST_FLAGS)
 
 lint: $(READY)
 	$(BIN)/ruff check
