@@ -94,11 +94,8 @@ def device_of(module: nn.Module) -> torch.device | None:
                 if child is not None and id(child) not in seen:
                     seen.add(id(child))
                     modules.append(child)
-    if len(devices) != 1 or (
-        (device := devices.pop()).type == "meta" and offloading.offloaded(modules)
-    ):
-        return None
-    return device
+    device: torch.device | None = devices.pop() if len(devices) == 1 else None
+    return None if device and device.type == "meta" and offloading.offloaded(modules) else device
 
 
 def is_placed(

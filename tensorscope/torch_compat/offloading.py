@@ -31,7 +31,7 @@ class _Home(NamedTuple):
     call: object  # the outermost that was running
 
 
-_homes: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_homes: Any = WeakIdKeyDictionary()
 _latest = weakref.WeakKeyDictionary[nn.Module, dict[str, weakref.ref[nn.Parameter]]]()
 
 

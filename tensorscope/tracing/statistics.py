@@ -163,7 +163,7 @@ class Meter:
         return True
 
     def _reread(self, entry: _Waiting) -> Statistics | None:
-        tensor = entry.tensor and entry.tensor()
+        tensor = None if entry.tensor is None else entry.tensor()
         if tensor is None or version(tensor) != entry.version:
             return None
         return statistics(tensor) if self._writes.get(storage_key(tensor)) == entry.writes else None
