@@ -106,6 +106,7 @@ def tracer_patches(running: Any) -> tuple[Patch, ...]:
     return (
         Patch(lambda: sys.modules[_HOOKS].AlignDevicesHook, "pre_forward", hiding),
         Patch(lambda: sys.modules[_HOOKS].AlignDevicesHook, "post_forward", hiding),
+        Patch(lambda: sys.modules[_HOOKS].CpuOffload, "pre_forward", hiding),
         Patch(lambda: sys.modules[_HOOKS], "send_to_device", showing),
     )
 

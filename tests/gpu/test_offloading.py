@@ -1,0 +1,134 @@
+"""Models under accelerate's hooks behave as the same model does without them."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import tensorscope as ts
+from tests.zoo import same
+
+accelerate = pytest.importorskip("accelerate")
+
+X = torch.linspace(-1, 1, 12).view(3, 4)
+
+
+class Twice(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(4, 8), nn.Linear(8, 2)
+        self.block = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh())
+
+    def forward(self, x):
+        return self.head(self.block(self.block(self.embed(x))))
+
+
+WAYS = {
+    "memory": lambda m, device, folder: accelerate.cpu_offload(m, device),
+    "blocks and buffers": lambda m, device, folder: accelerate.cpu_offload(
+        m, device, offload_buffers=True, preload_module_classes=["Sequential"]
+    ),
+    "device map": lambda m, device, folder: accelerate.dispatch_model(
+        m, {"embed": str(device), "block": "disk", "head": "cpu"}, offload_dir=folder
+    ),
+}
+
+
+@pytest.fixture
+def plain(device):
+    return Twice().eval().to(device)
+
+
+@pytest.fixture(params=WAYS)
+def model(request, plain, device, tmp_path):
+    return WAYS[request.param](copy.deepcopy(plain).cpu(), device, tmp_path)
+
+
+def test_its_trace_is_that_of_the_plain_model(model, plain, device):
+    x = X.to(device)
+    trace, expected = ts.trace(model, x), ts.trace(plain, x)
+    trace.assert_ok()
+    columns = ["op", "module", "line", "max"]
+    assert trace.steps[columns].equals(expected.steps[columns])
+    same(model(x), trace.output)  # which replaces its parameters
+    same([trace.value(n) for n in range(8)], [expected.value(n) for n in range(8)])
+    assert model.block[0].weight.is_meta
+    assert "offloaded" in repr(ts.load(model, device=device))
+
+
+@pytest.mark.parametrize("grad", [True, False])
+def test_gradients(grad, model, plain):
+    with torch.set_grad_enabled(grad):
+        found, expected = (ts.trace(x, X) for x in (model, plain))
+    found, expected = found.backward().gradients, expected.backward().gradients
+    assert list(found.parameter) == list(expected.parameter)
+    assert list(found.norm) == pytest.approx(list(expected.norm), rel=1e-4)
+
+
+def test_the_debugger_goes_back(model):
+    debugger = ts.load(model).debug(X)
+    debugger.goto(5)
+    debugger.goto(1)
+    debugger.resume()
+    same(debugger.trace.output, model(X))
+
+
+@pytest.mark.parametrize("model", ["device map"], indirect=True)
+def test_experiments(model, plain, device):
+    scope, x = ts.load(model), X.to(device)
+    scope.probe(x).assert_ok()
+    assert scope.profile(x).flops == ts.load(plain).profile(x).flops
+    trace = scope.run(x)
+    same(trace.extract(inputs=[0], outputs=[7])(trace.value(0)), trace.output)
+    ts.compare(plain, model, x, gradients=True).assert_close()
+    plain.block[0].weight.data.mul_(2)
+    assert "`block.0.weight` differs" in repr(ts.compare(plain, model, x))
+
+
+def test_a_failure_names_the_weight_and_spoils_no_later_run(model):
+    scope = ts.load(model)
+    assert "embed.weight" in scope.run(torch.ones(3, 5)).report()
+    trace = scope.run(X)
+    same(trace.value(len(trace.steps) - 1).cpu(), trace.output.cpu())
+
+
+def test_changed_values_are_not_replayed():
+    model = Twice().eval()
+    weights = model.state_dict()
+    trace = ts.trace(accelerate.cpu_offload(model, "cpu", state_dict=weights), X)
+    weights["embed.weight"].mul_(2)
+    with pytest.raises(ts.ReplayError, match="has changed"):
+        trace.value(3)
+
+
+def test_a_move_between_devices_is_a_step():
+    model = nn.Sequential(nn.Tanh(), nn.ReLU())
+    accelerate.hooks.add_hook_to_module(model[1], accelerate.hooks.AlignDevicesHook("meta"))
+    steps = ts.trace(model, X).steps
+    assert (list(steps.op), list(steps.device)) == (["tanh", "to", "relu"], ["cpu", "meta", "meta"])
+
+
+def test_moving_a_whole_model_is_no_step(plain):
+    expected = ts.trace(plain, X)
+    trace = ts.trace(accelerate.cpu_offload_with_hook(plain, expected.output.device)[0], X)
+    assert [x for x in trace.steps.op if x != "to"] == list(expected.steps.op)
+    assert len(trace.steps) <= len(expected.steps) + 1
+
+
+def test_it_is_not_moved():
+    with pytest.raises(ts.LoadError, match="offloaded, and runs on cpu"):
+        ts.load(accelerate.cpu_offload(Twice(), "cpu"), device="meta")
+
+
+@pytest.mark.filterwarnings("ignore::tensorscope.TensorscopeWarning")
+@pytest.mark.parametrize("frozen", [True, False])
+def test_a_watch_says_that_offloaded_weights_do_not_learn(frozen):
+    model, head = accelerate.cpu_offload(Twice().requires_grad_(not frozen), "cpu"), nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(head.parameters(), 0.1)
+    with ts.load(model).watch() as watch:
+        for _ in range(5):
+            optimizer.zero_grad()
+            head(model(torch.randn(6, 4))).square().mean().backward()
+            optimizer.step()
+    assert [x.split()[0] for x in watch.findings.details] == ([] if frozen else ["Offloaded"])
