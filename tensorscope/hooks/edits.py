@@ -1,7 +1,5 @@
 """Values that the user replaced during a run, kept so that a replay needs no callback."""
 
-import sys
-import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -64,12 +62,6 @@ class Edits:
     def _note(self, tracer: Tracer, name: str, side: str, edit: Edit) -> None:
         self.made.setdefault((len(tracer.record.steps), name, side), []).append(edit)
         tracer.record.note("Values were replaced, so the output is not the plain model's.")
-        frames = traceback.walk_stack(sys._getframe())
-        if any(frame.f_globals.get("__name__") == "torch.utils.checkpoint" for frame, _ in frames):
-            tracer.record.note(
-                "A value was replaced under checkpointing. Backward recomputes that part "
-                "without the replacement, so gradients there are wrong."
-            )
 
     def _apply(self, tracer: Tracer, name: str, payload: Any, edit: Edit) -> Any:
         if edit.tensor is None:

@@ -17,6 +17,7 @@ from tensorscope.record.op_traits import (
 )
 from tensorscope.record.steps import NO_KEYWORDS, Gap, Step, Value
 from tensorscope.torch_compat import checkpoints, composites, custom_functions, internals, patches
+from tensorscope.torch_compat.edited_checkpoints import end_recomputation
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.internals import next_autograd_number, no_torch_function
 from tensorscope.torch_compat.nesting import Arguments, tensors_in
@@ -228,7 +229,8 @@ class Tracer(FunctionTracer):
         return self._pass_through(handlers, (name, side), payload) if handlers else payload
 
     def replace(self, old: torch.Tensor, new: torch.Tensor, point: str) -> None:
-        """Keep the dataflow whole when an observer swaps a tensor."""
+        """Keep the dataflow and the gradients right when an observer swaps a tensor."""
+        end_recomputation(sys._getframe(1), point)
         with no_torch_function():
             value = self.flow.replace(old, new, point)
             if self.meter:

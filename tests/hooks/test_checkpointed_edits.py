@@ -1,0 +1,96 @@
+"""A replacement inside a checkpoint gives the gradients that it does without the checkpoint."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import tensorscope as ts
+
+saving = functools.partial(checkpoint, use_reentrant=False)
+WAYS = {
+    "plain": lambda part, x: part(x),
+    "checkpoint": saving,
+    "nested": lambda part, x: saving(lambda y: saving(part, y.sin()).sin(), x),
+    "no early stop": functools.partial(saving, early_stop=False),
+    "debug": functools.partial(saving, debug=True),
+    "reentrant": functools.partial(checkpoint, use_reentrant=True),
+}
+
+
+class Model(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        torch.manual_seed(0)
+        self.way, self.first = WAYS[way], nn.Linear(4, 4)
+        self.part = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4), nn.Tanh())
+
+    def forward(self, x):
+        return self.way(self.part, self.first(x)).square().sum()
+
+
+def steer(x):
+    return 3 * x.square() + 1
+
+
+def gradients(model):
+    return [x.grad for x in model.parameters()]
+
+
+def hooked(way):
+    scope = ts.load(Model(way))
+    scope.hook("part.1", lambda name, x, layer: steer(x))
+    return scope
+
+
+def expected(way):
+    model = Model("plain")
+    if way == "nested":
+        model.way = lambda part, x: part(x.sin()).sin()
+    model.part[1].register_forward_hook(lambda module, args, output: steer(output))
+    model(torch.ones(2, 4)).backward()
+    return gradients(model)
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "nested", "no early stop", "debug"])
+def test_backward_after_the_run(way):
+    scope = hooked(way)
+    scope.run(torch.ones(2, 4)).output.backward()
+    torch.testing.assert_close(gradients(scope.model), expected(way))
+
+
+@pytest.mark.parametrize("block", ["record", "watch"])
+def test_backward_inside_a_block(block):
+    scope = hooked("checkpoint")
+    optimizer = torch.optim.SGD(scope.model.parameters(), 0.1)
+    with getattr(scope, block)() as seen:
+        scope.model(torch.ones(2, 4)).backward()
+        optimizer.step()
+    torch.testing.assert_close(gradients(scope.model), expected("checkpoint"))
+    assert seen.findings.empty
+
+
+def test_an_edit_in_the_debugger():
+    model = Model("checkpoint")
+    with ts.load(model).debug(torch.ones(2, 4)) as debugger:
+        debugger.goto(2)
+        debugger.output = steer(debugger.output)
+        debugger.resume()
+        debugger.trace.output.backward()
+    torch.testing.assert_close(gradients(model), expected("checkpoint"))
+
+
+def test_a_reentrant_checkpoint_refuses_backward_but_not_forward():
+    output = hooked("reentrant").run(torch.ones(2, 4)).output
+    assert output == hooked("plain").run(torch.ones(2, 4)).output
+    with pytest.raises(ts.HookError, match=r"'part\.1' was replaced inside a reentrant"):
+        output.backward()
+
+
+@pytest.mark.parametrize("way", ["checkpoint", "reentrant"])
+def test_backward_by_replay(way):
+    steps = [hooked(x).run(torch.ones(2, 4)).backward().steps for x in (way, "plain")]
+    ours, plain = (x.filter(like="grad")[x.op.isin(["linear", "tanh"])] for x in steps)
+    assert ours.tail(2).to_numpy().tolist() == plain.tail(2).to_numpy().tolist()
