@@ -4,6 +4,7 @@ Torch's own formulas serve where it has one that is right, and so do those that 
 with it. Each formula here takes the op's result and then its arguments.
 """
 
+import functools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -22,11 +23,11 @@ _FORMULAS: dict[str, Formula] = {}
 # Torch's own ops do no such arithmetic unless their names say so. Anyone else's may.
 _TORCHS = ("aten", "prim", "prims", "profiler", "quantized", "c10d", "_c10d_functional")
 _ARITHMETIC = re.compile(
-    r"(?:(?<!a)mm|matmul)(?:_|$)|conv(?!ert)|attention|rnn|lstm|gru|(?:^|_)linear(?:_|$)|_fft_"
-    r"|[cp]dist|euclidean_dist|cholesky|solve|qr"
+    r"mm(?:_|$)|matmul|conv(?!ert)|attention|rnn|lstm|gru|(?:^|_)linear(?:_|$)|_fft_"
+    r"|[cp]dist|euclidean_dist|cholesky|solve|qr(?:_|f|$)"
     r"|linalg_(?:det|slogdet|eig|svd|inv|pinv|lu|ldl|lstsq|matrix_exp|householder)"
 )
-_NO_ARITHMETIC = re.compile("_fused_.*_cell|flatten_weight|reorder|pack$")
+_NO_ARITHMETIC = re.compile("_fused_.*_cell|flatten_weight|reorder|pack$|prepack|_search")
 
 
 def flops_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> int | None:
@@ -36,9 +37,15 @@ def flops_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: An
         return formula(result, *args)
     if op in flop_registry:
         return int(flop_registry[op](*args, **kwargs, out_val=result))
-    namespace, _, name = name.partition("::")
-    is_free = namespace in _TORCHS and (not _ARITHMETIC.search(name) or _NO_ARITHMETIC.search(name))
-    return 0 if is_free else None
+    return None if may_multiply_matrices(name) else 0
+
+
+@functools.cache
+def may_multiply_matrices(qualified: str) -> bool:
+    namespace, _, name = qualified.partition("::")
+    if namespace not in _TORCHS:
+        return True
+    return bool(_ARITHMETIC.search(name)) and not _NO_ARITHMETIC.search(name)
 
 
 def _formula(names: str, namespace: str = "aten") -> Callable[[Formula], Formula]:

@@ -92,6 +92,7 @@ def _warmed_up(cold: Subject, undo: UndoStack) -> tuple[Record, Subject]:
     snapshot = CallSnapshot.take(
         cold.snapshot.target, *cold.fresh_arguments(), rng=cold.snapshot.rng
     )
+    snapshot.modes = cold.snapshot.modes
     return record, replace(cold, snapshot=snapshot, is_steady=True)
 
 

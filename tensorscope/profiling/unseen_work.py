@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterable
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from tensorscope.record.notation import listed
 from tensorscope.record.op_traits import EXPOSING
@@ -28,7 +29,9 @@ class UnseenWork(Observer):
         self._classes: dict[str, None] = {}
 
     def watch_threads(self, undo: UndoStack) -> None:
-        undo.callback(torch.nn.modules.module.register_module_forward_pre_hook(self._called).remove)
+        handles: list[RemovableHandle] = []  # so that no interrupt comes between the two
+        undo.callback(lambda: [handle.remove() for handle in handles])
+        handles.append(torch.nn.modules.module.register_module_forward_pre_hook(self._called))
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         if op.name in EXPOSING and tracer.function is None:  # whose own step will say so

@@ -19,9 +19,9 @@ MEASURES = {
 }
 KINDS = {
     "saved": "saved for backward",
-    "activation": "other activations",
-    "gradient": "gradients",
-    "temporary": "temporaries",
+    "activation": "of activations",
+    "gradient": "of gradients",
+    "temporary": "of temporaries",
 }
 
 

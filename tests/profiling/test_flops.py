@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import register_flop_formula
 
+from tensorscope.profiling.flop_formulas import may_multiply_matrices
 from tests.zoo import Lambda
 
 
@@ -170,3 +171,15 @@ def test_work_in_numpy_or_on_another_thread_is_a_gap(profiled):
     assert gap.startswith("Tensors are handed to NumPy at test_flops.py:")
     (gap,) = profiled(Lambda(threaded, a=nn.Linear(2, 2)), torch.eye(2)).gaps
     assert gap.startswith("Other threads run Linear.")
+
+
+def test_no_op_that_torch_calls_elementwise_or_a_reduction_is_taken_for_a_product():
+    tags, checked = {torch.Tag.pointwise, torch.Tag.reduction, torch.Tag.view_copy}, 0
+    for name in torch._C._dispatch_get_all_op_names():
+        packet, _, overload = name.partition(".")
+        if packet.startswith("aten::"):
+            op = getattr(getattr(torch.ops.aten, packet[6:]), overload or "default")
+            if op.is_view or tags.intersection(op.tags):
+                assert not may_multiply_matrices(packet), name
+                checked += 1
+    assert checked > 500

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import random
 import sys
 
@@ -11,7 +12,12 @@ import torch
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.torch_compat.allocator_events import is_profiler_running
 from tensorscope.torch_compat.global_state import RngState
+from tensorscope.torch_compat.internals import saved_tensor_hooks
+from tests.conftest import torch_state
+from tests.replay.stateful import everything
+from tests.tracing.test_interrupts import interrupted
 from tests.zoo import Lambda
 
 
@@ -142,3 +148,22 @@ def test_a_trace_or_a_watch_round_it_sees_none_of_its_passes(profiled):
             assert profiled(model, x, backward=True).flops == 8
             optimizer.step()
     assert (len(watch.history), len(watch.findings)) == (2, 0)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_at_any_call_leaves_nothing_behind(profiled):
+    model, x = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), torch.randn(3, 2)
+
+    def state():
+        hooks = len(nn.modules.module._global_forward_pre_hooks), saved_tensor_hooks()
+        process = gc.isenabled(), is_profiler_running(), os.fstat(2).st_ino
+        return torch_state(), everything(model), hooks, process
+
+    def action():
+        profiled(model, x, backward=True)
+
+    action()
+    before, calls = state(), interrupted(action, 0)[0]
+    for nth in range(1, calls, calls // 20):
+        _, _error = interrupted(action, nth)
+        assert state() == before, f"at call {nth}"

@@ -112,7 +112,7 @@ def _lines(found: Measurements, lines: Sequence[LineCosts], total: Cost) -> Elem
     weight = _weight(found)
     rows: list[Element | str] = [
         parts.row(
-            cell(line_label(x.site), "path", x.site.file),
+            cell(x.site.node or line_label(x.site), "path", x.site.node or x.site.file),
             cell(shortened(line_text(x.site), 44), title=line_text(x.site)),
             *_cost_cells(found, x.total, total),
         )
