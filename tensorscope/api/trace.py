@@ -12,6 +12,7 @@ import torch
 from tensorscope.api.attention import AttentionView
 from tensorscope.api.graph import Graph
 from tensorscope.api.live import Live
+from tensorscope.api.source import SourceView
 from tensorscope.api.tensor import TensorView
 from tensorscope.errors import UsageError
 from tensorscope.graph.from_record import RunGraph
@@ -23,6 +24,7 @@ from tensorscope.session.recording import Recording
 from tensorscope.session.rerun import add_gradients, attention_of, step_tensor, step_value
 from tensorscope.session.run import Run
 from tensorscope.session.saving import save_run
+from tensorscope.session.source import listing_of_run
 from tensorscope.session.workspace import workspace
 from tensorscope.torch_compat.undo import ExitThrough
 from tensorscope.views.reports.parts import PlainText
@@ -185,6 +187,20 @@ class Trace(Live):
             ReplayError: The run cannot be repeated faithfully, or the trace is from a file.
         """
         return AttentionView(attention_of(self._run, pattern, call, tokenizer))
+
+    def source(self, libraries: bool | None = None) -> SourceView:
+        """Show the source that ran, each line with its result's shape and dtype, and the findings.
+
+        >>> trace.source()
+
+        Args:
+            libraries: Whether to show installed and generated code too. By default, only if none
+                of your own ran.
+
+        Returns:
+            A view that a notebook displays and `print` writes as text, with a table of `lines`.
+        """
+        return SourceView(self._run.name, listing_of_run(self._run, libraries))
 
     def lineage(self, row: int | pd.Series = 0) -> pd.DataFrame:
         """List the steps from a finding's cause to where it showed.

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from tensorscope.errors import warn
 from tensorscope.graph.attributes import attributes_of
+from tensorscope.inspection.source.saved import lines_to_save
 from tensorscope.record.file.container import SUFFIX
+from tensorscope.record.file.contents import SavedLine
 from tensorscope.record.file.reading import read
 from tensorscope.record.file.writing import Describers, write
 from tensorscope.record.findings import Finding
@@ -15,6 +17,7 @@ from tensorscope.record.graph import Attachment, Attribute
 from tensorscope.record.paths import file_to_write
 from tensorscope.record.steps import Gap, Step
 from tensorscope.session.run import Run, opened_from
+from tensorscope.session.source import listing_of_run
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.source import excerpt
 
@@ -37,13 +40,24 @@ def save_run(
     record = replace(contents.record, gaps=list(dict.fromkeys([*contents.record.gaps, *gaps])))
     attributes = attributes_of if run.provenance.iteration is None else _attributes_without_data
     describers = Describers(excerpt, attributes, describe)
-    for note in write(file, replace(contents, record=record, findings=findings), describers):
+    contents = replace(contents, record=record, findings=findings, lines=_lines(run))
+    for note in write(file, contents, describers):
         warn(note)
     return file
 
 
 def open_run(file: Path) -> Run:
     return Run.saved(read(file), opened_from(file))
+
+
+def _lines(run: Run) -> Sequence[SavedLine]:
+    if run.contents is not None:
+        return run.contents.lines
+    try:
+        return list(lines_to_save(listing_of_run(run)))
+    except Exception as error:  # a failing job gets one chance to save its trace
+        warn(f"The shapes of the source lines could not be saved: {error!r}")
+        return ()
 
 
 def _attributes_without_data(step: Step) -> dict[str, Attribute]:

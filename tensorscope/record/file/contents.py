@@ -100,6 +100,17 @@ class KeptTensor(NamedTuple):
     tensor: torch.Tensor | StoredTensor | None  # None if it did not fit in the budget
 
 
+class SavedLine(NamedTuple):
+    """A line of source, with the shapes that `trace.source` shows at its end."""
+
+    file: str
+    label: str
+    line: int
+    text: str
+    shapes: str
+    step: int | None
+
+
 @dataclass(frozen=True)
 class Contents:
     name: str
@@ -111,3 +122,4 @@ class Contents:
     budget: int
     raised: Raised | None
     provenance: Provenance
+    lines: Sequence[SavedLine] = ()

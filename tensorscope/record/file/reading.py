@@ -12,7 +12,14 @@ from tensorscope.errors import ReplayError
 from tensorscope.record.collector import collector_paused
 from tensorscope.record.file.arrays import dtype_named, from_arrays, read_array
 from tensorscope.record.file.container import Container
-from tensorscope.record.file.contents import Contents, KeptTensor, Provenance, Raised, StoredTensor
+from tensorscope.record.file.contents import (
+    Contents,
+    KeptTensor,
+    Provenance,
+    Raised,
+    SavedLine,
+    StoredTensor,
+)
 from tensorscope.record.file.inferred_gaps import inferred_gaps
 from tensorscope.record.file.schema import FileRow, Tables, decoded
 from tensorscope.record.findings import Cause, Finding, Link, Sketch
@@ -80,6 +87,7 @@ class _Reader:
             budget,
             raised,
             _provenance(self._file.header),
+            list(map(SavedLine._make, tables["lines"])),
         )
 
     def _site(self, row: FileRow) -> Excerpt:

@@ -63,6 +63,10 @@ SCHEMA: dict[str, dict[str, Column]] = {
     | {"in_library": replace(FLAG.or_null, default=None)}
     | {"caller": replace(_SITE.or_null, default=None)}
     | {"starts_run": replace(FLAG, default=False)},
+    "lines": _texts("file", "label")
+    | {"line": COUNT}
+    | _texts("text", "shapes")
+    | {"step": _row_of("steps").or_null},
     "statistics": dict.fromkeys(("min", "max", "mean", "std"), NUMBER)
     | {"nan": COUNT, "inf": COUNT},
     "types": {"shape": _SIZES, "dtype": TEXT, "device": TEXT, "stride": _SIZES},

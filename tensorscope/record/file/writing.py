@@ -68,6 +68,7 @@ class _Tables:
             self._add("gradients", (y.name, y.shape, y.status, self._statistics(y.stats), y.norm))
         if contents.raised:
             self._add("error", astuple(contents.raised))
+        self.rows["lines"] += contents.lines
         for gap in record.gaps:
             self._add("gaps", astuple(gap))
         # A reader that passes over the `gaps` table still shows them, as notes.
