@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import linecache
 import re
+import warnings
 
 import pandas as pd
 import pytest
@@ -169,4 +170,12 @@ def test_an_onnx_model_has_its_generated_source(tmp_path):
     (file := tmp_path / "top.onnx").write_bytes(parser.parse_model(text).SerializeToString())
     found = list(results(ts.trace(file, X)).values())
     assert "top: (2, 2) float32" in found[0]
-    assert found[-1] == "(2, 1) float32"
+    assert found[1] == "(2, 1) float32"
+
+
+def test_the_modules_of_an_onnx_model_do_not_return_its_result(tmp_path):
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Sequential(nn.Linear(4, 3), nn.ReLU()))
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, (X.long(),), file := tmp_path / "net.onnx", dynamo=False)
+    found = results(ts.trace(file, X.long()))
+    assert {x.strip("[]") for x in found.values()} == {"(2, 4, 4) float32", "(2, 4, 3) float32"}

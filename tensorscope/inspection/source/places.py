@@ -1,6 +1,7 @@
 """Puts each frame of a site's path in its statement."""
 
 import ast
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from inspect import CO_ASYNC_GENERATOR, CO_GENERATOR
@@ -13,6 +14,7 @@ from tensorscope.inspection.source.syntax import (
     NO_STATEMENT,
     Statement,
     callee_name,
+    start_of,
 )
 from tensorscope.record.steps import Site
 
@@ -25,7 +27,7 @@ _DECORATORS |= {"staticmethod", "classmethod", "property", "disable", "custom_fw
 Span = tuple[int | None, int | None, int | None, int | None]
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Place:
     """Where one frame was when an op ran or a module was called.
 
@@ -46,12 +48,15 @@ class Place:
     is_direct: bool = False
     names: frozenset[str] = frozenset()
 
-    @property
+    @functools.cached_property
     def returns(self) -> bool:
         """Whether its frame is a call of its statement's function, and one that gives a value."""
-        code, name = self.code, getattr(self.statement.function, "name", "<lambda>")
-        is_generator = code is None or code.co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR)
-        return code is not None and code.co_name == name and not is_generator
+        code, function = self.code, self.statement.function
+        if code is None or function is None or code.co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR):
+            return False
+        first, *_ = *getattr(function, "decorator_list", ()), function
+        is_named = code.co_name == getattr(function, "name", "<lambda>")
+        return is_named and code.co_firstlineno == start_of(first)[0]
 
 
 class Places:

@@ -171,8 +171,10 @@ class _Reader:
     def _visit(self, activation: Activation, statement: Statement, time: int) -> Visit:
         """Add a visit, after those that lead up to it and that no op tells of."""
         visits = activation.visits
-        for lookup in self._lookups(visits[-1].statement if visits else NO_STATEMENT, statement):
-            visits.append(Visit(lookup, activation, len(visits), time, []))
+        lookups = self._lookups(visits[-1].statement if visits else NO_STATEMENT, statement)
+        if lookups and not activation.place.site.node:  # ONNX's code runs in pieces, by module
+            for lookup in lookups:
+                visits.append(Visit(lookup, activation, len(visits), time, []))
         visits.append(visit := Visit(statement, activation, len(visits), time, []))
         return visit
 
