@@ -24,7 +24,7 @@ _FORMULAS: dict[str, Formula] = {}
 _TORCHS = ("aten", "prim", "prims", "profiler", "quantized", "c10d", "_c10d_functional")
 _ARITHMETIC = re.compile(
     r"mm(?:_|$)|matmul|conv(?!ert)|attention|rnn|lstm|gru|(?:^|_)linear(?:_|$)|_fft_"
-    r"|[cp]dist|euclidean_dist|cholesky|solve|qr(?:_|f|$)"
+    r"|[cp]dist|euclidean_dist|cholesky|(?<!re)solve|qr(?:_|f|$)"
     r"|linalg_(?:det|slogdet|eig|svd|inv|pinv|lu|ldl|lstsq|matrix_exp|householder)"
 )
 _NO_ARITHMETIC = re.compile("_fused_.*_cell|flatten_weight|reorder|pack$|prepack|_search")
