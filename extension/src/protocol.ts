@@ -29,6 +29,8 @@ export interface State {
 }
 
 export interface Requests {
+  "attention.modules": { params: Record<string, never>; result: [string, number][] };
+  "attention.heads": { params: { sample?: number; head?: number; spans?: [[number, number], [number, number]] | null }; result: Heads | null };
   "compare.start": { params: { source: string | null; device: string; dtype: string }; result: null };
   "compare.details": { params: Record<string, never>; result: ComparisonDetails };
   "compare.page": { params: { start: number }; result: ComparedRow[] };
@@ -59,7 +61,7 @@ export interface Requests {
   "steps.locate": { params: { text: string; nonfinite: boolean; step: number }; result: number | null };
   "steps.select": { params: { step?: number | null; node?: string | null; kept?: string | null }; result: null };
   "tensor.kept": { params: Record<string, never>; result: string[] };
-  "tensor.view": { params: { output?: number; axes?: (number | null)[] | null; index?: number[] | null; spans?: number[][] | null }; result: TensorView };
+  "tensor.view": { params: { output?: number; axes?: (number | null)[] | null; index?: number[] | null; spans?: [[number, number], [number, number]] | null }; result: TensorView };
   "training.latest": { params: Record<string, never>; result: WatchFrame | null };
 }
 
@@ -292,7 +294,16 @@ export interface GraphTarget {
   isCluster: boolean;
 }
 
-/** A plane, with a cell for each `block` of elements. NaN and inf are text. */
+/** A small PNG of each head of one sample, and the `heat` of one head. */
+export interface Heads {
+  name: string;
+  samples: number;
+  is_rebuilt: boolean;
+  pictures: string[];
+  heat: Heat;
+}
+
+/** A plane, with a cell for each `block` of elements. NaN and inf are text. The `tokens` of the rows and of the columns are those of each block's first position, if any. */
 export interface Heat {
   axes: [number | null, number];
   spans: [[number, number], [number, number]];
@@ -300,6 +311,7 @@ export interface Heat {
   block: [number, number];
   scale: number;
   cells: ((number | string)[])[];
+  tokens: [string[], string[]];
 }
 
 /** The first of the `total` names that a pattern fits. `remark` says why there are none. */
@@ -339,6 +351,14 @@ export interface Levels {
   levels: Record<string, DrawnBox[]>;
 }
 
+/** One element. */
+export interface Located {
+  position: number[];
+  number: string;
+  is_finite: boolean;
+  tokens: string[];
+}
+
 /** What a finding says at one place. */
 export interface MarkText {
   role: string;
@@ -374,6 +394,13 @@ export interface Overview {
   measures: ("error" | "magnitude" | "nonfinite" | "seconds" | "backward_seconds" | "flops" | "saved_bytes" | "memory" | "parameters")[];
   open: string[];
   findings: GraphFinding[];
+}
+
+/** An image, or a grid of channels, as a PNG. */
+export interface Picture {
+  url: string;
+  width: number;
+  caption: string;
 }
 
 /** A line of source. `cellText` is the start of its cell, as that ran. */
@@ -493,7 +520,7 @@ export interface StepRow {
   mark: string | null;
 }
 
-/** One of a step's `outputs`. `nonfinite` has the index of the first NaN and the first inf. */
+/** One of a step's `outputs`. `elements` has the first NaN, the first inf and the largest. */
 export interface TensorView {
   title: string;
   outputs: number;
@@ -502,7 +529,8 @@ export interface TensorView {
   sizes: number[];
   histogram: Bars | null;
   heat: Heat | null;
-  nonfinite: [number[], string][];
+  picture: Picture | null;
+  elements: Located[];
 }
 
 /** `subject` is the model, dtype and inputs that it is of, and `stale` why it is out of date. `reproducible` has the number and the step of each finding that a script can repeat. */

@@ -7,7 +7,9 @@ import torch
 
 from tensorscope.errors import UsageError
 from tensorscope.loading.placement import placed_inputs
-from tensorscope.views.reports.tensor import TokensAt, tensor_report
+from tensorscope.session.rerun import step_tensor
+from tensorscope.session.run import Run
+from tensorscope.views.reports.tensor import step_title, tensor_report
 from tensorscope.views.tensor_summary import TensorSummary, summarize
 
 if TYPE_CHECKING:
@@ -17,11 +19,9 @@ if TYPE_CHECKING:
 class TensorView:
     """A picture of one tensor. `ts.show` and `trace.show` make one. It holds only a summary."""
 
-    def __init__(
-        self, name: str, summary: TensorSummary, tokens_at: TokensAt | None = None
-    ) -> None:
+    def __init__(self, name: str, summary: TensorSummary, _: object = None) -> None:
         self._summary = summary
-        self._report = tensor_report(name, summary, tokens_at)
+        self._report = tensor_report(name, summary)
 
     def figure(self) -> "Figure":
         """Draw the histogram and the heat map as a Matplotlib figure.
@@ -64,3 +64,9 @@ def show(tensor: torch.Tensor | np.ndarray[Any, Any], name: str = "Tensor") -> T
             f"ts.show takes a tensor or an array, not a {type(tensor).__name__}.{advice}"
         )
     return TensorView(name, summarize(converted))
+
+
+def step_view(run: Run, step: int, output: int, tokenizer: Any) -> TensorView:
+    """What `trace.show` gives."""
+    found, tensor, tokens = step_tensor(run, step, output, tokenizer)
+    return TensorView(step_title(found), summarize(tensor, tokens))

@@ -1,18 +1,20 @@
 """One attention's weights and tokens, by a replay of the run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
+from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.errors import UsageError
-from tensorscope.inspection.attention_steps import AttentionStep, select_attention
+from tensorscope.inspection.attention_steps import AttentionStep, Side, attention_steps
 from tensorscope.inspection.attention_weights import REBUILDERS
-from tensorscope.inspection.token_axes import TokenAxes, TokenSpan
-from tensorscope.inspection.token_ids import id_readers, replay_reading
+from tensorscope.inspection.boxes import Indices, whole
+from tensorscope.inspection.reading import replay_reading
+from tensorscope.inspection.tensor_tokens import Spell, labels
+from tensorscope.inspection.tokens import NONE, TokenPaths, Tokens
 from tensorscope.replay.replayer import Replayer
-
-Spell = Callable[[Sequence[int]], list[str]]
 
 
 @dataclass(frozen=True)
@@ -35,59 +37,77 @@ class AttentionMaps:
     is_rebuilt: bool
 
 
-def attention_maps(replayer: Replayer, pattern: str, call: int, spell: Spell) -> AttentionMaps:
+def attention_maps(replayer: Replayer, found: AttentionStep, spell: Spell) -> AttentionMaps:
     """`spell` gives the texts of token ids."""
-    found, calls = select_attention(replayer.record, pattern, call)
-    step, axes = found.step, TokenAxes(replayer.record)
-    query_spans, key_spans = axes.spans(*found.queries), axes.spans(*found.keys)
-    readers = id_readers(query_spans + key_spans)
+    step, paths = found.step, TokenPaths(replayer.record)
+    readers = paths.readers([found.queries.value, found.keys.value])
     if step.op in REBUILDERS:
         _require_dense(found)
         readers[step.index] = REBUILDERS[step.op]
     outputs, read = replay_reading(replayer, step, readers)
-    weights = read.get(step.index, outputs[0])
-    query_ids, key_ids = (_joined(x, read) for x in (query_spans, key_spans))
-    if order := _sample_order(axes, found, len(query_ids)):
-        query_ids, key_ids = ([x[n] for n in order if n < len(x)] for x in (query_ids, key_ids))
-    weights = _with_heads(weights, len(query_ids))
-    weights = weights.to(torch.promote_types(weights.dtype, torch.float32))
-    samples, _, rows, columns = weights.shape
-    labels = _labels(query_ids, samples, rows, spell), _labels(key_ids, samples, columns, spell)
-    return AttentionMaps(found.name, step.index, calls, weights, *labels, step.op in REBUILDERS)
+    weights, tokens = read.get(step.index, outputs[0]), Tokens(paths, read)
+    if found.queries.value not in step.operands and step.op == "scaled_dot_product_attention":
+        weights = weights.reshape(*shape_of(found.queries.value)[:-1], -1)
+    leading, (rows, columns) = weights.shape[:-2] or (1,), weights.shape[-2:]
+    heads = _heads_by_sample(tokens, found.queries, leading)
+    weights = weights.flatten(0, -3) if weights.ndim > 2 else weights[None]
+    if not np.array_equal(heads.ravel(), np.arange(heads.size)):
+        weights = weights[heads.ravel().tolist()]
+    weights = weights.unflatten(0, heads.shape).to(torch.promote_types(weights.dtype, torch.float))
+    ends = np.stack(np.unravel_index(heads[:, [0, -1]].ravel(), leading), -1)
+    queries = _labels(_ids(tokens, found.queries, ends), rows, spell)
+    keys = _labels(_ids(tokens, found.keys, ends), columns, spell)
+    calls = sum(x.name == found.name for x in attention_steps(replayer.record))
+    return AttentionMaps(
+        found.name, step.index, calls, weights, queries, keys, step.op in REBUILDERS
+    )
 
 
 def _require_dense(found: AttentionStep) -> None:
-    if found.step.op == "scaled_dot_product_attention" and found.queries[0].shape is None:
+    if found.step.op == "scaled_dot_product_attention" and found.queries.value.shape is None:
         raise UsageError(f"{found.name!r} ran on nested tensors. Pad them to see its weights.")
 
 
-def _joined(spans: Sequence[TokenSpan], ids: Mapping[int, torch.Tensor]) -> list[list[int]]:
-    """A row for each sample. None if the spans disagree on how many there are."""
-    parts = []
-    for step, axis, positions in spans:
-        rows = ids[step.index].movedim(axis, -1)
-        parts.append(rows.reshape(-1, rows.shape[-1])[:, list(positions)])
-    return torch.cat(parts, 1).tolist() if len({len(x) for x in parts}) == 1 else []
+def _heads_by_sample(tokens: Tokens, queries: Side, leading: Sequence[int]) -> Indices:
+    """The numbers of the maps, as (batch, heads). A model may merge the two, in either order."""
+    numbers = np.arange(np.prod(leading, dtype=int)).reshape(leading[0], -1)
+    if queries.sample_axis is not None or not queries.value.numel:
+        return numbers
+    points = np.stack(np.unravel_index(numbers.ravel(), leading), -1)
+    last = shape_of(queries.value)[queries.axis] - 1
+    places = tokens.places(queries.value, _boxes(queries, points), queries.axis, [last])
+    if NONE in places:
+        return numbers
+    places = places.reshape(numbers.shape)
+    if len(leading) > 1:
+        has_heads_first = (places == places[0]).all() and (places != places[0, 0]).any()
+        return numbers.T if has_heads_first else numbers
+    groups = [numbers[places == x] for x in dict.fromkeys(places.ravel().tolist())]
+    return np.stack(groups) if len(set(map(len, groups))) == 1 else numbers
 
 
-def _sample_order(axes: TokenAxes, found: AttentionStep, rows: int) -> list[int]:
-    """Which row of ids each sample has, if the model has cut or reordered its batch."""
-    value, positions = found.queries
-    spans = axes.spans(value, 1 if positions == 0 else 0) if rows > 1 else []
-    return [n for span in spans for n in span.positions]
+def _boxes(side: Side, leading: Indices) -> Indices:
+    """From indices into the weights' leading axes, to boxes in the queries or the keys."""
+    shape = shape_of(side.value)
+    boxes = whole(shape, len(leading))
+    if side.sample_axis is not None:
+        boxes[..., side.sample_axis] = leading[..., 0]
+    elif count := len(shape) - 2:  # they may be broadcast, and heads may share their keys
+        boxes[..., :count] = np.minimum(leading[..., -count:], boxes[1, :, :count])
+    return boxes
 
 
-def _with_heads(weights: torch.Tensor, samples: int) -> torch.Tensor:
-    """For `bmm`, a model merges the heads into the batch."""
-    if weights.ndim > 3:
-        return weights.flatten(1, -3)
-    weights = weights.reshape(-1, *weights.shape[-2:])
-    if not samples or len(weights) % samples:
-        samples = len(weights)
-    return torch.unflatten(weights, 0, (samples, -1))
+def _ids(tokens: Tokens, side: Side, ends: Indices) -> list[list[int]]:
+    """`ends` has the first and the last head of each sample, which must agree."""
+    if not side.value.numel or not side.value.shape:
+        return [[]] * (len(ends) // 2)
+    positions = range(shape_of(side.value)[side.axis])
+    places = tokens.places(side.value, _boxes(side, ends), side.axis, positions)
+    first, last = places[::2], places[1::2]
+    ids: list[list[int]] = tokens.ids(np.where(first == last, first, NONE)).tolist()
+    return ids
 
 
-def _labels(ids: list[list[int]], samples: int, length: int, spell: Spell) -> list[list[str]]:
-    if len(ids) == samples and all(len(row) == length for row in ids):
-        return [spell(row) for row in ids]
-    return [list(map(str, range(length))) for _ in range(samples)]
+def _labels(ids: list[list[int]], length: int, spell: Spell) -> list[list[str]]:
+    """A packed batch may have fewer positions than it was given, and a learned key adds one."""
+    return [labels((row + [NONE] * length)[:length], range(length), spell) for row in ids]

@@ -6,34 +6,44 @@ from typing import NamedTuple
 from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.errors import UsageError
 from tensorscope.hooks.patterns import Pattern, near_names
+from tensorscope.inspection.boxes import PRODUCTS
+from tensorscope.inspection.tokens import before_packing
 from tensorscope.record.notation import counted, listed
-from tensorscope.record.op_traits import DROPOUTS, PRESERVING
+from tensorscope.record.op_traits import CASTS, DROPOUTS, PRESERVING, REARRANGING, RESHAPES
 from tensorscope.record.steps import Record, Step, Value
 
 _LAYER = "_transformer_encoder_layer_fwd"
-# The axis of positions in the arguments of each.
+# The axes of positions and of samples in the arguments of each.
 _FUSED = {
-    "scaled_dot_product_attention": -2,
-    "multi_head_attention_forward": 0,
-    "_native_multi_head_attention": 1,
-    _LAYER: 1,
+    "scaled_dot_product_attention": (-2, None),
+    "multi_head_attention_forward": (0, 1),
+    "_native_multi_head_attention": (1, 0),
 }
-_PRODUCTS = {"matmul", "bmm", "mm", "einsum", "baddbmm"}
 _ON_THE_WAY = PRESERVING | DROPOUTS | {"mul", "where", "nan_to_num"}
+_REFORMING = REARRANGING | CASTS
 _REACH = 24  # steps from a softmax to the product with the values
 
 
+class Side(NamedTuple):
+    """A value with the queries or the keys along `axis`. With no `sample_axis`, all but its last
+    two axes are those of the weights."""
+
+    value: Value
+    axis: int
+    sample_axis: int | None = None
+
+
 class AttentionStep(NamedTuple):
-    """`queries` and `keys` are each a value, and its axis of positions."""
+    """A fused attention, or the softmax of one that is written out."""
 
     step: Step
     name: str
-    queries: tuple[Value, int]
-    keys: tuple[Value, int]
+    queries: Side
+    keys: Side
 
 
-def select_attention(record: Record, pattern: str, call: int) -> tuple[AttentionStep, int]:
-    """The attention in the module that fits, and how many times it ran."""
+def select_attention(record: Record, pattern: str, call: int) -> AttentionStep:
+    """The attention in the module that fits."""
     found = list(attention_steps(record))
     if not found:
         raise UsageError(
@@ -58,21 +68,47 @@ def select_attention(record: Record, pattern: str, call: int) -> tuple[Attention
         raise UsageError(
             f"There is no call {call!r}: that attention ran {counted(len(calls), 'time')}, from 0."
         )
-    return calls[int(call)], len(calls)
+    return calls[int(call)]
 
 
 def attention_steps(record: Record) -> Iterator[AttentionStep]:
-    for step in record.steps:
-        if step.failed or not step.outputs:
-            continue
-        if step.op == _LAYER:  # its submodules were never called
-            source = step.operands[0], 1
-            yield AttentionStep(step, f"{step.module}.self_attn".lstrip("."), source, source)
-        elif (axis := _FUSED.get(step.op)) is not None:
-            queries, keys = step.argument(0, "query"), step.argument(1, "key")
-            yield AttentionStep(step, _owner(step), (queries, axis), (keys, axis))
-        elif step.op in ("softmax", "_softmax", "_safe_softmax") and _weights_values(step, record):
-            yield AttentionStep(step, _owner(step), (step.outputs[0], -2), (step.outputs[0], -1))
+    return filter(None, (attention_at(step, record) for step in record.steps))
+
+
+def attention_at(step: Step, record: Record) -> AttentionStep | None:
+    """The attention that this step computes, if any."""
+    if step.failed or not step.outputs:
+        return None
+    if step.op == _LAYER:  # its submodules were never called
+        source = Side(before_packing(step.operands[0], record), 1, 0)
+        return AttentionStep(step, f"{step.module}.self_attn".lstrip("."), source, source)
+    if step.op in _FUSED:
+        axis, samples = _FUSED[step.op]
+        queries, keys = _unpacked(step.argument(0, "query"), step, record), step.argument(1, "key")
+        if len(shape_of(queries)) == 2:  # one sample, with no axis for it
+            samples = None
+        return AttentionStep(step, _owner(step), *(Side(x, axis, samples) for x in (queries, keys)))
+    if step.op in ("softmax", "_softmax", "_safe_softmax") and _weights_values(step, record):
+        weights = step.outputs[0]
+        return AttentionStep(step, _owner(step), Side(weights, -2), Side(weights, -1))
+    return None
+
+
+def _unpacked(queries: Value, step: Step, record: Record) -> Value:
+    """For one new token, transformers lays the heads that share their keys along the positions,
+    and reshapes the result back."""
+    maker = record.producer(queries)
+    if maker is None or maker.op not in RESHAPES:
+        return queries
+    source, after = maker.operands[0], record.steps[step.index + 1 : step.index + 2]
+    is_undone = any(
+        x.op in RESHAPES and x.outputs and _heads(x.outputs[0]) == _heads(source) for x in after
+    )
+    return source if is_undone and _heads(source)[2:] == (1,) else queries
+
+
+def _heads(value: Value) -> tuple[int, ...]:
+    return shape_of(value)[:-1]
 
 
 def _weights_values(softmax: Step, record: Record) -> bool:
@@ -84,11 +120,18 @@ def _weights_values(softmax: Step, record: Record) -> bool:
     for step in record.steps[softmax.index + 1 : softmax.index + _REACH]:
         if carriers.isdisjoint(step.operands):
             continue
-        if step.op in _PRODUCTS:
-            return all(x.origin != "parameter" for x in step.operands)
+        if step.op in PRODUCTS:
+            return not any(_is_stored(x, record) for x in step.operands[-2:])
         if step.op in _ON_THE_WAY:
             carriers.update(step.outputs)
     return False
+
+
+def _is_stored(value: Value, record: Record) -> bool:
+    """Whether it is a parameter or a buffer, perhaps transposed or cast."""
+    while (step := record.producer(value)) and step.op in _REFORMING and step.operands:
+        value = step.operands[0]
+    return value.origin in ("parameter", "buffer")
 
 
 def _owner(step: Step) -> str:

@@ -24,6 +24,13 @@ def _scaled_dot_product(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> torch.Tensor:
+    kind = query.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        # The kernel rounds its arguments, and not their products.
+        low = query.dtype if query.dtype is torch.float64 else torch.get_autocast_dtype(kind)
+        with torch.autocast(kind, enabled=False):
+            options = attn_mask, dropout_p, is_causal, scale, enable_gqa
+            return _scaled_dot_product(query.to(low), key.to(low), value, *options)
     dtype = torch.promote_types(query.dtype, torch.float32)
     query, key = query.to(dtype), key.to(dtype)
     if enable_gqa:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,9 @@ from torch import nn
 from tensorscope.errors import LoadError, UsageError
 from tensorscope.loading import media
 from tensorscope.loading.media import Kind
+from tensorscope.loading.pretrained.repository import Repository
 from tensorscope.loading.tokenizers import has_vocabulary
-from tensorscope.record.exceptions import message_of
-from tensorscope.record.notation import listed, shortened
+from tensorscope.record.notation import listed
 from tensorscope.torch_compat.nesting import Arguments
 
 _KEYWORDS: dict[str, Kind] = {"text": "text", "images": "image", "image": "image", "audio": "sound"}
@@ -22,10 +22,14 @@ _NOUNS: dict[Kind, str] = {"text": "text", "image": "an image", "sound": "a soun
 
 
 class Processor:
-    """A pretrained model's tokenizer, image processor and feature extractor, loaded at need."""
+    """A pretrained model's tokenizer, image processor and feature extractor, loaded at need.
 
-    def __init__(self, model: nn.Module, name: str, trust: bool) -> None:
-        self._name, self._trust = name, trust
+    Attributes:
+        taken: The kinds of media that the model has an input for.
+    """
+
+    def __init__(self, model: nn.Module, repository: Repository, trust: bool) -> None:
+        self._repository, self._name, self._trust = repository, repository.name, trust
         self._config: Any = model.config
         self._generation = getattr(model, "generation_config", None)
         self._parameters = inspect.signature(model.forward).parameters
@@ -34,13 +38,13 @@ class Processor:
             "image": "pixel_values" in self._parameters,
             "sound": not {"input_values", "input_features"}.isdisjoint(self._parameters),
         }
-        self._taken = [kind for kind, is_taken in takes.items() if is_taken]
+        self.taken = [kind for kind, is_taken in takes.items() if is_taken]
 
     def encoded(self, inputs: Arguments) -> tuple[Arguments, str]:
         """The inputs with tensors for their media, and a note on what was assumed or cut."""
         args, kwargs = inputs[0], dict(inputs[1])
         given: dict[Kind, list[Any]] = {}
-        kinds = [media.kind_of(x, self._taken) for x in args]
+        kinds = [media.kind_of(x, self.taken) for x in args]
         for kind, argument in zip(kinds, args, strict=True):
             if kind is not None:
                 given.setdefault(kind, []).append(argument)
@@ -54,6 +58,7 @@ class Processor:
             )
         self._check(given)
         made, note = self._tensors(given, kwargs.pop("sampling_rate", None))
+        note = " ".join(filter(None, (note, *_path_notes(given.get("text", ())))))
         if self._config.is_encoder_decoder and not any(
             x in made or x in kwargs
             for x in ("decoder_input_ids", "decoder_inputs_embeds", "labels")
@@ -66,13 +71,10 @@ class Processor:
         import transformers
 
         try:
-            source = os.path.expanduser(self._name)
-            return transformers.AutoProcessor.from_pretrained(source, trust_remote_code=self._trust)
-        except Exception as error:
-            raise LoadError(
-                f"The processor of hf:{self._name} could not be loaded, so it takes only tensors. "
-                + shortened(message_of(error), 300)
-            ) from error
+            with self._repository.explaining("Its processor"):
+                return self._repository.load(transformers.AutoProcessor, self._trust)
+        except LoadError as error:
+            raise LoadError(f"hf:{self._name} takes only tensors. {error}") from error
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -85,18 +87,29 @@ class Processor:
 
     def _check(self, given: Mapping[Kind, Sequence[Any]]) -> None:
         for kind, arguments in given.items():
-            if kind not in self._taken:
-                takes = listed((_NOUNS[x] for x in self._taken), "or") or "only tensors"
+            if kind not in self.taken:
+                takes = listed((_NOUNS[x] for x in self.taken), "or") or "only tensors"
                 raise UsageError(f"hf:{self._name} takes {takes}, and was given {_NOUNS[kind]}.")
-            has_input_ids = kind == "text" and "input_ids" in self._parameters
-            if len(arguments) > 1 + has_input_ids:
-                raise UsageError(f"Put the {kind}s of a batch in one list.")
+            if not all(map(media.items_of, arguments)):
+                raise UsageError(f"The list of {kind}s is empty.")
+            if len(arguments) > 1 + (given.keys() == {"text"} and self._takes_two_texts()):
+                raise UsageError(
+                    f"hf:{self._name} was given {len(arguments)} {kind}s. Put those of a batch in "
+                    "one list" + (", and a sentence in quotes." if kind == "text" else ".")
+                )
         if given.keys() == {"text"} and "input_ids" not in self._parameters:
-            needs = listed((_NOUNS[x] for x in self._taken if x != "text"), "or")
+            needs = listed((_NOUNS[x] for x in self.taken if x != "text"), "or")
             raise UsageError(
                 f"hf:{self._name} needs {needs}, and {given['text'][0]!r} is no file of one. Text "
                 "is only for its decoder."
             )
+
+    def _takes_two_texts(self) -> bool:
+        """Without a separator, a tokenizer would run a pair together."""
+        if "input_ids" not in self._parameters:
+            return False
+        added = self.tokenizer.num_special_tokens_to_add
+        return bool(self._config.is_encoder_decoder or added(pair=True) > 2)
 
     def _tensors(
         self, given: Mapping[Kind, Sequence[Any]], rate: float | None
@@ -151,3 +164,10 @@ class Processor:
         if start is None or "decoder_input_ids" not in self._parameters:
             return {}
         return {"decoder_input_ids": torch.full((samples, 1), start, device="cpu")}
+
+
+def _path_notes(texts: Sequence[Any]) -> Iterator[str]:
+    """A string that is also a file's name could have been meant either way."""
+    for text in (x for argument in texts for x in media.items_of(argument)):
+        if isinstance(text, str) and not media.is_text_file(text) and os.path.isfile(text):
+            yield f"{text!r} was taken as a text. To read that file, pass it as a `Path`."

@@ -244,7 +244,7 @@ def _load_pretrained(
     model = placed(opened.model, device, None, owned=True)
     for caveat in opened.caveats:
         warn(caveat)
-    processor = Processor(opened.base, opened.repository.location, trust)
+    processor = Processor(opened.base, opened.repository, trust)
     return _LoadedPretrained(
         model, name, device, dtype, processor=processor, caveats=opened.caveats
     )

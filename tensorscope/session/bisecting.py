@@ -1,5 +1,6 @@
 """Hands loaded models to the bisection."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from tensorscope.comparison.backends.pytorch import TorchBackend
@@ -18,6 +19,13 @@ if TYPE_CHECKING:
 def bisect_loaded(
     reference: Loaded, candidate: Loaded, arguments: Arguments, target: float
 ) -> Plan:
+    arguments, note = reference.encoded(arguments)
+    arguments, other_note = candidate.encoded(arguments)
+    plan = _plan(reference, candidate, arguments, target)
+    return replace(plan, notes=(*filter(None, (note, other_note)), *plan.notes))
+
+
+def _plan(reference: Loaded, candidate: Loaded, arguments: Arguments, target: float) -> Plan:
     sides = reference, candidate
     if not any(x.onnx for x in sides):
         ours, theirs = (TorchBackend(title_of(x), x.model, x.prepare(arguments)) for x in sides)

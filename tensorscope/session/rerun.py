@@ -3,7 +3,7 @@ backward pass."""
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,13 +11,15 @@ import torch
 from tensorscope.checks.gradients import gradients_of
 from tensorscope.errors import UsageError, warn
 from tensorscope.inspection.attention import AttentionMaps, attention_maps
-from tensorscope.inspection.token_ids import tensor_with_tokens
+from tensorscope.inspection.attention_steps import AttentionStep, select_attention
+from tensorscope.inspection.tensor_tokens import Spell, TensorTokens, tensor_tokens
 from tensorscope.loading.tokenizers import token_texts
 from tensorscope.record.gradients import Gradients
 from tensorscope.record.notation import counted
-from tensorscope.record.steps import Step
+from tensorscope.record.steps import Step, Value
 from tensorscope.replay.backward import differentiate
 from tensorscope.session.run import Run
+from tensorscope.torch_compat.nesting import main_tensors
 
 
 def step_value(run: Run, step: int) -> Any:
@@ -27,17 +29,18 @@ def step_value(run: Run, step: int) -> Any:
 
 def step_tensor(
     run: Run, step: int, output: int, tokenizer: Any
-) -> tuple[Step, torch.Tensor, Callable[[Sequence[int]], list[str]] | None]:
-    """The step, one of its outputs, and what gives the tokens of an element if it has any."""
+) -> tuple[Step, torch.Tensor, TensorTokens | None]:
+    """The step, one of its outputs, and the tokens of that if it has any."""
     found = _step_with_value(run, step, "show")
     if output not in range(len(found.outputs)):
         outputs = counted(len(found.outputs), "output")
         raise UsageError(f"There is no output {output!r}: step {found.index} has {outputs}.")
-    tensor, grid = tensor_with_tokens(run.require_replayer(), found, output)
-    if not any(grid.axes):
-        return found, tensor, None
-    known = run.tokenizer() if tokenizer is None else tokenizer
-    return found, tensor, lambda position: token_texts(grid.ids_at(position), known)
+    tensor = main_tensors(run.require_replayer().value(found.index))[output]
+    return found, tensor, tokens_of(run, found.outputs[output], tokenizer)
+
+
+def tokens_of(run: Run, value: Value, tokenizer: Any = None) -> TensorTokens | None:
+    return tensor_tokens(run.require_replayer(), value, _speller(run, tokenizer))
 
 
 def attention_of(run: Run, pattern: str, call: int, tokenizer: Any) -> AttentionMaps:
@@ -45,8 +48,12 @@ def attention_of(run: Run, pattern: str, call: int, tokenizer: Any) -> Attention
         run.require_finished("attention")
     if not isinstance(pattern, str):
         raise UsageError(f"A pattern is a string such as '*.attn', not a {type(pattern).__name__}.")
-    known = functools.cache(lambda: run.tokenizer() if tokenizer is None else tokenizer)
-    return attention_maps(run.require_replayer(), pattern, call, lambda x: token_texts(x, known()))
+    run.require_replayer()
+    return maps_of(run, select_attention(run.record, pattern, call), tokenizer)
+
+
+def maps_of(run: Run, found: AttentionStep, tokenizer: Any = None) -> AttentionMaps:
+    return attention_maps(run.require_replayer(), found, _speller(run, tokenizer))
 
 
 def add_gradients(run: Run, loss: Callable[[Any], torch.Tensor] | None) -> None:
@@ -67,6 +74,11 @@ def add_gradients(run: Run, loss: Callable[[Any], torch.Tensor] | None) -> None:
     run.diagnosis.gradients = gradients_of(*found, replayer) if found else Gradients()
     again = {(x.check, x.step) for x in run.diagnosis.gradients.findings}
     run.diagnosis.observed = [x for x in run.diagnosis.observed if (x.check, x.step) not in again]
+
+
+def _speller(run: Run, tokenizer: Any) -> Spell:
+    known = functools.cache(lambda: run.tokenizer() if tokenizer is None else tokenizer)
+    return lambda ids: token_texts(ids, known())
 
 
 def _step_with_value(run: Run, step: int, member: str) -> Step:

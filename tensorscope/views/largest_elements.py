@@ -1,6 +1,6 @@
 """Finds a tensor's largest elements a piece at a time, so that it is never copied whole."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ class Located(NamedTuple):
 
     position: tuple[int, ...]
     number: float
+    tokens: Sequence[str] = ()
 
 
 def largest_elements(

@@ -15,15 +15,17 @@ _LEVELS = 31  # on each side of zero
 _NAN, _INF = (212, 17, 212), (128, 128, 128)
 
 
-def shaded_png(shares: torch.Tensor, positive: Colour = BLUE, zoom: int = 1) -> str:
+def shaded_png(
+    shares: torch.Tensor, positive: Colour = BLUE, zoom: tuple[int, int] = (1, 1)
+) -> str:
     """A matrix from -1 to 1, transparent at 0 so that it suits any theme. NaN is magenta, and inf
-    grey. Each element is `zoom` pixels wide and high."""
+    grey. Each element is `zoom` pixels high and wide."""
     levels = (shares.clamp(-1, 1) * _LEVELS).round() + _LEVELS
     levels = levels.nan_to_num(2 * _LEVELS + 1).masked_fill(shares.isinf(), 2 * _LEVELS + 2)
     colours = [BLUE] * _LEVELS + [positive] * (_LEVELS + 1) + [_NAN, _INF]
     opacity = [round(255 * abs(x) / _LEVELS) for x in range(-_LEVELS, _LEVELS + 1)]
     pixels = levels.to("cpu", torch.uint8).numpy()
-    return _data_url(pixels.repeat(zoom, 0).repeat(zoom, 1), colours, opacity)
+    return _data_url(pixels.repeat(zoom[0], 0).repeat(zoom[1], 1), colours, opacity)
 
 
 def colour_png(pixels: torch.Tensor) -> str:

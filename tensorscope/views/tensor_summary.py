@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
 
+from tensorscope.inspection.tensor_tokens import TensorTokens
 from tensorscope.record.steps import Statistics, Value
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.statistics import first_position, statistics
@@ -16,6 +17,7 @@ from tensorscope.views.tensor_images import Picture, picture_of
 _BINS, _LARGEST = 48, 5
 _MAX_SAMPLES = 1 << 20
 _MAX_CELLS = (24, 48)  # each is an element of a page
+_MAX_TOKEN_CELLS = (40, 40)
 _MAX_PIXELS = (192, 256)
 
 
@@ -46,11 +48,16 @@ class Plane:
 
 @dataclass(frozen=True)
 class HeatMap:
-    """A plane reduced for display. Each cell shows its block's NaN, or its largest magnitude."""
+    """A plane reduced for display. Each cell shows its block's NaN, or its largest magnitude.
+
+    Attributes:
+        tokens: For the rows and for the columns, that of each block's first position, if any.
+    """
 
     plane: Plane
     block: tuple[int, int]
     cells: list[list[float]]
+    tokens: tuple[Sequence[str], Sequence[str]] = ((), ())
 
     @property
     def scale(self) -> float:
@@ -70,23 +77,35 @@ class TensorSummary:
     largest: Sequence[Located] = ()
 
 
-def summarize(tensor: torch.Tensor) -> TensorSummary:
+def summarize(tensor: torch.Tensor, tokens: TensorTokens | None = None) -> TensorSummary:
     value = describe(tensor)
     stats = value.stats = statistics(tensor)
     if stats is None or not can_draw(tensor, stats):
         return TensorSummary(value)
-    plane = whole_plane(tensor, stats)
-    coarse, fine = (heat_map(tensor, plane, most) for most in (_MAX_CELLS, _MAX_PIXELS))
-    return TensorSummary(
-        *(value, histogram(tensor, stats), coarse, fine, picture_of(tensor, plane.index[0])),
-        *(first_nonfinite(tensor, stats), largest_elements(tensor, _LARGEST, _real)),
-    )
+    nonfinite, largest = notable_elements(tensor, stats, tokens)
+    plane, most = whole_plane(tensor, nonfinite), _MAX_TOKEN_CELLS if tokens else _MAX_CELLS
+    coarse, fine = (heat_map(tensor, plane, x, tokens) for x in (most, _MAX_PIXELS))
+    picture = picture_through(tensor, coarse)
+    return TensorSummary(value, histogram(tensor, stats), coarse, fine, picture, nonfinite, largest)
 
 
-def first_nonfinite(tensor: torch.Tensor, stats: Statistics) -> list[Located]:
+def notable_elements(
+    tensor: torch.Tensor, stats: Statistics, tokens: TensorTokens | None
+) -> tuple[list[Located], list[Located]]:
+    """The first NaN and the first inf, and then the largest of the others."""
     tests = [torch.isnan] * bool(stats.nan) + [torch.isinf] * bool(stats.inf)
     positions = [first_position(test(_real(tensor))) for test in tests]
-    return [Located(x, float(_real(tensor[x]))) for x in positions]
+    nonfinite = [Located(x, float(_real(tensor[x]))) for x in positions]
+
+    def spelt(found: list[Located]) -> list[Located]:
+        return [x._replace(tokens=tokens.at(x.position)) for x in found] if tokens else found
+
+    return spelt(nonfinite), spelt(largest_elements(tensor, _LARGEST, _real))
+
+
+def picture_through(tensor: torch.Tensor, heat: HeatMap) -> Picture | None:
+    """The image that the heat map's plane lies in. Tokens are no pixels."""
+    return None if any(heat.tokens) else picture_of(tensor, heat.plane.index)
 
 
 def can_draw(tensor: torch.Tensor, stats: Statistics | None) -> bool:
@@ -112,19 +131,21 @@ def histogram(tensor: torch.Tensor, stats: Statistics) -> Histogram | None:
 
 
 def whole_plane(
-    tensor: torch.Tensor, stats: Statistics, axes: Sequence[int | None] | None = None
+    tensor: torch.Tensor, nonfinite: Sequence[Located], axes: Sequence[int | None] | None = None
 ) -> Plane:
     """By default the last two axes that are longer than 1, through the first NaN or inf."""
     if axes is None:
         longest_last = sorted(range(tensor.ndim), key=lambda axis: tensor.shape[axis] > 1)
         axes = sorted(longest_last[-2:]) if tensor.ndim > 1 else [None, 0]
     rows, columns = axes[0], axes[1] or 0
-    index = (0,) * tensor.ndim if stats.finite else first_nonfinite(tensor, stats)[0].position
+    index = nonfinite[0].position if nonfinite else (0,) * tensor.ndim
     height = 1 if rows is None else tensor.shape[rows]
     return Plane((rows, columns), ((0, height), (0, tensor.shape[columns])), index)
 
 
-def heat_map(tensor: torch.Tensor, plane: Plane, most: tuple[int, int]) -> HeatMap:
+def heat_map(
+    tensor: torch.Tensor, plane: Plane, most: tuple[int, int], tokens: TensorTokens | None = None
+) -> HeatMap:
     rows, columns = plane.axes
     index: list[int | slice] = [*plane.index]
     for axis, span in zip(plane.axes, plane.spans, strict=True):
@@ -135,7 +156,18 @@ def heat_map(tensor: torch.Tensor, plane: Plane, most: tuple[int, int]) -> HeatM
         matrix = matrix.T
     height, width = (math.ceil(x / limit) for x, limit in zip(matrix.shape, most, strict=True))
     cells = [_extremes(band, width) for band in matrix.split(height)]
-    return HeatMap(plane, (height, width), torch.stack(cells).tolist())
+    heat = HeatMap(plane, (height, width), torch.stack(cells).tolist())
+    return (
+        replace(heat, tokens=(_along(heat, 0, tokens), _along(heat, 1, tokens))) if tokens else heat
+    )
+
+
+def _along(heat: HeatMap, side: int, tokens: TensorTokens) -> list[str]:
+    plane, ranges = heat.plane, [range(x, x + 1) for x in heat.plane.index]
+    for other, (axis, span) in enumerate(zip(plane.axes, plane.spans, strict=True)):
+        if axis is not None:
+            ranges[axis] = range(*span, heat.block[side] if other == side else 1)
+    return [] if (axis := plane.axes[side]) is None else tokens.along(axis, ranges)
 
 
 def _extremes(band: torch.Tensor, width: int) -> torch.Tensor:

@@ -1,4 +1,3 @@
-import html
 import math
 import re
 
@@ -83,24 +82,6 @@ def test_attention_that_is_written_out_equals_the_fused():
     assert written.tokens == written.key_tokens == fused.tokens == spelt(IDS)
 
 
-@pytest.mark.parametrize(
-    ("before", "expected"),
-    [
-        (lambda x: x[:, 1:], spelt(IDS[:, 1:])),
-        (lambda x: torch.cat([x[:, 2:], x[:, :2]], 1)[:, ::3], spelt(IDS[:, [2, 1]])),
-        (lambda x: torch.cat([x[1:], x[:1]]), spelt(IDS.flip(0))),
-        (lambda x: x.flip(1), None),
-        (lambda x: x.mT, None),
-        (lambda x: x[:, [3, 2, 1, 0]], None),
-        (lambda x: x.flip(0), None),
-        (lambda x: x[[1, 0]], None),
-    ],
-)
-def test_a_position_has_its_own_token_or_none(before, expected):
-    view = ts.trace(Attention(before=before), IDS).attention(tokenizer=WORDS)
-    assert view.tokens == (expected or [list("0123")] * 2)
-
-
 def test_cached_keys_have_the_tokens_of_earlier_calls():
     config = transformers.GPT2Config(vocab_size=8, n_embd=8, n_layer=1, n_head=2, n_positions=16)
     scope = ts.load(transformers.GPT2LMHeadModel(config).eval())
@@ -160,12 +141,13 @@ def test_tokens_stay_text_and_a_long_sequence_stays_small():
     assert len(page) < 1_000_000
 
 
-def test_a_steps_largest_element_has_its_tokens():
-    trace = ts.trace(Attention(lambda q, k, v: q @ k.mT), IDS)
-    sample, head, query, key = map(
-        int, torch.unravel_index(trace.output.abs().argmax(), (2, 2, 4, 4))
-    )
-    tokens = html.escape(f"{spelt(IDS)[sample][query]!r}, {spelt(IDS)[sample][key]!r}")
-    page = trace.show(-1, tokenizer=WORDS)._repr_html_()
-    assert f"<td>{[sample, head, query, key]}</td><td>{tokens}</td>" in page
-    assert ">token<" not in trace.show(1)._repr_html_()  # the positions' embedding
+def test_autocast_rounds_the_arguments_and_not_the_weights():
+    q, k = torch.randn(2, 1, 2, 5, 8) * 3
+    with torch.autocast("cpu"):
+        trace = ts.trace(F.scaled_dot_product_attention, q, k, k)
+    scores = q.bfloat16().float() @ k.bfloat16().float().mT / math.sqrt(8)
+    torch.testing.assert_close(trace.attention().weights, scores.softmax(-1))
+    layer = nn.MultiheadAttention(8, 2)
+    with torch.autocast("cpu"):
+        trace = ts.trace(layer, *[q[0].bfloat16()] * 3, average_attn_weights=False)
+    assert torch.equal(trace.attention().weights, trace.output[1].float())

@@ -36,14 +36,14 @@ def test_sampling_a_large_tensor_draws_none_of_the_users_numbers():
 @pytest.mark.parametrize("axes", [(1, 2), (2, 0)])
 def test_a_small_plane_is_shown_as_it_is(axes):
     x = torch.randn(3, 4, 5)
-    heat = heat_map(x, whole_plane(x, statistics(x), axes), (8, 8))
+    heat = heat_map(x, whole_plane(x, [], axes), (8, 8))
     assert heat.cells == (x[0] if axes == (1, 2) else x[:, 0].T).tolist()
 
 
 def test_one_nan_or_spike_in_a_large_tensor_is_in_view():
     x = torch.zeros(4, 301, 1001)
     x[2, 300, 1000], x[2, 0, 0] = math.nan, -7
-    heat = heat_map(x, whole_plane(x, statistics(x)), (10, 10))
+    heat = heat_map(x, whole_plane(x, summarize(x).nonfinite), (10, 10))
     assert str(heat.plane) == "[2, 0:301, 0:1001]"
     assert math.isnan(heat.cells[-1][-1])
     assert heat.cells[0][0] == -7

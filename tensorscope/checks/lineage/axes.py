@@ -200,10 +200,22 @@ def _attention(step: Step, output: Value, axis: int) -> Sources:
 @_maps("einsum")
 def _einsum(step: Step, output: Value, axis: int) -> Sources:
     inputs, _, result = str(step.args[0]).replace(" ", "").partition("->")
-    if not result or "." in inputs:
-        return _aligned(step, output, axis)
-    terms = zip(inputs.split(","), step.operands, strict=True)
-    return [(x, term.index(result[axis])) for term, x in terms if result[axis] in term]
+    if not isinstance(step.args[0], str):
+        return []
+    if "->" not in step.args[0]:  # the letters that come once, in order
+        once = sorted(x for x in inputs if x.isalpha() and inputs.count(x) == 1)
+        result = "..." + "".join(once)
+    label = _labels(result, output)[axis]
+    terms = (
+        (_labels(term, x), x) for term, x in zip(inputs.split(","), step.operands, strict=True)
+    )
+    return [(x, labels.index(label)) for labels, x in terms if label in labels]
+
+
+def _labels(term: str, value: Value) -> list[str | int]:
+    """A letter for each axis. Those under an ellipsis are numbered from the right."""
+    before, _, after = term.partition("...")
+    return [*before, *range(len(before + after) - len(shape_of(value)), 0), *after]
 
 
 @_maps(*JOINS)

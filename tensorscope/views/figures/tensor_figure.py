@@ -1,6 +1,8 @@
 """One tensor as a Matplotlib figure, for export. It is made without pyplot, so it is never shown
 or kept open by accident."""
 
+import math
+
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -10,8 +12,10 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from tensorscope.errors import UsageError
+from tensorscope.views.reports.token_labels import visible
 from tensorscope.views.tensor_summary import HeatMap, Histogram, TensorSummary
 
+_MAX_TICKS = 22
 _MARKS = {"NaN": (np.isnan, "#d411d4"), "inf": (np.isinf, "#111111")}
 
 
@@ -55,5 +59,10 @@ def _heat_map(figure: Figure, axes: Axes, heat: HeatMap) -> None:
     blocks = ", extremes of blocks" if heat.block != (1, 1) else ""
     axes.set_title(f"{heat.plane}{blocks}", fontsize="medium")
     axes.set(xlabel=f"axis {columns}", ylabel="" if rows is None else f"axis {rows}")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))
+    for axis, tokens, block in zip((axes.yaxis, axes.xaxis), heat.tokens, heat.block, strict=True):
+        if every := math.ceil(len(tokens) / _MAX_TICKS):
+            ticks, turn = range(0, len(tokens) * block, every * block), 90 * (axis is axes.xaxis)
+            texts = list(map(visible, tokens[::every]))
+            axis.set_ticks(ticks, texts, parse_math=False, fontsize="small", rotation=turn)
+        else:
+            axis.set_major_locator(MaxNLocator("auto", integer=True, min_n_ticks=1))

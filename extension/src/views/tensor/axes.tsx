@@ -42,23 +42,37 @@ export function AxisPickers({ sizes, plane: { axes, index, spans }, onChange }: 
         (size, axis) =>
           size > 1 &&
           !axes.includes(axis) && (
-            <label class="tsp-row">
-              <span class="tsp-muted">axis {axis}</span>
-              <input
-                class="tsp-grow"
-                type="range"
-                max={size - 1}
-                value={index[axis]}
-                onInput={(event) =>
-                  onChange({ axes, spans, index: index.with(axis, +event.currentTarget.value) })
-                }
-              />
-              <span class="tsp-mono" style={{ width: `${String(size).length}ch` }}>
-                {index[axis]}
-              </span>
-            </label>
+            <Slider
+              label={`axis ${axis}`}
+              size={size}
+              value={index[axis]!}
+              onChange={(value) => onChange({ axes, spans, index: index.with(axis, value) })}
+            />
           ),
       )}
     </>
+  );
+}
+
+export function Slider(props: {
+  label: string;
+  size: number;
+  value: number;
+  onChange: (value: number) => void;
+}) {
+  return (
+    <label class="tsp-row">
+      <span class="tsp-muted">{props.label}</span>
+      <input
+        class="tsp-grow"
+        type="range"
+        max={props.size - 1}
+        value={props.value}
+        onInput={(event) => props.onChange(+event.currentTarget.value)}
+      />
+      <span class="tsp-mono" style={{ width: `${String(props.size).length}ch` }}>
+        {props.value}
+      </span>
+    </label>
   );
 }

@@ -1,5 +1,6 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { Heat } from "../../protocol";
+import { TokenLabels } from "./tokens";
 
 type Span = [start: number, stop: number];
 
@@ -18,17 +19,24 @@ const ARROWS: Record<string, Cell> = {
 };
 
 /** Zero is clear, so that the picture suits any theme. */
-function colour(cell: number | string, scale: number): string {
+function colour(cell: number | string, scale: number, areWeights = false): string {
   if (typeof cell === "string") return cell === "NaN" ? "#d411d4" : "#eab308";
-  return `rgb(${cell < 0 ? "47 127 232" : "226 88 34"} / ${Math.sqrt(Math.abs(cell) / scale)})`;
+  return `rgb(${cell < 0 || areWeights ? "47 127 232" : "226 88 34"} / ${Math.sqrt(Math.abs(cell) / scale)})`;
 }
 
 function short(cell: number | string | undefined): string {
   return String(typeof cell === "number" && !Number.isInteger(cell) ? +cell.toPrecision(5) : cell);
 }
 
-export function HeatMap({ heat, onZoom }: { heat: Heat; onZoom: (spans: [Span, Span]) => void }) {
-  const { cells, scale, block, spans, axes } = heat;
+interface Props {
+  heat: Heat;
+  onZoom: (spans: [Span, Span]) => void;
+  /** Attention's, which start at zero and may pass the scale. */
+  areWeights?: boolean;
+}
+
+export function HeatMap({ heat, onZoom, areWeights }: Props) {
+  const { cells, scale, block, spans, axes, tokens } = heat;
   const [rows, columns] = [cells.length, cells[0]?.length ?? 0];
   const canvas = useRef<HTMLCanvasElement>(null);
   const [pointed, setPointed] = useState<Cell | null>(null);
@@ -39,11 +47,11 @@ export function HeatMap({ heat, onZoom }: { heat: Heat; onZoom: (spans: [Span, S
     context.clearRect(0, 0, context.canvas.width, context.canvas.height);
     cells.forEach((row, y) =>
       row.forEach((cell, x) => {
-        context.fillStyle = colour(cell, scale);
+        context.fillStyle = colour(cell, scale, areWeights);
         context.fillRect(x, y, 1, 1);
       }),
     );
-  }, [cells, scale]);
+  }, [cells, scale, areWeights]);
 
   const isPooled = block[0] * block[1] > 1;
   /** The elements behind a cell and `reach` cells on each side of it. */
@@ -77,37 +85,50 @@ export function HeatMap({ heat, onZoom }: { heat: Heat; onZoom: (spans: [Span, S
       at ? [(row + arrow[0] + rows) % rows, (column + arrow[1] + columns) % columns] : [0, 0],
     );
   };
+  const pointedTokens = ([0, 1] as const).flatMap((side) =>
+    at && block[side] === 1 ? (tokens[side][at[side]] ?? []) : [],
+  );
   const flat = cells.flat();
   const nonfinite = flat.flatMap((cell, index) => (typeof cell === "string" ? [index] : []));
 
   return (
     <figure>
-      <div class="tsp-heat" style={{ "--rows": rows, "--columns": columns }}>
-        <canvas
-          ref={canvas}
-          width={columns}
-          height={rows}
-          role="img"
-          aria-label="Heat map. The arrow keys read its values."
-          tabIndex={0}
-          style={{ cursor: isPooled ? "zoom-in" : "crosshair" }}
-          onMouseMove={(event) => setPointed(cellUnder(event))}
-          onMouseLeave={() => setPointed(null)}
-          onClick={(event) => zoom(cellUnder(event))}
-          onKeyDown={onKeyDown}
-        />
-        {nonfinite.length <= MAX_RINGS &&
-          nonfinite.map((index) => (
-            <span
-              class="tsp-ring"
-              style={{
-                "--row": Math.floor(index / columns),
-                "--column": index % columns,
-                color: colour(flat[index]!, 1),
-              }}
-            />
-          ))}
-        {at && <i style={{ "--row": at[0], "--column": at[1] }} />}
+      <div class="tsp-with-tokens" style={{ "--rows": rows, "--columns": columns }}>
+        {areWeights && (
+          <div class="tsp-corner">
+            keys →<br />
+            queries ↓
+          </div>
+        )}
+        {tokens[1].length > 0 && <TokenLabels side="columns" tokens={tokens[1]} />}
+        {tokens[0].length > 0 && <TokenLabels side="rows" tokens={tokens[0]} />}
+        <div class="tsp-heat">
+          <canvas
+            ref={canvas}
+            width={columns}
+            height={rows}
+            role="img"
+            aria-label="Heat map. The arrow keys read its values."
+            tabIndex={0}
+            style={{ cursor: isPooled ? "zoom-in" : "crosshair" }}
+            onMouseMove={(event) => setPointed(cellUnder(event))}
+            onMouseLeave={() => setPointed(null)}
+            onClick={(event) => zoom(cellUnder(event))}
+            onKeyDown={onKeyDown}
+          />
+          {nonfinite.length <= MAX_RINGS &&
+            nonfinite.map((index) => (
+              <span
+                class="tsp-ring"
+                style={{
+                  "--row": Math.floor(index / columns),
+                  "--column": index % columns,
+                  color: colour(flat[index]!, 1),
+                }}
+              />
+            ))}
+          {at && <i style={{ "--row": at[0], "--column": at[1] }} />}
+        </div>
       </div>
       <figcaption>
         <div class="tsp-mono" role="status" aria-label="Value">
@@ -118,11 +139,15 @@ export function HeatMap({ heat, onZoom }: { heat: Heat; onZoom: (spans: [Span, S
               {short(cells[at[0]]?.[at[1]])}
             </b>
           )}
+          {pointedTokens.length > 0 && ` at ${pointedTokens.join(" → ")}`}
         </div>
         <div class="tsp-legend">
-          <span>{short(-scale)}</span>
-          <i class="tsp-ramp" />
-          <span>{short(scale)}</span>
+          <span>{areWeights ? 0 : short(-scale)}</span>
+          <i class={areWeights ? "tsp-ramp tsp-weights" : "tsp-ramp"} />
+          <span>
+            {short(scale)}
+            {flat.some((cell) => typeof cell === "number" && cell > scale) && " or more"}
+          </span>
           {["NaN", "inf"].map(
             (name) =>
               flat.some((cell) => String(cell).endsWith(name)) && (

@@ -3,7 +3,9 @@ import { TensorView } from "../../protocol";
 import { useAnswer, useKernel, useSelect } from "../context";
 import { Choice } from "../parts/fields";
 import { Progress, Remark, RunSubject } from "../parts/text";
+import { Attention, AttentionPicker } from "./attention";
 import { AxisPickers } from "./axes";
+import { Elements } from "./elements";
 import { HeatMap, Plane } from "./heatmap";
 import { Histogram } from "./histogram";
 
@@ -39,6 +41,8 @@ export function TensorPanel() {
           ))}
         </Choice>
       )}
+      <AttentionPicker />
+      {isChosen && <Attention subject={subject} />}
       {!isChosen && <Remark>Select a step or a node to see its tensor.</Remark>}
       <Progress busy={stale} error={error} />
       {view && (
@@ -61,7 +65,7 @@ function Tensor({
   options: ViewOptions;
   onChange: (options: ViewOptions) => void;
 }) {
-  const { value, heat, histogram } = view;
+  const { value, heat, histogram, picture } = view;
   const { output = 0 } = options;
   return (
     <div class="tsp-tensor" role="group" aria-label="Tensor">
@@ -97,14 +101,21 @@ function Tensor({
         ) : (
           <Remark>Its elements cannot be read.</Remark>
         )}
-        {view.nonfinite.map(([position, text]) => (
-          <Remark>
-            First {text} at <code>[{position.join(", ")}]</code>
-          </Remark>
-        ))}
         {view.remark && <Remark>{view.remark}</Remark>}
         {histogram && <Histogram {...histogram} />}
+        {heat && view.elements.length > 0 && (
+          <Elements
+            elements={view.elements}
+            onPick={(index) => onChange({ output, axes: heat.axes, index })}
+          />
+        )}
       </div>
+      {picture && (
+        <figure class="tsp-picture">
+          <img src={picture.url} width={picture.width} alt={picture.caption} />
+          <figcaption>{picture.caption}</figcaption>
+        </figure>
+      )}
       {heat && (
         <div class="tsp-panel">
           <AxisPickers
