@@ -88,7 +88,7 @@ class BreakpointState:
                 f"{type(error).__name__}: {message_of(error)}"
             ) from error
         finally:
-            rng.restore()
+            rng.restore(RngState.now())
 
 
 def _is_nonfinite(

@@ -19,6 +19,7 @@ from tensorscope.stepping.rewinding import Rewinder
 from tensorscope.stepping.thread_state import ThreadState
 from tensorscope.stepping.worker import Worker
 from tensorscope.torch_compat.composites import is_composite
+from tensorscope.torch_compat.cudnn_rnn import reseed_dropout
 from tensorscope.torch_compat.global_state import Modes, RngState
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.process_groups import has_peers
@@ -209,6 +210,7 @@ class Stepper(ABC, Generic[RecordingT]):
     def _restart(self) -> None:
         self._worker.stop()
         others_wrote = self._rewinder.rewind()
+        reseed_dropout()
         self._start_pass()
         record = self.recording.tracer.record
         record.note("Going back ran the model again. Its own prints and torch hooks were repeated.")

@@ -1,5 +1,5 @@
 """What a recorded run does besides on CUDA: it notes how full the GPU is after each step, and
-makes the dropout of recurrent layers repeatable."""
+where cuDNN's dropout may keep it from being replayed."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,22 +12,16 @@ from tensorscope.tracing.tracer import Tracer
 
 
 class CudaMemoryObserver(Observer):
-    def __init__(self) -> None:
-        self._has_reseeded = False  # in this outermost call
-
     def listens(self, event: str) -> bool:
         return super().listens(event) and bool(devices.generators())
 
     def before_call(
         self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
     ) -> Arguments:
-        self._has_reseeded &= call.parent is not None
-        if not self._has_reseeded and cudnn_rnn.has_hidden_dropout(target):
-            self._has_reseeded = True
-            cudnn_rnn.reseed_dropout()
+        if cudnn_rnn.has_hidden_dropout(target):
             tracer.record.note(
-                "So that the run can be replayed, cuDNN's dropout was seeded from the GPU's "
-                "generator, as it is after torch.manual_seed."
+                "The state of cuDNN's dropout cannot be read, so this run can be replayed only if "
+                "torch.manual_seed was called just before it."
             )
         return arguments
 

@@ -173,7 +173,7 @@ class Tracer(FunctionTracer):
         for handler in self._op_starts:
             handler(self, step, op, arguments)
         written: Sequence[torch.Tensor] = ()
-        makes_graph = False
+        makes_graph: object = False
         if op.may_write or (kwargs and not MODAL_KEYWORDS.isdisjoint(kwargs)):
             written, makes_graph = op.written(args, kwargs), kwargs.get("create_graph")
             for handler in self._before_write if written else ():

@@ -71,13 +71,30 @@ def twice(device):
     return Lambda(lambda m, x: m.rnn(m.rnn(x)[0].exp())[0], rnn=rnn).to(device)
 
 
-def test_dropout_is_replayed(cudnn):
+def seed(device):
+    generator = devices.generators()[device.index or 0]
+    generator.set_state(generator.get_state())
+
+
+def test_dropout_is_replayed_after_a_seed(cudnn):
     model, x = twice(cudnn), torch.randn(5, 3, 4, device=cudnn)
-    model(x)
+    seed(cudnn)
     trace = ts.trace(model, x)
     model(x)
     same(trace.value(trace.steps.query("op == 'lstm'").index[-1])[0], trace.output)
+
+
+def test_with_no_seed_a_trace_gives_the_plain_result_and_refuses_to_replay(cudnn):
+    model, x = twice(cudnn), torch.randn(5, 3, 4, device=cudnn)
+    generator = devices.generators()[cudnn.index or 0]
+    generator.set_state(state := generator.get_state())
+    _, expected = model(x), model(x)
+    generator.set_state(state)
+    _, trace = model(x), ts.trace(model, x)
+    same(trace.output, expected)
     assert noted(trace, "cuDNN's dropout")
+    with pytest.raises(ts.ReplayError, match="not deterministic"):
+        trace.value(trace.steps.query("op == 'lstm'").index[-1])
 
 
 def test_after_a_seed_a_trace_and_a_debugger_give_the_plain_result(cudnn):
