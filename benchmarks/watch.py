@@ -2,7 +2,10 @@
 
 import argparse
 import gc
+import itertools
+import json
 import sys
+import timeit
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -15,6 +18,8 @@ import tensorscope as ts
 from benchmarks.markdown import print_header, print_row
 from benchmarks.overhead import against, describe
 from benchmarks.timing import compare
+from tensorscope.api.watch import watch_session_of
+from tensorscope.jupyter.watch_frames import FollowedWatch
 
 LONG_RUN = 20_000  # iterations
 
@@ -95,9 +100,23 @@ def blocks_held() -> list[int]:
     return counts
 
 
+def push_row(layers: int, iterations: int) -> list[str]:
+    """What a notebook's live view costs for each push, on a history of noise."""
+    session = watch_session_of(ts.load(nn.Identity()).watch())
+    columns = [f"h.{n}/{x}" for n in range(layers) for x in ("grad_norm", "update_ratio")]
+    columns += ["loss", "grad_norm", "unclipped_grad_norm", "lr"]
+    rows = [dict(zip(columns, x, strict=True)) for x in torch.rand(997, len(columns)).tolist()]
+    for iteration in range(iterations):
+        session.watcher.metrics.history.put(iteration, rows[iteration % len(rows)])
+    watch = FollowedWatch(session, 1, 1)
+    seconds = min(timeit.repeat(lambda: json.dumps(watch.bundle("")), number=1, repeat=9))
+    size = len(json.dumps(watch.bundle("")))
+    return [str(layers), f"{iterations:,}", f"{seconds * 1e3:.0f} ms", f"{size / 1e3:.0f} kB"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=[*WORKLOADS, "memory"])
+    parser.add_argument("parts", nargs="*", default=[*WORKLOADS, "memory", "live"])
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--job", action="store_true", help="as the one rank of a process group")
@@ -108,8 +127,13 @@ def main() -> None:
     torch.manual_seed(0)
     print(f"{describe(options.device)}. Medians of {options.rounds} rounds.\n")
     print_header(["model", "batch", "steps", "plain step", "watched"])
-    for name in (x for x in options.parts if x != "memory"):
+    for name in (x for x in options.parts if x not in ("memory", "live")):
         print_row(time_row(name, options.rounds, options.device))
+    if "live" in options.parts:
+        print()
+        print_header(["layers", "iterations", "a push", "its message"])
+        for layers, iterations in itertools.product((6, 50), (3000, 100_000)):
+            print_row(push_row(layers, iterations))
     if "memory" in options.parts:
         first, *_, last = blocks_held()
         print(f"\nFrom {LONG_RUN // 4:,} to {LONG_RUN:,} iterations, Python's live blocks grew by")

@@ -128,7 +128,7 @@ SHOWN = {
         "final_loss = ": ["300 iterations", "no failure"],
     },
     "07_not_learning.ipynb": {
-        "watch:\n    train(model, decay_steps=len": [
+        "%%tensorscope --watch": [
             *("[probabilities-as-logits]", "[not-in-optimizer]", "[learning-rate-zero]"),
             "`hidden` is a plain list",
         ],

@@ -18,7 +18,6 @@ from typing import Any
 from ipykernel.zmqshell import ZMQDisplayPublisher
 from IPython.core.getipython import get_ipython
 
-from tensorscope.errors import warn
 from tensorscope.jupyter.watch_frames import FRAME, FollowedWatch, WatchFrame
 from tensorscope.session.watching import WatchSession
 from tensorscope.torch_compat.undo import UndoStack
@@ -27,7 +26,7 @@ from tensorscope.torch_compat.undo import UndoStack
 _PAUSE = 1.0
 # A server keeps every push for a page that has gone, so a long run's become rarer.
 _SHARE_OF_RUN, _LONGEST_PAUSE = 0.01, 10.0
-_SHARE_OF_PROCESSOR = 0.01
+_SHARE_OF_PROCESSOR = 0.02
 _OUTPUTS_PER_CELL = 6  # a sweep's further watches take turns in the last
 _KEPT = 16  # outputs, for a page that has missed their end
 _SHARED_NOTE = "This cell has started many watches. The later ones take turns in this output."
@@ -53,9 +52,7 @@ class _Output:
         try:
             self.bundle = watch.bundle(self.key)
         except Exception as bug:  # it must not end the loop
-            self.watch, text = None, f"The live view failed with {bug!r}. The watch goes on."
-            self.bundle = {"text/plain": text}
-            warn(text)
+            self.bundle = {"text/plain": f"The live view failed with {bug!r}. The watch goes on."}
         self.send(is_new)
         if self.bundle.get(FRAME, {}).get("status") != "running":
             self.watch = None

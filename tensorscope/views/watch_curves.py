@@ -101,19 +101,23 @@ class _Columns:
         if not (layers := self._ending_in(statistic)):
             return None
         envelope, names = self.envelope, list(layers)
-        places = [self._places[x] for x in layers.values()]
         span = envelope.span * math.ceil((envelope.last // envelope.span + 1) / _MAX_COLUMNS)
         starts = envelope.starts // span * span
         across = np.flatnonzero(np.diff(starts, prepend=-1))
         height = math.ceil(len(names) / _MAX_ROWS)
         down = np.arange(0, len(names), height)
 
-        def largest(cells: Cells) -> Cells:
+        def largest(cells: Cells, ending: str) -> Cells:
+            places = [self._places.get(f"{x}/{ending}", self._places[layers[x]]) for x in names]
             return np.fmax.reduceat(np.fmax.reduceat(cells[:, places], across), down, axis=1).T
 
-        high, worst = largest(envelope.high), largest(envelope.worst)
-        if statistic == "update_ratio":  # it is inf for any step away from weights of zero
-            worst[worst == INF] = FINITE
+        high, worst = largest(envelope.high, statistic), largest(envelope.worst, statistic)
+        if statistic == "update_ratio":
+            worst[worst == INF] = FINITE  # as it is for any step away from weights of zero
+            # Only some updates are measured. Each stands until the next, while the layer trains.
+            latest = np.maximum.accumulate(~np.isnan(high) * np.arange(len(across)), axis=1)
+            trains = largest(envelope.count, "grad_norm") > 0
+            high = np.where(trains, np.take_along_axis(high, latest, axis=1), high)
         powers = np.round(100 * np.log10(np.where(high > 0, high, 1))).astype(int)
         cells = powers.astype(object)
         cells[high == 0], cells[np.isnan(high)] = "0", None

@@ -1,9 +1,12 @@
 """The thinned numbers that a watch's pictures are drawn from."""
 
+import base64
 import json
 import math
+import re
 import sys
 import threading
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -21,7 +24,9 @@ from tensorscope.views.watch_curves import curves_of
 def charts_of(history):
     curves = curves_of(history)
     json.dumps(curves, allow_nan=False)
-    assert "nan" not in curve_pictures(curves).html().replace("NaN", "")
+    for picture in re.findall('base64,([^"]*)', curve_pictures(curves).html()):
+        shapes = ElementTree.fromstring(base64.b64decode(picture)).iter()
+        assert not any(re.search("nan|inf", x.get("points", "")) for x in shapes)
     return {x["title"]: {line["name"]: line for line in x["series"]} for x in curves["charts"]}
 
 
@@ -64,6 +69,16 @@ def test_a_long_run_shows_every_spike_and_nan_for_no_more_work():
     assert loss["nonfinite"] == [(20_001 // span * span, "NaN"), (33_333 // span * span, "inf")]
     (ratios,) = curves_of(history)["maps"]
     assert [x for x in ratios["cells"][0] if x is not None] == [-100]
+
+
+def test_a_sampled_update_ratio_stands_only_while_its_layer_trains():
+    history = MetricsHistory()
+    for iteration in range(6):
+        row = {"h/grad_norm": 1.0} if iteration < 5 else {}
+        history.put(
+            iteration, row | ({"h/update_ratio": 10.0**iteration} if iteration in (1, 3) else {})
+        )
+    assert curves_of(history)["maps"][0]["cells"] == [[None, 100, 100, 300, 300, None]]
 
 
 def test_thousands_of_layers_are_grouped_and_the_worst_of_a_group_shows():

@@ -37,9 +37,12 @@ export function followWatches(panel: NotebookPanel, jump: Host["jump"]): void {
   feeds.set(panel, feed);
   sessionContext.iopubMessage.connect((_, { header, content }) => {
     if (!header.msg_type.endsWith("display_data")) return;
-    const { data } = content as { data: Bundle };
+    const { data, transient } = content as KernelMessage.IDisplayDataMsg["content"];
     const frame = frameIn(data);
-    if (!frame) return;
+    if (!frame) {
+      const failed = feed.frames.filter(({ output }) => output === transient?.display_id);
+      return failed.forEach(({ output }) => feed.lose([output]));
+    }
     feed.hear(frame, true);
     updateOutputs(panel, frame, data);
   }, panel);

@@ -1,13 +1,14 @@
 """A watch's curves as SVG images, which need no script and suit a light or a dark page."""
 
+import base64
 import itertools
-import math
-from collections.abc import Iterator
-from urllib.parse import quote
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from tensorscope.views.reports.parts import html_only, unstyled
 from tensorscope.views.reports.tree import Element
-from tensorscope.views.watch_curves import CurveChart, LayerMap, WatchCurves
+from tensorscope.views.watch_curves import CurveChart, CurvePoint, LayerMap, WatchCurves
 
 _WIDTH, _HEIGHT, _AXIS, _FOOT, _ROW, _LABELS = 290, 96, 50, 16, 13, 170  # pixels
 _SERIES = ("#2f7fe8", "#1aa179", "#b460c9", "#d9822b")
@@ -29,26 +30,28 @@ def _chart(chart: CurveChart, span: int, end: int) -> Element:
     points = [point for x in chart["series"] for point in x["points"]]
     low = min((x.low for x in points), default=0)
     high = max((x.high for x in points), default=0)
-    scale = math.log if chart["isLog"] else lambda x: x / 2  # so that no difference overflows
 
-    def across(start: int) -> str:
-        middle = (start + min(start + span, end)) / 2
-        return f"{_AXIS + middle / end * (_WIDTH - _AXIS):.1f}"
+    def across(starts: Sequence[int]) -> list[int]:
+        middles = (np.array(starts) + np.minimum(np.array(starts) + span, end)) / 2
+        return list(map(round, (_AXIS + middles / end * (_WIDTH - _AXIS)).tolist()))
 
-    def at(start: int, value: float) -> str:
-        extent = scale(high) - scale(low)
-        share = (scale(value) - scale(low)) / extent if extent else 0.5
-        return f"{across(start)},{_HEIGHT - 2 - share * (_HEIGHT - 4):.1f}"
+    def trace(own: Sequence[CurvePoint], column: str) -> list[str]:
+        values = np.array([low, high, *(getattr(x, column) for x in own)])
+        values = np.log(values) if chart["isLog"] else values / 2  # so no difference overflows
+        extent = values[1] - values[0]
+        shares = (values[2:] - values[0]) / extent if extent else np.full(len(own), 0.5)
+        heights = (_HEIGHT - 2 - shares * (_HEIGHT - 4)).tolist()
+        return list(map("{},{:.1f}".format, across([x.start for x in own]), heights))
 
     shapes = [_label(f"{x:.3g}", _AXIS - 4, y) for x, y in ((high, 10), (low, _HEIGHT)) if points]
     caption: list[object] = [Element("b", chart["title"])]
     for series, colour in zip(chart["series"], _SERIES, strict=False):
         own = series["points"]
-        band = [*(at(x.start, x.high) for x in own), *(at(x.start, x.low) for x in own[::-1])]
-        line = " ".join(at(x.start, x.mean) for x in own * (1 + (len(own) == 1)))
-        bad = "".join(f"M{across(x)} 0v{_HEIGHT}" for x, _ in series["nonfinite"])
+        band = trace(own, "high") + trace(own, "low")[::-1] if span > 1 else []
+        line = " ".join(trace(own * (1 + (len(own) == 1)), "mean"))
+        bad = "".join(f"M{x} 0v{_HEIGHT}" for x in across([x for x, _ in series["nonfinite"]]))
         paint = {"stroke": colour, "stroke-linecap": "round", "stroke-linejoin": "round"}
-        if span > 1:
+        if band:
             shapes.append(
                 Element("polygon", points=" ".join(band), fill=colour, opacity=0.3, **paint)
             )
@@ -91,7 +94,7 @@ def _runs(layers: LayerMap, row: int, end: int) -> Iterator[tuple[str, int, int]
 
     def paint(column: int) -> str:
         if isinstance(cell := layers["cells"][row][column], int):
-            share = min(max((cell - low) / (high - low), 0), 1)
+            share = 0 if cell < low else 1 if cell > high else (cell - low) / (high - low)
             return _SHADES[round(share * (len(_SHADES) - 1))]
         return "" if cell is None else f"{_INK}60" if cell == "0" else _ERROR
 
@@ -119,5 +122,5 @@ def _figure(
         style="font:10px sans-serif",
         **size,
     )
-    source = "data:image/svg+xml," + quote(svg.html(), safe=" ,=:/")
+    source = "data:image/svg+xml;base64," + base64.b64encode(svg.html().encode()).decode()
     return Element("div.figure", Element("div", caption), Element("img", src=source, alt=title))

@@ -29,7 +29,7 @@ function pointedSpan({ pointed, end }: Axis, span: number): [number, string] | n
   if (pointed === null) return null;
   const start = pointed - (pointed % span);
   const last = Math.min(start + span, end) - 1;
-  return [start, last > start ? `${whole(start)} to ${whole(last)}` : whole(start)];
+  return [start, last > start ? `${whole(start)}–${whole(last)}` : whole(start)];
 }
 
 export function Curves({ frame }: { frame: WatchFrame }) {
@@ -69,7 +69,7 @@ function Chart({ chart, axis }: { chart: CurveChart; axis: Axis }) {
   const [start, iterations] = pointedSpan(axis, axis.span) ?? [null, ""];
   return (
     <figure class="tsp-chart" aria-label={chart.title}>
-      <figcaption>
+      <figcaption class={chart.series.length > 1 ? "tsp-legend" : ""}>
         <b>{chart.title}</b>
         {chart.series.map((series, index) => (
           <span class={`tsp-series-${index}`}>
@@ -103,16 +103,22 @@ function Chart({ chart, axis }: { chart: CurveChart; axis: Axis }) {
           );
         })}
       </Plot>
-      <Foot axis={axis} iterations={iterations} />
+      <Foot axis={axis} iterations={iterations && iterations + rangeAt(chart, start)} />
     </figure>
   );
 }
 
+function rangeAt({ series }: CurveChart, start: number | null): string {
+  const points = series.flatMap(({ points }) => points.filter(([own]) => own === start));
+  if (points.every(([, low, , high]) => low === high)) return "";
+  const low = Math.min(...points.map(([, low]) => low));
+  return `: ${short(low)} to ${short(Math.max(...points.map(([, , , high]) => high)))}`;
+}
+
 function valueAt({ points, nonfinite }: CurveSeries, start: number): string {
-  const [, low, , high] = points.find(([own]) => own === start) ?? [];
-  const ends = low === undefined || high === undefined ? [] : [short(low, 4), short(high, 4)];
+  const mean = points.find(([own]) => own === start)?.[2];
   const bad = nonfinite.find(([own]) => own === start)?.[1];
-  return [[...new Set(ends)].join(" to "), bad].filter(Boolean).join(", ") || "none";
+  return [mean !== undefined && short(mean, 4), bad].filter(Boolean).join(", ") || "none";
 }
 
 function Layers({ maps, axis }: { maps: LayerMap[]; axis: Axis }) {
@@ -198,7 +204,7 @@ function Plot(props: { axis: Axis; height: number; children: ComponentChildren }
 function Foot({ axis, iterations }: { axis: Axis; iterations: string }) {
   return (
     <div class="tsp-foot tsp-muted">
-      <span>{iterations ? `iteration ${iterations}` : 0}</span>
+      <span>{iterations ? `at ${iterations}` : 0}</span>
       <span>{iterations ? "" : `iteration ${whole(axis.end - 1)}`}</span>
     </div>
   );
