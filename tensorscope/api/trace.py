@@ -13,7 +13,7 @@ from tensorscope.api.attention import AttentionView
 from tensorscope.api.graph import Graph
 from tensorscope.api.live import Live
 from tensorscope.api.source import SourceView
-from tensorscope.api.tensor import TensorView
+from tensorscope.api.tensor import TensorView, step_view
 from tensorscope.errors import UsageError
 from tensorscope.graph.from_record import RunGraph
 from tensorscope.graph.marks import marks_of
@@ -21,7 +21,7 @@ from tensorscope.hooks.kept import Tensors
 from tensorscope.record.steps import Record
 from tensorscope.session.graph_cache import GraphCache
 from tensorscope.session.recording import Recording
-from tensorscope.session.rerun import add_gradients, attention_of, step_tensor, step_value
+from tensorscope.session.rerun import add_gradients, attention_of, step_value
 from tensorscope.session.run import Run
 from tensorscope.session.saving import save_run
 from tensorscope.session.source import listing_of_run
@@ -32,7 +32,6 @@ from tensorscope.views.reports.trace import trace_report
 from tensorscope.views.reports.tree import Report
 from tensorscope.views.tables import trace_tables
 from tensorscope.views.tables.findings_table import finding_at, findings_table
-from tensorscope.views.tensor_summary import summarize
 from tensorscope.views.verdict import run_verdict
 
 if TYPE_CHECKING:
@@ -148,7 +147,7 @@ class Trace(Live):
         return step_value(self._run, step)
 
     def show(self, step: int, output: int = 0, tokenizer: Any = None) -> TensorView:
-        """Show a step's output as `ts.show` does, with the tokens of the elements that it lists.
+        """Show a step's output as `ts.show` does, with its tokens on its axes and elements.
 
         >>> trace.show(17)
 
@@ -164,9 +163,7 @@ class Trace(Live):
             UsageError: There is no such step, or it gave no such tensor.
             ReplayError: The run cannot be repeated faithfully, or the trace is from a file.
         """
-        found, tensor, tokens_at = step_tensor(self._run, step, output, tokenizer)
-        title = f"{found.op} in {found.module}" if found.module else found.op
-        return TensorView(title, summarize(tensor), tokens_at)
+        return step_view(self._run, step, output, tokenizer)
 
     def attention(self, pattern: str = "", call: int = -1, tokenizer: Any = None) -> AttentionView:
         """Compute an attention's weights, fused or not, by running the model again.
