@@ -1,5 +1,6 @@
 """The sidebar says what is missing, and finds its kernel again."""
 
+import jupyterlab
 from playwright.sync_api import expect
 
 RUN = "import torch, tensorscope as ts\ntrace = ts.trace(torch.nn.{}, torch.ones(2, 3))"
@@ -86,6 +87,9 @@ def test_clicks_wait_for_a_running_cell(lab):
     expect(tensor.get_by_role("group", name="Tensor")).to_contain_text("sin")
     for place in (lab.sidebar, inline):
         expect(place).not_to_contain_text("The kernel is busy")
+    if jupyterlab.version_info < (4, 7):  # as in `make test-subshells`
+        subshells = "get_ipython().kernel.shell_channel_thread.manager.list_subshell()"
+        expect(lab.run(f"bool({subshells})")).to_have_text("True")
 
 
 def test_a_kernel_without_the_package(lab):
