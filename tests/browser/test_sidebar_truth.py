@@ -133,7 +133,7 @@ def test_a_verdict_goes_with_its_model_its_inputs_and_its_line(lab):
     press(lab.section("Tensor"), "Open in a tab")
     lab.reload()
     tab = lab.page.locator("#tensorscope-tensor")
-    expect(tab).to_contain_text("First NaN at [70]")
+    expect(tab).to_contain_text("first NaN[70]")
     expect(tab.locator(".tsp-ring")).to_have_count(1)
     expect(lab.graph).to_contain_text("sqrt")
     expect(inputs).to_have_value("plain, shape=(1, 2, 'a,b')")
