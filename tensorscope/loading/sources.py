@@ -4,7 +4,7 @@ import functools
 import importlib.util
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import MethodType
@@ -38,6 +38,7 @@ from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.tracing.module_names import root_module
 
 if TYPE_CHECKING:
+    from tensorscope.loading.media import Kind
     from tensorscope.loading.onnx_files import OnnxFile
     from tensorscope.loading.processors import Processor
 
@@ -120,6 +121,11 @@ class Loaded:
         """The inputs with tensors for their texts, images and sounds, and a note on that."""
         return inputs, ""
 
+    @property
+    def media(self) -> Sequence["Kind"]:
+        """The kinds that `encoded` takes."""
+        return ()
+
     def tokenizer(self) -> Any:
         """The model's own, or None if it is not known."""
         return tokenizer_on_disk(self.root)
@@ -147,6 +153,10 @@ class _LoadedPretrained(Loaded):
     def encoded(self, inputs: Arguments) -> tuple[Arguments, str]:
         inputs, note = self.processor.encoded(inputs)
         return inputs, " ".join([*self.caveats, note]).strip()
+
+    @property
+    def media(self) -> Sequence["Kind"]:
+        return self.processor.taken
 
     def tokenizer(self) -> Any:
         try:
