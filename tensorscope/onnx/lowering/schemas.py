@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnx.defs import OpSchema
 
 from tensorscope.onnx.lowering.symbols import Symbol, to_python
+from tensorscope.onnx.reader.proto_to_ir import is_readable
 
 Attributes = Mapping[str, ir.Attr]
 Inputs = Sequence[Symbol | None]
@@ -53,6 +54,7 @@ def infer(
             )
         except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
             found = {}  # a faulty node is left to fail when it runs, where it can be debugged
+    found = {name: kind for name, kind in found.items() if is_readable(kind)}
     return [
         ir.TypeAndShape(
             ir.serde.deserialize_type_proto_for_type(known),

@@ -1,10 +1,12 @@
 """The preprocessing and linear models of ai.onnx.ml, on numbers."""
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
+import torch.nn.functional as F
 
 from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
@@ -17,7 +19,7 @@ TRANSFORMS = {"NONE": "", "SOFTMAX": ".softmax(-1)", "LOGISTIC": ".sigmoid()"}
 """What follows an expression for scores, for each `post_transform`."""
 
 
-def _floats(node: OpNode, attribute: str) -> Symbol:
+def floats_of(node: OpNode, attribute: str) -> Symbol:
     return node.weight(np.array(node[attribute], np.float32), attribute)
 
 
@@ -33,7 +35,7 @@ def binarizer(node: OpNode, x: Symbol) -> str:
 
 @operator("Scaler", domain=ML)
 def scaler(node: OpNode, x: Symbol) -> str:
-    return f"(({x} - {_floats(node, 'offset')}) * {_floats(node, 'scale')}).float()"
+    return f"(({x} - {floats_of(node, 'offset')}) * {floats_of(node, 'scale')}).float()"
 
 
 @operator("Normalizer", domain=ML)
@@ -88,6 +90,40 @@ def position_in_keys(x: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
     return (equal * torch.arange(1, len(keys) + 1, device=x.device)).amax(-1)
 
 
+@operator("FeatureVectorizer", domain=ML)
+def feature_vectorizer(node: OpNode, *inputs: Symbol) -> str:
+    pairs = zip(inputs, node["inputdimensions"], strict=True)
+    return node.call("torch.cat", [node.call(features_of_width, *pair) for pair in pairs], dim=1)
+
+
+def features_of_width(x: torch.Tensor, width: int) -> torch.Tensor:
+    """Each sample as `width` floats, cut short or filled up with zeros."""
+    rows = torch.atleast_2d(x).flatten(1).float()
+    return F.pad(rows, (0, width - rows.shape[1]))
+
+
+@operator("ZipMap", domain=ML)
+def zip_map(node: OpNode, x: Symbol) -> str:
+    labels = node.get("classlabels_strings") or node["classlabels_int64s"]
+    return node.call(scores_by_label, x, labels)
+
+
+def scores_by_label(scores: torch.Tensor, labels: list[Any]) -> list[dict[Any, torch.Tensor]]:
+    """A dict for each sample."""
+    *_, width = scores.shape
+    if width != len(labels):
+        raise ValueError(f"There are {width} scores for {len(labels)} labels.")
+    items = scores.flatten().unbind()
+    rows = (items[start : start + width] for start in range(0, len(items), width))
+    return [dict(zip(labels, row, strict=True)) for row in rows]
+
+
+def class_labels(node: OpNode, attribute: str) -> Symbol:
+    if not node.get(attribute):
+        node.refuse("with strings")
+    return node.weight(np.array(node[attribute], np.int64), "classes")
+
+
 @operator("LinearRegressor", domain=ML)
 def linear_regressor(node: OpNode, x: Symbol) -> str:
     return _scores(node, x, node["targets"]) + node.choose("post_transform", {"NONE": ""})
@@ -95,11 +131,10 @@ def linear_regressor(node: OpNode, x: Symbol) -> str:
 
 @operator("LinearClassifier", domain=ML)
 def linear_classifier(node: OpNode, x: Symbol) -> tuple[str, str]:
-    labels = node.get("classlabels_ints") or node.refuse("with strings")
+    classes, labels = class_labels(node, "classlabels_ints"), node["classlabels_ints"]
     if len(labels) < 2 or len(node["intercepts"]) != len(labels):
         node.refuse("without a score for each class")
     scores = node.let(_scores(node, x, len(labels)), "scores")
-    classes = node.weight(np.array(labels, np.int64), "classes")
     return f"{classes}[{scores}.argmax(-1)]", f"{scores}{node.choose('post_transform', TRANSFORMS)}"
 
 
@@ -108,7 +143,7 @@ def _scores(node: OpNode, x: Symbol, count: int) -> str:
     if count < 1 or coefficients.size % count:
         node.refuse("with coefficients that do not fill its rows")
     weight = node.weight(coefficients.reshape(count, -1), "coefficients")
-    bias = [_floats(node, "intercepts")] if node.get("intercepts") else []
+    bias = [floats_of(node, "intercepts")] if node.get("intercepts") else []
     return node.call("F.linear", Code(f"torch.atleast_2d({x}).float()"), weight, *bias)
 
 
@@ -131,7 +166,7 @@ def tf_idf_vectorizer(node: OpNode, x: Symbol) -> str:
         return f"({counts}){limit}" if limit else counts
     if len(node["weights"]) != width or (places != np.arange(len(places))).any():
         node.refuse("with weights for n-grams that are out of order")  # runtimes disagree on these
-    return f"({counts}){limit} * {_floats(node, 'weights')}"
+    return f"({counts}){limit} * {floats_of(node, 'weights')}"
 
 
 def count_grams(

@@ -75,7 +75,7 @@ def _take_unreadable(body: Body) -> dict[str, list[ir.Attr]]:
     if isinstance(body, onnx.GraphProto):
         values += [*body.input, *body.output]
     for value in values:
-        if not _is_readable(value.type):
+        if not is_readable(value.type):
             value.ClearField("type")
     unreadable_by_node: dict[str, list[ir.Attr]] = {}
     for node in body.node:
@@ -86,7 +86,8 @@ def _take_unreadable(body: Body) -> dict[str, list[ir.Attr]]:
     return unreadable_by_node
 
 
-def _is_readable(kind: onnx.TypeProto) -> bool:
+def is_readable(kind: onnx.TypeProto) -> bool:
+    """The IR has no type for a map, such as the probabilities that a ZipMap gives."""
     while (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
         kind = getattr(kind, field).elem_type
     return field in ("tensor_type", "sparse_tensor_type")
