@@ -88,7 +88,8 @@ class ConvertedModule:
         if self._names is None:
             self._names = Identifiers(MODULE_ATTRIBUTES, attributes=True)
         is_list = word in _RESERVED_IN_LISTS and self.numbered()
-        return self._names.claim(f"{word}_1" if is_list or word.startswith("forward_") else word)
+        is_method = re.fullmatch(r"forward_\d+", word)
+        return self._names.claim(f"{word}_1" if is_list or is_method else word)
 
     def name_children(self) -> None:
         """Numbered children become a list, unless it would be mostly gaps."""

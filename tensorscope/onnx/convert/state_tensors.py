@@ -28,6 +28,7 @@ class StateTensor(Symbol):
     """Its name shows that it was part of the state, and no argument of an operator."""
     only_multiplies: bool
     """It is read only as the (in, out) matrix of products, so it may be stored transposed."""
+    only_adds: bool
 
     @property
     def const(self) -> Any:
@@ -61,6 +62,7 @@ class StateTensorBuilder(ProgramBuilder):
             place=place,
             is_named=is_key(place.path) or _is_declared(value) or category == "buffer",
             only_multiplies=all(_multiplies(*use) for use in value.uses()),
+            only_adds=all(node.op_type == "Add" for node in value.consumers()),
         )
         return self.add(weight)
 

@@ -91,6 +91,10 @@ class Symbol:
         const = self.const
         return Code(f"{self}.tolist()") if const is None else literal(const)
 
+    def truth(self) -> Code:
+        """An expression for `if` to test."""
+        return Code(f"{self}")
+
     def item(self) -> Code:
         """An expression for the only element as a Python number, whatever the rank."""
         const = self.const

@@ -14,7 +14,7 @@ from tensorscope.onnx.lowering.symbols import Symbol, arguments, literal
 @operator("If")
 def if_else(node: OpNode, condition: Symbol) -> list[Symbol]:
     outputs = [node.variable("result") for _ in range(node.outputs)]
-    for header, branch in (f"if {condition}", "then_branch"), ("else", "else_branch"):
+    for header, branch in (f"if {condition.truth()}", "then_branch"), ("else", "else_branch"):
         with node.block(header):
             results = node.inline(node[branch], [])
             _assign(node, outputs, results[: node.outputs])

@@ -134,6 +134,8 @@ def _fits(x: Symbol, shape: tuple[int | None, ...] | None, weights: list[Symbol]
 
 @operator("InstanceNormalization")
 def instance_norm(node: OpNode, x: Symbol, scale: Symbol, bias: Symbol) -> str:
+    if x.shape and set(x.shape[2:]) == {1}:  # torch refuses to normalize a single element
+        return node.call("torch.group_norm", x, Code(f"{x}.shape[1]"), scale, bias, **_eps(node))
     return node.call("F.instance_norm", x, weight=scale, bias=bias, **_eps(node))
 
 

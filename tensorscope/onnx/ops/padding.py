@@ -47,9 +47,9 @@ def _plain(
         return None
     if mode != "constant":
         is_float = x.dtype in (torch.float32, torch.float64)
-        if not is_float or mode == "circular" or not 3 <= rank <= 5 or first < 2:
+        if not is_float or mode == "circular" or not 2 <= rank <= 5 or first < min(rank - 1, 2):
             return None
-        first = 2
+        first = min(rank - 1, 2)
     elif 1 < abs(fill) / 2**53 < math.inf or (x.is_floating and x.dtype and x.dtype.itemsize == 1):
         return None  # F.pad takes its value as a double
     sizes = tuple(size for dim in range(first, rank)[::-1] for size in pairs.get(dim, (0, 0)))

@@ -80,6 +80,8 @@ def _reduction(node: OpNode, x: Symbol, operand: str, dims: list[int] | Code) ->
     sizes = [x.size(dim) for dim in known] or x.shape
     if method in ("amax", "amin") and (sizes is None or not all(sizes)):
         return node.call(extreme, Code(operand), dims, largest=method == "amax", **keep)
+    if method in ("amax", "amin") and over == []:  # torch's exporter must be told the axes
+        over = list(range(x.rank or 0))
     return node.call(
         f"{operand}{before}.{method}", *([] if over == [] and not keep else [over]), **keep
     )
@@ -95,6 +97,7 @@ def product(x: torch.Tensor, dims: list[int], keepdim: bool = False) -> torch.Te
 
 def extreme(x: torch.Tensor, dims: list[int], largest: bool, keepdim: bool = False) -> torch.Tensor:
     """`amax` or `amin`, which for no elements is the far end of the dtype's range."""
+    dims = dims or list(range(x.ndim))
     if x.numel():
         return x.amax(dims, keepdim) if largest else x.amin(dims, keepdim)
     ends: tuple[float, float] = (-math.inf, math.inf) if x.is_floating_point() else (False, True)

@@ -75,12 +75,13 @@ def squeeze(node: OpNode, x: Symbol, axes: Symbol | None = None) -> str:
     dims = axes.const if axes else node.get("axes", [])
     if axes and dims is None:
         return node.call(squeeze_axes, x, axes.tolist())
-    return node.call(f"{x}.squeeze", *np.ravel(dims))
+    distinct = {dim + x.rank if x.rank and dim < 0 else dim: dim for dim in np.ravel(dims)}
+    return node.call(f"{x}.squeeze", *distinct.values())
 
 
 def squeeze_axes(x: torch.Tensor, dims: list[int]) -> torch.Tensor:
     """Drop these axes of size 1, or all such axes if none is given."""
-    return x.squeeze(dims) if dims else x.squeeze()
+    return x.squeeze([*{dim + x.ndim * (dim < 0) for dim in dims}]) if dims else x.squeeze()
 
 
 @operator("Unsqueeze")
@@ -135,7 +136,10 @@ def concat(node: OpNode, first: Symbol, *others: Symbol) -> str | Symbol:
 
 @operator("Split")
 def split(node: OpNode, x: Symbol, sizes: Symbol | None = None) -> tuple[Symbol, ...]:
-    axis, given = node["axis"], sizes.tolist() if sizes else node.get("split")
+    axis, given = (
+        node["axis"],
+        sizes.tolist() if sizes and sizes.shape != (0,) else node.get("split"),
+    )
     count = node.outputs
     if node.get("num_outputs", count) != count:
         node.refuse(f"with num_outputs {node['num_outputs']!r} and {count} outputs")

@@ -92,7 +92,7 @@ def test_bad_arguments_are_named(path, tmp_path):
         ts.convert(tmp_path / "absent.onnx", tmp_path)
     with pytest.raises(ts.UsageError, match="Cannot write to the folder"):
         ts.convert(path, path)
-    with pytest.raises(ts.UsageError, match="path of an ONNX file.*, not a Linear"):
+    with pytest.raises(ts.UsageError, match=r"path of an ONNX file.*, not a Linear"):
         ts.convert(torch.nn.Linear(1, 1), tmp_path)
 
 

@@ -7,7 +7,7 @@ import pytest
 from tensorscope.errors import UnsupportedError
 from tests.onnx.conformance import generate
 from tests.onnx.ops.forms import agree, agree_with_reference, gives, ints, written
-from tests.onnx.oracle import check_model, floats, one_node
+from tests.onnx.oracle import Const, check_model, check_node, floats, one_node
 
 X = floats(2, 3, 4)
 IMAGE = floats(1, 8, 4, 6)
@@ -136,3 +136,10 @@ def test_constants_give_the_plain_form():
 def test_what_cannot_be_written_is_refused_by_name(op, inputs, options, words):
     with pytest.raises(UnsupportedError, match=words):
         generate(one_node(op, X, *inputs, **options)[0])
+
+
+def test_spellings_that_torch_would_refuse():
+    check_node("Squeeze", floats(2, 1), Const([1, -1]))
+    check_node("Squeeze", floats(2, 1), np.array([1, 1]))
+    check_node("Split", floats(4), np.zeros(0, np.int64), outputs=2, opset=13)
+    check_node("InstanceNormalization", floats(2, 3, 1), floats(3), floats(3) + 1)

@@ -18,7 +18,7 @@ from tensorscope.onnx.lowering.symbols import Symbol, mentioned
 _NAMED_WEIGHT = re.compile(
     r"(?:.*/)?(\w*[a-z]\w*?)[_/](?:w|weights?|kernel|gamma|s|scale)(?:[_:]0)?", re.I
 )
-_GENERATED_NAME = re.compile(r"onnx::.*|val_\d+|_v_\d+|\d+")
+_GENERATED_NAME = re.compile(r"onnx::.*|val_\d+|_v_\d+|\d+|.*/[A-Z]\w*:\d+|const_fold_opt__\d+")
 _LITERAL_DTYPES = (torch.float32, torch.float64, torch.int64, torch.int32, torch.bool)
 
 
@@ -150,7 +150,8 @@ class _TensorPlacement:
         if isinstance(value, StateTensor) and is_key(value.place.path):
             name = value.place.path.rpartition(".")[2]
         elif _GENERATED_NAME.fullmatch(name):
-            name = "weight" if value.kind == "parameter" else "constant"
+            part = "bias" if isinstance(value, StateTensor) and value.only_adds else "weight"
+            name = part if value.kind == "parameter" else "constant"
         if (value, False) not in self._first and (flipped := self._first.get((value, True))):
             return ModuleMember(
                 "weight", "parameter", value.type, module=flipped.module, name="weight.T"

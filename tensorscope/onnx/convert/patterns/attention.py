@@ -2,16 +2,23 @@
 
 import math
 
+import onnx_ir as ir
+import torch
+
 from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.convert.patterns.context import PatternContext, both_orders, is_close
+from tensorscope.onnx.convert.state_tensors import content
 from tensorscope.onnx.lowering.symbols import Symbol
+from tensorscope.onnx.reader.weights import to_torch
 
 ATTEND = "F.scaled_dot_product_attention"
+_MAX_SOURCES = 256
 
 
 def attention(context: PatternContext, probs: Symbol, value: Symbol) -> str | None:
     """For the batches of heads that torch has a fast kernel for."""
-    softmax = context.node.maker(_before_nan_guard(context, probs), "Softmax")
+    raw = _before_nan_guard(context, probs)
+    softmax = context.node.maker(raw, "Softmax")
     if not softmax or softmax.attributes["axis"] not in (-1, 3) or probs not in context.unshared:
         return None
     total = softmax.inputs[0]
@@ -27,8 +34,41 @@ def attention(context: PatternContext, probs: Symbol, value: Symbol) -> str | No
         scale, width = scale * by_query * by_key, query.size(-1)
         is_usual = width and math.isclose(scale, width**-0.5, rel_tol=5e-7)
         options = {} if is_usual else {"scale": float(f"{scale:.8g}")}
-        return context.node.call(ATTEND, query, _key(context, flipped), value, *mask, **options)
+        result = context.node.call(ATTEND, query, _key(context, flipped), value, *mask, **options)
+        if mask and raw is probs and _may_hide_a_row(context, mask[0]):
+            return context.node.call(nan_if_all_masked, result, mask[0])
+        return result
     return None
+
+
+def nan_if_all_masked(attended: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """A softmax gives NaN for a row that is all -inf, where torch's attention gives zeros."""
+    return attended.masked_fill(mask.isneginf().all(-1, keepdim=True), torch.nan)
+
+
+def _may_hide_a_row(context: PatternContext, mask: Symbol) -> bool:
+    """False if the mask has no such row, or is made from finite numbers alone."""
+    if mask.tensor is not None:
+        return bool(content(mask).isneginf().all(-1).any())
+    waiting, seen = [mask], {mask}
+    while waiting:
+        if (value := waiting.pop()).tensor is not None:
+            if content(value).float().isinf().any():
+                return True
+            continue
+        maker = context.builder.makers.get(value)
+        if maker is None or maker.op_type == "Log" or len(seen) > _MAX_SOURCES:
+            return True
+        if (fill := maker.attributes.get("value")) is not None and _is_infinite(fill):
+            return True
+        sources = {x for x in maker.inputs if x and (x.is_floating or not x.dtype)} - seen
+        waiting += sources
+        seen |= sources
+    return False
+
+
+def _is_infinite(fill: float | ir.TensorProtocol) -> bool:
+    return math.isinf(fill) if isinstance(fill, int | float) else bool(to_torch(fill).isinf().any())
 
 
 def _before_nan_guard(context: PatternContext, probs: Symbol) -> Symbol:

@@ -39,4 +39,5 @@ def conv(
         bias=(bool(bias), True),
     )
     padded = x if window.padding else window.pad(node, x)
-    return new_layer(context, "conv", made_by, padded, {"weight": weight, "bias": bias})
+    parts = {"weight": weight, "bias": bias}
+    return new_layer(context, "conv", made_by, padded, parts, outputs=channels[1])

@@ -23,7 +23,7 @@ class Layer(Symbol):
     transposed: bool = False
     """The file holds the weight as (in, out)."""
     outputs: int = 0
-    """The size of the last axis, for a layer whose bias may still follow as an Add."""
+    """The number of features or channels, for a layer whose bias may still follow as an Add."""
 
     @property
     def callee(self) -> str:

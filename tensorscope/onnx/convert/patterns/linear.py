@@ -3,6 +3,7 @@
 import re
 from dataclasses import replace
 
+import onnx_ir as ir
 import torch
 
 from tensorscope.onnx.convert.constructors import constructor
@@ -17,6 +18,7 @@ from tensorscope.onnx.convert.patterns.layers import (
 )
 from tensorscope.onnx.convert.state_tensors import StateTensor, content, is_constant, is_key
 from tensorscope.onnx.lowering.symbols import Symbol
+from tensorscope.onnx.reader.weights import to_numpy
 
 _MAX_SOURCES = 64
 
@@ -49,12 +51,13 @@ def linear(
 
 
 def add_bias(context: PatternContext, a: Symbol, b: Symbol) -> Symbol | None:
-    """A Linear or a LayerNorm again, with the bias that is added to its result."""
-    for y, bias in both_orders([a, b]):
+    """A Linear, a convolution or a LayerNorm again, with the bias that is added to its result."""
+    for y, added in both_orders([a, b]):
         if not isinstance(y, LayerOutput) or y not in context.unshared or "bias" in y.layer.parts:
             continue
         old = y.layer
-        if stored_shape(bias) == [old.outputs] and fits(context, "bias", bias, old.parts["weight"]):
+        bias = _as_bias(context, added, y)
+        if bias and fits(context, "bias", bias, old.parts["weight"]):
             options = (
                 replace(x, text="True") if x.name == "bias" else x for x in old.made_by.arguments
             )
@@ -70,6 +73,30 @@ def add_bias(context: PatternContext, a: Symbol, b: Symbol) -> Symbol | None:
             )
             return apply(context, new, y.input)
     return None
+
+
+def _as_bias(context: PatternContext, added: Symbol, y: LayerOutput) -> Symbol | None:
+    """The vector that `added` is. Paddle and TensorFlow give it more axes, of size 1."""
+    layer, shape = y.layer, list(added.shape or ())
+    spatial = len(stored_shape(layer.parts["weight"])) - 2 if "Conv" in layer.callee else 0
+    if stored_shape(added) == [layer.outputs] and not spatial:
+        return added
+    wanted, rank = [layer.outputs, *[1] * spatial], 2 + spatial if spatial else y.rank or 0
+    if len(shape) > rank or shape != [1] * (len(shape) - len(wanted)) + wanted:
+        return None
+    source = next(iter(context.operands(added, "Reshape")), added)
+    if not isinstance(source, StateTensor) or added not in context.unshared:
+        return None
+    weight, path = layer.parts["weight"], source.place.path
+    owners = {x.place.owner for x in (source, weight) if isinstance(x, StateTensor)}
+    if source is not added:
+        is_own = len(owners) == 1 or not is_key(path)
+        return source if is_own and stored_shape(source) == [layer.outputs] else None
+    if source.is_named or source.tensor is None:  # its key must keep its shape
+        return None
+    flat = ir.tensor(to_numpy(source.tensor).ravel(), source.tensor.dtype)
+    dims, number = ir.Shape([layer.outputs]), Symbol("").number
+    return context.builder.add(replace(source, tensor=flat, dims=dims, number=number))
 
 
 def embedding(context: PatternContext, table: Symbol, indices: Symbol) -> Symbol | None:

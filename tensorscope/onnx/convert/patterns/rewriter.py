@@ -82,16 +82,19 @@ class _PatternLowering(Lowering):
             return super().produce(node, origin, attributes, frame, unassigned)
         _refine_shapes(unassigned, node, origin, attributes)
         origin = with_numbers(origin, self.builder)
-        if len(unassigned) == 1 and (result := self._by_pattern(node, origin, unassigned[0])):
-            outputs = [result]
-        else:
+        if not (outputs := self._by_pattern(node, origin, unassigned)):
             start = len(self.builder.body)
             outputs = super().produce(node, origin, attributes, frame, unassigned)
             outputs = folded(origin, self.builder.body[start:], outputs, self.builder) or outputs
         self.builder.note_maker(outputs, origin)
         return outputs
 
-    def _by_pattern(self, node: ir.Node, origin: SourceNode, output: Symbol) -> Symbol | None:
+    def _by_pattern(
+        self, node: ir.Node, origin: SourceNode, unassigned: list[Symbol]
+    ) -> list[Symbol] | None:
+        if not unassigned:
+            return None
+        output = unassigned[0]
         unshared = frozenset(
             ours
             for ours, theirs in zip(origin.inputs, node.inputs, strict=False)
@@ -99,12 +102,14 @@ class _PatternLowering(Lowering):
         )
         view = OpNode(origin, 1, self.builder, lambda graph, inputs: [])
         context = PatternContext(view, origin, output, unshared, self.builder, self._facts)
+        if len(unassigned) > 1:
+            return sizes.split(context, len(unassigned))
         if result := sizes.compute(context):
-            return result
+            return [result]
         for pattern in _PATTERNS.get(origin.op_type, ()):
             with contextlib.suppress(RefusalError):  # the operator's own function will say why
                 if found := pattern(context, *origin.inputs):
-                    return found if isinstance(found, Symbol) else context.define(output, found)
+                    return [found if isinstance(found, Symbol) else context.define(output, found)]
         return None
 
 

@@ -1,5 +1,6 @@
 """Arithmetic on shapes, as Python integers in place of Shape, Gather and Concat tensors."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -15,10 +16,12 @@ from tensorscope.onnx.convert.patterns.context import PatternContext
 from tensorscope.onnx.convert.state_tensors import is_constant
 from tensorscope.onnx.lowering.symbols import SMALL, Symbol, literal
 
+_INTEGERS = (ir.DataType.INT64, ir.DataType.INT32)
+
 
 @dataclass(eq=False, kw_only=True)
 class SizeVariable(Symbol):
-    """A variable that holds a Python integer."""
+    """A variable that holds a Python integer, or the result of comparing two."""
 
     source: Symbol | None = None
     axis: int = 0
@@ -38,12 +41,15 @@ SizeItem: TypeAlias = int | SizeVariable
 
 @dataclass(eq=False, kw_only=True)
 class SizeTensor(Symbol):
-    """A small int64 tensor of known items. Its own line stays only if a tensor is needed."""
+    """A small integer tensor of known items. Its own line stays only if a tensor is needed."""
 
     items: np.ndarray
 
     def tolist(self) -> Code:
         return literal(self.items.tolist())
+
+    def truth(self) -> Code:
+        return self.item()
 
     def item(self) -> Code:
         return literal(self.items.item()) if self.items.size == 1 else super().item()
@@ -53,7 +59,7 @@ def items_of(value: Symbol | None) -> np.ndarray | None:
     """The elements of `SizeTensor`, or of a small constant of integers or booleans."""
     if isinstance(value, SizeTensor):
         return value.items
-    if value and is_constant(value) and value.dtype in (torch.int64, torch.bool):
+    if value and is_constant(value) and value.dtype in (torch.int64, torch.int32, torch.bool):
         const = value.const
         return None if const is None else np.array(const, object).reshape(value.shape)  # type: ignore[arg-type]
     return None
@@ -65,19 +71,48 @@ def compute(context: PatternContext) -> Symbol | None:
         result = _from_shape(context)
         if result is None:
             result = _from_sizes(context)
-    except (IndexError, ValueError, TypeError, KeyError, ZeroDivisionError):
+        if result is None or (items := np.array(result, object)).size > SMALL:
+            return None
+        return _tensor_of(context, items)
+    except (IndexError, ValueError, TypeError, KeyError, ArithmeticError):
         return None  # a faulty node, or one that takes a size where only a constant is handled
-    if result is None or (items := np.array(result, object)).size > SMALL:
+
+
+def split(context: PatternContext, count: int) -> list[Symbol] | None:
+    """The parts of a shape, as TensorFlow's `unstack` and `split` take them."""
+    x, *rest = context.origin.inputs
+    if context.origin.op_type != "Split" or not isinstance(x, SizeTensor) or x.items.ndim != 1:
         return None
-    dtype = ir.DataType.BOOL if context.origin.op_type == "Equal" else ir.DataType.INT64
+    given = rest[0].const if rest and rest[0] else context.node.get("split")
+    lengths = given or ([] if rest else [x.items.size // count] * count)
+    if len(lengths) != count or sum(lengths) != x.items.size or min(lengths) < 1:
+        return None
+    return [_tensor_of(context, part) for part in np.split(x.items, np.cumsum(lengths)[:-1])]
+
+
+def _dtype(context: PatternContext) -> ir.DataType:
+    match context.origin.op_type, context.origin.inputs:
+        case name, _ if name in _COMPARISONS:
+            return ir.DataType.BOOL
+        case "Cast", _:
+            return ir.DataType(context.node["to"])
+        case "Shape" | "Size", _:
+            return ir.DataType.INT64
+        case ("Where", (_, x, _)) | (_, (x, *_)) if x and x.onnx_dtype:
+            return x.onnx_dtype
+    return ir.DataType.INT64
+
+
+def _tensor_of(context: PatternContext, items: np.ndarray) -> Symbol:
+    dtype = _dtype(context)
     if not any(isinstance(item, SizeVariable) for item in items.flat):
         return context.node.weight(items.astype(dtype.numpy()), context.output.hint)
     sizes = SizeTensor(
         "sizes", "variable", ir.TensorType(dtype), ir.Shape(items.shape), items=items
     )
-    return context.define(
-        sizes, f"torch.tensor({sizes.tolist()}, device={context.builder.anchor}.device)"
-    )
+    narrow = "dtype=torch.int32, " * (dtype == ir.DataType.INT32)
+    device = f"device={context.builder.anchor}.device"
+    return context.define(sizes, f"torch.tensor({sizes.tolist()}, {narrow}{device})")
 
 
 def _from_shape(context: PatternContext) -> SizeItem | list[SizeItem] | None:
@@ -88,12 +123,26 @@ def _from_shape(context: PatternContext) -> SizeItem | list[SizeItem] | None:
         if x.rank is not None:
             axes = range(x.rank)[context.node.get("start") : context.node.get("end")]
             return [_size(context, x, axis) for axis in axes]
-    if op_type == "Gather" and inputs[1] and inputs[1].is_number:  # the rank need not be known
-        shape = context.node.maker(inputs[0], "Shape")
-        if shape and (x := shape.inputs[0]) and x.rank is None:
-            is_whole = not shape.attributes.get("start") and "end" not in shape.attributes
-            return _size(context, x, inputs[1].const) if is_whole else None
+    if op_type in ("Gather", "Slice") and (x := _measured(context, inputs[0])):
+        match op_type, [value and value.const for value in inputs[1:]]:
+            case "Gather", [int(axis)]:
+                return _size(context, x, axis)
+            case "Gather", [[*axes]] if all(isinstance(axis, int) for axis in axes):
+                return [_size(context, x, axis) for axis in axes]
+            case "Slice", [[start], [end], *rest] if end == start + 1 != 0:
+                return [_size(context, x, start)] if rest[1:] in ([], [[1]]) else None
     return None
+
+
+def _measured(context: PatternContext, shape: Symbol | None) -> Symbol | None:
+    """The tensor of unknown rank whose whole shape this is. Single axes can still be read."""
+    cast = context.node.maker(shape, "Cast")
+    if cast and cast.attributes["to"] in _INTEGERS:
+        return _measured(context, cast.inputs[0])
+    maker = context.node.maker(shape, "Shape")
+    if not maker or maker.attributes.get("start") or "end" in maker.attributes:
+        return None
+    return x if (x := maker.inputs[0]) and x.rank is None else None
 
 
 def _size(context: PatternContext, x: Symbol, axis: int) -> SizeItem:
@@ -110,9 +159,17 @@ def _from_sizes(context: PatternContext) -> Any:
     if len(known) < len(inputs):
         return None
     x, *rest = known
+    is_boolean = any(value and value.dtype == torch.bool for value in inputs)
     match node.op_type:
-        case "Cast" if node["to"] == ir.DataType.INT64:
+        case "Cast" if node["to"] in _INTEGERS and not is_boolean:
             return x
+        case "Not":
+            return np.frompyfunc(lambda a: _negate(context, a), 1, 1)(x)
+        case "ReduceProd" if x.ndim == 1 and x.size and context.origin.axes in ([0], [-1], None):
+            if (rest and not context.origin.axes) or node.get("noop_with_empty_axes"):
+                return None
+            product = functools.reduce(functools.partial(_combine, context, "Mul"), x)
+            return [product] if node["keepdims"] else product
         case "Gather":
             return x.take(rest[0].astype(int), node["axis"])
         case "Concat":
@@ -130,10 +187,10 @@ def _from_sizes(context: PatternContext) -> Any:
             return _slice(x, *given or [part.astype(int).tolist() for part in rest])
         case "Where" if x.astype(int).size:
             return np.where(x.astype(bool), *rest)
-        case "Equal":
-            return np.frompyfunc(_equal, 2, 1)(x, rest[0])
+        case name if name in _COMPARISONS:
+            return np.frompyfunc(functools.partial(_compare, context, name), 2, 1)(x, rest[0])
         case name if name in _ARITHMETIC and len(rest) == 1 and not node.get("fmod"):
-            return np.frompyfunc(lambda a, b: _combine(context, a, b), 2, 1)(x, rest[0])
+            return np.frompyfunc(functools.partial(_combine, context, name), 2, 1)(x, rest[0])
     return None
 
 
@@ -155,13 +212,28 @@ def _is_natural(item: SizeItem) -> bool:
     return item.natural if isinstance(item, SizeVariable) else item >= 0
 
 
-def _equal(a: SizeItem, b: SizeItem) -> bool:
-    """Exporters ask whether a size is -1, to write `expand`."""
+_COMPARISONS: dict[str, tuple[str, Callable[[int, int], bool]]] = {
+    "Equal": ("==", operator.eq),
+    "Less": ("<", operator.lt),
+    "LessOrEqual": ("<=", operator.le),
+    "Greater": (">", operator.gt),
+    "GreaterOrEqual": (">=", operator.ge),
+}
+
+
+def _compare(context: PatternContext, op_type: str, a: SizeItem, b: SizeItem) -> SizeItem:
+    """Exporters ask whether a size is -1 to write `expand`, and whether it is 1 for `squeeze`."""
+    sign, function = _COMPARISONS[op_type]
     if isinstance(a, int) and isinstance(b, int):
-        return a == b
-    if any(isinstance(x, int) and x < 0 and _is_natural(y) for x, y in ((a, b), (b, a))):
+        return function(a, b)
+    pairs = (a, b), (b, a)
+    if sign == "==" and any(isinstance(x, int) and x < 0 and _is_natural(y) for x, y in pairs):
         return False
-    raise ValueError("Only a run can tell.")
+    return context.define(SizeVariable("holds"), f"{literal(a)} {sign} {literal(b)}")
+
+
+def _negate(context: PatternContext, a: SizeItem) -> SizeItem:
+    return not a if isinstance(a, int) else context.define(SizeVariable("holds"), f"not {a}")
 
 
 _ARITHMETIC: dict[str, tuple[str, Callable[[int, int], int]]] = {
@@ -176,8 +248,7 @@ _ARITHMETIC: dict[str, tuple[str, Callable[[int, int], int]]] = {
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
-def _combine(context: PatternContext, a: SizeItem, b: SizeItem) -> SizeItem:
-    op_type = context.origin.op_type
+def _combine(context: PatternContext, op_type: str, a: SizeItem, b: SizeItem) -> SizeItem:
     form, function = _ARITHMETIC[op_type]
     if isinstance(a, int) and isinstance(b, int):
         return function(a, b)
