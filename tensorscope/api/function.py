@@ -66,7 +66,6 @@ class Function(ExtractedModule):
 
     def __init__(self, parts: FunctionParts) -> None:
         super().__init__(parts)
-        self.attributes = parts.attributes
         self.source: str = PlainText(parts.listing.source)
 
     @property

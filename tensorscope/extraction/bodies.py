@@ -14,6 +14,7 @@ from tensorscope.extraction.listing import FunctionListing
 from tensorscope.extraction.statements import Variable, copied
 from tensorscope.torch_compat.global_state import Modes, inference_mode
 from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped
+from tensorscope.tracing.source import place
 
 
 class GeneratedBody(nn.Module):
@@ -22,6 +23,7 @@ class GeneratedBody(nn.Module):
     def __init__(self, listing: FunctionListing) -> None:
         super().__init__()
         self._text = listing.source, listing.class_name
+        self._places = {n: (step.module, place(step.site)) for n, step in listing.steps.items()}
         vars(self).update(listing.objects)
         for key, variable in listing.state.items():
             assert variable.captured is not None
@@ -33,6 +35,11 @@ class GeneratedBody(nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         return _compiled_forward(*self._text)(self, *inputs)
+
+    def traced_at(self, frames: Sequence[tuple[str, int]]) -> tuple[str, str] | None:
+        """The module and place of the step whose line is among these files and lines."""
+        own = _compiled_forward(*self._text).__code__.co_filename
+        return next((self._places.get(line) for file, line in frames if file == own), None)
 
 
 class ModuleCopyBody(nn.Module):
@@ -53,7 +60,7 @@ class ModuleCopyBody(nn.Module):
         self._written = [variable in written for variable in inputs]
         places = {variable: _TensorIndex(index) for index, variable in enumerate(inputs)}
 
-        def place(variable: Variable) -> _TensorIndex:
+        def index_of(variable: Variable) -> _TensorIndex:
             if variable not in places:
                 assert variable.captured is not None
                 key = f"unread_{len(places) - len(inputs)}"
@@ -61,7 +68,7 @@ class ModuleCopyBody(nn.Module):
                 places[variable] = _TensorIndex(len(places))
             return places[variable]
 
-        self._arguments = mapped(arguments, Variable, place)
+        self._arguments = mapped(arguments, Variable, index_of)
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         tensors = [x.clone() if w else x for x, w in zip(inputs, self._written, strict=True)]

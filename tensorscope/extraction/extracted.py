@@ -28,6 +28,7 @@ class ExtractedModule(nn.Module):
     def __init__(self, parts: FunctionParts) -> None:
         super().__init__()
         self.name, self.body, self.training = parts.name, parts.body, parts.body.training
+        self.attributes = parts.attributes
         self.gradient: GradientRule | None = None
         self.examples: Examples | None = Examples(parts)
 

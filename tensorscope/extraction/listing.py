@@ -27,6 +27,7 @@ from tensorscope.extraction.lines import (
 from tensorscope.extraction.statements import OpStatement, Variable, outside
 from tensorscope.extraction.torch_calls import TorchCallWriter
 from tensorscope.record.op_traits import FACTORIES
+from tensorscope.record.steps import Step
 from tensorscope.torch_compat.nesting import mapped
 
 
@@ -40,6 +41,7 @@ class FunctionListing:
     outputs: tuple[str, ...]
     state: dict[str, Variable]  # by the attribute that holds it
     objects: dict[str, Any]  # likewise, arguments that have no literal
+    steps: dict[int, Step]  # by the number of their line
 
 
 def write_listing(
@@ -68,7 +70,8 @@ def write_listing(
 
     writer = TorchCallWriter(names.__getitem__, attribute)
     anchor = next(iter([*inputs, *captured]), None)
-    body = list(_forward(statements, inputs, anchor, writer))
+    written: list[tuple[str, Step]] = []
+    body = list(_forward(statements, inputs, anchor, writer, written))
     body.append(f"return {', '.join(names[variable] for variable in outputs)}")
     setup = [f"self.{key} = {_declaration(variable, writer)}" for key, variable in state.items()]
     setup += [f"self.{key} = None  {comment(repr(x), 60)}" for key, x in objects.items()]
@@ -76,7 +79,9 @@ def write_listing(
     class_name = Identifiers(IMPORTS).claim(camel_case(name))
     lines = module_class(class_name, method("forward", parameters, body), init=setup)
     source = source_file(import_lines(names_in("\n".join(lines))), lines)
-    return FunctionListing(source, class_name, parameters, (*results,), state, objects)
+    numbered = enumerate(map(str.strip, source.splitlines()), 1)
+    steps = {next(n for n, line in numbered if line == text): step for text, step in written}
+    return FunctionListing(source, class_name, parameters, (*results,), state, objects, steps)
 
 
 def _forward(
@@ -84,10 +89,11 @@ def _forward(
     inputs: Sequence[Variable],
     anchor: Variable | None,
     writer: TorchCallWriter,
+    written: list[tuple[str, Step]],
 ) -> Iterator[str]:
-    """What the ops made on the anchor's device follows the anchor."""
-    written = {variable for statement in statements for variable in statement.writes}
-    for name in (writer.name(variable) for variable in inputs if variable in written):
+    """What ops made on the anchor's device follows the anchor. `written` gets each op's line."""
+    changed = {variable for statement in statements for variable in statement.writes}
+    for name in (writer.name(variable) for variable in inputs if variable in changed):
         yield f"{name} = {name}.clone()  # it is written to"
     placed = [_placed(x, anchor.value.device) for x in statements] if anchor else statements
     if anchor and any(new is not old for new, old in zip(placed, statements, strict=True)):
@@ -98,6 +104,7 @@ def _forward(
         if last != (last := statement.step.module or location_text(statement.step)) and last:
             lines.append(LineInContext(comment(location_text(statement.step)), opened))
         lines.append(LineInContext(writer.statement(statement), opened))
+        written.append((lines[-1].text, statement.step))
     yield from in_blocks(lines)
 
 

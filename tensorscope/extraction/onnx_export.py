@@ -5,7 +5,7 @@ import io
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,11 @@ import onnx_ir as ir
 import torch
 from torch import nn
 
+from tensorscope.checks.onnx_spec.exports import site_of, violation_of
 from tensorscope.codegen.staging import staged
-from tensorscope.errors import UsageError, warn
+from tensorscope.errors import UsageError
 from tensorscope.extraction.assembly import flattened
+from tensorscope.extraction.bodies import GeneratedBody
 from tensorscope.extraction.extracted import (
     ExtractedModule,
     examples_of,
@@ -23,11 +25,10 @@ from tensorscope.extraction.extracted import (
     signature_of,
 )
 from tensorscope.extraction.signature import Signature
-from tensorscope.record.exceptions import exception_chain, message_of
-from tensorscope.record.notation import shortened
 from tensorscope.record.paths import file_to_write
-
-_TRAINING_NORM = "batch_norm_legit_functional"
+from tensorscope.torch_compat.export_errors import export_failure
+from tensorscope.torch_compat.onnx_translations import TRANSLATIONS
+from tensorscope.tracing.source import place
 
 
 def write_onnx(function: ExtractedModule, path: str | os.PathLike[str]) -> Path:
@@ -43,18 +44,17 @@ def write_onnx(function: ExtractedModule, path: str | os.PathLike[str]) -> Path:
 
 def export(function: ExtractedModule, opset: int | None) -> Any:
     """The exporter's program."""
-    body, signature, examples = function.body, signature_of(function), examples_of(function).inputs
+    body = function.body
     if runs_module_copy(function):
         # The exporter cannot follow a module that reads values, even if those are only sizes.
         with contextlib.suppress(UsageError):
-            return _export(body, signature, examples, opset)
-        body = flattened(body, examples, function.name)
-    return _export(body, signature, examples, opset)
+            return _export(function, body, opset)
+        body = flattened(body, examples_of(function).inputs, function.name)
+    return _export(function, body, opset)
 
 
-def _export(
-    body: nn.Module, signature: Signature, examples: Sequence[torch.Tensor], opset: int | None
-) -> Any:
+def _export(function: ExtractedModule, body: nn.Module, opset: int | None) -> Any:
+    signature, examples = signature_of(function), examples_of(function).inputs
     try:
         with _quietly():
             program: Any = torch.onnx.export(
@@ -63,19 +63,30 @@ def _export(
                 opset_version=opset,
                 dynamo=True,
                 verbose=False,
+                custom_translation_table=TRANSLATIONS,
             )
     except torch.onnx.OnnxExporterError as error:
-        reason = shortened(message_of(exception_chain(error, explicit=True)[-1]), 300)
-        raise UsageError(f"torch cannot export {signature.name} to ONNX: {reason}") from error
-    if any(_TRAINING_NORM in str(node.target) for node in program.exported_program.graph.nodes):
-        warn(
-            f"{signature.name} has a batch norm in train mode, which torch exports as in eval "
-            "mode. The ONNX model gives other numbers."
-        )
+        reason = _explained(error, function, body)
+        raise UsageError(f"torch cannot export {signature.name} to ONNX. {reason}") from error
     if all(port.dtype != torch.float64 for port in signature.outputs):
         _compute_erf_in_float32(program.model.graph)
     _name_ports(program.model.graph, signature)
     return program
+
+
+def _explained(error: Exception, function: ExtractedModule, body: nn.Module) -> str:
+    """Where the traced model has the op that failed, and why it did."""
+    failure = export_failure(error)
+    assert failure is not None
+    traced = body.traced_at(failure.frames) if isinstance(body, GeneratedBody) else None
+    module, line = traced or (failure.module, place(site_of(failure)))
+    if runs_module_copy(function):  # whose paths start at the copy
+        module = ".".join(filter(None, [function.attributes["module"], *module.split(".")[1:]]))
+    where = " ".join(filter(None, [module and f"in `{module}`", line and f"at {line}"]))
+    violation = violation_of(failure)
+    return " ".join(
+        filter(None, [where and f"It fails {where}.", violation.details, violation.hint])
+    )
 
 
 @contextlib.contextmanager
@@ -106,10 +117,10 @@ def _compute_erf_in_float32(graph: ir.Graph) -> None:
 
 def _name_ports(graph: ir.Graph, signature: Signature) -> None:
     """Given the names, the exporter would let `add` stand for both an input and an inner value."""
-    for place, value in enumerate(graph.outputs):
-        if value.producer() is None or value in graph.outputs[:place]:
+    for index, value in enumerate(graph.outputs):
+        if value.producer() is None or value in graph.outputs[:index]:
             graph.append(copy := ir.node("Identity", [value]))
-            graph.outputs[place] = copy.outputs[0]
+            graph.outputs[index] = copy.outputs[0]
             copy.outputs[0].type, copy.outputs[0].shape = value.type, value.shape
     names = [port.name for port in (*signature.inputs, *signature.outputs)]
     made = (value for node in graph.all_nodes() for value in node.outputs)

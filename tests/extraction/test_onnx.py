@@ -81,13 +81,16 @@ def test_a_module_that_reads_values_is_exported_as_it_ran(tmp_path):
         return net.norm(x) if sizes.tolist()[0] else x
 
     model = Lambda(forward, norm=nn.BatchNorm1d(4))
+    nn.init.normal_(model.norm.weight)
+    nn.init.normal_(model.norm.bias)
     function = ts.trace(model, X, flag := torch.tensor([1])).extract()
     with pytest.warns(ts.TensorscopeWarning) as caught:
         path = function.to_onnx(tmp_path / "model.onnx")
-    assert ["is fixed" in str(x.message) for x in caught] == [True, False]
-    assert "train mode" in str(caught[1].message)
+    assert ["is fixed" in str(x.message) for x in caught] == [True]
     x, flag_name = (port.name for port in function.signature.inputs)
-    assert_close(run(path, **{x: X, flag_name: flag}), [function.eval()(X, flag)])
+    assert_close(
+        run(path, **{x: X, flag_name: flag}), [model(X, flag)]
+    )  # by the batch's statistics
 
 
 def test_local_functions_are_defined_once_with_those_they_call():
@@ -124,9 +127,13 @@ def test_wrong_wiring_leaves_the_model_as_it_was(wiring, words):
 
 
 def test_a_failed_export_leaves_the_old_file(tmp_path, capsys):
-    function = ts.trace(lambda x: x.kthvalue(2)[0].lgamma(), X).extract()
+    def gamma(_, x):
+        return x.lgamma()
+
+    model = Lambda(lambda net, x: net.inner(x.sin()), inner=nn.Sequential(Lambda(gamma)))
+    function, line = ts.trace(model, X).extract("inner"), gamma.__code__.co_firstlineno + 1
     (path := tmp_path / "old.onnx").write_text("mine")
-    with pytest.raises(ts.UsageError, match="cannot export"):
+    with pytest.raises(ts.UsageError, match=rf"in `inner.0` at test_onnx.py:{line}\. .*lgamma"):
         function.to_onnx(path)
     assert path.read_text() == "mine"
     with pytest.raises(ts.UsageError, match="is a folder"):

@@ -26,6 +26,7 @@ from tensorscope.checks.device_asserts import fatal_error
 from tensorscope.checks.guard import add_crash, guarded, is_check_crash
 from tensorscope.checks.lineage.search import find_cause
 from tensorscope.checks.located import at_step, finding
+from tensorscope.checks.onnx_spec.exports import with_export_failure
 from tensorscope.checks.operand_names import ArgumentNames, names_in_module_call, names_in_step
 from tensorscope.checks.operands import Operand
 from tensorscope.checks.registry import EVERY_OP, RULES, Call, apply, op_call, rules_for
@@ -33,6 +34,7 @@ from tensorscope.record.exceptions import message_of
 from tensorscope.record.findings import Cause, Finding
 from tensorscope.record.notation import dtype_text, listed, shortened
 from tensorscope.record.steps import ModuleCall, Record, Step, Value
+from tensorscope.torch_compat.export_errors import export_failure
 from tensorscope.tracing.dataflow import Dataflow, describe
 from tensorscope.tracing.failure import Failure
 from tensorscope.tracing.ops import identify
@@ -54,8 +56,11 @@ def explain(failure: Failure, record: Record, flow: Dataflow) -> list[Finding]:
     # Some rules read the grad mode or autocast.
     with guarded(record, "The explanation of the error"), failure.modes.entered():
         if failure.step is not None:
-            return _explain_step(failure, failure.step, record, flow)
-        return _explain_call(failure, record, flow)
+            crash = _explain_step(failure, failure.step, record, flow)
+        else:
+            crash = _explain_call(failure, record, flow)
+        export = export_failure(failure.error)
+        return with_export_failure(crash, export, record) if export else crash
     bare = finding(_unexplained(failure.error, []))
     if failure.step is not None:
         return [at_step(bare, failure.step)]

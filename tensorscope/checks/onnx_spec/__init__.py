@@ -1,1 +1,1 @@
-"""What the ONNX standard forbids and torch lets through."""
+"""What torch runs, and the ONNX standard forbids or an exporter cannot write."""
