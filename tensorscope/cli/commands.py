@@ -26,10 +26,14 @@ def run(options: Namespace) -> int:
     args, kwargs = _inputs(options.inputs, is_hub_source(options.model))
     directory = None if options.out is None else file_path(options.out)
     scope = load(options.model, device=options.device, trust=options.trust)
-    trace = scope.run(*args, **kwargs) if options.inputs else scope.run(**_examples(scope))
+    examples = {} if options.inputs else _examples(scope)
+    trace = scope.run(*args, **kwargs, **examples)
     print(trace.report())
     if directory is not None:
         say(f"Saved as {trace.save(unused_path(directory, Path(options.model).stem))}.")
+    if _status(trace) == FAULTY and examples:
+        say("The made-up inputs may be at fault, and not the model. Give real ones to tell.")
+        return INCOMPLETE
     return _status(trace)
 
 

@@ -16,7 +16,7 @@ from tensorscope.loading.placement import placed, placed_inputs
 from tensorscope.onnx.hierarchy.structure import structure_of
 from tensorscope.onnx.hierarchy.weight_table import WeightRow, weight_rows
 from tensorscope.onnx.model_file import check_external_data, read_model
-from tensorscope.onnx.reader.data_stamps import DataStamps
+from tensorscope.onnx.reader.data_stamps import DataStamps, file_stamp
 from tensorscope.onnx.reader.proto_to_ir import stored_parts
 from tensorscope.onnx.reader.sources import OnnxSource, name_of
 from tensorscope.onnx.runtime import signature
@@ -24,6 +24,7 @@ from tensorscope.onnx.runtime.example_inputs import example_inputs
 from tensorscope.onnx.runtime.frozen_sizes import with_frozen_sizes
 from tensorscope.onnx.runtime.generated_model import Generated, build
 from tensorscope.onnx.runtime.module_builder import assemble
+from tensorscope.onnx.runtime.window_lengths import least_lengths
 from tensorscope.record.findings import Finding
 from tensorscope.record.graph import Structure
 from tensorscope.record.steps import Record
@@ -45,6 +46,7 @@ class OnnxFile:
         self.name, self.device, self.dtype = name_of(source), device, dtype
         self.source = source.absolute() if isinstance(source, Path) else source
         self.given = given
+        self._stamp = None if isinstance(source, bytes) else file_stamp(source)
         self.contents = read_model(source, given)
         self._stamps = DataStamps(stored_parts(self.contents))
         self._variant: OnnxFile | None = None
@@ -88,7 +90,7 @@ class OnnxFile:
 
     def examples(self, sizes: Mapping[str, Any]) -> dict[str, Any]:
         """Random inputs by name. `sizes` has the sizes of named axes."""
-        inputs = example_inputs(self.inputs.values(), sizes)
+        inputs = example_inputs(self.inputs.values(), sizes, least_lengths(self.contents))
         return dict(placed_inputs(inputs, self.device, self.dtype))
 
     def taking(self, keywords: Collection[str]) -> "OnnxFile":
@@ -117,7 +119,18 @@ class OnnxFile:
         ]
 
     def inspected(self, record: Record) -> list[Finding]:
-        return standard_findings(record, self.generated, self._mistyped)
+        found = standard_findings(record, self.generated, self._mistyped)
+        has_run = not any(step.failed for step in record.steps)
+        if has_run and not self._mistyped and self._refusal:
+            record.note(self._refusal)
+        return found
+
+    @functools.cached_property
+    def _refusal(self) -> str:
+        from tensorscope.comparison.backends.onnx_refusal import refusal_note  # onnxruntime loads
+
+        is_same = isinstance(self.source, bytes) or file_stamp(self.source) == self._stamp
+        return refusal_note(self.source) if is_same else ""
 
     @functools.cached_property
     def _mistyped(self) -> list[Mistyped]:

@@ -54,7 +54,8 @@ def test_a_model_is_traced_on_files(command):
 
 
 def test_inputs_are_made_up_for_onnx(command):
-    _, printed, said = command("run", "model.onnx")
+    status, printed, said = command("run", "model.onnx")
+    assert (status, "[nonfinite] sqrt" in printed, "Give real ones" in said) == (3, True, True)
     assert "Trace of model.onnx: 2 steps" in printed
     assert "made up: x (1, 3) and mask (1, 3)" in said
 

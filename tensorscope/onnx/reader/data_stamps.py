@@ -20,12 +20,12 @@ class DataStamps:
 
     def __init__(self, tensors: Iterable[ir.TensorProtocol]) -> None:
         paths = {x.path for x in tensors if isinstance(x, ir.ExternalTensor)}
-        self._stamps = {path: stamp for path in paths if (stamp := _stamp(path))}
+        self._stamps = {path: stamp for path in paths if (stamp := file_stamp(path))}
 
     def require_unchanged(self, is_mapped: bool) -> None:
         """Weights that are mapped outlive their file's replacement, but not a write to it."""
         for path, then in self._stamps.items():
-            now = _stamp(path)
+            now = file_stamp(path)
             if now is not None and now != then and not (is_mapped and now.inode != then.inode):
                 raise LoadError(
                     f"The external data file {path} has changed since the model was loaded, so "
@@ -33,7 +33,7 @@ class DataStamps:
                 )
 
 
-def _stamp(path: str) -> _Stamp | None:
+def file_stamp(path: str | os.PathLike[str]) -> _Stamp | None:
     if not os.path.isfile(path):
         return None
     status = os.stat(path)

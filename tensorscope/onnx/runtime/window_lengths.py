@@ -1,0 +1,88 @@
+"""How long a file's inputs must be for each convolution, pool and transform to have an output."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from tensorscope.onnx.graph_walk import constant, subgraphs
+from tensorscope.onnx.hierarchy.structure import shape_of
+from tensorscope.onnx.reader.weights import to_numpy
+
+_KERNELS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3, "FusedConv": 1}  # by their input
+_POOLS = ("MaxPool", "AveragePool", "LpPool")
+
+_Lengths = defaultdict[ir.Value, int]
+
+
+def least_lengths(model: ir.Model) -> dict[str, int]:
+    """For each input, a length that is enough on any of its free axes. It reads no weight.
+
+    Axes are not followed through the graph, and most padding is ignored, so less may do.
+    """
+    needs: _Lengths = defaultdict(lambda: 1)
+    _walk_back(model.graph, model, needs)
+    return {value.name or "": needs[value] for value in model.graph.inputs}
+
+
+def _walk_back(graph: ir.Graph, model: ir.Model, needs: _Lengths) -> None:
+    for node in reversed(graph):
+        if node.op_type in ("Shape", "Size"):
+            continue
+        after = max((needs[value] for value in node.outputs), default=1)
+        bodies = [body for _, body in subgraphs(node)]
+        if function := model.functions.get(node.op_identifier()):
+            bodies.append(function.graph)
+        before = max(_through_window(node, after), default=after)
+        for body in bodies:
+            inner: _Lengths = defaultdict(lambda: 1) if function else needs
+            inner.update({value: max(after, inner[value]) for value in body.outputs})
+            _walk_back(body, model, inner)
+            before = max([before, *(inner[value] for value in body.inputs)])
+        for value in filter(None, node.inputs):
+            shape = shape_of(value.shape)
+            if shape is None or not all(isinstance(size, int) for size in shape):
+                needs[value] = max(needs[value], before)
+
+
+def _through_window(node: ir.Node, after: int) -> Iterator[int]:
+    """The lengths that the node's free axes need, to give `after` elements."""
+    inputs = [*node.inputs, None, None, None, None]
+    if node.op_type == "STFT":
+        frame = _integers(inputs[3]) or _sizes(inputs[2])
+        yield (after - 1) * max(_integers(inputs[1]), default=1) + max(frame, default=1)
+    elif node.op_type == "Pad" and _attribute(node, "mode") == "reflect":
+        yield max([after, *(x + 1 for x in _ints(node, "pads") or _integers(inputs[1]))])
+    elif node.op_type in (*_KERNELS, *_POOLS):
+        kernel = _ints(node, "kernel_shape") or _sizes(inputs[_KERNELS.get(node.op_type, 1)])[2:]
+        ones, pads = [1] * len(kernel), _ints(node, "pads")
+        strides, dilations = _ints(node, "strides") or ones, _ints(node, "dilations") or ones
+        sizes = (shape_of(inputs[0].shape) or ())[2:] if inputs[0] else ()
+        is_same = str(_attribute(node, "auto_pad")).startswith("SAME")
+        for axis, (taps, stride, gap) in enumerate(zip(kernel, strides, dilations, strict=False)):
+            if axis >= len(sizes) or not isinstance(sizes[axis], int):
+                span = 1 if is_same else (taps - 1) * gap + 1 - sum(pads[axis :: len(kernel)])
+                yield max((after - 1) * stride + span, 1)
+
+
+def _attribute(node: ir.Node, name: str) -> object:
+    attribute = node.attributes.get(name)
+    return None if attribute is None else attribute.value
+
+
+def _ints(node: ir.Node, name: str) -> list[int]:
+    """Empty too for a malformed attribute, which is for a run to report."""
+    given = _attribute(node, name)
+    return [x for x in given if isinstance(x, int)] if isinstance(given, tuple | list) else []
+
+
+def _sizes(value: ir.Value | None) -> list[int]:
+    shape = shape_of(value.shape) if value else None
+    return [size if isinstance(size, int) else 1 for size in shape or ()]
+
+
+def _integers(value: ir.Value | None) -> list[int]:
+    tensor = constant(value) if value else None
+    if tensor is None or isinstance(tensor, ir.ExternalTensor) or not tensor.dtype.is_integer():
+        return []
+    return [int(number) for number in to_numpy(tensor).flat]
