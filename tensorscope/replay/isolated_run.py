@@ -13,10 +13,10 @@ from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.torch_compat import cuda, cudnn_rnn
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.undo import ExitThrough, UndoStack
+from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.module_names import Names, root_module
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import identify
-from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer, active_tracer
 
 

@@ -5,7 +5,7 @@ from tensorscope.record.notation import counted
 from tensorscope.record.steps import Gap, Statistics, Value
 from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.verifier import NOT_DETERMINISTIC, check_repeats
-from tensorscope.tracing.statistics import IN_TRANSIT, OUT_OF_MEMORY
+from tensorscope.tracing.meter import IN_TRANSIT, OUT_OF_MEMORY
 
 
 def complete_statistics(replayer: Replayer) -> None:

@@ -12,9 +12,9 @@ from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.checkpoints import CheckpointPass, Recomputation
+from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.observer import Observer
-from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer, start_aside
 
 

@@ -17,9 +17,10 @@ from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.patches import inline_reentrant_checkpoints
 from tensorscope.torch_compat.process_groups import require_standalone
 from tensorscope.torch_compat.undo import ExitThrough
+from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.observer import Observer, Stopped
-from tensorscope.tracing.statistics import Meter, statistics
+from tensorscope.tracing.statistics import statistics
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ import torch
 from tensorscope.errors import ReplayError
 from tensorscope.torch_compat.global_state import inference_mode
 from tensorscope.torch_compat.internals import storage_key, version
-from tensorscope.tracing.statistics import is_readable, without_repeats
+from tensorscope.tracing.chunks import without_repeats
+from tensorscope.tracing.statistics import is_readable
 
 SMALL = 1 << 20  # bytes; a larger tensor in a plain attribute is most likely a constant
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}

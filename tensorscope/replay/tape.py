@@ -26,9 +26,9 @@ from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.internals import no_torch_function, storage_key, unobserved
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.tracing.dataflow import Dataflow
+from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import HandedOn, Op
-from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
 
 

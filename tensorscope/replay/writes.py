@@ -13,9 +13,10 @@ from tensorscope.torch_compat.global_state import grad_mode, inference_mode
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.backward import autograd_graph
+from tensorscope.tracing.chunks import without_repeats
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import Op
-from tensorscope.tracing.statistics import is_readable, without_repeats
+from tensorscope.tracing.statistics import is_readable
 from tensorscope.tracing.tracer import Tracer
 
 

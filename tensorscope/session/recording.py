@@ -29,10 +29,10 @@ from tensorscope.torch_compat.undo import ExitThrough, UndoStack
 from tensorscope.tracing.checkpoints import Recomputation, collect_recomputations
 from tensorscope.tracing.cuda_memory import CudaMemoryObserver
 from tensorscope.tracing.failure import hide_tracer_frames, read_failure, release_frames
+from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.observer import Observer, OutputCatcher, Stopped
 from tensorscope.tracing.sites import users_site
-from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
 
 

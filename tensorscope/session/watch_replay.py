@@ -167,7 +167,7 @@ def _bad_inputs_behind(gradients: Gradients, diagnosis: Diagnosis) -> list[Findi
     """An inf from preprocessing can vanish in a `tanh`, and come back as a NaN in a gradient."""
     record = diagnosis.replayer.record
     steps = [record.steps[found.step] for found in gradients.findings if found.step is not None]
-    trails = (diagnosis.tracker.trail(x) for step in steps for x in step.operands)
+    trails = (diagnosis.tracker.trails.fault(x) for step in steps for x in step.operands)
     for trail in filter(None, trails):
         origin = trail.origin
         if origin.reason is not None and origin.step.first_node == origin.step.stop_node:

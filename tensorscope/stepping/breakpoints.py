@@ -100,7 +100,7 @@ def _is_nonfinite(
     if stats is None or stats.finite or stats.nan:
         return bool(stats and stats.nan)
     if (value, "inf") in tracker.trails:
-        return tracker.trail(value) is not None
+        return tracker.trails.fault(value) is not None
     # The tracker has not seen where this one first appeared: statistics are off, or on a device.
     if event.step is not None:
         if has_infinite_constant(event.step):

@@ -16,11 +16,12 @@ from tensorscope.torch_compat.internals import no_torch_function, unobserved
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.failure import Failure, read_failure
+from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.nodes import Node
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.sites import is_own, is_users
-from tensorscope.tracing.statistics import Meter, first_position, statistics
+from tensorscope.tracing.statistics import first_position, statistics
 from tensorscope.tracing.tracer import Tracer, start_aside
 
 

@@ -18,10 +18,10 @@ from tensorscope.torch_compat.nesting import Arguments, main_tensors, tensors_in
 from tensorscope.tracing import kernels
 from tensorscope.tracing.calls import CallTracer, Subscriber
 from tensorscope.tracing.dataflow import describe, live_arguments
+from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.ops import Op, RawKernel, identify
 from tensorscope.tracing.sites import SiteCache
-from tensorscope.tracing.statistics import Meter
 
 Tensors = dict[Value, torch.Tensor]
 

@@ -27,12 +27,12 @@ from tensorscope.tracing.checkpoints import TracedCheckpoint
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.functions import FunctionTracer, is_function_frame
 from tensorscope.tracing.gradient_memory import counting_gradients
+from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.nodes import mark_nodes, with_sources_marked
 from tensorscope.tracing.ops import MODAL_KEYWORDS, Op, identify
 from tensorscope.tracing.recursion import recursion_limit
 from tensorscope.tracing.sites import SiteCache
-from tensorscope.tracing.statistics import Meter
 
 MAX_STEPS = 2_000_000
 

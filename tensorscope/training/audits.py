@@ -12,8 +12,8 @@ from tensorscope.record.steps import Gap
 from tensorscope.torch_compat import loop_patches
 from tensorscope.torch_compat.internals import function_modes, no_torch_function, unobserved
 from tensorscope.torch_compat.undo import UndoStack
+from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.observer import Observer
-from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
 from tensorscope.training.detectors.detector import Detectors, Loop
 from tensorscope.training.events import Audit, Call, Update

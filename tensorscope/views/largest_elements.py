@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from tensorscope.tracing.statistics import without_repeats
+from tensorscope.tracing.chunks import without_repeats
 
 _PIECE = 1 << 22  # elements
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from tensorscope.tracing import statistics
+from tensorscope.tracing import meter, statistics
 from tensorscope.training import measurements
 
 _READS = "item tolist cpu numpy equal __float__ __int__ __bool__"
@@ -11,7 +11,8 @@ _READS = "item tolist cpu numpy equal __float__ __int__ __bool__"
 def measure_as_on_a_gpu(monkeypatch):
     """The same kernels, whose results arrive after the run."""
     monkeypatch.setattr(statistics, "is_on_host", lambda tensor: False)
-    monkeypatch.setattr(statistics, "ordinary_statistics", lambda tensor: None)
+    monkeypatch.setattr(meter, "is_on_host", statistics.is_on_host)
+    monkeypatch.setattr(meter, "ordinary_statistics", lambda tensor: None)
 
 
 class FailingDevice:

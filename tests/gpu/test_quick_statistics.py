@@ -14,6 +14,7 @@ import tensorscope as ts
 from tensorscope.torch_compat import cuda, devices
 from tensorscope.tracing import statistics
 from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.meter import Meter
 from tests.tracing.test_statistics import AWKWARD
 from tests.zoo import STATISTICS, Lambda, check_statistics, noted
 
@@ -56,7 +57,7 @@ def test_a_finite_tensor_takes_four_kernels_and_three_reads(view, dtype, monkeyp
     monkeypatch.setattr(statistics, "unobserved", nullcontext)
     x = view(torch.empty(8, 512, 4096, dtype=dtype, device="meta"))
     with Kernels(x) as kernels:
-        assert statistics.Meter().measure(describe(x), x)
+        assert Meter().measure(describe(x), x)
     assert kernels.count <= 4
     assert kernels.reads == 3
     assert kernels.temporaries < statistics.without_repeats(x).nbytes / 8
@@ -66,7 +67,7 @@ def test_a_finite_tensor_takes_four_kernels_and_three_reads(view, dtype, monkeyp
 @pytest.mark.parametrize("view", [lambda x: x, lambda x: x[:, 1:], lambda x: x[:5, 1:6].T])
 def test_an_ordinary_tensor_is_not_needed_again(view, dtype, deferred):
     x = view((torch.randn(40, 50) * 3 + 1).to(dtype))
-    meter, value, kept = statistics.Meter(), describe(x), x.clone()
+    meter, value, kept = Meter(), describe(x), x.clone()
     meter.measure(value, x)
     x.zero_()
     meter.fetch()
@@ -74,7 +75,7 @@ def test_an_ordinary_tensor_is_not_needed_again(view, dtype, deferred):
 
 
 def test_a_tensor_that_is_left_gets_exact_statistics(deferred):
-    meter, tensors = statistics.Meter(), [make(1000) for make in AWKWARD.values()]
+    meter, tensors = Meter(), [make(1000) for make in AWKWARD.values()]
     values, twins = [describe(x) for x in tensors], [describe(x) for x in tensors]
     for tensor, value, twin in zip(tensors, values, twins, strict=True):
         assert meter.measure(value, tensor)
@@ -87,7 +88,7 @@ def test_a_tensor_that_is_left_gets_exact_statistics(deferred):
 
 
 def test_no_tensor_is_kept_alive(deferred):
-    meter, x = statistics.Meter(), torch.tensor([1.0, math.nan])
+    meter, x = Meter(), torch.tensor([1.0, math.nan])
     value, reference = describe(x), weakref.ref(x)
     meter.measure(value, x)
     del x

@@ -13,6 +13,7 @@ import tensorscope as ts
 from tensorscope.torch_compat.internals import next_autograd_number
 from tensorscope.tracing import statistics
 from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.meter import Meter
 from tests.tracing.test_dataflow import WRITES
 from tests.zoo import STATISTICS, Lambda, check_statistics, noted, ops, same
 
@@ -193,7 +194,7 @@ def test_a_tensor_without_its_elements_is_never_read(make):
 def test_the_meter_does_not_read_a_freed_tensor():
     freed = shrunk(torch.ones(100_000))
     value = describe(freed)
-    measured = statistics.Meter().measure(value, freed)
+    measured = Meter().measure(value, freed)
     assert (measured, value.stats) == (False, None)
 
 

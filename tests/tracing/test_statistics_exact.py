@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import tensorscope as ts
 from tensorscope.tracing import statistics
 from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.meter import Meter
 from tests.gpu.stand_ins import measure_as_on_a_gpu
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(prototype|deprecated)")
@@ -97,7 +98,7 @@ def test_the_short_cut_for_ordinary_tensors():
     for _ in range(200):
         x = random_view(rng, torch.float32)
         value = describe(x)
-        assert statistics.Meter().measure(value, x)
+        assert Meter().measure(value, x)
         check_exactly(value.stats, x.flatten().tolist(), 1e-4)
 
 

@@ -8,12 +8,11 @@ from tensorscope.checks.lineage.wording import outside_phrase, step_phrase
 from tensorscope.checks.numerics.grad_audit import uses_loss_scaling
 from tensorscope.checks.numerics.masks import has_infinite_constant
 from tensorscope.checks.numerics.nonfinite_tracker import (
-    KINDS,
     NonfiniteTracker,
-    allocation_of,
     has_new_nonfinite,
 )
 from tensorscope.checks.numerics.plain_outputs import dead_ends
+from tensorscope.checks.numerics.trail_index import KINDS, allocation_of
 from tensorscope.checks.numerics.trails import NonfiniteOrigin
 from tensorscope.checks.numerics.wording import FindingWriter, from_unknown_step, unexplained
 from tensorscope.errors import ReplayError
@@ -99,7 +98,7 @@ def _findings(tracker: NonfiniteTracker, writer: FindingWriter, crashed: bool) -
     unknown = []
     for call, counts in tracker.plain_outputs.items():
         ends = (x for x in dead_ends(call, record) if x.has_nan or not counts.nan)
-        if end := next(filter(tracker.trail, ends), None):
+        if end := next(filter(tracker.trails.fault, ends), None):
             goals.append((end, "the output"))
         elif counts.nan:  # an inf that no op computed is a constant
             unknown.append(from_unknown_step(counts))
@@ -108,7 +107,7 @@ def _findings(tracker: NonfiniteTracker, writer: FindingWriter, crashed: bool) -
     overflows = [x for x in tracker.overflows if x.absorbed_by and not _is_gelu(x)]
     reaching: dict[object, Finding] = {}
     for value, goal in goals:
-        if (trail := tracker.trail(value)) and _identity(trail.origin) not in reaching:
+        if (trail := tracker.trails.fault(value)) and _identity(trail.origin) not in reaching:
             overflow = _overflow_before(trail.origin, overflows, record)
             reaching[_identity(trail.origin)] = writer.reaching(trail, goal, overflow)
     for value, returned in tracker.untraced.items():
@@ -157,7 +156,7 @@ def _read_last(tracker: NonfiniteTracker, record: Record) -> list[Value]:
     steps = record.steps[-_GUARD_STEPS:]
     if steps and steps[-1].failed:
         return steps[-1].operands
-    return [value for step in steps for value in step.operands if tracker.trail(value)][-1:]
+    return [value for step in steps for value in step.operands if tracker.trails.fault(value)][-1:]
 
 
 def _identity(origin: NonfiniteOrigin) -> object:

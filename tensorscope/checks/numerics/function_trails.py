@@ -12,7 +12,8 @@ from tensorscope.checks.operands import widened
 from tensorscope.record.function_steps import FunctionStep, before_return
 from tensorscope.record.op_traits import PARTIAL_FILLS, SCATTERS
 from tensorscope.record.steps import Value
-from tensorscope.tracing.statistics import first_position, without_repeats
+from tensorscope.tracing.chunks import without_repeats
+from tensorscope.tracing.statistics import first_position
 
 TrailOf = Callable[[Value, str], Trail | None]  # of a value's "nan" or "inf"
 

@@ -21,45 +21,38 @@ from tensorscope.checks.numerics.cholesky_audit import CholeskyAudit
 from tensorscope.checks.numerics.function_trails import trail_of_result
 from tensorscope.checks.numerics.grad_audit import GradientAudit
 from tensorscope.checks.numerics.mixed_origins import NanShare
-from tensorscope.checks.numerics.op_context import OpContext, nonfinite_at
+from tensorscope.checks.numerics.op_context import OpContext
 from tensorscope.checks.numerics.plain_outputs import nonfinite_numbers
-from tensorscope.checks.numerics.reasons import Reason
+from tensorscope.checks.numerics.trail_index import KINDS, TrailIndex, is_dense
 from tensorscope.checks.numerics.trails import NonfiniteOrigin, OriginKind, Trail
 from tensorscope.checks.numerics.zero_numbers import NUMBER_READS, ZeroNumbers
 from tensorscope.checks.numerics.zeros import ZeroSearch
 from tensorscope.checks.operands import widened
 from tensorscope.record.function_steps import FunctionStep, before_return
-from tensorscope.record.op_traits import PARTIAL_FILLS, PRESERVING, SCATTERS, UNINITIALISED
+from tensorscope.record.op_traits import PRESERVING
 from tensorscope.record.steps import ModuleCall, Record, Statistics, Step, Value
 from tensorscope.torch_compat.global_state import grad_mode
 from tensorscope.torch_compat.internals import (
-    is_wrapper_tensor,
     no_torch_function,
     storage_key,
     unobserved,
 )
 from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped, tensors_in
-from tensorscope.torch_compat.wrappers import no_transforms, untransformed
-from tensorscope.tracing.dataflow import Dataflow, describe
+from tensorscope.torch_compat.wrappers import no_transforms
+from tensorscope.tracing.chunks import without_repeats
+from tensorscope.tracing.dataflow import Dataflow
+from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import Op, identify
-from tensorscope.tracing.statistics import (
-    Meter,
-    first_position,
-    is_readable,
-    statistics,
-    without_repeats,
-)
+from tensorscope.tracing.statistics import is_readable, statistics
 from tensorscope.tracing.tracer import Tracer
 
 LiveOperands = dict[Value, torch.Tensor]
 
-KINDS = ("nan", "inf")
 
 # Besides the ops that only hand elements on, these drop some without their size mattering.
 _DISCARDS = re.compile(r"where|masked_|tri[ul]|select_|index_|diag|zero_|fill_|copy_|new_|.*_like$")
 _CHECK = "The NaN check"
-_UNWRITTEN = Reason("some was never written, or was written outside the traced ops")
 _MAX_SHARED = 32  # each costs a flag per element, and nearly all are read again soon or never
 _OPERAND_KEYWORDS = ("input", "other", "exponent")
 
@@ -68,7 +61,6 @@ class NonfiniteTracker(Observer):
     """Follows each NaN and inf of a run from where it first appears.
 
     Attributes:
-        trails: The way that each non-finite value came, by value and "nan" or "inf".
         overflows: The origins at which a finite result did not fit its dtype.
         untraced: The outputs with a NaN or inf that no step's result had, each as the record has
             it and as it was returned.
@@ -82,7 +74,7 @@ class NonfiniteTracker(Observer):
     def __init__(self, replaying: bool = False, stats: bool = True) -> None:
         """Only in a replay may it make an accelerator wait. Without `stats` it sees no op."""
         self._replaying, self._stats = replaying, stats
-        self.trails: dict[tuple[Value, str], Trail] = {}
+        self.trails = TrailIndex()
         self.overflows: list[NonfiniteOrigin] = []
         self.untraced: dict[Value, Value] = {}
         self.unmeasured: dict[Value, Value] = {}
@@ -91,12 +83,6 @@ class NonfiniteTracker(Observer):
         self.factorisations = CholeskyAudit()
         self._zero_numbers = ZeroNumbers()
         self._shared: dict[Value, list[NanShare]] = {}  # values with NaNs from several origins
-        self._stored: dict[tuple[int, str], Trail] = {}  # writes by storage, for its other views
-
-    def trail(self, value: Value) -> Trail | None:
-        """How this value came to be non-finite; None if it is finite or merely masked."""
-        found = (self.trails.get((value, kind)) for kind in KINDS)
-        return next((x for x in found if x and x.origin.kind is not OriginKind.MASK), None)
 
     def listens(self, event: str) -> bool:
         return super().listens(event) and (self._stats or event == "after_outermost")
@@ -121,12 +107,14 @@ class NonfiniteTracker(Observer):
                     self._follow(tracer, step, arguments, result)
                     return result
                 with guard:
-                    self._follow_by_statistics(step)
+                    self.trails.follow_by_statistics(step)
                 return result
             if stats is None and tracer.meter and tracer.meter.saw_vmap and not value.unwritten:
                 guard = guarded(tracer.record, _CHECK)
                 with guard, no_torch_function(), unobserved(), no_transforms(), grad_mode(False):
-                    self._follow_vmapped(tracer.record, step, arguments, result)
+                    self.trails.follow_vmapped(
+                        tracer.record, step, arguments, result, self._replaying
+                    )
                 break
         if step.op == "backward":
             with guarded(tracer.record, "The check of `.grad`"):
@@ -136,7 +124,7 @@ class NonfiniteTracker(Observer):
             with guard, no_torch_function(), unobserved(), grad_mode(False):
                 self.factorisations.after_cholesky(step, main_tensors(arguments)[0], result)
         if self.overflows and step.outputs and _absorbs(step):
-            for trail in filter(None, map(self.trail, step.operands)):
+            for trail in filter(None, map(self.trails.fault, step.operands)):
                 trail.origin.absorbed_by = trail.origin.absorbed_by or step
         return result
 
@@ -162,12 +150,12 @@ class NonfiniteTracker(Observer):
         value.stats = value.stats or statistics(tensor)
         for kind in KINDS if value.stats else ():
             writer = record.steps[value.step]
-            if trail := self._trail_of_unmeasured(record, writer, value, tensor, kind):
+            if trail := self.trails.of_unmeasured(record, writer, value, tensor, kind):
                 self.trails[value, kind] = trail
 
     def _measure_returned(self, meter: Meter, value: Value, tensor: torch.Tensor) -> None:
         """A custom kernel or NumPy writes through a pointer, which no step's statistics show."""
-        if self.trail(value) or _is_still_finite(value, tensor):
+        if self.trails.fault(value) or _is_still_finite(value, tensor):
             return
         returned = replace(value, stats=None)
         meter.measure(returned, tensor)
@@ -180,7 +168,7 @@ class NonfiniteTracker(Observer):
 
     def _is_mask(self, value: Value, returned: Value, tensor: torch.Tensor) -> bool:
         return (value, "inf") in self.trails or (
-            _is_dense(tensor)
+            is_dense(tensor)
             and masks.is_mask_from_outside(returned, widened(without_repeats(tensor)))
         )
 
@@ -190,8 +178,8 @@ class NonfiniteTracker(Observer):
         operands = [tensor for _, tensor in tensors_in(arguments, objects=False)]
         # An op that only takes its dtype or shape from a tensor may be given a freed one.
         lost = {id(x) for x in (*written, *itertools.filterfalse(is_readable, operands))}
-        if not all(map(_is_dense, (*operands, *main_tensors(result)))):
-            self._follow_by_statistics(step)
+        if not all(map(is_dense, (*operands, *main_tensors(result)))):
+            self.trails.follow_by_statistics(step)
             return
         live = dict(zip(step.operands, operands, strict=False))
         if isinstance(step, FunctionStep):
@@ -217,7 +205,7 @@ class NonfiniteTracker(Observer):
                 )
                 self.trails[value, kind] = self._trail_of_output(record, context, arguments, live)
                 if written:
-                    self._stored[storage_key(output), kind] = self.trails[value, kind]
+                    self.trails.stored[storage_key(output), kind] = self.trails[value, kind]
 
     def _follow_function(
         self, record: Record, step: FunctionStep, given: LiveOperands, results: list[torch.Tensor]
@@ -230,7 +218,7 @@ class NonfiniteTracker(Observer):
                 return self.trails.get((value, kind))
             if value not in step.overwritten:
                 value.stats = value.stats or statistics(live[value])
-            return self._trail_of_unmeasured(record, step, value, live[value], kind)
+            return self.trails.of_unmeasured(record, step, value, live[value], kind)
 
         for value, before, tensor in zip(step.outputs, inner, results, strict=True):
             if before in self._shared:
@@ -238,7 +226,7 @@ class NonfiniteTracker(Observer):
             for kind in (x for x in KINDS if value.stats and getattr(value.stats, x)):
                 self.trails[value, kind] = trail_of_result(step, value, tensor, kind, trail_of)
                 if before is None:
-                    self._stored[storage_key(tensor), kind] = self.trails[value, kind]
+                    self.trails.stored[storage_key(tensor), kind] = self.trails[value, kind]
 
     def _trail_of_output(
         self, record: Record, context: OpContext, arguments: Arguments, live: LiveOperands
@@ -282,47 +270,6 @@ class NonfiniteTracker(Observer):
                 del self._shared[next(iter(self._shared))]
         return passed[0].trail if passed else None
 
-    def _follow_vmapped(
-        self, record: Record, step: Step, arguments: Arguments, result: Any
-    ) -> None:
-        """The record has no statistics of one sample's tensors, so all are looked at together."""
-        outputs = list(map(untransformed, main_tensors(result)))
-        if len(outputs) != len(step.outputs) or not (self._replaying or outputs[0].is_cpu):
-            return
-        wholes = [
-            replace(describe(x, step.index, i), stats=statistics(x)) for i, x in enumerate(outputs)
-        ]
-        if not any(x.is_nonfinite for x in wholes):
-            return
-        for value, tensor in zip(step.operands, main_tensors(arguments), strict=False):
-            if value.step is None and value.can_be_nan and _is_dense(x := untransformed(tensor)):
-                whole = replace(value, shape=x.shape, stats=statistics(x))
-                for kind in KINDS:
-                    if trail := self._trail_of_unmeasured(record, step, whole, x, kind):
-                        self.trails[value, kind] = trail
-        self._follow_by_statistics(step, wholes)
-
-    def _follow_by_statistics(self, step: Step, wholes: Sequence[Value] = ()) -> None:
-        """By the statistics alone, which say where it first appears but not why.
-
-        Under `vmap`, `wholes` stand for the outputs, with all their samples.
-        """
-        operands = [value for operand in step.operands for value in operand.history()]
-        earlier = next(filter(None, map(self.trail, operands)), None)
-        is_masked = masks.has_infinite_constant(step) or any(
-            (operand, "inf") in self.trails for operand in operands
-        )
-        for output, value in zip(step.outputs, wholes or step.outputs, strict=True):
-            for kind in KINDS:
-                if value.stats and getattr(value.stats, kind):
-                    origin_kind = (
-                        OriginKind.MASK if is_masked and kind == "inf" else OriginKind.FAULT
-                    )
-                    origin = NonfiniteOrigin(origin_kind, step, value, reason=Reason(""))
-                    self.trails[output, kind] = Trail(
-                        earlier.origin if earlier else origin, step, value, earlier
-                    )
-
     def _carried(
         self, record: Record, context: OpContext, live: LiveOperands, kind: str
     ) -> dict[Value, Trail]:
@@ -335,48 +282,11 @@ class NonfiniteTracker(Observer):
             for value in [x for x in live if x not in trails and _is_unmeasured(x)]:
                 if value.stats is None and value in context.intact:
                     value.stats = statistics(live[value])
-                if trail := self._trail_of_unmeasured(
+                if trail := self.trails.of_unmeasured(
                     record, context.step, value, live[value], kind
                 ):
                     trails[value] = trail
         return {value: trail for value, trail in trails.items() if context.takes(value, kind)}
-
-    def _trail_of_unmeasured(
-        self, record: Record, reader: Step, value: Value, tensor: torch.Tensor, kind: str
-    ) -> Trail | None:
-        """Find or start a trail for a value that no measured step gave."""
-        if value.stats is not None and not getattr(value.stats, kind):
-            return None
-        if value.across_vmap and (value.across_vmap, kind) in self.trails:
-            return self.trails[value.across_vmap, kind]
-        history = list(value.history())
-        first = history[-1]
-        trails = [self.trails[x, kind] for x in history[1:] if (x, kind) in self.trails]
-        stored = self._stored.get((storage_key(tensor), kind))
-        # Torch reuses storage keys, so a write from before the tensor existed went elsewhere.
-        if stored and value.before and stored.step.index >= (first.step or 0):
-            trails.append(stored)
-        if not trails and (maker := allocation_of(first, record)):
-            empty = maker.outputs[0]
-            origin = NonfiniteOrigin(OriginKind.UNINITIALISED, maker, empty, reason=_UNWRITTEN)
-            trails.append(Trail(origin, maker, empty))
-        if trails or value.stats is None or not is_readable(tensor):
-            return min(trails, key=lambda trail: trail.precedence, default=None)
-        if kind == "inf" and masks.is_mask_from_outside(value, widened(tensor)):
-            self.trails[value, kind] = Trail(
-                NonfiniteOrigin(OriginKind.MASK, reader, value), reader, value
-            )
-            return self.trails[value, kind]
-        if first.step is None and value is not first and not any(x.replaced_at for x in history):
-            first.stats, value = value.stats, first  # the writes to its views brought none
-        # A fault is not remembered, so that each reader starts its own path.
-        origin = NonfiniteOrigin(
-            OriginKind.FAULT,
-            reader,
-            value,
-            first_position(nonfinite_at(without_repeats(tensor), kind)),
-        )
-        return Trail(origin, reader, value)
 
 
 def has_new_nonfinite(value: Value, returned: Value) -> bool:
@@ -387,29 +297,11 @@ def has_new_nonfinite(value: Value, returned: Value) -> bool:
     return returned.stats.nan > value.stats.nan or returned.stats.inf > value.stats.inf
 
 
-def allocation_of(value: Value, record: Record) -> Step | None:
-    """The `empty` step whose memory this value shows, if no traced op has written to it since."""
-    while value.unwritten and (step := record.producer(value)):
-        if step.op in UNINITIALISED:
-            return step
-        if step.op in SCATTERS or step.op in PARTIAL_FILLS or not step.operands:
-            break
-        value = step.operands[0]
-    return None
-
-
 def _if_intact(tensor: torch.Tensor | None, value: Value, flow: Dataflow) -> torch.Tensor | None:
     """The tensor, if it still holds this value and can be read."""
     if tensor is None or flow.read(tensor) is not value or not is_readable(tensor):
         return None
-    return widened(tensor) if _is_dense(tensor) else None
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    """Other layouts lack the ops that pick out elements, and a DTensor might start a collective."""
-    is_special = tensor.is_nested or tensor.is_quantized
-    is_wrapped = is_wrapper_tensor(tensor) or untransformed(tensor) is not tensor
-    return tensor.layout is torch.strided and not (is_special or is_wrapped)
+    return widened(tensor) if is_dense(tensor) else None
 
 
 def _is_unmeasured(value: Value) -> bool:
@@ -424,7 +316,7 @@ def _is_still_finite(value: Value, tensor: torch.Tensor) -> bool:
     return (
         value.stats is not None
         and is_ordinary
-        and _is_dense(tensor)
+        and is_dense(tensor)
         and is_readable(tensor)
         and math.isfinite(without_repeats(tensor).sum())
     )

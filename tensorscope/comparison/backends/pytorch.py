@@ -40,9 +40,9 @@ from tensorscope.torch_compat.global_state import Modes, RngState
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.patches import disable_attention_fast_path
 from tensorscope.tracing.failure import hide_tracer_frames, read_failure, release_frames
+from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.observer import Stopped
 from tensorscope.tracing.sites import users_site
-from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
 
 

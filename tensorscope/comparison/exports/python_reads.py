@@ -30,11 +30,12 @@ from tensorscope.torch_compat import internals
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.nesting import Arguments, tensors_in
 from tensorscope.torch_compat.patches import disable_attention_fast_path
+from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.observer import Observer, Stopped
 from tensorscope.tracing.ops import identify
 from tensorscope.tracing.sites import Sites, is_librarys, site_at
 from tensorscope.tracing.source import expression
-from tensorscope.tracing.statistics import Meter, is_readable
+from tensorscope.tracing.statistics import is_readable
 from tensorscope.tracing.tracer import Tracer
 
 _SIZES = ("shape", "size", "numel", "nelement", "len")

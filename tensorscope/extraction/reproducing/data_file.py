@@ -6,7 +6,7 @@ import torch
 from tensorscope.codegen.names import graph_names
 from tensorscope.errors import ReplayError
 from tensorscope.record.notation import shape_text
-from tensorscope.tracing.statistics import without_repeats
+from tensorscope.tracing.chunks import without_repeats
 
 _SPARSE = {torch.sparse_coo: "", torch.sparse_csr: "_csr", torch.sparse_csc: "_csc"}
 

@@ -22,9 +22,9 @@ from tensorscope.torch_compat.nesting import Arguments, first_tensor, tensors_in
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.backward import autograd_graph
 from tensorscope.tracing.dataflow import describe
+from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.module_names import joined
 from tensorscope.tracing.observer import Observer
-from tensorscope.tracing.statistics import Meter
 from tensorscope.tracing.tracer import Tracer
 from tensorscope.training.measurements import local_values
 
