@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from tensorscope.api.graph import Graph
+from tensorscope.api.source import SourceView
 from tensorscope.errors import UsageError
 from tensorscope.profiling.graph import cost_graph
 from tensorscope.record.notation import listed
 from tensorscope.session.profiling import Profiled
+from tensorscope.views.profile_source import profile_listing
 from tensorscope.views.profile_text import MEASURES
 from tensorscope.views.reports.parts import PlainText
 from tensorscope.views.reports.profile import profile_report
@@ -115,6 +117,20 @@ class Profile:
         >>> print(profile.report())
         """
         return PlainText(profile_report(self._found).text())
+
+    def source(self, libraries: bool | None = None) -> SourceView:
+        """Show the source that ran, each line with its cost and that of the calls that it makes.
+
+        Args:
+            libraries: Whether to show installed and generated code too. By default, only if none
+                of your own ran.
+
+        Returns:
+            A view that a notebook displays and `print` writes as text.
+
+        >>> profile.source()
+        """
+        return SourceView(self._found.name, profile_listing(self._found, libraries))
 
     def plot(self, by: str = "seconds") -> "Figure":
         """Draw the modules and their ops as an icicle, or the memory over the pass.

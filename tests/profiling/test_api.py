@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.api.graph import explorer_of
 from tests.zoo import Lambda, tiny_gpt, zeroed
 
 COSTS = ["seconds", "backward_seconds", "flops", "backward_flops", "saved_bytes"]
@@ -145,3 +146,24 @@ def test_bad_options(options, words):
 def test_a_plot_by_something_else(gpt):
     with pytest.raises(ts.UsageError, match="or 'memory', not by 'time'"):
         gpt.plot("time")
+
+
+def test_the_graph_has_each_steps_costs(gpt):
+    drawing = explorer_of(ts.Graph.from_json(gpt.graph.to_json())).drawing
+    measures = drawing.measures(drawing.root)
+    assert (measures["flops"], measures["saved_bytes"]) == (gpt.flops, gpt.saved_bytes)
+    assert measures["backward_seconds"] == pytest.approx(gpt.backward_seconds)
+
+
+def test_a_line_of_the_source_costs_what_its_calls_do(profiled):
+    def square(x):
+        return x @ x
+
+    def model(x):
+        y = square(square(x))
+        return y + 1
+
+    lines = repr(profiled(model, torch.ones(2, 2)).source()).splitlines()
+    for code in ("return x @ x", "y = square("):
+        assert "32 FLOPs" in next(x for x in lines if code in x)
+    assert "FLOPs" not in next(x for x in lines if "y + 1" in x)
