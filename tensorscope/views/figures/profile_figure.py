@@ -34,7 +34,7 @@ def icicle_figure(found: Measurements, first: str) -> go.Figure:
     icicle = go.Icicle(
         ids=list(ids.values()),
         parents=[ids[x.parent] if x.parent else "" for x in tiles],
-        labels=[label(x.label, 40) for x in tiles],
+        labels=[label(f"{x.label} {x.kind}" if x.label.isdigit() else x.label, 40) for x in tiles],
         hovertext=[_hover(found, x) for x in tiles],
         hovertemplate="%{hovertext}<extra></extra>",
         texttemplate="<b>%{label}</b><br>%{text}",
@@ -72,7 +72,7 @@ def memory_figure(found: Measurements) -> go.Figure:
     figure.update_layout(
         margin={"l": 56, "r": 16, "t": 64, "b": 40},
         showlegend=False,
-        xaxis={"title": "steps, as they run", "anchor": "y", **axis, "showgrid": False},
+        xaxis={"title": "steps" + ": forward, then backward" * found.has_backward, "anchor": "y", **axis, "showgrid": False},
         yaxis={"title": unit, "domain": [0.58, 1], "rangemode": "tozero", **axis},
         xaxis2={"title": f"{unit} alive at the peak", "anchor": "y2", **axis},
         yaxis2={"domain": [0, 0.44], "autorange": "reversed", "visible": False},
@@ -121,6 +121,8 @@ def _hover(found: Measurements, branch: Branch) -> str:
 
 def _curve(points: Sequence[tuple[int, Level]], is_backward: bool, scale: int) -> go.Scatter:
     shown = [(position, x) for position, x in points if x.is_backward == is_backward]
+    if is_backward and shown:  # it starts where the forward ends
+        shown.insert(0, points[-len(shown) - 1])
     return go.Scatter(
         x=[position for position, _ in shown],
         y=[x.peak_bytes / scale for _, x in shown],
@@ -140,11 +142,13 @@ def _blocks(found: Measurements, scale: int) -> list[go.Bar]:
     for kind in wording.KINDS:
         if rest := [x.bytes for x in found.alive[_MAX_BLOCKS:] if x.kind == kind]:
             rows.append((counted(len(rest), "smaller block"), kind, sum(rest)))  # type: ignore[arg-type]
+    longest = max((size for *_, size in rows), default=0)
     bar = go.Bar(
         x=[size / scale for *_, size in rows],
         y=list(range(len(rows))),
         text=[label(f"{bytes_text(size)} · {kind} · {name}", 100) for name, kind, size in rows],
         marker={"color": [_KIND_COLOURS[kind] for _, kind, _ in rows]},
+        textposition=["inside" if size > longest / 2 else "outside" for *_, size in rows],
         insidetextfont={"color": "white"},
         insidetextanchor="start",
         textangle=0,
