@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class TensorView:
     """A picture of one tensor. `ts.show` and `trace.show` make one. It holds only a summary."""
 
-    def __init__(self, name: str, summary: TensorSummary, _: object = None) -> None:
+    def __init__(self, name: str, summary: TensorSummary) -> None:
         self._summary = summary
         self._report = tensor_report(name, summary)
 

@@ -11,7 +11,7 @@ from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.inspection.boxes import MOVING, PRODUCTS, Indices, Source, ravel, sources
 from tensorscope.inspection.reading import Reader
 from tensorscope.inspection.token_lookups import token_lookups
-from tensorscope.record.op_traits import ELEMENTWISE, FUSED, SCATTERS
+from tensorscope.record.op_traits import CASTS, ELEMENTWISE, FUSED, SCATTERS
 from tensorscope.record.steps import Record, Value
 from tensorscope.torch_compat.internals import unobserved
 from tensorscope.torch_compat.nesting import main_tensors
@@ -34,9 +34,12 @@ class TokenPaths:
         """The fewest steps to it from a token's embedding; inf if there is no way."""
         if value.before is not None and value.replaced_at:
             return self.distance(value.before)
-        if value.step is None or value.dtype in (torch.int64, torch.bool):  # an index, a mask
+        if (step := self.record.producer(value)) is None:
             return math.inf
-        return self._distances.get(value.step, math.inf)
+        is_index = value.dtype is torch.int64 and step.op not in CASTS  # a cast is of a product
+        if is_index or value.dtype is torch.bool:
+            return math.inf
+        return self._distances.get(step.index, math.inf)
 
     def readers(self, values: Iterable[Value]) -> dict[int, Reader]:
         """What a replay must read for these values: the ids, and the indices that moved them."""

@@ -1,5 +1,8 @@
 """A position has its own token or none, whatever the model has done with its axes."""
 
+import html
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -161,6 +164,28 @@ def test_a_hook_that_steers_a_position_leaves_its_token():
     scope = ts.load(Attention())
     scope.hook("words", lambda name, tensor, layer: tensor + 1)
     assert scope.run(IDS).attention(tokenizer=WORDS).tokens == spelt(IDS)
+
+
+def labels(view, side):
+    found = re.search(f'"ts-tokens ts-{side}">(.*?)</div>', view._repr_html_())
+    return [
+        html.unescape(x) for x in re.findall('title="[^"]*">([^<]*)', found[1] if found else "")
+    ]
+
+
+def test_a_steps_view_has_tokens_on_its_axes_and_at_its_largest_element():
+    trace = ts.trace(Attention(lambda q, k, v: q @ k.mT), IDS.flip(0))
+    words, scores = spelt(IDS.flip(0)), trace.show(-1, tokenizer=WORDS)
+    sample, head, query, key = map(
+        int, torch.unravel_index(trace.output.abs().argmax(), (2, 2, 4, 4))
+    )
+    tokens = html.escape(", ".join(repr(words[sample][x]) for x in dict.fromkeys((query, key))))
+    assert f"<td>{[sample, head, query, key]}</td><td>{tokens}</td>" in scores._repr_html_()
+    assert labels(scores, "rows") == labels(scores, "columns") == words[0]
+    assert [x.get_text() for x in scores.figure().axes[1].get_xticklabels()] == words[0]
+    flat = trace.show(trace.steps.query("module == 'qkv'").index[0], tokenizer=WORDS)
+    assert (labels(flat, "rows"), labels(flat, "columns")) == (words[0] + words[1], [])
+    assert "token<" not in trace.show(1)._repr_html_()  # the positions' embedding
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")

@@ -48,6 +48,28 @@ def whisper(load):
     return load(transformers.WhisperModel, config, "openai/whisper-tiny")
 
 
+@pytest.fixture
+def media(gpt2, resnet, whisper, tmp_path):
+    """For each kind: a scope, its folder, a file, and code that reads `path` as an object."""
+    text, image, sound = (tmp_path / x for x in ("a.txt", "a.png", "a.wav"))
+    text.write_text("It costs $5, {or} x=1\n")
+    Image.effect_mandelbrot((40, 30), (-2, -1, 1, 1), 20).convert("P").save(image)
+    soundfile.write(sound, np.sin(np.arange(800)), 8000)
+    return [
+        (*gpt2, text, "open(path).read().strip()"),
+        (*resnet, image, "PIL.Image.open(path)"),
+        (*whisper, sound, "soundfile.read(path)"),
+    ]
+
+
+def test_the_command_line_takes_each_kind(media, tmp_path):
+    for scope, folder, path, _ in media:
+        out = tmp_path / path.suffix[1:]
+        assert main(["run", f"hf:{folder}", str(path), "--out", str(out)]) == 0
+        found, expected = ts.open(next(out.iterdir())).steps, scope.run(path).steps
+        assert found["max"].equals(expected["max"])
+
+
 def hidden(scope, *args, **kwargs):
     return scope.run(*args, **kwargs).output.last_hidden_state
 
@@ -66,6 +88,10 @@ def test_text_goes_through_the_tokenizer(gpt2, tmp_path, capsys):
     other = copy.deepcopy(scope.model)
     other.ln_f.eps = 0.1
     assert ts.compare(f"hf:{folder}", other, "Café at noon").first.module == "ln_f"
+    assert ts.bisect(f"hf:{folder}", other, "Café at noon").modules == ["ln_f"]
+    (file := tmp_path / "notes.md").write_text("Café at noon")
+    assert torch.equal(hidden(scope, file), expected)
+    assert "was taken as a text" in scope.run(str(file)).notes[0]
     assert main(["run", f"hf:{folder}", "x=1, and y=2"]) == 0
     assert "no findings" in capsys.readouterr().out
 
@@ -81,6 +107,13 @@ def test_an_image_is_the_same_in_every_form(resnet, tmp_path):
     image.transpose(Image.Transpose.ROTATE_90).save(tmp_path / "turned.png", exif=sideways)
     for given in (image, [image], pixels, tmp_path / "alpha.PNG", str(tmp_path / "turned.png")):
         assert torch.equal(hidden(scope, given), expected)
+
+
+def test_a_deep_image_keeps_its_shades(resnet, tmp_path):
+    grey = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    for deep in (grey * np.uint16(257), grey * np.int32(257), grey / np.float32(255)):
+        Image.fromarray(deep).save(tmp_path / "deep.tiff")
+        assert torch.equal(hidden(resnet[0], tmp_path / "deep.tiff"), hidden(resnet[0], grey))
 
 
 def test_a_sound_is_brought_to_the_models_rate(whisper, tmp_path):
@@ -115,6 +148,8 @@ def test_what_cannot_be_an_input_says_why(load, gpt2, resnet, whisper, tmp_path)
         (gpt2, [""], "no tokens"),
         (gpt2, ["prompt.txt"], "no file 'prompt.txt'"),
         (gpt2, ["a", torch.ones(1)], "by name"),
+        (gpt2, ["two", "words"], "a sentence in quotes"),
+        (whisper, [(np.arange(800), 8000)], "float or PCM samples, not int64"),
         (resnet, ["a cat"], "no file 'a cat' to read as an image"),
         (resnet, [tmp_path / "broken.jpg"], "cannot be read as an image"),
         (whisper, ["speech.m4a"], "needs a sound"),

@@ -77,6 +77,19 @@ def test_an_image_shows_as_itself(channels_last):
     assert np.array_equal(pictures(ts.show(given))[0][..., :3], pixels.numpy())
 
 
+def test_a_dim_picture_is_not_stretched_and_one_nan_in_it_shows():
+    grey = torch.full((1, 1, 600, 600), 0.2)
+    grey[0, 0, 1, 1] = torch.nan
+    picture = pictures(ts.show(grey))[0]
+    assert (picture[0, 0, :3].tolist(), picture[-1, -1, :3].tolist()) == ([212, 17, 212], [51] * 3)
+
+
+def test_the_grid_has_the_channel_with_a_nan_when_channels_are_last():
+    maps = torch.ones(1, 8, 8, 100)
+    maps[0, 3, 3, 70] = torch.nan
+    assert "channels 64 to 99 of 100 (axis 3)" in ts.show(maps)._repr_html_()
+
+
 def test_feature_maps_show_as_a_grid_of_the_sample_with_a_nan():
     maps = torch.zeros(2, 4, 400, 400)
     maps[1, 2, 399, 0], maps[1, 1, 7, 7] = torch.nan, -3
