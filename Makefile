@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 LOWEST ?= .venv-lowest
-ENGINE_TESTS ?= --ignore=tests/browser --ignore=tests/test_notebooks.py
+# The oracle of tests/onnx/ops is onnxruntime, whose older releases lack some of those operators.
+ENGINE_TESTS ?= --ignore=tests/browser --ignore=tests/test_notebooks.py --ignore=tests/onnx/ops
 BENCHMARKS ?= overhead scaling stepping sidebar graph onnx_speed onnx_memory converted watch saving \
 	extraction planted_faults planted_miscompiles bisection training_faults
 
