@@ -24,6 +24,7 @@ test-lowest: $(LOWEST)/.installed
 # JupyterLab 4.4 to 4.6 send comm messages to a subshell. Only JupyterLab itself is installed again.
 test-subshells: LAB := $(CURDIR)/.venv-lab46
 test-subshells: $(READY)
+	$(BIN)/pip install --quiet --upgrade --target $(LAB) "httpx<1"  # which 4.7 no longer brings
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(LAB) "jupyterlab==4.6.*"
 	PYTHONPATH=$(LAB) JUPYTERLAB_DIR=$(LAB)/share/jupyter/lab $(BIN)/pytest tests/browser $(PYTEST_FLAGS)
 
