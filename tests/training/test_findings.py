@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from contextlib import suppress
 
 import pytest
 import torch
@@ -10,6 +11,8 @@ from torch import nn
 from torch.optim import SGD
 
 import tensorscope as ts
+from tensorscope.api.watch import watch_session_of
+from tensorscope.record.steps import Gap
 from tensorscope.training.detectors.clipping import Clipping
 from tests.training import loops
 from tests.training.detectors.watching import (
@@ -159,3 +162,29 @@ def test_a_model_can_be_moved_by_swapping_while_an_audit_records():
         assert_silent(loop, mlp())
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_loop_too_short_for_the_checks_is_no_all_clear(count):
+    model = mlp()
+    with ts.load(model).watch() as watch:
+        fit(model, SGD(model.parameters(), 0.1), count)
+    with pytest.raises(AssertionError, match=r"not fully checked \(too few updates\)"):
+        watch.assert_ok()
+    assert "gradient-cut (needs 3)" in watch.report()
+
+
+@pytest.mark.parametrize("saved", ["file", "directory"])
+def test_the_file_of_a_failure_has_the_gaps_of_its_watch(tmp_path, saved):
+    model, gap = mlp(), Gap("skipped", "Something in the loop was left out.")
+    optimizer = SGD(model.parameters(), 0.1)
+    watch = ts.load(model).watch(tmp_path, stop=False)
+    with warnings.catch_warnings(action="ignore"), suppress(KeyboardInterrupt), watch:
+        two_faults(model)
+        watch_session_of(watch).gaps.append(gap)
+        (loss_of(model, data(1)[0]) * torch.nan).backward()
+        optimizer.step()
+        raise KeyboardInterrupt
+    report = repr(ts.open(watch.path if saved == "file" else tmp_path))
+    assert report.count(gap.text) == 1
+    assert ("A KeyboardInterrupt ended the loop" in report) == (saved == "directory")
