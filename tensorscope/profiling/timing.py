@@ -165,6 +165,8 @@ class Timing:
             }
             lines = {x: y for x, y in lines.items() if y > max(least / 2, in_ops.get(x, 0.0))}
             call = None if number == OUTSIDE else calls[number]
+            if call and call.builtin:  # its ops carry the caller's line, none of which runs in it
+                lines = {x: y for x, y in lines.items() if x not in in_ops}
             for place, share in _scaled(lines, min(seconds, sum(lines.values()))).items():
                 yield number, Cost(None, call, timers[0].sites[place], share)
 

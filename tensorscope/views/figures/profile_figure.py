@@ -22,7 +22,7 @@ _KIND_COLOURS = dict(zip(wording.KINDS, (TINTS[0], TINTS[1], TINTS[2], PLAIN_TIL
 
 
 def icicle_figure(found: Measurements, first: str) -> go.Figure:
-    """The buttons have each measure that there is any of, and `first` is the one shown."""
+    """The menu has each measure that there is any of, and `first` is the one shown."""
     root = cost_tree(found)
     measures = [x for x in dict.fromkeys([first, *wording.MEASURES]) if getattr(root.total, x)] or [
         first
@@ -50,6 +50,7 @@ def icicle_figure(found: Measurements, first: str) -> go.Figure:
     )
     height = 130 + 52 * min(_LEVELS, 1 + max(x.depth for x in tiles))
     menu = size_menu({wording.MEASURES[name]: look for name, look in looks.items()})
+    menu |= {"type": "dropdown", "direction": "up"}  # a row of six would not fit a narrow figure
     return go.Figure(
         icicle,
         layout(f"Profile of {found.name}", height, wording.profile_verdict(found))

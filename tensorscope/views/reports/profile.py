@@ -113,22 +113,22 @@ def _lines(found: Measurements, lines: Sequence[LineCosts], total: Cost) -> Elem
     rows: list[Element | str] = [
         parts.row(
             cell(x.site.node or line_label(x.site), "path", x.site.node or x.site.file),
-            cell(shortened(line_text(x.site), 44), title=line_text(x.site)),
             *_cost_cells(found, x.total, total),
+            cell(shortened(line_text(x.site), 44), title=line_text(x.site)),
         )
         for x in sorted(lines, key=lambda x: -weight(x.total))[:_MAX_LINES]
     ]
     if len(lines) > _MAX_LINES:
         rows.append(f"{counted(len(lines) - _MAX_LINES, 'cheaper line')}: see .lines")
-    return _table("Lines", ["line", "code", *_headings(found, total)], rows)
+    return _table("Lines", ["line", *_headings(found, total), "code"], rows)
 
 
 def _alive(found: Measurements) -> Element:
     rows: list[Element | str] = [
         parts.row(
-            cell(wording.block_text(x), "path.wide", wording.block_text(x)),
-            cell(x.kind, "muted"),
             _bar(bytes_text(x.bytes), x.bytes, found.peak_bytes or 0),
+            cell(x.kind, "muted"),
+            cell(wording.block_text(x), "path.wide", wording.block_text(x)),
         )
         for x in found.alive[:_MAX_BLOCKS]
     ]
@@ -136,7 +136,7 @@ def _alive(found: Measurements) -> Element:
         size = bytes_text(sum(x.bytes for x in rest))
         rows.append(f"{size} in {counted(len(rest), 'smaller block')}: see .alive")
     lead = parts.paragraph(peak_sentence(found))
-    return _table("Alive at the peak", ["block", "kind", "size.num"], rows, lead)
+    return _table("Alive at the peak", ["size.num", "kind", "block"], rows, lead)
 
 
 def _table(
