@@ -49,6 +49,7 @@ export interface Requests {
   "hooks.match": { params: { pattern: string }; result: HookMatches };
   "hooks.add": { params: { pattern: string; on?: string; of_graph?: boolean }; result: null };
   "hooks.remove": { params: { id: number }; result: null };
+  "model.facts": { params: Record<string, never>; result: string[] };
   "model.choices": { params: Record<string, never>; result: Choices };
   "model.load": { params: { source: string | null; device: string; dtype: string }; result: null };
   "model.start": { params: { inputs: string; debug: boolean }; result: null };
@@ -453,7 +454,6 @@ export interface ResultState {
 export interface ScopeState {
   id: number;
   name: string;
-  facts: string[];
   source: string | null;
   stale: string;
   inputs: string;

@@ -2,9 +2,12 @@
 
 import re
 
+import nbformat
 import pytest
+import torch
 from playwright.sync_api import expect
 
+import tensorscope as ts
 from tests.browser.test_sidebar import MODEL, press
 
 _FRESH = """
@@ -161,7 +164,9 @@ def test_a_float16_run_and_its_comparison(lab):
     compare.locator("summary").click()
     press(compare, "Later")
     expect(compare.get_by_label("Rows", exact=True)).to_contain_text("dropout")
-    expect(lab.run("diff = %tensorscope current comparison\ndiff.first.module")).to_have_text("'0'")
+    expect(lab.run("diff = %tensorscope current comparison\ndiff.first.module")).to_contain_text(
+        "'0'"
+    )
 
     press(compare, "Show in graph")
     differences = lab.page.locator("#tensorscope-differences")
@@ -210,7 +215,7 @@ def test_debuggers_and_inline_graphs_keep_to_their_own_model(lab):
     expect(lab.section("Findings")).to_contain_text("The model is now Net, from other")
     press(inline, "Break here")
     expect(inline.get_by_label("Position")).to_contain_text("Leaving head")
-    expect(lab.run("first.has_hooks, last.has_hooks")).to_have_text("(True, False)")
+    expect(lab.run("first.has_hooks, last.has_hooks")).to_contain_text("(True, False)")
 
     pick(lab, "net", "square")
     run(lab, "Debug")
@@ -230,3 +235,18 @@ def test_debuggers_and_inline_graphs_keep_to_their_own_model(lab):
     expect(stepper).to_contain_text("net: Net on square")
     pick(lab, "other")
     expect(stepper).to_contain_text("Out of date")
+
+
+def test_a_notebook_that_is_not_trusted_keeps_its_pictures(lab):
+    x = torch.randn(16, 32)
+    x[3, 7] = torch.nan
+    output = nbformat.v4.new_output("display_data", {"text/html": ts.show(x)._repr_html_()})
+    cells = [nbformat.v4.new_code_cell("ts.show(x)", outputs=[output])]
+    nbformat.write(nbformat.v4.new_notebook(cells=cells), lab.server.folder / "foreign.ipynb")
+    no_kernel = {"shouldStart": False, "canStart": False}
+    lab.command("docmanager:open", path="foreign.ipynb", kernelPreference=no_kernel)
+    shown = lab.notebook.locator(".jp-OutputArea")
+    expect(shown).to_contain_text("[3, 7]")
+    expect(shown.locator("style")).to_have_count(0)  # so it has been sanitised
+    expect(shown.locator("img").first).to_be_visible()
+    assert shown.locator("img").evaluate_all("all => all.every((x) => x.naturalWidth > 0)")

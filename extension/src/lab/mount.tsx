@@ -6,6 +6,8 @@ import { Connection } from "./connection";
 
 /** Some views in a Lumino widget, which wants the kernel for as long as it can be seen. */
 export class Mount extends Widget {
+  private readonly views: ComponentChildren;
+
   constructor(
     private readonly connection: Connection,
     host: Host,
@@ -15,11 +17,10 @@ export class Mount extends Widget {
     super();
     this.addClass("tsp-root");
     this.addClass("tsp-mount");
-    render(
+    this.views = (
       <Connected connection={connection} host={host} meanwhile={meanwhile}>
         {views}
-      </Connected>,
-      this.node,
+      </Connected>
     );
   }
 
@@ -30,10 +31,12 @@ export class Mount extends Widget {
   }
 
   protected override onAfterAttach(): void {
-    this.connection.setViewing(this, this.isVisible);
+    if (this.isVisible) this.onAfterShow();
   }
 
+  /** Views that have never been seen ask nothing, so that they hold up no other. */
   protected override onAfterShow(): void {
+    render(this.views, this.node);
     this.connection.setViewing(this, true);
   }
 

@@ -5,7 +5,6 @@ import { FindingsPanel } from "./findings";
 import { GraphPanel } from "./graph-panel";
 import "./panels.css";
 import { counted, Failure, Notes, Prose, Remark, Verdict, WAITING } from "./parts/text";
-import { SECTIONS } from "./sections";
 import { StepperPanel } from "./stepper";
 import { StepsPanel } from "./steps";
 import { TensorPanel } from "./tensor";
@@ -17,8 +16,7 @@ export function Inline({ service }: { service: Service }) {
   const [inspecting, setInspecting] = useState(false);
   const { state, failure, frozen } = service;
   if (frozen) return <pre>{frozen}</pre>;
-  const Whole = state && Object.values(SECTIONS).find((x) => x.fillsWidget?.(state))?.View;
-  if (!state || !(Whole || state.version)) {
+  if (!state?.version) {
     const reason = state
       ? "This is no longer in the kernel. Keep it in a variable."
       : "Waiting for the kernel…";
@@ -35,9 +33,7 @@ export function Inline({ service }: { service: Service }) {
     <KernelContext.Provider value={{ service, state, reveal, cells: 0 }}>
       {/* The notebook would take single keys for its own commands. */}
       <div class="tsp-root tsp-inline" data-lm-suppress-shortcuts>
-        {Whole ? (
-          <Whole />
-        ) : state.trace ? (
+        {state.trace ? (
           <Tabs tab={tab} inspecting={inspecting} onToggle={() => setInspecting(!inspecting)} />
         ) : (
           <GraphPanel />

@@ -23,8 +23,6 @@ export interface Section {
   isLazy?: boolean;
   /** It can open in the main area too, by the command `tensorscope:NAME` in lower case. */
   hasTab?: boolean;
-  /** Whether an inline widget with this state shows this view, in place of a trace's. */
-  fillsWidget?: (state: State) => boolean;
 }
 
 function LatestVerdict({ of }: { of: "trace" | "comparison" }) {

@@ -34,7 +34,6 @@ class ScopeState(TypedDict):
 
     id: int
     name: str
-    facts: list[str]
     source: str | None
     stale: str
     inputs: str
@@ -77,13 +76,17 @@ def state(viewer: Viewer) -> ScopeState | None:
     return {
         "id": serial(scope),
         "name": setup.loaded.name,
-        "facts": viewer.cached("facts", serial(scope), lambda: scope_facts(setup.loaded)),
         "stale": staleness.why_scope_is_stale(setup),
         "source": picks.source_of(setup),
         "inputs": history.inputs.get(picks.label_of(setup), ""),
         "device": placement["device"],
         "dtype": placement["dtype"],
     }
+
+
+def facts(viewer: Viewer) -> list[str]:
+    """The current model's size, dtypes, devices and mode. It takes a walk over every weight."""
+    return scope_facts(setup_of(commands.current_scope()).loaded)
 
 
 def choices(viewer: Viewer) -> Choices:
@@ -178,4 +181,4 @@ def _parameters(required: bool = False) -> list[str]:
 
 
 STATE = {"scope": state}
-REQUESTS = (choices, load, start)
+REQUESTS = (facts, choices, load, start)

@@ -11,9 +11,15 @@ const [CURRENT, OTHER] = ["/current", "/other"];
 
 export function ModelPanel() {
   const { state, reveal, cells } = useKernel();
-  const { scope } = state;
+  const { scope, trace } = state;
   const { act, error, busy } = useAction();
   const { result: choices, error: unlisted } = useAnswer("model.choices", {}, [cells, scope?.id]);
+  const { result: facts } = useAnswer("model.facts", scope && {}, [
+    cells,
+    scope?.id,
+    trace?.id,
+    trace?.stale,
+  ]);
   const [typed, setTyped] = useState<string | null>(null);
   const source = scope?.source ?? null;
   // Each model has its own inputs. The kernel knows those that it last ran on.
@@ -65,7 +71,7 @@ export function ModelPanel() {
           {scope.stale ? (
             <Notes texts={[`${scope.stale} Run loads it again.`]} />
           ) : (
-            <Remark>{scope.facts.join(" · ")}</Remark>
+            <Remark>{facts?.join(" · ")}</Remark>
           )}
           {!!choices?.inputs.length && (
             <div class="tsp-chips" role="group" aria-label="Tensors in this notebook">
