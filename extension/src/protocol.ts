@@ -54,6 +54,8 @@ export interface Requests {
   "model.load": { params: { source: string | null; device: string; dtype: string }; result: null };
   "model.start": { params: { inputs: string; debug: boolean }; result: null };
   "probe.start": { params: { inputs: string; batch: string; causal: string; gradients: boolean }; result: null };
+  "source.hints": { params: Record<string, never>; result: HintedText[] };
+  "source.calls": { params: { name: string; line: number; start: number }; result: LineCalls };
   "stepper.move": { params: { how: "step" | "next" | "into" | "out" | "back" | "resume" | "reverse" | "stop" }; result: null };
   "stepper.add": { params: { pattern: string; nonfinite?: boolean }; result: null };
   "stepper.run_to": { params: { pattern: string; step?: number | null }; result: null };
@@ -119,6 +121,13 @@ export interface BreakpointState {
   number: number;
   enabled: boolean;
   text: string;
+}
+
+/** One tensor of a result, with its name or its place in a tuple. */
+export interface CallTensor {
+  name: string;
+  step: number | null;
+  value: ValueText;
 }
 
 /** One step on the way from a cause to its finding. */
@@ -315,6 +324,24 @@ export interface Heat {
   tokens: [string[], string[]];
 }
 
+/** What stands at the end of a line. `step` made its last result. */
+export interface HintedLine {
+  line: number;
+  shapes: string;
+  note: string;
+  step: number | null;
+  marks: LineMark[];
+}
+
+/** A file with one of these `paths`, or else a cell, whose text has this CRC-32 in UTF-8. `counts` are the execution counts of a cell: the one that ran, then later runs of that text. */
+export interface HintedText {
+  name: string;
+  paths: string[];
+  counts: number[];
+  checksum: number;
+  lines: HintedLine[];
+}
+
 /** The first of the `total` names that a pattern fits. `remark` says why there are none. */
 export interface HookMatches {
   total: number;
@@ -350,6 +377,27 @@ export interface LayerMap {
 /** The children of some boxes, by id. */
 export interface Levels {
   levels: Record<string, DrawnBox[]>;
+}
+
+/** One result of a line. `text` is all of it, for where it has no tensor. */
+export interface LineCall {
+  module: string;
+  text: string;
+  tensors: CallTensor[];
+}
+
+/** A page of the `total` results of a line. */
+export interface LineCalls {
+  total: number;
+  calls: LineCall[];
+}
+
+/** A finding that showed on a line, has its cause there, or was reached through it. */
+export interface LineMark {
+  kind: "error" | "warning" | "cause" | "caller";
+  label: string;
+  text: string;
+  step: number | null;
 }
 
 /** One element. */
