@@ -19,8 +19,11 @@ def media_detail(value: object, taken: Sequence[Kind]) -> str | None:
     """A few words on a variable that holds what the model takes. None for any other."""
     if (kind := media.kind_of(value, taken)) not in taken:
         return None
-    if isinstance(value, str):  # to a model that takes no text, any string could be a path
-        return shortened(value, 20) if kind == "text" or media.is_media_file(value) else None
+    strings = (x for x in media.items_of(value) if isinstance(x, str))
+    if kind != "text" and not all(map(media.is_media_file, strings)):
+        return None
+    if isinstance(value, str):
+        return shortened(value, 20)
     if isinstance(value, Image.Image):
         return f"{value.width} by {value.height}"
     return counted(len(media.items_of(value)), kind)

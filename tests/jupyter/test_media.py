@@ -1,8 +1,10 @@
 """Texts, images and sounds through the magics and the sidebar, and what the sidebar shows."""
 
 import torch
+from PIL import Image
 
 import tensorscope as ts
+from tensorscope.jupyter.media_choices import media_detail
 from tests.inspection.test_attention import IDS, Attention
 from tests.jupyter.test_service import connect  # noqa: F401
 from tests.loading.test_processors import gpt2, load, media, resnet, whisper  # noqa: F401
@@ -54,3 +56,10 @@ def test_a_long_attention_fits_in_a_message_and_zooms_to_its_weights(connect):  
     heat = front.ask("attention.heads", head=1, spans=[[2046, 2048], [9, 12]])["heat"]
     assert heat["tokens"] == [["6", "7"], ["1", "2", "3"]]
     assert heat["cells"] == trace.attention().weights[0, 1, 2046:, 9:12].tolist()
+
+
+def test_the_sidebar_offers_only_what_a_model_takes(tmp_path):
+    (photo := tmp_path / "a.png").touch()
+    values = ["a cat", ["a", "b"], str(photo), Image.new("RGB", (3, 2)), 7]
+    assert [media_detail(x, ["text"]) for x in values] == ["a cat", "2 texts", None, None, None]
+    assert [bool(media_detail(x, ["image"])) for x in values] == [False, False, True, True, False]

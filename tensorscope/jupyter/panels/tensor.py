@@ -185,7 +185,9 @@ def _recorded(step: Step, output: int) -> TensorView:
 def _selected(viewer: Viewer) -> _Selected:
     trace, selection, paused = viewer.require_trace(), viewer.selection, viewer.paused
     if (name := selection.kept) is not None:
-        return _Selected(name, [trace.tensors[name]], _kept_values(run_of(trace), name))
+        return _Selected(
+            name or "The model", [trace.tensors[name]], _kept_values(run_of(trace), name)
+        )
     if selection.step is None:
         raise UsageError("Select a step, a node or a kept tensor.")
     step = run_of(trace).record.steps[selection.step]

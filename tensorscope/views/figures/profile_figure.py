@@ -73,7 +73,12 @@ def memory_figure(found: Measurements) -> go.Figure:
     figure.update_layout(
         margin={"l": 56, "r": 16, "t": 64, "b": 40},
         showlegend=False,
-        xaxis={"title": "steps" + ": forward, then backward" * found.has_backward, "anchor": "y", **axis, "showgrid": False},
+        xaxis={
+            "title": "steps" + ": forward, then backward" * found.has_backward,
+            "anchor": "y",
+            **axis,
+            "showgrid": False,
+        },
         yaxis={"title": unit, "domain": [0.58, 1], "rangemode": "tozero", **axis},
         xaxis2={"title": f"{unit} alive at the peak", "anchor": "y2", **axis},
         yaxis2={"domain": [0, 0.44], "autorange": "reversed", "visible": False},

@@ -141,7 +141,7 @@ export function HeatMap({ heat, onZoom, areWeights }: Props) {
           )}
           {pointedTokens.length > 0 && ` at ${pointedTokens.join(" → ")}`}
         </div>
-        <div class="tsp-legend">
+        <div class="tsp-scale">
           <span>{areWeights ? 0 : short(-scale)}</span>
           <i class={areWeights ? "tsp-ramp tsp-weights" : "tsp-ramp"} />
           <span>

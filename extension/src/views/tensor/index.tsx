@@ -37,7 +37,7 @@ export function TensorPanel() {
             Kept by hooks ({kept.length})…
           </option>
           {kept.map((name) => (
-            <option value={name}>{name}</option>
+            <option value={name}>{name || "the model"}</option>
           ))}
         </Choice>
       )}
