@@ -27,6 +27,7 @@ def profile_call(scope: Scope, backward: bool) -> Callable[..., Profile]:
 
     def profile(*args: Any, **kwargs: Any) -> Profile:
         typed = {x: kwargs.pop(x) for x in _OPTIONS if x in kwargs}
-        return scope.profile(*args, kwargs=kwargs, **{"backward": backward} | typed)
+        typed.setdefault("backward", backward)
+        return scope.profile(*args, kwargs=kwargs, **typed)
 
     return profile

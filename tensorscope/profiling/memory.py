@@ -51,7 +51,7 @@ def measure_memory(subject: Subject, found: Measurements) -> None:
     except RuntimeError:  # `torch.func.grad` and its kin refuse saved-tensor hooks
         log = _logged_pass(subject, found, uses_hooks=False)
     for storage in log.saved:
-        found.cost_at(storage.index).saved_bytes += storage.bytes
+        found.cost_at(storage.step).saved_bytes += storage.bytes
     found.saved_bytes = sum(x.bytes for x in log.saved)
     if found.device == "meta":
         found.record.note(

@@ -18,7 +18,7 @@ from tensorscope.tracing.nodes import autograd_graph, is_custom, step_finder
 class SavedStorage(NamedTuple):
     """A storage, under the first step that needs it. `address` is 0 if it has been freed."""
 
-    index: int | None
+    step: int | None
     address: int
     bytes: int
 

@@ -30,7 +30,7 @@ class UnseenWork(Observer):
 
     def watch_threads(self, undo: UndoStack) -> None:
         handles: list[RemovableHandle] = []  # so that no interrupt comes between the two
-        undo.callback(lambda: [handle.remove() for handle in handles])
+        undo.callback(lambda: list(map(RemovableHandle.remove, handles)))
         handles.append(torch.nn.modules.module.register_module_forward_pre_hook(self._called))
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
