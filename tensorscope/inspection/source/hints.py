@@ -122,12 +122,18 @@ def hints_of(
         hint.visits.append(visit)
         hint.results.append(result)
 
+    plain: dict[Statement, Hint | None] = {}  # those that have one hint
+    is_wanted = functools.cache(lambda place: wanted(place.site))
     inner_lines = functools.cache(_inner_lines)
     for activation in activations:
-        if not wanted(activation.place.site):
+        if not is_wanted(activation.place):
             continue
         for visit in activation.visits:
             statement = visit.statement
+            if visit.result and (hint := plain.get(statement)):  # there can be millions of these
+                hint.visits.append(visit)
+                hint.results.append(visit.result)
+                continue
             if statement.value is None:
                 continue
             if type(statement.target) is ast.Subscript and (written := written_tensor(visit)):
@@ -137,6 +143,8 @@ def hints_of(
             for node in inner_lines(statement):
                 for result in results.each(node, visit):
                     add(visit, node, result)
+            if type(statement.target) is not ast.Subscript and not inner_lines(statement):
+                plain[statement] = hints.get(statement.value)
         ended = results.exit_of(activation)
         if ended and not ended[0].events and (value := ended[0].statement.value):
             add(ended[0], value, ended[1])

@@ -13,7 +13,7 @@ from tensorscope.record.collector import collector_paused
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import listed
 from tensorscope.record.steps import Record, Site
-from tensorscope.tracing.source import file_label
+from tensorscope.tracing.source import file_label, line_text
 
 MarkKind = Literal["error", "warning", "cause", "caller"]
 Notes = Mapping[tuple[str, int], str]
@@ -150,7 +150,7 @@ def marks_of(
         for depth, site in enumerate(filter(wanted, found.site.path())):
             if depth == 0:
                 yield site, Mark(kind, found.check, text, found.step)
-            elif kind == "error" and not _starts_run(site):
+            elif kind == "error" and not (_starts_run(site) or _is_magic(site)):
                 yield site, Mark("caller", found.check, text, found.step)
         cause = next(filter(wanted, found.cause.site.path()), None)
         if cause and found.cause.step not in (None, found.step) and not _starts_run(cause):
@@ -163,6 +163,10 @@ def _is_own(site: Site) -> bool:
 
 def _starts_run(site: Site) -> bool:
     return site.starts_run or (site.caller is None and site.indirect)
+
+
+def _is_magic(site: Site) -> bool:
+    return line_text(site).startswith("get_ipython()")
 
 
 def _by_line(hints: Iterable[Hint]) -> dict[tuple[str, int], list[Hint]]:

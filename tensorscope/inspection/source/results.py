@@ -6,6 +6,7 @@ rules of Python, and is None where they leave room for doubt.
 
 import ast
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 
 from tensorscope.inspection.source.places import Place
@@ -38,18 +39,31 @@ class Results:
     """The values of the expressions of one run."""
 
     def __init__(self, activations: Iterable[Activation]) -> None:
-        self._seen = {visit.statement for x in activations for visit in x.visits}
+        self._seen: set[Statement] = set()
+        for visit in itertools.chain.from_iterable(x.visits for x in activations):
+            self._seen.add(statement := visit.statement)
+            if not visit.events or type(statement.target) in _PATTERNS:
+                continue
+            place, source = visit.events[-1]  # most statements end with an op that is their value
+            if type(source) is Step and place.node is statement.value and place.is_direct:
+                is_one = len(source.outputs) == 1 and source.op not in _GIVE_TUPLES
+                visit.result = source.outputs[0] if is_one else None
         self._unseen_binder = functools.cache(self._has_unseen_binder)
         self._binders = functools.cache(Statement.binders)
         self._exits: dict[Activation, tuple[Visit, Returned | None] | None] = {}
 
     def of_statement(self, visit: Visit) -> Returned | None:
         """What it assigned, returned or tested."""
+        if visit.result is None:
+            visit.result = self._of_statement(visit)
+        return visit.result
+
+    def _of_statement(self, visit: Visit) -> Returned | None:
         statement = visit.statement
         if statement.value is None:
             return None
         if visit.events and (last := visit.events[-1])[0].node is statement.value:
-            result = self._of_event(last)  # most statements end here, and there can be millions
+            result = self._of_event(last)
         elif type(statement.value) is ast.Name and not visit.is_cut:
             result = self._variable(statement.value.id, visit)
         else:
@@ -92,18 +106,17 @@ class Results:
             return last, self.of_statement(last)
         if activation.may_have_raised:
             return None
-        exits = last.statement.exits
-        visits = [
-            Visit(x, activation, last.position + 1, last.time, [], activation.doubt)
-            for x in exits
-            if x
+        exits, moment = last.statement.exits, (activation, last.position + 1, last.time)
+        if len(exits) == 1:
+            visit = exits[0] and Visit(exits[0], *moment, [], activation.doubt)
+            return visit and (visit, self._of_statement(visit))
+        if (call := activation.module_call) is None or call.returned is NONE:
+            return None
+        visits = (Visit(x, *moment, [], activation.doubt) for x in exits if x)
+        fitting = [
+            x for x in visits if (node := x.statement.value) and self.of(node, x) == call.returned
         ]
-        if len(exits) > 1:
-            call = activation.module_call
-            returned = call.returned if call else NONE
-            values = ((x, x.statement.value and self.of(x.statement.value, x)) for x in visits)
-            visits = [x for x, value in values if value == returned != NONE]
-        return (visits[0], self.of_statement(visits[0])) if len(visits) == 1 else None
+        return (fitting[0], call.returned) if len(fitting) == 1 else None
 
     def _of_event(self, event: Event) -> Returned | None:
         place, source = event
@@ -177,7 +190,7 @@ class Results:
                 if self._unseen_binder(name, statement, visit.statement):
                     return None
                 if type(statement.target) is ast.Name and statement.target.id == name:
-                    return self.of_statement(binder)
+                    return binder.result or self.of_statement(binder)
                 if in_place_target(statement.node) == name:
                     is_method = callee_name(getattr(statement.node, "value", None)).endswith("_")
                     return self.of_statement(binder) if is_method else None

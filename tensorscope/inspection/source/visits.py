@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorscope.inspection.source.places import Place, Places
 from tensorscope.inspection.source.syntax import NO_STATEMENT, Statement, start_of
 from tensorscope.record.function_steps import FunctionStep
-from tensorscope.record.steps import ModuleCall, Record, Site, Step
+from tensorscope.record.steps import ModuleCall, Record, Returned, Site, Step
 
 
 @dataclass(slots=True, eq=False)
@@ -32,7 +32,7 @@ class Activation:
 
     place: Place
     module: str
-    visits: list[Visit] = field(default_factory=list)
+    visits: list[Visit]
     module_call: ModuleCall | None = None
     is_cut: bool = False
     may_have_raised: bool = False
@@ -51,6 +51,7 @@ class Visit:
         time: The number of steps before it.
         events: What its expressions led to, in order.
         doubt: A visit in a loop, this one or a caller's, that may really be several.
+        result: Its statement's, once that is known.
     """
 
     statement: Statement
@@ -59,6 +60,7 @@ class Visit:
     time: int
     events: list[Event]
     doubt: Visit | None = None
+    result: Returned | None = None
 
     @property
     def is_cut(self) -> bool:
@@ -137,21 +139,15 @@ class _Reader:
             else:
                 move = known
             level, is_new_visit, doubt = move
-            time = event.start if isinstance(event, ModuleCall) else event.index
+            time = event.index if isinstance(event, Step) else event.start
             if doubt >= 0:
                 _cast_doubt(stack, level + (not is_new_visit), doubt, path[level], is_new_visit)
-            del stack[level + 1 :]
+            if len(stack) > level + 1:
+                del stack[level + 1 :]
             if is_new_visit:
                 stack[level] = self._visit(stack[level].activation, path[level].statement, time)
-            for depth in range(level + 1, len(path)):
-                activation = Activation(path[depth], module)
-                self.activations.append(activation)
-                if stack:
-                    caller = stack[-1]
-                    caller.events.append((path[depth - 1], activation))
-                    is_caught = caller.statement.is_in_try and not caller.statement.is_return
-                    activation.may_have_raised = is_caught or caller.activation.may_have_raised
-                stack.append(self._visit(activation, path[depth].statement, time))
+            while len(stack) < len(path):
+                stack.append(self._enter(path, stack, module, time))
             stack[-1].events.append((path[-1], event))
             before = path
         if not ended:
@@ -164,9 +160,22 @@ class _Reader:
                 outermost.module_call = owner
 
     def finish(self, activation: Activation) -> None:
-        if not (activation.is_cut or activation.may_have_raised):
-            self._visit(activation, NO_STATEMENT, activation.visits[-1].time)
+        last = activation.visits[-1]
+        is_whole = not (activation.is_cut or activation.may_have_raised)
+        if is_whole and self._lookups(last.statement, NO_STATEMENT):
+            self._visit(activation, NO_STATEMENT, last.time)
             activation.visits.pop()
+
+    def _enter(self, path: list[Place], stack: list[Visit], module: str, time: int) -> Visit:
+        """The first visit of a call that the innermost on the stack has made."""
+        place = path[len(stack)]
+        self.activations.append(activation := Activation(place, module, []))
+        if stack:
+            caller = stack[-1]
+            caller.events.append((path[len(stack) - 1], activation))
+            is_caught = caller.statement.is_in_try and not caller.statement.is_return
+            activation.may_have_raised = is_caught or caller.activation.may_have_raised
+        return self._visit(activation, place.statement, time)
 
     def _visit(self, activation: Activation, statement: Statement, time: int) -> Visit:
         """Add a visit, after those that lead up to it and that no op tells of."""
