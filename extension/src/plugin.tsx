@@ -12,7 +12,7 @@ import { showSavedOutputs } from "./lab/saved-outputs";
 import { Sections, Sidebar } from "./lab/sidebar";
 import { feedOf, followWatches } from "./lab/watch-outputs";
 import { Host } from "./views/context";
-import { DifferencesPanel, GraphPanel } from "./views/graph-panel";
+import { CostsPanel, DifferencesPanel, GraphPanel } from "./views/graph-panel";
 import "./views/panels.css";
 import { SECTIONS } from "./views/sections";
 import { canMove, MOVES } from "./views/stepper/moves";
@@ -22,6 +22,7 @@ import { TrainingMeanwhile } from "./views/training";
 const TABS: Record<string, ComponentChildren> = {
   graph: <GraphPanel />,
   differences: <DifferencesPanel />,
+  costs: <CostsPanel />,
 };
 for (const [name, { View, hasTab }] of Object.entries(SECTIONS)) {
   if (hasTab)
@@ -52,6 +53,7 @@ function activate(
     reveal: (panel) => {
       if (panel === "Graph") return openTab("graph");
       if (panel === "Differences") return openTab("differences");
+      if (panel === "Costs") return openTab("costs");
       if (tabNamed(panel.toLowerCase())?.isVisible) return;
       if (!sidebar.isVisible) app.shell.activateById(sidebar.id);
       sections.set(panel, true);

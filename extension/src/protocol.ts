@@ -16,6 +16,8 @@ export interface State {
   graphHooks: string[] | null;
   /** The current scope, and where it came from. */
   scope: ScopeState | null;
+  /** The latest profile. */
+  profile: ProfileState | null;
   /** The debugger's position, frame and breakpoints. */
   debugger: DebuggerState | null;
   /** Changes whenever the steps, the findings or the graph may have. Empty if there are none. */
@@ -54,6 +56,10 @@ export interface Requests {
   "model.load": { params: { source: string | null; device: string; dtype: string }; result: null };
   "model.start": { params: { inputs: string; debug: boolean }; result: null };
   "probe.start": { params: { inputs: string; batch: string; causal: string; gradients: boolean }; result: null };
+  "profile.start": { params: { inputs: string; backward: boolean }; result: null };
+  "profile.details": { params: Record<string, never>; result: ProfileDetails };
+  "profile.rows": { params: { grouping: "modules" | "lines" | "ops" | "alive"; measure: string; path: number[] }; result: CostRows };
+  "profile.ask_graph": { params: { method: string; params: Record<string, unknown> }; result: unknown };
   "source.hints": { params: Record<string, never>; result: HintedText[] };
   "source.calls": { params: { name: string; line: number; start: number }; result: LineCalls };
   "stepper.move": { params: { how: "step" | "next" | "into" | "out" | "back" | "resume" | "reverse" | "stop" }; result: null };
@@ -163,6 +169,24 @@ export interface ComparisonDetails {
   curve: (number | null)[];
   marker: number | null;
   start: number;
+  total: number;
+}
+
+/** `share` is of the whole call. A module has a `child`, its number among its caller's. */
+export interface CostRow {
+  name: string;
+  detail: string;
+  amount: string;
+  share: number;
+  facts: string;
+  place: Place | null;
+  child: number | null;
+}
+
+/** The dearest of `total` rows. `trail` names the modules that lead to them. */
+export interface CostRows {
+  trail: string[];
+  rows: CostRow[];
   total: number;
 }
 
@@ -414,6 +438,9 @@ export interface MarkText {
   text: string;
 }
 
+/** The most that is in use in a stretch of steps, as a share of the peak. */
+export type MemoryPoint = [share: number, is_backward: boolean, text: string];
+
 /** A variable that holds a model, and its class. */
 export interface ModelChoice {
   name: string;
@@ -479,6 +506,25 @@ export interface PlanDetails {
 
 /** How many parts are left as in the reference, and the error then. None is infinite. */
 export type PlanPoint = [parts: number, error: number | null];
+
+/** `totals` are labels with sentences, and `measures` are columns with their names. */
+export interface ProfileDetails {
+  subject: string;
+  totals: [string, string][];
+  gaps: string[];
+  notes: string[];
+  measures: [string, string][];
+  memory: MemoryPoint[];
+  peak: string;
+}
+
+/** `stale` says why it is out of date, if it is. */
+export interface ProfileState {
+  id: number;
+  time: string;
+  badges: Badge[];
+  stale: string;
+}
 
 /** A value that enters a box from the leaf `source`. */
 export type Read = [source: number, shape: string, is_arithmetic: boolean, is_on_cause_path: boolean];

@@ -3,12 +3,13 @@
 from tensorscope.api.bisection import Bisection
 from tensorscope.api.comparison import Comparison
 from tensorscope.api.debugger import Debugger, debugger_setup
+from tensorscope.api.profile import Profile
 from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import Trace
 from tensorscope.api.watch import Watch
 from tensorscope.session.workspace import workspace
 
-KINDS = ("scope", "trace", "debugger", "comparison", "bisection", "watch")
+KINDS = ("scope", "trace", "debugger", "comparison", "bisection", "watch", "profile")
 
 
 class CurrentObjects:
@@ -39,6 +40,10 @@ class CurrentObjects:
     @property
     def watch(self) -> Watch | None:
         return workspace.latest(Watch)
+
+    @property
+    def profile(self) -> Profile | None:
+        return workspace.latest(Profile)
 
     @property
     def untraced_onnx(self) -> Scope | None:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tensorscope.api.compared import origins_compared
 from tensorscope.api.debugger import session_of
+from tensorscope.api.profile import Profile, profiled_of
 from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import Trace, run_of
 from tensorscope.jupyter import picks
@@ -56,6 +57,9 @@ def after_users_code() -> None:
     for result in (current.comparison, current.bisection):
         if result is not None and result not in _first_stamps:
             why_comparison_is_stale(result)
+    if (profile := current.profile) is not None and profile not in _first_stamps:
+        picks.source_of(profiled_of(profile).setup)
+        why_profile_is_stale(profile)
 
 
 def subject_of(run: Run) -> str:
@@ -63,6 +67,12 @@ def subject_of(run: Run) -> str:
     setup = run.setup
     subject = _title(setup) if setup is not None and run.name == setup.loaded.name else run.name
     return f"{subject} on `{inputs}`" if (inputs := _inputs_of(run)) else subject
+
+
+def subject_of_profile(profile: Profile) -> str:
+    """The same for a profile."""
+    subject, inputs = _title(profiled_of(profile).setup), typed_inputs.get(profile)
+    return f"{subject} on `{inputs}`" if inputs else subject
 
 
 def why_scope_is_stale(setup: Setup) -> str:
@@ -107,6 +117,17 @@ def why_comparison_is_stale(result: object) -> str:
     return next((why for why, x in stamps.items() if first.setdefault((why, 0), x) != x), "")
 
 
+def why_profile_is_stale(profile: Profile) -> str:
+    """The same for a profile."""
+    setup, scope = profiled_of(profile).setup, current.scope
+    change = _change(profile, lambda: _profile_stamps(profile))
+    if scope is not None and not picks.is_same_model(setup, setup_of(scope)):
+        return f"The model is now {_title(setup_of(scope))}."
+    if profile in refused:
+        return "The latest profile did not finish."
+    return why_scope_is_stale(setup) or change
+
+
 def _title(setup: Setup) -> str:
     title, source = title_of(setup.loaded), picks.source_of(setup)
     return f"{source}: {title}" if source and setup.loaded.name not in source else title
@@ -140,6 +161,13 @@ def _run_stamps(run: Run) -> _Stamps:
     for part, stamp in fingerprint(*models.values()).items():
         yield _Stamp(f"The model's {part} have changed since.", stamp)
     yield from _input_stamps(_inputs_of(run))
+
+
+def _profile_stamps(profile: Profile) -> _Stamps:
+    if callable(model := picks.original_of(profiled_of(profile).setup)):
+        for part, stamp in fingerprint(model).items():
+            yield _Stamp(f"The model's {part} have changed since.", stamp)
+    yield from _input_stamps(typed_inputs.get(profile, ""))
 
 
 def _change_since_the_call(run: Run) -> str:

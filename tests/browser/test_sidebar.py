@@ -235,3 +235,27 @@ def test_comparing_and_extracting(net):
     press(findings, "Write a reproducer")
     findings.get_by_role("button", name="repro.py").click()
     expect(net.page.locator(".jp-FileEditor")).to_contain_text("transpose")
+
+
+def test_a_profile_from_its_totals_to_a_module_a_line_and_the_graph(net):
+    section = net.section("Profile")
+    section.get_by_label("Inputs to profile").fill("square, repeats=1")
+    section.get_by_label("backward").check()
+    section.get_by_label("Inputs to profile").press("Enter")
+    expect(section).to_contain_text("Profile of net: Net")
+    expect(section).to_contain_text("12.8 kFLOPs")  # 2 * 16 * (6 * 64 + 16)
+    expect(section.get_by_label("Memory over the pass")).to_contain_text("The peak is in")
+    section.get_by_label("Measure").select_option("flops")
+    rows = section.get_by_label("Costs").locator("li")
+    expect(rows.locator(".tsp-amount")).to_have_text(["12.3 k", "512"])
+    press(rows, "blocks")
+    expect(rows.locator(".tsp-amount")).to_have_text(["4.1 k"] * 3)
+    section.get_by_label("Rows").select_option("lines")
+    expect(rows.first).to_contain_text("return x + self.mlp(")
+    press(section, "Show in graph")
+    expect(net.page.locator("#tensorscope-costs").get_by_label("Colour by")).to_have_value(
+        "seconds"
+    )
+    expect(net.run("p = %tensorscope current profile\np.flops")).to_contain_text("12800")
+    net.run("net.head = nn.Linear(8, 3)")
+    expect(section).to_contain_text("Out of date.")

@@ -5,7 +5,7 @@ import { Method, Params, Result, Service } from "../service";
 import type { SectionName } from "./sections";
 import type { WatchFeed } from "./training/feed";
 
-export type PanelName = SectionName | "Graph" | "Differences";
+export type PanelName = SectionName | "Graph" | "Differences" | "Costs";
 
 /** What the views need from wherever they are mounted. */
 export interface Host {

@@ -1,3 +1,4 @@
+import { ComponentChildren } from "preact";
 import { useCallback } from "preact/hooks";
 import { GraphTarget } from "../protocol";
 import { Service } from "../service";
@@ -22,7 +23,9 @@ function fetchWorker(service: Service): Promise<string> {
   return page.tensorscopeLayoutWorker;
 }
 
-function useSource(method: "graph.ask" | "graph.ask_comparison") {
+type GraphMethod = "graph.ask" | "graph.ask_comparison" | "profile.ask_graph";
+
+function useSource(method: GraphMethod) {
   const { service } = useKernel();
   return {
     ask: useCallback<Ask>(
@@ -36,22 +39,45 @@ function useSource(method: "graph.ask" | "graph.ask_comparison") {
 /** The reference's graph in the latest comparison, coloured by error. */
 export function DifferencesPanel() {
   const { comparison } = useKernel().state;
-  const source = useSource("graph.ask_comparison");
   const { request, notice } = useExtraction(comparison?.id);
   if (!comparison) return <Remark>Compare two models to see where they diverge.</Remark>;
+  const savePage = () => request("graph.save", { of: "comparison" });
+  return (
+    <ResultGraph method="graph.ask_comparison" {...comparison} savePage={savePage}>
+      <Remark>{comparison.title}</Remark>
+      {notice}
+    </ResultGraph>
+  );
+}
+
+/** The latest profile's graph, coloured by its costs. */
+export function CostsPanel() {
+  const { profile } = useKernel().state;
+  if (!profile) return <Remark>Profile a model to see where its time goes.</Remark>;
+  return <ResultGraph method="profile.ask_graph" {...profile} />;
+}
+
+interface ResultProps {
+  method: GraphMethod;
+  id: number;
+  stale: string;
+  savePage?: () => void;
+  children?: ComponentChildren;
+}
+
+function ResultGraph({ method, id, stale, savePage, children }: ResultProps) {
   return (
     <div class="tsp-graph">
-      <Remark>{comparison.title}</Remark>
-      <Stale reason={comparison.stale} />
-      {notice}
+      {children}
+      <Stale reason={stale} />
       <div>
         <GraphView
-          {...source}
+          {...useSource(method)}
           selection={{ step: null, node: null }}
           onSelect={() => {}}
-          version={`${comparison.id}`}
+          version={`${id}`}
           actions={[]}
-          savePage={() => request("graph.save", { of: "comparison" })}
+          savePage={savePage}
         />
       </div>
     </div>

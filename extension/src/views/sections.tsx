@@ -7,6 +7,7 @@ import { FindingsPanel } from "./findings";
 import { HooksPanel } from "./hooks";
 import { ModelPanel } from "./model";
 import { Verdict } from "./parts/text";
+import { ProfileHeading, ProfilePanel } from "./profile";
 import { StepperPanel } from "./stepper";
 import { StepsPanel } from "./steps";
 import { TensorPanel } from "./tensor";
@@ -30,7 +31,15 @@ function LatestVerdict({ of }: { of: "trace" | "comparison" }) {
 }
 
 export type SectionName =
-  "Model" | "Hooks" | "Stepper" | "Findings" | "Steps" | "Tensor" | "Compare" | "Training";
+  | "Model"
+  | "Hooks"
+  | "Stepper"
+  | "Findings"
+  | "Steps"
+  | "Tensor"
+  | "Compare"
+  | "Profile"
+  | "Training";
 
 export const SECTIONS: Record<SectionName, Section> = {
   Model: { View: ModelPanel, startsOpen: true, aside: ({ scope }) => scope?.name },
@@ -49,6 +58,7 @@ export const SECTIONS: Record<SectionName, Section> = {
   },
   Tensor: { View: TensorPanel, isLazy: true, hasTab: true },
   Compare: { View: ComparePanel, aside: () => <LatestVerdict of="comparison" /> },
+  Profile: { View: ProfilePanel, hasTab: true, aside: (state) => <ProfileHeading {...state} /> },
   Training: { View: TrainingPanel, aside: () => <TrainingVerdict />, opensFor: useAnnouncedWatch },
 };
 

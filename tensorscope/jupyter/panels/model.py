@@ -130,23 +130,25 @@ def start(viewer: Viewer, inputs: str, debug: bool) -> None:
 
 
 def call_current(inputs: str, method_of: Callable[[Scope], Callable[..., object]]) -> object:
-    """Call a method of the current model, as it is now, with the arguments that were typed.
-
-    If no new trace comes of it, the earlier one is marked out of date.
-    """
+    """As `call_typed`. If no new trace comes of it, the earlier one is marked out of date."""
     before, inputs = current.trace, inputs.strip()
     try:
-        scope, cell = picks.up_to_date(commands.current_scope()), sidebar_cell()
-        history.inputs[picks.label_of(setup_of(scope))] = inputs
-        if not inputs and (needed := _parameters(required=True)):
-            raise UsageError(f"The model needs an input for {listed(needed)}.")
-        cell.variables = {"torch": torch, "example_inputs": scope.example_inputs, **cell.variables}
-        return cell.call(method_of(scope), inputs)
+        return call_typed(inputs, method_of)
     finally:
         if (latest := current.trace) is not None and latest is not before:
             staleness.typed_inputs[run_of(latest)] = inputs
         elif latest is not None:
             staleness.refused.add(run_of(latest))
+
+
+def call_typed(inputs: str, method_of: Callable[[Scope], Callable[..., object]]) -> object:
+    """Call a method of the current model, as it is now, with the arguments that were typed."""
+    scope, cell = picks.up_to_date(commands.current_scope()), sidebar_cell()
+    history.inputs[picks.label_of(setup_of(scope))] = inputs
+    if not inputs and (needed := _parameters(required=True)):
+        raise UsageError(f"The model needs an input for {listed(needed)}.")
+    cell.variables = {"torch": torch, "example_inputs": scope.example_inputs, **cell.variables}
+    return cell.call(method_of(scope), inputs)
 
 
 def _files(suffixes: Collection[str]) -> list[str]:
