@@ -17,7 +17,7 @@ _EXAMPLES: dict[Kind, str] = {
 
 def media_detail(value: object, taken: Sequence[Kind]) -> str | None:
     """A few words on a variable that holds what the model takes. None for any other."""
-    if (kind := media.kind_of(value, taken)) not in taken:
+    if (kind := media.kind_of(value, taken)) is None or kind not in taken:
         return None
     strings = (x for x in media.items_of(value) if isinstance(x, str))
     if kind != "text" and not all(map(media.is_media_file, strings)):
