@@ -1,10 +1,13 @@
 /** The JupyterLab entry: the sidebar, the tabs and the commands. */
 import { ILayoutRestorer, JupyterFrontEnd, JupyterFrontEndPlugin } from "@jupyterlab/application";
 import { ICommandPalette, Notification, WidgetTracker } from "@jupyterlab/apputils";
+import { IEditorExtensionRegistry } from "@jupyterlab/codemirror";
 import { INotebookTracker, NotebookPanel } from "@jupyterlab/notebook";
+import { ISettingRegistry } from "@jupyterlab/settingregistry";
 import { LabIcon } from "@jupyterlab/ui-components";
 import { ComponentChildren } from "preact";
 import { Connection } from "./lab/connection";
+import { addHints } from "./lab/hints";
 import { jump } from "./lab/jump";
 import "./lab/lab.css";
 import { Mount } from "./lab/mount";
@@ -44,6 +47,8 @@ const icon = new LabIcon({
 function activate(
   app: JupyterFrontEnd,
   tracker: INotebookTracker,
+  editors: IEditorExtensionRegistry,
+  settings: ISettingRegistry,
   palette: ICommandPalette | null,
   restorer: ILayoutRestorer | null,
 ): void {
@@ -126,6 +131,7 @@ function activate(
       selector: "body",
     });
   }
+  addHints({ app, connection, host, editors, settings, palette, notifyError });
   app.docRegistry.addWidgetExtension("Notebook", {
     createNew: (panel) => showSavedOutputs(panel as NotebookPanel),
   });
@@ -141,7 +147,7 @@ export default {
   id: "tensorscope:plugin",
   description: "The Tensorscope sidebar and graph.",
   autoStart: true,
-  requires: [INotebookTracker],
+  requires: [INotebookTracker, IEditorExtensionRegistry, ISettingRegistry],
   optional: [ICommandPalette, ILayoutRestorer],
   activate,
 } satisfies JupyterFrontEndPlugin<void>;

@@ -16,6 +16,7 @@ from tensorscope.jupyter import commands, picks, staleness
 from tensorscope.jupyter.cell import sidebar_cell
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.history import history
+from tensorscope.jupyter.media_choices import media_detail, media_examples, media_suffixes
 from tensorscope.jupyter.panels.stepper import copy_breakpoints
 from tensorscope.jupyter.viewer import Viewer, serial
 from tensorscope.loading.files import MODEL_SUFFIXES
@@ -97,19 +98,25 @@ def choices(viewer: Viewer) -> Choices:
     ]
     models.sort(key=lambda model: model["kind"] == "function")
     parameters, inputs, unreadable = _parameters(), list(_examples()), []
+    taken = setup_of(current.scope).loaded.media if current.scope else ()
     for name, value in variables:
         try:
+            # `In` is a list of texts too, those of the cells.
+            if taken and name != "In" and (detail := media_detail(value, taken)):
+                inputs.append(InputChoice(name=name, code=name, detail=detail))
+                continue
             inputs += _as_input(name, value, parameters[1:])
         except Exception:  # such as a closed archive, or a lazy parameter
             unreadable.append(name)
-    files = [InputChoice(name=x, code=repr(x), detail="") for x in _files(INPUT_SUFFIXES)]
+    suffixes = [*INPUT_SUFFIXES, *media_suffixes(taken)]
+    files = [InputChoice(name=x, code=repr(x), detail="") for x in _files(suffixes)]
     return {
         "models": models[:_MAX_CHOICES],
         "files": _files(MODEL_SUFFIXES),
         "devices": ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))],
         "inputs": inputs[:_MAX_CHOICES] + files,
         "remark": f"Could not read {listed(unreadable)}." if unreadable else "",
-        "parameters": parameters,
+        "parameters": media_examples(taken) or parameters,
     }
 
 
