@@ -518,9 +518,10 @@ export interface ProfileDetails {
   peak: string;
 }
 
-/** `stale` says why it is out of date, if it is. */
+/** `stale` says why it is out of date, if it is. `isLatest` holds until the next trace. */
 export interface ProfileState {
   id: number;
+  isLatest: boolean;
   time: string;
   badges: Badge[];
   stale: string;

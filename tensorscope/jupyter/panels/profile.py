@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, TypedDict
 
 from tensorscope.api.graph import explorer_of
 from tensorscope.api.profile import Profile, profiled_of
+from tensorscope.api.trace import Trace
 from tensorscope.errors import UsageError
 from tensorscope.jupyter import staleness
 from tensorscope.jupyter.current import current
@@ -18,6 +19,7 @@ from tensorscope.profiling.totals import add, by_line, summed
 from tensorscope.profiling.tree import Branch, cost_tree
 from tensorscope.record.notation import counted, seconds_text, shortened
 from tensorscope.record.steps import NOWHERE, Site
+from tensorscope.session.workspace import workspace
 from tensorscope.tracing.source import line_text
 from tensorscope.views import profile_text as wording
 from tensorscope.views.reports.profile import peak_sentence, total_lines
@@ -30,9 +32,10 @@ Grouping = Literal["modules", "lines", "ops", "alive"]
 
 
 class ProfileState(TypedDict):
-    """`stale` says why it is out of date, if it is."""
+    """`stale` says why it is out of date, if it is. `isLatest` holds until the next trace."""
 
     id: int
+    isLatest: bool
     time: str
     badges: Sequence[Badge]
     stale: str
@@ -94,6 +97,7 @@ def state(viewer: Viewer) -> ProfileState | None:
     verdict = wording.profile_verdict(found)
     return {
         "id": serial(profile),
+        "isLatest": workspace.latest(Trace, Profile) is profile,
         "time": "" if found.seconds is None else seconds_text(found.seconds),
         "badges": verdict.badges if verdict else (),
         "stale": staleness.why_profile_is_stale(profile),
