@@ -54,11 +54,11 @@ def export_failure(error: BaseException) -> ExportFailure | None:
     reason = " ".join(message.partition("\n\n")[0].split()) or type(chain[-1]).__name__
     for node in _nodes([entry.tb_frame for entry in entries]):
         if isinstance(node, torch.Node):
-            frames = _SCRIPT_FRAME.findall(node.sourceRange())[::-1]
+            frames = _SCRIPT_FRAME.findall(str(node.sourceRange()))[::-1]
             op, module = node.kind(), _script_module(node.scopeName(), list(modules))
         else:
             frames = _PYTHON_FRAME.findall(node.meta.get("stack_trace") or "")
-            *_, (module, _) = [("", ""), *node.meta.get("nn_module_stack", {}).values()]
+            module, _ = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
             op = str(node.target).removesuffix(".default")
         _, function = getattr(node, "meta", {}).get("torch_fn") or ("", "")
         lines = tuple((file, int(line)) for file, line in frames)

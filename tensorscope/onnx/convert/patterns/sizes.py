@@ -127,8 +127,8 @@ def _from_shape(context: PatternContext) -> SizeItem | list[SizeItem] | None:
         match op_type, [value and value.const for value in inputs[1:]]:
             case "Gather", [int(axis)]:
                 return _size(context, x, axis)
-            case "Gather", [[*axes]] if all(isinstance(axis, int) for axis in axes):
-                return [_size(context, x, axis) for axis in axes]
+            case "Gather", [[*taken]] if all(isinstance(axis, int) for axis in taken):
+                return [_size(context, x, axis) for axis in taken]
             case "Slice", [[start], [end], *rest] if end == start + 1 != 0:
                 return [_size(context, x, start)] if rest[1:] in ([], [[1]]) else None
     return None
