@@ -75,6 +75,20 @@ def swapped(x, swap):
     return a
 
 
+def extended(x, more):
+    outputs = (x.relu(),)
+    if more:
+        outputs += (x,)
+    return outputs
+
+
+def last_part(x):
+    for part in x.split(1):
+        if part.sum() < 20:
+            part = part.flatten()
+    return part
+
+
 def refuses(x):
     y = x.flatten()
     if y.ndim == 1:
@@ -119,6 +133,8 @@ def case_functions(x):
 def case_what_cannot_be_told_has_no_hint(x):
     b = either(x, True)
     c = swapped(x, True)
+    outputs = extended(x, True)
+    part = last_part(x)
     d = torch.vmap(lambda row: x @ row)
     e = torch.vmap(row_means)(x[None])
     f = max(x.sum(), x.mean())
@@ -202,6 +218,7 @@ def case_tests_and_tuples(x):
     else:
         y = x.flatten()
     size = x.sum().item()
+    chosen = {1: x.sum(0), 0: x.sum(1)}[0]      #> (2,) f
     top = x.max(1)                              #> [(2,) f, (2,) int64]
     where = x.max(0).indices                    #> (4,) int64
     (whole,) = x.split(9)                       #> whole: (2, 4) f

@@ -20,6 +20,7 @@ Notes = Mapping[tuple[str, int], str]
 
 _MAX_GAP = 4  # lines without a hint that are shown, and not left out
 _ORDER: tuple[MarkKind, ...] = ("error", "cause", "warning", "caller")
+_ELSEWHERE = frozenset({"cause", "caller"})
 
 
 class Mark(NamedTuple):
@@ -62,7 +63,9 @@ class Line:
         return bool(self.shapes or self.marks or self.note)
 
     def add_mark(self, mark: Mark) -> None:
-        if all(x.label != mark.label for x in self.marks):
+        """A finding needs no second mark on the line where it showed."""
+        same = [x.kind for x in self.marks if x.check == mark.check]
+        if mark.kind not in same and not (mark.kind in _ELSEWHERE and set(same) - _ELSEWHERE):
             self.marks = sorted([*self.marks, mark], key=lambda x: _ORDER.index(x.kind))
 
 
@@ -127,7 +130,8 @@ def listing_of(
 def sites_of(record: Record) -> list[Site]:
     """Each site once, callers first, in the order in which they ran."""
     found: dict[int, Site] = {}
-    innermost = {id(x.site): x.site for x in itertools.chain(record.steps, record.calls)}
+    innermost = {id(x.site): x.site for x in record.steps}
+    innermost |= {id(x.site): x.site for x in record.calls}
     for site in innermost.values():
         new = list(itertools.takewhile(lambda x: id(x) not in found, site.path()))
         found.update((id(x), x) for x in reversed(new) if x.file)

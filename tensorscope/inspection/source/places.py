@@ -54,7 +54,7 @@ class Place:
         code, function = self.code, self.statement.function
         if code is None or function is None or code.co_flags & (CO_GENERATOR | CO_ASYNC_GENERATOR):
             return False
-        first, *_ = *getattr(function, "decorator_list", ()), function
+        first = next(iter(getattr(function, "decorator_list", [])), function)
         is_named = code.co_name == getattr(function, "name", "<lambda>")
         return is_named and code.co_firstlineno == start_of(first)[0]
 

@@ -108,8 +108,8 @@ class Results:
             return None
         exits, moment = last.statement.exits, (activation, last.position + 1, last.time)
         if len(exits) == 1:
-            visit = exits[0] and Visit(exits[0], *moment, [], activation.doubt)
-            return visit and (visit, self._of_statement(visit))
+            visit = Visit(exits[0], *moment, [], activation.doubt) if exits[0] else None
+            return (visit, self._of_statement(visit)) if visit else None
         if (call := activation.module_call) is None or call.returned is NONE:
             return None
         visits = (Visit(x, *moment, [], activation.doubt) for x in exits if x)
@@ -160,7 +160,7 @@ class Results:
                 return self.of(value, visit)
             case ast.IfExp(_, chosen, other):
                 ran = next((x for x in (chosen, other) if _has_event(x, visit)), None)
-                return ran and self.of(ran, visit)
+                return self.of(ran, visit) if ran else None
             case ast.BoolOp(values=[*_, last]) if _has_event(last, visit):
                 return self.of(last, visit)
             case ast.ListComp() | ast.GeneratorExp():
@@ -185,20 +185,26 @@ class Results:
             return next(filter(None, reads), None)
         earlier = reversed(range(max(visit.position - _MAX_VISITS, 0), visit.position))
         for binder in map(visit.activation.visits.__getitem__, earlier):
-            statement = binder.statement
-            if name in statement.binds:
-                if self._unseen_binder(name, statement, visit.statement):
-                    return None
-                if type(statement.target) is ast.Name and statement.target.id == name:
-                    return binder.result or self.of_statement(binder)
-                if in_place_target(statement.node) == name:
-                    is_method = callee_name(getattr(statement.node, "value", None)).endswith("_")
-                    return self.of_statement(binder) if is_method else None
-                if written := written_tensor(binder):
-                    return written
-                target = statement.target
-                return target and _bound(name, target, self.of_statement(binder))
+            if name in binder.statement.binds:
+                found = self._as_bound(name, binder)
+                strictly = type(found) is not Value  # `outputs += (x,)` needs no op
+                is_unsure = self._unseen_binder(name, binder.statement, visit.statement, strictly)
+                return None if is_unsure else found
         return None
+
+    def _as_bound(self, name: str, visit: Visit) -> Returned | None:
+        node, target = visit.statement.node, visit.statement.target
+        if type(target) is ast.Name and target.id == name:
+            return visit.result or self.of_statement(visit)
+        if in_place_target(node) == name:
+            is_op = callee_name(getattr(node, "value", None)).endswith("_")
+            return self.of_statement(visit) if is_op else None
+        if target is None:
+            return None
+        is_written = isinstance(target, ast.Subscript) and getattr(target.value, "id", "") == name
+        return (
+            written_tensor(visit) if is_written else _bound(name, target, self.of_statement(visit))
+        )
 
     def _completed(self, result: Returned | None, target: ast.AST, visit: Visit) -> Returned | None:
         """What is not known of an assignment may show when its variables are read."""
@@ -233,12 +239,12 @@ class Results:
         return None
 
     def _has_unseen_binder(
-        self, name: str, first: Statement, last: Statement, strictly: bool = False
+        self, name: str, first: Statement, last: Statement, strictly: bool
     ) -> bool:
         """Whether a statement that runs no op may have bound the variable between these two."""
         return any(
-            x not in self._seen
-            and first.can_reach(x)
+            (x not in self._seen or isinstance(x.node, ast.For))  # which binds at each iteration
+            and (first.can_reach(x) or x.node in first.loops)
             and x.can_reach(last)
             and (strictly or not _would_run_an_op(x, name, last))
             for x in self._binders(first, name)
@@ -336,8 +342,8 @@ def _bound(name: str, target: ast.AST, result: Returned | None) -> Returned | No
 
 
 def _member(whole: Returned | None, key: object) -> Returned | None:
-    if isinstance(whole, dict) and isinstance(key, str):
-        return whole.get(key)
+    if isinstance(whole, dict) and (isinstance(key, str) or str(key) in whole):
+        return whole.get(str(key))
     members = tuple(whole.values()) if isinstance(whole, dict) else whole
     if isinstance(members, tuple) and isinstance(key, int) and -len(members) <= key < len(members):
         return members[key]

@@ -44,7 +44,7 @@ class Statement:
         self.around: list[ast.AST] = []
         self.function: ast.AST | None = node
         while not isinstance(self.function, ast.Lambda) or self.function is not node:
-            self.function = syntax.parents.get(self.function)  # type: ignore[arg-type]
+            self.function = syntax.parents.get(self.function)
             if self.function is None or isinstance(self.function, FUNCTIONS):
                 break
             self.around.append(self.function)
@@ -248,7 +248,9 @@ def _leaves(block: Iterator[ast.stmt] | Sequence[ast.AST]) -> bool:
             return True
         if isinstance(node, ast.With) and _leaves(node.body):
             return True
-        if isinstance(node, ast.Try) and all(_leaves(x.body) for x in (node, *node.handlers)):
+        if isinstance(node, ast.Try) and all(
+            map(_leaves, [node.body, *(x.body for x in node.handlers)])
+        ):
             return True
     return False
 

@@ -121,7 +121,7 @@ class _Reader:
         self._moves: dict[tuple[int, int], _Move] = {}
 
     def read(self, owner: ModuleCall | None, events: list[Step | ModuleCall], ended: bool) -> None:
-        paths, moves, start = self._paths, self._moves, owner and owner.site
+        paths, moves, start = self._paths, self._moves, owner.site if owner else None
         module = owner.path if owner else ""
         stack: list[Visit] = []
         before: list[Place] = []

@@ -3,6 +3,7 @@
 import ast
 import itertools
 from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
 
 from tensorscope.record.notation import dtype_text, shape_text, shortened
 from tensorscope.record.steps import Opaque, Returned, Value
@@ -74,7 +75,7 @@ def _merged(results: Sequence[Returned | None], is_inner: bool = False) -> str:
     if first is None or isinstance(first, Opaque):
         return (first.kind if first else "?") * all(x == first for x in results)
     members = [dict(enumerate(x)) if isinstance(x, tuple) else x for x in results]
-    keyed = [x for x in members if isinstance(x, dict)]
+    keyed: list[dict[Any, Returned]] = [x for x in members if isinstance(x, dict)]
     if any(list(x) != list(keyed[0]) for x in keyed):
         return ""
     texts = {key: _merged([x[key] for x in keyed], is_inner=True) for key in keyed[0]}

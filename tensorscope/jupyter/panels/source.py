@@ -104,7 +104,7 @@ def calls(viewer: Viewer, name: str, line: int, start: int) -> LineCalls:
 
 
 def _listing(viewer: Viewer) -> Listing:
-    run = viewer.trace and run_of(viewer.trace)
+    run = None if viewer.trace is None else run_of(viewer.trace)
     if run is None or run.contents is not None or len(run.record.steps) > _MAX_STEPS:
         return Listing([], [])
     return listing_of_run(run, libraries=False)
