@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
+FRONT_END := extension/package-lock.json $(shell find extension/src)
 LOWEST ?= .venv-lowest
 # The oracle of tests/onnx/ops is onnxruntime, whose older releases lack some of those operators.
 ENGINE_TESTS ?= --ignore=tests/browser --ignore=tests/test_notebooks.py --ignore=tests/onnx/ops
@@ -36,12 +37,12 @@ lint: $(READY)
 	npm --prefix extension run --silent check
 
 # Installing builds the front end, so it is done again when that changes.
-$(READY): pyproject.toml constraints.txt extension/package-lock.json $(shell find extension/src)
+$(READY): pyproject.toml constraints.txt $(FRONT_END)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-$(LOWEST)/.installed: pyproject.toml | $(LOWEST)
+$(LOWEST)/.installed: pyproject.toml $(FRONT_END) | $(LOWEST)
 	grep -oE '[a-z][a-z0-9-]*>=[0-9.]+' $< | sed 's/>=/==/' > $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/pip install --quiet --constraint $(LOWEST)/lowest.txt --editable ".[dev]"
 	touch $@

@@ -38,7 +38,9 @@ def test_a_name_loads_its_first_architecture_in_eval_mode(name, architecture):
 def test_a_folder_loads(model, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     model.save_pretrained(tmp_path / "my gpt")
-    assert torch.equal(ts.trace("HF: ~/my gpt", IDS).output.logits, model(IDS).logits)
+    # Weights that are mapped from a file have another alignment, which can change the last bit.
+    expected = type(model).from_pretrained(tmp_path / "my gpt")(IDS).logits
+    assert torch.equal(ts.trace("HF: ~/my gpt", IDS).output.logits, expected)
     twin = ts.load("hf:~/my gpt", device="meta", dtype="bf16").model
     assert (twin.device.type, twin.dtype) == ("meta", torch.bfloat16)
     assert twin.lm_head.weight is twin.transformer.wte.weight

@@ -160,7 +160,8 @@ def test_every_view_that_torch_declares_is_known():
     sometimes = {*traits.CASTS, *traits.COPYING_RESHAPES, "contiguous", "unfold"}
     sparse = {"coalesce", "values", *(x for x in views if x.endswith("indices"))}
     rare = {"slice_inverse", "pin_memory", "resolve_conj", "resolve_neg"}
-    assert views - traits.VIEWS - sometimes - sparse == rare
+    named = {"align_to", "refine_names", "rename"}  # of named tensors, which torch 2.13 has dropped
+    assert views - traits.VIEWS - sometimes - sparse - named == rare
 
 
 def overloads(name):
