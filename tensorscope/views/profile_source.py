@@ -15,4 +15,7 @@ def profile_listing(found: Measurements, libraries: bool | None = None) -> Listi
         for place in {(x.file, x.line) for x in cost.site.path() if x.file}:
             add(totals[place], cost)
     notes = {place: " · ".join(facts(found, total)) for place, total in totals.items()}
-    return listing_of(found.record, notes=notes, libraries=libraries)
+    listing = listing_of(found.record, notes=notes, libraries=libraries)
+    for line in (x for file in listing.files for x in file.lines.values()):
+        line.shapes = ""  # there is no room for both
+    return listing
