@@ -87,7 +87,7 @@ def test_clicks_wait_for_a_running_cell(lab):
     expect(tensor.get_by_role("group", name="Tensor")).to_contain_text("sin")
     for place in (lab.sidebar, inline):
         expect(place).not_to_contain_text("The kernel is busy")
-    if jupyterlab.version_info < (4, 7):  # as in `make test-subshells`
+    if jupyterlab.__version__.startswith("4.6."):  # as in `make test-subshells`
         subshells = "get_ipython().kernel.shell_channel_thread.manager.list_subshell()"
         expect(lab.run(f"bool({subshells})")).to_have_text("True")
 
