@@ -109,13 +109,13 @@ class LiveWatches:
                 self._thread = threading.Thread(target=self._run, name="tensorscope", daemon=True)
                 self._thread.start()
 
-    def resend(self, key: str) -> None:
-        """Repeat the latest push of an output, for a page that was not there to hear it.
-
-        Raises `KeyError` if that is not known.
-        """
+    def resend(self, key: str) -> bool:
+        """Repeat an output's latest push for a page that has missed it, if that is still known."""
         with self._lock:
-            {x.key: x for x in self._outputs if FRAME in x.bundle}[key].send()
+            known = [x for x in self._outputs if x.key == key and FRAME in x.bundle]
+            for output in known:
+                output.send()
+        return bool(known)
 
     def latest(self) -> WatchFrame | None:
         """What was last pushed of the latest watch."""

@@ -100,16 +100,18 @@ class WatchSession:
         return listed(self.watcher.modules.others, most=3) or "Cell"
 
     def start(self, follow: Callable[[UndoStack], None] = lambda undo: None) -> None:
-        """What `follow` puts on the stack runs last, when the watch has its result."""
+        """What `follow` puts on its stack runs last, when the watch has its result."""
         if self.has_started:
             raise UsageError("A watch can be entered once. Call scope.watch() again.")
         if active_tracer() is not None:
             raise UsageError("A watch cannot start inside a trace, which already sees every op.")
         self.prepare_directory()
         self.has_started = True
-        follow(self.undo)
+        afterwards = UndoStack()
+        self.undo.callback(afterwards.close)
         self.undo.callback(self._settle_status)
         self.undo.callback(self._close)
+        follow(afterwards)
         self.undo.callback_once(lambda: self.conclude(self.undo.error))
         self.watcher.start(self.undo)
 

@@ -16,9 +16,10 @@ import { isGone } from "./connection";
 
 const FRAME = "application/vnd.tensorscope.watch.v1+json";
 // A kernel that has shown no watch is not made to import anything.
-const LOADED = '__import__("sys").modules["tensorscope.jupyter.live_watch"]';
+const LOADED = '__import__("sys").modules.get("tensorscope.jupyter.live_watch")';
 
 type Bundle = KernelMessage.IDisplayDataMsg["content"]["data"];
+type Answer = { data?: Record<string, string> } | undefined;
 interface Outputs {
   length: number;
   get(index: number): { data: object };
@@ -58,12 +59,13 @@ export function followWatches(panel: NotebookPanel, jump: Host["jump"]): void {
     await sessionContext.ready;
     const kernel = sessionContext.session?.kernel;
     if (!kernel || !/^\w+$/.test(output)) return feed.lose([output]);
-    const code = `${LOADED}.live_watches.resend("${output}")`;
-    const asking = kernel.requestExecute({ code, silent: true, stop_on_error: false });
-    const reply = await asking.done.catch(() => null);
-    const status: string | undefined = reply?.content.status;
-    if (status?.startsWith("abort")) return askAgain(output); // the cell before it failed
-    if (status !== "ok") feed.lose([output]);
+    // It must not raise, which would replace the user's last error.
+    const known = `any(x and x.live_watches.resend("${output}") for x in [${LOADED}])`;
+    const request = { code: "", silent: true, stop_on_error: false, user_expressions: { known } };
+    const content = (await kernel.requestExecute(request).done.catch(() => null))?.content;
+    if (content?.status.startsWith("abort")) return askAgain(output); // the cell before it failed
+    const answer = content?.status === "ok" ? (content.user_expressions.known as Answer) : null;
+    if (answer?.data?.["text/plain"] !== "True") feed.lose([output]);
   }
 
   class WatchOutput extends Widget implements IRenderMime.IRenderer {
