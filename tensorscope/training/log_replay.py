@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tensorscope.errors import ReplayError
-from tensorscope.record.steps import NOWHERE, Step
+from tensorscope.record.steps import NOWHERE, ModuleCall, Step
 from tensorscope.replay.isolated_run import IsolatedRun
 from tensorscope.replay.saved_tensors import is_plain_array, same_bits
 from tensorscope.replay.tensor_store import Slot
@@ -120,6 +120,12 @@ class LogReplay(Observer):
 
     def before_outermost(self, *event: Any) -> None:
         self._first_node = next_autograd_number()
+
+    def before_call(
+        self, tracer: Tracer, call: ModuleCall, target: Any, arguments: Arguments
+    ) -> Arguments:
+        call.site = as_if_from(call.site, self._here, self.entry.site)
+        return arguments
 
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         if step.call is None:
