@@ -125,7 +125,7 @@ def why(line: CommandLine, cell: Cell) -> Trace:
 
 @command("current KIND")
 def current_(line: CommandLine, cell: Cell) -> object:
-    """Give the current scope, trace, debugger, comparison, bisection or watch, to assign it."""
+    """Give the current scope, trace, debugger, comparison, bisection, watch or profile."""
     if (kind := " ".join(line.words)) not in KINDS:
         raise UsageError(f"Say which: {listed(KINDS, 'or', most=len(KINDS))}.")
     if (found := getattr(current, kind)) is None:
