@@ -6,7 +6,7 @@ LOWEST ?= .venv-lowest
 # The oracle of tests/onnx/ops is onnxruntime, whose older releases lack some of those operators.
 ENGINE_TESTS ?= --ignore=tests/browser --ignore=tests/test_notebooks.py --ignore=tests/onnx/ops
 BENCHMARKS ?= overhead scaling stepping sidebar hints graph onnx_speed onnx_memory converted watch saving \
-	extraction planted_faults planted_miscompiles bisection training_faults
+	profiling extraction planted_faults planted_miscompiles bisection training_faults
 
 .PHONY: lab test test-subshells test-lowest lint bench
 
