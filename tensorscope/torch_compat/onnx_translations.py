@@ -12,18 +12,23 @@ def _batch_norm(
     x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: float, eps: float
 ) -> tuple[Any, ...]:
     """A batch norm in train mode. The exporter's own would use the running statistics."""
-    op: Any = opset18
+    op: Any = opset18  # and of that, only what can be converted to older opsets
+    dtype = ir.DataType.DOUBLE if x.dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT
     axes = op.Constant(value_ints=[0, *range(2, len(x.shape))])
-    wide = x if x.dtype == ir.DataType.DOUBLE else op.Cast(x, to=ir.DataType.FLOAT)
-    centre = op.ReduceMean(wide, axes, keepdims=False)
-    centred = op.Sub(wide, op.Unsqueeze(centre, axes))
-    spread = op.ReduceMean(op.Mul(centred, centred), axes, keepdims=False)
-    rstd = op.Reciprocal(op.Sqrt(op.Add(spread, op.CastLike(op.Constant(value_float=eps), spread))))
+
+    def wide(value: Any) -> Any:
+        return op.Cast(value, to=dtype)
+
+    count = wide(op.Div(op.Size(x), op.Size(mean)))
+    centre = op.Div(op.ReduceSum(wide(x), axes, keepdims=False), count)
+    centred = op.Sub(wide(x), op.Unsqueeze(centre, axes))
+    spread = op.Div(op.ReduceSum(op.Mul(centred, centred), axes, keepdims=False), count)
+    rstd = op.Reciprocal(op.Sqrt(op.Add(spread, wide(op.Constant(value_float=eps)))))
     y = op.Mul(centred, op.Unsqueeze(rstd, axes))
     for apply, operand in (op.Mul, weight), (op.Add, bias):
         if operand is not None:
-            y = apply(y, op.Unsqueeze(op.CastLike(operand, y), axes))
-    return op.CastLike(y, x), centre, rstd, op.Identity(mean), op.Identity(var)
+            y = apply(y, op.Unsqueeze(wide(operand), axes))
+    return op.Cast(y, to=x.dtype), centre, rstd, op.Identity(mean), op.Identity(var)
 
 
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {

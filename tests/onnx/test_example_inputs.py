@@ -65,3 +65,12 @@ def test_the_other_inputs_of_an_audio_model():
 def test_a_fixed_axis_asks_nothing_of_a_free_one():
     scope = ts.load(built("float[N, 1, T, 300] x", "y = MaxPool<kernel_shape = [3, 300]>(x)"))
     assert scope.example_inputs()["x"].shape[2] <= 64
+
+
+def test_the_strides_of_two_axes_do_not_multiply():
+    body = (
+        "a = MaxPool<kernel_shape = [8, 1], strides = [8, 1]>(x) "
+        "b = MaxPool<kernel_shape = [1, 8], strides = [1, 8]>(a) "
+        "y = MaxPool<kernel_shape = [3, 3]>(b)"
+    )
+    assert ts.load(built("float[N, 3, H, W] x", body)).example_inputs()["x"].shape == (1, 3, 64, 64)

@@ -149,6 +149,8 @@ def _scores(node: OpNode, x: Symbol, count: int) -> str:
 
 @operator("TfIdfVectorizer")
 def tf_idf_vectorizer(node: OpNode, x: Symbol) -> str:
+    if node.get("pool_strings"):
+        node.refuse("with strings")
     pool, places = (
         np.array(node["pool_int64s"], np.int64),
         np.array(node["ngram_indexes"], np.int64),

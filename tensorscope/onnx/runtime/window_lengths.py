@@ -11,58 +11,72 @@ from tensorscope.onnx.reader.weights import to_numpy
 
 _KERNELS = {"Conv": 1, "ConvInteger": 1, "QLinearConv": 3, "FusedConv": 1}  # by their input
 _POOLS = ("MaxPool", "AveragePool", "LpPool")
+_MOVES_AXES = ("Transpose", "Reshape")
 
-_Lengths = defaultdict[ir.Value, int]
+_Need = tuple[int, ...]  # a length for each spatial axis, or one for all
+_Needs = defaultdict[ir.Value, _Need]
 
 
 def least_lengths(model: ir.Model) -> dict[str, int]:
     """For each input, a length that is enough on any of its free axes. It reads no weight.
 
-    Axes are not followed through the graph, and most padding is ignored, so less may do.
+    A Pad node's zeros and an upsampling are not counted, so less may do.
     """
-    needs: _Lengths = defaultdict(lambda: 1)
+    needs: _Needs = defaultdict(lambda: (1,))
     _walk_back(model.graph, model, needs)
-    return {value.name or "": needs[value] for value in model.graph.inputs}
+    return {value.name or "": max(needs[value]) for value in model.graph.inputs}
 
 
-def _walk_back(graph: ir.Graph, model: ir.Model, needs: _Lengths) -> None:
+def _walk_back(graph: ir.Graph, model: ir.Model, needs: _Needs) -> None:
     for node in reversed(graph):
         if node.op_type in ("Shape", "Size"):
             continue
-        after = max((needs[value] for value in node.outputs), default=1)
+        after = _longest(*(needs[value] for value in node.outputs))
         bodies = [body for _, body in subgraphs(node)]
         if function := model.functions.get(node.op_identifier()):
             bodies.append(function.graph)
-        before = max(_through_window(node, after), default=after)
+        before = tuple(_through_window(node, after)) or after
         for body in bodies:
-            inner: _Lengths = defaultdict(lambda: 1) if function else needs
-            inner.update({value: max(after, inner[value]) for value in body.outputs})
+            inner: _Needs = defaultdict(lambda: (1,)) if function else needs
+            inner.update({value: _longest(after, inner[value]) for value in body.outputs})
             _walk_back(body, model, inner)
-            before = max([before, *(inner[value] for value in body.inputs)])
+            before = _longest(before, *(inner[value] for value in body.inputs))
         for value in filter(None, node.inputs):
             shape = shape_of(value.shape)
             if shape is None or not all(isinstance(size, int) for size in shape):
-                needs[value] = max(needs[value], before)
+                needs[value] = _longest(needs[value], before)
 
 
-def _through_window(node: ir.Node, after: int) -> Iterator[int]:
-    """The lengths that the node's free axes need, to give `after` elements."""
+def _longest(*needs: _Need) -> _Need:
+    rank = max(map(len, needs), default=1)
+    return tuple(map(max, zip((1,) * rank, *(_per_axis(x, rank) for x in needs), strict=True)))
+
+
+def _per_axis(need: _Need, rank: int) -> _Need:
+    return need if len(need) == rank else (max(need),) * rank
+
+
+def _through_window(node: ir.Node, after: _Need) -> Iterator[int]:
+    """What the node needs, to give `after`. Nothing, if that is the same."""
     inputs = [*node.inputs, None, None, None, None]
-    if node.op_type == "STFT":
+    if node.op_type in _MOVES_AXES:
+        yield max(after)
+    elif node.op_type == "STFT":
         frame = _integers(inputs[3]) or _sizes(inputs[2])
-        yield (after - 1) * max(_integers(inputs[1]), default=1) + max(frame, default=1)
+        yield (max(after) - 1) * max(_integers(inputs[1]), default=1) + max(frame, default=1)
     elif node.op_type == "Pad" and _attribute(node, "mode") == "reflect":
-        yield max([after, *(x + 1 for x in _ints(node, "pads") or _integers(inputs[1]))])
+        yield max([*after, *(x + 1 for x in _ints(node, "pads") or _integers(inputs[1]))])
     elif node.op_type in (*_KERNELS, *_POOLS):
         kernel = _ints(node, "kernel_shape") or _sizes(inputs[_KERNELS.get(node.op_type, 1)])[2:]
-        ones, pads = [1] * len(kernel), _ints(node, "pads")
-        strides, dilations = _ints(node, "strides") or ones, _ints(node, "dilations") or ones
+        rank, pads = len(kernel), _ints(node, "pads")
+        strides, gaps = (_ints(node, name) or [1] * rank for name in ("strides", "dilations"))
         sizes = (shape_of(inputs[0].shape) or ())[2:] if inputs[0] else ()
         is_same = str(_attribute(node, "auto_pad")).startswith("SAME")
-        for axis, (taps, stride, gap) in enumerate(zip(kernel, strides, dilations, strict=False)):
-            if axis >= len(sizes) or not isinstance(sizes[axis], int):
-                span = 1 if is_same else (taps - 1) * gap + 1 - sum(pads[axis :: len(kernel)])
-                yield max((after - 1) * stride + span, 1)
+        axes = zip(_per_axis(after, rank), kernel, strides, gaps, strict=False)
+        for axis, (length, taps, stride, gap) in enumerate(axes):
+            span = 1 if is_same else (taps - 1) * gap + 1 - sum(pads[axis::rank])
+            is_fixed = axis < len(sizes) and isinstance(sizes[axis], int)
+            yield 1 if is_fixed else max((length - 1) * stride + span, 1)
 
 
 def _attribute(node: ir.Node, name: str) -> object:
