@@ -134,7 +134,7 @@ SHOWN = {
     "07_not_learning.ipynb": {
         "%%tensorscope --watch": [
             *("[probabilities-as-logits]", "[not-in-optimizer]", "[learning-rate-zero]"),
-            "`hidden` is a plain list",
+            "`model.hidden` is a plain list",
         ],
         "class Fixed": ["update_ratio by layer", "hidden.1"],
     },

@@ -147,6 +147,7 @@ class WatchSession:
             self._finish_detectors()
             self._check_updates()
             self.report_unchecked()
+            self._check_length()
         elif isinstance(error, HookError):
             self.gaps.append(Gap("stopped", "A callback failed, which ended the loop."))
         elif isinstance(error, TensorscopeWarning):
@@ -255,7 +256,11 @@ class WatchSession:
                 "NaN or inf. To have one explained, let it reach the optimizer's step."
             )
             self._tell(text, Gap("skipped", text))
-        elif 0 < updates < _FEWEST_UPDATES:
+
+    def _check_length(self) -> None:
+        updates = self.watcher.loop.iterations.updates
+        is_moot = self.failed or any(x.kind in ("uncalled", "no-gradients") for x in self.gaps)
+        if 0 < updates < _FEWEST_UPDATES and not is_moot:
             text = (
                 f"The loop made only {counted(updates, 'update')}. Most checks of why a model "
                 f"does not learn need {_FEWEST_UPDATES}."

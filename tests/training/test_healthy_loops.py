@@ -245,7 +245,9 @@ def test_a_model_that_is_called_only_under_compile_counts_as_called():
     with ts.load(model).watch() as watch:
         loss(torch.ones(3, 4)).backward()
         optimizer.step()
-    assert repr(watch) == "Watch of Linear: 1 iteration, no failure."
+    assert repr(watch).startswith(
+        "Watch of Linear: 1 iteration, not fully checked (too few updates)."
+    )
 
 
 def test_a_loop_whose_every_step_was_skipped_is_no_all_clear():
@@ -272,13 +274,13 @@ def one_adam_step(model):
 
 def test_weights_that_the_last_step_spoiled_are_no_all_clear():
     with pytest.warns(ts.TensorscopeWarning, match="left NaN or inf in `weight`"):
-        assert one_adam_step(nn.Linear(4, 2).half()).endswith("1 error.")  # its eps rounds to 0
+        assert ", 1 error, " in one_adam_step(nn.Linear(4, 2).half())  # its eps rounds to 0
 
 
 def test_a_weight_that_held_a_mask_from_the_start_is_not_spoiled():
     model = nn.Linear(4, 2)
     model.bias.data[0] = -torch.inf
-    assert one_adam_step(model).endswith("no failure.")
+    assert one_adam_step(model).endswith("1 iteration, not fully checked (too few updates).")
 
 
 def test_misuse_is_refused_before_the_loop_starts(tmp_path):

@@ -226,7 +226,12 @@ def test_a_watch_claims_no_failure_only_after_it_checked_gradients():
     with scope.watch() as watch:
         train()
         assert_is_no_all_clear(watch, "still running")
-    assert repr(watch) == "Watch of Linear: 1 iteration, no failure."
+    assert_is_no_all_clear(watch, "too few updates")
+    with scope.watch() as watch:
+        for _ in range(3):
+            optimizer.zero_grad()
+            train()
+    assert repr(watch).endswith(", no failure.")
     with pytest.raises(KeyboardInterrupt), scope.watch() as watch:  # noqa: PT012
         train()
         raise KeyboardInterrupt
