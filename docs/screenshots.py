@@ -42,17 +42,24 @@ dbg = scope.debug(ids)
 dbg.break_at("*.h.3.attn:scaled*")
 dbg.resume();
 """
+TEXT = """
+import tensorscope as ts
+import transformers
+transformers.logging.disable_progress_bar()
+
+scope = ts.load("hf:distilbert/distilgpt2")
+text = "The cat sat on the mat, and the dog sat on the"
+"""
 
 
 def main() -> None:
     with labs() as new_lab:
-        for scene in (cause, stepping):
-            lab = new_lab(viewport={"width": 1360, "height": 980})
-            lab.command("application:close-all")
+        for scene in (cause, attention, stepping):
+            lab = new_lab(viewport={"width": 1720, "height": 980})
             lab.open(f"{scene.__name__}.ipynb")
+            lab.command("application:close-other-tabs")
             lab.show_sidebar()
             scene(lab)
-            expect(lab.graph.get_by_role("treeitem").first).to_be_attached()
             lab.sidebar.locator(".tsp-sections").evaluate("x => x.scrollTo(0, 0)")
             lab.page.mouse.move(0, 0)
             lab.page.wait_for_timeout(3000)
@@ -72,6 +79,18 @@ def cause(lab: Lab) -> None:
     lab.graph.get_by_role("button", name="Fit").click()
 
 
+def attention(lab: Lab) -> None:
+    run_alone(lab, TEXT)
+    model = lab.section("Model")
+    model.get_by_role("button", name="text The cat").click()
+    model.get_by_role("button", name="Run").click()
+    tensor = lab.section("Tensor")
+    tensor.get_by_role("combobox", name="Attention").select_option(label="transformer.h.3.attn")
+    tensor.get_by_role("button", name="Open in a tab").click()
+    close(lab, "Hooks", "Findings", "Tensor")
+    expect(lab.page.get_by_role("table", name="Largest elements")).to_be_visible()
+
+
 def stepping(lab: Lab) -> None:
     lab.command("apputils:change-theme", theme="JupyterLab Dark")
     run_alone(lab, GPT2)
@@ -79,6 +98,7 @@ def stepping(lab: Lab) -> None:
     lab.section("Stepper").get_by_text("Module stack").click()
     lab.section("Tensor")
     lab.sidebar.get_by_role("button", name="Open the graph").click()
+    expect(lab.graph.get_by_role("treeitem").first).to_be_attached()
 
 
 def run_alone(lab: Lab, code: str) -> None:

@@ -143,7 +143,7 @@ export function HeatMap({ heat, onZoom, areWeights }: Props) {
         </div>
         <div class="tsp-scale">
           <span>{areWeights ? 0 : short(-scale)}</span>
-          <i class={areWeights ? "tsp-ramp tsp-weights" : "tsp-ramp"} />
+          <i class={areWeights ? "tsp-shades tsp-weights" : "tsp-shades"} />
           <span>
             {short(scale)}
             {flat.some((cell) => typeof cell === "number" && cell > scale) && " or more"}
