@@ -29,3 +29,12 @@ def test_a_profile_leaves_the_run_current_and_goes_out_of_date_itself(sidebar):
         in sidebar.attempt("profile.start", inputs="bad", backward=False)["error"]
     )
     assert sidebar.state["profile"]["stale"] == "The latest profile did not finish."
+
+
+def test_the_source_hints_have_its_costs_until_the_next_trace(sidebar):
+    def hinted():
+        return [line for text in sidebar.ask("source.hints") for line in text["lines"]]
+
+    assert any("256 FLOPs" in x["note"] and x["step"] is None for x in hinted())
+    sidebar.run()
+    assert [x["note"] for x in hinted() if x["step"] is not None] == [""]

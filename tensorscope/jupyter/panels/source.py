@@ -11,14 +11,17 @@ from typing import TypedDict
 
 from IPython.core.interactiveshell import InteractiveShell
 
-from tensorscope.api.trace import run_of
+from tensorscope.api.profile import Profile, profiled_of
+from tensorscope.api.trace import Trace, run_of
 from tensorscope.inspection.source.hints import Call
 from tensorscope.inspection.source.listing import Line, ListedFile, Listing, MarkKind
 from tensorscope.inspection.source.wording import results_text, values_in
 from tensorscope.jupyter.panels.serialization import ValueText, value_json
-from tensorscope.jupyter.viewer import Viewer
+from tensorscope.jupyter.viewer import Viewer, serial
 from tensorscope.record.notation import shortened
 from tensorscope.session.source import listing_of_run
+from tensorscope.session.workspace import workspace
+from tensorscope.views.profile_source import profile_listing
 
 _MAX_STEPS = 500_000  # more would hold the kernel for seconds, unasked
 _MAX_BYTES, _MAX_TEXT = 800_000, 600
@@ -104,10 +107,23 @@ def calls(viewer: Viewer, name: str, line: int, start: int) -> LineCalls:
 
 
 def _listing(viewer: Viewer) -> Listing:
+    if isinstance(profile := workspace.latest(Trace, Profile), Profile):
+        return viewer.cached("costs", serial(profile), lambda: _costs_listing(profile))
     run = None if viewer.trace is None else run_of(viewer.trace)
     if run is None or run.contents is not None or len(run.record.steps) > _MAX_STEPS:
         return Listing([], [])
     return listing_of_run(run, libraries=False)
+
+
+def _costs_listing(profile: Profile) -> Listing:
+    """Its steps are no trace's, so there is none to select."""
+    found = profiled_of(profile).found
+    if len(found.record.steps) > _MAX_STEPS:
+        return Listing([], [])
+    listing = profile_listing(found, libraries=False)
+    for line in (x for file in listing.files for x in file.lines.values()):
+        line.step, line.hints = None, []
+    return listing
 
 
 def _hinted(file: ListedFile) -> HintedText:

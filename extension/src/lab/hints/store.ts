@@ -29,7 +29,13 @@ export class HintStore {
 
   /** Why the run no longer describes the model. Empty if it does. */
   get stale(): string {
-    return this.service?.state?.trace?.stale ?? "";
+    return (this.profile ?? this.service?.state?.trace)?.stale ?? "";
+  }
+
+  /** Its costs are shown until the next trace. */
+  private get profile() {
+    const profile = this.service?.state?.profile;
+    return profile?.isLatest ? profile : null;
   }
 
   subscribe(listener: () => void): () => void {
@@ -76,8 +82,8 @@ export class HintStore {
 
   private update(): void {
     const { service } = this;
-    const version = service?.state?.version;
-    if (!service || version === undefined) {
+    const version = `${service?.state?.version} ${this.profile?.id}`;
+    if (!service?.state) {
       this.asked = null;
       this.homes.clear();
       if (this.texts.length) this.show([]);
