@@ -80,7 +80,7 @@ class _Columns:
 
     def __init__(self, history: MetricsHistory) -> None:
         self.envelope = envelope = history.envelope()
-        is_measured = envelope.count.any(0) | envelope.worst.any(0)
+        is_measured = (envelope.count + envelope.worst).sum(0) > 0
         names = zip(list(history.columns), is_measured, strict=False)
         self._places = {name: place for place, (name, has_any) in enumerate(names) if has_any}
 
@@ -148,8 +148,8 @@ class _Columns:
     def _differ(self, one: str, other: str) -> bool:
         if not (one in self._places and other in self._places):
             return False
-        totals = self.envelope.total[:, [self._places[one], self._places[other]]]
-        return not np.allclose(*totals.T, rtol=1e-5, atol=0, equal_nan=True)
+        ours, theirs = (self.envelope.total[:, self._places[x]] for x in (one, other))
+        return not np.allclose(ours, theirs, rtol=1e-5, atol=0, equal_nan=True)
 
     def _chart(self, title: str, columns: dict[str, str], can_be_log: bool = True) -> CurveChart:
         known = [(name, self._places[x]) for name, x in columns.items() if x in self._places]

@@ -73,7 +73,7 @@ def _map(layers: LayerMap, end: int) -> Element:
                 f"M{left} {(row + 0.5) * _ROW}H{max(right, left + 1)}"
             )
     shapes = [
-        Element("path", d="".join(runs), stroke=paint, **{"stroke-width": _ROW - 1})
+        Element("path", d="".join(runs), stroke=paint, style=f"stroke-width:{_ROW - 1}")
         for paint, runs in paths.items()
     ]
     for row, name in enumerate(layers["layers"], 1):
@@ -111,7 +111,6 @@ def _label(text: str, x: int, y: int, anchor: str = "end") -> Element:
 def _figure(
     caption: object, title: str, shapes: list[Element], left: int, width: int, height: int, end: int
 ) -> Element:
-    size = {"width": width, "height": height + _FOOT}
     svg = Element(
         "svg",
         Element("rect", x=left, width=width - left, height=height, fill=f"{_INK}18"),
@@ -120,7 +119,8 @@ def _figure(
         _label(f"iteration {end - 1:,}", width, height + 12),
         xmlns="http://www.w3.org/2000/svg",
         style="font:10px sans-serif",
-        **size,
+        width=width,
+        height=height + _FOOT,
     )
     source = "data:image/svg+xml;base64," + base64.b64encode(svg.html().encode()).decode()
     return Element("div.figure", Element("div", caption), Element("img", src=source, alt=title))
