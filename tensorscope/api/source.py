@@ -24,10 +24,10 @@ class SourceView:
     def lines(self) -> pd.DataFrame:
         """A row per line that has a `result` or `marks`. `step` made its last result."""
         rows = (
-            (file.name, x.number, x.text.strip(), x.shapes, x.step, ", ".join(labels))
+            (file.name, x.number, x.text.strip(), x.shapes or x.note, x.step, ", ".join(labels))
             for file in self._listing.files
             for x in file.in_order()
-            if (labels := [mark.label for mark in x.marks]) or x.shapes
+            if (labels := [mark.label for mark in x.marks]) or x.shapes or x.note
         )
         return table(rows, _COLUMNS, None)
 

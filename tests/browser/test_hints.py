@@ -72,6 +72,10 @@ def test_lines_have_hints_while_their_text_is_what_ran(lab):
         "jupyterapp.shell.currentWidget.content.widgets[1].model.sharedModel.getSource()"
     )
 
+    lab.command("notebook:clear-all-cell-outputs")
+    lab.command("docmanager:save")
+    expect(hint_of(model, "pooled(x)")).to_have_text("(2, 8) float32")
+
     lab.command("docmanager:open", path=file.name)
     editor = lab.page.locator(".jp-FileEditor")
     expect(hint_of(editor, "return means")).to_have_text("(2, 8) float32")
@@ -86,9 +90,9 @@ def test_lines_have_hints_while_their_text_is_what_ran(lab):
     expect(lab.page.locator(".tsh-hint")).to_have_count(0)
     lab.command("docmanager:save")
     lab.command("docmanager:open", path="hints.ipynb")
-    lab.command("docmanager:save")
     lab.reload()
     expect(lab.section("Findings")).to_contain_text("matmul-inner-size")
     expect(lab.page.locator(".tsh-hint")).to_have_count(0)
     lab.command("tensorscope:shapes")
-    expect(hint_of(model, "pooled(x)")).to_have_text("(2, 8) float32")
+    lab.command("docmanager:open", path=file.name)
+    expect(hint_of(editor, "return means")).to_have_text("(2, 8) float32")
