@@ -11,6 +11,7 @@ from tensorscope.record.notation import bytes_text
 from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.internals import version
 from tensorscope.torch_compat.nesting import main_tensors, with_main_tensor
+from tensorscope.torch_compat.wrappers import untransformed
 from tensorscope.tracing.tracer import Tracer
 
 
@@ -82,13 +83,20 @@ class Edits:
 class WriteDetector:
     """Tells whether the user's code has written to a tensor since this was made."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
+    def __init__(self, tensor: torch.Tensor, by_value: bool = False) -> None:
+        """`by_value` costs a copy, and also finds a write through `.data` or NumPy."""
         self._tensor, self._version = tensor, version(tensor)
         # An inference tensor counts no writes, so only a copy can show one.
         comparable = tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_nested)
-        self._copy = tensor.clone() if tensor.is_inference() and comparable else None
+        if by_value:  # `allclose` must be there for it, and be no collective
+            is_plain = type(tensor) is torch.Tensor and untransformed(tensor) is tensor
+            by_value = is_plain and tensor.is_floating_point() and tensor.itemsize > 1
+        is_copied = comparable and (by_value or tensor.is_inference())
+        self._copy = tensor.detach().clone() if is_copied else None
 
     def written(self) -> bool:
-        if self._copy is None:
-            return version(self._tensor) != self._version
-        return not self._tensor.allclose(self._copy, rtol=0, atol=0, equal_nan=True)
+        if version(self._tensor) != self._version:
+            return True
+        return self._copy is not None and not self._copy.allclose(
+            self._tensor.detach(), rtol=0, atol=0, equal_nan=True
+        )

@@ -1,5 +1,6 @@
 """Fires hooks during a run."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from tensorscope.hooks.patterns import layer_index
 from tensorscope.hooks.targets import PatternTarget
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import Step
+from tensorscope.torch_compat.edited_checkpoints import may_be_recomputed, save_from_here_on
+from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.internals import saved_tensor_hooks, view_base
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.undo import UndoStack
@@ -123,7 +126,10 @@ class HookRunner(PointObserver):
         if hook.callback is None:
             self.tensors.keep(key, tensor, tap=kind in ("tap", "node"))
             return None
-        name, detector = point_name(key.name, key.position), WriteDetector(tensor)
+        # A checkpoint would recompute without the callback's writes, and without its draws.
+        is_checkpointed = key.on != "grad" and may_be_recomputed(sys._getframe(1))
+        rng = RngState.now() if is_checkpointed else None
+        name, detector = point_name(key.name, key.position), WriteDetector(tensor, is_checkpointed)
         try:
             with UndoStack() as undo:
                 _leave_checkpointing(undo)
@@ -134,6 +140,8 @@ class HookRunner(PointObserver):
                 f"{type(error).__name__}: {message_of(error)}"
             )
             raise self.error from error
+        if rng is not None and not rng.same_in_torch(RngState.now()):
+            save_from_here_on()
         if isinstance(result, torch.Tensor) and result is not tensor:
             return result
         return tensor if detector.written() else None

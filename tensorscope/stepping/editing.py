@@ -7,6 +7,7 @@ import torch
 from tensorscope.errors import UsageError
 from tensorscope.hooks.edits import WriteDetector
 from tensorscope.record.notation import counted, shape_text
+from tensorscope.torch_compat.internals import saved_tensor_hooks
 from tensorscope.torch_compat.nesting import main_tensors, with_main_tensor
 
 
@@ -18,7 +19,8 @@ class PendingOutput:
         self._in_place = in_place
         self.output = output
         self._tensors = main_tensors(output)
-        self._detectors = [WriteDetector(tensor) for tensor in self._tensors]
+        is_checkpointed = saved_tensor_hooks() is not None
+        self._detectors = [WriteDetector(tensor, is_checkpointed) for tensor in self._tensors]
 
     def assign(self, new: Any) -> None:
         """A lone tensor replaces the first; a tuple or dict has to hold as many as the output."""

@@ -2,6 +2,7 @@
 
 import inspect
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -18,7 +19,7 @@ def end_recomputation(frame: FrameType, point: str) -> None:
     A non-reentrant one saves the tensors of the rest of its part, and recomputes only what came
     before. A reentrant one has no graph to save them in, so its backward refuses.
     """
-    _save_from_here_on()
+    save_from_here_on()
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise HookError(
@@ -26,22 +27,32 @@ def end_recomputation(frame: FrameType, point: str) -> None:
             "would recompute without it and give wrong gradients. Pass use_reentrant=False."
         )
 
-    for outer, _ in traceback.walk_stack(frame):
-        if outer.f_code.co_name == "forward" and outer.f_code.co_varnames[:1] == ("ctx",):
-            context = outer.f_locals["ctx"]
-            if isinstance(context, FunctionCtx) and hasattr(context, "run_function"):
-                context.run_function = refuse
+    for context in _reentrant_checkpoints(frame):
+        context.run_function = refuse
 
 
-def _save_from_here_on() -> None:
+def may_be_recomputed(frame: FrameType) -> bool:
+    """Whether a checkpoint is round this frame. Other saved-tensor hooks may hide one."""
+    return saved_tensor_hooks() is not None or any(_reentrant_checkpoints(frame))
+
+
+def save_from_here_on() -> None:
     """Puts plain hooks in the place of each checkpoint's, which pops them as it would its own."""
     if (hooks := saved_tensor_hooks()) is None:
         return
     try:
         torch._C._autograd._pop_saved_tensors_default_hooks()
-        _save_from_here_on()
+        save_from_here_on()
         if getattr(hooks[1], "__qualname__", "").startswith("_checkpoint_hook."):
             inspect.getclosurevars(hooks[1]).nonlocals["frame"].early_stop = True
             hooks = torch.detach, lambda tensor: tensor
     finally:
         torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def _reentrant_checkpoints(frame: FrameType) -> Iterator[Any]:
+    for outer, _ in traceback.walk_stack(frame):
+        if outer.f_code.co_name == "forward" and outer.f_code.co_varnames[:1] == ("ctx",):
+            context = outer.f_locals["ctx"]
+            if isinstance(context, FunctionCtx) and hasattr(context, "run_function"):
+                yield context

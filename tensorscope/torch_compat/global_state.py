@@ -93,12 +93,14 @@ class RngState:
             states = [x.get_state() for x in devices.generators()]
             return cls(torch.get_rng_state(), states, python, np.random.get_state(legacy=False))
 
-    def same_as(self, other: Self) -> bool:
+    def same_in_torch(self, other: Self) -> bool:
         with no_torch_function():
             pairs = zip([self.cpu, *self.on_devices], [other.cpu, *other.on_devices], strict=False)
-            same_in_torch = all(ours.equal(theirs) for ours, theirs in pairs)
+            return all(ours.equal(theirs) for ours, theirs in pairs)
+
+    def same_as(self, other: Self) -> bool:
         return (
-            same_in_torch
+            self.same_in_torch(other)
             and self.python == other.python
             and same_rng_state(self.numpy, other.numpy)
         )

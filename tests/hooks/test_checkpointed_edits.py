@@ -72,6 +72,18 @@ def test_backward_inside_a_block(block):
     assert seen.findings.empty
 
 
+def test_a_write_through_data_in_the_debugger():
+    found = []
+    for model in map(Model, ("checkpoint", "plain")):
+        with ts.load(model).debug(torch.ones(2, 4)) as debugger:
+            debugger.goto(1)
+            debugger.output.data.add_(1)
+            debugger.resume()
+            debugger.trace.output.backward()
+        found.append(gradients(model))
+    torch.testing.assert_close(*found)
+
+
 def test_an_edit_in_the_debugger():
     model = Model("checkpoint")
     with ts.load(model).debug(torch.ones(2, 4)) as debugger:
@@ -94,3 +106,19 @@ def test_backward_by_replay(way):
     steps = [hooked(x).run(torch.ones(2, 4)).backward().steps for x in (way, "plain")]
     ours, plain = (x.filter(like="grad")[x.op.isin(["linear", "tanh"])] for x in steps)
     assert ours.tail(2).to_numpy().tolist() == plain.tail(2).to_numpy().tolist()
+
+
+UNRETURNED = {"a draw": lambda x: torch.rand(3), "a write to .data": lambda x: x.data.add_(1)}
+
+
+@pytest.mark.parametrize("action", UNRETURNED.values(), ids=UNRETURNED)
+def test_a_callback_that_returns_nothing(action):
+    found = []
+    for way in ("checkpoint", "plain"):
+        model = Model(way)
+        model.part[1] = nn.Dropout()
+        scope = ts.load(model)
+        scope.hook("part.0", lambda name, x, layer: [action(x)].clear())
+        scope.run(torch.ones(2, 4)).output.backward()
+        found.append(gradients(model))
+    torch.testing.assert_close(*found)
