@@ -25,6 +25,7 @@ from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.tape import Tape
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
+from tensorscope.torch_compat import offloading
 from tensorscope.torch_compat.undo import ExitThrough, UndoStack
 from tensorscope.tracing.checkpoints import Recomputation, collect_recomputations
 from tensorscope.tracing.cuda_memory import CudaMemoryObserver
@@ -147,6 +148,7 @@ class Recording:
                 self.diagnosis.observed += silent_differences(self._recomputations)
         if error is not None:
             hide_tracer_frames(error)
+            offloading.unload(x.target for x in self.tracer.names.modules.values())
         if isinstance(error, Stopped | Refused):
             record.add_gap(Gap("stopped", "The run was stopped before its end."))
         elif self.hooks.error is not None and error is not None:

@@ -65,6 +65,15 @@ def is_offloaded(old: object, new: object, owner: nn.Module, modules: Iterable[n
     return is_served and (old.shape, old.dtype) == (new.shape, new.dtype)
 
 
+def unload(modules: Iterable[nn.Module]) -> None:
+    """Drop the weights that were loaded for calls which never reached their end."""
+    for module in modules:
+        for hook in _hooks_of(module):
+            held = (x for served in _served(hook, module) for x in served.parameters(False))
+            if not all(x.is_meta for x in held):
+                hook.post_forward(module, None)
+
+
 def tracer_patches(running: Any) -> tuple[Patch, ...]:
     """They keep the hooks' own work out of a trace, but for moving activations between devices.
 

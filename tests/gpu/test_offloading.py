@@ -74,6 +74,16 @@ def test_the_debugger_goes_back(model):
     same(debugger.trace.output, model(X))
 
 
+def test_a_pass_that_ends_inside_a_layer_leaves_its_weights_offloaded(model):
+    scope, before = ts.load(model), [x.device for x in model.parameters()]
+    with scope.debug(X) as debugger:
+        debugger.goto(1)
+    assert [x.device for x in model.parameters()] == before
+    scope.run(X).value(1)
+    scope.run(torch.ones(3, 5))
+    assert [x.device for x in model.parameters()] == before
+
+
 @pytest.mark.parametrize("model", ["device map"], indirect=True)
 def test_experiments(model, plain, device):
     scope, x = ts.load(model), X.to(device)
