@@ -11,7 +11,7 @@ from tensorscope.record.steps import Record
 from tensorscope.torch_compat.internals import autograd_number, tensor_hooks
 from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.torch_compat.undo import UndoStack
-from tensorscope.tracing.nodes import Node, autograd_graph, is_marked, step_finder
+from tensorscope.tracing.nodes import Node, autograd_graph, is_leaf_node, is_marked, step_finder
 
 Loss = Callable[[Any], torch.Tensor]
 
@@ -58,8 +58,8 @@ class Backward:
             torch.ones_like(x) if x.is_nested else x.new_ones(()).expand(x.shape) for x in outputs
         ]
         nodes = autograd_graph(outputs)
-        self._nodes = [x for x in nodes if not hasattr(x, "variable")]
-        self._leaves = [x.variable for x in nodes if hasattr(x, "variable")]
+        self._nodes = [x for x in nodes if not is_leaf_node(x)]
+        self._leaves = [x.variable for x in nodes if is_leaf_node(x)]
         self._keeps_graph = any(
             autograd_number(x) < first_node and not is_marked(x) for x in self._nodes
         )

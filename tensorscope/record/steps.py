@@ -265,7 +265,7 @@ class Record:
     calls: list[ModuleCall] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)  # what the outermost calls returned
     notes: list[str] = field(default_factory=list)  # what could not be seen or kept
-    seconds: float = 0.0
+    seconds: float = 0.0  # the model's own, without the tracer's
     complete: bool = True  # False once the step limit has stopped the recording
     suspended: bool = False  # while a debugger holds the run paused
     opened: set[tuple[int, str]] = field(default_factory=set)  # composites shown op by op

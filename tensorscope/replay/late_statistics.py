@@ -5,7 +5,7 @@ from tensorscope.record.notation import counted
 from tensorscope.record.steps import Gap, Statistics, Value
 from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.verifier import NOT_DETERMINISTIC, check_repeats
-from tensorscope.tracing.meter import IN_TRANSIT, OUT_OF_MEMORY
+from tensorscope.tracing.meter import IN_TRANSIT, OUT_OF_MEMORY, kind_of
 
 
 def complete_statistics(replayer: Replayer) -> None:
@@ -45,7 +45,7 @@ def complete_statistics(replayer: Replayer) -> None:
 def _require_same(before: Value, now: Statistics | None) -> None:
     check_repeats(f"step {before.step}", before, now)
     if now is not None and before.uncounted in ("nan", "inf", "finite") and not before.unwritten:
-        kind = "nan" if now.nan else "inf" if now.inf else "finite"
+        kind = kind_of(now)
         if kind != before.uncounted:
             how = f"step {before.step} went from {before.uncounted} to {kind}"
             raise ReplayError(f"{NOT_DETERMINISTIC}: on replay {how}.")

@@ -11,7 +11,6 @@ import socket
 import sys
 import threading
 from argparse import Namespace
-from collections.abc import Callable
 from types import (
     CodeType,
     FunctionType,
@@ -26,6 +25,7 @@ import torch
 from torch import nn
 
 from tensorscope.replay.containers import GENERATORS
+from tensorscope.torch_compat.class_cache import class_cache
 from tensorscope.torch_compat.offloading import WEIGHT_STORES
 from tensorscope.tracing.sites import nested_code
 
@@ -64,7 +64,9 @@ _BY_BASE: tuple[tuple[Kind, type | tuple[type, ...]], ...] = (
 _STATEFUL_IN_TORCH = ("torch.optim", "torch.amp", "torch.nn.", "torch.ao", "torch.distributions")
 
 
-def _kind_of(cls: type) -> Kind:
+@class_cache
+def kind_of(cls: type) -> Kind:
+    """Asked of the class, since an instance's `__getattr__` may do anything."""
     for kind, bases in _BY_BASE:
         if issubclass(cls, bases):
             return kind
@@ -73,15 +75,11 @@ def _kind_of(cls: type) -> Kind:
     return Kind.ITERATOR if hasattr(cls, "__next__") else Kind.FIXED
 
 
-def _slot_names(cls: type) -> tuple[str, ...]:
+@class_cache
+def slot_names(cls: type) -> tuple[str, ...]:
     bases = (base for base in cls.__mro__ if "__slots__" in vars(base))
     members = ((name, x) for base in bases for name, x in vars(base).items())
     return tuple(name for name, x in members if isinstance(x, MemberDescriptorType))
-
-
-# Asked of the class, since an instance's `__getattr__` may do anything.
-kind_of: Callable[[type], Kind] = functools.lru_cache(maxsize=4096)(_kind_of)
-slot_names: Callable[[type], tuple[str, ...]] = functools.lru_cache(maxsize=4096)(_slot_names)
 
 
 @functools.lru_cache(maxsize=4096)

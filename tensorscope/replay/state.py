@@ -25,6 +25,7 @@ from tensorscope.replay.object_kinds import (
     kind_of,
     slot_names,
 )
+from tensorscope.torch_compat.class_cache import class_cache
 from tensorscope.torch_compat.internals import (
     MODULE_HOOKS,
     MODULE_MEMBERS,
@@ -326,15 +327,13 @@ class TupleOf(NamedTuple):
     members: list[Any]
 
 
-def _style_of(cls: type) -> str:
+@class_cache
+def _style(cls: type) -> str:
     if issubclass(cls, LazyModuleMixin):
         return "lazy"
     if issubclass(cls, torch.jit.ScriptModule):
         return "scripted"
     return "wrapper" if is_wrapper(cls) else "plain"  # a wrapper's attributes are the job's
-
-
-_style: Callable[[type], str] = functools.lru_cache(maxsize=4096)(_style_of)
 
 
 def _all_atoms(members: Iterable[object]) -> bool:

@@ -14,6 +14,7 @@ from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.backward import autograd_graph
 from tensorscope.tracing.chunks import without_repeats
+from tensorscope.tracing.nodes import is_leaf_node
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.ops import Op
 from tensorscope.tracing.statistics import is_readable
@@ -102,7 +103,8 @@ class WriteLog(Observer):
 
     def _back_up_gradients(self, outputs: Sequence[torch.Tensor]) -> None:
         for node in autograd_graph([x for x in outputs if x.requires_grad]):
-            if (leaf := getattr(node, "variable", None)) is not None:
+            if is_leaf_node(node):
+                leaf = node.variable
                 self._protect_gradient(leaf)
                 if leaf.grad is not None and internals.storage_key(leaf.grad) in self._outside:
                     self.back_up(leaf.grad)

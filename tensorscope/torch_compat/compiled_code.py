@@ -15,9 +15,12 @@ _DYNAMO = os.path.join("torch", "_dynamo", "eval_frame.py")
 _TORCHS_OWN = (os.path.join("torch", "_higher_order_ops"), os.path.join("torch", "nn", "attention"))
 
 
-def is_in_compiled_code(frame: FrameType | None) -> bool:
-    """Whether it was reached through a compiled function or module, even one run eagerly."""
-    while frame is not None:
+def is_in_compiled_code(frame: FrameType | None, since: FrameType | None = None) -> bool:
+    """Whether it was reached through a compiled function or module, even one run eagerly.
+
+    With `since`, only the calls inside that frame count.
+    """
+    while frame is not None and frame is not since:
         code, frame = frame.f_code, frame.f_back
         if code.co_name == "compile_wrapper" and code.co_filename.endswith(_DYNAMO):
             caller = frame.f_code.co_filename if frame else ""

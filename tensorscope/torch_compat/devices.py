@@ -20,6 +20,11 @@ def wait() -> None:
         torch.mps.synchronize()
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """MPS raises a plain `RuntimeError`."""
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)
+
+
 def generators() -> tuple[torch.Generator, ...]:
     """The default generator of each device that may be in use."""
     if HAS_MPS:

@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from tensorscope.errors import Refused, ReplayError
 from tensorscope.torch_compat import data_parallel, deepspeed_engine
+from tensorscope.torch_compat.class_cache import class_cache
 from tensorscope.torch_compat.internals import (
     StopCollectives,
     clones_its_output,
@@ -93,12 +94,10 @@ def _obstacle(module: nn.Module) -> str:
     return "uses DTensor" * any(is_distributed(type(x)) for x in parameters)
 
 
-def _wrapper_of(kind: type) -> str:
+@class_cache
+def _wrapper(kind: type) -> str:
     homes = [base.__module__ for base in kind.__mro__]
     return next((name for x, name in _WRAPPERS.items() if any(y.startswith(x) for y in homes)), "")
-
-
-_wrapper: Callable[[type], str] = functools.lru_cache(maxsize=1024)(_wrapper_of)
 
 
 def _local_forward(ddp: DistributedDataParallel) -> Callable[..., Any]:

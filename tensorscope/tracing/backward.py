@@ -15,7 +15,7 @@ from tensorscope.torch_compat.nesting import main_tensors
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.checkpoints import Recomputation, collect_recomputations
 from tensorscope.tracing.custom_backward import BackwardFault, trace_backward
-from tensorscope.tracing.nodes import Node, UntracedGradients, is_custom
+from tensorscope.tracing.nodes import Node, UntracedGradients, is_custom, is_leaf_node
 from tensorscope.tracing.nodes import autograd_graph as autograd_graph
 from tensorscope.tracing.nodes import step_finder as step_finder
 from tensorscope.tracing.statistics import first_position, statistics
@@ -97,7 +97,7 @@ def run_backward(seeds: Seeds, parameters: Iterable[torch.Tensor] = ()) -> Backw
     """
     outputs, cotangents = zip(*seeds, strict=True)
     nodes = autograd_graph(outputs)
-    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+    leaves = [node.variable for node in nodes if is_leaf_node(node)]
     result = BackwardPass()
     nonfinite: dict[Node, NonfiniteGradient] = {}  # by the node that it flows into
     has_custom = any(map(is_custom, nodes))
@@ -112,7 +112,7 @@ def run_backward(seeds: Seeds, parameters: Iterable[torch.Tensor] = ()) -> Backw
         for node in filter(is_custom, nodes):
             trace_backward(node, result.faults, hooks)
         for node in nodes:
-            if not hasattr(node, "variable"):
+            if not is_leaf_node(node):
                 after = functools.partial(_after_node, result, nonfinite, node)
                 hooks.callback(node.register_hook(after).remove)
                 note = functools.partial(_note_running, result, node)
@@ -130,7 +130,7 @@ def run_backward(seeds: Seeds, parameters: Iterable[torch.Tensor] = ()) -> Backw
         for parameter in exposed:
             if (inner := parameter.grad) is not None:
                 found[parameter] = found[parameter] + inner if parameter in found else inner
-    by_leaf = {node.variable: x for node, x in nonfinite.items() if hasattr(node, "variable")}
+    by_leaf = {node.variable: x for node, x in nonfinite.items() if is_leaf_node(node)}
     for leaf, gradient in found.items():
         stats = result.leaves[leaf] = statistics(gradient)
         if stats and not stats.finite and leaf in by_leaf:

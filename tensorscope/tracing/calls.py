@@ -116,7 +116,7 @@ class CallTracer(TorchFunctionMode):
             self._deepest = depth
             recursion_limit.make_room(self, depth)
         named = named or self.names.of(target, self._frames)
-        site = sites.locate(sys._getframe(2))[0] if parent else sites.users(sys._getframe(1))
+        site = sites.locate(sys._getframe(2))[0] if parent else sites.outermost(sys._getframe(1))
         training = getattr(target, "training", False)  # a frozen script module has no mode
         call = ModuleCall(
             named.path, named.kind, parent, training, named.builtin, len(record.steps), None, site

@@ -104,6 +104,7 @@ class FunctionTracer(CallTracer):
         launch, self.launch = self.launch, None
         if launch is None or not launch.targets:
             return
+        seconds = perf_counter() - launch.began
         with no_torch_function():
             targets = [
                 x for x in launch.targets.values() if not kernels.is_untouched(x, self.flow.read(x))
@@ -114,7 +115,7 @@ class FunctionTracer(CallTracer):
             kernel = RawKernel(function.func.__name__ if function else launch.name)
             arguments: Arguments = tuple(launch.sources.values()), {}
             step = self._begin(kernel, arguments, launch.site)
-            step.first_node, step.seconds = next_autograd_number(), perf_counter() - launch.began
+            step.first_node, step.seconds = next_autograd_number(), seconds
             self._track_results(step, arguments, {self.flow.read(x): x for x in targets}, targets)
         results = self._end(step, arguments, targets, tuple(targets))
         for target, replacement in zip(targets, results, strict=True):

@@ -107,6 +107,11 @@ class Meter:
             return True
         return False
 
+    def wrote(self, tensor: torch.Tensor) -> None:
+        """What waits for a tensor in this one's storage must not read it again."""
+        if self._writes and (key := storage_key(tensor)) in self._writes:
+            self._writes[key] += 1
+
     def fetch(self) -> None:
         """Bring the waiting statistics over, and finish those of the tensors that are left."""
         waiting, self._waiting, self._masked = self._waiting, {}, set()
@@ -117,13 +122,13 @@ class Meter:
         try:
             with no_torch_function(), unobserved():
                 found = _fetched([x.started for x in entries.values()])
-        except RuntimeError as error:  # else a device-side assert has ended the use of the device
-            if isinstance(error, torch.OutOfMemoryError):
+        except RuntimeError as error:
+            if devices.is_out_of_memory(error):  # else an assert has ended the use of the device
                 for value in waiting:
                     value.uncounted = OUT_OF_MEMORY
             return
         results = {
-            key: self._reread(entries[key]) or x if isinstance(x, str) else x
+            key: self._reread(entries[key], x) or x if isinstance(x, str) else x
             for key, x in zip(entries, found, strict=True)
         }
         self._writes.clear()
@@ -152,11 +157,20 @@ class Meter:
         self._waiting[value] = _Waiting(started, held, version(tensor), writes)
         return True
 
-    def _reread(self, entry: _Waiting) -> Statistics | None:
+    def _reread(self, entry: _Waiting, known: str) -> Statistics | None:
         tensor = None if entry.tensor is None else entry.tensor()
         if tensor is None or version(tensor) != entry.version:
             return None
-        return statistics(tensor) if self._writes.get(storage_key(tensor)) == entry.writes else None
+        if self._writes.get(storage_key(tensor)) != entry.writes:
+            return None
+        stats = statistics(tensor)
+        # Code that the tracer does not see may have written to it.
+        return stats if stats and known in (IN_TRANSIT, OUT_OF_MEMORY, kind_of(stats)) else None
+
+
+def kind_of(stats: Statistics) -> str:
+    """As `Value.uncounted` has it."""
+    return "nan" if stats.nan else "inf" if stats.inf else "finite"
 
 
 def _may_be_in_transit(tensor: torch.Tensor, step: Step | None) -> bool:

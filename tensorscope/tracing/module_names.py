@@ -1,6 +1,5 @@
 """Gives modules, parameters and buffers their paths."""
 
-import functools
 import inspect
 import itertools
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from tensorscope.torch_compat.class_cache import class_cache
 from tensorscope.torch_compat.internals import (
     is_compiled,
     own_buffers,
@@ -127,7 +127,7 @@ class Names:
 
     def add(self, module: nn.Module, path: str) -> None:
         """Name a module, and those inside it that have no name yet."""
-        kind, builtin, fusable, lazy = _class_facts(type(module))  # type: ignore[arg-type]
+        kind, builtin, fusable, lazy = _class_facts(type(module))
         kind = module.__dict__.get("original_name", kind)  # the class that it was exported from
         known, state = self.modules, self.state
         compiled = is_compiled(module)
@@ -145,8 +145,8 @@ class Names:
                 self.add(child, prefix + key)
 
 
-@functools.lru_cache(maxsize=1024)
-def _class_facts(kind: type[nn.Module]) -> tuple[str, bool, bool, bool]:
+@class_cache
+def _class_facts(kind: type) -> tuple[str, bool, bool, bool]:
     owner = next(base for base in kind.__mro__ if "forward" in vars(base))
     fusable = (nn.MultiheadAttention, nn.TransformerEncoder, nn.TransformerEncoderLayer)
     builtin, lazy = owner.__module__.startswith("torch."), issubclass(kind, LazyModuleMixin)

@@ -38,7 +38,12 @@ def autograd_graph(outputs: Sequence[torch.Tensor]) -> list[Node]:
 
 def leaves_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     """What a backward pass from this tensor would accumulate into."""
-    return [node.variable for node in autograd_graph([tensor]) if hasattr(node, "variable")]
+    return [node.variable for node in autograd_graph([tensor]) if is_leaf_node(node)]
+
+
+def is_leaf_node(node: Node) -> bool:
+    """Whether it accumulates into its `variable`. A custom function's context may have one too."""
+    return hasattr(node, "variable") and not is_custom(node)
 
 
 def is_custom(node: Node) -> bool:
@@ -55,10 +60,10 @@ def mark_nodes(step: Step | None, arguments: Arguments, result: Any) -> None:
     """Mark what a call of `grad` or `backward` has added to the graph as this step's."""
     with no_torch_function():
         old = _reached(filter(None, map(node_of, main_tensors(arguments))), set())
-        leaves = (x.variable for x in old if hasattr(x, "variable"))
+        leaves = (x.variable for x in old if is_leaf_node(x))
         made = main_tensors([x.grad for x in leaves] if result is None else result)
         for node in _reached(filter(None, map(node_of, made)), set(old)):
-            if not hasattr(node, "variable"):
+            if not is_leaf_node(node):
                 # Numbers, as the graph must not keep the record alive.
                 node.metadata.setdefault(_MAKER, (step.index, id(step)) if step else _NO_STEP)
 
@@ -74,7 +79,7 @@ def with_sources_marked(invoke: Invoker, func: Any, args: Any, kwargs: Any) -> A
     with UndoStack() as undo:
         with no_torch_function():
             old = _reached(filter(None, map(node_of, main_tensors((args, kwargs)))), seen)
-        for node in (x for x in old if not hasattr(x, "variable")):
+        for node in (x for x in old if not is_leaf_node(x)):
             undo.callback(node.register_hook(functools.partial(_mark_source, node, seen)).remove)
         return invoke(func, args, kwargs)
 
@@ -83,7 +88,7 @@ def _mark_source(source: Node, seen: set[Node], outgoing: Any, incoming: Any) ->
     with no_torch_function():
         _reached(filter(None, map(node_of, main_tensors(incoming))), seen)
         for node in _reached(filter(None, map(node_of, main_tensors(outgoing))), seen):
-            if not hasattr(node, "variable"):
+            if not is_leaf_node(node):
                 node.metadata[_DIFFERENTIATED] = source
 
 
@@ -93,7 +98,7 @@ def mark_other_threads_nodes(tensor: torch.Tensor) -> None:
     if (last := node_of(tensor)) is not None:
         upcoming = next_autograd_number()
         for node in _reached([last], set()):
-            if autograd_number(node) >= upcoming and not hasattr(node, "variable"):
+            if autograd_number(node) >= upcoming and not is_leaf_node(node):
                 node.metadata.setdefault(_MAKER, _NO_STEP)
 
 

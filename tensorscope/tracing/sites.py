@@ -5,6 +5,7 @@ import dis
 import functools
 import itertools
 import os
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -158,6 +159,7 @@ class Sites:
         self.boundary: FrameType | None = None
         self.call_frame: FrameType | None = None
         self.call_site = NOWHERE
+        self._temporary: list[tuple[int, ...]] = []  # keys of `located` for this run alone
         self._in_library: dict[int, bool] = {}  # by code
         self._callers: dict[tuple[int, int], tuple[Site | None, Invoker, CodeType]] = {}
 
@@ -182,11 +184,24 @@ class Sites:
         if (entry := self._located.get(key)) is None:
             frames = itertools.islice(traceback.walk_stack(frame), len(key) // 2)
             held = self.call_site, [x.f_code for x, _ in frames]
-            is_compiled = has_compiler() and is_in_compiled_code(frame)
+            is_compiled = has_compiler() and is_in_compiled_code(frame, last)
             entry = self._located[key] = self._walk(frame), is_compiled, held
+            if not _has_lasting_globals(frame):
+                self._temporary.append(key)
         if entry[1]:
             self.met_compiled_code = True
         return entry[0]
+
+    def outermost(self, frame: FrameType) -> Site:
+        """The site of a call that no other is round."""
+        self.met_compiled_code |= has_compiler() and is_in_compiled_code(frame)
+        return self.users(frame)
+
+    def close(self) -> None:
+        """The run has ended."""
+        self.boundary = self.call_frame = None
+        while self._temporary:
+            self._located.pop(self._temporary.pop(), None)
 
     def _walk(self, frame: FrameType) -> tuple[Site, Invoker]:
         code = frame.f_code
@@ -235,6 +250,13 @@ class Sites:
                 sites[key] = _site(*place, in_library, site, starts_run, indirect)
             site = sites[key]
         return site
+
+
+def _has_lasting_globals(frame: FrameType) -> bool:
+    """An `invoker` holds them. Those given to `exec` may hold tensors, and differ next time."""
+    variables = frame.f_globals
+    module = sys.modules.get(variables.get("__name__", ""))
+    return getattr(module, "__dict__", None) is variables or NODE_BY_LINE in variables
 
 
 def invoker(frame: FrameType) -> Invoker:

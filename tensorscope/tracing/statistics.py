@@ -68,7 +68,7 @@ def start_statistics(
                     return start_quick(tensor) or _summarise(tensor)
             return _summarise(tensor)
     except Exception as error:  # under vmap, or a dtype that has no arithmetic
-        if isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error):  # MPS's
+        if devices.is_out_of_memory(error):
             raise torch.OutOfMemoryError(*error.args) from None
         return None
 

@@ -26,7 +26,7 @@ from tensorscope.tracing.calls import RAN_EAGERLY, FailedCall, Subscriber
 from tensorscope.tracing.checkpoints import TracedCheckpoint
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.functions import FunctionTracer, is_function_frame
-from tensorscope.tracing.gradient_memory import counting_gradients
+from tensorscope.tracing.gradient_memory import gradient_bytes, lacking_gradients
 from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.nodes import mark_nodes, with_sources_marked
@@ -52,7 +52,6 @@ class Tracer(FunctionTracer):
     ) -> None:
         super().__init__(names, meter, observers, sites)
         self.is_aside = False  # it traces a part of a backward pass, for a record of its own
-        self._began: float | None = None
         self._exposed = False  # NumPy has some tensor's memory, and can write to it unseen
         self._before_write = self._handlers("before_write")
         self._after_query = self._handlers("after_query")
@@ -77,15 +76,13 @@ class Tracer(FunctionTracer):
             undo.callback(self._leave_torch)
             self._patch_torch()
             internals.set_function_modes([*internals.function_modes(), self])
-        self.paused, self._began = False, perf_counter()
+        self.paused = False
 
     @contextmanager
     def suspended(self) -> Iterator[None]:
-        """For an observer that is about to wait. Meanwhile torch is as it was, and the time does
-        not count."""
+        """For an observer that is about to wait. Meanwhile torch is as it was."""
         fused = patches.FUSED_PATHS.purposes(self)
-        self._count_time()
-        self.record.suspended = True
+        self.record.seconds, self.record.suspended = self.clock.seconds, True
         self._unpatch_torch()
         try:
             yield
@@ -94,7 +91,6 @@ class Tracer(FunctionTracer):
             for call in fused:
                 patches.FUSED_PATHS.acquire(self, call)
             self.record.suspended = False
-            self._began = perf_counter()
 
     def run(self, model: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call a module or a function, as an outermost call."""
@@ -180,8 +176,7 @@ class Tracer(FunctionTracer):
                 handler(self, written)
             if makes_graph:
                 invoke = functools.partial(with_sources_marked, invoke)
-        if op.name == "backward":
-            invoke = functools.partial(counting_gradients, step, self.names, invoke)
+        lacking = lacking_gradients(args[:1], self.names) if op.name == "backward" else None
 
         step.first_node = next_autograd_number()
         try:
@@ -203,7 +198,9 @@ class Tracer(FunctionTracer):
             mark_nodes(step, arguments, result)
 
         tensors = (result,) if isinstance(result, torch.Tensor) else _tensors_of(result) or written
-        if not tensors and op.name != "backward":
+        if lacking is not None:
+            step.memory = gradient_bytes(lacking)
+        elif not tensors:
             if op.name in EXPOSING:
                 self._exposed = True
                 self._hand_over(op, args[0], caller)
@@ -265,9 +262,8 @@ class Tracer(FunctionTracer):
         self._unpatch_torch()
 
     def _finish(self) -> None:
-        self.paused, self.boundary, self.launch = True, None, None
-        self._sites.call_frame = None
-        self._count_time()
+        self.paused, self.launch, self.record.seconds = True, None, self.clock.seconds
+        self._sites.close()
         patches.FUSED_PATHS.release(self)
         recursion_limit.release(self)
         if self._sites.met_compiled_code:
@@ -276,11 +272,6 @@ class Tracer(FunctionTracer):
             self.meter.fetch()
             if self.meter.saw_shards:
                 self.note("The statistics of a DTensor cover only this rank's part of it.")
-
-    def _count_time(self) -> None:
-        began, self._began = self._began, None
-        if began is not None:
-            self.record.seconds += perf_counter() - began
 
     def _opens(self, op: Op, func: Callable[..., Any]) -> bool:
         place = (len(self.record.steps), op.name)
@@ -307,6 +298,8 @@ class Tracer(FunctionTracer):
         index, flow, operands = step.index, self.flow, step.operands
         for tensor in written:
             flow.wrote(tensor, index)
+            if self.meter:
+                self.meter.wrote(tensor)
         unwritten = op.allocates or (op.preserves and operands and operands[0].unwritten)
         meter = None if op.allocates else self.meter
         outputs: list[Value] = []

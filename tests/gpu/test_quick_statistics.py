@@ -117,6 +117,25 @@ def test_a_replay_brings_those_of_overwritten_tensors(mode, deferred):
     assert not noted(trace, "statistics")
 
 
+@pytest.mark.parametrize("first", [torch.log, lambda x: x + 1e5])
+def test_a_write_that_no_version_shows_leaves_earlier_steps_their_own(first, deferred):
+    def overwrite(x):
+        y = first(x)
+        y.data[:].zero_()
+        return y
+
+    x = torch.linspace(-1, 1, 8)
+    check_statistics(ts.trace(overwrite, x).steps.iloc[0], first(x))
+
+
+def test_a_write_that_the_tracer_cannot_see_hides_no_nan(deferred):
+    meter, x = Meter(), torch.tensor([1.0, math.nan])
+    meter.measure(value := describe(x), x)
+    x.data.zero_()
+    meter.fetch()
+    assert value.has_nan
+
+
 def without_replay(function):
     model = Lambda(function, linear=nn.Linear(4, 30))
     with torch.no_grad():

@@ -39,6 +39,7 @@ def test_a_module_has_its_ops_and_its_own_code_but_not_the_hooks(spend):
             scope.hook(pattern, lambda *_: spend(100), on=side)
     trace = scope.run(x)
     assert list(trace.steps.seconds) == [2, 2]
+    assert "2 steps in 6" in repr(trace)
     assert list(trace.modules.seconds) == pytest.approx([6, 3, 3], abs=1e-3)
 
 

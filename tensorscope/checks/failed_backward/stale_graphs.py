@@ -19,7 +19,7 @@ from tensorscope.record.steps import NOWHERE, Site
 from tensorscope.torch_compat.internals import autograd_number, no_torch_function, storage_key
 from tensorscope.torch_compat.saved_values import FREED, OVERWRITTEN, Staleness, staleness
 from tensorscope.tracing.module_names import Names
-from tensorscope.tracing.nodes import Node
+from tensorscope.tracing.nodes import Node, is_leaf_node
 from tensorscope.tracing.source import expression, place
 
 GRAPH_REUSED = define(
@@ -128,7 +128,7 @@ def _graph(roots: Sequence[Node]) -> list[Node]:
 
 def _following(node: Node) -> Iterator[Node]:
     nodes = dict.fromkeys(x for x, _ in node.next_functions)
-    return (x for x in nodes if x is not None and not hasattr(x, "variable"))
+    return (x for x in nodes if x is not None and not is_leaf_node(x))
 
 
 def _carriers(

@@ -21,7 +21,7 @@ from tensorscope.torch_compat.nesting import Arguments, tensors_in
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.backward import Gradient, Seeds, is_reentrant
 from tensorscope.tracing.failure import hide_tracer_frames, release_frames
-from tensorscope.tracing.nodes import Node, autograd_graph, step_finder
+from tensorscope.tracing.nodes import Node, autograd_graph, is_leaf_node, step_finder
 from tensorscope.tracing.ops import Op
 from tensorscope.tracing.tracer import Tracer
 
@@ -110,7 +110,7 @@ class BackwardObserver(VisitObserver):
         outcome, request = self.outcome, self._request
         seeds = _seeded(self._run, self._outputs, request.seeds)
         nodes = autograd_graph([x for x, _ in seeds])
-        self._find_leaves(record, [x.variable for x in nodes if hasattr(x, "variable")])
+        self._find_leaves(record, [x.variable for x in nodes if is_leaf_node(x)])
         edges: dict[Differentiated, GradientEdge] = {x: y for x, (_, y) in self._edges.items()}
         edges |= {x: get_gradient_edge(y) for x, y in outcome.leaves.items()}
         # One tensor may be several activations, as after a dropout in eval mode. The last is first.
@@ -119,7 +119,7 @@ class BackwardObserver(VisitObserver):
             if key in request.wanted:
                 at_node.setdefault(edge.node, []).append((key, edge.output_nr))
         step_of = step_finder(record)
-        for node in (x for x in nodes if not hasattr(x, "variable")):
+        for node in (x for x in nodes if not is_leaf_node(x)):
             before = functools.partial(self._before, node, at_node.get(node, ()))
             undo.callback(node.register_prehook(before).remove)
             fed = [
@@ -139,7 +139,7 @@ class BackwardObserver(VisitObserver):
             outcome.crash = _crash(error, self._running and step_of(self._running))
             return
         for node, keys in at_node.items():
-            if (gradient := gradients.get(getattr(node, "variable", None))) is not None:  # type: ignore[arg-type]
+            if is_leaf_node(node) and (gradient := gradients.get(node.variable)) is not None:
                 self._before(node, keys, [gradient])
         # A write to a view takes the view's old node out of the graph.
         moved = {x for x, (y, edge) in self._edges.items() if y.grad_fn not in (None, edge.node)}
@@ -231,7 +231,7 @@ def _leaf_gradients(
         return {}
     outputs = [x for x, _ in seeds]
     cotangents = [y.to(x.device, x.dtype) for x, y in seeds]
-    leaves = [x.variable for x in autograd_graph(outputs) if hasattr(x, "variable")]
+    leaves = [x.variable for x in autograd_graph(outputs) if is_leaf_node(x)]
     exposed = list(dict.fromkeys([*leaves, *parameters]))
     for leaf in exposed:
         undo.callback(setattr, leaf, "grad", leaf.grad)

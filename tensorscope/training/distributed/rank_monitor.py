@@ -24,6 +24,7 @@ from tensorscope.tracing.backward import autograd_graph
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.module_names import joined
+from tensorscope.tracing.nodes import is_leaf_node
 from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.tracer import Tracer
 from tensorscope.training.measurements import local_values
@@ -122,7 +123,7 @@ class RankMonitor(Observer):
         """For a backward pass from `losses`, for which `loss` is the one number."""
         self._observe(Observation("loss", self.moment, self.site, total=loss))
         with no_torch_function():
-            leaves = [x for x in autograd_graph(losses) if hasattr(x, "variable")]
+            leaves = [x for x in autograd_graph(losses) if is_leaf_node(x)]
         for node in leaves:
             observe = functools.partial(self._observe_leaf, node.variable)
             undo.callback(node.register_prehook(observe).remove)
