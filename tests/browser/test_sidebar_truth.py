@@ -246,11 +246,13 @@ def test_a_notebook_that_is_not_trusted_keeps_its_pictures(lab):
     x[3, 7] = torch.nan
     output = nbformat.v4.new_output("display_data", {"text/html": ts.show(x)._repr_html_()})
     cells = [nbformat.v4.new_code_cell("ts.show(x)", outputs=[output])]
-    nbformat.write(nbformat.v4.new_notebook(cells=cells), lab.server.folder / "foreign.ipynb")
-    no_kernel = {"shouldStart": False, "canStart": False}
-    lab.command("docmanager:open", path="foreign.ipynb", kernelPreference=no_kernel)
+    metadata = {"kernelspec": {"name": "bare", "display_name": "bare"}}  # it starts quickly
+    notebook = nbformat.v4.new_notebook(cells=cells, metadata=metadata)
+    nbformat.write(notebook, lab.server.folder / "foreign.ipynb")
+    lab.open("foreign.ipynb")
     shown = lab.notebook.locator(".jp-OutputArea")
     expect(shown).to_contain_text("[3, 7]")
     expect(shown.locator("style")).to_have_count(0)  # so it has been sanitised
     expect(shown.locator("img").first).to_be_visible()
     assert shown.locator("img").evaluate_all("all => all.every((x) => x.naturalWidth > 0)")
+    lab.open("shared.ipynb")

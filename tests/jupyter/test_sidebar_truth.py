@@ -157,6 +157,9 @@ def test_the_sidebar_s_call_is_shown_as_no_line(kernel, sidebar):
     sidebar.run("bad")
     shown = kernel.value("[repr(t := current.trace), t._repr_html_(), t.graph.to_json()]")
     assert all("sidebar:" not in text and "the sidebar" in text for text in shown)
+    sidebar.run()
+    sidebar.compare()
+    assert "the sidebar" in kernel.value("current.comparison.graph.to_json()")
 
 
 def test_a_widget_keeps_the_metadata_that_anywidget_gives_it(kernel, sidebar):

@@ -16,6 +16,7 @@ from tensorscope.comparison.bisection.plan import Plan
 from tensorscope.comparison.result import Result
 from tensorscope.errors import UsageError
 from tensorscope.jupyter import picks, staleness
+from tensorscope.jupyter.cell import sidebar_cell
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.panels.serialization import Place, place_json
 from tensorscope.jupyter.viewer import Viewer, serial
@@ -158,7 +159,11 @@ def _with_candidate(
             is_wide = ran.loaded.dtype is torch.float64 and not any(x.loaded.onnx for x in sides)
             inputs = moved_inputs(inputs, None, torch.float64 if is_wide else torch.float32)
             sides = _casting(sides[0]), _casting(sides[1])
-        action(*map(Scope, sides), *inputs[0], kwargs=inputs[1])
+
+        def run() -> object:
+            return action(*map(Scope, sides), *inputs[0], kwargs=inputs[1])
+
+        sidebar_cell().call(run, "")  # or a bare layer's line would be one of the kernel's
     except BaseException:
         if earlier is not None:
             staleness.refused.add(earlier)

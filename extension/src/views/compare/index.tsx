@@ -12,7 +12,6 @@ import {
   Progress,
   Prose,
   Remark,
-  RunSubject,
   Stale,
 } from "../parts/text";
 import { Curve } from "./curve";
@@ -33,7 +32,9 @@ export function ComparePanel() {
     <div class="tsp-panel">
       {trace?.canReplay ? (
         <>
-          <RunSubject />
+          <Remark>
+            Model and inputs of the run of <Prose text={trace.subject} />
+          </Remark>
           <Placement choices={choices} {...wanted} onChange={change} />
           <Form onSubmit={() => act("compare.start", wanted)}>
             <Choice
