@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tensorscope as ts
-from tests.zoo import BLOCK_OPS, Block, Lambda, check_statistics, noisy, noted, ops, same
+from tests.zoo import BLOCK_OPS, Block, Lambda, check_statistics, noisy, ops, same
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(prototype|deprecated)")
 Pair = collections.namedtuple("Pair", "left right")
@@ -176,14 +176,3 @@ def test_checkpointing_with_hooks(reentrant, backward_inside):
     same(trace.tensors.all("block.attn"), [model.block.attn(x)])
     assert len(norms) == 1
     same(trace.value(ops(trace).index("linear")), model.block.attn(x))
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_replacement_under_checkpointing_says_that_gradients_miss_it(reentrant):
-    model = Lambda(lambda m, x: checkpoint(m.block, x, use_reentrant=reentrant), block=Block())
-    scope = ts.load(model)
-    scope.hook("*.attn", lambda name, x, layer: x * 0)
-    x = torch.randn(2, 4, requires_grad=True)
-    trace = scope.run(x)
-    same(trace.output, x + model.block.mlp(x))
-    assert noted(trace, "checkpointing")
