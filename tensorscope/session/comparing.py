@@ -45,6 +45,8 @@ def compare_runs(reference: Run, candidate: Run, options: ComparisonOptions) -> 
     runs = reference, candidate
     if not all(run.finished for run in runs):
         raise UsageError("A trace can be compared once its run has ended.")
+    for run in runs:
+        run.complete_statistics()
     ours, theirs = (
         RecordedRun(x.name, x.record, x.tensors.entries, x.error, x.diagnosis.gradients)
         for x in runs

@@ -136,6 +136,13 @@ def test_a_write_that_the_tracer_cannot_see_hides_no_nan(deferred):
     assert value.has_nan
 
 
+def test_a_comparison_of_unread_traces_has_them_too(deferred):
+    model, x = Lambda(awkward, linear=nn.Linear(4, 30)), torch.randn(5, 4)
+    fresh, read = ([ts.trace(model, x), ts.trace(model, x + 1)] for _ in range(2))
+    assert all(trace.steps.nan.notna().all() for trace in read)
+    assert ts.compare(*fresh).table.equals(ts.compare(*read).table)
+
+
 def without_replay(function):
     model = Lambda(function, linear=nn.Linear(4, 30))
     with torch.no_grad():
