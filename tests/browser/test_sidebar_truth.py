@@ -250,7 +250,8 @@ def test_a_notebook_that_is_not_trusted_keeps_its_pictures(lab):
     notebook = nbformat.v4.new_notebook(cells=cells, metadata=metadata)
     nbformat.write(notebook, lab.server.folder / "foreign.ipynb")
     lab.open("foreign.ipynb")
-    shown = lab.notebook.locator(".jp-OutputArea")
+    panel = lab.page.evaluate("jupyterapp.shell.currentWidget.id")
+    shown = lab.page.locator(f"#{panel} .jp-OutputArea")
     expect(shown).to_contain_text("[3, 7]")
     expect(shown.locator("style")).to_have_count(0)  # so it has been sanitised
     expect(shown.locator("img").first).to_be_visible()
