@@ -19,12 +19,12 @@ from tensorscope.torch_compat.internals import (
 )
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.wrappers import untransformed
+from tensorscope.tracing.chunks import without_repeats
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.statistics import (
     first_position,
     is_readable,
     statistics,
-    without_repeats,
 )
 
 KINDS = ("nan", "inf")
