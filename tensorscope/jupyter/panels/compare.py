@@ -160,10 +160,10 @@ def _with_candidate(
             inputs = moved_inputs(inputs, None, torch.float64 if is_wide else torch.float32)
             sides = _casting(sides[0]), _casting(sides[1])
 
-        def run() -> object:
+        def compare() -> object:
             return action(*map(Scope, sides), *inputs[0], kwargs=inputs[1])
 
-        sidebar_cell().call(run, "")  # or a bare layer's line would be one of the kernel's
+        sidebar_cell().call(compare, "")  # or a bare layer's line would be one of the kernel's
     except BaseException:
         if earlier is not None:
             staleness.refused.add(earlier)
