@@ -1,15 +1,18 @@
 """A backward pass as in training, which frees the graph as it goes and leaves no `.grad`."""
 
+import bisect
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from tensorscope.errors import UsageError
+from tensorscope.profiling.gradient_hooks import GradientHooks
 from tensorscope.record.steps import Record
-from tensorscope.torch_compat.internals import autograd_number, tensor_hooks
+from tensorscope.torch_compat.internals import autograd_number
 from tensorscope.torch_compat.nesting import main_tensors
+from tensorscope.torch_compat.process_groups import has_group
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.nodes import Node, autograd_graph, is_leaf_node, is_marked, step_finder
 
@@ -43,7 +46,11 @@ class Backward:
         outputs: They all require gradients.
         first_node: The number of the call's first autograd node. Earlier ones are the user's.
         parameters: A reentrant checkpoint reaches leaves that its graph does not show.
-        undo: Closing it puts `.grad` back and removes the hooks.
+        hooks: The user's, which do not fire.
+        undo: Closing it puts `.grad` and the hooks back.
+
+    Attributes:
+        keeps_graph: Whether it goes on into a graph of the user's, and so may free nothing.
     """
 
     def __init__(
@@ -51,6 +58,7 @@ class Backward:
         outputs: list[torch.Tensor],
         first_node: int,
         parameters: Iterable[torch.Tensor],
+        hooks: GradientHooks,
         undo: UndoStack,
     ) -> None:
         self._outputs, self._undo = outputs, undo
@@ -59,35 +67,43 @@ class Backward:
         ]
         nodes = autograd_graph(outputs)
         self._nodes = [x for x in nodes if not is_leaf_node(x)]
-        self._leaves = [x.variable for x in nodes if is_leaf_node(x)]
-        self._keeps_graph = any(
-            autograd_number(x) < first_node and not is_marked(x) for x in self._nodes
-        )
-        self._is_reentrant = any(map(is_reentrant, self._nodes))
-        hidden = (x for x in parameters if x.is_leaf and x.requires_grad)
-        self._accumulating = list(dict.fromkeys([*self._leaves, *hidden]))
-        for leaf in self._accumulating:
-            undo.callback(setattr, leaf, "grad", leaf.grad)
-            leaf.grad = None
-            for hooks in tensor_hooks(leaf):  # an optimizer may step in one
-                undo.callback(hooks.update, dict(hooks))
-                hooks.clear()
+        leaves = [x.variable for x in nodes if is_leaf_node(x)]
+        older = (x for x in self._nodes if autograd_number(x) < first_node)
+        self._earlier = {x for x in older if not is_marked(x)}
+        self.keeps_graph = bool(self._earlier)
+        if has_checkpoint := any(map(is_reentrant, self._nodes)):
+            leaves += (x for x in parameters if x.is_leaf and x.requires_grad)
+        self._leaves = list(dict.fromkeys(leaves))
+        # DDP's hooks are in C++ and cannot be set aside, but `grad` stops short of them.
+        self._accumulates = has_checkpoint or not (leaves and has_group())
+        self._gradients: Sequence[torch.Tensor | None] = ()
+        hooks.set_aside(self._leaves, self._earlier, undo)
 
     def before_each_node(self, record: Record, callback: Callable[[int | None], object]) -> None:
         """The callback gets the number of the step that made the node, if one did."""
-        step_of = step_finder(record)
+        step_of, steps = step_finder(record), record.steps
         for node in self._nodes:
             step = step_of(node)
-            hook = functools.partial(_tell, callback, None if step is None else step.index)
+            index = None if step is None else step.index
+            if step is None and not (node in self._earlier or is_marked(node)):
+                # TorchScript's ops are seen below autograd, once their nodes have been made.
+                index = bisect.bisect(steps, autograd_number(node), key=lambda x: x.first_node)
+            hook = functools.partial(_tell, callback, index if index != len(steps) else None)
             self._undo.callback(node.register_prehook(hook).remove)
 
-    def run(self) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
-        """Each leaf, with its gradient."""
-        outputs, seeds, keeps = self._outputs, self._seeds, self._keeps_graph
-        if self._is_reentrant or not self._leaves:  # `grad` refuses these
+    def run(self) -> None:
+        outputs, seeds, keeps = self._outputs, self._seeds, self.keeps_graph
+        if self._accumulates:
             torch.autograd.backward(outputs, seeds, keeps)
-            return [(x, x.grad) for x in self._accumulating]
-        gradients = torch.autograd.grad(outputs, self._leaves, seeds, keeps, allow_unused=True)
+        else:
+            leaves = self._leaves
+            self._gradients = torch.autograd.grad(outputs, leaves, seeds, keeps, allow_unused=True)
+
+    def take_gradients(self) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+        """Each leaf with its gradient, as `zero_grad` takes them."""
+        gradients = self._gradients or [x.grad for x in self._leaves]
+        for leaf in self._leaves:
+            leaf.grad = None
         return list(zip(self._leaves, gradients, strict=True))
 
 

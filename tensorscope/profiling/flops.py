@@ -32,6 +32,8 @@ def count_flops(subject: Subject, found: Measurements) -> None:
         if isinstance(cost.step, FunctionStep) and cost.step.raw:  # no op computed its result
             cost.uncounted += (cost.step.op,)
             cost.backward_uncounted += (cost.step.op,) * found.has_backward
+        elif cost.step and cost.step.op == "_to_dense":  # they do not pass the dispatcher
+            cost.uncounted += ("TorchScript's oneDNN kernels",)
     found.flops = sum(x.flops for x in found.costs)
     found.backward_flops = (
         sum(x.backward_flops for x in found.costs) if found.has_backward else None

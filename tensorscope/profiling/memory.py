@@ -26,6 +26,10 @@ Place = tuple[int | None, bool]  # a step's number, and whether it is its backwa
 
 _ROUNDING = 512  # CUDA's allocator rounds each request up to a multiple of it
 _BUSY = "Peak memory was not measured, since torch.profiler is running already."
+_KEPT = (
+    "The backward pass goes on into a graph from before the call. To spare that graph it freed no "
+    "saved tensor, so the peak may be higher than in training."
+)
 
 
 @dataclass
@@ -103,7 +107,10 @@ def _run(
             backward = run.backward(output)
             backward.before_each_node(record, lambda index: enter(index, True))
             names = {id(x): name for name, x in subject.names.parameters()}
-            gradients = backward.run()
+            backward.run()
+            gradients = backward.take_gradients()
+            if backward.keeps_graph:
+                found.record.note(_KEPT)
             log.gradients = {
                 storage_address(gradient): (names.get(id(leaf), ""), tuple(gradient.shape))
                 for leaf, gradient in gradients

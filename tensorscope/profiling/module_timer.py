@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from time import perf_counter
 from types import FrameType
 from typing import Any
@@ -16,7 +16,7 @@ from tensorscope.torch_compat import patches
 from tensorscope.torch_compat.aten_ops import OPERATORS_FILE
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.undo import UndoStack
-from tensorscope.tracing.sites import frame_site, is_users
+from tensorscope.tracing.sites import frame_site, is_librarys
 
 OUTSIDE = -1  # in place of a call's number: no module is running
 
@@ -76,13 +76,18 @@ class ModuleTimer:
 class LineTimer(ModuleTimer):
     """It also times each line outside torch. That slows Python, so the times are only weights.
 
+    Args:
+        classes: As for `ModuleTimer`.
+        files: Those that lead to an op. Time in any other library is its caller's line's.
+
     Attributes:
         lines: By call, file and line, the seconds without those of the lines that it led to.
         sites: By file and line.
     """
 
-    def __init__(self, classes: Sequence[type]) -> None:
+    def __init__(self, classes: Sequence[type], files: Container[str]) -> None:
         super().__init__(classes, Clock())
+        self._files = files
         self.lines: dict[tuple[int, str, int], float] = defaultdict(float)
         self.sites: dict[tuple[str, int], Site] = {}
         self._places: list[tuple[str, int]] = [("", 0)]
@@ -99,7 +104,7 @@ class LineTimer(ModuleTimer):
         super()._enter(call)
 
     def _frame_starts(self, frame: FrameType, event: str, argument: object) -> Any:
-        if not is_users(frame.f_code.co_filename) or _is_standard_library(frame) or _in_op(frame):
+        if (frame.f_code.co_filename not in self._files and is_librarys(frame)) or _in_op(frame):
             return None
         self._charge()
         self._places.append(("", 0))
@@ -129,7 +134,3 @@ def _in_op(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
-
-
-def _is_standard_library(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] in sys.stdlib_module_names

@@ -10,6 +10,7 @@ import torch
 
 from tensorscope.checks.probing.first_use import IteratorCopy
 from tensorscope.profiling.backward import Backward, Loss, differentiated_outputs
+from tensorscope.profiling.gradient_hooks import GradientHooks
 from tensorscope.record.steps import ModuleCall, Record, Step
 from tensorscope.replay.isolated_run import silence_warnings
 from tensorscope.replay.isolation import Isolation
@@ -42,6 +43,7 @@ class Subject:
     differentiable: bool = False
     is_steady: bool = False
     met: list[object] = field(default_factory=list)
+    hooks: GradientHooks = field(default_factory=GradientHooks)
 
     @property
     def parameters(self) -> list[torch.Tensor]:
@@ -65,13 +67,13 @@ class Pass:
             silence_warnings(undo)
         self.isolation.protect(snapshot.target, *snapshot.modules, *subject.met, subject.loss)
         snapshot.modes.enter(undo)
+        self.first_node = next_autograd_number()  # the copy of an input may have a node
         self.arguments = self.isolation.restore(snapshot, None, subject.differentiable)
         self.isolation.hide_gradients()
         undo.callback(torch.clear_autocast_cache)
         for iterator in subject.iterators:
             undo.callback(iterator.rewind)
         self._forget_last_call()
-        self._first_node = next_autograd_number()
 
     def renew(self) -> None:
         """Get ready for the call that would follow this one."""
@@ -103,7 +105,7 @@ class Pass:
         plain = tuple((kind, False, dtype) for kind, _, dtype in modes.autocast)
         replace(modes, autocast=plain).set_flags()
         torch.clear_autocast_cache()
-        return Backward(outputs, self._first_node, subject.parameters, self._undo)
+        return Backward(outputs, self.first_node, subject.parameters, subject.hooks, self._undo)
 
     def _forget_last_call(self) -> None:
         for iterator in self._subject.iterators:

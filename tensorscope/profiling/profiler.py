@@ -1,7 +1,7 @@
 """Profiles one call: it warms the model up, and then makes a pass for each kind of measurement."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,11 +22,17 @@ from tensorscope.record.notation import counted, listed, shortened
 from tensorscope.record.steps import Gap, Record
 from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.torch_compat.compiler_sandbox import NotCached, compile_aside, use_only_cached
-from tensorscope.torch_compat.internals import function_modes, set_function_modes
+from tensorscope.torch_compat.internals import (
+    autograd_number,
+    function_modes,
+    next_autograd_number,
+    set_function_modes,
+)
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.patches import running
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.module_names import Names
+from tensorscope.tracing.nodes import autograd_graph
 
 _COMPILED = (
     "Compiled code ran as compiled only for the total times. The FLOPs, the memory and each "
@@ -60,8 +66,9 @@ def profile_call(
                 snapshot.modes = replace(snapshot.modes, grad=True, inference=False)
             cold = Subject(snapshot, arguments, names, iterators, options.loss)
             with UndoStack() as warm_up:
+                start = next_autograd_number()
                 first, warm = _warmed_up(cold, warm_up)
-                if _settles(warm, first):
+                if _settles(warm, first, start if options.backward else None):
                     return _measured(name, warm, options, first)
             found = _measured(name, cold, options, first)
             found.record.note(
@@ -96,12 +103,21 @@ def _warmed_up(cold: Subject, undo: UndoStack) -> tuple[Record, Subject]:
     return record, replace(cold, snapshot=snapshot, is_steady=True)
 
 
-def _settles(warm: Subject, first: Record) -> bool:
-    """Whether the second call is like the first or, as after it has filled a cache, the third."""
+def _settles(warm: Subject, first: Record, start: int | None) -> bool:
+    """Whether the second call is like the first or, as after it has filled a cache, the third.
+
+    `start` is the number of the first call's first node, if a backward pass is not to reach those.
+    """
     try:
         with UndoStack() as undo:
             run = Pass(warm, undo)
-            if same_path(first, second := run.traced(run.isolation)[1]):
+            output, second = run.traced(run.isolation)
+            if start is not None:
+                nodes = autograd_graph(differentiated_outputs(output, None))
+                if any(start <= autograd_number(x) < run.first_node for x in nodes):
+                    return False
+            del output
+            if same_path(first, second):
                 return True
             run.renew()
             return same_path(second, run.traced(run.isolation)[1])
@@ -112,19 +128,22 @@ def _settles(warm: Subject, first: Record) -> bool:
 def _measured(name: str, subject: Subject, options: ProfileOptions, first: Record) -> Measurements:
     record, classes, has_graph = _outline(subject, options.backward)
     if options.backward and not has_graph:
-        subject.differentiable = True
-        record, classes, has_graph = _outline(subject, options.backward)
-        if has_graph:
+        to_inputs = replace(subject, differentiable=True)
+        if (outline := _outline(to_inputs, options.backward))[2]:
+            subject, (record, classes, has_graph) = to_inputs, outline
             record.note("No weight requires gradients, so the backward pass is to the inputs.")
         else:
             text = "No output can be differentiated, so there was no backward pass."
             record.add_gap(Gap("no-gradients", text))
+    if has_graph:
+        subject.hooks.survey(subject.parameters)
     _restate(record, first)
     devices = _devices(record)
     if len(accelerators := [str(x) for x in devices if x.type != "cpu"]) > 1:
         record.note(f"The call uses {listed(accelerators)}. The peak is that of the first.")
-    weights = sum(x.numel() * x.element_size() for x in subject.parameters)
-    found = Measurements(name, record, (*accelerators, "cpu")[0], has_graph, weights)
+    buffers = (x for origin, _, x in subject.names.state.values() if origin == "buffer")
+    sizes = _bytes(subject.parameters), _bytes(buffers)
+    found = Measurements(name, record, (*accelerators, "cpu")[0], has_graph, *sizes)
     if found.device == "meta":
         record.add_gap(Gap("skipped", "Nothing was timed, since meta tensors compute nothing."))
     else:  # first, so that an error of the model's backward is raised as it is
@@ -176,6 +195,11 @@ def _restate(record: Record, first: Record) -> None:
             f"The first call ran {counted(len(first.steps), 'step')}, and later ones run "
             f"{len(record.steps):,}. This is the profile of a later one."
         )
+
+
+def _bytes(tensors: Iterable[torch.Tensor]) -> int:
+    """A lazy module that the call does not reach has none yet."""
+    return sum(x.numel() * x.element_size() for x in tensors if not torch.nn.parameter.is_lazy(x))
 
 
 def _devices(record: Record) -> list[torch.device]:

@@ -68,6 +68,7 @@ class Measurements:
     device: str
     has_backward: bool
     parameter_bytes: int
+    buffer_bytes: int
     costs: list[Cost] = field(init=False)
     outside: Cost = field(default_factory=Cost)
     seconds: float | None = None

@@ -32,6 +32,7 @@ _PATIENCE = 30.0  # seconds, after which one will
 _SHORT_CALL, _BURST = 0.01, 5  # a short call is timed as the last of so many, when caches are warm
 # Python's time gets a row of its own if it is this share of the call, and this many seconds.
 _MIN_PYTHON_SHARE, _MIN_PYTHON = 0.02, 5e-4
+_MIN_LINE = 1e-4  # seconds in one call of a module. Timing a line adds much to less than this
 
 
 class Timing:
@@ -98,8 +99,10 @@ class Timing:
             return forward, 0.0
         backward = run.backward(output)
         began = now()
-        _gradients = backward.run()  # freeing them is no part of the pass
-        return forward, now() - began
+        backward.run()
+        times = forward, now() - began
+        backward.take_gradients()
+        return times
 
     def _time_modules(self) -> None:
         with UndoStack() as undo:
@@ -118,7 +121,7 @@ class Timing:
             if self._found.has_backward:
                 backward, marks = run.backward(output), list[tuple[int | None, Any]]()
                 backward.before_each_node(record, lambda x: marks.append((x, clock.mark())))
-                _gradients = backward.run()
+                backward.run()
                 intervals = clock.intervals([*(x for _, x in marks), clock.mark()])
                 self._nodes.append(_summed(zip((x for x, _ in marks), intervals, strict=True)))
 
@@ -149,29 +152,38 @@ class Timing:
         ops: Mapping[int, float],
         total: float,
     ) -> Iterable[tuple[int, Cost]]:
-        """The lines of each call that take much time outside its ops, as in a loop or in NumPy."""
+        """The lines of each call that take much time outside its ops, as in a loop or in NumPy.
+        A line is judged by all its calls, since it may be in each of many layers."""
         least, calls = max(_MIN_PYTHON, _MIN_PYTHON_SHARE * total), self._found.record.calls
         spare = {x: own[x] - sum(ops[step.index] for step in steps[x]) for x in own}
-        spare = {x: seconds for x, seconds in spare.items() if seconds > max(least, own[x] / 4)}
-        if not (spare and self._calls):
+        spare = {x: seconds for x, seconds in spare.items() if seconds > max(_MIN_LINE, own[x] / 4)}
+        if not self._calls or sum(spare.values()) <= least:
             return
-        timers = [self._timed_lines() for _ in range(2)]  # a line counts if it is slow in both
-        for number, seconds in spare.items():
-            in_ops = _summed(((x.site.file, x.site.line), ops[x.index]) for x in steps[number])
-            lines = {
-                key[1:]: min(x.lines[key] for x in timers) - in_ops.get(key[1:], 0.0)
-                for key in list(timers[0].lines)
-                if key[0] == number and key[1]
-            }
-            lines = {x: y for x, y in lines.items() if y > max(least / 2, in_ops.get(x, 0.0))}
+        first, second = self._timed_lines(), self._timed_lines()
+        in_ops = _summed(
+            ((number, x.site.file, x.site.line), ops[x.index])
+            for number in spare
+            for x in steps[number]
+        )
+        slow: dict[int, dict[tuple[str, int], float]] = defaultdict(dict)
+        for key, seconds in first.lines.items():
+            number, file, line = key
+            seconds = min(seconds, second.lines[key]) - in_ops.get(key, 0.0)  # slow in both
+            # A built-in module's ops carry the caller's line, none of which runs in it.
+            is_callers = key in in_ops and number != OUTSIDE and calls[number].builtin
+            is_slow = seconds > max(_MIN_LINE, in_ops.get(key, 0.0))
+            if file and number in spare and is_slow and not is_callers:
+                slow[number][file, line] = seconds
+        in_all = _summed(pair for lines in slow.values() for pair in lines.items())
+        for number, lines in slow.items():
+            lines = {x: seconds for x, seconds in lines.items() if in_all[x] > least / 2}
             call = None if number == OUTSIDE else calls[number]
-            if call and call.builtin:  # its ops carry the caller's line, none of which runs in it
-                lines = {x: y for x, y in lines.items() if x not in in_ops}
-            for place, share in _scaled(lines, min(seconds, sum(lines.values()))).items():
-                yield number, Cost(None, call, timers[0].sites[place], share)
+            for place, share in _scaled(lines, min(spare[number], sum(lines.values()))).items():
+                yield number, Cost(None, call, first.sites[place], share)
 
     def _timed_lines(self) -> LineTimer:
-        timer = LineTimer(self._classes)
+        files = {x.file for step in self._found.record.steps for x in step.site.path()}
+        timer = LineTimer(self._classes, files)
         with UndoStack() as undo, suppress(OtherPathError):
             run = Pass(self._subject, undo)
             run.pause_collector()

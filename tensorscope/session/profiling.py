@@ -4,6 +4,8 @@ import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import torch
+
 from tensorscope.errors import UsageError
 from tensorscope.profiling.backward import Loss
 from tensorscope.profiling.profiler import ProfileOptions, profile_call
@@ -28,7 +30,7 @@ def profile_options(
 ) -> ProfileOptions:
     if not isinstance(kwargs, Mapping | None):
         raise UsageError("`kwargs` is a dict of the model's keywords, as in kwargs={'mask': m}.")
-    if callable(backward):
+    if callable(backward) or isinstance(backward, str | torch.Tensor):
         raise UsageError("`backward` is True or False. Give a function of the output as `loss`.")
     if not (loss is None or callable(loss)):
         raise UsageError("`loss` is a function of the output, as in lambda out: out.sum().")

@@ -268,6 +268,15 @@ def tensor_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
     return [hooks for hooks in found if hooks is not None]
 
 
+def node_hooks(node: Any) -> list[dict[int, Any]]:
+    """Those written in Python. A node has one dict for each kind, which only a handle gives."""
+    found = []
+    for register in (node.register_prehook, node.register_hook):
+        with register(lambda *_: None) as handle:
+            found.append(handle.hooks_dict_ref())
+    return found
+
+
 def module_call_in(frame: FrameType) -> tuple[torch.nn.Module | None, Any, Any] | None:
     """For a frame of `Module.__call__`: the module and its arguments as they were given, or three
     times None if the frame has been cleared."""

@@ -133,6 +133,7 @@ def test_names_stay_text(profiled):
     [
         ({"kwargs": [1]}, "`kwargs` is a dict"),
         ({"backward": torch.sum}, "as `loss`"),
+        ({"backward": torch.ones(2)}, "`backward` is True or False"),
         ({"loss": torch.ones(1)}, "`loss` is a function"),
         ({"loss": torch.exp}, r"one element; got \(2,\)"),
         ({"repeats": 0}, "`repeats` is a whole number"),

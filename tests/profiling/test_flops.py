@@ -116,6 +116,26 @@ def test_a_sparse_product_counts_the_elements_that_are_stored(profiled):
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_torchscripts_backward_is_tied_to_its_steps(profiled):
+    model = nn.Sequential(torch.jit.script(nn.Linear(4, 8)), nn.Linear(8, 2))
+    modules = profiled(model, torch.ones(1, 4), backward=True).modules
+    assert list(modules.backward_flops) == [128, 64, 64]
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_torchscript_that_is_optimised_for_inference_is_counted_or_has_a_gap(profiled):
+    model = torch.jit.optimize_for_inference(torch.jit.script(nn.Conv2d(2, 4, 3).eval()))
+    profile = profiled(model, torch.ones(1, 2, 5, 5))
+    assert (profile.flops == 2 * 36 * 18) != bool(profile.gaps)  # not every build has oneDNN
+
+
+def test_a_call_with_its_own_backward_is_not_made_to_differentiate_its_inputs(profiled):
+    model = nn.Linear(4, 2)
+    profile = profiled(lambda x: model(x).sum().backward(), torch.ones(1, 4), backward=True)
+    assert (profile.flops, profile.backward_flops) == (32, None)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_torchscript_and_quantised_layers(profiled):
     model, x = nn.Sequential(nn.Linear(4, 8), nn.ReLU()), torch.ones(3, 4)
     for twin in (torch.jit.script(model), torch.ao.quantization.quantize_dynamic(model)):

@@ -56,6 +56,7 @@ MODELS = {
     "encoder": lambda: nn.TransformerEncoderLayer(64, 2, 128),
     "recurrent": lambda: Lambda(lambda m, x: m.a(x)[0], a=nn.GRU(64, 16)),
     "tied": with_linear(lambda m, x: m.a(m.a(x).tanh() * 2) @ m.a.weight.T),
+    "copied gradient": with_linear(lambda m, x: x[0] + m.a.weight.sum(0)),
     "views": with_linear(writes_to_a_view),
     "autocast": with_linear(under_autocast),
     "checkpoint": with_linear(
@@ -78,6 +79,27 @@ def test_saved_bytes_and_the_peak(name, profiled):
     assert profile.peak_bytes == pytest.approx(allocators_peak(train), abs=64)
     assert profile.peak_bytes == profile.alive.bytes.sum() == profile.memory.peak_bytes.max()
     assert profile.modules.bytes_at_peak[0] == profile.peak_bytes
+
+
+@pytest.mark.parametrize("has_graph", [False, True])
+def test_a_backward_pass_to_the_inputs_frees_as_it_goes(has_graph, profiled):
+    def model(x):
+        return x.sin().sin().sin().sin()
+
+    def train():
+        output = model(leaf)
+        output.sum().backward()
+
+    leaf = torch.ones(1024, requires_grad=True)
+    profile = profiled(model, leaf * 2 if has_graph else leaf.detach(), backward=True)
+    assert not any("from before the call" in x for x in profile.notes)
+    assert profile.peak_bytes == pytest.approx(allocators_peak(train), abs=64)
+
+
+def test_buffers_come_on_top_and_a_lazy_module_that_is_not_reached_has_no_size(profiled):
+    model = Lambda(lambda m, x: x * m.levels, spare=nn.LazyLinear(2))
+    model.register_buffer("levels", torch.ones(64, dtype=torch.int8))
+    assert "on top of 64 B of buffers and the inputs" in repr(profiled(model, torch.ones(64)))
 
 
 def test_without_gradients_nothing_is_saved_and_the_peak_is_lower(profiled):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tensorscope as ts
 from tensorscope.torch_compat.allocator_events import is_profiler_running
@@ -85,6 +86,31 @@ def test_a_graph_of_the_users_is_not_used_up(profiled):
     (scale + given).sum().backward()
 
 
+def test_hooks_and_retained_gradients_in_the_users_graph_see_no_pass(profiled):
+    leaf, seen = torch.ones(3, requires_grad=True), []
+    deep = leaf.exp()
+    scale = deep * 2
+    deep.retain_grad()
+    scale.register_hook(seen.append)
+    scale.grad_fn.register_prehook(seen.append)
+    profile = profiled(lambda x: x * scale, torch.ones(3), backward=True)
+    assert (deep.grad, seen) == (None, [])
+    assert "a graph from before the call" in profile.notes[0]
+    scale.sum().backward()
+    assert (deep.grad.tolist(), len(seen)) == ([2, 2, 2], 2)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_hook_on_a_weights_accumulator_sees_no_pass(reentrant, profiled):
+    model, x, steps = nn.Linear(2, 2), torch.ones(2, requires_grad=True), []
+    accumulator = torch.autograd.graph.get_gradient_edge(model.weight).node
+    accumulator.register_hook(lambda *_: steps.append(1))
+    profiled(lambda x: checkpoint(model, x, use_reentrant=reentrant), x, backward=True)
+    assert (steps, accumulator.metadata) == ([], {})
+    model(x).sum().backward()
+    assert steps == [1]
+
+
 def test_the_models_error_is_raised_as_it_is(profiled):
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         profiled(nn.Linear(4, 2), torch.ones(3))
@@ -115,6 +141,17 @@ def test_a_cache_that_grows_is_profiled_as_it_is_now(profiled):
     model.cache = torch.ones(2, 4)
     profile = profiled(model, torch.ones(1, 4))
     assert (profile.flops, profile.gaps, len(model.cache)) == (2 * 3 * 4, [], 2)
+
+
+def test_a_state_that_carries_its_graph_does_not_bring_the_warm_ups(profiled):
+    def forward(m, x):
+        m.state = m.cell(m.state + x).tanh()
+        return m.state
+
+    model = Lambda(forward, cell=nn.Linear(4, 4))
+    model.state = torch.zeros(1, 4)
+    profile = profiled(model, torch.ones(1, 4), backward=True)
+    assert (profile.flops, profile.backward_flops, model.state.grad_fn) == (32, 32, None)
 
 
 def test_iterators_are_not_used_up(profiled):

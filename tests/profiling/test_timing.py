@@ -1,5 +1,6 @@
 """Times are read from a clock that only the model moves, so each has one right value."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -85,6 +86,29 @@ def test_python_that_runs_no_op_is_charged_to_its_own_line(profiled):
     assert list(profile.steps.seconds) == [1, 2, 4]
     slowest = profile.lines.nlargest(1, "seconds").iloc[0]
     assert (slowest.code, slowest.seconds, slowest.steps) == ("Time.now += 5", 5, 0)
+
+
+def test_slow_python_in_each_of_many_layers_is_charged_to_its_line(profiled):
+    def forward(m, x):
+        Time.now += 1
+        return work(x, 1, 0)
+
+    lines = profiled(nn.Sequential(*(Lambda(forward) for _ in range(60))), torch.ones(2)).lines
+    assert dict(zip(lines.code, lines.seconds, strict=True)) == pytest.approx(
+        {"Time.now += 1": 60, "return work(x, 1, 0)": 60}
+    )
+
+
+def test_time_in_a_library_is_charged_to_the_line_that_calls_it(profiled):
+    library = {"Time": Time}
+    exec(compile("def sort():\n    Time.now += 5", np.__file__, "exec"), library)
+
+    def forward(x):
+        library["sort"]()
+        return work(x, 1, 0)
+
+    slowest = profiled(forward, torch.ones(2)).lines.nlargest(1, "seconds").iloc[0]
+    assert (slowest.code, slowest.seconds) == ('library["sort"]()', 5)
 
 
 def test_a_slow_first_call_does_not_count(profiled):

@@ -152,7 +152,10 @@ def _blocks(found: Measurements, scale: int) -> list[go.Bar]:
     bar = go.Bar(
         x=[size / scale for *_, size in rows],
         y=list(range(len(rows))),
-        text=[label(f"{bytes_text(size)} · {kind} · {name}", 100) for name, kind, size in rows],
+        text=[
+            label(f"{bytes_text(size)} · " + f"{kind} · " * (not name.startswith(kind)) + name, 100)
+            for name, kind, size in rows
+        ],
         marker={"color": [_KIND_COLOURS[kind] for _, kind, _ in rows]},
         textposition=["inside" if size > longest / 2 else "outside" for *_, size in rows],
         insidetextfont={"color": "white"},

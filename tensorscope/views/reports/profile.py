@@ -55,10 +55,9 @@ def total_lines(found: Measurements, total: Cost) -> list[tuple[str, str]]:
         forward += f" The median of {len(found.samples)} calls, which took {ends}."
     memory = []
     if found.peak_bytes is not None:
-        weights = f"{bytes_text(found.parameter_bytes)} of weights and " * bool(
-            found.parameter_bytes
-        )
-        memory.append(f"{bytes_text(found.peak_bytes)} at the peak, on top of {weights}the inputs.")
+        sizes = {"weights": found.parameter_bytes, "buffers": found.buffer_bytes}
+        rest = [*(f"{bytes_text(size)} of {x}" for x, size in sizes.items() if size), "the inputs"]
+        memory.append(f"{bytes_text(found.peak_bytes)} at the peak, on top of {listed(rest)}.")
     if found.saved_bytes is not None:
         saved = bytes_text(found.saved_bytes) if found.saved_bytes else "Nothing"
         memory.append(f"{saved} is saved for backward.")
