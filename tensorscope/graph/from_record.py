@@ -11,7 +11,7 @@ from tensorscope.record.graph import Attachment, Cluster, Node, Port, Structure
 from tensorscope.record.memory import memory_of
 from tensorscope.record.notation import dtype_text, shortened
 from tensorscope.record.steps import ModuleCall, Record, Site, Step, Value
-from tensorscope.tracing.source import line_text, place
+from tensorscope.tracing.source import leading, line_text, place
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ class _RunGraphBuilder:
     def _place(self, site: Site) -> dict[str, str]:
         key = (site.file, site.line, site.own.file, site.own.line)
         if key not in self._places:
-            facts = {"source": place(site), "code": shortened(line_text(site.shown), 200)}
+            facts = {"source": place(site), "code": shortened(line_text(leading(site)), 200)}
             self._places[key] = {name: text for name, text in facts.items() if text}
         return self._places[key]
 

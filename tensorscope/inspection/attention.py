@@ -102,7 +102,7 @@ def _ids(tokens: Tokens, side: Side, ends: Indices) -> list[list[int]]:
     if not side.value.numel or not side.value.shape:
         return [[]] * (len(ends) // 2)
     positions = range(shape_of(side.value)[side.axis])
-    places = tokens.places(side.value, _boxes(side, ends), side.axis, positions)
+    places = tokens.places(side.value, _boxes(side, ends), side.axis, positions, side.barred)
     first, last = places[::2], places[1::2]
     ids: list[list[int]] = tokens.ids(np.where(first == last, first, NONE)).tolist()
     return ids

@@ -3,13 +3,22 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tensorscope.checks.lineage.axes import axis_sources
 from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.errors import UsageError
 from tensorscope.hooks.patterns import Pattern, near_names
 from tensorscope.inspection.boxes import PRODUCTS
-from tensorscope.inspection.tokens import before_packing
+from tensorscope.inspection.tokens import Edge, before_packing
 from tensorscope.record.notation import counted, listed
-from tensorscope.record.op_traits import CASTS, DROPOUTS, PRESERVING, REARRANGING, RESHAPES
+from tensorscope.record.op_traits import (
+    CASTS,
+    DROPOUTS,
+    ELEMENTWISE,
+    PERMUTATIONS,
+    PRESERVING,
+    REARRANGING,
+    RESHAPES,
+)
 from tensorscope.record.steps import Record, Step, Value
 
 _LAYER = "_transformer_encoder_layer_fwd"
@@ -20,17 +29,19 @@ _FUSED = {
     "_native_multi_head_attention": (1, 0),
 }
 _ON_THE_WAY = PRESERVING | DROPOUTS | {"mul", "where", "nan_to_num"}
+_BEFORE_SOFTMAX = PRESERVING | ELEMENTWISE | REARRANGING
 _REFORMING = REARRANGING | CASTS
 _REACH = 24  # steps from a softmax to the product with the values
 
 
 class Side(NamedTuple):
     """A value with the queries or the keys along `axis`. With no `sample_axis`, all but its last
-    two axes are those of the weights."""
+    two axes are those of the weights. `barred` is the way that leads to the other side."""
 
     value: Value
     axis: int
     sample_axis: int | None = None
+    barred: Edge | None = None
 
 
 class AttentionStep(NamedTuple):
@@ -89,9 +100,27 @@ def attention_at(step: Step, record: Record) -> AttentionStep | None:
             samples = None
         return AttentionStep(step, _owner(step), *(Side(x, axis, samples) for x in (queries, keys)))
     if step.op in ("softmax", "_softmax", "_safe_softmax") and _weights_values(step, record):
-        weights = step.outputs[0]
-        return AttentionStep(step, _owner(step), Side(weights, -2), Side(weights, -1))
+        return AttentionStep(step, _owner(step), *(_side(step, x, record) for x in (-2, -1)))
     return None
+
+
+def _side(softmax: Step, axis: int, record: Record) -> Side:
+    """One query and one key cannot be told apart by their positions, only by their product."""
+    weights, value, own = softmax.outputs[0], softmax.operands[0], axis
+    if shape_of(weights)[-2:] != (1, 1):
+        return Side(weights, axis)
+    while (step := record.producer(value)) is not None and len(shape_of(value)) >= -own:
+        along = axis_sources(step, value, own % len(shape_of(value)))
+        if step.op in PRODUCTS:
+            others = set(step.operands[-2:]) - {x for x, _ in along}
+            if len(others) == 1 and not any(_is_stored(x, record) for x in step.operands[-2:]):
+                return Side(weights, axis, barred=(value, others.pop()))
+        if step.op not in _BEFORE_SOFTMAX or not step.operands:
+            break
+        value = step.operands[0]
+        if step.op in PERMUTATIONS and along:
+            own = along[0][1] - len(shape_of(value))
+    return Side(weights, axis, barred=(weights, softmax.operands[0]))
 
 
 def _unpacked(queries: Value, step: Step, record: Record) -> Value:

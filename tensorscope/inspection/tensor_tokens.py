@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorscope.checks.lineage.tracked import shape_of
+from tensorscope.inspection.boxes import Indices
 from tensorscope.inspection.reading import replay_reading
 from tensorscope.inspection.tokens import NONE, TokenPaths, Tokens
 from tensorscope.record.steps import Value
@@ -26,8 +27,9 @@ class TensorTokens:
         """A label for each of `ranges[axis]`, true of all the other axes' ranges. Empty if no
         position has a token."""
         box = np.array([[[x[0] for x in ranges]], [[x[-1] for x in ranges]]])
-        ids = self.tokens.ids(self.tokens.places(self.value, box, axis, ranges[axis]))[0].tolist()
-        return labels(ids, ranges[axis], self.spell) if set(ids) - {NONE} else []
+        own = ranges[axis]
+        ids = self.tokens.ids(self._places(box, axis, own)).tolist()
+        return labels(ids, own, self.spell) if set(ids) - {NONE} else []
 
     def at(self, position: Sequence[int]) -> list[str]:
         """The tokens of an element: one, or two for a product of two."""
@@ -35,10 +37,16 @@ class TensorTokens:
         found = [self.tokens.places(self.value, point, 0, position[:1])[0, 0]]
         for axis, (size, own) in enumerate(zip(shape_of(self.value), position, strict=True)):
             if size > 1:
-                pair = [own, (own + 1) % size]
-                found.append(self.tokens.places(self.value, point, axis, pair)[0, 0])
+                found.append(self._places(point, axis, [own])[0])
         places = np.array([x for x in dict.fromkeys(found) if x != NONE], np.int64)
         return self.spell(self.tokens.ids(places).tolist())
+
+    def _places(self, box: Indices, axis: int, positions: Sequence[int]) -> Indices:
+        """It takes two positions to tell this axis's tokens from another's."""
+        size, asked = shape_of(self.value)[axis], list(positions)
+        if len(asked) == 1 < size:
+            asked.append((asked[0] + 1) % size)
+        return self.tokens.places(self.value, box, axis, asked)[0, : len(positions)]
 
 
 def tensor_tokens(replayer: Replayer, value: Value, spell: Spell) -> TensorTokens | None:

@@ -18,6 +18,8 @@ from tensorscope.torch_compat.nesting import main_tensors
 
 NONE = -1  # for a place, or for an id
 
+Edge = tuple[Value, Value]  # from a step's output to one of its operands
+
 
 class TokenPaths:
     """The ways by which a run's values come from its tokens. It needs only the record."""
@@ -75,7 +77,14 @@ class Tokens:
         """The id at each place."""
         return self._ids[places]
 
-    def places(self, value: Value, boxes: Indices, axis: int, positions: Sequence[int]) -> Indices:
+    def places(
+        self,
+        value: Value,
+        boxes: Indices,
+        axis: int,
+        positions: Sequence[int],
+        barred: Edge | None = None,
+    ) -> Indices:
         """For each box, and each position along an axis, the place that all its elements are of.
 
         An axis along which the place does not change, as along features, has none.
@@ -84,9 +93,9 @@ class Tokens:
         boxes = boxes.repeat(length, 1)
         boxes[..., axis] = np.tile(positions, count)
         with unobserved():
-            return self._search(value, boxes, length).reshape(count, length)
+            return self._search(value, boxes, length, barred).reshape(count, length)
 
-    def _search(self, start: Value, boxes: Indices, length: int) -> Indices:
+    def _search(self, start: Value, boxes: Indices, length: int, barred: Edge | None) -> Indices:
         places = np.full(boxes.shape[1], NONE)
         pending, seen = [(start, boxes, np.arange(len(places)))], set()
         while pending:
@@ -105,7 +114,7 @@ class Tokens:
                 flat = ravel(boxes[0], shape_of(value)[:-1])
                 places[numbers] = np.where(is_one, self._starts[value.step or 0] + flat, NONE)
             else:
-                earlier = list(self._before(value, boxes))
+                earlier = [x for x in self._before(value, boxes) if (value, x.value) != barred]
                 pending += [(x.value, x.boxes, numbers[x.kept]) for x in reversed(earlier)]
         return places
 

@@ -1,7 +1,7 @@
 """`%%tensorscope`, which traces a cell or watches the training loop in it."""
 
 import keyword
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from types import CodeType
 
 from IPython.display import display
@@ -11,7 +11,7 @@ from tensorscope.api import scope as scopes
 from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import Trace
 from tensorscope.api.watch import Watch, watch_session_of
-from tensorscope.errors import UsageError
+from tensorscope.errors import TensorscopeError, UsageError
 from tensorscope.jupyter.cell import Cell
 from tensorscope.jupyter.commands import CELL_OPTIONS, model_named
 from tensorscope.jupyter.current import current
@@ -95,13 +95,18 @@ def _scope_of(source: object) -> Scope:
     """The current scope if it has this model, so that its hooks apply."""
     if isinstance(source, Scope):
         return source
-    if current.scope is not None and current.scope.model is source:
-        return current.scope
+    scope = current.scope
+    if scope is not None and not setup_of(scope).loaded.onnx and scope.model is source:
+        return scope
     return scopes.load(source)  # type: ignore[arg-type]
 
 
 def _current_setup() -> Setup:
-    return setup_of(current.scope) if current.scope else Setup(Loaded(lambda: None, ""))
+    """An ONNX file that cannot run is no obstacle to a cell that does not call it."""
+    with suppress(TensorscopeError):
+        if current.scope is not None and callable(current.scope.model):
+            return setup_of(current.scope)
+    return Setup(Loaded(lambda: None, ""))
 
 
 def _run(

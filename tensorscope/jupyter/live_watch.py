@@ -49,12 +49,13 @@ class _Output:
         if (watch := self.watch) is None:
             return
         began, self.news = time.thread_time(), watch.news
+        has_ended = watch.session.status != "running"  # first, since it may end meanwhile
         try:
             self.bundle = watch.bundle(self.key)
         except Exception as bug:  # it must not end the loop
             self.bundle = {"text/plain": f"The live view failed with {bug!r}. The watch goes on."}
         self.send(is_new)
-        if self.bundle.get(FRAME, {}).get("status") != "running":
+        if has_ended:
             self.watch = None
         pause = min((time.time() - watch.started) * _SHARE_OF_RUN, _LONGEST_PAUSE)
         self.due = time.monotonic() + max(pause, (time.thread_time() - began) / _SHARE_OF_PROCESSOR)

@@ -15,6 +15,7 @@ from tensorscope.api.debugger import session_of
 from tensorscope.api.profile import Profile, profiled_of
 from tensorscope.api.scope import Scope, setup_of
 from tensorscope.api.trace import Trace, run_of
+from tensorscope.api.watch import watch_session_of
 from tensorscope.jupyter import picks
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.fingerprint import fingerprint
@@ -24,6 +25,7 @@ from tensorscope.loading.origins import file_stamp
 from tensorscope.session.comparing import title_of
 from tensorscope.session.run import Run
 from tensorscope.session.setup import Setup
+from tensorscope.session.watching import WatchSession
 from tensorscope.session.workspace import workspace
 
 
@@ -60,6 +62,9 @@ def after_users_code() -> None:
     if (profile := current.profile) is not None and profile not in _first_stamps:
         picks.source_of(profiled_of(profile).setup)
         why_profile_is_stale(profile)
+    if (watch := current.watch) is not None and watch_session_of(watch) not in _first_stamps:
+        picks.source_of(watch_session_of(watch).setup)
+        why_watch_is_stale(watch_session_of(watch))
 
 
 def subject_of(run: Run) -> str:
@@ -128,6 +133,21 @@ def why_profile_is_stale(profile: Profile) -> str:
     return why_scope_is_stale(setup) or change
 
 
+def why_watch_is_stale(session: WatchSession) -> str:
+    """Weights that have changed since do not count: a watch is the record of their changing."""
+    if session.status == "running":
+        return ""
+    setup, now = session.setup, current.scope and setup_of(current.scope)
+    change = _change(session, lambda: _watch_stamps(session))
+    if now is not None and not picks.is_same_model(setup, now):
+        # The model of an ONNX file is made on demand, which can fail.
+        model = None if now.loaded.onnx else now.loaded.model
+        if not any(model is x for _, x in session.watcher.modules.named_modules()):
+            source = picks.source_of(now)
+            return f"The model is now {title_of(now.loaded)}{f' (`{source}`)' if source else ''}."
+    return (why_scope_is_stale(setup) if session.is_of_model else "") or change
+
+
 def _title(setup: Setup) -> str:
     title, source = title_of(setup.loaded), picks.source_of(setup)
     return f"{source}: {title}" if source and setup.loaded.name not in source else title
@@ -168,6 +188,14 @@ def _profile_stamps(profile: Profile) -> _Stamps:
         for part, stamp in fingerprint(model).items():
             yield _Stamp(f"The model's {part} have changed since.", stamp)
     yield from _input_stamps(typed_inputs.get(profile, ""))
+
+
+def _watch_stamps(session: WatchSession) -> _Stamps:
+    """A cell's watch has no scope, but only the variables that hold what it has trained."""
+    watched = {id(x) for path, x in session.watcher.modules.named_modules() if path}
+    for name, value in picks.variables():
+        if picks.is_model(value) and (session in _first_stamps or id(value) in watched):
+            yield _Stamp(f"`{name}` holds another model now.", serial(value))
 
 
 def _change_since_the_call(run: Run) -> str:

@@ -67,7 +67,13 @@ class Stepper(ABC, Generic[RecordingT]):
     @property
     def is_edited(self) -> bool:
         """Whether a value that the user put in, here or at an earlier pause, is in this pass."""
-        return bool(self.pending_output.changes()) or any(self._history.user_edits.values())
+        is_made = any(moment <= self._pauser.moment for moment in self._history.user_edits)
+        return is_made or bool(self.pending_output.changes())
+
+    @property
+    def has_edit_ahead(self) -> bool:
+        """An edit of a module's output outlasts going back to the module's last op."""
+        return any(moment > self._pauser.moment for moment in self._history.user_edits)
 
     @property
     def is_own_thread(self) -> bool:

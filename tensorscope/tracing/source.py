@@ -17,13 +17,14 @@ _NodesByEnd = dict[tuple[int | None, int | None], list[ast.expr | ast.stmt]]
 
 
 def place(site: Site) -> str:
-    """The user's line first: `model.py:41 via _backends.py:261`.
+    """The user's line first: `model.py:41 via _backends.py:261`."""
+    first = leading(site)
+    return line_label(site) if first is site else f"{line_label(first)} via {line_label(site)}"
 
-    The line that ran the trace would be the same for every step, and so places none.
-    """
-    if site.shown is site or site.shown.starts_run:
-        return line_label(site)
-    return f"{line_label(site.shown)} via {line_label(site)}"
+
+def leading(site: Site) -> Site:
+    """The line that places a step. The line that ran the trace would be the same for all."""
+    return site if site.shown.starts_run else site.shown
 
 
 def line_label(site: Site) -> str:

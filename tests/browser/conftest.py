@@ -1,5 +1,6 @@
 """A real Chromium. Each test also checks that its page logs no error and asks no other host."""
 
+import shutil
 from contextlib import contextmanager
 from urllib.parse import urlsplit
 
@@ -62,10 +63,18 @@ def _watched_page(browser, complaints):
         assert complaints == []
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory):
     with running_server(tmp_path_factory.mktemp("lab")) as server:
         yield server
+
+
+@pytest.fixture(scope="module")
+def server(shared_server):
+    """Each file of tests finds its folder empty."""
+    yield shared_server
+    for path in shared_server.folder.iterdir():
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ import transformers
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.api.trace import run_of
+from tensorscope.inspection.tensor_tokens import tensor_tokens
 from tests.inspection.test_attention import IDS, WORDS, Attention, spelt
 
 NONE = -1
@@ -151,6 +153,45 @@ def test_a_cache_that_is_written_to_or_reordered_keeps_its_tokens(options):
         ids = torch.tensor([list(map(int, keys[:7]))])
         assert keys[6:7] == query
         torch.testing.assert_close(weights[..., :7], scope.run(ids).attention().weights[0, :, -1:])
+
+
+SCORES = {
+    "product": lambda q, k: q @ k.mT / 2 + torch.zeros(1, 1),
+    "keys-first": lambda q, k: (k @ q.mT).transpose(1, 2),
+    "einsum": lambda q, k: torch.einsum("bkd,bqd->bqk", k, q),
+    "with-a-bias": lambda q, k: torch.baddbmm(torch.zeros(2, 1, 1), q, k.mT),
+    "with-heads": lambda q, k: torch.bmm(q, k.mT).view(2, 1, 1, 1).float(),
+}
+
+
+def one_query_and_key(scores, without=None):
+    words = nn.Embedding(8, 4)
+
+    def attend(ids):
+        x = words(ids)
+        q, k = (torch.ones(2, 1, 4) if n == without else x[:, n : n + 1] for n in range(2))
+        return scores(q, k).softmax(-1) @ k.relu()
+
+    view = ts.trace(attend, IDS).attention(tokenizer=WORDS)
+    return [view.tokens, view.key_tokens]
+
+
+@pytest.mark.parametrize("without", [None, 0, 1])
+@pytest.mark.parametrize("scores", SCORES.values(), ids=SCORES)
+def test_one_query_and_one_key_do_not_take_each_others_token(scores, without):
+    expected = [[["0"]] * 2 if n == without else spelt(IDS[:, n : n + 1]) for n in range(2)]
+    assert one_query_and_key(scores, without) == expected
+
+
+def test_one_query_and_one_key_that_are_added_cannot_be_told_apart():
+    assert one_query_and_key(lambda q, k: (q + k).tanh().sum(-1, True)) == [[["0"]] * 2] * 2
+
+
+def test_a_map_that_is_zoomed_to_one_cell_has_its_row_s_and_its_column_s_token():
+    run = run_of(ts.trace(Attention(lambda q, k, v: q @ k.mT), IDS))
+    tokens = tensor_tokens(run.replayer, run.record.steps[-1].outputs[0], list)
+    cell = [range(1), range(1), range(1, 2), range(3, 4)]
+    assert (tokens.along(2, cell), tokens.along(3, cell)) == ([IDS[0, 1]], [IDS[0, 3]])
 
 
 def test_segments_are_no_tokens():

@@ -94,6 +94,14 @@ def test_a_watch_in_a_thread_goes_on_after_its_cell(kernel, page):
     assert "no gradient was checked" in page.last()["badges"][-1][1]
 
 
+def test_the_end_is_shown_though_a_picture_before_it_failed(kernel, page):
+    kernel.run(
+        "watch = ts.load(model).watch()\nwatch._session.events.append(None)\n"
+        "with watch:\n watch._session.events.clear()\n train(model, 3)"
+    )
+    assert [x[FRAME]["status"] for _, x in page.pushes()][-1:] == ["finished"]
+
+
 def test_a_sweep_does_not_fill_its_cell_with_outputs(kernel, page):
     kernel.run("for n in range(12):\n with ts.load(model).watch():\n  train(model, 3 * (n == 11))")
     assert sum(kind == "display_data" for kind, _ in page.pushes()) == 6
@@ -125,17 +133,17 @@ def test_the_magic_names_what_it_trains_whatever_scope_is_current(kernel, page):
 
 
 def test_the_magic_takes_the_options_of_a_watch(kernel, page):
-    shown = kernel.attempt("%%tensorscope --watch first\n\ntrain(model, 9, bad=4)")
+    shown = kernel.attempt("%%tensorscope --watch halted\n\ntrain(model, 9, bad=4)")
     assert shown.error.startswith("NonFiniteError: Iteration 4 failed")
     assert f"Cell In[{shown.count}], line 3" in shown.traceback
     frame = page.last()
     assert (frame["status"], frame["failedAt"], frame["findings"][0]["op"]) == ("failed", 4, "sqrt")
     assert frame["curves"]["charts"][0]["series"][0]["nonfinite"] == [[4, "NaN"]]
-    assert "Trace of model, iteration 4" in kernel.value("repr(first.trace)")
+    assert "Trace of model, iteration 4" in kernel.value("repr(halted.trace)")
     options = "--no-stop --keep-batch --directory 'bad runs'"
-    kernel.run(f"%%tensorscope second --watch {options}\ntrain(model, 9, bad=4)")
-    assert kernel.value("len(second.history), second.path.parent.name") == (9, "bad runs")
-    assert kernel.value("len(second.trace.tensors) > len(first.trace.tensors)")
+    kernel.run(f"%%tensorscope carried --watch {options}\ntrain(model, 9, bad=4)")
+    assert kernel.value("len(carried.history), carried.path.parent.name") == (9, "bad runs")
+    assert kernel.value("len(carried.trace.tensors) > len(halted.trace.tensors)")
 
 
 def test_probe_is_a_command(kernel):

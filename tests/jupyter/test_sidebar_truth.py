@@ -230,6 +230,33 @@ def test_a_file_that_was_exported_again_is_read_again(kernel, sidebar):
     kernel.run("import os; os.remove('again.onnx'); os.remove('again.data')")
 
 
+def test_a_cell_s_watch_goes_with_the_model_that_it_trained(kernel, sidebar):
+    kernel.run("other = Block()")
+    kernel.run("%%tensorscope --watch\nmodel(x).sum().backward()")
+    kernel.run("other = Block()\nts.load(model);")
+    assert sidebar.state["watch"]["stale"] == ""
+    sidebar.pick("other")
+    assert sidebar.state["watch"]["stale"] == "The model is now Block (`other`)."
+    sidebar.pick("model")
+    kernel.run("model = Block()")
+    assert sidebar.state["watch"]["stale"] == "`model` holds another model now."
+
+
+def test_a_file_whose_data_has_changed_stops_nothing_that_is_about_another_model(kernel, sidebar):
+    kernel.run("with ts.load(model).watch():\n model(x).sum().backward()")
+    kernel.run("_export('Add', save_as_external_data=True, location='a.data', size_threshold=0)")
+    sidebar.pick("again.onnx")
+    sidebar.run()
+    kernel.run("np.full(4, 5, 'f4').tofile('a.data')")
+    assert sidebar.state["watch"]["stale"].startswith("The model is now again.onnx")
+    sidebar.ask("model.choices")
+    assert "Cell" in kernel.run("%%tensorscope\nx.sin();").text
+    for options in ("", "--model model"):
+        shown = kernel.run(f"%%tensorscope --watch {options}\nmodel(x).sum().backward()")
+        assert "Watch of" in shown.texts[-1]
+    kernel.run("import os; os.remove('again.onnx'); os.remove('a.data')")
+
+
 @pytest.mark.parametrize("source", ["", "model"])
 def test_a_float16_run_is_compared_with_the_model_that_it_was_cast_from(kernel, sidebar, source):
     kernel.run("model[0].attn.weight.data.fill_(3e4)")

@@ -34,6 +34,17 @@ def test_an_edit_lasts_until_the_pass_goes_back_before_it(mode, edit, back_to, e
     assert dbg.trace.value(3) == expected
 
 
+def test_an_edit_of_a_module_is_still_ahead_at_its_last_op():
+    dbg = ts.load(nn.Sequential(nn.Softplus(), nn.Tanh())).debug(torch.ones(1))
+    dbg.break_at("0")
+    by_assignment(dbg.resume())
+    assert "[edited]" in repr(dbg.step())
+    assert dbg.back().output != 0
+    assert ("[edited]" in repr(dbg), "[edit ahead]" in repr(dbg)) == (False, True)
+    assert dbg.step().output == 0
+    assert ("[edited]" in repr(dbg), "[edit ahead]" in repr(dbg)) == (True, False)
+
+
 def test_editing_an_in_place_op_reaches_the_tensor_that_it_wrote_to():
     def model(x):
         y = x + 1

@@ -15,11 +15,13 @@ import torch
 from torch import nn
 
 import tensorscope as ts
+from tensorscope.api.graph import explorer_of
 from tensorscope.api.trace import run_of
 from tensorscope.errors import warn
 from tensorscope.jupyter.panels.serialization import path_json, place_json
 from tensorscope.session.postmortem import rerun_crashed_call
 from tensorscope.tracing.sites import users_site
+from tensorscope.tracing.source import line_text
 
 LIBRARY = """\
 from torch import nn
@@ -100,6 +102,15 @@ def test_the_line_that_ran_the_trace_is_shown_once_and_places_no_step(library, t
     for each in (trace, ts.open(tmp_path / "run.tscope")):
         assert each.findings.user_file[0] == HERE
         assert "(layers.py:29), step 1\n   | trace = ts.trace(" in each.report()
+
+
+def test_a_library_s_step_has_its_own_code_and_not_the_line_that_ran_the_trace(library):
+    trace = ts.trace(library.Encoder(), BAD)
+    site = run_of(trace).record.steps[-1].site
+    assert place_json(site)["line"] == site.line == 29
+    details = repr(explorer_of(trace.graph).everything()["details"])
+    assert line_text(site) in details
+    assert "ts.trace(" not in details
 
 
 def test_each_call_of_one_library_function_has_its_own_line(library):

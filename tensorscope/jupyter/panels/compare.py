@@ -22,7 +22,7 @@ from tensorscope.jupyter.panels.serialization import Place, place_json
 from tensorscope.jupyter.viewer import Viewer, serial
 from tensorscope.loading.placement import moved_inputs, state_of
 from tensorscope.session.setup import Setup
-from tensorscope.tracing.source import line_text
+from tensorscope.tracing.source import leading, line_text
 from tensorscope.views.reports.bisection import outcome, remedy
 from tensorscope.views.reports.comparison import error_text, size, summary
 from tensorscope.views.verdict import Badge
@@ -209,7 +209,7 @@ def details(viewer: Viewer) -> ComparisonDetails:
         else {
             "op": first.op,
             "module": first.module,
-            "code": line_text(first.site.shown)[:400],
+            "code": line_text(leading(first.site))[:400],
             "place": place_json(first.site),
             "cause": first.cause,
             "size": size(first),

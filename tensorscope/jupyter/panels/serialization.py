@@ -13,6 +13,7 @@ from tensorscope.tracing.source import (
     SIDEBAR_FILE,
     file_label,
     frame_label,
+    leading,
     line_label,
     line_text,
     place,
@@ -75,8 +76,8 @@ def value_json(value: Value) -> ValueText:
 
 def place_json(site: Site) -> Place | None:
     """The user's line behind a site. `cell` or `path` is set if the front end can go there."""
-    if _is_in_source(site.shown):
-        return _line_json(site.shown, place(site))
+    if _is_in_source(first := leading(site)):
+        return _line_json(first, place(site))
     return _line_json(site, line_label(site)) if _is_in_source(site) else None
 
 

@@ -2,15 +2,12 @@
 
 from typing import TypedDict
 
-from tensorscope.api.scope import setup_of
 from tensorscope.api.watch import watch_session_of
-from tensorscope.jupyter import picks
+from tensorscope.jupyter import staleness
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.live_watch import live_watches
 from tensorscope.jupyter.viewer import Viewer
 from tensorscope.jupyter.watch_frames import WatchFrame
-from tensorscope.session.comparing import title_of
-from tensorscope.session.watching import WatchSession
 
 
 class WatchState(TypedDict):
@@ -32,7 +29,7 @@ def state(viewer: Viewer) -> WatchState | None:
         return {"number": frame["number"], "stale": "", "isCurrent": False, "hasTrace": False}
     return {
         "number": frame["number"],
-        "stale": _why_stale(watch_session_of(watch)),
+        "stale": staleness.why_watch_is_stale(watch_session_of(watch)),
         "isCurrent": True,
         "hasTrace": watch.trace is not None and watch.trace is current.trace,
     }
@@ -41,19 +38,6 @@ def state(viewer: Viewer) -> WatchState | None:
 def latest(viewer: Viewer) -> WatchFrame | None:
     """What was last pushed of the latest watch."""
     return live_watches.latest()
-
-
-def _why_stale(session: WatchSession) -> str:
-    """Weights that have changed since do not count: a watch is the record of their changing."""
-    if not session.is_of_model:
-        return ""
-    if picks.is_reassigned(session.setup):
-        return f"`{picks.source_of(session.setup)}` holds another model now."
-    scope = current.scope
-    if scope is not None and scope.model is not session.setup.loaded.model:
-        now, source = title_of(setup_of(scope).loaded), picks.source_of(setup_of(scope))
-        return f"The model is now {now}{f' (`{source}`)' if source else ''}."
-    return ""
 
 
 STATE = {"watch": state}

@@ -88,7 +88,8 @@ def position_of(session: DebugSession) -> tuple[str, str]:
 
 def reasons_of(session: DebugSession) -> list[str]:
     breakpoints = session.pause.breakpoints if session.pause else []
-    return [f"breakpoint {x.number}" for x in breakpoints] + ["edited"] * session.is_edited
+    edits = ["edited"] * session.is_edited + ["edit ahead"] * session.has_edit_ahead
+    return [f"breakpoint {x.number}" for x in breakpoints] + edits
 
 
 def tensors_of(session: DebugSession) -> Iterator[tuple[str, Value]]:

@@ -6,7 +6,7 @@ from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted, dtype_text, seconds_text, shape_text
 from tensorscope.record.steps import ModuleCall, Step, Value
 from tensorscope.session.run import Run
-from tensorscope.tracing.source import line_text, place
+from tensorscope.tracing.source import leading, line_text, place
 from tensorscope.views.reports import parts
 from tensorscope.views.reports.findings import FindingList
 from tensorscope.views.reports.parts import VALUE_HEADINGS, Table, cell, foldout, row, value_cells
@@ -61,7 +61,7 @@ def _step_row(step: Step, mark: str) -> Element:
         cell(step.module, "path", step.module),
         value_cells(next(iter(step.outputs), None), step.failed, len(step.outputs) - 1),
         cell("" if step.failed else seconds_text(step.seconds), "num.muted"),
-        cell(place(step.site), "muted", line_text(step.site.shown)),
+        cell(place(step.site), "muted", line_text(leading(step.site))),
         mark=mark,
     )
 
