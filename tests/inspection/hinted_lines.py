@@ -6,6 +6,7 @@ A line without one must have none, unless it is in a part that the cases share.
 # ruff: noqa
 # fmt: off
 
+import contextlib
 import functools
 
 import torch
@@ -226,3 +227,103 @@ def case_tests_and_tuples(x):
     p = F.sigmoid(x)                            #> (2, 4) f
     lp = torch.distributions.Normal(x, 1.0).log_prob(x[0])  #> (2, 4) f
     bad = (x * 0) / 0                           #> (2, 4) f · NaN
+
+
+def turn(x):
+    x.t_()
+
+
+def wrapped(x):
+    return [x]
+
+
+def wrapped_in_a_branch(x):
+    y = x + 1
+    if y.ndim:
+        y = wrapped(y)
+    return y
+
+
+def masked(x, mask):
+    if mask is None:
+        return x
+    return x * mask[None, None]
+
+
+def refuses(x):
+    y = x + 1
+    if y.ndim == 2:
+        raise ValueError
+    return y
+
+
+def case_tuples_of_one_tensor(x):
+    rows = torch.where(x[0] > 2)  #> [(2,) int64]
+    rows = x[0].nonzero(as_tuple=True)  #> [(4,) int64]
+    rows = x[0].nonzero()  #> (4, 1) int64
+    sums = torch._foreach_add([x], 1)  #> [(2, 4) f]
+    leaf = x.clone().requires_grad_()  #> (2, 4) f
+    slopes = torch.autograd.grad(leaf.sum(), leaf)  #> [(2, 4) f]
+    leaf.sum().backward()
+    slope = leaf.grad  #> (2, 4) f
+    found = x.sum() in [x.min(), x.max()]
+
+
+def case_ops_behind_a_dispatch_on_a_flag(x):
+    pooled = F.max_pool1d(x, 2)  #> (2, 2) f
+    values, counts = torch.unique(x, return_counts=True)  #> values: (8,) f, counts: (8,) int64
+
+
+def case_writes_under_another_name(x):
+    y = x + 1  #> (2, 4) f
+    turn(y)
+    z = y  #> (4, 2) f
+    out = torch.empty(0)  #> (0,) f
+    torch.add(x, 1, out=out)  #> (2, 4) f
+    return out  #> (2, 4) f
+
+
+def case_lists_that_change_unseen(x):
+    skips = [x[0], x.sum()]  #> [(4,) f, () f]
+    top = skips.pop() + 1  #> () f
+    last = skips[-1]  #> (4,) f
+    last.sum()  #> () f
+    pair = [x[0], x.sum()]  #> [(4,) f, () f]
+    same = pair  #> [(4,) f, () f]
+    same.reverse()
+    first = pair[0]
+
+
+def case_variables_that_are_rebound_unseen(x):
+    def rebind():
+        nonlocal y
+        y = y.T  #> (4, 2) f
+    y = x + 1  #> (2, 4) f
+    rebind()
+    z = y
+    w = wrapped_in_a_branch(x)
+
+
+def case_calls_that_run_no_op(x):
+    masks = (x[0], None)  #> [(4,) f, None]
+    each = [masked(x, mask) for mask in masks]
+    for mask in masks:
+        y = masked(x, mask)  #> (1, 2, 4) f
+    z = y  #> (2, 4) f
+    z.sum()  #> () f
+
+
+def case_an_assignment_that_raised(x):
+    y = x[0]  #> (4,) f
+    with contextlib.suppress(ValueError):
+        y = refuses(x)
+    return y + 1  #> (4,) f
+
+
+def case_a_lookup_in_a_loop_of_one_op(x):
+    for batch in x.split([3, 1], 1):  #> [(2, 3) f, (2, 1) f]
+        inputs = batch  #> (2, 3) f | (2, 1) f · 2 calls
+        y = inputs + 1  #> (2, 3) f | (2, 1) f · 2 calls
+    row = x[0]  #> (4,) f
+    size = len(x[1])
+    y = row + size  #> (4,) f

@@ -103,6 +103,7 @@ def test_the_failing_line_its_callers_and_its_cause_are_marked(tmp_path):
         [17, "", "leads to matmul-inner-size"],
     ]
     assert "\n13 |         return self.head(x)    # error: matmul-inner-size\n" in repr(source)
+    assert "Inside this call, at net.py:13: " in source._repr_html_()
     assert "turned(x)  # &lt;b&gt;&amp;" in source._repr_html_()
 
 
@@ -131,9 +132,16 @@ def test_a_paused_pass_shows_the_lines_so_far(tmp_path):
 def test_a_file_that_was_edited_since_its_import_gets_no_hints(tmp_path, edit):
     module = imported(file := tmp_path / "net.py")
     file.write_text(MODEL.replace(*edit))
-    source = ts.trace(module.run, module.Net(), X.T).source()
-    assert source.lines.empty
-    assert "The text of net.py is gone, or differs from what ran." in repr(source)
+    trace = ts.trace(module.run, module.Net(), X.T)
+    for source in (trace.source(), reopened(trace, tmp_path).source()):
+        assert source.lines.empty
+        assert "The text of net.py is gone, or differs from what ran." in repr(source)
+
+
+def test_hints_line_up_after_tabs(tmp_path):
+    module = imported(tmp_path / "net.py", MODEL.replace("    ", "\t"))
+    lines = repr(ts.trace(module.run, module.Net(), X.T).source()).expandtabs().splitlines()
+    assert len({x.index("# (") for x in lines if "# (" in x}) == 1
 
 
 def test_the_text_is_that_which_ran_whatever_python_has_cached(tmp_path):

@@ -67,7 +67,7 @@ class Hint:
     def has_nan(self) -> bool:
         for result in self.results:
             if type(result) is Value:
-                if result.stats and result.stats.nan:
+                if result.has_nan:
                     return True
             elif any(x.has_nan for _, x in values_in(result)):
                 return True
@@ -111,7 +111,7 @@ def hints_of(
 ) -> list[Hint]:
     """Those of the wanted lines that are known to have given a tensor, in the order of the text."""
     activations = activations_of(record, places, wanted, has_ended)
-    results = Results(activations)
+    results = Results(activations, record.steps)
     hints: dict[ast.AST, Hint] = {}
 
     def add(visit: Visit, node: ast.AST, result: Returned | None, label: str = "") -> None:

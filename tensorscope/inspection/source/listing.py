@@ -11,9 +11,8 @@ from tensorscope.inspection.source.places import Places
 from tensorscope.inspection.source.syntax import Statement, Syntax
 from tensorscope.record.collector import collector_paused
 from tensorscope.record.findings import Finding
-from tensorscope.record.notation import listed
 from tensorscope.record.steps import Record, Site
-from tensorscope.tracing.source import file_label, line_text
+from tensorscope.tracing.source import file_label, line_label, line_text
 
 MarkKind = Literal["error", "warning", "cause", "caller"]
 Notes = Mapping[tuple[str, int], str]
@@ -88,10 +87,16 @@ class ListedFile:
 
 @dataclass
 class Listing:
-    """The files in the order in which they ran, and remarks on what is missing."""
+    """The files in the order in which they ran.
+
+    Attributes:
+        remarks: On how to read it.
+        missing: The label of each file, by name, whose text is gone or differs from what ran.
+    """
 
     files: list[ListedFile]
     remarks: list[str]
+    missing: dict[str, str] = field(default_factory=dict)
 
 
 @collector_paused()
@@ -155,7 +160,8 @@ def marks_of(
             if depth == 0:
                 yield site, Mark(kind, found.check, text, found.step)
             elif kind == "error" and not (_starts_run(site) or _is_magic(site)):
-                yield site, Mark("caller", found.check, text, found.step)
+                inside = f"Inside this call, at {line_label(found.site)}: {text}"
+                yield site, Mark("caller", found.check, inside, found.step)
         cause = next(filter(wanted, found.cause.site.path()), None)
         if cause and found.cause.step not in (None, found.step) and not _starts_run(cause):
             yield cause, Mark("cause", found.check, found.cause.text, found.cause.step)
@@ -186,7 +192,7 @@ class _Builder:
         self.files: dict[str, ListedFile] = {}
         self._places = places
         self._texts: dict[str, list[str]] = {}
-        self._missing: dict[str, None] = {}
+        self._missing: dict[str, str] = {}
         for name in dict.fromkeys(files):
             self._open(name)
 
@@ -214,15 +220,14 @@ class _Builder:
             for above, below in itertools.pairwise(sorted(file.lines)):
                 if below - above <= _MAX_GAP + 1:
                     self._show(name, range(above + 1, below), is_context=True)
-        remark = f"The text of {listed(self._missing)} is gone, or differs from what ran."
-        return Listing([x for x in self.files.values() if x.lines], [remark] * bool(self._missing))
+        return Listing([x for x in self.files.values() if x.lines], [], self._missing)
 
     def _open(self, name: str) -> None:
         if source := self._places.file(name):
             self.files[name] = ListedFile(name, file_label(name), source.text)
             self._texts[name] = source.text.split("\n")
         else:
-            self._missing[file_label(name)] = None
+            self._missing[name] = file_label(name)
 
     def _show(self, file: str, numbers: Iterable[int], is_context: bool) -> None:
         lines, texts = self.files[file].lines, self._texts[file]

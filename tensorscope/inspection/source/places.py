@@ -21,6 +21,8 @@ from tensorscope.record.steps import Site
 _COMPREHENSION_CODE = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 # Torch's Python functions and decorators that return what the code under them does.
 _ONE_OP = frozenset({"sigmoid", "tanh", "pad_sequence", "checkpoint"})
+_ONE_OP |= {"unique", "unique_consecutive", "meshgrid"}
+_ONE_OP |= {f"{x}max_pool{n}d" for x in ("", "adaptive_", "fractional_") for n in (1, 2, 3)}
 _DECORATORS = frozenset({"no_grad", "enable_grad", "inference_mode", "autocast", "compile"})
 _DECORATORS |= {"staticmethod", "classmethod", "property", "disable", "custom_fwd"}
 
@@ -128,6 +130,8 @@ def _is_direct(site: Site, node: ast.AST) -> bool:
         return name in _ONE_OP
     if isinstance(node, ast.Call) and name in C_CALLERS:
         return isinstance(node.func, ast.Attribute) and ast.unparse(node.func) != "functools.reduce"
+    if isinstance(node, ast.Compare) and any(isinstance(x, ast.In | ast.NotIn) for x in node.ops):
+        return False
     is_iterated = isinstance(node, ast.For | ast.Tuple | ast.List | ast.Starred)
     return not (is_iterated or isinstance(node, COMPREHENSIONS))
 

@@ -9,6 +9,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator
 
+from tensorscope.inspection.source.op_results import result_of, writes_of
 from tensorscope.inspection.source.places import Place
 from tensorscope.inspection.source.syntax import (
     C_CALLERS,
@@ -18,7 +19,7 @@ from tensorscope.inspection.source.syntax import (
 )
 from tensorscope.inspection.source.visits import Activation, Event, Visit
 from tensorscope.record.function_steps import FunctionStep
-from tensorscope.record.op_traits import EXPOSING, SPLITS, VALUE_READS
+from tensorscope.record.op_traits import EXPOSING, VALUE_READS
 from tensorscope.record.steps import ModuleCall, Opaque, Returned, Step, Value
 from tensorscope.tracing.returns import NONE
 
@@ -26,7 +27,6 @@ UNKNOWN = Opaque("?")
 
 # The visits that are searched for a variable, or a long loop would take quadratic time.
 _MAX_VISITS, _MAX_READERS = 400, 40
-_GIVE_TUPLES = SPLITS | {"meshgrid", "broadcast_tensors", "grad"}
 # Functions of Python and of torch.distributions that run several ops, and return the last's result.
 _END_WITH_RESULT = {"sum", "abs", "pow", "round", "reduce"}
 _END_WITH_RESULT |= {"sample", "rsample", "log_prob", "entropy", "cdf", "icdf", "kl_divergence"}
@@ -38,7 +38,8 @@ _PAIR = {"values": 0, "indices": 1}
 class Results:
     """The values of the expressions of one run."""
 
-    def __init__(self, activations: Iterable[Activation]) -> None:
+    def __init__(self, activations: Iterable[Activation], steps: Iterable[Step]) -> None:
+        self._writes = writes_of(steps)
         self._seen: set[Statement] = set()
         for visit in itertools.chain.from_iterable(x.visits for x in activations):
             self._seen.add(statement := visit.statement)
@@ -46,10 +47,11 @@ class Results:
                 continue
             place, source = visit.events[-1]  # most statements end with an op that is their value
             if type(source) is Step and place.node is statement.value and place.is_direct:
-                is_one = len(source.outputs) == 1 and source.op not in _GIVE_TUPLES
-                visit.result = source.outputs[0] if is_one else None
+                visit.result = result if type(result := result_of(source)) is Value else None
         self._unseen_binder = functools.cache(self._has_unseen_binder)
         self._binders = functools.cache(Statement.binders)
+        self._is_volatile = functools.cache(Statement.is_volatile)
+        self._may_alter = functools.cache(Statement.may_alter_before)
         self._exits: dict[Activation, tuple[Visit, Returned | None] | None] = {}
 
     def of_statement(self, visit: Visit) -> Returned | None:
@@ -106,7 +108,7 @@ class Results:
             return last, self.of_statement(last)
         if activation.may_have_raised:
             return None
-        exits, moment = last.statement.exits, (activation, last.position + 1, last.time)
+        exits, moment = last.statement.exits, (activation, last.position + 1, last.end)
         if len(exits) == 1:
             visit = Visit(exits[0], *moment, [], activation.doubt) if exits[0] else None
             return (visit, self._of_statement(visit)) if visit else None
@@ -121,10 +123,9 @@ class Results:
     def _of_event(self, event: Event) -> Returned | None:
         place, source = event
         if isinstance(source, Step):
-            if not (place.is_direct or _ends_with_result(place, source)):
-                return None
-            outputs = source.outputs
-            return outputs[0] if len(outputs) == 1 and source.op not in _GIVE_TUPLES else outputs
+            return (
+                result_of(source) if place.is_direct or _ends_with_result(place, source) else None
+            )
         if isinstance(source, ModuleCall):
             return source.returned if place.is_direct else None
         code = source.place.code
@@ -171,7 +172,7 @@ class Results:
 
     def _elements(self, node: ast.ListComp | ast.GeneratorExp, visit: Visit) -> Returned | None:
         events = [x for x in visit.events if x[0].node is node.elt]
-        if visit.may_be_several or not all(place.is_direct for place, _ in events):
+        if visit.may_be_several or any(not x[0].is_direct or _may_be_silent(x) for x in events):
             return None
         is_all = isinstance(node, ast.ListComp) or node is not visit.statement.value
         if not (is_all or isinstance(visit.statement.target, _PATTERNS)):
@@ -180,17 +181,29 @@ class Results:
 
     def _variable(self, name: str, visit: Visit) -> Returned | None:
         """Its value as the visit began."""
+        if self._is_volatile(visit.statement, name):
+            return None
         if not self._binders(visit.statement, name):  # as of most parameters
             reads = (_read(name, x) for x in visit.activation.visits[:_MAX_READERS])
-            return next(filter(None, reads), None)
+            return self._at(visit.time, next(filter(None, reads), None))
         earlier = reversed(range(max(visit.position - _MAX_VISITS, 0), visit.position))
         for binder in map(visit.activation.visits.__getitem__, earlier):
             if name in binder.statement.binds:
                 found = self._as_bound(name, binder)
                 strictly = type(found) is not Value  # `outputs += (x,)` needs no op
                 is_unsure = self._unseen_binder(name, binder.statement, visit.statement, strictly)
-                return None if is_unsure else found
+                if strictly and self._may_alter(binder.statement, name, visit.statement):
+                    return None
+                if is_unsure or (binder.statement.loops and _may_run_unseen(binder, name)):
+                    return None
+                return self._at(visit.time, found)
         return None
+
+    def _at(self, time: int, result: Returned | None) -> Returned | None:
+        """A tensor after the writes until then, be they under another name or in a callee."""
+        while type(result) is Value and (write := self._writes.get(result)) and write.index < time:
+            result = write.outputs[0]
+        return result
 
     def _as_bound(self, name: str, visit: Visit) -> Returned | None:
         node, target = visit.statement.node, visit.statement.target
@@ -223,12 +236,16 @@ class Results:
 
     def _as_read(self, name: str, visit: Visit) -> Returned | None:
         """The value that a visit gave a variable, if an op takes it before it is bound again."""
+        if self._is_volatile(visit.statement, name):
+            return None
         visits = visit.activation.visits
         for later in visits[visit.position + 1 : visit.position + 1 + _MAX_READERS]:
             if self._unseen_binder(name, visit.statement, later.statement, strictly=True):
                 return None
             if found := _read(name, later):
-                return found
+                made = -1 if found.step is None else found.step
+                may_be_old = visit.statement.is_in_try and made < visit.time  # if it raised
+                return None if may_be_old or made >= visit.end else found
             if name in later.statement.binds:
                 return None
         call, exits = visit.activation.module_call, visits[-1].statement.exits
@@ -276,6 +293,24 @@ def written_tensor(visit: Visit) -> Value | None:
     return None
 
 
+def _may_run_unseen(visit: Visit, name: str) -> bool:
+    """Whether its statement may also have given the variable another value, with no op."""
+    value = visit.statement.value
+    if isinstance(value, ast.IfExp):
+        return not all(_is_call_or(name, x) for x in (value.body, value.orelse))
+    last = visit.events[-1] if visit.events else None
+    return bool(last and last[0].node is value and _may_be_silent(last))
+
+
+def _is_call_or(name: str, node: ast.AST) -> bool:
+    return isinstance(node, ast.Call | ast.BinOp) or getattr(node, "id", "") == name
+
+
+def _may_be_silent(event: Event) -> bool:
+    """Whether another call of the same function could return before any op, and leave no trace."""
+    return isinstance(source := event[1], Activation) and source.place.statement.can_be_skipped
+
+
 def _would_run_an_op(statement: Statement, name: str, reader: Statement) -> bool:
     """As `if self.norm: x = self.norm(x)` would have, had it run or changed anything."""
     node, called = statement.value, callee_name(statement.value)
@@ -283,9 +318,12 @@ def _would_run_an_op(statement: Statement, name: str, reader: Statement) -> bool
         return False
     if isinstance(node, ast.Call) and (called in _GIVE_NO_TENSOR or called[:1].isupper()):
         return False
+    if isinstance(getattr(node, "func", None), ast.Name) and not statement.is_local(called):
+        return False  # a plain function, which may only wrap or choose
     if not isinstance(node, ast.Call | ast.BinOp | ast.AugAssign | ast.Subscript):
         return False
-    return any(isinstance(x, ast.Name) and x.id == name for x in ast.walk(node))
+    taken = node.value if isinstance(node, ast.Subscript) else node  # an index is only read
+    return any(isinstance(x, ast.Name) and x.id == name for x in ast.walk(taken))
 
 
 def _ends_with_result(place: Place, step: Step) -> bool:

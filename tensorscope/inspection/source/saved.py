@@ -16,6 +16,7 @@ from tensorscope.record.findings import Finding
 from tensorscope.record.steps import Record, Site
 from tensorscope.tracing.source import excerpt
 
+_NO_TEXT = 0  # the number of the one line that is saved for a file whose text was missing
 _BY_OP = (
     "The file has no results of these lines. Each shows the last op that it ran, which need not "
     "be the line's result."
@@ -24,6 +25,8 @@ _BY_OP = (
 
 def lines_to_save(listing: Listing) -> Iterator[SavedLine]:
     """Only the statements that have a hint, so that a file gives away no more of the source."""
+    for name, label in listing.missing.items():
+        yield SavedLine(name, label, _NO_TEXT, "", "", None)
     for file in listing.files:
         for line in file.in_order():
             if not line.is_context:
@@ -37,6 +40,7 @@ def saved_listing(
 ) -> Listing:
     """A line whose result was not saved gets that of its last op, under the op's name."""
     files: dict[str, ListedFile] = {}
+    missing = {x.file: x.label for x in saved if x.line == _NO_TEXT}
     for name, label, number, text, shapes, step in saved:
         file = files.setdefault(name, ListedFile(name, label))
         file.lines[number] = Line(number, text, shapes, step)
@@ -58,4 +62,6 @@ def saved_listing(
             is_by_op = True
     for site, mark in marks_of(findings, wanted):
         line_at(site).add_mark(mark)
-    return Listing(list(files.values()), [_BY_OP] * is_by_op)
+    return Listing(
+        [x for x in files.values() if x.name not in missing], [_BY_OP] * is_by_op, missing
+    )

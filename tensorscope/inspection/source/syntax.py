@@ -52,7 +52,7 @@ class Statement:
         if isinstance(node, ast.While):
             self.loops |= {node}
         self.is_return = isinstance(node, ast.Return | ast.Lambda)
-        self.is_in_try = any(isinstance(x, ast.Try) and x.handlers for x in self.around)
+        self.is_in_try = any(map(_catches, self.around))
 
     @functools.cached_property
     def binds(self) -> frozenset[str]:
@@ -62,7 +62,33 @@ class Statement:
             if isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
                 name = node.value if isinstance(node, ast.Subscript | ast.Attribute) else node
                 names.add(name.id if isinstance(name, ast.Name) else "")
+            elif isinstance(node, ast.MatchAs | ast.MatchStar):
+                names.add(node.name or "")
         return frozenset(names - {""})
+
+    @functools.cached_property
+    def shares(self) -> frozenset[str]:
+        """The variables whose list or dict it may change, or hand to other code that can."""
+        parents, names = self.syntax.parents, set()
+        for node in _header(self.node):
+            if not (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)):
+                continue
+            user = outer = parents[node]
+            while isinstance(outer, ast.Subscript) and isinstance(outer.ctx, ast.Load):
+                outer = parents[outer]
+            is_alias = isinstance(user, ast.Assign) and not isinstance(user.targets[0], ast.Tuple)
+            is_passed = isinstance(user, ast.Call | ast.keyword) and not _only_reads(user)
+            is_stored = isinstance(outer, ast.Subscript) and outer is not user
+            if is_alias or is_passed or is_stored or getattr(outer, "attr", "") in _MUTATORS:
+                names.add(node.id)
+        return frozenset(names)
+
+    @functools.cached_property
+    def can_be_skipped(self) -> bool:
+        """Whether a call of its function can return without having run it."""
+        returns = (x for x in self.syntax.body_of(self.function) if x.is_return)
+        is_in_branch = any(isinstance(x, ast.If | ast.Match) for x in self.around)
+        return is_in_branch or any(start_of(x.node) < start_of(self.node) for x in returns)
 
     @functools.cached_property
     def exits(self) -> list[Statement | None]:
@@ -76,6 +102,20 @@ class Statement:
     def binders(self, name: str) -> list[Statement]:
         """The statements of its function, or at its file's top level, that bind this variable."""
         return [x for x in self.syntax.body_of(self.function) if name in x.binds]
+
+    def is_local(self, name: str) -> bool:
+        parameters = ast.walk(getattr(self.function, "args", self.node))
+        return any(getattr(x, "arg", "") == name for x in parameters) or bool(self.binders(name))
+
+    def is_volatile(self, name: str) -> bool:
+        """Whether a call, or a part of this very statement, may rebind the variable."""
+        walruses = (x.target.id for x in _header(self.node) if isinstance(x, ast.NamedExpr))
+        return name in walruses or name in self.syntax.declared(self.function)
+
+    def may_alter_before(self, name: str, reader: Statement) -> bool:
+        """Whether the list or dict that this has bound may have changed by the time of `reader`."""
+        sharers = (x for x in self.syntax.body_of(self.function) if name in x.shares)
+        return any(self.can_reach(x) and x.can_reach(reader) for x in sharers)
 
     def can_reach(self, other: Statement) -> bool:
         """Whether `other` can run after this in the same call. In doubt, it can."""
@@ -105,9 +145,11 @@ class Statement:
         if following in found:
             return found[: found.index(following)]
         for node in reversed([following.node, *following.around]):
-            if node not in self.around and node not in self.loops and node is not self.node:
-                before = following.syntax.lookups(following.syntax.before(node))[::-1]
-                found += before[before.index(self) + 1 :] if self in before else before
+            is_entered = node is not self.node or isinstance(node, _SIMPLE)  # again, in a loop
+            if node not in self.around and node not in self.loops and is_entered:
+                before = following.syntax.before(node)
+                since = itertools.takewhile(lambda x: x is not self.node, before)
+                found += following.syntax.lookups(since)[::-1]
         return list(dict.fromkeys(found))
 
     def _must_leave(self, holders: Sequence[ast.AST]) -> bool:
@@ -128,6 +170,7 @@ class Syntax:
         self._blocks: dict[ast.AST, tuple[list[ast.stmt], int]] = {}
         self._indexed: set[ast.AST] = set()
         self._functions: list[ast.FunctionDef | ast.AsyncFunctionDef] = []
+        self._declared: dict[ast.AST | None, set[str]] = {}
         self._index(tree)
 
     def node_at(self, first: int, last: int, start: int, end: int) -> ast.AST | None:
@@ -181,6 +224,17 @@ class Syntax:
             nodes = (x for x in _walk(function or self._tree) if isinstance(x, ast.stmt))
             self._bodies[function] = list(map(self.statement, nodes))
         return self._bodies[function]
+
+    def declared(self, function: ast.AST | None) -> set[str]:
+        """The names that are `global` or `nonlocal` in it, or in a function that it defines."""
+        if function not in self._declared:
+            names = self._declared[function] = set()
+            for node in _walk(function or self._tree):
+                if isinstance(node, ast.Global | ast.Nonlocal):
+                    names.update(node.names)
+                elif isinstance(node, ast.FunctionDef):
+                    names |= self.declared(node)
+        return self._declared[function]
 
     def _index(self, root: ast.AST) -> None:
         """Most of a library's functions never run, so each is indexed when it is first met."""
@@ -237,6 +291,16 @@ def _value_of(node: ast.AST) -> ast.AST | None:
         case ast.If(value) | ast.While(value) | ast.Assert(value) | ast.For(iter=value):
             return value
     return node if isinstance(node, ast.AugAssign) else None
+
+
+def _catches(node: ast.AST) -> bool:
+    if isinstance(node, ast.With):
+        return any(callee_name(x.context_expr) in ("suppress", "raises") for x in node.items)
+    return isinstance(node, ast.Try) and bool(node.handlers)
+
+
+def _only_reads(call: ast.AST) -> bool:
+    return callee_name(call) in C_CALLERS | {"cat", "stack"}
 
 
 def _leaves(block: Iterator[ast.stmt] | Sequence[ast.AST]) -> bool:

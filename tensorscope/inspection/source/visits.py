@@ -63,6 +63,16 @@ class Visit:
     result: Returned | None = None
 
     @property
+    def end(self) -> int:
+        """The number of steps until it was over."""
+        source = self.events[-1][1] if self.events else None
+        if isinstance(source, Activation):
+            return source.visits[-1].end
+        if isinstance(source, ModuleCall):
+            return source.stop or source.start
+        return self.time if source is None else source.index + 1
+
+    @property
     def is_cut(self) -> bool:
         return self.activation.is_cut and self.position >= len(self.activation.visits) - 1
 
@@ -163,7 +173,7 @@ class _Reader:
         last = activation.visits[-1]
         is_whole = not (activation.is_cut or activation.may_have_raised)
         if is_whole and self._lookups(last.statement, NO_STATEMENT):
-            self._visit(activation, NO_STATEMENT, last.time)
+            self._visit(activation, NO_STATEMENT, last.end)
             activation.visits.pop()
 
     def _enter(self, path: list[Place], stack: list[Visit], module: str, time: int) -> Visit:

@@ -5,18 +5,20 @@ from collections.abc import Iterator
 from tensorscope.inspection.source.hints import Hint
 from tensorscope.inspection.source.listing import Line, ListedFile, Listing
 from tensorscope.inspection.source.wording import results_text, values_in
-from tensorscope.record.notation import counted, statistics_text
+from tensorscope.record.notation import counted, listed, statistics_text
 from tensorscope.views.reports import parts
 from tensorscope.views.reports.tree import Element, Report
 
 _MAX_HTML_LINES = 1500  # keeps a saved notebook small
 _MAX_CALLS, _MAX_TENSORS = 6, 4  # in a tooltip
+_TAB = 4
 _WIDEST_ALIGNED = 72  # a longer line does not push the hints of all others out
 
 
 def source_report(name: str, listing: Listing) -> Report:
     count = counted(sum(x.is_annotated for f in listing.files for x in f.lines.values()), "line")
-    remarks = listing.remarks
+    gone = f"The text of {listed(listing.missing.values())} is gone, or differs from what ran."
+    remarks = listing.remarks + [gone] * bool(listing.missing)
     if not (listing.files or remarks):
         remarks = ["No line of source is known to have given a tensor."]
     room, files = _MAX_HTML_LINES, []
@@ -30,7 +32,7 @@ def source_report(name: str, listing: Listing) -> Report:
 def _file(file: ListedFile, room: int) -> Element:
     lines = file.in_order()
     digits = len(str(lines[-1].number))
-    lengths = (len(x.text) for x in lines if x.is_annotated)
+    lengths = (len(x.text.expandtabs(_TAB)) for x in lines if x.is_annotated)
     width = max((x for x in lengths if x <= _WIDEST_ALIGNED), default=0)
     rows: list[Element] = []
     for position, line in enumerate(lines):
@@ -48,6 +50,7 @@ def _file(file: ListedFile, room: int) -> Element:
 
 def _row(line: Line, digits: int, width: int) -> Element:
     """Spaces and line breaks lay it out, so it reads the same without a stylesheet."""
+    text = line.text.expandtabs(_TAB)
     number = Element("span.number", str(line.number).rjust(digits), " | " if line.text else " |")
     ends = [
         line.shapes and Element("span.hint", line.shapes, title="\n".join(_tooltip(line)) or None),
@@ -55,9 +58,9 @@ def _row(line: Line, digits: int, width: int) -> Element:
         *(Element(f"span.mark.{x.kind}", x.label, title=x.text) for x in line.marks),
     ]
     end = [x for part in ends if part for x in (Element("span.muted", " · "), part)][1:]
-    lead = Element("span.number", " " * (width - len(line.text)), "  # ") if end else None
+    lead = Element("span.number", " " * (width - len(text)), "  # ") if end else None
     style = f"span.line.is-{line.marks[0].kind}" if line.marks else "span.line"
-    return Element(style, number, line.text, lead, end, parts.html_only("\n"))
+    return Element(style, number, text, lead, end, parts.html_only("\n"))
 
 
 def _tooltip(line: Line) -> Iterator[str]:
