@@ -9,7 +9,7 @@ from tensorscope.profiling.result import Measurements
 from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.notation import listed
 from tensorscope.record.steps import Gap
-from tensorscope.torch_compat.aten_ops import AtenOps, qualified_name
+from tensorscope.torch_compat.aten_ops import LEAVES_ONEDNN, AtenOps, qualified_name
 from tensorscope.torch_compat.internals import push_dispatch_mode
 from tensorscope.torch_compat.undo import UndoStack
 
@@ -32,7 +32,7 @@ def count_flops(subject: Subject, found: Measurements) -> None:
         if isinstance(cost.step, FunctionStep) and cost.step.raw:  # no op computed its result
             cost.uncounted += (cost.step.op,)
             cost.backward_uncounted += (cost.step.op,) * found.has_backward
-        elif cost.step and cost.step.op == "_to_dense":  # they do not pass the dispatcher
+        elif cost.step and cost.step.op == LEAVES_ONEDNN:
             cost.uncounted += ("TorchScript's oneDNN kernels",)
     found.flops = sum(x.flops for x in found.costs)
     found.backward_flops = (

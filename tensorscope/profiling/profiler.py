@@ -141,9 +141,7 @@ def _measured(name: str, subject: Subject, options: ProfileOptions, first: Recor
     devices = _devices(record)
     if len(accelerators := [str(x) for x in devices if x.type != "cpu"]) > 1:
         record.note(f"The call uses {listed(accelerators)}. The peak is that of the first.")
-    buffers = (x for origin, _, x in subject.names.state.values() if origin == "buffer")
-    sizes = _bytes(subject.parameters), _bytes(buffers)
-    found = Measurements(name, record, (*accelerators, "cpu")[0], has_graph, *sizes)
+    found = Measurements(name, record, (*accelerators, "cpu")[0], has_graph, *_sizes(subject))
     if found.device == "meta":
         record.add_gap(Gap("skipped", "Nothing was timed, since meta tensors compute nothing."))
     else:  # first, so that an error of the model's backward is raised as it is
@@ -195,6 +193,14 @@ def _restate(record: Record, first: Record) -> None:
             f"The first call ran {counted(len(first.steps), 'step')}, and later ones run "
             f"{len(record.steps):,}. This is the profile of a later one."
         )
+
+
+def _sizes(subject: Subject) -> tuple[int, int]:
+    """Of the parameters and the buffers as they are now: offloading makes them anew each call."""
+    modules = [x for x in subject.met if isinstance(x, torch.nn.Module)]
+    parameters = {x for module in modules for x in module.parameters(recurse=False)}
+    buffers = {x for module in modules for x in module.buffers(recurse=False)}
+    return _bytes({*parameters, *subject.snapshot.parameters}), _bytes(buffers)
 
 
 def _bytes(tensors: Iterable[torch.Tensor]) -> int:

@@ -11,6 +11,8 @@ from tensorscope.torch_compat.internals import is_higher_order, no_torch_functio
 # Takes the op without its overload, its arguments and its result.
 Report = Callable[[Any, Sequence[Any], Mapping[str, Any], Any], None]
 
+# It ends a run of TorchScript's oneDNN kernels, which do not pass the dispatcher themselves.
+LEAVES_ONEDNN = "_to_dense"
 OPERATORS_FILE = torch._ops.__file__  # a call of a custom op goes through it
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 

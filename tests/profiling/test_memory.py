@@ -2,6 +2,7 @@
 
 import itertools
 
+import accelerate
 import pytest
 import torch
 from torch import nn
@@ -94,6 +95,11 @@ def test_a_backward_pass_to_the_inputs_frees_as_it_goes(has_graph, profiled):
     profile = profiled(model, leaf * 2 if has_graph else leaf.detach(), backward=True)
     assert not any("from before the call" in x for x in profile.notes)
     assert profile.peak_bytes == pytest.approx(allocators_peak(train), abs=64)
+
+
+def test_offloaded_weights_count_once(profiled):
+    model = accelerate.cpu_offload(nn.Sequential(nn.Linear(4, 4)), torch.device("cpu"))
+    assert profiled(model, torch.ones(4)).parameter_bytes == 4 * 20
 
 
 def test_buffers_come_on_top_and_a_lazy_module_that_is_not_reached_has_no_size(profiled):
