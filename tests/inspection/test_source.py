@@ -5,6 +5,7 @@ import inspect
 import linecache
 import re
 import warnings
+import zipfile
 
 import pandas as pd
 import pytest
@@ -160,6 +161,16 @@ def test_a_saved_trace_has_the_same_lines_and_no_others(tmp_path):
     for each in (opened, reopened(opened, tmp_path / "again")):
         pd.testing.assert_frame_equal(each.source().lines, trace.source().lines)
         assert "nn.Linear" not in repr(each.source())
+
+
+def test_a_saved_trace_lacks_the_input_on_the_line_that_began_it(tmp_path):
+    module = imported(tmp_path / "net.py")
+    trace = ts.trace(module.run, module.Net(), X * len("a private prompt"))
+    trace.save(file := tmp_path / "run.tscope")
+    with zipfile.ZipFile(file) as archive:
+        tables = archive.read("tables.json").decode()
+    assert "return net(y)" in tables
+    assert "private" not in tables
 
 
 def test_a_file_without_results_names_the_op_of_each_shape():

@@ -67,7 +67,7 @@ class Hint:
     def has_nan(self) -> bool:
         for result in self.results:
             if type(result) is Value:
-                if result.has_nan:
+                if result.stats.nan if result.stats else result.has_nan:  # saves a call for most
                     return True
             elif any(x.has_nan for _, x in values_in(result)):
                 return True

@@ -27,7 +27,7 @@ def result_of(step: Step) -> Returned | None:
 def writes_of(steps: Iterable[Step]) -> dict[Value, Step]:
     """The step that changed each value in place, under whichever name."""
     writes = {}
-    for step in steps:
+    for step in [x for x in steps if x.kwargs or x.op[-1] == "_" or x.op == "setitem"]:
         written = step.kwargs.get("out")
         if step.args and (step.op[-1] == "_" or step.op == "setitem" or step.kwargs.get("inplace")):
             written = step.args[0]

@@ -196,7 +196,7 @@ class Results:
                     return None
                 if is_unsure or (binder.statement.loops and _may_run_unseen(binder, name)):
                     return None
-                return self._at(visit.time, found)
+                return self._at(visit.time, found) if self._writes else found
         return None
 
     def _at(self, time: int, result: Returned | None) -> Returned | None:

@@ -148,17 +148,20 @@ class _Tables:
         numbers, new = self._numbers["sites"], []
         number = None
         for x in site.path():  # steps share their sites, and sites their callers
-            if (number := numbers.get(id(x))) is not None:
+            only_starts = x.starts_run and x is not site
+            if (number := numbers.get((id(x), only_starts))) is not None:
                 break
-            new.append(x)
-        for x in reversed(new):
-            key = (x.file, x.line, x.node, number)
+            new.append((x, only_starts))
+        for x, only_starts in reversed(new):
+            key = (x.file, x.line, x.node, number, only_starts)
             if key not in numbers:
                 excerpt = self._describe.excerpt(x)
-                row = (x.file, x.line or 0, x.node, excerpt.label, excerpt.text)
+                # A string or a list on the line that starts a run may well be its input.
+                text = "" if only_starts and set(excerpt.text) & set("\"'[") else excerpt.text
+                row = (x.file, x.line or 0, x.node, excerpt.label, text)
                 self._add("sites", (*row, x.in_library, number, x.starts_run), key)
-            number = numbers[id(x)] = numbers[key]
-        return numbers[id(site)]
+            number = numbers[id(x), only_starts] = numbers[key]
+        return numbers[id(site), False]
 
     def _attributes(self, step: Step) -> int:
         named = self._describe.attributes(step)
