@@ -137,7 +137,7 @@ def why_watch_is_stale(session: WatchSession) -> str:
     """Weights that have changed since do not count: a watch is the record of their changing."""
     if session.status == "running":
         return ""
-    setup, now = session.setup, current.scope and setup_of(current.scope)
+    setup, now = session.setup, setup_of(current.scope) if current.scope else None
     change = _change(session, lambda: _watch_stamps(session))
     if now is not None and not picks.is_same_model(setup, now):
         # The model of an ONNX file is made on demand, which can fail.

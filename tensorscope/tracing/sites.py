@@ -29,6 +29,7 @@ NODE_BY_LINE, ONNX_OPERATORS = ".nodes", "<onnx operators>"
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _TENSORSCOPE = str(Path(__file__).parents[1]) + os.sep
 _API = _TENSORSCOPE + "api" + os.sep
+_DEBUGGER = _TENSORSCOPE + os.path.join("session", "debugging.py")
 _MAX_CACHED = 20_000  # sites
 _REDISPATCH = torch.overrides.handle_torch_function.__code__
 # Once a loop is warm, Python 3.11 calls a C function from this instruction, the one before `CALL`.
@@ -78,6 +79,9 @@ def _site(
 
 
 def _calls_api(frame: FrameType, inner: FrameType | None) -> bool:
+    """In the debugger's thread, an `invoker` stands for the line that called it."""
+    if frame.f_code.co_name == _INVOKE.co_name and frame.f_back is not None:
+        return frame.f_back.f_code.co_filename == _DEBUGGER
     while inner is not None and inner is not frame and inner.f_back is not frame:
         inner = inner.f_back
     return inner is not None and inner.f_code.co_filename.startswith(_API)

@@ -104,13 +104,15 @@ def test_the_line_that_ran_the_trace_is_shown_once_and_places_no_step(library, t
         assert "(layers.py:29), step 1\n   | trace = ts.trace(" in each.report()
 
 
-def test_a_library_s_step_has_its_own_code_and_not_the_line_that_ran_the_trace(library):
-    trace = ts.trace(library.Encoder(), BAD)
+@pytest.mark.parametrize("debug", [False, True])
+def test_a_library_s_step_has_its_own_code_and_not_the_line_that_ran_the_trace(library, debug):
+    scope = ts.load(library.Encoder())
+    trace = scope.debug(BAD).resume().stop().trace if debug else scope.run(BAD)
     site = run_of(trace).record.steps[-1].site
     assert place_json(site)["line"] == site.line == 29
     details = repr(explorer_of(trace.graph).everything()["details"])
     assert line_text(site) in details
-    assert "ts.trace(" not in details
+    assert "scope.run(" not in details
 
 
 def test_each_call_of_one_library_function_has_its_own_line(library):
