@@ -71,7 +71,7 @@ class WatchSession:
         )
         self.run: Run | None = None
         self.path: Path | None = None
-        self.findings_file = directory and FindingsFile(directory, self.job)
+        self.findings_file = FindingsFile(directory, self.job) if directory else None
         self.events: list[str] = []
         self.gaps = self.watcher.loop.record.gaps
         self.failed_at: int | None = None
