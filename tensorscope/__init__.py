@@ -36,5 +36,6 @@ def _follow_watch(*watch: _typing.Any) -> None:
         live_watches.follow(*watch)
 
 
-_live.renderers.append(_widget_bundle)
-_live.followers.append(_follow_watch)
+# Assigned, since %reload_ext runs this again.
+_live.renderers[:] = [_widget_bundle]
+_live.followers[:] = [_follow_watch]

@@ -70,6 +70,7 @@ def test_a_stalled_loop_shows_its_findings_and_then_its_interrupt(kernel, page):
 
 
 def test_pushes_go_by_the_clock_and_the_last_is_a_whole_report(kernel, page):
+    kernel.run("%reload_ext tensorscope")  # which must not double them
     kernel.run("with ts.load(model).watch() as watch:\n train(model, 300)")
     kinds, bundles = zip(*page.pushes(), strict=True)
     frame, html = bundles[-1][FRAME], bundles[-1]["text/html"]
