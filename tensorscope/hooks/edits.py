@@ -9,7 +9,7 @@ from tensorscope.errors import ReplayError
 from tensorscope.hooks.kept import Budget
 from tensorscope.record.notation import bytes_text
 from tensorscope.torch_compat.global_state import RngState
-from tensorscope.torch_compat.internals import version
+from tensorscope.torch_compat.internals import no_torch_function, version
 from tensorscope.torch_compat.nesting import main_tensors, with_main_tensor
 from tensorscope.torch_compat.wrappers import untransformed
 from tensorscope.tracing.tracer import Tracer
@@ -97,6 +97,7 @@ class WriteDetector:
     def written(self) -> bool:
         if version(self._tensor) != self._version:
             return True
-        return self._copy is not None and not self._copy.allclose(
-            self._tensor.detach(), rtol=0, atol=0, equal_nan=True
-        )
+        with no_torch_function():  # the debugger asks from a cell, which may be being recorded
+            return self._copy is not None and not self._copy.allclose(
+                self._tensor.detach(), rtol=0, atol=0, equal_nan=True
+            )
