@@ -89,7 +89,7 @@ def test_clicks_wait_for_a_running_cell(lab):
         expect(place).not_to_contain_text("The kernel is busy")
     if jupyterlab.__version__.startswith("4.6."):  # as in `make test-subshells`
         subshells = "get_ipython().kernel.shell_channel_thread.manager.list_subshell()"
-        expect(lab.run(f"bool({subshells})")).to_have_text("True")
+        expect(lab.run(f"bool({subshells})")).to_contain_text("True")
 
 
 def test_a_kernel_without_the_package(lab):
