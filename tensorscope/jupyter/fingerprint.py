@@ -1,5 +1,6 @@
 """Numbers that change when a model or an input does, and that keep nothing alive."""
 
+import itertools
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from tensorscope.record.collector import collector_paused
 from tensorscope.replay.object_kinds import ATOMS, Kind, kind_of
 from tensorscope.replay.state import AT_A_CALL, State, TupleOf
 from tensorscope.replay.weights import WeightsChecksum
@@ -34,7 +36,7 @@ def fingerprint(*roots: object) -> dict[str, int]:
 
     state = State(_REACH, keep)
     try:
-        with no_torch_function(), unobserved():
+        with no_torch_function(), unobserved(), collector_paused():
             state.include(*roots)
             modules, weights = state.modules, state.parameters
             unread = set(_unread_buffers(modules))
@@ -81,9 +83,9 @@ def _settings(state: State) -> Iterator[object]:
         elif kind_of(type(container)) is Kind.GENERATOR:
             continue
         elif isinstance(held, dict):
-            yield tuple(
-                (_token(key), _token(x)) for key, x in held.items() if key not in MODULE_MEMBERS
-            )
+            for key in itertools.filterfalse(MODULE_MEMBERS.__contains__, held):
+                yield key if type(key) is str else _token(key), _token(held[key])
+            yield None  # the next container's members are not this one's
         else:
             yield tuple(map(_token, held))
     yield tuple(length for _, length in state.lengths)

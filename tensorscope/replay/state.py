@@ -188,15 +188,13 @@ class State:
         self.saved.append((Attributes(module, held) if style == "scripted" else buffers, held))
 
     def _hooks_and_class(self, module: nn.Module) -> None:
-        members = vars(module)
-        for hooks in (members.get(key) for key in MODULE_HOOKS):
-            if hooks:
-                self.saved.append((hooks, contents(hooks)))
-            elif hooks is not None:
-                self.empty.append(hooks)
+        dicts = list(filter(_is_present, map(vars(module).get, MODULE_HOOKS)))
+        self.empty += itertools.filterfalse(None, dicts)
+        for hooks in filter(None, dicts):
+            self.saved.append((hooks, contents(hooks)))
+            for hook in hooks.values():
+                self._member(None, None, hook, 0)
         self.saved += [(x, x.copy()) for x in own_members(module)[:2] if x]
-        for hook in (x for key in MODULE_HOOKS for x in members.get(key, {}).values()):
-            self._member(None, None, hook, 0)
         self._class(type(module), 0)
 
     def _member(
