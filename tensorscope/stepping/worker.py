@@ -92,7 +92,7 @@ class Worker:
         """For the work to call: give the turn away, and return once it is back."""
         cuda.wait()  # each side may be on a stream of its own, and reads what the other wrote
         self._own_rng = self._random_state()
-        _switch(self._own_rng, self._caller_rng)
+        self._caller_rng.restore(self._own_rng)
         with self._lock:
             self._running = self._stopping
             self._turn.notify_all()
@@ -130,7 +130,7 @@ class Worker:
             variable.set(value)
         cuda.wait()
         self._caller_rng = self._random_state()
-        _switch(self._caller_rng, self._own_rng)
+        self._own_rng.restore(self._caller_rng)
         if self._unwinding:
             raise Stopped
 
@@ -154,11 +154,3 @@ class Worker:
             with self._lock:
                 self.finished, self._running = True, False
                 self._turn.notify_all()
-
-
-def _switch(current: RngState, wanted: RngState) -> None:
-    """Mostly neither side draws from Python's generator or NumPy's, and they share those states."""
-    if wanted.python is current.python and wanted.numpy is current.numpy:
-        wanted.restore_torch()
-    else:
-        wanted.restore(current)

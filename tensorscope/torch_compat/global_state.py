@@ -106,10 +106,11 @@ class RngState:
         )
 
     def restore(self, current: Self | None = None) -> None:
-        """The `current` state is for the middle of a call. NumPy's generator is then skipped if it
-        is right, since it is slow, and the dropout of cuDNN's recurrent layers is not reseeded."""
+        """The `current` state is for the middle of a call. A generator that is known to be right
+        is then skipped, and the dropout of cuDNN's recurrent layers is not reseeded."""
         self.restore_torch(midway=current is not None)
-        random.setstate(self.python)
+        if current is None or self.python is not current.python:
+            random.setstate(self.python)
         if current is None or not same_rng_state(self.numpy, current.numpy):
             np.random.set_state(self.numpy)
 
@@ -125,6 +126,8 @@ class RngState:
 
 def same_rng_state(ours: Any, theirs: Any) -> bool:
     """For the states of any generator. NumPy's are dicts of numbers and arrays."""
+    if ours is theirs:
+        return True
     if isinstance(ours, torch.Tensor):
         return ours.equal(theirs)
     if isinstance(ours, dict):
