@@ -294,8 +294,7 @@ def test_a_request_gets_past_a_gui_event_loop(kernel, holds, sidebar):
 from ipykernel import eventloops
 @eventloops.register_integration("test")
 def loop(kernel):
-    while not eventloops.get_shell_stream(kernel).flush(limit=1):
-        held("work")
+    while held("work") and not eventloops.get_shell_stream(kernel).flush(limit=1):
         time.sleep(0.01)
 """)
     click = sidebar.run("quick")
@@ -304,6 +303,9 @@ def loop(kernel):
         holds.reached("work")
         assert "error" not in sidebar.reply(click())
     finally:
+        # ipykernel may enter the loop between taking a cell and starting it, and the cell then
+        # waits for the next message. So the loop lets go first.
+        holds.release("work")
         kernel.run("eventloops.enable_gui(None)")
 
 
