@@ -11,12 +11,17 @@ from benchmarks.markdown import print_header, print_row
 from benchmarks.timing import compare
 from benchmarks.workloads import WORKLOADS
 
-WITHOUT_STATS, DEFAULT, DEBUG_MODE, TORCHLENS = "`stats=False`", "default", "DebugMode", "TorchLens"
+WITHOUT_STATS, DEFAULT = "`stats=False`", "default"
+BARE_MODE, DEBUG_MODE, TORCHLENS = "a bare mode", "DebugMode", "TorchLens"
 
 
 def main() -> None:
     options = parse_options()
-    installed = {DEBUG_MODE: peers.has_debug_mode(), TORCHLENS: peers.has_torchlens()}
+    installed = {
+        BARE_MODE: True,
+        DEBUG_MODE: peers.has_debug_mode(),
+        TORCHLENS: peers.has_torchlens(),
+    }
     peer_names = [name for name, found in installed.items() if found and not options.no_peers]
     note = f" ({options.torchlens_rounds} for TorchLens)" if TORCHLENS in peer_names else ""
     print(f"{describe(options.device)}. Medians of {options.rounds} rounds{note}.\n")
@@ -34,6 +39,8 @@ def measure(name: str, peer_names: list[str], options: argparse.Namespace) -> li
         WITHOUT_STATS: lambda: run_and_check(without_stats, x),
         DEFAULT: lambda: run_and_check(default, x),
     }
+    if BARE_MODE in peer_names:
+        contenders[BARE_MODE] = lambda: peers.run_bare_mode(model, x)
     if DEBUG_MODE in peer_names:
         contenders[DEBUG_MODE] = lambda: peers.run_debug_mode(model, x)
     comparison = compare(lambda: model(x), contenders, options.rounds, options.device)
@@ -48,7 +55,7 @@ def measure(name: str, peer_names: list[str], options: argparse.Namespace) -> li
         f"{comparison.plain_seconds * 1e3:.1f} ms",
         against(ratios[WITHOUT_STATS], workload.target_without_stats),
         against(ratios[DEFAULT], workload.target_with_stats),
-        *(f"{ratios[peer]:.1f}x" for peer in peer_names),
+        *(f"{ratios[peer]:.2f}x" for peer in peer_names),
     ]
 
 
@@ -77,7 +84,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument(
         "--torchlens-rounds", type=int, default=3, help="default: %(default)s, as each is slow"
     )
-    parser.add_argument("--no-peers", action="store_true", help="skip DebugMode and TorchLens")
+    parser.add_argument("--no-peers", action="store_true", help="time Tensorscope alone")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     if min(options.rounds, options.torchlens_rounds) < 1:

@@ -3,9 +3,23 @@
 import subprocess
 import sys
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
+
+
+class BareMode(TorchFunctionMode):
+    """Sees every op and records nothing, which is the least that a tracer can cost."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+def run_bare_mode(model: nn.Module, x: torch.Tensor) -> object:
+    with BareMode():
+        return model(x)
 
 
 def has_debug_mode() -> bool:
