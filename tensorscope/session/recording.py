@@ -28,7 +28,7 @@ from tensorscope.session.setup import Setup
 from tensorscope.torch_compat import offloading
 from tensorscope.torch_compat.undo import ExitThrough, UndoStack
 from tensorscope.tracing.checkpoints import Recomputation, collect_recomputations
-from tensorscope.tracing.cuda_memory import CudaMemoryObserver
+from tensorscope.tracing.cuda_observer import CudaObserver
 from tensorscope.tracing.failure import hide_tracer_frames, read_failure, release_frames
 from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.module_names import Names
@@ -66,7 +66,7 @@ class Recording:
         evidence = Evidence()
         everyone = [
             self._tape,
-            CudaMemoryObserver(),
+            CudaObserver(),
             tracker,
             evidence.graph,
             *([evidence.norms] if setup.stats else ()),

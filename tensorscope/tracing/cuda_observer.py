@@ -11,7 +11,7 @@ from tensorscope.tracing.observer import Observer
 from tensorscope.tracing.tracer import Tracer
 
 
-class CudaMemoryObserver(Observer):
+class CudaObserver(Observer):
     def listens(self, event: str) -> bool:
         return super().listens(event) and bool(devices.generators())
 
