@@ -34,11 +34,11 @@ FAMILIES = {
     " folding",
     "Attention": "attention multi_head_attention",
     "Losses": "losses class_losses ctc",
-    "NaN, inf and gradients": "numerics gradients",
+    "NaN, inf and gradients": "numerics gradients failed_backward recomputation",
     "Silent bugs": "silent probing",
     "Training loops": "training",
     "ONNX files": "onnx_spec",
-    "Memory and CUDA": "crashes device_asserts",
+    "Memory, CUDA and checks in Python code": "crashes device_asserts",
 }
 
 
