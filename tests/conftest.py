@@ -67,6 +67,12 @@ def torch_is_left_as_found():
     assert torch_state() == before
 
 
+@pytest.fixture(autouse=True)
+def onnxruntime_is_not_asked(monkeypatch):
+    """Asking starts a process for each file. `test_runtime_refusals` overrides this."""
+    monkeypatch.setattr("tensorscope.loading.onnx_files.refusal_note", lambda *_: "")
+
+
 def _padded_text(vocabulary, pad):
     mask = torch.tensor([[1] * 7, [1] * 4 + [0] * 3])
     ids = torch.randint(200, vocabulary, mask.shape).masked_fill(mask == 0, pad)

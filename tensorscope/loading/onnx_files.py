@@ -12,6 +12,7 @@ import torch
 from tensorscope.checks.onnx_spec.dtypes import Mistyped, mistyped_nodes
 from tensorscope.checks.onnx_spec.findings import standard_findings
 from tensorscope.checks.rules.reshaping import COUNT
+from tensorscope.comparison.backends.onnx_refusal import refusal_note
 from tensorscope.loading.placement import placed, placed_inputs
 from tensorscope.onnx.hierarchy.structure import structure_of
 from tensorscope.onnx.hierarchy.weight_table import WeightRow, weight_rows
@@ -118,19 +119,22 @@ class OnnxFile:
             for found in crash
         ]
 
+    def violations(self, record: Record) -> list[Finding]:
+        """What ran, though the standard forbids it."""
+        return standard_findings(record, self.generated, self._mistyped)
+
     def inspected(self, record: Record) -> list[Finding]:
-        found = standard_findings(record, self.generated, self._mistyped)
-        has_run = not any(step.failed for step in record.steps)
-        if has_run and not self._mistyped and self._refusal:
+        """Its `violations`. A run that nothing is wrong with gets a note if onnxruntime objects."""
+        found = self.violations(record)
+        if not (found or any(step.failed for step in record.steps)) and self._refusal:
             record.note(self._refusal)
         return found
 
     @functools.cached_property
     def _refusal(self) -> str:
-        from tensorscope.comparison.backends.onnx_refusal import refusal_note  # onnxruntime loads
-
-        is_same = isinstance(self.source, bytes) or file_stamp(self.source) == self._stamp
-        return refusal_note(self.source) if is_same else ""
+        if isinstance(self.source, Path) and file_stamp(self.source) != self._stamp:
+            return ""  # it is another model by now
+        return refusal_note(self.source, sum(row.bytes for row in self.weights))
 
     @functools.cached_property
     def _mistyped(self) -> list[Mistyped]:

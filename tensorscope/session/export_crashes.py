@@ -50,6 +50,8 @@ def _finding(file: Loaded, other: Loaded, arguments: Arguments, message: str) ->
         with Isolation("experiment") as isolation:
             silence_warnings(isolation.undo)
             recording = Recording(Setup(loaded), [isolation])
+            assert loaded.onnx is not None
+            recording.diagnosis.inspect = loaded.onnx.violations  # without asking onnxruntime
             findings = recording.call(loaded.model, *isolation.restore(snapshot)).findings()
     except TensorscopeError:  # it has an operator with no translation
         return None

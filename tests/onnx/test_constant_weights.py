@@ -71,3 +71,28 @@ def test_constants_of_other_files_do_not_train():
 
     shifted = model(graph([constant("mean", floats(2)), node("Add", "x mean")]))
     assert not list(ts.load(shifted).model.parameters())
+
+
+def test_sizes_indices_and_masks_beside_them_do_not_train():
+    nodes = [
+        constant("w", floats(32, 32)),
+        constant("flipped", floats(3, 32)),
+        constant("mask", np.triu(np.full((32, 32), -np.inf, np.float32), 1)),
+        constant("factors", np.float32([2, 0.5])),
+        constant("places", np.arange(2000, dtype=np.float32) % 16),
+        node("MatMul", "x w", "a"),
+        node("Add", "a mask", "b"),
+        node("Softmax", "b", "c"),
+        node("Transpose", "flipped", "v"),
+        node("MatMul", "c v", "z"),
+        node("Shape", "c", "sizes"),
+        node("Cast", "sizes", "real", to=1),
+        node("Mul", "real factors", "scaled"),
+        node("Cast", "scaled", "shape", to=7),
+        node("Reshape", "c shape", "d"),
+        node("Cast", "places", "indices", to=7),
+        node("Gather", "d indices"),
+    ]
+    made = model(graph(nodes, [value("x", (32, 32))], "y z"))
+    assert dict(ts.load(made).model.named_parameters()).keys() == {"w", "flipped"}
+    assert sum(x.numel() for x in checked(made, [floats(32, 32)])[0].parameters()) == 35 * 32

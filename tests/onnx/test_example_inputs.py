@@ -19,6 +19,11 @@ WINDOWS = {
     "a transform": ("N, T, 1", "y = STFT(x, hop, window)"),
     "a reflection": ("N, 1, T", 'y = Pad<mode = "reflect">(x, pads)'),
     "an image": ("N, 3, H, W", "y = AveragePool<kernel_shape = [70, 70]>(x)"),
+    "a slice": (
+        "N, 1, T",
+        "a = Slice(x, late, last, two, two) y = Conv<dilations = [9]>(a, short)",
+    ),
+    "a resize": ("N, 1, T", "a = Resize(x, , shrink) y = Conv(a, short)"),
     "a branch": (
         "N, T",
         f"u = Unsqueeze(x, one) y = If<then_branch = {BRANCH}, else_branch = {BRANCH}>(flag)",
@@ -27,6 +32,10 @@ WINDOWS = {
 STORED = {
     "zero": np.array([0]),
     "one": np.array([1]),
+    "two": np.array([2]),
+    "late": np.array([100]),
+    "last": np.array([-1]),
+    "shrink": np.float32([1, 1, 0.125]),
     "hop": np.array(160),
     "flag": np.array(True),
     "pads": np.array([0, 0, 40, 0, 0, 40]),

@@ -1,5 +1,6 @@
 """A run says when onnxruntime would not load the file."""
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
@@ -7,9 +8,15 @@ import torch
 from onnx import TensorProto
 
 import tensorscope as ts
+from tests.onnx.convert.converting import parse
 from tests.onnx.files import graph, model, node, value, write
 
 REFUSES = f"onnxruntime {onnxruntime.__version__} refuses this file"
+
+
+@pytest.fixture
+def onnxruntime_is_not_asked():
+    """Here it is."""
 
 
 def test_an_operator_without_a_kernel():
@@ -36,3 +43,20 @@ def test_nothing_is_said_of_a_sound_file(tmp_path, is_replaced):
     if is_replaced:
         onnx.save(model(graph([node("Unknown")])), path)
     assert "onnxruntime" not in scope.run(torch.ones(2)).report()
+
+
+def test_a_file_that_can_abort_its_loader():
+    """Folding this division traps on x86, and gives a number on other processors."""
+    text = """g (float[2] x, bool c) => (float[] y) {
+        y = If<then_branch = a () => (float[] p) { d = Div(least, minus) p = Cast<to = 1>(d) },
+               else_branch = b () => (float[] q) { q = Neg(x) }>(c)
+    }"""
+    made = parse(text, least=np.array(-(2**63)), minus=np.array(-1))
+    report = ts.trace(made, torch.ones(2), False).report()
+    assert "no findings" in report
+    assert "crashes its process" in report or "onnxruntime" not in report
+
+
+def test_a_load_that_takes_too_long(monkeypatch):
+    monkeypatch.setattr("tensorscope.comparison.backends.onnx_refusal._SECONDS", 0)
+    assert "had not loaded" in ts.trace(model(graph([node("Abs")])), torch.ones(2)).report()

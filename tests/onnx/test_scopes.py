@@ -8,6 +8,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 from torch import nn
 
+import tensorscope as ts
 from tensorscope.onnx.hierarchy.parameters import places
 from tensorscope.onnx.hierarchy.scopes import origins, root_class
 from tensorscope.onnx.model_file import read_model
@@ -152,3 +153,9 @@ def test_a_slash_makes_no_false_module(names, modules):
     chain = model(graph(nodes, [value("v0")], f"v{len(nodes)}"))
     found = origins(read_model(chain.SerializeToString()))
     assert [origin.module for origin in found.values()] == modules
+
+
+def test_a_node_that_tensorflow_lite_fused_is_in_the_module_of_its_result():
+    names = ["net/a/Relu;net/a/BiasAdd;net/b/Conv2D", "net/b/MatMul;net/b/BiasAdd"]
+    nodes = [node("Relu", "x", "t", name=names[0]), node("Abs", "t", name=names[1])]
+    assert list(ts.load(model(graph(nodes))).graph.nodes.module) == ["net.a", "net.b"]

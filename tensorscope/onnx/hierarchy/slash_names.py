@@ -77,7 +77,8 @@ class SlashNames:
 
 def _parts(name: str) -> Parts:
     """In a pattern, a colon ends a module's path."""
-    own = _FUSIONS.sub("", name) if "Fusion" in name else name
+    own = name.partition(";")[0]  # TensorFlow Lite joins the names of the ops that it fuses
+    own = _FUSIONS.sub("", own) if "Fusion" in own else own
     return tuple(filter(None, own.replace(":", "_").split("/")[:-1]))[:MAX_NESTED]
 
 

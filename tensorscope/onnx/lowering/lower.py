@@ -9,7 +9,7 @@ from onnx.defs import OpSchema
 
 from tensorscope.errors import LoadError, UnsupportedError
 from tensorscope.onnx.graph_walk import constant
-from tensorscope.onnx.hierarchy.parameters import constant_weights
+from tensorscope.onnx.hierarchy.constant_weights import constant_weights
 from tensorscope.onnx.hierarchy.scopes import Calls, Origin, origins
 from tensorscope.onnx.lowering import schemas
 from tensorscope.onnx.lowering.node import OpNode, RefusalError, refusing_malformed

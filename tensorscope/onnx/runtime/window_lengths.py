@@ -1,7 +1,9 @@
 """How long a file's inputs must be for each convolution, pool and transform to have an output."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import repeat
 
 import onnx_ir as ir
 
@@ -66,6 +68,8 @@ def _through_window(node: ir.Node, after: _Need) -> Iterator[int]:
         yield (max(after) - 1) * max(_integers(inputs[1]), default=1) + max(frame, default=1)
     elif node.op_type == "Pad" and _attribute(node, "mode") == "reflect":
         yield max([*after, *(x + 1 for x in _ints(node, "pads") or _integers(inputs[1]))])
+    elif node.op_type in ("Slice", "Resize"):
+        yield from _before_shrinking(node.op_type, inputs, after)
     elif node.op_type in (*_KERNELS, *_POOLS):
         kernel = _ints(node, "kernel_shape") or _sizes(inputs[_KERNELS.get(node.op_type, 1)])[2:]
         rank, pads = len(kernel), _ints(node, "pads")
@@ -77,6 +81,26 @@ def _through_window(node: ir.Node, after: _Need) -> Iterator[int]:
             span = 1 if is_same else (taps - 1) * gap + 1 - sum(pads[axis::rank])
             is_fixed = axis < len(sizes) and isinstance(sizes[axis], int)
             yield 1 if is_fixed else max((length - 1) * stride + span, 1)
+
+
+def _before_shrinking(op_type: str, inputs: list[ir.Value | None], after: _Need) -> list[int]:
+    """Only for a tensor with known channels: elsewhere the axis that shrinks may be no length."""
+    shape = (shape_of(inputs[0].shape) if inputs[0] else None) or ()
+    if len(shape) < 3 or not isinstance(shape[1], int):
+        return []
+    lengths = [1, 1, *_per_axis(after, len(shape) - 2)]
+    before = dict(enumerate(lengths))
+    if op_type == "Resize":
+        scales = zip(lengths, _numbers(inputs[2]), strict=False)
+        before |= {i: math.ceil(x / max(y, 2**-10)) for i, (x, y) in enumerate(scales) if 0 < y < 1}
+    else:
+        starts, ends, axes, steps = map(_integers, inputs[1:5])
+        for start, end, axis, step in zip(starts, ends, axes, steps or repeat(1), strict=False):
+            taken = (lengths[axis % len(shape)] - 1) * abs(step) + 1
+            before[axis % len(shape)] = taken + (
+                start - min(end, 0) if step > 0 and start >= 0 else 0
+            )
+    return [1 if isinstance(shape[axis], int) else before[axis] for axis in range(2, len(shape))]
 
 
 def _attribute(node: ir.Node, name: str) -> object:
@@ -95,8 +119,12 @@ def _sizes(value: ir.Value | None) -> list[int]:
     return [size if isinstance(size, int) else 1 for size in shape or ()]
 
 
-def _integers(value: ir.Value | None) -> list[int]:
+def _numbers(value: ir.Value | None) -> list[float]:
     tensor = constant(value) if value else None
-    if tensor is None or isinstance(tensor, ir.ExternalTensor) or not tensor.dtype.is_integer():
+    if tensor is None or isinstance(tensor, ir.ExternalTensor):
         return []
-    return [int(number) for number in to_numpy(tensor).flat]
+    return [x for x in to_numpy(tensor).ravel().tolist() if isinstance(x, int | float)]
+
+
+def _integers(value: ir.Value | None) -> list[int]:
+    return [number for number in _numbers(value) if isinstance(number, int)]

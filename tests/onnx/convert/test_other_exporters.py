@@ -21,6 +21,10 @@ STORED = {
 SIZES = {
     "slice": "n = Slice(s, zero, one) t = Concat<axis = 0>(n, rest)",
     "tensordot": "g = Gather(s, leading) n = ReduceProd(g) t = Concat<axis = 0>(n, six)",
+    "rounding": "n = Slice(s, zero, one) d = Sub(half, n) e = Sub(d, n) q = Div(e, half) "
+    "p = Neg(q) m = Sub(p, rest) t = Concat<axis = 0>(m, rest)",
+    "sum": "g = Gather(s, leading) b = Slice(s, one, two) a = ReduceSum(g) n = Sub(a, b) "
+    "t = Concat<axis = 0>(n, rest)",
     "unstack": "a, b, c = Split<num_outputs = 3>(s) h = Div(c, half) "
     "t = Concat<axis = 0>(b, a, h, half)",
 }
@@ -42,6 +46,11 @@ def test_sizes_in_int32(name):
     program = torch.export.export(module, (torch.ones(2, 3, 6),), dynamic_shapes=(free,))
     x = torch.randn(5, 4, 6)
     torch.testing.assert_close(program.module()(x), module(x))
+
+
+def test_a_size_that_is_negative_is_divided_toward_zero():
+    text = "g (float[N] x) => (int64[1] y) { n = Shape(x) d = Sub(two, n) y = Div(d, two) }"
+    checked(parse(text, **stored(text)), [floats(1)], [floats(3)], [floats(5)])
 
 
 def test_a_size_of_a_tensor_whose_rank_is_unknown():

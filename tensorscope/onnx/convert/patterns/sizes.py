@@ -1,7 +1,6 @@
 """Arithmetic on shapes, as Python integers in place of Shape, Gather and Concat tensors."""
 
 import functools
-import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -165,11 +164,14 @@ def _from_sizes(context: PatternContext) -> Any:
             return x
         case "Not":
             return np.frompyfunc(lambda a: _negate(context, a), 1, 1)(x)
-        case "ReduceProd" if x.ndim == 1 and x.size and context.origin.axes in ([0], [-1], None):
-            if (rest and not context.origin.axes) or node.get("noop_with_empty_axes"):
+        case "Neg":
+            return np.frompyfunc(functools.partial(_combine, context, "Mul", -1), 1, 1)(x)
+        case name if name in _REDUCTIONS and x.ndim == 1 and x.size and not is_boolean:
+            is_whole = context.origin.axes in ([0], [-1]) or not (rest or context.origin.axes)
+            if not is_whole or node.get("noop_with_empty_axes"):
                 return None
-            product = functools.reduce(functools.partial(_combine, context, "Mul"), x)
-            return [product] if node["keepdims"] else product
+            total = functools.reduce(functools.partial(_combine, context, _REDUCTIONS[name]), x)
+            return [total] if node["keepdims"] else total
         case "Gather":
             return x.take(rest[0].astype(int), node["axis"])
         case "Concat":
@@ -236,15 +238,21 @@ def _negate(context: PatternContext, a: SizeItem) -> SizeItem:
     return not a if isinstance(a, int) else context.define(SizeVariable("holds"), f"not {a}")
 
 
+def divide_toward_zero(a: int, b: int) -> int:
+    """With `int(a / b)`, an export would keep the sizes of its example."""
+    return a // b if a * b >= 0 else -(-a // b)
+
+
 _ARITHMETIC: dict[str, tuple[str, Callable[[int, int], int]]] = {
     "Add": ("{} + {}", operator.add),
     "Sub": ("{} - {}", operator.sub),
     "Mul": ("{} * {}", operator.mul),
-    "Div": ("int({} / {})", lambda a, b: math.trunc(a / b)),
+    "Div": ("{} // {}", divide_toward_zero),
     "Mod": ("{} % {}", operator.mod),
     "Max": ("max({}, {})", max),
     "Min": ("min({}, {})", min),
 }
+_REDUCTIONS = {"ReduceProd": "Mul", "ReduceSum": "Add", "ReduceMax": "Max", "ReduceMin": "Min"}
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 
 
@@ -255,8 +263,9 @@ def _combine(context: PatternContext, op_type: str, a: SizeItem, b: SizeItem) ->
     if b == _NEUTRAL.get(op_type):
         return a
     natural = _is_natural(a) and _is_natural(b)
-    if op_type == "Div" and natural:
-        form = "{} // {}"
+    if op_type == "Div" and not natural:
+        code = context.node.call(divide_toward_zero, a, b)
+        return context.define(SizeVariable("size", natural=False), code)
     natural = (natural and op_type != "Sub") or (op_type == "Max" and 0 in (a, b))
     return context.define(
         SizeVariable("size", natural=natural), form.format(literal(a), literal(b))
