@@ -186,6 +186,16 @@ def has_compiler() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def is_in_backward() -> bool:
+    """Whether autograd has called the code that is running on this thread."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_replica(module: torch.nn.Module) -> bool:
+    """Whether it is a copy that `nn.DataParallel` has made for one call."""
+    return bool(vars(module).get("_is_replica"))
+
+
 def saved_tensor_hooks() -> Any:
     """The pack and unpack pair in force, as under checkpointing, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False)

@@ -65,6 +65,7 @@ class _Running(threading.local):
 
 
 running = _Running()
+_thread_listeners: dict[Callable[[torch.nn.Module], None], int] = {}  # each with its own thread
 
 # A DataLoader's worker is a copy of the watched thread, but it is not the loop.
 if hasattr(os, "register_at_fork"):
@@ -98,6 +99,12 @@ def hold_for_loop(loop: LoopCalls, undo: UndoStack) -> None:
     _MODULE_CALLS.hold(undo)
 
 
+def listen_to_other_threads(listener: Callable[[torch.nn.Module], None], undo: UndoStack) -> None:
+    """While this thread is traced, it gets each module that an untraced one calls, on that one."""
+    undo.callback(_thread_listeners.pop, listener, None)
+    _thread_listeners[listener] = threading.get_ident()
+
+
 def inline_reentrant_checkpoints(undo: UndoStack) -> None:
     """Checkpointed code runs as plain code, which has the same gradients and shows its nodes."""
     undo.callback(setattr, running, "inlines_checkpoints", running.inlines_checkpoints)
@@ -123,6 +130,10 @@ def _seeing_modules(original: Function) -> Function:
         tracer = running.tracer
         if tracer is None and running.loop is not None:
             return running.loop.call(module, (args, kwargs), original)
+        if tracer is None:
+            for listener, thread in _thread_listeners.copy().items():
+                if thread != threading.get_ident():
+                    listener(module)
         if tracer is None or tracer.paused:
             return original(module, *args, **kwargs)
         return tracer.run_call(module, args, kwargs, original)
@@ -157,7 +168,8 @@ def _seeing_torchscript(original: Function) -> Function:
 
 def _ignoring_tracer(original: Callable[..., bool]) -> Callable[..., bool]:
     """Torch leaves its fused attention kernels aside under any function mode, and the plain
-    path gives other numbers. This answers as if the tracer were not there."""
+    path gives other numbers. This answers as if the tracer were not there, nor a mode that has
+    the attribute `keeps_fused_paths`."""
 
     def has_torch_function(arguments: Any) -> bool:
         tracer = running.tracer
@@ -166,7 +178,8 @@ def _ignoring_tracer(original: Callable[..., bool]) -> Callable[..., bool]:
         modes = internals.function_modes()
         with UndoStack() as undo:
             undo.callback(internals.set_function_modes, modes)
-            internals.set_function_modes([x for x in modes if not isinstance(x, type(tracer))])
+            others = (x for x in modes if not hasattr(x, "keeps_fused_paths"))
+            internals.set_function_modes([x for x in others if not isinstance(x, type(tracer))])
             return original(arguments)
 
     return has_torch_function
