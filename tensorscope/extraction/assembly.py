@@ -9,7 +9,8 @@ import torch
 from torch import nn
 
 from tensorscope.errors import ReplayError, UsageError, warn
-from tensorscope.extraction.bodies import GeneratedBody, ModuleCopyBody
+from tensorscope.extraction.bodies import GeneratedBody, GuardError, ModuleCopyBody
+from tensorscope.extraction.guards import without_idle_guards
 from tensorscope.extraction.listing import FunctionListing, write_listing
 from tensorscope.extraction.region_recorder import (
     RegionCall,
@@ -18,7 +19,7 @@ from tensorscope.extraction.region_recorder import (
     ran_fused,
 )
 from tensorscope.extraction.regions import Region, cluster_region
-from tensorscope.extraction.statements import OpStatement, Variable, copied, needed, outside
+from tensorscope.extraction.statements import Guard, OpStatement, Variable, copied, needed, outside
 from tensorscope.hooks.edits import Edits
 from tensorscope.hooks.kept import Budget
 from tensorscope.record.exceptions import message_of
@@ -61,7 +62,7 @@ def assemble(replayer: Replayer, region: Region, name: str) -> FunctionParts:
             parts = _with_module_copy(name, recorder, entry, statements, outputs)
             if not _difference(parts, recorder):
                 return parts
-        parts = _with_generated_body(name, recorder, needed(statements, outputs), outputs)
+        parts = _with_generated_body(name, recorder, statements, outputs)
         if how := _difference(parts, recorder):
             raise ReplayError(
                 f"The ops of {region.title} alone do not reproduce its result: {how}. Something "
@@ -80,10 +81,9 @@ def flattened(body: nn.Module, examples: Sequence[torch.Tensor], name: str) -> n
     recorder = _record_region(Replayer(run.record, tape, names), region)
     assert recorder.entry is not None
     inputs, outputs = recorder.entry.variables, [output.variable for output in recorder.outputs]
-    _warn_of_value_reads(name, recorder, inputs)
-    return GeneratedBody(
-        write_listing(name, "", needed(recorder.statements, outputs), inputs, outputs)
-    )
+    statements = needed(_guarded(recorder.statements, inputs, outputs), outputs)
+    _warn_of_guards(name, statements)
+    return GeneratedBody(write_listing(name, "", statements, inputs, outputs))
 
 
 def _record_region(replayer: Replayer, region: Region) -> RegionRecorder:
@@ -92,9 +92,15 @@ def _record_region(replayer: Replayer, region: Region) -> RegionRecorder:
     had_gradients = all(segment.snapshot.modes.grad for segment in replayer.tape.segments)
     if not (has_module or had_gradients or ran_fused(replayer.record)):
         with suppress(ReplayError):  # the model may take another path with them
-            (recorder := RegionRecorder(replayer, region)).record(grad=True)
-            return recorder
-    (recorder := RegionRecorder(replayer, region)).record(grad=False)
+            return _recorded(replayer, region, grad=True)
+    return _recorded(replayer, region, grad=False)
+
+
+def _recorded(replayer: Replayer, region: Region, grad: bool) -> RegionRecorder:
+    """Only a replay shows which values Python reads, so their steps may take a second one."""
+    (recorder := RegionRecorder(replayer, region)).record(grad)
+    if missing := recorder.missing_steps():
+        (recorder := RegionRecorder(replayer, region, missing)).record(grad)
     return recorder
 
 
@@ -128,20 +134,13 @@ def _with_module_copy(
     outputs: list[Variable],
 ) -> FunctionParts:
     assert entry.module is not None
-    used = {
-        *outside(statements, outputs),
-        *(recorder.known.get(x) for x, _ in recorder.value_reads),
-    }
+    used = {*outside(statements, outputs), *recorder.read_by_python}
     inputs = [variable for variable in dict.fromkeys(entry.variables) if variable in used]
     written = {variable for statement in statements for variable in statement.writes}
     body = ModuleCopyBody(entry.module, entry.arguments, inputs, written, entry.modes)
-    return _parts(
-        name,
-        recorder,
-        body,
-        write_listing(name, recorder.region.title, statements, inputs, outputs),
-        inputs,
-    )
+    statements = _guarded(statements, inputs, outputs)
+    listing = write_listing(name, recorder.region.title, statements, inputs, outputs)
+    return _parts(name, recorder, body, listing, inputs)
 
 
 def _with_generated_body(
@@ -152,22 +151,36 @@ def _with_generated_body(
             f"Step {step.index} ({step.op}) writes to memory that two of this function's inputs "
             "would share. Start it before the view of that tensor is taken."
         )
-    used = outside(statements, outputs)
+    used = _used(statements, outputs)
     first = [*recorder.entry.variables] if recorder.entry else []
     first += [recorder.known[x] for x in recorder.region.inputs if x in recorder.known]
     rest = [x for x in used if x.captured and x.captured.origin == "input"]
     inputs = list(dict.fromkeys([*(x for x in first if x in used), *rest]))
 
-    _warn_of_value_reads(name, recorder, inputs)
+    statements = needed(_guarded(statements, inputs, outputs), outputs)
+    _warn_of_guards(name, statements)
     listing = write_listing(name, recorder.region.title, statements, inputs, outputs)
     return _parts(name, recorder, GeneratedBody(listing), listing, inputs)
 
 
-def _warn_of_value_reads(name: str, recorder: RegionRecorder, inputs: Sequence[Variable]) -> None:
-    if sites := dict.fromkeys(map(place, recorder.sites_that_read(inputs))):
+def _used(statements: Sequence[OpStatement], outputs: Sequence[Variable]) -> list[Variable]:
+    """What the outputs need from outside. A tensor that only a guard reads stays as it was."""
+    return outside(needed([x for x in statements if not isinstance(x, Guard)], outputs), outputs)
+
+
+def _guarded(
+    statements: Sequence[OpStatement], inputs: Sequence[Variable], outputs: Sequence[Variable]
+) -> list[OpStatement]:
+    """With only the guards that another input, or training, could make fail."""
+    state = (x for x in _used(statements, outputs) if x.captured and x.captured.origin)
+    return without_idle_guards(statements, {*inputs, *state})
+
+
+def _warn_of_guards(name: str, statements: Sequence[OpStatement]) -> None:
+    if sites := dict.fromkeys(place(x.step.site) for x in statements if isinstance(x, Guard)):
         warn(
             f"Python read a tensor's value at {listed(sites, most=3)}. Whatever it decided or "
-            f"computed from that is fixed in {name}, for any input."
+            f"computed from that is fixed in {name}, which refuses an input that would change it."
         )
 
 
@@ -197,6 +210,8 @@ def _difference(parts: FunctionParts, recorder: RegionRecorder) -> str:
     entry, statements = recorder.entry, recorder.statements
     grad = entry.modes.grad if entry else any(x.modes.grad for x in statements)
     plain = tuple((kind, False, dtype) for kind, _, dtype in Modes.now().autocast)
+    # The steps around a region may have drawn numbers between its own.
+    is_random = entry is None and any(x.drawn for x in statements)
     try:
         snapshot = CallSnapshot.take(
             parts.body, parts.examples, {}, rng=entry.rng if entry else None
@@ -204,14 +219,14 @@ def _difference(parts: FunctionParts, recorder: RegionRecorder) -> str:
         with isolated_run() as run:
             output = run.call(snapshot, modes=Modes(grad, False, plain), traced=False)
             results = [x.detach().clone() for x in main_tensors(output)]
+    except GuardError as error:
+        return "" if is_random else f"Python would read another value at {error}"
     except Exception as error:
         return f"they raise {type(error).__name__}: {shortened(message_of(error), 200)}"
     if [x.shape for x in results if not x.is_nested] != [
         x.shape for x in parts.outputs if x.shape is not None
     ]:
         return "the shapes differ"
-    # The steps around a region may have drawn numbers between its own.
-    is_random = entry is None and any(x.drawn for x in statements)
     if is_random or any(x.step.op in UNINITIALISED for x in statements[-1:]):
         return ""
     pairs = zip(parts.listing.outputs, parts.outputs, results, strict=True)

@@ -4,17 +4,26 @@ import copy
 import functools
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import nn
 
 from tensorscope.codegen.compiling import executed
+from tensorscope.errors import UsageError
 from tensorscope.extraction.listing import FunctionListing
 from tensorscope.extraction.statements import Variable, copied
 from tensorscope.torch_compat.global_state import Modes, inference_mode
 from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped
 from tensorscope.tracing.source import place
+
+CONDITIONS: ContextVar[list[tuple[torch.Tensor, str]]] = ContextVar("conditions")
+"""During an export, each guard's condition and line, for the file to check."""
+
+
+class GuardError(UsageError):
+    """Python would read another value than in the traced run. The argument is the line."""
 
 
 class GeneratedBody(nn.Module):
@@ -35,6 +44,13 @@ class GeneratedBody(nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         return _compiled_forward(*self._text)(self, *inputs)
+
+    def require(self, condition: torch.Tensor, line: str) -> None:
+        """A guard, as the listing calls it."""
+        if torch.compiler.is_exporting() and (found := CONDITIONS.get(None)) is not None:
+            found.append((condition.all(), line))
+        elif not condition.all():
+            raise GuardError(line)
 
     def traced_at(self, frames: Sequence[tuple[str, int]]) -> tuple[str, str] | None:
         """The module and place of the step whose line is among these files and lines."""

@@ -9,10 +9,10 @@ from torch import nn
 
 from tensorscope.errors import UsageError
 from tensorscope.extraction.assembly import FunctionParts
-from tensorscope.extraction.bodies import ModuleCopyBody
+from tensorscope.extraction.bodies import GuardError, ModuleCopyBody
 from tensorscope.extraction.custom_gradient import GradientRule, call_with_gradient
 from tensorscope.extraction.examples import Examples
-from tensorscope.extraction.signature import Signature, binding_findings
+from tensorscope.extraction.signature import Signature, binding_findings, value_finding
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted
 
@@ -78,6 +78,8 @@ def call_function(
         if function.gradient is None or not any(x.requires_grad for x in inputs):
             return function.body(*inputs)
         return call_with_gradient(function.body, inputs, function.gradient)
+    except GuardError as error:
+        raise error_for(function.name, [value_finding(*error.args)]) from None
     except Exception as error:
         if wrong := examples.mismatches(inputs):
             raise error_for(function.name, wrong) from error

@@ -9,6 +9,7 @@ import torch
 from tensorscope.codegen.expressions import Code
 from tensorscope.codegen.lines import (
     IMPORTS,
+    block,
     comment,
     import_lines,
     method,
@@ -24,11 +25,21 @@ from tensorscope.extraction.lines import (
     in_blocks,
     location_text,
 )
-from tensorscope.extraction.statements import OpStatement, Variable, outside
+from tensorscope.extraction.statements import Guard, OpStatement, Variable, outside
 from tensorscope.extraction.torch_calls import TorchCallWriter
 from tensorscope.record.op_traits import FACTORIES
 from tensorscope.record.steps import Step
 from tensorscope.torch_compat.nesting import mapped
+from tensorscope.tracing.source import place
+
+_REQUIRE = method(
+    "require",
+    ["condition", "line"],
+    block(
+        "if not condition.all()",
+        ['raise ValueError(f"These ops are not right for the value that Python reads at {line}.")'],
+    ),
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +63,7 @@ def write_listing(
     outputs: Sequence[Variable],
 ) -> FunctionListing:
     """`path` is that of the cluster, which the names of its weights need not repeat."""
-    names, members = VariableNames("device"), Identifiers(MODULE_ATTRIBUTES)
+    names, members = VariableNames("device"), Identifiers([*MODULE_ATTRIBUTES, "require"])
     captured = [x for x in outside(statements, outputs) if x not in inputs]
     state = {members.claim(x.hint.removeprefix(f"{path}.")): x for x in captured}
     names.update({variable: f"self.{key}" for key, variable in state.items()})
@@ -77,7 +88,8 @@ def write_listing(
     setup += [f"self.{key} = None  {comment(repr(x), 60)}" for key, x in objects.items()]
 
     class_name = Identifiers(IMPORTS).claim(camel_case(name))
-    lines = module_class(class_name, method("forward", parameters, body), init=setup)
+    require = [_REQUIRE] if any(isinstance(x, Guard) for x in statements) else []
+    lines = module_class(class_name, method("forward", parameters, body), *require, init=setup)
     source = source_file(import_lines(names_in("\n".join(lines))), lines)
     numbered = enumerate(map(str.strip, source.splitlines()), 1)
     steps = {next(n for n, line in numbered if line == text): step for text, step in written}
@@ -103,9 +115,16 @@ def _forward(
         opened = contexts(statement.modes, grad)
         if last != (last := statement.step.module or location_text(statement.step)) and last:
             lines.append(LineInContext(comment(location_text(statement.step)), opened))
-        lines.append(LineInContext(writer.statement(statement), opened))
+        lines.append(LineInContext(_line(statement, writer), opened))
         written.append((lines[-1].text, statement.step))
     yield from in_blocks(lines)
+
+
+def _line(statement: OpStatement, writer: TorchCallWriter) -> str:
+    if not isinstance(statement, Guard):
+        return writer.statement(statement)
+    condition = statement.condition.format(*map(writer.literal, statement.arguments[0]))
+    return writer.call("self.require", Code(condition), place(statement.step.site))
 
 
 def _placed(statement: OpStatement, device: torch.device) -> OpStatement:

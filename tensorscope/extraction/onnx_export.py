@@ -24,6 +24,7 @@ from tensorscope.extraction.extracted import (
     runs_module_copy,
     signature_of,
 )
+from tensorscope.extraction.onnx_guards import require_conditions, returning_conditions
 from tensorscope.extraction.signature import Signature
 from tensorscope.record.paths import file_to_write
 from tensorscope.torch_compat.export_errors import export_failure
@@ -56,7 +57,7 @@ def export(function: ExtractedModule, opset: int | None) -> Any:
 def _export(function: ExtractedModule, body: nn.Module, opset: int | None) -> Any:
     signature, examples = signature_of(function), examples_of(function).inputs
     try:
-        with _quietly():
+        with _quietly(), returning_conditions(body) as conditions:
             program: Any = torch.onnx.export(
                 body,
                 tuple(x.detach() for x in examples),
@@ -70,6 +71,7 @@ def _export(function: ExtractedModule, body: nn.Module, opset: int | None) -> An
         raise UsageError(f"torch cannot export {signature.name} to ONNX. {reason}") from error
     if all(port.dtype != torch.float64 for port in signature.outputs):
         _compute_erf_in_float32(program.model.graph)
+    require_conditions(program.model.graph, [line for _, line in conditions])
     _name_ports(program.model.graph, signature)
     return program
 

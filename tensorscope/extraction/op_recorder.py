@@ -77,6 +77,11 @@ class OpRecorder(Observer):
         inline_reentrant_checkpoints(undo)
         return replayer.replaying(segments, observers=[self], grad=grad, purpose="replay")
 
+    @property
+    def is_in_whole_function(self) -> bool:
+        """Whether a custom autograd function is running that will be one statement."""
+        return self._function is not None
+
     def position(self, tracer: Tracer) -> int:
         """The number in the user's trace of the step that is running, or else of the next."""
         return next(x for x in tracer.observers if isinstance(x, Follower)).position

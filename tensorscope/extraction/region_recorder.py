@@ -1,21 +1,22 @@
 """Replays a region, and takes all that a function needs from it."""
 
-import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from tensorscope.errors import ReplayError
 from tensorscope.extraction.bodies import copy_of
+from tensorscope.extraction.guards import Read, ReadMode, size_conditions, value_condition
 from tensorscope.extraction.op_recorder import OpRecorder
-from tensorscope.extraction.regions import Region, descendants
-from tensorscope.extraction.statements import OpStatement, Variable
-from tensorscope.record.op_traits import EXPOSING, FUSED, VALUE_READS
-from tensorscope.record.steps import ModuleCall, Record, Site, Value
+from tensorscope.extraction.read_sites import is_only_reported
+from tensorscope.extraction.regions import Reach, Region
+from tensorscope.extraction.statements import Guard, OpStatement, Variable
+from tensorscope.record.op_traits import FUSED
+from tensorscope.record.steps import ModuleCall, Record, Step, Value
+from tensorscope.record.value_sizes import ValueSized
 from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.verifier import check_repeats
 from tensorscope.torch_compat.global_state import Modes, RngState
@@ -25,12 +26,8 @@ from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.dataflow import describe
 from tensorscope.tracing.module_names import argument_names
 from tensorscope.tracing.observer import Stopped
-from tensorscope.tracing.ops import identify
-from tensorscope.tracing.sites import users_site
 from tensorscope.tracing.statistics import statistics
-from tensorscope.tracing.tracer import Tracer, active_tracer
-
-_READS = VALUE_READS | EXPOSING | {"index", "is_nonzero"}
+from tensorscope.tracing.tracer import Tracer
 
 
 @dataclass(frozen=True)
@@ -56,15 +53,21 @@ class RegionOutput:
 
 
 class RegionRecorder(OpRecorder):
-    """Replays a region, and records its statements, its call and its outputs."""
+    """Replays a region, and records its statements and guards, its call and its outputs."""
 
-    def __init__(self, replayer: Replayer, region: Region) -> None:
-        super().__init__(replayer, region.steps)
+    def __init__(
+        self, replayer: Replayer, region: Region, for_guards: Collection[int] = ()
+    ) -> None:
+        """`for_guards` are further steps to record, as `missing_steps` gives them."""
+        super().__init__(replayer, {*region.steps, *for_guards})
         self.region = region
         self.entry: RegionCall | None = None
         self.outputs: list[RegionOutput] = []
-        self.value_reads: list[tuple[Value, Site]] = []  # by Python, where no statement sees
-        self.replayed = Record()
+        self.read_by_python: set[Variable] = set()
+        self._reach = Reach(replayer.record, region)
+        self._numbers: dict[int, int] = {}  # of the trace's steps, by the replay's
+        self._unrecorded: set[int] = set()  # Python read their results, and they were not chosen
+        self._value_sized = ValueSized()
         self._wanted = {value: place for place, value in enumerate(region.outputs)}
         self._outputs_by_value: dict[Value, RegionOutput] = {}
         self._ends = max(region.steps, default=-1) + 1
@@ -72,19 +75,19 @@ class RegionRecorder(OpRecorder):
     def record(self, grad: bool) -> None:
         call = self.region.call
         with UndoStack() as undo:
-            if not ran_fused(self.replayer.record):  # one more mode would turn that path off
-                undo.callback(set_function_modes, modes := function_modes())
-                set_function_modes([*modes, _ValueReads(self.value_reads)])
-            with self.replaying(
-                undo, self.chosen, grad, call.stack()[:1] if call else ()
-            ) as replay:
-                self.replayed = replay.record
+            undo.callback(set_function_modes, modes := function_modes())
+            set_function_modes([*modes, ReadMode(self._guard)])
+            with self.replaying(undo, self.chosen, grad, call.stack()[:1] if call else ()):
+                pass
 
-    def sites_that_read(self, inputs: Collection[Variable]) -> list[Site]:
-        """Where Python, in the region, read the value of a tensor that depends on the inputs."""
-        values = {value for value, variable in self.known.items() if variable in inputs}
-        steps = descendants(self.replayed, range(len(self.replayed.steps)), values)
-        return [site for x, site in self.value_reads if x in values or x.step in steps]
+    def missing_steps(self) -> set[int]:
+        """Those that no output needs and a guard does, as the `sum` of `if x.sum() > 0:`."""
+        return self._reach.leading_to(self._unrecorded)
+
+    def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
+        self._value_sized.note(step)
+        self._numbers[step.index] = self.position(tracer)
+        return super().after_op(tracer, step, arguments, result)
 
     def before_call(
         self, tracer: Tracer, call: ModuleCall, target: Callable[..., Any], arguments: Arguments
@@ -97,7 +100,6 @@ class RegionRecorder(OpRecorder):
         ):
             return arguments
         if self.position(tracer) == wanted.start:
-            self.value_reads.clear()
             names = argument_names(target, len(arguments[0]))
             named = dict(zip(names, arguments[0], strict=True)) | arguments[1]
             with no_torch_function():
@@ -145,11 +147,44 @@ class RegionRecorder(OpRecorder):
                     value,
                     self._outputs_by_value[value].value.stats,
                 )
-        if ran >= self._ends:
+        if ran >= self._ends and not self.outputs:
             for value in self._wanted.keys() - self._outputs_by_value.keys():
                 self._outputs_by_value[value] = self._rewritten(value)
             self.outputs = [self._outputs_by_value[value] for value in self.region.outputs]
-            raise Stopped
+            if not self.region.ends_run:  # or a branch may yet choose what to return
+                raise Stopped
+
+    def _guard(self, tracer: Tracer, read: Read) -> None:
+        with no_torch_function():
+            values = list(map(tracer.flow.read, read.tensors))
+            is_sized = any(map(self._value_sized.holds, values))
+            if (read.is_of_size and not is_sized) or not self._may_vary(tracer, values):
+                return
+            self.read_by_python.update(self.variable(tracer, x) for x in read.tensors)
+            if is_only_reported(site := read.site):
+                return
+            conditions = [*size_conditions(read, site)] if is_sized else []
+            conditions += [] if read.is_of_size else [value_condition(read, site)]
+            step = Step(self.position(tracer), read.op, bool, (), {}, [], tracer.current, site)
+            for code, given in conditions:
+                args = [self.variable(tracer, x) if torch.is_tensor(x) else x for x in given]
+                reads = [x for x in args if isinstance(x, Variable)]
+                guard = Guard(step, bool, (tuple(args), {}), reads, Modes.now(), condition=code)
+                self.statements.append(guard)
+
+    def _may_vary(self, tracer: Tracer, values: Sequence[Value]) -> bool:
+        """Whether a read of these is the function's to guard, and statements have made them."""
+        if self.is_in_whole_function:  # which reads them again at each call
+            return False
+        if self.region.call is not None:
+            return self.entry is not None
+        versions = [x for value in values for x in value.history()]
+        steps = {self._numbers.get(x.step, -1) for x in versions if x.step is not None}
+        names = {x.name for x in versions if x.step is None}
+        if not self._reach.includes(self.position(tracer), steps, names):
+            return False
+        self._unrecorded |= (missing := steps & self._reach.steps - set(self.chosen))
+        return not missing
 
     def _rewritten(self, value: Value) -> RegionOutput:
         """A result of the model that was last written to through a view."""
@@ -165,20 +200,6 @@ class RegionRecorder(OpRecorder):
         value = describe(tensor)
         value.stats, value.unwritten = statistics(tensor), variable.value.unwritten
         return RegionOutput(variable, value, len(self.statements))
-
-
-class _ValueReads(TorchFunctionMode):
-    """Notes the calls that only read, such as `item` or `if x:`, which no observer is shown."""
-
-    def __init__(self, reads: list[tuple[Value, Site]]) -> None:
-        self._reads = reads
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tracer, op = active_tracer(), identify(func)
-        if tracer and op.name in _READS and not op.cast and (not op.query or not tracer.paused):
-            site = users_site(sys._getframe())
-            self._reads += [(tracer.flow.read(tensor), site) for tensor in main_tensors(args)]
-        return func(*args, **(kwargs or {}))
 
 
 def ran_fused(record: Record) -> bool:

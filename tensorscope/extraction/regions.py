@@ -21,6 +21,37 @@ class Region:
     outputs: Sequence[Value]  # of a cluster: what is read after it
     inputs: Sequence[Value] = ()  # those that come first in the signature
     call: ModuleCall | None = None
+    ends_run: bool = False  # its outputs are whatever the model goes on to return
+
+
+class Reach:
+    """The part of a run that goes with what a region takes in: its inputs, weights and buffers.
+
+    Attributes:
+        steps: Those that are computed from these, in the region or beside it.
+    """
+
+    def __init__(self, record: Record, region: Region) -> None:
+        operands = (x for index in region.steps for x in record.steps[index].operands)
+        versions = {x for value in operands for x in value.history()}
+        taken = {
+            x for x in versions if x.step not in region.steps and (x.origin or x.step is not None)
+        }
+        self._record = record
+        self._names = {x.name for x in taken if x.step is None}
+        self._makers = {x.step for x in taken if x.step is not None}
+        self._start = min((x.step or 0 for x in region.inputs), default=-1)
+        self.steps = descendants(record, range(len(record.steps)), taken) - self._makers
+
+    def includes(self, position: int, steps: set[int], names: set[str]) -> bool:
+        """For a read, before this step, of some steps' results and of tensors from outside."""
+        is_reached = steps & self.steps or steps & self._makers or names & self._names
+        return position > self._start and bool(is_reached)
+
+    def leading_to(self, steps: Iterable[int]) -> set[int]:
+        """These, and those of its steps that they need."""
+        results = (x for index in steps for x in self._record.steps[index].outputs)
+        return ancestors(self._record, results, self._makers) & self.steps
 
 
 def cluster_region(record: Record, name: str, whole: str) -> Region:
@@ -88,7 +119,7 @@ def region_between(record: Record, inputs: Any, outputs: Any) -> Region:
     ):
         raise UsageError(f"Step {listed(unconnected)} is not computed from any of the inputs.")
     title = f"steps_{min(steps)}_to_{max(steps)}" if len(steps) > 1 else f"step_{min(steps)}"
-    return Region(title, steps, wanted, given)
+    return Region(title, steps, wanted, given, ends_run=outputs is None)
 
 
 def ancestors(record: Record, values: Iterable[Value], stops: Collection[int]) -> set[int]:

@@ -17,6 +17,7 @@ COUNT = Check("argument-count", "Each input of the function must be given once."
 SHAPE = Check("argument-shape", "An argument must have the shape in the signature.")
 DTYPE = Check("argument-dtype", "An argument must have the dtype in the signature.")
 DEVICE = Check("argument-device", "An argument must be on the device of its example.")
+VALUE = Check("argument-value", "What Python read from a tensor in the run must be the same again.")
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,16 @@ def argument_findings(
         text = f"on {given.device}; expected {example.device}"
         hint = f"Move the argument, or the function with `.to({str(given.device)!r})`."
         yield found(DEVICE, text, hint, "device")
+
+
+def value_finding(line: str) -> Finding:
+    """For a call in which the guard of this line failed."""
+    details = (
+        f"At {line}, Python would read another value from a tensor than in the traced run. This "
+        "function has only the ops that followed from the traced value."
+    )
+    hint = "Extract a module that has this line, or extract from a run with these inputs."
+    return finding(VALUE(details, hint=hint))
 
 
 def _autocast_may_give(given: torch.Tensor, example: torch.Tensor) -> bool:

@@ -69,8 +69,15 @@ class OpStatement:
     drawn: dict[str, torch.Tensor] = field(default_factory=dict)
 
 
+@dataclass(eq=False, kw_only=True)
+class Guard(OpStatement):
+    """A read by Python, as a condition that has to hold for the statements after it to be right."""
+
+    condition: str  # code, with a numbered field for each of the arguments
+
+
 def needed(statements: Sequence[OpStatement], wanted: Iterable[Variable]) -> list[OpStatement]:
-    """Those that bear on the wanted variables, or that write to the model's state."""
+    """Those that bear on the wanted variables or on a guard, or that write to the model's state."""
     live = {x for variable in wanted for x in (variable, variable.root)}
     kept = []
     for statement in reversed(statements):
@@ -78,7 +85,8 @@ def needed(statements: Sequence[OpStatement], wanted: Iterable[Variable]) -> lis
             x.captured and x.captured.origin in ("parameter", "buffer") for x in statement.writes
         )
         # Without a draw that nothing reads, the later ones would get other numbers.
-        if updates or statement.drawn or not live.isdisjoint((*statement.makes, *statement.writes)):
+        stays = updates or statement.drawn or isinstance(statement, Guard)
+        if stays or not live.isdisjoint((*statement.makes, *statement.writes)):
             kept.append(statement)
             live.update(x for variable in statement.reads for x in (variable, variable.root))
     return kept[::-1]

@@ -150,13 +150,6 @@ def test_inputs_that_share_written_memory_are_refused():
         ts.trace(original, X).extract(inputs=[0, 1])
 
 
-def test_a_value_that_python_read_is_pointed_out():
-    trace = ts.trace(lambda x: x * x.max().item() + torch.ones(()).item(), X)
-    with pytest.warns(ts.TensorscopeWarning, match=r"test_regions.py:\d+"):
-        trace.extract(outputs=[-1])
-    ts.trace(lambda x: x.float() * torch.ones(()).item(), X).extract(outputs=[-1])
-
-
 def test_a_write_through_numpy_is_refused():
     def original(x):
         y = x + 1

@@ -68,7 +68,7 @@ class Activation:
     def statements(self) -> list[ast.AST]:
         """The running statement, then those that enclose it, out to the module."""
         path: list[ast.AST] = []
-        node: ast.AST | None = _parsed("".join(linecache.getlines(self.site.file)))
+        node: ast.AST | None = parsed("".join(linecache.getlines(self.site.file)))
         while node is not None:
             path.append(node)
             inner = (x for x in ast.iter_child_nodes(node) if isinstance(x, _STATEMENTS))
@@ -129,7 +129,8 @@ class Activation:
                 if isinstance(container, tuple | list):
                     return container[key]
             case ast.UnaryOp(ast.USub(), operand):
-                return -self._integer(operand)
+                number = self._evaluate(operand)
+                return -number if isinstance(number, float) else -self._integer(operand)
             case ast.BinOp(left, op, right):
                 return _ARITHMETIC[type(op)](self._integer(left), self._integer(right))
             case ast.Call(ast.Attribute(owner, name), args) if name in _SIZE_METHODS:
@@ -187,7 +188,8 @@ def _bound(target: ast.expr, name: str, whole: Binding) -> Iterator[Binding]:
 
 
 @functools.lru_cache(maxsize=4)
-def _parsed(text: str) -> ast.Module | None:
+def parsed(text: str) -> ast.Module | None:
+    """The tree of a file's text, if it has one."""
     try:
         return ast.parse(text)
     except (SyntaxError, ValueError):  # the file has been edited since it was imported
