@@ -144,6 +144,51 @@ def test_a_table_with_as_many_rows_as_the_batch():
     assert probed(lambda m, x, table: (x @ table.T).softmax(0), X, table) == ["batch-leak softmax"]
 
 
+def of_one_size(body, *args, **options):
+    """The findings and gaps for a model that refuses inputs of any other shape."""
+
+    def fixed(m, *given):
+        assert [x.shape for x in given] == [x.shape for x in args]
+        return body(m, *given)
+
+    return skipped(fixed, *args, **options)
+
+
+@pytest.mark.parametrize("name", ["view for transpose", "heads merged wrongly", "after routing"])
+def test_a_model_of_one_batch_size(name):
+    body, op = BATCH[name]
+    assert of_one_size(body, X) == ([f"batch-leak {op}"], "")
+
+
+BY_CHANCE = {
+    "rnn": BATCH["rnn"],
+    "stacked": (lambda m, x: torch.stack([one * 2 for one in x]).softmax(0), "softmax"),
+    "pooled": (lambda m, x: m.fc(x).mean((0, 1)), None),
+    "a quantile": (lambda m, x: x[:, 0].quantile(0.5, dim=0), None),
+    "a covariance": (lambda m, x: x[:, 0].T @ x[:, 1], None),
+    "statistics": (lambda m, x: torch.stack([x.min(), x.max(), x.mean(), x.std()]), None),
+    "a second input": (lambda m, x, y: x[:, 0] + y.softmax(0), "softmax"),
+    "only the second input": (lambda m, x, y: y.softmax(0), "softmax"),
+    "beside a table": (lambda m, x, y: (x @ y.T).softmax(0), "softmax"),
+    "a table": (lambda m, x, y: (x @ y.T).softmax(-1), None),
+    "a table that is summed": (lambda m, x, y: (x @ y.T).softmax(-1) @ y, None),
+}
+
+
+@pytest.mark.parametrize("name", BY_CHANCE)
+def test_an_axis_as_long_as_a_fixed_batch(name):
+    body, op = BY_CHANCE[name]
+    args = [noise(4, 5, 4)] if body.__code__.co_argcount == 2 else [X, noise(3, 4)]
+    findings, texts = of_one_size(body, *args)
+    assert findings == ([f"batch-leak {op}"] if op else [])
+    assert ("by chance, and the model takes no other length" in texts) == (op is None)
+
+
+@pytest.mark.parametrize("body", [lambda m, x: x.mean(1), lambda m, x: m.fc(x).flatten(0, 1)])
+def test_features_as_many_as_a_fixed_number_of_positions(body):
+    assert of_one_size(body, noise(3, 4, 4), batch_axis=None, causal_axis=1)[0] == []
+
+
 def test_a_leak_in_the_second_input():
     other = noise(3, 4)
     assert probed(lambda m, x, y: (m.fc(x), y.softmax(0)), X, other) == ["batch-leak softmax"]

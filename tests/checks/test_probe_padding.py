@@ -167,6 +167,48 @@ def test_another_kind_of_mask_is_not_padding(name, mask):
     assert (leaks(trace), trace.notes) == ([], ["Probed for determinism."])
 
 
+def mixed(x):
+    return x - x.mean(1, keepdim=True)
+
+
+SUFFIX = torch.arange(7) < torch.tensor([[4], [3], [5]])  # no sample is whole
+NO_PADDING = {
+    "segment ids": (lambda m, x, k: mixed(x + m.embed(k.long())), RIGHT),
+    "a feature": (lambda m, x, k: mixed(torch.cat([x[..., 1:], k[..., None]], -1)), RIGHT),
+    "a learned token": (lambda m, x, k: mixed(x.where(k[..., None], m.fc.bias)), RIGHT),
+    "two branches": (lambda m, x, k: mixed(x.where(k[..., None], m.fc(x))), RIGHT),
+    "a blend": (lambda m, x, k: mixed(x * k[..., None] + m.fc(x) * ~k[..., None]), RIGHT),
+    "what to forecast": (lambda m, x, k: mixed(x * k[..., None]), SUFFIX),
+    "a loss's weights": (lambda m, x, k: (mixed(x)[..., 0] * k).sum() / k.sum(), SUFFIX),
+}
+
+
+@pytest.mark.parametrize("name", NO_PADDING)
+def test_a_mask_that_may_mark_something_else_is_a_gap(name):
+    body, mask = NO_PADDING[name]
+    trace = probed(body, mask=mask)
+    assert leaks(trace) == []
+    assert "`mask` marks, which may be no padding" in gaps(trace)[0]
+
+
+def test_a_name_settles_it():
+    assert leaks(probed(NO_PADDING["what to forecast"][0], X, SUFFIX, name="pad_mask"))
+
+
+@pytest.mark.parametrize(
+    ("body", "x"),
+    [
+        (lambda m, x, k: x.mean(1), X),
+        (lambda m, x, k: attend(x, k).mean(1), X),
+        (lambda m, x, k: mean(mixed(x), k), X),
+        (lambda m, x, k: mixed(x * k[..., None]), X * SUFFIX[..., None]),
+    ],
+    ids=["unused", "in attention", "for lengths", "with a filler"],
+)
+def test_padding_in_every_sample_is_known_by_its_use(body, x):
+    assert leaks(probed(body, x, SUFFIX))
+
+
 def test_a_target_as_long_as_its_source():
     torch.manual_seed(0)
     net, target = nn.Transformer(4, 2, 1, 1, 8).eval(), noise(7, 3, 4)

@@ -28,6 +28,11 @@ def axis_sources(step: Step, output: Value, axis: int) -> Sources:
     return mapper(step, output, axis)
 
 
+def has_axis_rule(op: str) -> bool:
+    """For any other op, `axis_sources` goes by the shapes alone."""
+    return op in _MAPPERS
+
+
 def within_reshape(
     source: Sequence[int], result: Sequence[int], axis: int, size: int, inner: int
 ) -> tuple[int, int] | None:

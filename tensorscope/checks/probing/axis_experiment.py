@@ -108,6 +108,11 @@ class AxisExperiment:
             raise TrialError(f"with other values on axis {self._axis}, {reason}") from None
         reshaped = [index for index in self._outputs if index not in probe.compared]
         self._skip(reshaped, "has another shape for other values")
+        self._skip(
+            probe.undecided,
+            f"or an input may have an axis of length {self._size} by chance, and the model takes "
+            "no other length",
+        )
         return leak
 
     def _skip(self, outputs: Sequence[int], reason: str) -> None:

@@ -5,15 +5,20 @@ from dataclasses import dataclass
 
 import torch
 
+from tensorscope.checks.lineage.tracked import shape_of
 from tensorscope.checks.probing.fingerprints import (
     Profile,
     SampleLayout,
     confining_layouts,
+    has_changes,
     profile,
 )
+from tensorscope.checks.probing.named_inputs import named_arguments, named_inputs
 from tensorscope.checks.probing.perturbing import inputs_along, perturbed, resized
 from tensorscope.checks.probing.rounding import RoundingRemover
+from tensorscope.checks.probing.sample_axes import axis_ancestors
 from tensorscope.checks.probing.trials import Trial, TrialError, TrialRunner
+from tensorscope.record.steps import Value
 
 TensorList = Sequence[torch.Tensor]
 
@@ -41,6 +46,7 @@ class AxisProbe:
 
     Attributes:
         compared: The outputs that kept their shape, so that they could be compared.
+        undecided: Those that changed in untouched places, where that may be no leak.
     """
 
     def __init__(
@@ -48,9 +54,10 @@ class AxisProbe:
     ) -> None:
         self._inputs = inputs
         self.compared: set[int] = set()
+        self.undecided: list[int] = []
         self._runner, self._axis, self._selections = runner, axis, selections
         self._size = len(selections[0])
-        self._without_rounding: dict[int, list[tuple[list[Perturbation], int | None]]] = {}
+        self._without_rounding: dict[object, list[tuple[list[Perturbation], int | None]]] = {}
 
     def leak(self, outputs: Collection[int]) -> Leak | None:
         """The first of these outputs to leak.
@@ -69,11 +76,46 @@ class AxisProbe:
                 shape = self._resized_shape(index, alike)
                 if shape == base.shape(index):
                     continue
-                is_merged = shape is not None and not self._follows(index, shape)
-                leak = self._confirmed(index, inputs, is_merged)
+                if shape is None:
+                    leak = self._leak_at_fixed_size(index)
+                else:
+                    leak = self._confirmed(index, inputs, not self._follows(index, shape))
             if leak is not None:
                 return leak
         return None
+
+    def _leak_at_fixed_size(self, index: int) -> Leak | None:
+        """The run's dataflow has to show which axis of the output goes with the probed one, and
+        which of the inputs are no tables."""
+        record, first = self._runner.record, self._inputs[0]
+        output, shape = record.results[index], shape_of(record.results[index])
+        axes = [at for at, size in enumerate(shape) if size % self._size == 0]
+        ancestors = {at: axis_ancestors(record, output, at) for at in axes}
+        inputs = {at: self._inputs_among(ancestors[at]) for at in axes}
+        own = [at for at in axes if any(x is first for x in inputs[at])]
+        own = own or [at for at in axes if inputs[at]]
+        if not own and (leak := self._confirmed(index, [first])):
+            own = [at for at in axes if any(self._lies_on(*x, leak) for x in ancestors[at])]
+        is_merged = all(shape[at] != self._size for at in own)
+        data = [first, *(x for at in own[:1] for x in inputs[at] if x is not first)]
+        if own and (leak := self._confirmed(index, data, is_merged)):
+            return leak
+        if self._confirmed(index, self._inputs, is_merged):
+            self.undecided.append(index)
+        return None
+
+    def _inputs_among(self, axes: Collection[tuple[Value, int]]) -> list[torch.Tensor]:
+        """Those whose probed axis is one of these."""
+        names = {x.name for x, at in axes if x.step is None and at == self._axis % len(shape_of(x))}
+        named = named_inputs(named_arguments(self._runner.model, self._runner.arguments))
+        found = {id(x.tensor) for x in named if x.path in names}
+        return [x for x in self._inputs if id(x) in found]
+
+    def _lies_on(self, value: Value, axis: int, leak: Leak) -> bool:
+        """Whether this value changed, and only in the touched places along this axis."""
+        key = self._runner.base.prints.key_of(value)
+        found = [x.before.prints.changes(x.after.prints, key) or [] for x in leak.changes]
+        return any(map(has_changes, found)) and axis in dict(confining(found, leak.changes))
 
     def _changes(self, inputs: TensorList) -> list[Perturbation]:
         runner = self._runner
@@ -86,9 +128,9 @@ class AxisProbe:
 
     def _confirmed(self, index: int, inputs: TensorList, is_merged: bool = False) -> Leak | None:
         """`is_merged` says that the samples lie in a longer axis of that output."""
-        if len(inputs) not in self._without_rounding:
-            self._without_rounding[len(inputs)] = list(self._changes_without_rounding(inputs))
-        for changes, rounding_from in self._without_rounding[len(inputs)]:
+        if (key := tuple(map(id, inputs))) not in self._without_rounding:
+            self._without_rounding[key] = list(self._changes_without_rounding(inputs))
+        for changes, rounding_from in self._without_rounding[key]:
             suspects = self._suspects(changes)
             if index in suspects and not (is_merged and suspects[index]):
                 return Leak(index, changes, rounding_from)

@@ -141,14 +141,17 @@ def one_sample(
     return replaced(arguments, {id(x.tensor): new for x, new in tensors.items()}), tensors
 
 
-def computed_from_data(record: Record) -> Callable[[Value], bool]:
-    """Tells whether a value of this run depends on an input other than masks and positions."""
+def computed_from_data(record: Record, but: str | None = None) -> Callable[[Value], bool]:
+    """Tells whether a value of this run depends on an input other than masks and positions.
+
+    `but` is the path of one more input that does not count.
+    """
     steps: set[int] = set()
 
     def is_data(value: Value) -> bool:
         if value.step is not None:
             return value.step in steps
-        is_input = value.origin in ("input", "")
+        is_input = value.origin in ("input", "") and value.name != but
         return is_input and _holds_data(last_name(value.name), value.dtype, len(value.shape or ()))
 
     for step in record.steps:

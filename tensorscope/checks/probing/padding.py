@@ -11,6 +11,7 @@ from tensorscope.checks.catalog import define
 from tensorscope.checks.probing.alignment import Alignment
 from tensorscope.checks.probing.cache_interface import CacheInterface
 from tensorscope.checks.probing.divergence import Divergence, divergence
+from tensorscope.checks.probing.mask_uses import ATTENTION, doubt_of_padding
 from tensorscope.checks.probing.named_inputs import (
     POSITIONS,
     Input,
@@ -26,14 +27,13 @@ from tensorscope.checks.probing.perturbing import perturbed_tensor, replaced
 from tensorscope.checks.probing.trials import NotApplicableError, TrialError, TrialRunner
 from tensorscope.record.findings import Finding
 from tensorscope.record.notation import counted
-from tensorscope.record.op_traits import FUSED, PRESERVING, RECURRENT, REDUCTIONS
+from tensorscope.record.op_traits import PRESERVING, RECURRENT, REDUCTIONS
 from tensorscope.record.steps import Gap, Record, Value
 from tensorscope.torch_compat.nesting import Arguments
 
 PADDING_LEAK = define("padding-leak", "A sample's output depends on its padding.", "warning")
 
 SUBJECT = "padding leaks"
-_ATTENTION = FUSED | {"softmax", "scaled_dot_product_attention", "multi_head_attention_forward"}
 _WRONG_SAMPLE = (
     "It may get another sample's mask. Check how the mask is broadcast over the heads, or copied "
     "for them: that takes `repeat_interleave`, not `repeat`."
@@ -82,9 +82,16 @@ def padding_leak(
         if (leak := _PaddingExperiment(runner, inputs, mask, batch_axis).leak()) is None:
             return None
         leaks.append(leak)
+    doubts = [doubt_of_padding(mask, runner.record) for mask in readings]
+    if all(doubts):
+        raise TrialError(
+            f"the output depends on what `{mask.name}` marks, which may be no padding, since "
+            f"{doubts[0]}. Call it `padding_mask` if it is, and otherwise by what it marks, such "
+            "as `loss_mask`"
+        )
     leak = leaks[0]
     found = divergence(leak.pair, leak.mismatch)
-    attends = found.step is not None and found.step.op in _ATTENTION
+    attends = found.step is not None and found.step.op in ATTENTION
     hint = _WRONG_SAMPLE * attends if leak.is_in_batch else _hint(found, leak.pair)
     violation = PADDING_LEAK(leak.details, hint=hint)
     return found.finding(violation, "depend on the padding")
@@ -159,7 +166,7 @@ class _PaddingExperiment:
 
     def _leak_of_made_up_padding(self) -> _Leak | None:
         """A model may be meant for padding on one side only, so both have to leak."""
-        attends = any(x.op in _ATTENTION for x in self._runner.record.steps)
+        attends = any(x.op in ATTENTION for x in self._runner.record.steps)
         if not (attends or re.search("att|pad", self._mask.name)):
             raise NotApplicableError  # a mask of one value throughout could be for anything
         count, leaks = math.ceil(self._length / 4), []
@@ -305,7 +312,7 @@ def _hint(found: Divergence, pair: Pair) -> str:
             f"Padding on the left shifts the positions. {how} that count from each sample's "
             "first token, as `(mask.cumsum(-1) - 1).clamp(min=0)` does, or pad on the right."
         )
-    if step.op in _ATTENTION:
+    if step.op in ATTENTION:
         return (
             "The padding gets attention. Check that the mask reaches this step, on the axis of "
             "the keys, and in the sense that it expects."

@@ -14,6 +14,7 @@ from tensorscope.record.masks import may_be_mask
 _MARKS_TOKENS = re.compile(r"attention_mask$|valid|keep")
 _MARKS_PADDING = re.compile(r"key_padding_mask$|^is_pad")
 _MAY_BE_A_MASK = re.compile(r"mask|(^|_)pad|valid|keep|^(m|am|kpm|args)$")
+_OF_PADDING = re.compile(r"att|pad|valid|len|^(am|kpm)$")
 _OF_ANOTHER_KIND = re.compile(
     "loss|label|action|head|causal|drop|masked|global|special|mlm|pixel|image|span|prompt"
     "|completion|response|observed|future|look"
@@ -27,15 +28,21 @@ class PaddingMask:
     Attributes:
         real: (samples, positions), true where there is no padding.
         padding_value: What the mask holds at the padding.
+        has_filler: Whether the data holds one and the same thing at all of the padding.
     """
 
     sequence: SequenceInput
     real: torch.Tensor
     padding_value: float
+    has_filler: bool
 
     @property
     def name(self) -> str:
         return self.sequence.input.path
+
+    @property
+    def is_named_as_padding(self) -> bool:
+        return _OF_PADDING.search(self.sequence.input.name) is not None
 
     def span(self, row: int) -> tuple[int, int]:
         """From a sample's first real position to just past its last; (0, 0) if it has none."""
@@ -64,13 +71,14 @@ def _readings(given: Input, inputs: Sequence[Input], batch_axis: int) -> list[Pa
     data = [x for x in others if x is not None and len(x.axes) == 1 and x.input.is_data]
     if not (data or is_conventional):
         return []
+    filled = [x for x in (True, False) if data and _is_filler(data[0], marked != x)]
     if given.tensor.is_floating_point() and may_be_mask(values).any():
-        return [PaddingMask(sequence, ~marked, values.min().item())]
-    senses = _senses(given, marked, data[0] if data else None)
+        return [PaddingMask(sequence, ~marked, values.min().item(), False in filled)]
+    senses = _senses(given, marked, filled)
     if given.name == "args" and not (len(senses) == 1 and marked.any() and not marked.all()):
         return []  # with no name, only the values can vouch for it
     unmarked = -torch.inf if given.tensor.is_floating_point() and not marked.any() else 1
-    return [PaddingMask(sequence, marked == x, 0 if x else unmarked) for x in senses]
+    return [PaddingMask(sequence, marked == x, 0 if x else unmarked, x in filled) for x in senses]
 
 
 def _by_position(
@@ -107,14 +115,16 @@ def _is_padding_like(marked: torch.Tensor) -> bool:
     return bool(((marked[:, 1:] != marked[:, :-1]).sum(1) <= 1).all())
 
 
-def _senses(given: Input, marked: torch.Tensor, data: SequenceInput | None) -> list[bool]:
-    """Whether a nonzero may mean a real position, and whether a zero may. The likelier first."""
+def _senses(given: Input, marked: torch.Tensor, filled: list[bool]) -> list[bool]:
+    """Whether a nonzero may mean a real position, and whether a zero may. The likelier first.
+
+    `filled` has those senses under which the data holds a filler at the padding.
+    """
     if marked.all() or not marked.any():
         return [bool(marked.all())]
     named = [True] * bool(_MARKS_TOKENS.search(given.name))
     named += [False] * bool(_MARKS_PADDING.search(given.name))
     whole = [x for x in (True, False) if (marked == x).all(1).any()]  # the longest has no padding
-    filled = [x for x in (True, False) if data is not None and _is_filler(data, marked != x)]
     if len(filled) == 1 and whole != [not filled[0]]:
         return filled
     if len(whole) == 1:
