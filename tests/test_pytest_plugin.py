@@ -18,9 +18,10 @@ ROOT = Path(__file__).parents[1]
 PLUGIN = ["-p", "tensorscope.pytest_plugin", "-p", "no:cacheprovider", "--import-mode=importlib"]
 PLUGIN += ["--disable-plugin-autoload"]
 SUITE = """
-import os, pathlib, tempfile, unittest
+import os, pathlib, tempfile, time, unittest
 import pytest, torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
 from torch import nn
 import tensorscope as ts
 
@@ -79,6 +80,18 @@ def test_writing():
 
 def test_the_file_was_written_once():
     assert LOG.read_text() == "x"
+
+@pytest.mark.parametrize("save", [torch.save, save_file])
+def test_saving(save):
+    STATE["stamp"] = str(time.perf_counter_ns())
+    torch.set_default_dtype(torch.float64)
+    save({STATE["stamp"]: torch.ones(1)}, LOG.with_name(save.__name__))
+    torch.set_default_dtype(torch.float32)
+    torch.ones(2) + torch.ones(3)
+
+def test_nothing_was_saved_or_set_twice():
+    assert torch.get_default_dtype() is torch.float32
+    assert list(load_file(LOG.with_name("save_file"))) == [STATE["stamp"]]
 
 @pytest.fixture
 def batch():
@@ -193,6 +206,7 @@ def test_no_outcome_changes(explained, tmp_path):
     plain = session(tmp_path)
     assert explained.outcomes == plain.outcomes
     assert not {"test_nothing_has_run_twice", "test_the_file_was_written_once"} & {*plain.failures}
+    assert "test_nothing_was_saved_or_set_twice" not in explained.failures
     assert "- Tensorscope -" not in plain.printed
     assert not (tmp_path / "tensorscope-failures").exists()
     assert explained.printed.splitlines().count("once") == 1
@@ -221,6 +235,8 @@ def test_a_failure_has_the_finding_and_the_trace_of_the_whole_test(explained, te
     ("test", "check", "note"),
     [
         ("test_writing", "cat-size", "A second run would change"),
+        ("test_saving[save]", "broadcast", "A second run would change"),
+        ("test_saving[save_file]", "broadcast", "A second run would change"),
         ("test_consuming", "matmul-inner-size", "did not fail in the same way"),
         ("test_fixture", "broadcast", "only the line that raised"),
         ("test_subtests", "matmul-inner-size", "the Linear call that crashed"),
@@ -246,7 +262,7 @@ def test_only_failures_inside_torch_are_saved_and_each_in_a_file_of_its_own(expl
         assert section(explained, test) == ""
     files = list(explained.folder.rglob("*.tscope"))
     assert {x.parent for x in files} == {explained.folder / "tensorscope-failures"}
-    assert len(files) == explained.printed.count("The trace is saved") == 15
+    assert len(files) == explained.printed.count("The trace is saved") == 17
     assert sum("test_parameters" in x.name for x in files) == 3
 
 

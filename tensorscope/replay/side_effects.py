@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorscope.errors import Refused
+from tensorscope.torch_compat.native_writes import audit_native_writes
 from tensorscope.torch_compat.undo import UndoStack
 
 _WRITING = os.O_WRONLY | os.O_RDWR
@@ -30,6 +31,7 @@ _allowed = _Allowed()
 def refuse_side_effects(scratch: Iterable[Path], undo: UndoStack) -> None:
     """Until the stack closes, this thread may change only `scratch` and new temporary files."""
     _listen()
+    audit_native_writes(undo)
     undo.callback(setattr, _allowed, "paths", _allowed.paths)
     _allowed.paths = [x.resolve() for x in (*scratch, Path(os.devnull))]
 

@@ -32,6 +32,7 @@ from tensorscope.session.setup import Setup
 from tensorscope.torch_compat.global_state import Modes, RngState
 from tensorscope.torch_compat.internals import module_call_in
 from tensorscope.torch_compat.nesting import tensors_in
+from tensorscope.torch_compat.settings import keep_settings
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.failure import release_frames
 from tensorscope.tracing.sites import is_own, site_at
@@ -172,6 +173,7 @@ def _unnoticed(scratch: Sequence[Path]) -> Iterator[None]:
         UndoStack() as undo,
     ):
         os.environ.pop("PYTEST_CURRENT_TEST", None)  # so that a check that crashes is only a gap
+        keep_settings(undo)
         refuse_side_effects(scratch, undo)
         yield
 
