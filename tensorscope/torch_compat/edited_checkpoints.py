@@ -27,13 +27,13 @@ def end_recomputation(frame: FrameType, point: str) -> None:
             "would recompute without it and give wrong gradients. Pass use_reentrant=False."
         )
 
-    for context in _reentrant_checkpoints(frame):
+    for context in reentrant_checkpoints(frame):
         context.run_function = refuse
 
 
 def may_be_recomputed(frame: FrameType) -> bool:
     """Whether a checkpoint is round this frame. Other saved-tensor hooks may hide one."""
-    return saved_tensor_hooks() is not None or any(_reentrant_checkpoints(frame))
+    return saved_tensor_hooks() is not None or any(reentrant_checkpoints(frame))
 
 
 def save_from_here_on() -> None:
@@ -50,7 +50,8 @@ def save_from_here_on() -> None:
         torch._C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
-def _reentrant_checkpoints(frame: FrameType) -> Iterator[Any]:
+def reentrant_checkpoints(frame: FrameType) -> Iterator[Any]:
+    """The autograd context of each one whose first pass is round this frame."""
     for outer, _ in traceback.walk_stack(frame):
         if outer.f_code.co_name == "forward" and outer.f_code.co_varnames[:1] == ("ctx",):
             context = outer.f_locals["ctx"]
