@@ -61,7 +61,7 @@ MODELS: dict[str, tuple[Callable[[], Example], int, int]] = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     options = parser.parse_args()
     print(f"{describe(options.device)}. Each cell has the profile's figure over the oracle's.\n")
@@ -81,21 +81,26 @@ def measure(name: str, device: str, rounds: int) -> tuple[list[float], float]:
     torch.manual_seed(0)
     model, x = build()
     model, x = model.eval().to(device), x.to(device)
-    scope, times = ts.load(model), [plain_times(model, x) for _ in range(1 + rounds // 2)][1:]
-    began = time.perf_counter()
-    both = scope.profile(x, backward=True)
-    seconds = time.perf_counter() - began
-    times += [plain_times(model, x) for _ in range(rounds - rounds // 2)]
+    scope, ratios = ts.load(model), []
+    plain_times(model, x)
+    for _ in range(rounds):  # in turn, since a shared machine has slow spells
+        times = [plain_times(model, x) for _ in range(2)]
+        began = time.perf_counter()
+        both = scope.profile(x, backward=True)
+        seconds = time.perf_counter() - began
+        times += [plain_times(model, x) for _ in range(2)]
+        forward, backward = map(statistics.median, zip(*times, strict=True))
+        ratios.append((both.seconds / forward, both.backward_seconds / backward))
     with torch.no_grad():
         inference = scope.profile(x, repeats=1).peak_bytes / allocators_peak(lambda: model(x), x)
-    forward, backward = map(statistics.median, zip(*times, strict=True))
+    forward, backward = map(statistics.median, zip(*ratios, strict=True))
     return [
         both.flops / flops,
         both.saved_bytes / saved_by_autograd(model, x),
-        both.seconds / forward,
+        forward,
         inference,
         both.backward_flops / (2 * flops - first_layer),
-        both.backward_seconds / backward,
+        backward,
         both.peak_bytes / allocators_peak(lambda: plain_times(model, x), x),
     ], seconds
 
