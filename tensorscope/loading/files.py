@@ -6,6 +6,7 @@ import pickle
 import warnings
 import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -48,6 +49,12 @@ def is_onnx(path: Path) -> bool:
         return not _zip_members(path) & _TORCH_ARCHIVES
     # An ONNX file starts with its IR version, and a safetensors file with a length, then JSON.
     return head.startswith(b"\x08") and head[8:10] != b'{"'
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(32).startswith(b"version https://git-lfs")
+    return False
 
 
 def open_file(
@@ -114,7 +121,7 @@ def _check_is_torch_save(path: Path) -> None:
         head = file.read(32)
     if not head:
         raise LoadError(f"{path} is empty.")
-    if head.startswith(b"version https://git-lfs"):
+    if is_lfs_pointer(path):
         raise LoadError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
     if head.startswith(b"PK") and not zipfile.is_zipfile(path):
         raise LoadError(f"{path} is cut short or damaged. Save or download it again.")

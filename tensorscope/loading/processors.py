@@ -11,6 +11,7 @@ from torch import nn
 
 from tensorscope.errors import LoadError, UsageError
 from tensorscope.loading import media
+from tensorscope.loading.hub import PROCESSOR_CONFIGS
 from tensorscope.loading.media import Kind
 from tensorscope.loading.pretrained.repository import Repository
 from tensorscope.loading.tokenizers import has_vocabulary
@@ -40,7 +41,7 @@ class Processor:
         }
         self.taken = [kind for kind, is_taken in takes.items() if is_taken]
 
-    def encoded(self, inputs: Arguments) -> tuple[Arguments, str]:
+    def encoded(self, inputs: Arguments, on_meta: bool) -> tuple[Arguments, str]:
         """The inputs with tensors for their media, and a note on what was assumed or cut."""
         args, kwargs = inputs[0], dict(inputs[1])
         given: dict[Kind, list[Any]] = {}
@@ -58,13 +59,17 @@ class Processor:
             )
         self._check(given)
         made, note = self._tensors(given, kwargs.pop("sampling_rate", None))
-        note = " ".join(filter(None, (note, *_path_notes(given.get("text", ())))))
+        notes = [note, self._stand_in_note, *_path_notes(given.get("text", ()))]
+        if on_meta and made.pop("attention_mask", None) is not None:
+            notes.append("There is no attention mask on meta, as transformers reads its values.")
+            if "use_cache" in self._parameters and self._generation is not None:
+                made["use_cache"] = True  # without one, it reads the values of the positions
         if self._config.is_encoder_decoder and not any(
             x in made or x in kwargs
             for x in ("decoder_input_ids", "decoder_inputs_embeds", "labels")
         ):
             made |= self._decoder_start(len(next(iter(made.values()))))
-        return ((), made | kwargs), note
+        return ((), made | kwargs), " ".join(filter(None, notes))
 
     @functools.cached_property
     def _whole(self) -> Any:
@@ -74,13 +79,30 @@ class Processor:
             with self._repository.explaining("Its processor"):
                 return self._repository.load(transformers.AutoProcessor, self._trust)
         except LoadError as error:
-            raise LoadError(f"hf:{self._name} takes only tensors. {error}") from error
+            reason = self._why_withheld() or error
+            raise LoadError(f"hf:{self._name} takes only tensors. {reason}") from error
+
+    def _why_withheld(self) -> str:
+        return self._repository.why_withheld(PROCESSOR_CONFIGS, "Its processor")
+
+    @functools.cached_property
+    def _stand_in_note(self) -> str:
+        """Without trust, transformers takes a class of its own in silence if it has one."""
+        with self._repository.explaining("Its processor"):
+            configs = [] if self._trust else [*map(self._repository.read, PROCESSOR_CONFIGS)]
+        if not any("auto_map" in x for x in configs if x):
+            return ""
+        return (
+            f"hf:{self._name} has a tokenizer or processor of its own, which needs trust=True. "
+            f"transformers' {type(self._whole).__name__} was used, which may give other inputs."
+        )
 
     @functools.cached_property
     def tokenizer(self) -> Any:
         tokenizer = getattr(self._whole, "tokenizer", self._whole)
         if not has_vocabulary(tokenizer):
-            raise LoadError(f"hf:{self._name} has no tokenizer. Save one beside the model.")
+            reason = self._why_withheld() or "Save one beside the model."
+            raise LoadError(f"hf:{self._name} has no tokenizer. {reason}")
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
         return tokenizer

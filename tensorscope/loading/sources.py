@@ -151,7 +151,7 @@ class _LoadedPretrained(Loaded):
     caveats: list[str] = field(kw_only=True)  # noted in each trace, as the sidebar shows no warning
 
     def encoded(self, inputs: Arguments) -> tuple[Arguments, str]:
-        inputs, note = self.processor.encoded(inputs)
+        inputs, note = self.processor.encoded(inputs, self.device == torch.device("meta"))
         return inputs, " ".join([*self.caveats, note]).strip()
 
     @property

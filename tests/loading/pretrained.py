@@ -21,6 +21,11 @@ def tiny(name, **options):
     return kind(kind.config_class(**_SIZES | options)).eval()
 
 
+def tokenizer(words=("cat", "sat")):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
+    return transformers.BertTokenizer(vocab={x: i for i, x in enumerate(words)})
+
+
 def saved(model, folder, **changes):
     """`hf:FOLDER`, with these changes to the config."""
     model.save_pretrained(folder)

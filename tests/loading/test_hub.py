@@ -54,12 +54,17 @@ def test_a_folder_loads(model, tmp_path, monkeypatch):
         ("hf:", "Give a name"),
         ("hf:./absent", "There is no folder ./absent"),
         ("hf:not a name", "is no folder, and no name of the form"),
-        ("hf:runs/best/checkpoint", "is no folder, and no name of the form"),
+        ("hf:runs/best/checkpoint", "There is no folder runs/best/checkpoint"),
+        ("hf:runs", r"has no config.json. Load a folder in it: hf:runs.best\.$"),
+        ("https://huggingface.co/us/model/blob/main/model.onnx", "is one file.*'hf:us/model'"),
         ("hf:.@main", "is a folder, which has no revision"),
         (f"hf:{__file__}", "is a file"),
     ],
 )
-def test_a_wrong_name_is_refused(name, message):
+def test_a_wrong_name_is_refused(name, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs" / "best").mkdir(parents=True)
+    (tmp_path / "runs" / "best" / "config.json").write_text("{}")
     with pytest.raises(ts.LoadError, match=message):
         ts.load(name)
 

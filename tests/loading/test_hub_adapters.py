@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import tensorscope as ts
-from tests.loading.pretrained import IDS, edit, tiny
+from tests.loading.pretrained import IDS, edit, saved, tiny, tokenizer
 
 peft = pytest.importorskip("peft")
 
@@ -38,17 +38,28 @@ def adapted(base, folder, config, kind="CausalLM", tokens=None, **options):
         (lora(None), {}),
         (lora(), {"tokens": 24}),
         (lora(target_modules=["embed_tokens", "lm_head"]), {"tokens": 24}),
+        (lora(modules_to_save=["embed_tokens", "lm_head"]), {"tokens": 24}),
+        (lora(trainable_token_indices=[1, 17]), {"tokens": 24}),
         (lora("SEQ_CLS"), {"kind": "SequenceClassification", "num_labels": 3}),
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2), {}),
     ],
-    ids=["lora", "no task", "new tokens", "adapted embedding", "new head", "prompt"],
+    ids=[
+        "lora",
+        "no task",
+        "new tokens",
+        "embedding",
+        "retrained",
+        "some tokens",
+        "head",
+        "prompt",
+    ],
 )
 def test_an_adapter_is_put_on_its_base(base, tmp_path, config, options):
     model = adapted(base, tmp_path, config, **options)
     trace = ts.load(f"hf:{tmp_path}").run(IDS)
     torch.testing.assert_close(trace.output.logits, model(IDS).logits)
     assert trace.output.logits.requires_grad
-    assert not any("weights" in note for note in trace.notes)
+    assert not any(note.startswith("hf:") for note in trace.notes)
 
 
 def test_new_tokens_with_no_saved_head_are_untrained(base, tmp_path):
@@ -60,13 +71,11 @@ def test_new_tokens_with_no_saved_head_are_untrained(base, tmp_path):
 def test_an_adapter_takes_text_by_the_tokenizer_of_its_base(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny("BertForSequenceClassification").save_pretrained("base")
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "cat", "sat"]
-    tokenizer = transformers.BertTokenizer(vocab={x: i for i, x in enumerate(words)})
-    tokenizer.save_pretrained("base")
+    tokenizer().save_pretrained("base")
     model = adapted("base", "adapter", lora("SEQ_CLS"), "SequenceClassification")
     scope = ts.load("hf:adapter")
     monkeypatch.chdir("/")  # the tokenizer is read only now
-    expected = model(**tokenizer("cat sat", return_tensors="pt")).logits
+    expected = model(**tokenizer()("cat sat", return_tensors="pt")).logits
     torch.testing.assert_close(scope.run("cat sat").output.logits, expected)
 
 
@@ -92,3 +101,21 @@ def test_an_adapter_with_a_bad_config_is_refused(base, tmp_path, changes, words)
     edit(tmp_path / "adapter_config.json", **changes)
     with pytest.raises(ts.LoadError, match=words):
         ts.load(f"hf:{tmp_path}")
+
+
+def test_weights_that_the_adapters_config_leaves_out_are_noted(base, tmp_path):
+    adapted(base, tmp_path, lora())
+    edit(tmp_path / "adapter_config.json", target_modules=["q_proj"])
+    with pytest.warns(ts.TensorscopeWarning, match="v_proj.* PEFT does not use"):
+        ts.load(f"hf:{tmp_path}")
+
+
+def test_a_model_beside_its_adapter_is_checked_like_any_other(base, tmp_path):
+    adapted(base, tmp_path, lora())
+    source = saved(tiny("LlamaForCausalLM"), tmp_path)
+    expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits
+    with pytest.warns(ts.TensorscopeWarning, match="holds a whole model and an adapter"):
+        torch.testing.assert_close(ts.trace(source, IDS).output.logits, expected)
+    edit(tmp_path / "config.json", vocab_size=20)
+    with pytest.raises(ts.LoadError, match="do not fit its config"):
+        ts.load(source)

@@ -9,7 +9,7 @@ import transformers
 
 import tensorscope as ts
 from tensorscope.cli.main import main
-from tests.loading.pretrained import IDS, saved, tiny
+from tests.loading.pretrained import IDS, edit, saved, tiny, tokenizer
 
 OWN_CODE = """
 import pathlib, transformers
@@ -112,6 +112,66 @@ def test_the_model_type_decides_the_family(llama, tmp_path, name):
     torch.testing.assert_close(scope.run(IDS).output.logits, llama(IDS).logits)
 
 
+@pytest.mark.parametrize(
+    ("kind", "name"),
+    [
+        ("LlamaForCausalLM", "FSDPLlamaLMHeadModel"),
+        ("BertModel", "FSDPBertModel"),
+        ("BertLMHeadModel", "BertForCausalLM"),
+    ],
+)
+def test_another_spelling_of_a_class_is_loaded_and_says_so(tmp_path, kind, name):
+    warned(saved(tiny(kind), tmp_path, architectures=[name]), f"loaded as {kind}")
+
+
+def test_the_class_of_one_part_gets_that_parts_config(tmp_path):
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+    sizes |= {"num_hidden_layers": 1}
+    parts = {"text_config": sizes | {"vocab_size": 16}, "vision_config": sizes}
+    clip = transformers.CLIPModel(transformers.CLIPConfig(**parts)).eval()
+    scope = warned(saved(clip, tmp_path, architectures=["CLIPTextModel"]), "does not use")
+    torch.testing.assert_close(scope.run(IDS).output[0], clip.text_model(IDS)[0])
+
+
+@pytest.mark.parametrize(
+    ("option", "was", "now", "lost"),
+    [("num_hidden_layers", 2, 1, r"layers\.1\."), ("mlp_bias", True, False, r"down_proj\.bias")],
+)
+def test_weights_that_the_config_leaves_out_are_named(tmp_path, option, was, now, lost):
+    source = saved(tiny("LlamaForCausalLM", **{option: was}), tmp_path, **{option: now})
+    warned(source, f"also has model.*{lost}")
+
+
+def test_a_mask_embedding_that_only_training_uses_may_be_missing(tmp_path):
+    convolution = {"conv_dim": [4], "conv_stride": [2], "conv_kernel": [2]}
+    model = tiny("HubertModel", **convolution, num_conv_pos_embedding_groups=1)
+    del model.masked_spec_embed
+    trace = ts.load(saved(model, tmp_path)).run(torch.randn(1, 20))
+    assert trace.notes == []
+
+
+def test_without_trust_another_tokenizer_is_used_and_says_so(tmp_path):
+    source = saved(tiny("BertModel"), tmp_path)
+    tokenizer().save_pretrained(tmp_path)
+    assert ts.trace(source, "cat").notes == []
+    edit(tmp_path / "tokenizer_config.json", auto_map={"AutoTokenizer": ["own.Mine", None]})
+    assert "processor of its own, which needs trust=True" in ts.trace(source, "cat").notes[0]
+
+
+@pytest.mark.parametrize("name", ["BertForMaskedLM", "LlamaForCausalLM"])
+def test_a_text_runs_on_meta(tmp_path, name):
+    source = saved(tiny(name), tmp_path, use_cache=False)
+    tokenizer().save_pretrained(tmp_path)
+    assert ts.load(source, device="meta").run(["cat sat", "cat"]).output[0].shape == (2, 4, 16)
+
+
+def test_a_clone_without_git_lfs_says_so(llama, tmp_path):
+    source = saved(llama, tmp_path)
+    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ts.LoadError, match=r"model\.safetensors of .* is a Git LFS pointer"):
+        ts.load(source)
+
+
 def test_a_config_that_names_no_class_gives_no_head_and_says_so(tmp_path):
     tied = tiny("LlamaForCausalLM", tie_word_embeddings=True)  # so no weight is left over
     warned(saved(tied, tmp_path, architectures=None), "with no head")
@@ -153,7 +213,7 @@ def test_weights_of_another_size_are_refused_by_name(llama, tmp_path):
         ("adapter_config.json", '{"peft_type": "LORA"}', "PEFT adapter.*pip install peft"),
         ("config.json", '{"layers": 2}', "no model_type in its config.json"),
         ("config.json", '{"model_type": ', "config.json of hf:.* is not valid JSON"),
-        ("config.json", '{"model_type": "bert"}', "no PyTorch weights. If it has an ONNX file"),
+        ("config.json", '{"model_type": "bert"}', "no PyTorch weights.* If it has an ONNX file"),
         ("README.md", "", "has no config.json"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,7 +13,7 @@ import transformers
 from huggingface_hub import constants
 
 import tensorscope as ts
-from tests.loading.pretrained import IDS, tiny
+from tests.loading.pretrained import IDS, tiny, tokenizer
 
 REFUSALS = {"gated": (401, "GatedRepo"), "absent": (401, "RepoNotFound"), "blocked": (403, "")}
 
@@ -25,6 +26,8 @@ class Hub(BaseHTTPRequestHandler):
         if asked is None:
             return self.answer(404, "EntryNotFound")
         name, revision, file = asked.groups()
+        if name == "halfgated" and file != "config.json":
+            return self.answer(*REFUSALS["gated"])
         if name in REFUSALS:
             return self.answer(*REFUSALS[name])
         for known, folder in self.server.revisions.items():
@@ -59,9 +62,8 @@ def server(tmp_path_factory):
             folder = server.revisions[revision] = tmp_path_factory.mktemp(revision)
             model = server.models[revision] = tiny("BertForSequenceClassification")
             model.save_pretrained(folder)
-            words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
-            vocabulary = {x: i for i, x in enumerate(words)}
-            transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder)
+            tokenizer(words).save_pretrained(folder)
+        shutil.copytree(server.revisions["v1"], server.revisions["main"] / "old" / "one")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -101,16 +103,26 @@ def disconnect(request, monkeypatch):
         yield disconnect
 
 
-@pytest.mark.parametrize(("suffix", "revision", "cat"), [("", "main", 5), ("@v1", "v1", 6)])
-def test_a_revision_gives_its_own_weights_and_tokenizer(server, suffix, revision, cat):
+@pytest.mark.parametrize(
+    ("source", "revision", "cat"),
+    [
+        ("hf:us/model/", "main", 5),
+        ("hf:us/model@v1", "v1", 6),
+        ("hf:us/model/old/one", "v1", 6),
+        ("https://huggingface.co/us/model/tree/v1?library=transformers", "v1", 6),
+        ("hf:https://hf.co/us/model/tree/main/old/one", "v1", 6),
+    ],
+)
+def test_a_revision_or_subfolder_gives_its_own_weights_and_tokenizer(server, source, revision, cat):
     expected = server.models[revision](torch.tensor([[2, cat, 3]])).logits
-    torch.testing.assert_close(ts.trace(f"hf:us/model{suffix}", "cat").output.logits, expected)
+    torch.testing.assert_close(ts.trace(source, "cat").output.logits, expected)
 
 
 @pytest.mark.parametrize(
     ("name", "words"),
     [
         ("us/gated", r"is gated\. Ask for access at https://huggingface.co/us/gated,"),
+        ("us/halfgated", "is gated"),
         ("us/absent", r"was not found.*Check the name.*private"),
         ("us/model@v2", "has no branch, tag or commit 'v2'"),
         ("us/blocked", "The server answered 403: Forbidden"),
@@ -128,3 +140,13 @@ def test_offline_only_what_is_cached_loads(server, disconnect):
     torch.testing.assert_close(ts.trace("hf:us/model@v1", IDS).output.logits, expected)
     with pytest.raises(ts.LoadError, match=f"is not in the cache, and .*{words}"):
         ts.load("hf:us/model")
+
+
+def test_what_is_not_cached_is_not_said_to_be_absent(disconnect):
+    transformers.AutoConfig.from_pretrained("us/model")
+    transformers.AutoModel.from_pretrained("us/model", revision="v1")
+    words = disconnect()
+    with pytest.raises(ts.LoadError, match=f"hf:us/model is not in the cache, and .*{words}"):
+        ts.load("hf:us/model")
+    with pytest.raises(ts.LoadError, match=f"Its processor is not in the cache, and .*{words}"):
+        ts.trace("hf:us/model@v1", "cat")

@@ -3,7 +3,7 @@
 import importlib.util
 import re
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from tensorscope.loading.files import UntrustedFileError
 from tensorscope.loading.hub import ADAPTER_CONFIG
 from tensorscope.loading.pretrained.architectures import own_classes
 from tensorscope.loading.pretrained.repository import Repository
+from tensorscope.record.notation import listed
 
 _TASKS = {
     "CAUSAL_LM": ("AutoModelForCausalLM", "MODEL_FOR_CAUSAL_LM_MAPPING"),
@@ -24,8 +25,10 @@ _TASKS = {
     "QUESTION_ANS": ("AutoModelForQuestionAnswering", "MODEL_FOR_QUESTION_ANSWERING_MAPPING"),
     "FEATURE_EXTRACTION": ("AutoModel", "MODEL_MAPPING"),
 }
-_PEFTS_PARTS = re.compile(r"^base_model\.(model\.)?|\.base_layer\b")
-_CLASSIFIER = re.compile(r"(classifier|score)(\.out_proj)?\.weight")
+_WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_IGNORED = re.compile(r"unexpected (?:adapter keys:|keyword arguments) \[(.*?)\]", re.IGNORECASE)
+_PEFTS_PARTS = re.compile(r"^base_model\.(model\.)?|\.(base_layer|token_adapter)\b")
+_CLASSIFIER = re.compile(r"(classifier|score)(\.out_proj|\.1)?\.weight")
 
 
 def adapter_settings(repository: Repository, trust: bool) -> dict[str, Any] | None:
@@ -46,8 +49,12 @@ class Adapter:
     def __init__(self, repository: Repository, settings: Mapping[str, Any]) -> None:
         import peft
 
-        self._repository, self._settings = repository, settings
-        saved = peft.load_peft_weights(repository.location, "cpu", revision=repository.revision)
+        self.repository, self._settings = repository, settings
+        if (file := next(filter(None, map(repository.path_of, _WEIGHT_FILES)), None)) is None:
+            lack = f"{repository.label} is an adapter, but has no {_WEIGHT_FILES[0]}."
+            raise LoadError(repository.why_withheld(_WEIGHT_FILES) or lack)
+        self._folder = str(file.parent)  # given a name, PEFT fails if the Hub is out of reach
+        saved = peft.load_peft_weights(self._folder, "cpu")
         # By their names in the base model.
         self.shapes: dict[str, torch.Size] = {
             _PEFTS_PARTS.sub("", name): x.shape for name, x in saved.items()
@@ -90,26 +97,40 @@ class Adapter:
         head = base.get_output_embeddings()
         if head is not None and head not in saved and head.weight is not table.weight:
             yield (
-                f"{self._repository.label} adds tokens, but has no weights for {paths[head]}, so "
+                f"{self.repository.label} adds tokens, but has no weights for {paths[head]}, so "
                 "their logits are untrained."
             )
         base.resize_token_embeddings(tokens, mean_resizing=False)
 
-    def applied(self, base: nn.Module) -> Any:
-        """The base model in a `PeftModel`, in which the adapter's weights take gradients."""
+    def applied(self, base: nn.Module) -> tuple[Any, list[str]]:
+        """The base model in a `PeftModel`, in which the adapter's weights take gradients, and a
+        caveat for the weights or settings that PEFT has left out."""
         import peft
 
         is_prompt = "num_virtual_tokens" in self._settings
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(record=True, action="always") as caught:
             # PEFT would go on with new weights, and a new LoRA gives the base model's output.
             warnings.filterwarnings("error", ".*missing adapter keys")
             model = peft.PeftModel.from_pretrained(
                 base,
-                self._repository.location,
-                revision=self._repository.revision,
+                self._folder,
                 is_trainable=not is_prompt,  # PEFT refuses to go on training a prompt
                 torch_device="cpu",
             )
         if is_prompt:
             model.prompt_encoder.requires_grad_()
-        return model
+        return model, [*self._left_out(caught)]
+
+    def _left_out(self, caught: Iterable[warnings.WarningMessage]) -> Iterator[str]:
+        """PEFT's other warnings are passed on."""
+        for x in caught:
+            if (found := _IGNORED.search(str(x.message))) is None:
+                warnings.warn_explicit(x.message, x.category, x.filename, x.lineno)
+                continue
+            # A retrained embedding is saved twice, and read by its other name.
+            names = [y for y in re.findall("'(.+?)'", found[1]) if ".modules_to_save." not in y]
+            if names:
+                yield (
+                    f"{self.repository.label} also has {listed(names, most=4)}, which the "
+                    "installed PEFT does not use."
+                )

@@ -87,6 +87,13 @@ def own_classes(config: Any) -> dict[str, str]:
     }
 
 
+def config_for(kind: Any, config: Any) -> Any:
+    """A class for one part of a model, such as its language model, takes that part's config."""
+    wanted = getattr(kind, "config_class", None)
+    parts = (getattr(config, x, None) for x in config.sub_configs)
+    return next((x for x in (config, *parts) if type(x) is wanted), config)
+
+
 def _auto_class_of(name: str, own: Mapping[str, str]) -> str | None:
     """The one that loads the own class of this name, or else one with the same head."""
     by_name = [auto for auto, x in own.items() if x == name]
@@ -98,13 +105,18 @@ def _auto_class_of(name: str, own: Mapping[str, str]) -> str | None:
 def _builtin_class(name: str, config: Any) -> Any:
     """As in the auto classes, the model type decides the family. The name gives the head."""
     named, head = _model_class(name), _head(name)
-    if named and named.config_class in (type(config), *config.sub_configs.values()):
+    if named and (named.config_class is type(config) or config_for(named, config) is not config):
         return named
     if not type(config).__module__.startswith("transformers."):
         return named
-    if named or head.startswith("For"):  # an unknown `RewardModel` is no base model
-        return _model_class(type(config).__name__.removesuffix("Config") + head) or named
-    return None
+    sibling = type(config).__name__.removesuffix("Config") + head
+    # FSDP saves a `BertModel` as `FSDPBertModel`, but an unknown `RewardModel` is no base model.
+    if (named or head.startswith("For") or name.endswith(sibling)) and (x := _model_class(sibling)):
+        return x
+    if head in ("ForCausalLM", "LMHeadModel") and not named:  # a family has one name or the other
+        task = "SEQ_TO_SEQ_CAUSAL_LM" if config.is_encoder_decoder else "CAUSAL_LM"
+        return getattr(transformers, f"MODEL_FOR_{task}_MAPPING").get(type(config), None)
+    return named
 
 
 def _model_class(name: str) -> Any:

@@ -1,7 +1,9 @@
 """Loads a repository's model, and says in what it may differ from the one that was saved."""
 
-from collections.abc import Collection, Iterator, Mapping
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -10,19 +12,17 @@ from torch import nn
 
 from tensorscope.errors import LoadError
 from tensorscope.loading.files import UntrustedFileError
-from tensorscope.loading.hub import CONFIG
+from tensorscope.loading.hub import CONFIG, PROCESSOR_CONFIGS
 from tensorscope.loading.pretrained.adapters import Adapter, adapter_settings
-from tensorscope.loading.pretrained.architectures import any_class, class_named
+from tensorscope.loading.pretrained.architectures import any_class, class_named, config_for
 from tensorscope.loading.pretrained.other_libraries import check_library
-from tensorscope.loading.pretrained.repository import Repository
+from tensorscope.loading.pretrained.repository import WEIGHT_FILES, Repository
 from tensorscope.record.notation import listed
 
-_PROCESSOR_FILES = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
-_WEIGHT_FILES = tuple(
-    f"{name}{index}"
-    for name in ("model.safetensors", "pytorch_model.bin")
-    for index in ("", ".index.json")
-)
+# What pretraining leaves in a checkpoint, and a model does not need.
+_SPARE = re.compile(r"\b(pooler|seq_relationship|num_batches_tracked)\b")
+# What stands for a masked frame or patch in training. Many checkpoints leave it out.
+_MASK_EMBEDDINGS = ("masked_spec_embed", "embeddings.mask_token")
 
 
 @dataclass(frozen=True)
@@ -53,30 +53,40 @@ def open_pretrained(name: str, dtype: torch.dtype | None, trust: bool) -> Pretra
     repository = Repository.named(name)
     with repository.explaining():
         has_config = repository.read(CONFIG) is not None
-        settings = adapter_settings(repository, trust)
-        # transformers itself applies an adapter that lies beside a whole model.
-        if settings is None or (repository.is_folder and has_config and _has_weights(repository)):
+        if (settings := adapter_settings(repository, trust)) is None:
             return _open_model(repository, _config(repository, trust), dtype, trust)
         adapter = Adapter(repository, settings)
         config = _config(repository, trust) if has_config else None
-        try:
-            with (source := adapter.base()).explaining():
-                base = _open_model(source, config or _config(source, trust), dtype, trust, adapter)
-        except UntrustedFileError as error:
-            reason = f"is an adapter for {error.path}, which {error.reason}"
-            raise UntrustedFileError(repository.label, reason) from error
-        except LoadError as error:
-            raise LoadError(
-                f"{repository.label} is an adapter, and its base model could not be loaded. {error}"
-            ) from error
-        has_processor = any(map(repository.path_of, _PROCESSOR_FILES))
+        # As in transformers, a folder's adapter goes on the model that lies beside it.
+        if config and repository.is_folder and any(map(repository.path_of, WEIGHT_FILES)):
+            base = _open_model(repository, config, dtype, trust, adapter)
+            base.caveats.append(
+                f"{repository.label} holds a whole model and an adapter, which was put on it. If "
+                "the adapter has been merged into that model, it now counts twice."
+            )
+        else:
+            base = _open_base(repository, adapter, config, dtype, trust)
         caveats = [*base.caveats, *adapter.fit_vocabulary(base.model)]
-        model = adapter.applied(base.model).eval()
-        return Pretrained(model, base.model, repository if has_processor else source, caveats)
+        model, ignored = adapter.applied(base.model)
+        has_processor = any(map(repository.path_of, PROCESSOR_CONFIGS))
+        home = repository if has_processor else base.repository
+        return Pretrained(model.eval(), base.model, home, [*caveats, *ignored])
 
 
-def _has_weights(repository: Repository) -> bool:
-    return any(map(repository.path_of, _WEIGHT_FILES))
+def _open_base(
+    repository: Repository, adapter: Adapter, config: Any, dtype: torch.dtype | None, trust: bool
+) -> Pretrained:
+    """The model that an adapter names. `config` is the adapter's own, if it has one."""
+    try:
+        with (source := adapter.base()).explaining():
+            return _open_model(source, config or _config(source, trust), dtype, trust, adapter)
+    except UntrustedFileError as error:
+        reason = f"is an adapter for {error.path}, which {error.reason}"
+        raise UntrustedFileError(repository.label, reason) from error
+    except LoadError as error:
+        raise LoadError(
+            f"{repository.label} is an adapter, and its base model could not be loaded. {error}"
+        ) from error
 
 
 def _config(repository: Repository, trust: bool) -> Any:
@@ -98,8 +108,12 @@ def _open_model(
         if name
         else any_class(repository, config, trust)
     )
+    config, options = config_for(kind, config), {}
     if adapter is not None:
         adapter.fit_config(config)
+    if adapter is not None and adapter.repository is repository:
+        # transformers would apply it too, and then report only on the adapter's weights.
+        options["adapter_kwargs"] = {"subfolder": "no adapter is here"}
     model, loading = repository.load(
         kind,
         trust,
@@ -107,6 +121,7 @@ def _open_model(
         dtype=dtype or "auto",
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # else the error does not say which they are
+        **options,
     )
     unfit = _unfit_weights(repository, model, loading, adapter)
     caveats = [caveat, *unfit, _sentence_head(repository) if model.base_model is model else ""]
@@ -136,21 +151,29 @@ def _unfit_weights(
                 f"The weights of {label} do not fit its config: {name} was saved as "
                 f"{tuple(saved)}, and {kind} expects {tuple(expected)}."
             )
-    if missing := sorted(x for x in loading["missing_keys"] if x not in replaced):
+    missing = sorted(
+        x for x in loading["missing_keys"] if not (x in replaced or x.endswith(_MASK_EMBEDDINGS))
+    )
+    if missing:
         yield (
             f"{label} has no weights for {listed(missing, most=4)}, so in this {kind} they are "
             "untrained."
         )
-    # Checkpoints often have more inside the parts that are used, such as a pooler or old buffers.
-    prefix, parts = f"{model.base_model_prefix}.", {*dict(model.named_children())}
-    parts |= {*dict(model.base_model.named_children()), "pooler"}
-    unused = sorted(
-        x
-        for x in loading["unexpected_keys"]
-        if x.endswith("weight") and x.removeprefix(prefix).partition(".")[0] not in parts
-    )
+    unused = _trained_weights(loading["unexpected_keys"], model)
     if unused and adapter is None:  # an adapter's task has another head on purpose
         yield (
             f"{label} also has {listed(unused, most=4)}, which {kind} does not use. If that is "
-            "its head, load the model with the class that has it, and pass it to ts.load."
+            "its head, load the model with the class that has it, and pass it to ts.load. If not, "
+            "its config is that of another model."
         )
+
+
+def _trained_weights(names: Iterable[str], model: Any) -> list[str]:
+    """Those that are a layer's weight, or belong with one. The rest are old buffers."""
+    prefix = f"{model.base_model_prefix}."
+    weights = {x.removeprefix(prefix) for x, _ in model.named_parameters(remove_duplicate=False)}
+    return sorted(
+        x
+        for x in filterfalse(_SPARE.search, names)
+        if x.endswith("weight") or f"{x.removeprefix(prefix).rpartition('.')[0]}.weight" in weights
+    )

@@ -1,11 +1,14 @@
-"""A model's files, on the Hugging Face Hub or in a folder, and why they cannot be had."""
+"""A model's files, on the Hugging Face Hub or in a folder, and why they cannot be loaded."""
 
 import json
 import os
+import pickle
+import posixpath
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,10 +16,16 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from tensorscope.errors import LoadError, MissingFileError
-from tensorscope.loading.files import UntrustedFileError
+from tensorscope.loading.files import UntrustedFileError, is_lfs_pointer
 from tensorscope.loading.hub import CONFIG, HUB_CONFIGS
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.notation import shortened
+
+WEIGHT_FILES = tuple(
+    f"{name}{index}"
+    for name in ("model.safetensors", "pytorch_model.bin")
+    for index in ("", ".index.json")
+)
 
 
 @dataclass(frozen=True)
@@ -27,15 +36,17 @@ class Repository:
         name: What follows `hf:`.
         location: Its id on the Hub, or the folder's absolute path.
         revision: A branch, tag or commit. None for the default branch.
+        subfolder: Where the model is within a repository on the Hub.
     """
 
     name: str
     location: str
     revision: str | None = None
+    subfolder: str = ""
 
     @classmethod
     def named(cls, name: str) -> Self:
-        """From what follows `hf:`, which is a folder, `NAME` or `NAME@REVISION`."""
+        """From what follows `hf:`, which is a folder or `OWNER/MODEL[/SUBFOLDER][@REVISION]`."""
         if os.path.isdir(path := os.path.expanduser(name)):
             return cls(name, os.path.abspath(path))
         if os.path.isfile(path):
@@ -45,11 +56,13 @@ class Repository:
             raise LoadError("Give a name after 'hf:', as in 'hf:distilbert/distilgpt2'.")
         if os.path.isdir(os.path.expanduser(location)):
             raise LoadError(f"{location} is a folder, which has no revision {revision!r}.")
-        if name.startswith((".", "~")) or os.path.isabs(name):
+        parts = location.rstrip("/").split("/")
+        repository, subfolder = "/".join(parts[:2]), "/".join(parts[2:])
+        if name.startswith((".", "~", "/")) or os.path.isabs(name) or os.path.isdir(repository):
             raise MissingFileError(
                 f"There is no folder {name}. 'hf:' takes a name or a saved model's folder."
             )
-        return cls(name, location, revision or None)
+        return cls(name, repository, revision or None, subfolder)
 
     @property
     def label(self) -> str:
@@ -59,10 +72,20 @@ class Repository:
     def is_folder(self) -> bool:
         return os.path.isabs(self.location)
 
+    @property
+    def arguments(self) -> str:
+        """As code, for a call of another library's `from_pretrained`."""
+        return ", ".join([repr(self.location), *(f"{k}={x!r}" for k, x in self._options.items())])
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        given = {"subfolder": self.subfolder, "revision": self.revision}
+        return {key: x for key, x in given.items() if x}
+
     def load(self, kind: Any, trust: bool, **options: Any) -> Any:
         """What a class of transformers makes of these files."""
         return kind.from_pretrained(
-            self.location, revision=self.revision, trust_remote_code=trust, **options
+            self.location, trust_remote_code=trust, **self._options, **options
         )
 
     def read(self, file: str) -> Any:
@@ -79,12 +102,10 @@ class Repository:
         if self.is_folder:
             return path if (path := Path(self.location, file)).is_file() else None
         # The config is asked for first, which brings the cache's list of absent files up to date.
-        if file != CONFIG and not isinstance(self._cached(file), str | None):
+        if file != CONFIG and self._is_absent(file):
             return None
         try:
-            return Path(
-                huggingface_hub.hf_hub_download(self.location, file, revision=self.revision)
-            )
+            return self._download(file)
         except errors.RemoteEntryNotFoundError:
             return None
         except (errors.LocalEntryNotFoundError, errors.RepositoryNotFoundError):
@@ -92,9 +113,30 @@ class Repository:
                 return None  # out of reach, so the cached copy is all that there is
             raise
 
+    def why_withheld(self, files: Iterable[str], subject: str = "") -> str:
+        """Why the Hub gave none of these files, unless that is because it has none.
+
+        A file that is gated, or out of reach and not cached, looks absent to transformers.
+        """
+        try:
+            for file in () if self.is_folder else filterfalse(self._is_absent, files):
+                with suppress(errors.RemoteEntryNotFoundError):
+                    self._download(file)
+                    break
+        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+            return self._refusal(error, subject)
+        return ""
+
+    def _download(self, file: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(self.location, file, **self._options))
+
     def _cached(self, file: str) -> object:
         """A path, None if nothing is known, or a marker if the file is known to be absent."""
+        file = posixpath.join(self.subfolder, file)
         return huggingface_hub.try_to_load_from_cache(self.location, file, revision=self.revision)
+
+    def _is_absent(self, file: str) -> bool:
+        return not isinstance(self._cached(file), str | None)
 
     @contextmanager
     def explaining(self, subject: str = "") -> Iterator[None]:
@@ -108,16 +150,27 @@ class Repository:
                 raise UntrustedFileError(self.label, "runs its own code") from error
             reason = shortened(message_of(error) or type(error).__name__, 300)
             otherwise = f"{subject or self.label} could not be loaded. {reason}"
-            raise LoadError(self._refusal(error) or otherwise) from error
+            raise LoadError(self._refusal(error) or self._pointers() or otherwise) from error
 
-    def _refusal(self, error: BaseException | None) -> str:
+    def _pointers(self) -> str:
+        """A clone made without Git LFS has a few lines of text for each large file."""
+        files = Path(self.location).iterdir() if self.is_folder else ()
+        names = sorted(
+            x.name for x in files if x.suffix in (".safetensors", ".bin") and is_lfs_pointer(x)
+        )
+        if not names:
+            return ""
+        return f"The {names[0]} of {self.label} is a Git LFS pointer. Run `git lfs pull`."
+
+    def _refusal(self, error: BaseException | None, subject: str = "") -> str:
         """Why the Hub gave no file. transformers keeps the Hub's error as the cause of its own."""
+        subject = subject or self.label
         match error:
             case None:
                 return ""
             case errors.GatedRepoError():
                 return (
-                    f"{self.label} is gated. Ask for access at https://huggingface.co/"
+                    f"{subject} is gated. Ask for access at https://huggingface.co/"
                     f"{self.location}, then log in with `hf auth login` or set HF_TOKEN."
                 )
             case errors.RepositoryNotFoundError():
@@ -132,22 +185,27 @@ class Repository:
             case errors.HfHubHTTPError() if not isinstance(error, errors.EntryNotFoundError):
                 said = shortened(error.server_message or error.response.reason_phrase, 200)
                 return (
-                    f"{self.label} could not be downloaded. The server answered "
+                    f"{subject} could not be downloaded. The server answered "
                     f"{error.response.status_code}: {said}"
                 )
             case errors.LocalEntryNotFoundError() if huggingface_hub.is_offline_mode():
                 return (
-                    f"{self.label} is not in the cache, and offline mode is on. Unset "
+                    f"{subject} is not in the cache, and offline mode is on. Unset "
                     "HF_HUB_OFFLINE and start Python again, or give a saved model's folder."
                 )
             case errors.LocalEntryNotFoundError():
-                return self._refusal(error.__cause__) or (
-                    f"{self.label} is not in the cache, and {huggingface_hub.constants.ENDPOINT} "
+                return self._refusal(error.__cause__, subject) or (
+                    f"{subject} is not in the cache, and {huggingface_hub.constants.ENDPOINT} "
                     "cannot be reached. If this machine is offline, give a saved model's folder."
                 )
-            case OSError() if re.search(r"file named.*model\.safetensors", message_of(error)):
+            case pickle.UnpicklingError():
                 return (
-                    f"{self.label} has no PyTorch weights. If it has an ONNX file, download that "
-                    "and give its path."
+                    f"The weights of {self.label} are damaged, or hold pickled objects that could "
+                    "run code. transformers loads neither, even with trust."
                 )
-        return self._refusal(error.__cause__)
+            case OSError() if re.search(r"file named.*model\.safetensors", message_of(error)):
+                return self.why_withheld(WEIGHT_FILES) or (
+                    f"{self.label} has no PyTorch weights in a model.safetensors or a "
+                    "pytorch_model.bin. If it has an ONNX file, download that and give its path."
+                )
+        return self._refusal(error.__cause__, subject)
