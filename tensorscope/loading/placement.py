@@ -86,6 +86,8 @@ def device_of(module: nn.Module) -> torch.device | None:
     devices, modules, seen = set(), [module], {id(module)}
     with no_torch_function():
         for member in modules:  # this runs before every trace, and `parameters()` is slow
+            if offloading.HOOK in vars(member) and offloading.moves_whole(member):
+                return None
             parameters, children, buffers = own_members(member)
             for tensor in (*parameters.values(), *buffers.values()):
                 if tensor is not None:
@@ -130,7 +132,7 @@ def placed(
         dtype: For the floating tensors. None leaves them as they are.
         owned: Whether Tensorscope made the module, and so may change it in place.
     """
-    if device is not None and offloading.offloaded(module.modules()):
+    if device is not None and _is_offloaded(module):
         _require_execution_on(module, device)
         device = None
     if is_placed(state_of(module), device, dtype):
@@ -167,6 +169,11 @@ def moved_inputs(inputs: Any, device: torch.device | None, dtype: torch.dtype | 
         return done[id(item)]
 
     return mapped(inputs, (torch.Tensor, PackedSequence), move) if device or dtype else inputs
+
+
+def _is_offloaded(module: nn.Module) -> bool:
+    modules = list(module.modules())
+    return bool(offloading.offloaded(modules)) or any(map(offloading.moves_whole, modules))
 
 
 def _require_execution_on(module: nn.Module, device: torch.device) -> None:

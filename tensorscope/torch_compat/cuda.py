@@ -17,7 +17,8 @@ def use_stream(stream: torch.cuda.Stream | None, undo: UndoStack) -> None:
     """Make a stream and its device current. Its work overlaps no other's at either end."""
     if stream is None or stream == (before := torch.cuda.current_stream()):
         return
-    undo.callback(torch.cuda.set_stream, before)
+    # `set_stream` would start a context on that device, which is GPU 0 in any new thread.
+    undo.callback(torch.cuda._maybe_exchange_device, before.device_index)
     undo.callback(torch.cuda.set_stream, torch.cuda.current_stream(stream.device))
     undo.callback(wait)
     torch.cuda.set_stream(stream)
@@ -29,8 +30,13 @@ def wait() -> None:
     for index in range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0):
         # A failed kernel makes every later call raise, and the model's own error says that.
         with suppress(RuntimeError):
-            if allocated(index) and not is_capturing():
+            if _is_in_use(index) and not is_capturing():
                 torch.cuda.synchronize(index)
+
+
+def _is_in_use(index: int) -> bool:
+    """Whether this process has a context there. A copy may outlive the last of its tensors."""
+    return bool(vars(torch._C)["_cuda_hasPrimaryContext"](index))
 
 
 def may_be_in_transit(tensor: torch.Tensor) -> bool:

@@ -1,26 +1,30 @@
 """Models that accelerate has spread over devices, or whose weights it has offloaded.
 
 An offloaded parameter rests on the meta device. A hook puts a new one with the values in its
-place for each call of its module, and a new one on the meta device afterwards.
+place for each call of its module, and a new one on the meta device afterwards. Under
+`cpu_offload_with_hook` a model instead rests on the CPU, and a call moves it as a whole.
 """
 
+import copy
 import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tensorscope.torch_compat.internals import no_torch_function, own_parameters
+from tensorscope.torch_compat.internals import no_torch_function, own_buffers, own_parameters
 from tensorscope.torch_compat.nesting import tensors_in
 from tensorscope.torch_compat.patching import Patch
 
 Function = Callable[..., Any]
 
 _HOOKS = "accelerate.hooks"
+HOOK = "_hf_hook"  # a module's attribute
 HOOKS_FILE = os.path.join(os.sep, "accelerate", "hooks.py")  # between a call and its forward
 WEIGHT_STORES = "accelerate.utils.offload"  # the home of the mappings that hold the values
 
@@ -56,6 +60,30 @@ def offloaded(modules: Iterable[nn.Module]) -> set[nn.Module]:
     return {x for module in modules for hook in _hooks_of(module) for x in _served(hook, module)}
 
 
+def moves_whole(module: nn.Module) -> bool:
+    """Whether a call takes the module to its device, where it stays until another offloads it."""
+    return any(isinstance(x, sys.modules[_HOOKS].CpuOffload) for x in _hooks_of(module))
+
+
+class Residence:
+    """The device of a module that `moves_whole`, as a piece of state that can be put back.
+
+    Its hook looks only at the first parameter, and would leave buffers that were put back alone.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    @property
+    def device(self) -> str:
+        """Interned, since state is compared by identity."""
+        return sys.intern(str(next((x.device for x in self._module.parameters()), "cpu")))
+
+    @device.setter
+    def device(self, device: str) -> None:
+        self._module.to(device)
+
+
 def is_offloaded(old: object, new: object, owner: nn.Module, modules: Iterable[nn.Module]) -> bool:
     """Whether it was a hook among the modules that put `new` in the place of the owner's `old`."""
     if not (isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor)):
@@ -72,6 +100,45 @@ def unload(modules: Iterable[nn.Module]) -> None:
             held = (x for served in _served(hook, module) for x in served.parameters(False))
             if not all(x.is_meta for x in held):
                 hook.post_forward(module, None)
+
+
+@contextmanager
+def keeping_loaded(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """For a pass that waits inside a layer. Another call of it would drop the layer's weights."""
+    served = offloaded(modules) if is_possible() else ()
+    with no_torch_function():
+        loaded = [
+            (members, key, tensor)
+            for module in served
+            for members in (own_parameters(module), own_buffers(module))
+            for key, tensor in members.items()
+            if tensor is not None and not tensor.is_meta
+        ]
+    yield
+    with no_torch_function():
+        for members, key, tensor in loaded:
+            if getattr(members.get(key), "is_meta", False):
+                members[key] = tensor
+
+
+def onloaded_copy(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
+    """As `deepcopy`, but with the offloaded weights in their places, and no hooks.
+
+    A hook leads to the weights of the whole model. They stay only where they join several devices.
+    """
+    modules = list(module.modules())
+    if not offloaded(modules) or len(execution_devices(modules)) > 1:
+        return copy.deepcopy(module, memo)
+    accelerate = sys.modules[_HOOKS]
+    for owner, hook in ((x, hook) for x in modules for hook in _hooks_of(x)):
+        memo[id(hook)] = accelerate.ModelHook()
+        for name, x in (*owner.named_parameters(), *owner.named_buffers()):
+            if x.is_meta and _served(hook, owner) and (hook.place_submodules or "." not in name):
+                data = hook.weights_map[name].detach().to(hook.execution_device, x.dtype, copy=True)
+                is_parameter = isinstance(x, nn.Parameter)
+                memo[id(x)] = nn.Parameter(data, x.requires_grad) if is_parameter else data
+    twin: nn.Module = accelerate.remove_hook_from_module(copy.deepcopy(module, memo), recurse=True)
+    return twin
 
 
 def tracer_patches(running: Any) -> tuple[Patch, ...]:
@@ -121,7 +188,7 @@ def tracer_patches(running: Any) -> tuple[Patch, ...]:
 
 
 def _hooks_of(module: nn.Module) -> Iterator[Any]:
-    pending = [vars(module)["_hf_hook"]] if "_hf_hook" in vars(module) else []
+    pending = [vars(module)[HOOK]] if HOOK in vars(module) else []
     for hook in pending:
         pending += getattr(hook, "hooks", ())  # several, as a `SequentialHook`
         yield hook

@@ -67,11 +67,11 @@ def test_only_gpus_in_use_are_waited_for_and_a_dead_one_raises_nothing(monkeypat
         waited.append(index)
         raise RuntimeError("CUDA error: device-side assert triggered")
 
-    counters = [{"allocated_bytes": {"all": {"current": size}}} for size in (512, 0, 512)]
+    contexts = [True, False, True]
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    monkeypatch.setattr(torch.cuda, "device_count", counters.__len__)
-    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", counters.__getitem__)
+    monkeypatch.setattr(torch.cuda, "device_count", contexts.__len__)
+    monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", contexts.__getitem__, raising=False)
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
     cuda.wait()
     assert waited == [0, 2]

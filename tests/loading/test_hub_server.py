@@ -142,6 +142,7 @@ def test_offline_only_what_is_cached_loads(server, disconnect):
         ts.load("hf:us/model")
 
 
+@pytest.mark.parametrize("disconnect", ["offline mode is on"], indirect=True)
 def test_what_is_not_cached_is_not_said_to_be_absent(disconnect):
     transformers.AutoConfig.from_pretrained("us/model")
     transformers.AutoModel.from_pretrained("us/model", revision="v1")
