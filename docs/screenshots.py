@@ -76,6 +76,7 @@ def cause(lab: Lab) -> None:
     lab.sidebar.get_by_role("button", name="Show in graph").click()
     lab.graph.get_by_label("Details", exact=True).get_by_role("button").first.click()
     close(lab, "Hooks", "Steps")
+    widen_notebook(lab, by=115)  # for the hints at the ends of the lines
     lab.graph.get_by_role("button", name="Fit").click()
 
 
@@ -104,6 +105,15 @@ def stepping(lab: Lab) -> None:
 def run_alone(lab: Lab, code: str) -> None:
     lab.run(code)
     lab.page.evaluate("jupyterapp.shell.currentWidget.model.sharedModel.deleteCell(0)")
+
+
+def widen_notebook(lab: Lab, by: int) -> None:
+    handle = lab.page.locator(".lm-DockPanel-handle:not(.lm-mod-hidden)")
+    handle.hover()
+    lab.page.mouse.down()
+    box = handle.bounding_box()
+    lab.page.mouse.move(box["x"] + by, box["y"] + box["height"] / 2)
+    lab.page.mouse.up()
 
 
 def close(lab: Lab, *sections: str) -> None:
