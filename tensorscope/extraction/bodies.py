@@ -1,6 +1,5 @@
 """The two things that an extracted function can run. Neither shares a tensor with the model."""
 
-import copy
 import functools
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
@@ -16,6 +15,7 @@ from tensorscope.extraction.listing import FunctionListing
 from tensorscope.extraction.statements import Variable, copied
 from tensorscope.torch_compat.global_state import Modes, inference_mode
 from tensorscope.torch_compat.nesting import Arguments, main_tensors, mapped
+from tensorscope.torch_compat.offloading import onloaded_copy
 from tensorscope.tracing.source import place
 
 CONDITIONS: ContextVar[list[tuple[torch.Tensor, str]]] = ContextVar("conditions")
@@ -110,7 +110,7 @@ def copy_of(module: nn.Module) -> nn.Module | None:
     memo: dict[int, Any] = {id(x): copied(x) for x in members if type(x) is torch.Tensor}
     try:
         with inference_mode(False):
-            return copy.deepcopy(module, memo)
+            return onloaded_copy(module, memo)
     except Exception:
         return None
 
