@@ -16,6 +16,7 @@ import tensorscope as ts
 from tests.loading.pretrained import IDS, tiny, tokenizer
 
 REFUSALS = {"gated": (401, "GatedRepo"), "absent": (401, "RepoNotFound"), "blocked": (403, "")}
+CONFIG_ONLY = {"halfgated": (403, "GatedRepo"), "mirrored": (404, "")}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -26,8 +27,8 @@ class Hub(BaseHTTPRequestHandler):
         if asked is None:
             return self.answer(404, "EntryNotFound")
         name, revision, file = asked.groups()
-        if name == "halfgated" and file != "config.json":
-            return self.answer(*REFUSALS["gated"])
+        if name in CONFIG_ONLY and file != "config.json":
+            return self.answer(*CONFIG_ONLY[name])
         if name in REFUSALS:
             return self.answer(*REFUSALS[name])
         for known, folder in self.server.revisions.items():
@@ -123,6 +124,7 @@ def test_a_revision_or_subfolder_gives_its_own_weights_and_tokenizer(server, sou
     [
         ("us/gated", r"is gated\. Ask for access at https://huggingface.co/us/gated,"),
         ("us/halfgated", "is gated"),
+        ("us/mirrored", "has no PyTorch weights"),
         ("us/absent", r"was not found.*Check the name.*private"),
         ("us/model@v2", "has no branch, tag or commit 'v2'"),
         ("us/blocked", "The server answered 403: Forbidden"),

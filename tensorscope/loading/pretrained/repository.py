@@ -6,7 +6,7 @@ import pickle
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import filterfalse
 from pathlib import Path
@@ -118,13 +118,17 @@ class Repository:
 
         A file that is gated, or out of reach and not cached, looks absent to transformers.
         """
-        try:
-            for file in () if self.is_folder else filterfalse(self._is_absent, files):
-                with suppress(errors.RemoteEntryNotFoundError):
-                    self._download(file)
-                    break
-        except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
-            return self._refusal(error, subject)
+        for file in () if self.is_folder else filterfalse(self._is_absent, files):
+            try:
+                self._download(file)
+                break
+            except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
+                # A mirror's 404 lacks the Hub's error code, and so comes as a failure to connect.
+                answer = error if isinstance(error, errors.HfHubHTTPError) else error.__cause__
+                if not (
+                    isinstance(answer, errors.HfHubHTTPError) and answer.response.status_code == 404
+                ):
+                    return self._refusal(error, subject)
         return ""
 
     def _download(self, file: str) -> Path:
