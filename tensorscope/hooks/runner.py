@@ -14,9 +14,13 @@ from tensorscope.hooks.patterns import layer_index
 from tensorscope.hooks.targets import PatternTarget
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import Step
-from tensorscope.torch_compat.edited_checkpoints import may_be_recomputed, save_from_here_on
+from tensorscope.torch_compat.edited_checkpoints import (
+    leave_checkpointing,
+    may_be_recomputed,
+    save_from_here_on,
+)
 from tensorscope.torch_compat.global_state import RngState
-from tensorscope.torch_compat.internals import saved_tensor_hooks, view_base
+from tensorscope.torch_compat.internals import view_base
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing.observer import PointObserver
@@ -132,7 +136,7 @@ class HookRunner(PointObserver):
         name, detector = point_name(key.name, key.position), WriteDetector(tensor, is_checkpointed)
         try:
             with UndoStack() as undo:
-                _leave_checkpointing(undo)
+                leave_checkpointing(undo)
                 result = hook.callback(name, tensor, layer_index(key.name))
         except Exception as error:
             self.error = HookError(
@@ -178,11 +182,3 @@ class HookRunner(PointObserver):
 
 def _is_reshape_of(view: torch.Tensor, base: torch.Tensor) -> bool:
     return view.numel() == base.numel() and view.is_contiguous() and base.is_contiguous()
-
-
-def _leave_checkpointing(undo: UndoStack) -> None:
-    """Checkpointing counts the tensors that are saved, and would not see a callback's again."""
-    if saved_tensor_hooks():
-        plain = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x)
-        plain.__enter__()
-        undo.callback_once(plain.__exit__)

@@ -11,6 +11,7 @@ from torch.autograd.function import FunctionCtx
 
 from tensorscope.errors import HookError
 from tensorscope.torch_compat.internals import saved_tensor_hooks
+from tensorscope.torch_compat.undo import UndoStack
 
 
 def end_recomputation(frame: FrameType, point: str) -> None:
@@ -34,6 +35,14 @@ def end_recomputation(frame: FrameType, point: str) -> None:
 def may_be_recomputed(frame: FrameType) -> bool:
     """Whether a checkpoint is round this frame. Other saved-tensor hooks may hide one."""
     return saved_tensor_hooks() is not None or any(reentrant_checkpoints(frame))
+
+
+def leave_checkpointing(undo: UndoStack) -> None:
+    """Checkpointing counts the tensors that are saved, and would not see a callback's again."""
+    if saved_tensor_hooks():
+        plain = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x)
+        plain.__enter__()
+        undo.callback_once(plain.__exit__)
 
 
 def save_from_here_on() -> None:
