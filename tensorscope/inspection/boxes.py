@@ -45,7 +45,7 @@ _MAX_NUMBERED = 1 << 24
 _FIRST_NUMBER = 1 << 40  # above any number that a step pads with
 
 
-class Source(NamedTuple):
+class OperandBoxes(NamedTuple):
     """Where some of the boxes lay. `kept` picks those from all that were asked for."""
 
     value: Value
@@ -67,14 +67,18 @@ def ravel(corners: Indices, shape: Sequence[int]) -> Indices:
 
 def sources(
     step: Step, output: Value, boxes: Indices, indices: Sequence[torch.Tensor]
-) -> list[Source]:
+) -> list[OperandBoxes]:
     """`indices` are the step's operands that are not floats, if it is among `MOVING`."""
     if not (step.operands and output.numel):
         return []
     first = step.operands[0]
     if step.op in RESHAPES:
         is_same = first.numel == output.numel
-        return [Source(first, _unravel(ravel(boxes, shape_of(output)), first))] if is_same else []
+        return (
+            [OperandBoxes(first, _unravel(ravel(boxes, shape_of(output)), first))]
+            if is_same
+            else []
+        )
     if step.op in _STRIDED and len(step.operands) == 1 and is_view(step):
         return list(_through_view(step, output, boxes))
     if step.op in MOVING:
@@ -84,17 +88,17 @@ def sources(
     return list(_through_axes(step, output, boxes))
 
 
-def _through_view(step: Step, output: Value, boxes: Indices) -> Iterator[Source]:
+def _through_view(step: Step, output: Value, boxes: Indices) -> Iterator[OperandBoxes]:
     first = step.operands[0]
     view = _rerun(step, output, {first: torch.empty(shape_of(first), device="meta")})
     if view is not None:
         flat = boxes @ np.array(view.stride(), np.int64) + int(view.storage_offset())
-        yield Source(first, _unravel(flat, first))
+        yield OperandBoxes(first, _unravel(flat, first))
 
 
 def _through_copy(
     step: Step, output: Value, boxes: Indices, indices: Sequence[torch.Tensor]
-) -> Iterator[Source]:
+) -> Iterator[OperandBoxes]:
     parts = list(dict.fromkeys(x for x in step.operands if x.can_be_nan))
     starts = np.cumsum([0, *(x.numel for x in parts)]) + _FIRST_NUMBER
     if max(starts[-1] - _FIRST_NUMBER, output.numel) > _MAX_NUMBERED:
@@ -117,7 +121,7 @@ def _through_copy(
         corners[2, :, -1:] = features - 1
         corners[1] = np.where(inside[1, :, None], corners[1], corners[2])
         kept = inside[0] & (inside[1] | inside[2] & (features > 1))
-        yield Source(part, corners[:2, kept], kept)
+        yield OperandBoxes(part, corners[:2, kept], kept)
 
 
 def _rerun(step: Step, output: Value, given: dict[Value, torch.Tensor]) -> torch.Tensor | None:
@@ -130,7 +134,7 @@ def _rerun(step: Step, output: Value, given: dict[Value, torch.Tensor]) -> torch
     return result if result.shape == output.shape else None
 
 
-def _through_axes(step: Step, output: Value, boxes: Indices) -> Iterator[Source]:
+def _through_axes(step: Step, output: Value, boxes: Indices) -> Iterator[OperandBoxes]:
     """For a step that computes. An axis keeps its positions if it keeps its length."""
     shape = shape_of(output)
     found = {x: whole(shape_of(x), boxes.shape[1]) for x in _carriers(step, output)}
@@ -139,7 +143,7 @@ def _through_axes(step: Step, output: Value, boxes: Indices) -> Iterator[Source]
             if source in found and shape_of(source)[own] == size:
                 found[source][..., own] = boxes[..., axis]
     if step.op not in PRODUCTS or len(found) == len(step.operands):  # x @ x confuses the sides
-        yield from (Source(*x) for x in found.items())
+        yield from (OperandBoxes(*x) for x in found.items())
 
 
 def _carriers(step: Step, output: Value) -> list[Value]:

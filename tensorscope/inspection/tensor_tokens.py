@@ -17,7 +17,7 @@ Spell = Callable[[Sequence[int]], list[str]]
 
 @dataclass(frozen=True)
 class TensorTokens:
-    """`spell` gives the texts of token ids."""
+    """Labels one tensor's positions with their tokens. `spell` gives the texts of token ids."""
 
     value: Value
     tokens: Tokens

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tensorscope.checks.lineage.tracked import shape_of
-from tensorscope.inspection.boxes import MOVING, PRODUCTS, Indices, Source, ravel, sources
+from tensorscope.inspection.boxes import MOVING, PRODUCTS, Indices, OperandBoxes, ravel, sources
 from tensorscope.inspection.reading import Reader
 from tensorscope.inspection.token_lookups import token_lookups
 from tensorscope.record.op_traits import CASTS, ELEMENTWISE, FUSED, SCATTERS
@@ -118,18 +118,20 @@ class Tokens:
                 pending += [(x.value, x.boxes, numbers[x.kept]) for x in reversed(earlier)]
         return places
 
-    def _before(self, value: Value, boxes: Indices) -> Iterator[Source]:
+    def _before(self, value: Value, boxes: Indices) -> Iterator[OperandBoxes]:
         """The nearest way first: a residual stream leads, and what is shifted into it follows."""
         step, distance = self._paths.record.producer(value), self._paths.distance
         if value.replaced_at or step is None or value not in step.outputs:
             stays = value.replaced_at or (step is not None and step.op in ELEMENTWISE)
             if stays and value.before is not None and value.before.shape == value.shape:
-                yield Source(value.before, boxes)
+                yield OperandBoxes(value.before, boxes)
         elif step.op == "to_padded_tensor":
             source = before_packing(step.operands[0], self._paths.record)
-            yield from [Source(source, boxes)] * (source.shape == value.shape)
+            yield from [OperandBoxes(source, boxes)] * (source.shape == value.shape)
         elif step.op in SCATTERS and all(distance(x) == math.inf for x in step.operands[1:]):
-            yield Source(step.operands[0], boxes)  # as a placeholder stands for an image's patch
+            yield OperandBoxes(
+                step.operands[0], boxes
+            )  # as a placeholder stands for an image's patch
         else:
             found = sources(step, value, boxes, self._read.get(step.index, ()))
             if step.op not in PRODUCTS:

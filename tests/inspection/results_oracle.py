@@ -9,7 +9,7 @@ import sys
 
 import torch
 
-from tensorscope.inspection.source.results import UNKNOWN
+from tensorscope.inspection.source.op_results import UNKNOWN
 from tensorscope.record.steps import Value
 
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorscope.inspection.source.places import Places
-from tensorscope.inspection.source.results import Results, written_tensor
+from tensorscope.inspection.source.results import Results
 from tensorscope.inspection.source.syntax import Statement, start_of
-from tensorscope.inspection.source.visits import Visit, activations_of
+from tensorscope.inspection.source.visits import Visit, invocations_of
 from tensorscope.inspection.source.wording import kind_of, label_of, named, results_text, values_in
 from tensorscope.record.steps import Record, Returned, Site, Value
 
 
-class Call(NamedTuple):
+class Evaluation(NamedTuple):
     """One evaluation of an expression.
 
     Attributes:
@@ -88,17 +88,17 @@ class Hint:
         """The numbers that `call` takes, in the order in which the calls ran."""
         return self._order
 
-    def last_call(self) -> Call:
+    def last_call(self) -> Evaluation:
         return self.call(self._order[-1])
 
-    def call(self, number: int) -> Call:
+    def call(self, number: int) -> Evaluation:
         result, visit = self._named(self.results[number]), self.visits[number]
         made = (x.step for _, x in values_in(result) if x.step is not None)
-        return Call(result, next(made, None), visit.activation.module)
+        return Evaluation(result, next(made, None), visit.invocation.module)
 
     @functools.cached_property
     def _order(self) -> list[int]:
-        """They were gathered one activation after another, and those can be nested."""
+        """They were gathered one invocation after another, and those can be nested."""
         times = [x.time for x in self.visits]
         return sorted(range(len(times)), key=times.__getitem__)
 
@@ -110,25 +110,25 @@ def hints_of(
     record: Record, places: Places, wanted: Callable[[Site], bool], has_ended: bool
 ) -> list[Hint]:
     """Those of the wanted lines that are known to have given a tensor, in the order of the text."""
-    activations = activations_of(record, places, wanted, has_ended)
-    results = Results(activations, record.steps)
+    invocations = invocations_of(record, places, wanted, has_ended)
+    results = Results(invocations, record.steps)
     hints: dict[ast.AST, Hint] = {}
 
     def add(visit: Visit, node: ast.AST, result: Returned | None, label: str = "") -> None:
         if result is None and visit.is_cut:
             return
         if (hint := hints.get(node)) is None:
-            hint = hints[node] = Hint(visit.activation.place.site, visit.statement, node, label)
+            hint = hints[node] = Hint(visit.invocation.place.site, visit.statement, node, label)
         hint.visits.append(visit)
         hint.results.append(result)
 
     plain: dict[Statement, Hint | None] = {}  # those that have one hint
     is_wanted = functools.cache(lambda place: wanted(place.site))
     inner_lines = functools.cache(_inner_lines)
-    for activation in activations:
-        if not is_wanted(activation.place):
+    for invocation in invocations:
+        if not is_wanted(invocation.place):
             continue
-        for visit in activation.visits:
+        for visit in invocation.visits:
             statement = visit.statement
             if visit.result and (hint := plain.get(statement)):  # there can be millions of these
                 hint.visits.append(visit)
@@ -136,7 +136,7 @@ def hints_of(
                 continue
             if statement.value is None:
                 continue
-            if type(statement.target) is ast.Subscript and (written := written_tensor(visit)):
+            if type(statement.target) is ast.Subscript and (written := visit.written_tensor):
                 add(visit, statement.target, written, label_of(statement.target.value))
             else:
                 add(visit, statement.value, results.of_statement(visit))
@@ -145,7 +145,7 @@ def hints_of(
                     add(visit, node, result)
             if type(statement.target) is not ast.Subscript and not inner_lines(statement):
                 plain[statement] = hints.get(statement.value)
-        ended = results.exit_of(activation)
+        ended = results.exit_of(invocation)
         if ended and not ended[0].events and (value := ended[0].statement.value):
             add(ended[0], value, ended[1])
     known = [x for x in hints.values() if any(any(values_in(kind)) for kind in x.kinds)]

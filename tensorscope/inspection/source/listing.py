@@ -22,7 +22,7 @@ _ORDER: tuple[MarkKind, ...] = ("error", "cause", "warning", "caller")
 _ELSEWHERE = frozenset({"cause", "caller"})
 
 
-class Mark(NamedTuple):
+class FindingMark(NamedTuple):
     """A finding on a line: where it showed, its cause, or a call that led to an error."""
 
     kind: MarkKind
@@ -53,7 +53,7 @@ class Line:
     shapes: str = ""
     step: int | None = None
     hints: list[Hint] = field(default_factory=list)
-    marks: list[Mark] = field(default_factory=list)
+    marks: list[FindingMark] = field(default_factory=list)
     note: str = ""
     is_context: bool = False
 
@@ -61,7 +61,7 @@ class Line:
     def is_annotated(self) -> bool:
         return bool(self.shapes or self.marks or self.note)
 
-    def add_mark(self, mark: Mark) -> None:
+    def add_mark(self, mark: FindingMark) -> None:
         """A finding needs no second mark on the line where it showed."""
         same = [x.kind for x in self.marks if x.check == mark.check]
         if mark.kind not in same and not (mark.kind in _ELSEWHERE and set(same) - _ELSEWHERE):
@@ -152,19 +152,19 @@ def line_filter(ran: Iterable[Site], libraries: bool | None) -> Callable[[Site],
 
 def marks_of(
     findings: Sequence[Finding], wanted: Callable[[Site], bool]
-) -> Iterator[tuple[Site, Mark]]:
+) -> Iterator[tuple[Site, FindingMark]]:
     for found in findings:
         kind: MarkKind = "error" if found.severity == "error" else "warning"
         text = f"{found.description} {found.details}".strip()
         for depth, site in enumerate(filter(wanted, found.site.path())):
             if depth == 0:
-                yield site, Mark(kind, found.check, text, found.step)
+                yield site, FindingMark(kind, found.check, text, found.step)
             elif kind == "error" and not (_starts_run(site) or _is_magic(site)):
                 inside = f"Inside this call, at {line_label(found.site)}: {text}"
-                yield site, Mark("caller", found.check, inside, found.step)
+                yield site, FindingMark("caller", found.check, inside, found.step)
         cause = next(filter(wanted, found.cause.site.path()), None)
         if cause and found.cause.step not in (None, found.step) and not _starts_run(cause):
-            yield cause, Mark("cause", found.check, found.cause.text, found.cause.step)
+            yield cause, FindingMark("cause", found.check, found.cause.text, found.cause.step)
 
 
 def _is_own(site: Site) -> bool:
@@ -188,6 +188,8 @@ def _by_line(hints: Iterable[Hint]) -> dict[tuple[str, int], list[Hint]]:
 
 
 class _Builder:
+    """Collects the lines to show, each with those that it needs round it."""
+
     def __init__(self, places: Places, files: Iterable[str]) -> None:
         self.files: dict[str, ListedFile] = {}
         self._places = places

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 import torch
 
 from tensorscope.record.op_traits import SPLITS
-from tensorscope.record.steps import Returned, Step, Value
+from tensorscope.record.steps import Opaque, Returned, Step, Value
+
+UNKNOWN = Opaque("?")
 
 _ALWAYS_SEVERAL = SPLITS | {"meshgrid", "broadcast_tensors", "gradient", "unravel_index"}
 _NOT_FLAT = {"histogramdd", "multi_head_attention_forward"}  # a list or None is among the members

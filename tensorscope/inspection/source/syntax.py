@@ -12,6 +12,7 @@ Parents = Mapping[ast.AST, ast.AST]
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+PATTERNS = (ast.Tuple, ast.List)  # the targets that unpack
 # Written in C, so they leave no frame, and may call their arguments any number of times.
 C_CALLERS = frozenset(vars(builtins)) | {"reduce"}
 

@@ -6,6 +6,7 @@ of each op, so a call has ended when the next op lies where that call could not 
 
 from __future__ import annotations
 
+import ast
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,11 +15,11 @@ from typing import NamedTuple
 from tensorscope.inspection.source.places import Place, Places
 from tensorscope.inspection.source.syntax import NO_STATEMENT, Statement, start_of
 from tensorscope.record.function_steps import FunctionStep
-from tensorscope.record.steps import ModuleCall, Record, Returned, Site, Step
+from tensorscope.record.steps import ModuleCall, Record, Returned, Site, Step, Value
 
 
 @dataclass(slots=True, eq=False)
-class Activation:
+class Invocation:
     """One call of a function, or one run of a cell's statement.
 
     Attributes:
@@ -39,7 +40,7 @@ class Activation:
     doubt: Visit | None = None
 
 
-Event = tuple[Place, Step | ModuleCall | Activation]
+Event = tuple[Place, Step | ModuleCall | Invocation]
 
 
 @dataclass(slots=True, eq=False)
@@ -47,7 +48,7 @@ class Visit:
     """One run of a statement.
 
     Attributes:
-        position: Among its activation's visits.
+        position: Among its invocation's visits.
         time: The number of steps before it.
         events: What its expressions led to, in order.
         doubt: A visit in a loop, this one or a caller's, that may really be several.
@@ -55,7 +56,7 @@ class Visit:
     """
 
     statement: Statement
-    activation: Activation
+    invocation: Invocation
     position: int
     time: int
     events: list[Event]
@@ -66,7 +67,7 @@ class Visit:
     def end(self) -> int:
         """The number of steps until it was over."""
         source = self.events[-1][1] if self.events else None
-        if isinstance(source, Activation):
+        if isinstance(source, Invocation):
             return source.visits[-1].end
         if isinstance(source, ModuleCall):
             return source.stop or source.start
@@ -74,15 +75,29 @@ class Visit:
 
     @property
     def is_cut(self) -> bool:
-        return self.activation.is_cut and self.position >= len(self.activation.visits) - 1
+        return self.invocation.is_cut and self.position >= len(self.invocation.visits) - 1
 
     @property
     def may_be_several(self) -> bool:
         """Any other op in the loop would have told its iterations apart."""
         if (visit := self.doubt) is None:
             return False
-        near = visit.activation.visits[max(visit.position - 1, 0) : visit.position + 2]
+        near = visit.invocation.visits[max(visit.position - 1, 0) : visit.position + 2]
         return not any(x is not visit and x.statement.loops >= visit.statement.loops for x in near)
+
+    @property
+    def written_tensor(self) -> Value | None:
+        """`x` after `x[i] = y`, if that is a tensor."""
+        if isinstance(self.statement.target, ast.Subscript) and self.events:
+            place, source = self.events[-1]
+            if place.node is self.statement.target and isinstance(source, Step):
+                return source.outputs[0] if source.op == "setitem" else None
+        return None
+
+
+def may_be_silent(event: Event) -> bool:
+    """Whether another call of the same function could return before any op, and leave no trace."""
+    return isinstance(source := event[1], Invocation) and source.place.statement.can_be_skipped
 
 
 class _Move(NamedTuple):
@@ -93,16 +108,16 @@ class _Move(NamedTuple):
     doubt: int = -1  # the level of a loop that would explain the move too
 
 
-def activations_of(
+def invocations_of(
     record: Record, places: Places, wanted: Callable[[Site], bool], has_ended: bool
-) -> list[Activation]:
+) -> list[Invocation]:
     """Those with a wanted line, and the functions that they call. `has_ended` is without error."""
     reader = _Reader(places, wanted)
     for owner, events in _by_module_call(record).items():
         reader.read(owner, events, has_ended if owner is None else not owner.failed)
-    for activation in reader.activations:
-        reader.finish(activation)
-    return reader.activations
+    for invocation in reader.invocations:
+        reader.finish(invocation)
+    return reader.invocations
 
 
 def _by_module_call(record: Record) -> dict[ModuleCall | None, list[Step | ModuleCall]]:
@@ -123,8 +138,10 @@ def _by_module_call(record: Record) -> dict[ModuleCall | None, list[Step | Modul
 
 
 class _Reader:
+    """Builds the invocations and their visits, from the events of one module call at a time."""
+
     def __init__(self, places: Places, wanted: Callable[[Site], bool]) -> None:
-        self.activations: list[Activation] = []
+        self.invocations: list[Invocation] = []
         self._places, self._wanted = places, wanted
         self._paths: dict[int, list[Place]] = {}
         self._lookups = functools.cache(Statement.lookups_until)
@@ -155,46 +172,46 @@ class _Reader:
             if len(stack) > level + 1:
                 del stack[level + 1 :]
             if is_new_visit:
-                stack[level] = self._visit(stack[level].activation, path[level].statement, time)
+                stack[level] = self._visit(stack[level].invocation, path[level].statement, time)
             while len(stack) < len(path):
                 stack.append(self._enter(path, stack, module, time))
             stack[-1].events.append((path[-1], event))
             before = path
         if not ended:
             for visit in stack:
-                visit.activation.is_cut = True
+                visit.invocation.is_cut = True
         elif stack and owner is not None:
-            outermost = stack[0].activation
+            outermost = stack[0].invocation
             code = outermost.place.code
             if code is not None and (code.co_name == "forward" or not owner.kind):
                 outermost.module_call = owner
 
-    def finish(self, activation: Activation) -> None:
-        last = activation.visits[-1]
-        is_whole = not (activation.is_cut or activation.may_have_raised)
+    def finish(self, invocation: Invocation) -> None:
+        last = invocation.visits[-1]
+        is_whole = not (invocation.is_cut or invocation.may_have_raised)
         if is_whole and self._lookups(last.statement, NO_STATEMENT):
-            self._visit(activation, NO_STATEMENT, last.end)
-            activation.visits.pop()
+            self._visit(invocation, NO_STATEMENT, last.end)
+            invocation.visits.pop()
 
     def _enter(self, path: list[Place], stack: list[Visit], module: str, time: int) -> Visit:
         """The first visit of a call that the innermost on the stack has made."""
         place = path[len(stack)]
-        self.activations.append(activation := Activation(place, module, []))
+        self.invocations.append(invocation := Invocation(place, module, []))
         if stack:
             caller = stack[-1]
-            caller.events.append((path[len(stack) - 1], activation))
+            caller.events.append((path[len(stack) - 1], invocation))
             is_caught = caller.statement.is_in_try and not caller.statement.is_return
-            activation.may_have_raised = is_caught or caller.activation.may_have_raised
-        return self._visit(activation, place.statement, time)
+            invocation.may_have_raised = is_caught or caller.invocation.may_have_raised
+        return self._visit(invocation, place.statement, time)
 
-    def _visit(self, activation: Activation, statement: Statement, time: int) -> Visit:
+    def _visit(self, invocation: Invocation, statement: Statement, time: int) -> Visit:
         """Add a visit, after those that lead up to it and that no op tells of."""
-        visits = activation.visits
+        visits = invocation.visits
         lookups = self._lookups(visits[-1].statement if visits else NO_STATEMENT, statement)
-        if lookups and not activation.place.site.node:  # ONNX's code runs in pieces, by module
+        if lookups and not invocation.place.site.node:  # ONNX's code runs in pieces, by module
             for lookup in lookups:
-                visits.append(Visit(lookup, activation, len(visits), time, []))
-        visits.append(visit := Visit(statement, activation, len(visits), time, []))
+                visits.append(Visit(lookup, invocation, len(visits), time, []))
+        visits.append(visit := Visit(statement, invocation, len(visits), time, []))
         return visit
 
 
@@ -253,9 +270,9 @@ def _loop_from(places: list[Place], level: int, itself: bool = True) -> int:
 
 
 def _cast_doubt(stack: list[Visit], stop: int, level: int, new: Place, is_loop: bool) -> None:
-    if is_loop and not stack[stop].activation.place.statement.loops & new.statement.loops:
+    if is_loop and not stack[stop].invocation.place.statement.loops & new.statement.loops:
         return  # a new call would have begun with the op that comes before the loop
     for visit in stack[level:stop]:
         visit.doubt = stack[level]
     for visit in stack[level + 1 : stop + is_loop]:
-        visit.activation.doubt = stack[level]
+        visit.invocation.doubt = stack[level]

@@ -13,7 +13,7 @@ from IPython.core.interactiveshell import InteractiveShell
 
 from tensorscope.api.profile import Profile, profiled_of
 from tensorscope.api.trace import Trace, run_of
-from tensorscope.inspection.source.hints import Call
+from tensorscope.inspection.source.hints import Evaluation
 from tensorscope.inspection.source.listing import Line, ListedFile, Listing, MarkKind
 from tensorscope.inspection.source.wording import results_text, values_in
 from tensorscope.jupyter.panels.serialization import ValueText, value_json
@@ -177,7 +177,7 @@ def _line(line: Line, shift: int) -> HintedLine:
     }
 
 
-def _call(call: Call) -> LineCall:
+def _call(call: Evaluation) -> LineCall:
     tensors: list[CallTensor] = [
         {"name": shortened(name, 60), "step": x.step, "value": value_json(x)}
         for name, x in list(values_in(call.result))[:_MAX_TENSORS]
