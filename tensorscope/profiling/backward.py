@@ -39,7 +39,7 @@ def is_reentrant(node: Node) -> bool:
     return bool(node.name() == "CheckpointFunctionBackward")
 
 
-class Backward:
+class BackwardPass:
     """The backward pass of the sum of some outputs, made ready so that `run` does nothing else.
 
     Args:

@@ -9,7 +9,7 @@ import torch
 
 
 class Clock:
-    """The host's. Before it is read, each accelerator finishes its work.
+    """The host's clock. Before it is read, each accelerator finishes its work.
 
     Attributes:
         accelerators: Those that the call uses. With none, an op has ended when it returns.
@@ -33,7 +33,7 @@ class Clock:
 
 
 class EventClock(Clock):
-    """One GPU's own. A mark is an event in the current stream, so the host does not wait for it."""
+    """One GPU's clock. A mark is an event in the current stream, so the host does not wait."""
 
     def mark(self) -> Any:
         event = torch.cuda.Event(enable_timing=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorscope.profiling.flop_formulas import flops_of
-from tensorscope.profiling.passes import Pass, StepTracker, Subject, require_same_path
+from tensorscope.profiling.passes import IsolatedPass, StepTracker, Subject, require_same_path
 from tensorscope.profiling.result import Measurements
 from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.notation import listed
@@ -18,7 +18,7 @@ def count_flops(subject: Subject, found: Measurements) -> None:
     """It takes a pass of its own: under a dispatch mode, torch computes some ops out of place."""
     counter = _Counter(found)
     with UndoStack() as undo:
-        run = Pass(subject, undo)
+        run = IsolatedPass(subject, undo)
         with UndoStack() as counting:
             push_dispatch_mode(AtenOps(counter.add), counting)
             output, record = run.traced(StepTracker(counter.enter))
@@ -47,6 +47,8 @@ def count_flops(subject: Subject, found: Measurements) -> None:
 
 
 class _Counter:
+    """Adds each aten op's FLOPs to the step that is running, or to its backward."""
+
     def __init__(self, found: Measurements) -> None:
         self._found = found
         self.index: int | None = 0

@@ -13,7 +13,10 @@ _MARK = "tensorscope.held"
 
 
 class GradientHooks:
-    """An optimizer may step in a hook, and `retain_grad` would add up every pass's gradient."""
+    """Sets the user's gradient hooks and `.grad` aside for a pass.
+
+    An optimizer may step in a hook, and `retain_grad` would add up every pass's gradient.
+    """
 
     def __init__(self) -> None:
         self._unheld: set[torch.Tensor] = set()

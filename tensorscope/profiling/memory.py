@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tensorscope.profiling.passes import Pass, StepTracker, Subject, require_same_path
+from tensorscope.profiling.passes import IsolatedPass, StepTracker, Subject, require_same_path
 from tensorscope.profiling.result import Block, BlockKind, Level, Measurements
 from tensorscope.profiling.saved_storages import SavedStorage, SavedStorages, storage_address
 from tensorscope.record.steps import Gap, Step
@@ -22,7 +22,7 @@ from tensorscope.torch_compat.aten_ops import AtenOps
 from tensorscope.torch_compat.nesting import tensors_in
 from tensorscope.torch_compat.undo import UndoStack
 
-Place = tuple[int | None, bool]  # a step's number, and whether it is its backward
+_Stage = tuple[int | None, bool]  # a step's number, and whether it is its backward
 
 _ROUNDING = 512  # CUDA's allocator rounds each request up to a multiple of it
 _BUSY = "Peak memory was not measured, since torch.profiler is running already."
@@ -37,13 +37,13 @@ class _Log:
     """What one pass did with memory.
 
     Attributes:
-        places: For each mark, what ran after it. None is for before and after the pass.
+        stages: For each mark, what ran after it. None is for before and after the pass.
         gradients: By address, the name and shape of each leaf's gradient.
         forward_marks: How many of the marks are the forward pass's.
     """
 
     events: list[AllocatorEvent] = field(default_factory=list)
-    places: list[Place | None] = field(default_factory=lambda: [None])
+    stages: list[_Stage | None] = field(default_factory=lambda: [None])
     saved: list[SavedStorage] = field(default_factory=list)
     gradients: dict[int, tuple[str, tuple[int, ...]]] = field(default_factory=dict)
     forward_marks: int = 0
@@ -85,12 +85,12 @@ def _run(
 
     def enter(index: int | None, is_backward: bool = False) -> None:
         saved.index = index
-        if (index, is_backward) != log.places[-1]:
-            log.places.append((index, is_backward))
+        if (index, is_backward) != log.stages[-1]:
+            log.stages.append((index, is_backward))
             mark()
 
     with UndoStack() as undo:
-        run = Pass(subject, undo)
+        run = IsolatedPass(subject, undo)
         run.pause_collector()
         saved.stand_for(run.arguments, subject.given)
         if found.device == "meta":
@@ -101,7 +101,7 @@ def _run(
             enter(0)
             output, record = run.traced(StepTracker(enter))
         require_same_path(record, found.record)
-        log.saved, log.forward_marks = saved.kept(output, record), len(log.places)
+        log.saved, log.forward_marks = saved.kept(output, record), len(log.stages)
         if found.has_backward:
             enter(None, True)
             backward = run.backward(output)
@@ -116,12 +116,12 @@ def _run(
                 for leaf, gradient in gradients
                 if gradient is not None and gradient.layout is torch.strided
             }
-        log.places.append(None)
+        log.stages.append(None)
         mark()
 
 
 class _MetaAllocator:
-    """Meta tensors have no allocator, so each storage that an op returns stands for a block."""
+    """Logs each storage that an op returns as a block, since meta tensors have no allocator."""
 
     def __init__(self, log: _Log) -> None:
         self._log = log
@@ -136,16 +136,16 @@ class _MetaAllocator:
                 weakref.finalize(storage, self._note, key, -storage.nbytes())
 
     def _note(self, address: int, size: int) -> None:
-        marks = len(self._log.places) - 1
+        marks = len(self._log.stages) - 1
         self._log.events.append(AllocatorEvent(marks, torch.device("meta"), address, size))
 
 
 def _follow(log: _Log, found: Measurements) -> None:
-    events = [x for x in log.events if str(x.device) == found.device and log.places[x.marks]]
+    events = [x for x in log.events if str(x.device) == found.device and log.stages[x.marks]]
     live: dict[int, int] = {}  # by address, the event that allocated it
     freed: dict[int, int] = {}  # by that event, the one that freed it
     level = peak = at_peak = position = 0
-    for marks, place in enumerate(log.places):
+    for marks, stage in enumerate(log.stages):
         highest = level
         while position < len(events) and (event := events[position]).marks == marks:
             if event.size > 0:
@@ -155,8 +155,8 @@ def _follow(log: _Log, found: Measurements) -> None:
             if level > peak:
                 peak, at_peak = level, position
             highest, position = max(highest, level), position + 1
-        if place is not None:
-            _add_level(found, place, level, highest)
+        if stage is not None:
+            _add_level(found, stage, level, highest)
     found.peak_bytes = peak
     saved = {x.address for x in log.saved}
     for position, event in enumerate(events[: at_peak + 1]):
@@ -166,19 +166,19 @@ def _follow(log: _Log, found: Measurements) -> None:
     found.alive.sort(key=lambda block: -block.bytes)
 
 
-def _add_level(found: Measurements, place: Place, level: int, highest: int) -> None:
-    cost, levels = found.cost_at(place[0]), found.levels
+def _add_level(found: Measurements, stage: _Stage, level: int, highest: int) -> None:
+    cost, levels = found.cost_at(stage[0]), found.levels
     cost.peak_bytes = max(cost.peak_bytes, highest)
-    if levels and levels[-1][:2] == (cost.step, place[1]):
+    if levels and levels[-1][:2] == (cost.step, stage[1]):
         highest = max(highest, levels.pop().peak_bytes)
-    levels.append(Level(cost.step, place[1], level, highest))
+    levels.append(Level(cost.step, stage[1], level, highest))
 
 
 def _block(
     log: _Log, found: Measurements, event: AllocatorEvent, end: int | None, is_saved: bool
 ) -> Block:
     """`end` counts the marks before it was freed, if it was."""
-    index, is_backward = log.places[event.marks] or (None, False)
+    index, is_backward = log.stages[event.marks] or (None, False)
     cost = found.cost_at(index)
     cost.bytes_at_peak += event.size
     if end is None and event.address in log.gradients:

@@ -22,7 +22,9 @@ OUTSIDE = -1  # in place of a call's number: no module is running
 
 
 class ModuleTimer:
-    """Knows each call by its number in `Record.calls`, whose modules have these classes.
+    """Times each module call of one pass.
+
+    It knows a call by its number in `Record.calls`, whose modules have the given classes.
 
     Attributes:
         current: The innermost call that is running.
@@ -74,7 +76,7 @@ class ModuleTimer:
 
 
 class LineTimer(ModuleTimer):
-    """It also times each line outside torch. That slows Python, so the times are only weights.
+    """Times each line outside torch too. That slows Python, so the times are only weights.
 
     Args:
         classes: As for `ModuleTimer`.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tensorscope.checks.probing.first_use import IteratorCopy
-from tensorscope.profiling.backward import Backward, Loss, differentiated_outputs
+from tensorscope.profiling.backward import BackwardPass, Loss, differentiated_outputs
 from tensorscope.profiling.gradient_hooks import GradientHooks
 from tensorscope.record.steps import ModuleCall, Record, Step
 from tensorscope.replay.isolated_run import silence_warnings
@@ -55,7 +55,7 @@ class Subject:
             return self.snapshot.arguments({}, self.snapshot.tensors({}, self.differentiable))
 
 
-class Pass:
+class IsolatedPass:
     """One forward call and perhaps its backward pass. When `undo` closes, nothing has changed."""
 
     def __init__(self, subject: Subject, undo: UndoStack, is_quiet: bool = True) -> None:
@@ -98,14 +98,14 @@ class Pass:
             tracer.start(undo, sys._getframe())
             return tracer.run(self._subject.snapshot.target, *self.arguments), tracer.record
 
-    def backward(self, output: Any) -> Backward:
+    def backward(self, output: Any) -> BackwardPass:
         """It ends autocast, as a training loop does before its backward pass."""
         subject, modes = self._subject, self._subject.snapshot.modes
         outputs = differentiated_outputs(output, subject.loss)
         plain = tuple((kind, False, dtype) for kind, _, dtype in modes.autocast)
         replace(modes, autocast=plain).set_flags()
         torch.clear_autocast_cache()
-        return Backward(outputs, self.first_node, subject.parameters, subject.hooks, self._undo)
+        return BackwardPass(outputs, self.first_node, subject.parameters, subject.hooks, self._undo)
 
     def _forget_last_call(self) -> None:
         for iterator in self._subject.iterators:

@@ -13,7 +13,13 @@ from tensorscope.profiling.backward import Loss, differentiated_outputs
 from tensorscope.profiling.clocks import clock_for
 from tensorscope.profiling.flops import count_flops
 from tensorscope.profiling.memory import measure_memory
-from tensorscope.profiling.passes import ModuleClasses, OtherPathError, Pass, Subject, same_path
+from tensorscope.profiling.passes import (
+    IsolatedPass,
+    ModuleClasses,
+    OtherPathError,
+    Subject,
+    same_path,
+)
 from tensorscope.profiling.result import Measurements
 from tensorscope.profiling.timing import Timing
 from tensorscope.profiling.unseen_work import UnseenWork
@@ -93,7 +99,7 @@ def _leave_traces_and_watches(undo: UndoStack) -> None:
 
 def _warmed_up(cold: Subject, undo: UndoStack) -> tuple[Record, Subject]:
     """The first call, and the same call of the model as that leaves it until `undo` closes."""
-    run = Pass(cold, undo, is_quiet=False)
+    run = IsolatedPass(cold, undo, is_quiet=False)
     record = run.traced(run.isolation)[1]
     cold.met = run.isolation.met
     snapshot = CallSnapshot.take(
@@ -110,7 +116,7 @@ def _settles(warm: Subject, first: Record, start: int | None) -> bool:
     """
     try:
         with UndoStack() as undo:
-            run = Pass(warm, undo)
+            run = IsolatedPass(warm, undo)
             output, second = run.traced(run.isolation)
             if start is not None:
                 nodes = autograd_graph(differentiated_outputs(output, None))
@@ -174,7 +180,7 @@ def _spare_the_compilers_caches(timing: Timing, undo: UndoStack) -> None:
 def _outline(subject: Subject, backward: bool) -> tuple[Record, list[type], bool]:
     """The call's record, the class of each module in it, and whether it has a backward pass."""
     with UndoStack() as undo:
-        run, modules = Pass(subject, undo), ModuleClasses()
+        run, modules = IsolatedPass(subject, undo), ModuleClasses()
         unseen = UnseenWork(subject.snapshot.modules)
         with UndoStack() as forward:
             unseen.watch_threads(forward)

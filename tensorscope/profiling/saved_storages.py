@@ -31,7 +31,7 @@ def storage_address(tensor: torch.Tensor) -> int:
 
 
 class _Packed:
-    """Lives for as long as the autograd node that saved the tensor."""
+    """A saved tensor with its step. It lives for as long as the node that saved it."""
 
     __slots__ = ("__weakref__", "index", "tensor")
 
@@ -40,7 +40,9 @@ class _Packed:
 
 
 class SavedStorages:
-    """Hooks see what the graph does not show, such as a checkpoint's inputs and what a write to a
+    """Collects what one forward pass saves for backward, by hooks and from the graph.
+
+    Hooks see what the graph does not show, such as a checkpoint's inputs and what a write to a
     view saves. The graph shows what other hooks have packed, and a custom function's attributes.
 
     Attributes:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from tensorscope.profiling.clocks import Clock
 from tensorscope.profiling.module_timer import OUTSIDE, LineTimer, ModuleTimer
-from tensorscope.profiling.passes import OtherPathError, Pass, Subject, require_same_path
+from tensorscope.profiling.passes import IsolatedPass, OtherPathError, Subject, require_same_path
 from tensorscope.profiling.result import Cost, Measurements
 from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.steps import Gap, Step
@@ -80,7 +80,7 @@ class Timing:
 
     def time_plain_call(self) -> None:
         with UndoStack() as undo:
-            run = Pass(self._subject, undo)
+            run = IsolatedPass(self._subject, undo)
             run.pause_collector()
             times = self._plain_times(run)
             with suppress(Exception):  # a model with a state may not stand so many calls
@@ -90,7 +90,7 @@ class Timing:
                         times = self._plain_times(run)
             self._totals.append(times)
 
-    def _plain_times(self, run: Pass) -> tuple[float, float]:
+    def _plain_times(self, run: IsolatedPass) -> tuple[float, float]:
         now = self._clock.now
         began = now()
         output = run.plain()
@@ -106,14 +106,14 @@ class Timing:
 
     def _time_modules(self) -> None:
         with UndoStack() as undo:
-            run = Pass(self._subject, undo)
+            run = IsolatedPass(self._subject, undo)
             run.pause_collector()
             self._calls.append(ModuleTimer(self._classes, self._clock).time(run.plain))
 
     def _time_steps(self) -> None:
         clock, on_device = self._clock, _DeviceTimer(self._clock)
         with UndoStack() as undo:
-            run = Pass(self._subject, undo)
+            run = IsolatedPass(self._subject, undo)
             run.pause_collector()
             output, record = run.traced(*[on_device] * bool(clock.accelerators))
             require_same_path(record, self._found.record)
@@ -185,14 +185,14 @@ class Timing:
         files = {x.file for step in self._found.record.steps for x in step.site.path()}
         timer = LineTimer(self._classes, files)
         with UndoStack() as undo, suppress(OtherPathError):
-            run = Pass(self._subject, undo)
+            run = IsolatedPass(self._subject, undo)
             run.pause_collector()
             timer.time(run.plain)
         return timer
 
 
 class _DeviceTimer(Observer):
-    """A step's own `seconds` are the host's, and so on an accelerator those of a launch."""
+    """Times each step on an accelerator, where its own `seconds` are only those of the launch."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock

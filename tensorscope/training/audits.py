@@ -31,7 +31,10 @@ _COMPILED = Gap(
 
 
 class _LateMeter(Meter):
-    """The tracer stops after each call of the loop, and fetching then would be a wait each time."""
+    """Leaves an audit's statistics on the device when its tracer stops.
+
+    That happens after each call of the loop, and fetching then would be a wait each time.
+    """
 
     def fetch(self) -> None:
         pass

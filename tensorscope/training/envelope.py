@@ -23,7 +23,9 @@ def _no_cells() -> Cells:
 
 @dataclass(frozen=True)
 class Envelope:
-    """Each array has a row for each span that has had an iteration, and the history's columns.
+    """The extremes and the sums of a history's columns, by span of iterations.
+
+    Each array has a row for each span that has had an iteration, and the history's columns.
 
     Attributes:
         span: The iterations in each. It doubles whenever there would be more than `MAX_SPANS`.

@@ -18,7 +18,7 @@ _COLOURS = {1: "grey", 3: "RGB"}
 
 @dataclass(frozen=True)
 class Picture:
-    """`url` holds a PNG, to be shown at this size."""
+    """A PNG in a data URL, and the size to show it at."""
 
     url: str
     width: int
