@@ -34,18 +34,25 @@ _SHARED_NOTE = "This cell has started many watches. The later ones take turns in
 
 @dataclass(eq=False)
 class _Output:
-    """One display. It lets go of its watch once it has shown how that ended."""
+    """One display. It lets go of its watch once it has shown how that ended.
+
+    Attributes:
+        is_shown: If not, there are only updates, for the sidebar.
+        is_placed: Whether it has been sent, and so has its place under the cell.
+    """
 
     watch: FollowedWatch | None
     publisher: Any
-    is_shown: bool  # if not, there are only updates, for the sidebar
+    is_shown: bool
+    is_placed: bool = False
     context: contextvars.Context = field(default_factory=contextvars.copy_context)  # has its cell
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
     bundle: dict[str, Any] = field(default_factory=dict)
     news: object = None
     due: float = 0.0
+    cost: float = 0.0  # of the latest push, in seconds
 
-    def push(self, is_new: bool = False) -> None:
+    def push(self) -> None:
         if (watch := self.watch) is None:
             return
         began, self.news = time.thread_time(), watch.news
@@ -54,13 +61,16 @@ class _Output:
             self.bundle = watch.bundle(self.key)
         except Exception as bug:  # it must not end the loop
             self.bundle = {"text/plain": f"The live view failed with {bug!r}. The watch goes on."}
-        self.send(is_new)
+        self.send()
         if has_ended:
             self.watch = None
         pause = min((time.time() - watch.started) * _SHARE_OF_RUN, _LONGEST_PAUSE)
-        self.due = time.monotonic() + max(pause, (time.thread_time() - began) / _SHARE_OF_PROCESSOR)
+        # The lesser of two, or one import or garbage collection would hold the view for a minute.
+        before, self.cost = self.cost, time.thread_time() - began
+        self.due = time.monotonic() + max(pause, min(before, self.cost) / _SHARE_OF_PROCESSOR)
 
-    def send(self, is_new: bool = False) -> None:
+    def send(self) -> None:
+        is_new, self.is_placed = self.is_shown and not self.is_placed, True
         options = {"transient": {"display_id": self.key}, "update": not is_new}
         self.context.copy().run(self.publisher.publish, self.bundle, **options)
 
@@ -97,15 +107,19 @@ class LiveWatches:
         self.numbers[session] = next(self._counter)
         watch = FollowedWatch(session, self.numbers[session], cell)
         with self._lock:
+            # In a sweep of short watches, an output is first sent when its watch has ended.
+            is_hurried = bool(self._of_cell) and time.monotonic() - self._pushed_at < _PAUSE
+            most = 1 if is_hurried and not is_shown else _OUTPUTS_PER_CELL
             alike = [x for x in self._of_cell if x.is_shown == is_shown]
-            idle = list(filter(_has_ended, alike[_OUTPUTS_PER_CELL - 1 :]))
+            idle = list(filter(_has_ended, alike[most - 1 :]))
             output = idle[-1] if idle else _Output(watch, shell.display_pub, is_shown)
             undo.callback_once(self._end, watch, None if idle else output)
             if idle:
                 output.watch, watch.note = watch, _SHARED_NOTE
             else:
                 self._add(output)
-                self._push(output, is_new=is_shown)
+                if is_shown and not is_hurried:
+                    self._push(output)
             if not (self._thread and self._thread.is_alive()):
                 self._thread = threading.Thread(target=self._run, name="tensorscope", daemon=True)
                 self._thread.start()
@@ -130,8 +144,8 @@ class LiveWatches:
         for old in [x for x in self._outputs if x.watch is None][:-_KEPT]:
             self._outputs.remove(old)
 
-    def _push(self, output: _Output, is_new: bool = False) -> None:
-        output.push(is_new)
+    def _push(self, output: _Output) -> None:
+        output.push()
         self._pushed_at = time.monotonic()
 
     def _end(self, watch: FollowedWatch, own: _Output | None) -> None:

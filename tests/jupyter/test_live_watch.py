@@ -103,11 +103,17 @@ def test_the_end_is_shown_though_a_picture_before_it_failed(kernel, page):
     assert [x[FRAME]["status"] for _, x in page.pushes()][-1:] == ["finished"]
 
 
-def test_a_sweep_does_not_fill_its_cell_with_outputs(kernel, page):
-    kernel.run("for n in range(12):\n with ts.load(model).watch():\n  train(model, 3 * (n == 11))")
-    assert sum(kind == "display_data" for kind, _ in page.pushes()) == 6
+@pytest.mark.parametrize("show", [True, False])
+def test_a_sweep_floods_neither_its_cell_nor_the_page(kernel, page, show):
+    kernel.run(
+        f"began = time.monotonic()\nfor n in range(12):\n with ts.load(model).watch(show={show}):\n"
+        "  train(model, 3 * (n == 11))\nseconds = time.monotonic() - began"
+    )
+    kinds = [kind for kind, _ in page.pushes()]
+    assert kinds.count("display_data") == 6 * show
+    assert kinds.count("update_display_data") <= 2 + 2 * kernel.value("seconds")
     assert (page.last()["status"], page.last()["facts"][0]) == ("finished", "3 iterations")
-    assert "take turns" in page.last()["notes"][-1]
+    assert not show or "take turns" in page.last()["notes"][-1]
 
 
 def test_a_watch_that_is_not_shown_has_no_output_and_is_not_kept_alive(kernel, page):
