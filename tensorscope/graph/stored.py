@@ -28,17 +28,17 @@ def attachment_of(value: Value, name: str, category: str) -> Attachment:
 @collector_paused()
 def parameters_of(names: Names, known: Iterable[Attachment] = ()) -> tuple[Attachment, ...]:
     """Every parameter, read or not. The smallest get a summary; those in `known` are not read."""
-    found, tensors = {x.name: x for x in known}, {}
+    found, tensors, sizes = {x.name: x for x in known}, {}, {}
     with no_torch_function():
         for name, tensor in names.parameters():
             if name not in found and not torch.nn.parameter.is_lazy(tensor):
-                found[name] = attachment_of(describe(tensor), name, "parameter")
-                tensors[name] = tensor
+                found[name] = attachment_of(value := describe(tensor), name, "parameter")
+                tensors[name], sizes[name] = tensor, value.numel
         left = MAX_SUMMARISED
-        for name in sorted(tensors, key=lambda name: found[name].elements):
-            left -= max(found[name].elements, _MIN_COUNTED)
-            if left >= 0:
-                found[name] = replace(found[name], summary=summary_of(tensors[name]))
+        for name in sorted(tensors, key=sizes.__getitem__):
+            if (left := left - max(sizes[name], _MIN_COUNTED)) < 0:
+                break
+            found[name] = replace(found[name], summary=summary_of(tensors[name]))
     return tuple(found.values())
 
 
