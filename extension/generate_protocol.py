@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NotRequired, get_args, get_origin, get_type_hints
 
 from tensorscope.graph.explorer import QUESTIONS
-from tensorscope.jupyter import protocol
+from tensorscope.jupyter import protocol, staleness
 
 TARGET = Path(__file__).parent / "src/protocol.ts"
 _HEADER = "// Written by `python extension/generate_protocol.py`. Change the Python, not this file."
@@ -110,6 +110,7 @@ def typescript() -> str:
     parts = [
         _HEADER,
         f"export const PROTOCOL = {protocol.PROTOCOL};",
+        f"export const CHECKING = {json.dumps(staleness.CHECKING)};",
         f"export type Message = {{ state: State | {absent} }} | {others};",
         _interface("State", ["protocol: number", *state]),
         _interface("Requests", requests),

@@ -2,6 +2,8 @@
 
 export const PROTOCOL = 4;
 
+export const CHECKING = "Checking whether the model has changed.";
+
 export type Message = { state: State | Failed | Frozen } | Started | Reply;
 
 export interface State {
@@ -122,7 +124,7 @@ export interface BoxPath {
   path: string[];
 }
 
-/** `text` has its pattern and its condition. */
+/** A breakpoint. `text` has its pattern and its condition. */
 export interface BreakpointState {
   number: number;
   enabled: boolean;
@@ -158,7 +160,7 @@ export interface Choices {
 /** One pair of tensors. */
 export type ComparedRow = [number: number, op: string, module: string, status: string, error: string];
 
-/** `caveats` say what was not compared, and `start` is the row to list from. */
+/** A comparison. `caveats` say what it left out, and `start` is the row to list from. */
 export interface ComparisonDetails {
   title: string;
   headline: string;
@@ -172,7 +174,7 @@ export interface ComparisonDetails {
   total: number;
 }
 
-/** `share` is of the whole call. A module has a `child`, its number among its caller's. */
+/** A module, line, op or block. `share` is of the whole call, and a module has a `child`, its number among its caller's. */
 export interface CostRow {
   name: string;
   detail: string;
@@ -271,7 +273,7 @@ export interface Failed {
   failure: string;
 }
 
-/** `causePlace` is set if that is another line. `skipped` links are cut from the middle. */
+/** One finding in full. `causePlace` is set if that is another line, and `skipped` links are cut from the middle of its chain. */
 export interface FindingDetails {
   details: string;
   cause: string;
@@ -381,7 +383,7 @@ export interface HookState {
   summary: string;
 }
 
-/** `code` is how it is written in a call. */
+/** A variable or file that may be an input. `code` is how it is written in a call. */
 export interface InputChoice {
   name: string;
   code: string;
@@ -453,7 +455,7 @@ export interface OpenCall {
   kind: string;
 }
 
-/** `marked` has the axes that clash, and "dtype" or "device". */
+/** An operand of the failing op. `marked` has the axes that clash, and "dtype" or "device". */
 export interface OperandSketch {
   name: string;
   shape: number[] | null;
@@ -507,7 +509,7 @@ export interface PlanDetails {
 /** How many parts are left as in the reference, and the error then. None is infinite. */
 export type PlanPoint = [parts: number, error: number | null];
 
-/** `totals` are labels with sentences, and `measures` are columns with their names. */
+/** A profile's summary. `totals` are labels with sentences, and `measures` named columns. */
 export interface ProfileDetails {
   subject: string;
   totals: [string, string][];
@@ -518,7 +520,7 @@ export interface ProfileDetails {
   peak: string;
 }
 
-/** `stale` says why it is out of date, if it is. `isLatest` holds until the next trace. */
+/** A profile. `stale` says why it is out of date, and `isLatest` holds until the next trace. */
 export interface ProfileState {
   id: number;
   isLatest: boolean;
@@ -545,7 +547,7 @@ export interface ResultState {
   stale: string;
 }
 
-/** `source` is its variable or file, if known, and `stale` says what has become of that. `inputs` are what the sidebar last ran it on. */
+/** The current model. `source` is its variable or file, if known, and `stale` says what has become of that. `inputs` are what the sidebar last ran it on. */
 export interface ScopeState {
   id: number;
   name: string;
@@ -603,7 +605,7 @@ export interface StepPage {
   rows: StepRow[];
 }
 
-/** `mark` is "cause", or the severity of a finding at the step. */
+/** One step. `mark` is "cause", or the severity of a finding at the step. */
 export interface StepRow {
   step: number;
   op: string;
@@ -628,7 +630,7 @@ export interface TensorView {
   elements: Located[];
 }
 
-/** `subject` is the model, dtype and inputs that it is of, and `stale` why it is out of date. `reproducible` has the number and the step of each finding that a script can repeat. */
+/** The trace in view. `subject` is the model, dtype and inputs that it is of, and `stale` why it is out of date. `reproducible` has the number and the step of each finding that a script can repeat. */
 export interface TraceState {
   id: number;
   subject: string;
@@ -695,7 +697,7 @@ export interface WatchFrame {
   curves: WatchCurves;
 }
 
-/** `isCurrent` is whether `%tensorscope current watch` gives it, and `hasTrace` whether the other sections show its bad iteration. */
+/** The latest watch. `isCurrent` is whether `%tensorscope current watch` gives it, and `hasTrace` whether the other sections show its bad iteration. */
 export interface WatchState {
   number: number;
   stale: string;

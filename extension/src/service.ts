@@ -1,3 +1,4 @@
+import { Observable } from "./observable";
 import { Failed, Frozen, Message, PROTOCOL, Requests, State } from "./protocol";
 
 export type Method = keyof Requests;
@@ -22,19 +23,20 @@ type Send = (
 ) => void;
 
 /** A conversation with the kernel, over a comm or a widget. The kernel holds all the state. */
-export class Service {
+export class Service extends Observable {
   state: State | null = null;
   /** Why there is no state. */
   failure = "";
   /** What to show for good, in place of the views. */
   frozen = "";
   private readonly pending = new Map<string, Pending>();
-  private readonly listeners = new Set<() => void>();
   // Several views of one widget hear each other's replies.
   private readonly prefix = Math.random().toString(36).slice(2);
   private sent = 0;
 
-  constructor(private readonly send: Send) {}
+  constructor(private readonly send: Send) {
+    super();
+  }
 
   /** Why a reply is late: a request of ours is running, or they all wait for the user's code. */
   get delay(): "running" | "waiting" | null {
@@ -80,11 +82,6 @@ export class Service {
     else pending?.resolve(buffers[0] ? bytesOf(buffers[0]) : message.result);
   }
 
-  subscribe(listener: () => void): () => void {
-    this.listeners.add(listener);
-    return () => this.listeners.delete(listener);
-  }
-
   close(): void {
     for (const pending of this.pending.values()) pending.reject(new Error("The kernel has gone."));
     this.pending.clear();
@@ -106,10 +103,6 @@ export class Service {
     }
     this.state = this.failure || this.frozen ? null : (state as State);
     this.notify();
-  }
-
-  private notify(): void {
-    for (const listener of this.listeners) listener();
   }
 }
 

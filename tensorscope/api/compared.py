@@ -1,4 +1,4 @@
-"""Which models a comparison or a bisection is of. It keeps none of them alive."""
+"""Which models a comparison or a bisection is of. It keeps no PyTorch model alive."""
 
 import contextlib
 import os
@@ -6,6 +6,7 @@ import weakref
 from typing import TypeVar
 
 from tensorscope.api.scope import Scope, setup_of
+from tensorscope.loading.onnx_objects import is_onnx_model
 from tensorscope.loading.origins import Origin
 from tensorscope.session.workspace import workspace
 from tensorscope.tracing.module_names import root_module
@@ -28,7 +29,9 @@ def announce_compared(result: T, *sides: object) -> T:
             found += [setup.origin] if setup.origin and isinstance(source, os.PathLike) else []
             models = [source, setup.loaded.onnx or setup.loaded.model]
         for model in models:
-            if callable(model):
+            if is_onnx_model(model):  # a `ModelProto` takes no weak reference
+                found.append(Origin(model))  # type: ignore[arg-type]
+            elif callable(model):
                 with contextlib.suppress(TypeError):  # it takes no weak reference
                     root = root_module(model)
                     found.append(Origin(model if root is None else root, is_copy=True))

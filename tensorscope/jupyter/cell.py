@@ -122,6 +122,8 @@ class Cell:
 
 
 class _SidebarCell(Cell):
+    """Files its code under a name that findings show as the sidebar, and not as a cell."""
+
     def _parse(self, code: str, mode: str) -> tuple[Any, str]:
         file = f"{next(_sidebar_inputs)}{SIDEBAR_FILE}"
         linecache.cache[file] = (len(code), None, f"{code}\n".splitlines(keepends=True), file)

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,8 +27,15 @@ _REACH = replace(AT_A_CALL, thorough=True)  # hooks too, and the variables that 
 _MAX_WHOLE = 1 << 22  # elements; of the tensors past them, a row and a column are read
 
 
-def fingerprint(*roots: object) -> dict[str, int]:
-    """A number for each part of what these lead to. Empty if they cannot be read."""
+class Fingerprint(NamedTuple):
+    """A number for each part of a model, and how many modules it has."""
+
+    parts: dict[str, int]
+    modules: int
+
+
+def fingerprint(*roots: object) -> Fingerprint:
+    """Of all that these lead to. It has no parts if they cannot be read."""
     held: list[torch.Tensor] = []
 
     def keep(tensor: torch.Tensor, is_buffer: bool) -> None:
@@ -40,15 +47,16 @@ def fingerprint(*roots: object) -> dict[str, int]:
             state.include(*roots)
             modules, weights = state.modules, state.parameters
             unread = set(_unread_buffers(modules))
-            return {
+            parts = {
                 "layers": hash(tuple((id(x), type(x)) for x in modules)),
                 "modes": hash(tuple(getattr(x, "training", None) for x in modules)),
                 "weights": hash((*map(id, weights), *versions(weights), _values(weights))),
                 "buffers": _values([x for x in held if id(x) not in unread]),
                 "attributes, hooks or code": hash((*_settings(state), *map(_token, roots))),
             }
+            return Fingerprint(parts, len(modules))
     except Exception:  # such as after a device-side assert; the sidebar must still answer
-        return {}
+        return Fingerprint({}, 0)
 
 
 def _unread_buffers(modules: Sequence[nn.Module]) -> Iterator[int]:

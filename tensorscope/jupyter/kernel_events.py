@@ -3,7 +3,7 @@
 from ipykernel.kernelbase import Kernel
 from IPython.core.interactiveshell import InteractiveShell
 
-from tensorscope.jupyter import service
+from tensorscope.jupyter import service, staleness
 from tensorscope.jupyter.history import history
 from tensorscope.jupyter.scheduler import scheduler
 
@@ -11,6 +11,6 @@ from tensorscope.jupyter.scheduler import scheduler
 def attach(shell: InteractiveShell) -> None:
     """Follow the shell's cells from now on. Further calls do nothing."""
     if isinstance(kernel := getattr(shell, "kernel", None), Kernel):  # a terminal has none
-        scheduler.install(kernel, service.after_cell)
+        scheduler.install(kernel, staleness.before_users_code, service.after_cell)
     history.attach(shell)
     shell.events.register("post_run_cell", service.after_cell)

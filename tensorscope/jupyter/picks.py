@@ -1,6 +1,8 @@
 """Ties a scope to the variable or file that it came from, and loads it again when that changes."""
 
+import contextlib
 import weakref
+import zlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -17,6 +19,7 @@ from tensorscope.jupyter.cell import sidebar_cell
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.history import history
 from tensorscope.jupyter.viewer import serial
+from tensorscope.loading.onnx_objects import is_onnx_model
 from tensorscope.loading.origins import Origin
 from tensorscope.loading.sources import Source, load_source
 from tensorscope.record.notation import dtype_text
@@ -28,12 +31,15 @@ _CARRIED = ("stats", "budget", "hooks", "exemptions")  # from one load of a mode
 
 
 class _Pick(NamedTuple):
+    """Where a loaded model came from."""
+
     source: str | None  # a variable, a file or an expression
-    serial: int | None  # of what the variable held
+    identity: object  # of what the variable held
     original: object = None  # kept alive, since a cast copy cannot be cast back exactly
 
 
 _picks = weakref.WeakKeyDictionary[Origin, _Pick]()
+_checksums: dict[int, int] = {}  # of the ONNX models in variables, by id
 
 
 def variables() -> Iterator[tuple[str, Any]]:
@@ -47,7 +53,25 @@ def is_model(value: object) -> bool:
     """By its type alone, since a proxy may raise when it is asked anything."""
     kind: Any = type(value)
     is_own_function = kind is type(is_model) and value.__module__ == "__main__"
-    return is_own_function or issubclass(kind, torch.nn.Module | Scope)
+    return is_own_function or issubclass(kind, torch.nn.Module | Scope) or is_onnx_model(value)
+
+
+def identity_of(model: object) -> object:
+    """It tells a variable's model from any other. An ONNX model counts by its contents, since
+    what is loaded is a copy, which does not follow an edit."""
+    if not is_onnx_model(model):
+        return serial(model)
+    from tensorscope.onnx.reader.sources import serialized
+
+    if (checksum := _checksums.get(id(model))) is None:
+        with contextlib.suppress(LoadError):  # too large to load, and so not one that was
+            checksum = _checksums[id(model)] = zlib.crc32(serialized(model))
+    return "onnx", checksum
+
+
+def forget_checksums() -> None:
+    """They hold only until the user's code runs."""
+    _checksums.clear()
 
 
 def source_of(setup: Setup) -> str | None:
@@ -57,7 +81,7 @@ def source_of(setup: Setup) -> str | None:
     if (pick := _picks.get(origin)) is None or pick.source is None:
         model = original_of(setup)
         name = next((name for name, x in variables() if x is model and is_model(x)), None)
-        _picks[origin] = pick = _Pick(name, _serial_of(name), pick and pick.original)
+        _picks[origin] = pick = _Pick(name, _identity_loaded(setup, name), pick and pick.original)
     return pick.source
 
 
@@ -88,7 +112,7 @@ def original_of(setup: Setup) -> Source | None:
 def is_reassigned(setup: Setup) -> bool:
     """Whether its variable holds another model now."""
     pick = _picks.get(setup.origin) if setup.origin else None
-    return pick is not None and _serial_of(pick.source) not in (pick.serial, None)
+    return pick is not None and _identity_in(pick.source) not in (pick.identity, None)
 
 
 def is_rewritten(setup: Setup) -> bool:
@@ -154,7 +178,7 @@ def pick(source: str | None, device: str, dtype: str) -> Scope:
         scope, original = Scope(setup), setup.origin and setup.origin.source
     if (origin := setup_of(scope).origin) is not None:
         source = source or source_of(setup_of(model))
-        _picks[origin] = _Pick(source, _serial_of(source), original)
+        _picks[origin] = _Pick(source, _identity_in(source), original)
     return workspace.announce(scope)
 
 
@@ -206,6 +230,13 @@ def _carried(setup: Setup) -> dict[str, Any]:
     return {name: getattr(setup, name) for name in _CARRIED}
 
 
-def _serial_of(variable: str | None) -> int | None:
+def _identity_in(variable: str | None) -> object:
     value = next((x for name, x in variables() if name == variable), None)
-    return serial(value) if is_model(value) else None
+    return identity_of(value) if is_model(value) else None
+
+
+def _identity_loaded(setup: Setup, variable: str | None) -> object:
+    """The rest of the cell that loaded an ONNX model may have edited it."""
+    if variable and (file := setup.loaded.onnx) and isinstance(file.source, bytes):
+        return "onnx", zlib.crc32(file.source)
+    return _identity_in(variable)

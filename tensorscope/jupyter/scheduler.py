@@ -24,8 +24,9 @@ from typing import Any
 # even if its `pre_execute` was interrupted.
 _RUN_USER_CODE = ("execute_request", "comm_open", "comm_msg", "comm_close")
 _RETRY_SECONDS = 0.02
-_QUIET_SECONDS = 0.3  # a slider that is dragged calls back many times
+_QUIET_SECONDS = 0.3  # a dragged slider calls back many times, and queued cells follow each other
 
+Job = Callable[[], object]
 _Task = asyncio.Task[Any] | None
 
 
@@ -34,23 +35,28 @@ class Scheduler:
 
     def __init__(self) -> None:
         self._kernel: Any = None
-        self._after_callbacks: Callable[[], object] = lambda: None
-        self._callbacks = 0  # how many of other widgets have ended
+        self._before_users_code: Job = lambda: None
+        self._after_callbacks: Job = lambda: None
+        self._postponed: dict[Job, object] = {}  # each with a token of its latest request
         self._comm_ids: set[str] = set()
-        self._jobs: deque[Callable[[], object]] = deque()
+        self._jobs: deque[Job] = deque()
         self._changed = threading.Condition()  # guards the two below
         self._job_is_running = False
         self._user_tasks: list[_Task] = []  # each is handling a message
 
-    def install(self, kernel: Any, after_callbacks: Callable[[], object]) -> None:
+    def install(self, kernel: Any, before_users_code: Job, after_callbacks: Job) -> None:
         """Take part in an ipykernel's handling of messages. Further calls do nothing.
 
-        `after_callbacks` is a job for when other widgets have run the user's code.
+        Args:
+            kernel: The running one.
+            before_users_code: Called before each message that is not ours, while no job runs.
+            after_callbacks: A job for when other widgets have run the user's code.
         """
         with self._changed:
             if self._kernel is not None:
                 return
-            self._kernel, self._after_callbacks = kernel, after_callbacks
+            self._kernel = kernel
+            self._before_users_code, self._after_callbacks = before_users_code, after_callbacks
             for kind in _RUN_USER_CODE:
                 handler = kernel.shell_handlers[kind]
                 kernel.shell_handlers[kind] = functools.partial(self._dispatch, handler)
@@ -62,7 +68,7 @@ class Scheduler:
         """Handle this comm's messages as jobs from now on."""
         self._comm_ids.add(comm_id)
 
-    def submit(self, job: Callable[[], object]) -> None:
+    def submit(self, job: Job) -> None:
         """Run a job after those before it, and after the user's code that is running now."""
         # The context says which message the job's output belongs to.
         self._jobs.append(functools.partial(contextvars.copy_context().run, job))
@@ -70,6 +76,15 @@ class Scheduler:
             self._run_jobs()
         else:
             self._wake_main_thread()
+
+    def submit_when_quiet(self, job: Job) -> None:
+        """Submit a job once it has not been asked for again for a moment."""
+        if self._kernel is None or self._kernel.eventloop:  # a GUI's loop lets no timer fire
+            self.submit(job)
+            return
+        loop, token = self._kernel.io_loop, object()
+        self._postponed[job] = token
+        loop.add_callback(loop.call_later, _QUIET_SECONDS, self._submit_if_latest, job, token)
 
     async def _dispatch(
         self, handler: Callable[..., Any], stream: object, ident: object, message: dict[str, Any]
@@ -82,18 +97,18 @@ class Scheduler:
         try:
             while not self._enter(task):
                 await asyncio.sleep(_RETRY_SECONDS)
+            with contextlib.suppress(Exception, KeyboardInterrupt):  # the message needs its reply
+                self._before_users_code()
             if inspect.isawaitable(result := handler(stream, ident, message)):
                 await result
         finally:
             self._leave(task)
             if _calls_back(message):
-                self._callbacks += 1
-                loop = self._kernel.io_loop
-                loop.add_callback(loop.call_later, _QUIET_SECONDS, self._if_quiet, self._callbacks)
+                self.submit_when_quiet(self._after_callbacks)
 
-    def _if_quiet(self, callbacks: int) -> None:
-        if callbacks == self._callbacks:
-            self.submit(self._after_callbacks)
+    def _submit_if_latest(self, job: Job, token: object) -> None:
+        if self._postponed[job] is token:
+            self.submit(job)
 
     def _enter(self, task: _Task) -> bool:
         """Whether the user's code may start.

@@ -11,6 +11,7 @@ from typing import Any
 from tensorscope.errors import TensorscopeError
 from tensorscope.jupyter import staleness
 from tensorscope.jupyter.message_size import fitted
+from tensorscope.jupyter.model_changes import model_changes
 from tensorscope.jupyter.protocol import PROTOCOL, REQUESTS, STATE, Failed, Frozen, Reply, Started
 from tensorscope.jupyter.scheduler import scheduler
 from tensorscope.jupyter.viewer import Viewer
@@ -88,11 +89,24 @@ def after_cell(result: object = None) -> None:
     staleness.after_users_code()
     if _connected:
         scheduler.submit(_push_states)  # a cell on another subshell may still be running
+    _catch_up_later()
 
 
 def _push_states() -> None:
     for service in _connected:
         service.push_state()
+    _catch_up_later()
+
+
+def _catch_up_later() -> None:
+    """A walk over a model is then in front of no reply, and of no cell that is queued."""
+    if model_changes.is_behind:
+        scheduler.submit_when_quiet(_catch_up)
+
+
+def _catch_up() -> None:
+    if model_changes.catch_up():
+        _push_states()
 
 
 def _message(error: BaseException) -> str:

@@ -6,9 +6,8 @@ A result's stamps are taken when it is first seen, and again after the user's co
 import os
 import re
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from tensorscope.api.compared import origins_compared
 from tensorscope.api.debugger import session_of
@@ -19,6 +18,7 @@ from tensorscope.api.watch import watch_session_of
 from tensorscope.jupyter import picks
 from tensorscope.jupyter.current import current
 from tensorscope.jupyter.fingerprint import fingerprint
+from tensorscope.jupyter.model_changes import Roots, model_changes
 from tensorscope.jupyter.options import unquoted
 from tensorscope.jupyter.viewer import serial
 from tensorscope.loading.origins import file_stamp
@@ -28,28 +28,31 @@ from tensorscope.session.setup import Setup
 from tensorscope.session.watching import WatchSession
 from tensorscope.session.workspace import workspace
 
+CHECKING = "Checking whether the model has changed."  # in place of a reason, for a large one
 
-class _Stamp(NamedTuple):
-    why: str  # what to say if it changes
-    value: object
-    side: int = 0
-
-
-_Stamps = Iterator[_Stamp]
+_Stamps = Iterator[tuple[str, object]]  # each is what to say if it changes, and its value
 
 _WORDS = re.compile(r"""'[^']*'|"[^"]*"|[\w./~-]+\s*(?:=(?!=))?""")
 _NAMES = re.compile(r"(?<![.\w])[^\W\d]\w*")
 
 typed_inputs = weakref.WeakKeyDictionary[object, str]()  # by the sidebar's run or debugger
 refused = weakref.WeakSet[object]()  # results that a later request failed to replace
-_first_stamps = weakref.WeakKeyDictionary[object, dict[tuple[str, int], object]]()
+_first_stamps = weakref.WeakKeyDictionary[object, dict[str, object]]()
 _changes = weakref.WeakKeyDictionary[object, str]()  # since the user's code last ran
 _early_changes = weakref.WeakKeyDictionary[Run, str]()  # before the run was first seen
+
+
+def before_users_code() -> None:
+    """Call it before a cell, and before a request that runs a model for real."""
+    picks.forget_checksums()
+    model_changes.before_users_code()
 
 
 def after_users_code() -> None:
     """Note how the latest scope and results stand, before a later cell can change that."""
     _changes.clear()
+    picks.forget_checksums()
+    model_changes.after_users_code()
     if current.scope is not None:
         picks.source_of(setup_of(current.scope))
     if (trace := current.trace) is not None and run_of(trace) not in _first_stamps:
@@ -93,7 +96,10 @@ def why_run_is_stale(trace: Trace) -> str:
     setup = run.setup if run.setup is not None and run.setup.origin is not None else None
     # A cell or a file is the run of no scope, so only one that is loaded later replaces it.
     scope = current.scope if setup else workspace.latest(Scope, Trace)
-    change = _change(run, lambda: _run_stamps(run)) if run.finished else ""
+    if run.finished and run not in _first_stamps and run.replayer is not None:
+        _early_changes[run] = _change_since_the_call(run)
+        model_changes.follow(run, _models_of_run)
+    change = _change(run, lambda: _input_stamps(_inputs_of(run))) if run.finished else ""
     if isinstance(scope, Scope) and not picks.is_same_model(setup, setup_of(scope)):
         now = setup_of(scope)
         source = picks.source_of(now)
@@ -101,7 +107,8 @@ def why_run_is_stale(trace: Trace) -> str:
         return f"The model is now {title_of(now.loaded)}{'' if is_named else f', from `{source}`'}."
     if run in refused:
         return "The latest run did not start."
-    return (why_scope_is_stale(setup) if setup else "") or change or _early_changes.get(run, "")
+    reason = (why_scope_is_stale(setup) if setup else "") or change
+    return reason or _early_changes.get(run, "") or _model_change(run, "The model's")
 
 
 def why_comparison_is_stale(result: object) -> str:
@@ -111,6 +118,7 @@ def why_comparison_is_stale(result: object) -> str:
     origins = origins_compared(result)
     if file := next((x.source for x in origins if x.is_rewritten), None):
         return f"`{Path(str(file)).name}` has been written since."
+    model_changes.follow(result, _models_compared)
     if change := _change(result, lambda: _comparison_stamps(result)):
         return change
     scope, trace = current.scope and setup_of(current.scope), current.trace
@@ -119,18 +127,20 @@ def why_comparison_is_stale(result: object) -> str:
         "There is a later run.": trace and serial(trace),
     }
     first = _first_stamps[result]
-    return next((why for why, x in stamps.items() if first.setdefault((why, 0), x) != x), "")
+    later = next((why for why, x in stamps.items() if first.setdefault(why, x) != x), "")
+    return later or _model_change(result, "A compared model's")
 
 
 def why_profile_is_stale(profile: Profile) -> str:
     """The same for a profile."""
     setup, scope = profiled_of(profile).setup, current.scope
-    change = _change(profile, lambda: _profile_stamps(profile))
+    model_changes.follow(profile, _models_of_profile)
+    change = _change(profile, lambda: _input_stamps(typed_inputs.get(profile, "")))
     if scope is not None and not picks.is_same_model(setup, setup_of(scope)):
         return f"The model is now {_title(setup_of(scope))}."
     if profile in refused:
         return "The latest profile did not finish."
-    return why_scope_is_stale(setup) or change
+    return why_scope_is_stale(setup) or change or _model_change(profile, "The model's")
 
 
 def why_watch_is_stale(session: WatchSession) -> str:
@@ -138,7 +148,9 @@ def why_watch_is_stale(session: WatchSession) -> str:
     if session.status == "running":
         return ""
     setup, now = session.setup, setup_of(current.scope) if current.scope else None
-    change = _change(session, lambda: _watch_stamps(session))
+    # A cell's watch has no scope, but only the variables that hold what it has trained.
+    watched = (x for path, x in session.watcher.modules.named_modules() if path)
+    change = _change(session, lambda: _variable_stamps(session, watched))
     if now is not None and not picks.is_same_model(setup, now):
         # The model of an ONNX file is made on demand, which can fail.
         model = None if now.loaded.onnx else now.loaded.model
@@ -164,38 +176,29 @@ def _inputs_of(run: Run) -> str:
 def _change(result: object, stamps: Callable[[], _Stamps]) -> str:
     """A stamp that is missing at either time tells nothing."""
     if result not in _changes:
-        now = {(x.why, x.side): x.value for x in stamps()}
+        now = dict(stamps())
         first = _first_stamps.setdefault(result, now)
-        _changes[result] = next((key[0] for key, x in now.items() if first.get(key, x) != x), "")
+        _changes[result] = next((why for why, x in now.items() if first.get(why, x) != x), "")
     return _changes[result]
 
 
-def _run_stamps(run: Run) -> _Stamps:
-    if run.replayer is None:
-        return
-    if run not in _first_stamps:
-        _early_changes[run] = _change_since_the_call(run)
-    calls = (x.snapshot.target for x in run.replayer.tape.segments if x.call is not None)
+def _model_change(result: object, whose: str) -> str:
+    part = model_changes.changed_part(result)
+    return CHECKING if part is None else part and f"{whose} {part} have changed since."
+
+
+def _models_of_run(run: Run) -> list[Roots]:
+    calls = (x.snapshot.target for x in run.require_replayer().tape.segments if x.call is not None)
     original = run.setup and run.setup.origin and picks.original_of(run.setup)
-    models = {id(x): x for x in (original, *calls) if callable(x)}
-    for part, stamp in fingerprint(*models.values()).items():
-        yield _Stamp(f"The model's {part} have changed since.", stamp)
-    yield from _input_stamps(_inputs_of(run))
+    return [list({id(x): x for x in (original, *calls) if callable(x)}.values())]
 
 
-def _profile_stamps(profile: Profile) -> _Stamps:
-    if callable(model := picks.original_of(profiled_of(profile).setup)):
-        for part, stamp in fingerprint(model).items():
-            yield _Stamp(f"The model's {part} have changed since.", stamp)
-    yield from _input_stamps(typed_inputs.get(profile, ""))
+def _models_of_profile(profile: Profile) -> list[Roots]:
+    return [list(filter(callable, [picks.original_of(profiled_of(profile).setup)]))]
 
 
-def _watch_stamps(session: WatchSession) -> _Stamps:
-    """A cell's watch has no scope, but only the variables that hold what it has trained."""
-    watched = {id(x) for path, x in session.watcher.modules.named_modules() if path}
-    for name, value in picks.variables():
-        if picks.is_model(value) and (session in _first_stamps or id(value) in watched):
-            yield _Stamp(f"`{name}` holds another model now.", serial(value))
+def _models_compared(result: object) -> list[Roots]:
+    return [list(filter(callable, [x.source])) for x in origins_compared(result)]
 
 
 def _change_since_the_call(run: Run) -> str:
@@ -217,25 +220,25 @@ def _input_stamps(inputs: str) -> _Stamps:
     variables = dict(picks.variables())
     for word in (x.strip() for x in _WORDS.findall(inputs) if not x.endswith("=")):
         if stamp := file_stamp(os.path.expanduser(unquoted(word))):
-            yield _Stamp(f"`{unquoted(word)}` has been written since.", stamp)
+            yield f"`{unquoted(word)}` has been written since.", stamp
         elif word == unquoted(word):
             for name in filter(variables.__contains__, _NAMES.findall(word)):
-                yield _Stamp(f"`{name}` has changed since.", fingerprint(variables[name]))
+                yield f"`{name}` has changed since.", fingerprint(variables[name])
 
 
 def _comparison_stamps(result: object) -> _Stamps:
-    models = [x.source for x in origins_compared(result)]
-    is_first = result not in _first_stamps
-    for name, value in picks.variables():
-        if picks.is_model(value) and (not is_first or _is_among(value, models)):
-            yield _Stamp(f"`{name}` holds another model now.", serial(value))
-    for number, model in enumerate(models):
-        for part, stamp in fingerprint(model).items() if callable(model) else ():
-            yield _Stamp(f"A compared model's {part} have changed since.", stamp, number)
+    yield from _variable_stamps(result, (x.source for x in origins_compared(result)))
     if current.trace is not None:
         yield from _input_stamps(_inputs_of(run_of(current.trace)))
 
 
-def _is_among(value: object, models: Sequence[object]) -> bool:
-    model = picks.original_of(setup_of(value)) if isinstance(value, Scope) else value
-    return any(model is x for x in models)
+def _variable_stamps(result: object, models: Iterable[object]) -> _Stamps:
+    """Of the variables that held one of these, or a scope of one, when the result was new."""
+    first = _first_stamps.get(result)
+    ids = set(map(id, models)) if first is None else set()
+    for name, value in picks.variables():
+        if picks.is_model(value):
+            why = f"`{name}` holds another model now."
+            model = picks.original_of(setup_of(value)) if isinstance(value, Scope) else value
+            if why in (first or ()) or (model is not None and id(model) in ids):
+                yield why, picks.identity_of(value)

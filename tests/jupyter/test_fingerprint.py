@@ -51,9 +51,9 @@ class Net(nn.Module):
 def test_each_change_shows_in_its_part(change, part, in_a_function):
     net = Net()
     model = (lambda x: net(x)) if in_a_function else net
-    before = fingerprint(model)
+    before = fingerprint(model).parts
     change(net)
-    assert next(key for key, x in fingerprint(model).items() if x != before[key]) == part
+    assert next(key for key, x in fingerprint(model).parts.items() if x != before[key]) == part
 
 
 def test_a_call_is_no_change_and_nothing_is_kept_alive():
@@ -61,7 +61,7 @@ def test_a_call_is_no_change_and_nothing_is_kept_alive():
     before = fingerprint(net)
     net(torch.randn(4, 64)).sum().backward()
     net.unset = float("nan")
-    assert before
+    assert before.parts
     assert fingerprint(net) == before
     alive = weakref.ref(net.fc.weight)
     del net
@@ -81,4 +81,4 @@ def test_a_call_is_no_change_and_nothing_is_kept_alive():
 )
 def test_unusual_models_and_inputs_can_be_read(make):
     thing = make()
-    assert fingerprint(thing) == fingerprint(thing) != {}
+    assert fingerprint(thing).parts == fingerprint(thing).parts != {}

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tensorscope.jupyter.staleness import CHECKING
+
 _SETUP = """\
 import json, onnx, numpy as np
 from tensorscope.jupyter import widget
@@ -228,6 +230,56 @@ def test_a_file_that_was_exported_again_is_read_again(kernel, sidebar):
     assert kernel.value("current.trace.output[0][0, 0].item()") == 5
     assert "Cell" in kernel.run("%%tensorscope\nx.sin();").text
     kernel.run("import os; os.remove('again.onnx'); os.remove('again.data')")
+
+
+def test_an_onnx_model_in_a_variable_is_offered_and_followed(kernel, sidebar):
+    kernel.run(
+        "_export('Add'); proto = onnx.load('again.onnx'); import os; os.remove('again.onnx')"
+    )
+    assert {"name": "proto", "kind": "ModelProto"} in sidebar.ask("model.choices")["models"]
+    sidebar.pick("proto")
+    sidebar.run()
+    assert sidebar.state["trace"]["stale"] == ""
+    kernel.run("proto.graph.node[0].op_type = 'Sub'")
+    assert sidebar.state["trace"]["stale"] == "`proto` holds another model now."
+    sidebar.run()
+    assert kernel.value("list(current.trace.steps.op)") == ["sub"]
+    kernel.run("ts.compare(lambda x: x - 1, proto, x); ts.load(proto); proto.doc_string = 'new'")
+    state = sidebar.state
+    assert (bool(state["scope"]["stale"]), state["comparison"]["stale"]) == (True, "")
+    kernel.run("proto.graph.node[0].op_type = 'Mul'")
+    assert "`proto` holds" in sidebar.state["comparison"]["stale"]
+    kernel.run("del proto")
+
+
+def test_a_run_from_the_sidebar_is_a_change_for_an_earlier_result(kernel, sidebar):
+    kernel.run("model.calls = []; model.register_forward_hook(lambda m, *_: m.calls.append(1));")
+    sidebar.pick("model")
+    requests = [("profile.start", {"backward": False}), ("model.start", {"debug": False})]
+    kernel.value(f"[_ask(_sidebar, x, y | dict(inputs='x')) for x, y in {requests}]")
+    kernel.run("pass")
+    state = sidebar.state
+    assert (state["trace"]["stale"], "attributes" in state["profile"]["stale"]) == ("", True)
+
+
+def test_a_large_model_is_checked_once_the_kernel_is_quiet(kernel, sidebar):
+    kernel.run("from tensorscope.jupyter import model_changes as _changes; ts.trace(model, x);")
+    with kernel.main_shell() as page:
+        comm = page.open_comm("tensorscope")
+        page.send("comm_msg", comm_id=comm, data={"id": "0", "method": "connect"})
+        page.await_message(lambda x: _stale(x) == "")
+        try:
+            kernel.run("_most, _changes.MAX_AT_ONCE = _changes.MAX_AT_ONCE, 0; model.eval();")
+            page.await_message(lambda x: _stale(x) == "The model's modes have changed since.")
+        finally:
+            kernel.run("_changes.MAX_AT_ONCE = _most")
+            page.await_status(page.send("comm_close", comm_id=comm, data={}), "idle")
+    assert CHECKING in map(_stale, page.heard)
+
+
+def _stale(message):
+    state = message["content"].get("data", {}).get("state", {})
+    return state["trace"]["stale"] if state.get("trace") else None
 
 
 def test_a_cell_s_watch_goes_with_the_model_that_it_trained(kernel, sidebar):

@@ -1,5 +1,6 @@
 import { INotebookTracker, NotebookActions, NotebookPanel } from "@jupyterlab/notebook";
 import { Kernel } from "@jupyterlab/services";
+import { Observable } from "../observable";
 import { Message } from "../protocol";
 import { Service } from "../service";
 
@@ -15,7 +16,7 @@ export function isGone(status: Kernel.Status): boolean {
 }
 
 /** Follows the active notebook's kernel. It touches no kernel until a view wants one. */
-export class Connection {
+export class Connection extends Observable {
   status: Status = "no notebook";
   service: Service | null = null;
   /** The kernel's error, if the status is "failed". */
@@ -28,13 +29,13 @@ export class Connection {
   /** `subject` is set once the request has ended. */
   private output: { text: string; subject?: string } = { text: "" };
   private readonly viewers = new Set<object>();
-  private readonly listeners = new Set<() => void>();
 
   constructor(tracker: INotebookTracker) {
+    super();
     tracker.currentChanged.connect((_, notebook) => this.follow(notebook));
     NotebookActions.executed.connect(() => {
       this.cells++;
-      this.changed();
+      this.notify();
     });
     this.follow(tracker.currentWidget);
   }
@@ -52,11 +53,6 @@ export class Connection {
   private get subject(): string {
     const state = this.service?.state;
     return `${state?.scope?.id} ${state?.trace?.id}`;
-  }
-
-  subscribe(listener: () => void): () => void {
-    this.listeners.add(listener);
-    return () => this.listeners.delete(listener);
   }
 
   setViewing(viewer: object, isViewing: boolean): void {
@@ -77,7 +73,7 @@ export class Connection {
 
   dismissPrinted(): void {
     this.output = { text: "" };
-    this.changed();
+    this.notify();
   }
 
   private follow(notebook: NotebookPanel | null): void {
@@ -94,12 +90,12 @@ export class Connection {
   private readonly onStatus = (_: unknown, status: Kernel.Status) => {
     if (isGone(status)) this.disconnect("no kernel");
     else if (status === "idle" && this.status === "no kernel") this.reconnect();
-    else this.changed();
+    else this.notify();
   };
 
   private async connect(kernel: Kernel.IKernelConnection, attempt: number): Promise<void> {
     this.status = "connecting";
-    this.changed();
+    this.notify();
     const language = (await kernel.info).language_info.name;
     if (attempt !== this.attempt) return;
     if (language !== "python") return this.disconnect("not python");
@@ -112,7 +108,7 @@ export class Connection {
     await service.connect();
     if (attempt !== this.attempt) return;
     this.status = "ready";
-    this.changed();
+    this.notify();
   }
 
   private open(kernel: Kernel.IKernelConnection): Service {
@@ -128,7 +124,7 @@ export class Connection {
         if (header.msg_type !== "stream") return;
         output.text = (output.text + (content as { text: string }).text).slice(-20_000);
         this.output = output;
-        this.changed();
+        this.notify();
       };
     }));
     comm.onMsg = ({ content, buffers }) =>
@@ -136,7 +132,7 @@ export class Connection {
     comm.onClose = () => {
       if (comm === this.comm) this.disconnect("failed", "The kernel closed the connection.");
     };
-    service.subscribe(() => this.changed());
+    service.subscribe(() => this.notify());
     comm.open();
     return service;
   }
@@ -148,10 +144,6 @@ export class Connection {
     service?.close();
     if (comm && !comm.isDisposed) comm.close();
     [this.status, this.failure] = [status, failure];
-    this.changed();
-  }
-
-  private changed(): void {
-    for (const listener of this.listeners) listener();
+    this.notify();
   }
 }

@@ -1,26 +1,21 @@
 import { useEffect, useRef } from "preact/hooks";
+import { Observable } from "../observable";
 import { useKernel, useUpdates } from "../views/context";
 import { Icon, IconButton } from "../views/parts/icons";
 import { SECTION_NAMES, SectionName, SECTIONS } from "../views/sections";
 import { Connection } from "./connection";
 
 /** Which sections are open. Commands and the graph's tab open them too. */
-export class Sections {
+export class Sections extends Observable {
   readonly open = new Set(SECTION_NAMES.filter((name) => SECTIONS[name].startsOpen));
   /** The section to scroll to. It is a new object each time that it is asked for. */
   wanted: { name: SectionName } | null = null;
-  private readonly listeners = new Set<() => void>();
-
-  subscribe(listener: () => void): () => void {
-    this.listeners.add(listener);
-    return () => this.listeners.delete(listener);
-  }
 
   set(name: SectionName, isOpen: boolean): void {
     if (isOpen) this.open.add(name);
     else this.open.delete(name);
     this.wanted = isOpen ? { name } : null;
-    for (const listener of this.listeners) listener();
+    this.notify();
   }
 }
 

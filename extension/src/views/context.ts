@@ -1,6 +1,7 @@
 import { createContext } from "preact";
 import { useCallback, useContext, useEffect, useRef, useState } from "preact/hooks";
-import { Badge, Place, Selection, State } from "../protocol";
+import { Observable } from "../observable";
+import { Badge, CHECKING, Place, Selection, State } from "../protocol";
 import { Method, Params, Result, Service } from "../service";
 import type { SectionName } from "./sections";
 import type { WatchFeed } from "./training/feed";
@@ -32,7 +33,7 @@ export function useKernel(): Kernel {
 }
 
 /** Renders again whenever the source says that it has changed. */
-export function useUpdates(source: { subscribe(listener: () => void): () => void } | null): void {
+export function useUpdates(source: Observable | null): void {
   const [, setCount] = useState(0);
   useEffect(() => {
     const update = () => setCount((count) => count + 1);
@@ -113,7 +114,11 @@ export function useAction(): Action {
 }
 
 const IN_PROGRESS: Badge[] = [["incomplete", "in progress"]];
-const OUT_OF_DATE: Badge[] = [["incomplete", "out of date"]];
+
+/** What stands in for a verdict that has this reason to be out of date. Null without one. */
+export function staleBadges(reason?: string): Badge[] | null {
+  return reason ? [["incomplete", reason === CHECKING ? "checking" : "out of date"]] : null;
+}
 
 /** The verdicts to show. One that a request is about to replace would pass for that request's. */
 export function useVerdicts(): { trace: Badge[]; comparison: Badge[] } {
@@ -121,8 +126,8 @@ export function useVerdicts(): { trace: Badge[]; comparison: Badge[] } {
   const isChecking = service.isAwaiting(["model.start", "probe.start", "findings.backward"]);
   const isComparing = service.isAwaiting(["compare.start", "compare.bisect"]);
   const latest = state.bisection ?? state.comparison;
-  const trace = state.trace?.stale ? OUT_OF_DATE : (state.trace?.badges ?? []);
-  const comparison = latest?.stale ? OUT_OF_DATE : latest ? [latest.badge] : [];
+  const trace = staleBadges(state.trace?.stale) ?? state.trace?.badges ?? [];
+  const comparison = staleBadges(latest?.stale) ?? (latest ? [latest.badge] : []);
   return {
     trace: isChecking ? IN_PROGRESS : trace,
     comparison: isComparing ? IN_PROGRESS : comparison,

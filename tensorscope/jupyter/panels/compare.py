@@ -53,7 +53,7 @@ class Divergence(TypedDict):
 
 
 class ComparisonDetails(TypedDict):
-    """`caveats` say what was not compared, and `start` is the row to list from."""
+    """A comparison. `caveats` say what it left out, and `start` is the row to list from."""
 
     title: str
     headline: str

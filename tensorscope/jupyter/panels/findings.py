@@ -38,7 +38,7 @@ class FindingPage(TypedDict):
 
 
 class OperandSketch(TypedDict):
-    """`marked` has the axes that clash, and "dtype" or "device"."""
+    """An operand of the failing op. `marked` has the axes that clash, and "dtype" or "device"."""
 
     name: str
     shape: Sequence[int] | None
@@ -58,7 +58,8 @@ class ChainLink(TypedDict):
 
 
 class FindingDetails(TypedDict):
-    """`causePlace` is set if that is another line. `skipped` links are cut from the middle."""
+    """One finding in full. `causePlace` is set if that is another line, and `skipped` links are
+    cut from the middle of its chain."""
 
     details: str
     cause: str

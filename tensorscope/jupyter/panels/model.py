@@ -28,8 +28,9 @@ _MAX_CHOICES = 50
 
 
 class ScopeState(TypedDict):
-    """`source` is its variable or file, if known, and `stale` says what has become of that.
+    """The current model.
 
+    `source` is its variable or file, if known, and `stale` says what has become of that.
     `inputs` are what the sidebar last ran it on.
     """
 
@@ -50,7 +51,7 @@ class ModelChoice(TypedDict):
 
 
 class InputChoice(TypedDict):
-    """`code` is how it is written in a call."""
+    """A variable or file that may be an input. `code` is how it is written in a call."""
 
     name: str
     code: str
@@ -150,6 +151,7 @@ def call_current(inputs: str, method_of: Callable[[Scope], Callable[..., object]
 
 def call_typed(inputs: str, method_of: Callable[[Scope], Callable[..., object]]) -> object:
     """Call a method of the current model, as it is now, with the arguments that were typed."""
+    staleness.before_users_code()
     scope, cell = picks.up_to_date(commands.current_scope()), sidebar_cell()
     history.inputs[picks.label_of(setup_of(scope))] = inputs
     if not inputs and (needed := _parameters(required=True)):

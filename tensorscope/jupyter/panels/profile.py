@@ -32,7 +32,7 @@ Grouping = Literal["modules", "lines", "ops", "alive"]
 
 
 class ProfileState(TypedDict):
-    """`stale` says why it is out of date, if it is. `isLatest` holds until the next trace."""
+    """A profile. `stale` says why it is out of date, and `isLatest` holds until the next trace."""
 
     id: int
     isLatest: bool
@@ -50,7 +50,7 @@ class MemoryPoint(NamedTuple):
 
 
 class ProfileDetails(TypedDict):
-    """`totals` are labels with sentences, and `measures` are columns with their names."""
+    """A profile's summary. `totals` are labels with sentences, and `measures` named columns."""
 
     subject: str
     totals: list[tuple[str, str]]
@@ -62,7 +62,8 @@ class ProfileDetails(TypedDict):
 
 
 class CostRow(TypedDict):
-    """`share` is of the whole call. A module has a `child`, its number among its caller's."""
+    """A module, line, op or block. `share` is of the whole call, and a module has a `child`, its
+    number among its caller's."""
 
     name: str
     detail: str

@@ -45,7 +45,7 @@ class OpenCall(TypedDict):
 
 
 class BreakpointState(TypedDict):
-    """`text` has its pattern and its condition."""
+    """A breakpoint. `text` has its pattern and its condition."""
 
     number: int
     enabled: bool
@@ -106,6 +106,7 @@ def move(viewer: Viewer, how: Move) -> None:
     debugger = _debugger(viewer)
     workspace.announce(debugger)
     workspace.announce(debugger.trace)
+    staleness.before_users_code()
     _MOVES[how](debugger)
 
 
@@ -129,6 +130,7 @@ def run_to(viewer: Viewer, pattern: str, step: int | None = None) -> None:
     model, (args, kwargs) = run_of(viewer.require_trace()).require_replayer().first_call()
     setup = viewer.graph_setup
     scope = scope_with(setup) if setup and setup.loaded.model is model else scopes.load(model)
+    staleness.before_users_code()
     debugger = scope.debug(*args, **kwargs)
     viewer.follow(debugger)
     if step is not None:

@@ -23,8 +23,9 @@ _UNMEASURED = "This run took no statistics, so the filter cannot tell which step
 
 
 class TraceState(TypedDict):
-    """`subject` is the model, dtype and inputs that it is of, and `stale` why it is out of date.
+    """The trace in view.
 
+    `subject` is the model, dtype and inputs that it is of, and `stale` why it is out of date.
     `reproducible` has the number and the step of each finding that a script can repeat.
     """
 
@@ -58,7 +59,7 @@ class StepLine(TypedDict):
 
 
 class StepRow(TypedDict):
-    """`mark` is "cause", or the severity of a finding at the step."""
+    """One step. `mark` is "cause", or the severity of a finding at the step."""
 
     step: int
     op: str

@@ -92,7 +92,7 @@ class TensorView(TypedDict):
 
 
 class _Selected(NamedTuple):
-    """`values` are the tensors in the record, as far as they are known."""
+    """The selected tensors. `values` are the same in the record, as far as they are known."""
 
     title: str
     tensors: Sequence[torch.Tensor]

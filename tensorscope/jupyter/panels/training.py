@@ -11,8 +11,8 @@ from tensorscope.jupyter.watch_frames import WatchFrame
 
 
 class WatchState(TypedDict):
-    """`isCurrent` is whether `%tensorscope current watch` gives it, and `hasTrace` whether the
-    other sections show its bad iteration."""
+    """The latest watch. `isCurrent` is whether `%tensorscope current watch` gives it, and
+    `hasTrace` whether the other sections show its bad iteration."""
 
     number: int
     stale: str

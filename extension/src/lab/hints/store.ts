@@ -1,4 +1,5 @@
 import { CodeEditor } from "@jupyterlab/codeeditor";
+import { Observable } from "../../observable";
 import { HintedText } from "../../protocol";
 import { Service } from "../../service";
 import { Connection } from "../connection";
@@ -6,7 +7,7 @@ import { Connection } from "../connection";
 const IS_IMPORTED = '"tensorscope" in __import__("sys").modules';
 
 /** The hints of the active notebook's latest run, and which editor each text belongs to. */
-export class HintStore {
+export class HintStore extends Observable {
   /** The path of each open file. */
   readonly paths = new WeakMap<CodeEditor.IModel, () => string>();
   isOn = false;
@@ -17,9 +18,9 @@ export class HintStore {
   private drawnFor = "";
   /** The id of the cell that a text was found in. Clearing its output takes its count. */
   private readonly homes = new Map<string, string>();
-  private readonly listeners = new Set<() => void>();
 
   constructor(private readonly connection: Connection) {
+    super();
     connection.subscribe(() => this.update());
   }
 
@@ -36,11 +37,6 @@ export class HintStore {
   private get profile() {
     const profile = this.service?.state?.profile;
     return profile?.isLatest ? profile : null;
-  }
-
-  subscribe(listener: () => void): () => void {
-    this.listeners.add(listener);
-    return () => this.listeners.delete(listener);
   }
 
   switch(isOn: boolean): void {
@@ -106,7 +102,7 @@ export class HintStore {
 
   private show(texts: HintedText[]): void {
     [this.texts, this.drawnFor] = [texts, this.circumstances];
-    for (const listener of this.listeners) listener();
+    this.notify();
   }
 
   /** Connecting imports Tensorscope and torch, which hints must never be the first to do. */

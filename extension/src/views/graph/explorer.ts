@@ -1,4 +1,5 @@
 /** What is open and selected, and the picture of it. Changes are made one at a time. */
+import { Observable } from "../../observable";
 import { BoxDetails, DrawnBox, Overview } from "../../protocol";
 import { layoutEngine } from "./engine";
 import { Picture, pictureOf } from "./picture";
@@ -18,7 +19,7 @@ export interface ViewportTarget {
   show?: (string | null | undefined)[];
 }
 
-export class Explorer {
+export class Explorer extends Observable {
   overview?: Overview;
   picture?: Picture;
   viewportTarget: ViewportTarget = {};
@@ -32,17 +33,13 @@ export class Explorer {
   version?: string;
   private open = new Set<string>();
   private readonly levels = new Map<string, DrawnBox[]>();
-  private readonly listeners = new Set<() => void>();
   private queue = Promise.resolve();
   /** The host's selection as last seen, then those sent to it that have not come back yet. */
   private sentSelections = [""];
   private isSelectionNew = false;
 
-  constructor(private host: GraphProps) {}
-
-  subscribe(listener: () => void): () => void {
-    this.listeners.add(listener);
-    return () => this.listeners.delete(listener);
+  constructor(private host: GraphProps) {
+    super();
   }
 
   readonly ask: Ask = (question, params) => this.host.ask(question, params);
@@ -222,10 +219,6 @@ export class Explorer {
   private async locate({ id, node, step }: Locator): Promise<string[]> {
     if ((id ?? node ?? step ?? null) === null) return [];
     return (await this.ask("locate", { id, node, step })).path;
-  }
-
-  private notify(): void {
-    for (const listener of this.listeners) listener();
   }
 }
 

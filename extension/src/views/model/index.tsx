@@ -1,4 +1,5 @@
 import { useState } from "preact/hooks";
+import { CHECKING } from "../../protocol";
 import { useAction, useAnswer, useKernel } from "../context";
 import { Choice, Form, once, TextField } from "../parts/fields";
 import { Notes, Progress, Remark } from "../parts/text";
@@ -18,7 +19,7 @@ export function ModelPanel() {
     cells,
     scope?.id,
     trace?.id,
-    trace?.stale,
+    trace?.stale === CHECKING ? "" : trace?.stale,
   ]);
   const [typed, setTyped] = useState<string | null>(null);
   const source = scope?.source ?? null;

@@ -30,12 +30,7 @@ export function ProbeForm({ inputs }: { inputs: string }) {
           <TextField label="Batch axis" placeholder="none" value={batch} onChange={setBatch} />
           <span class="tsp-remark">causal axis</span>
           <TextField label="Causal axis" placeholder="none" value={causal} onChange={setCausal} />
-          <button
-            class="tsp-button"
-            onClick={(event) => event.detail > 1 && event.preventDefault()}
-          >
-            Probe
-          </button>
+          <button class="tsp-button">Probe</button>
         </Form>
         <Check label="Check each custom backward" value={gradients} onChange={setGradients} />
         {probed === state.version && (

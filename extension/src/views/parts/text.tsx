@@ -1,6 +1,6 @@
 import { ComponentChildren } from "preact";
-import { Badge as Claim, Place, StatisticsText } from "../../protocol";
-import { useKernel } from "../context";
+import { Badge as Claim, CHECKING, Place, StatisticsText } from "../../protocol";
+import { Host, useKernel } from "../context";
 
 export const WAITING = "The kernel is busy. This panel waits until it is free.";
 
@@ -64,6 +64,7 @@ export function Notes({ texts, areGaps }: { texts: string[]; areGaps?: boolean }
 }
 
 export function Stale({ reason }: { reason?: string }) {
+  if (reason?.startsWith(CHECKING)) return <Notes texts={[reason]} />;
   return reason ? (
     <p class="tsp-note tsp-stale">
       <b>Out of date.</b> <Prose text={reason} />
@@ -114,8 +115,17 @@ export function Path({ text }: { text: string }) {
   );
 }
 
-export function PlaceLink({ place, title }: { place: Place; title?: string }) {
-  const { jump } = useKernel();
+interface PlaceProps {
+  place: Place;
+  title?: string;
+}
+
+export function PlaceLink(props: PlaceProps) {
+  return <JumpLink {...props} jump={useKernel().jump} />;
+}
+
+/** The same for a view that has no kernel. */
+export function JumpLink({ place, title, jump }: PlaceProps & Pick<Host, "jump">) {
   if (!jump || (place.cell === null && place.path === null)) {
     return <span class="tsp-muted">{place.label}</span>;
   }

@@ -1,15 +1,15 @@
 /** Starts a profile, and shows where the latest one's time and memory went. */
 import { useState } from "preact/hooks";
 import { State } from "../../protocol";
-import { useAction, useAnswer, useKernel } from "../context";
+import { staleBadges, useAction, useAnswer, useKernel } from "../context";
 import { Check, Form, TextField } from "../parts/fields";
 import { Failure, InPython, Notes, Progress, Prose, Remark, Stale, Verdict } from "../parts/text";
 import { MemoryCurve } from "./memory";
 import { Costs } from "./rows";
 
 export function ProfileHeading({ profile }: Pick<State, "profile">) {
-  if (profile?.stale) return <Verdict badges={[["incomplete", "out of date"]]} />;
-  return profile?.badges.length ? <Verdict badges={profile.badges} /> : <>{profile?.time}</>;
+  const badges = staleBadges(profile?.stale) ?? profile?.badges;
+  return badges?.length ? <Verdict badges={badges} /> : <>{profile?.time}</>;
 }
 
 export function ProfilePanel() {

@@ -1,14 +1,14 @@
+import { Observable } from "../../observable";
 import { WatchFrame } from "../../protocol";
 
 const KEPT = 16; // outputs
 
 /** What this page has heard of one kernel's watches. */
-export class WatchFeed {
+export class WatchFeed extends Observable {
   /** The latest frame of each output. */
   private readonly heard = new Map<string, WatchFrame>();
   /** Outputs whose watch the kernel does not know, as after a restart. */
   private readonly lost = new Set<string>();
-  private readonly listeners = new Set<() => void>();
   /** The latest watch that was heard while it ran or ended. */
   announced: string | null = null;
 
@@ -36,7 +36,7 @@ export class WatchFeed {
       this.heard.delete(old.output);
     }
     if (isPush && frame === newest) this.announced = frame.output;
-    this.changed();
+    this.notify();
   }
 
   /** With no outputs, the kernel has gone, and all that was heard of it. */
@@ -45,16 +45,7 @@ export class WatchFeed {
       this.heard.delete(output);
       this.lost.add(output);
     }
-    this.changed();
-  }
-
-  subscribe(listener: () => void): () => void {
-    this.listeners.add(listener);
-    return () => this.listeners.delete(listener);
-  }
-
-  private changed(): void {
-    for (const listener of this.listeners) listener();
+    this.notify();
   }
 }
 

@@ -1,7 +1,7 @@
 import { useState } from "preact/hooks";
 import { WatchFinding, WatchFrame } from "../../protocol";
 import { Host } from "../context";
-import { Badge, Notes, Prose, Remark, Verdict } from "../parts/text";
+import { Badge, JumpLink, Notes, Prose, Remark, Verdict } from "../parts/text";
 import { Curves } from "./curves";
 import { Contact } from "./feed";
 
@@ -97,13 +97,7 @@ function Fault({ found, jump }: { found: WatchFinding; jump: Host["jump"] }) {
       )}
       {isOpen && place && (
         <div class="tsp-place">
-          {jump && (place.cell !== null || place.path !== null) ? (
-            <button class="tsp-link" title="Go to this line" onClick={() => jump(place)}>
-              {place.label}
-            </button>
-          ) : (
-            <span class="tsp-muted">{place.label}</span>
-          )}
+          <JumpLink {...{ place, jump }} />
           {place.text && (
             <div class="tsp-source tsp-wrap">
               <div>{place.text}</div>

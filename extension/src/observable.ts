@@ -1,0 +1,14 @@
+/** Something that views follow, by `useUpdates` or by subscribing. */
+export class Observable {
+  private readonly listeners = new Set<() => void>();
+
+  /** Returns the function that ends the subscription. */
+  subscribe(listener: () => void): () => void {
+    this.listeners.add(listener);
+    return () => this.listeners.delete(listener);
+  }
+
+  protected notify(): void {
+    for (const listener of this.listeners) listener();
+  }
+}
