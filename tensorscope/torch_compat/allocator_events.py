@@ -5,10 +5,12 @@ They come through torch's profiler. Its public form records every op too, and gi
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from tensorscope.torch_compat.patching import Patch
 from tensorscope.torch_compat.undo import UndoStack
 
 _autograd: Any = torch._C._autograd
@@ -28,11 +30,16 @@ class AllocatorEvent(NamedTuple):
 
 
 def record_allocations(undo: UndoStack) -> list[AllocatorEvent]:
-    """A list that is filled when the stack closes. It covers this thread and autograd's."""
+    """A list that is filled when the stack closes. It covers this thread and autograd's.
+
+    Torch also reports a mapped file, whole, though it takes no memory. That is left out.
+    """
     events: list[AllocatorEvent] = []
     config = torch.autograd.profiler.profile(profile_memory=True).config()
     activities = {torch.profiler.ProfilerActivity.CPU}
-    undo.callback(_stop, events)
+    mapped: set[tuple[int, int]] = set()
+    undo.callback(_stop, events, mapped)
+    Patch(lambda: torch.UntypedStorage, "from_file", partial(_noting, mapped)).hold(undo)
     with UndoStack() as quiet:
         _silence_kineto(quiet)
         _autograd._prepare_profiler(config, activities)
@@ -44,7 +51,16 @@ def mark_allocations() -> None:
     _autograd._record_function_with_args_exit(_autograd._record_function_with_args_enter(_MARK))
 
 
-def _stop(events: list[AllocatorEvent]) -> None:
+def _noting(mapped: set[tuple[int, int]], original: Any) -> Any:
+    def from_file(*args: Any, **kwargs: Any) -> Any:
+        storage = original(*args, **kwargs)
+        mapped.add((storage.data_ptr(), storage.nbytes()))
+        return storage
+
+    return staticmethod(from_file)
+
+
+def _stop(events: list[AllocatorEvent], mapped: set[tuple[int, int]]) -> None:
     if not is_profiler_running():
         return
     with UndoStack() as quiet:
@@ -54,7 +70,8 @@ def _stop(events: list[AllocatorEvent]) -> None:
     for event in sorted(_walk(result.experimental_event_tree()), key=lambda x: x.start_time_ns):
         if event.tag == _profiler._EventType.Allocation:
             block = event.extra_fields
-            events.append(AllocatorEvent(marks, block.device, block.ptr, block.alloc_size))
+            if (block.ptr, abs(block.alloc_size)) not in mapped:
+                events.append(AllocatorEvent(marks, block.device, block.ptr, block.alloc_size))
         elif event.name == _MARK:
             marks += 1
 

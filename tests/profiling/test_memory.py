@@ -5,6 +5,7 @@ import itertools
 import accelerate
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -100,6 +101,11 @@ def test_a_backward_pass_to_the_inputs_frees_as_it_goes(has_graph, profiled):
 def test_offloaded_weights_count_once(profiled):
     model = accelerate.cpu_offload(nn.Sequential(nn.Linear(4, 4)), torch.device("cpu"))
     assert profiled(model, torch.ones(4)).parameter_bytes == 4 * 20
+
+
+def test_a_mapped_file_is_not_in_the_peak(profiled, tmp_path):
+    save_file({"small": torch.ones(4), "large": torch.ones(4096)}, path := tmp_path / "weights")
+    assert profiled(lambda x: x * load_file(path)["small"], torch.ones(4)).peak_bytes == 16
 
 
 def test_buffers_come_on_top_and_a_lazy_module_that_is_not_reached_has_no_size(profiled):
