@@ -1,4 +1,4 @@
-"""Ops that torch's ONNX exporter translates wrongly, for its `custom_translation_table`."""
+"""Ops that torch's ONNX exporter lacks or gets wrong, for its `custom_translation_table`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +31,14 @@ def _batch_norm(
     return op.Cast(y, to=x.dtype), centre, rstd, op.Identity(mean), op.Identity(var)
 
 
+def _is_all_true(x: Any) -> Any:
+    """With this, torch's distributions check their arguments."""
+    op: Any = opset18
+    least = op.ReduceMin(op.Cast(x, to=ir.DataType.INT32), keepdims=False)
+    return op.Cast(least, to=ir.DataType.BOOL)
+
+
 TRANSLATIONS: dict[Any, Callable[..., Any]] = {
-    torch.ops.aten._native_batch_norm_legit_functional.default: _batch_norm
+    torch.ops.aten._native_batch_norm_legit_functional.default: _batch_norm,
+    torch.ops.aten._is_all_true.default: _is_all_true,
 }

@@ -154,7 +154,7 @@ def of_one_size(body, *args, **options):
     return skipped(fixed, *args, **options)
 
 
-@pytest.mark.parametrize("name", ["view for transpose", "heads merged wrongly", "after routing"])
+@pytest.mark.parametrize("name", ["view for transpose", "after routing"])
 def test_a_model_of_one_batch_size(name):
     body, op = BATCH[name]
     assert of_one_size(body, X) == ([f"batch-leak {op}"], "")

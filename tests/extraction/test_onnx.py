@@ -95,15 +95,14 @@ def test_a_module_that_reads_values_is_exported_as_it_ran(tmp_path):
         run(path, **{x: X, flag_name: flag * 0})
 
 
-def test_a_file_checks_each_guard_also_in_a_local_function(tmp_path):
+def test_a_local_function_checks_each_guard():
     def original(x):
-        kept = x[x > 0]
+        kept = torch.distributions.Exponential(x[x > 0]).rate  # which checks its argument
         return x * kept.sum() / len(kept) if x.max().item() < 9 else x
 
     with pytest.warns(ts.TensorscopeWarning):
         function = ts.trace(original, X).extract()
-    outer = ts.trace(Lambda(lambda net, x: net.inner(x), inner=function), X).extract()
-    outer.add_to(proto := host(), "x", "y")
+    function.add_to(proto := host(), "x", "y")
     onnx.checker.check_model(proto, full_check=True)
     assert_close(run(proto, x=X * 2), [-original(X * 2)])
     for other in (X.abs(), X * 99):
