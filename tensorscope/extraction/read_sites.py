@@ -38,13 +38,16 @@ class Predicate(NamedTuple):
 
 
 class ReadSite:
-    """The expression that reads, as in `x.item()`, while its frame is running."""
+    """The expression that reads, as in `x.item()`.
+
+    Its variables are known if `frame` is its own or one that it has called.
+    """
 
     def __init__(self, site: Site, frame: FrameType | None) -> None:
         while frame is not None and frame.f_code is not site.code:
             frame = frame.f_back
-        self._path = _enclosing(site) if frame else ()
-        self._value = Activation(frame, site, None).value if frame else lambda node: None
+        self._path = _enclosing(site)
+        self._value = Activation(frame, site, None).value if frame else _constant
 
     def axes(self, rank: int) -> list[int]:
         """Those that are taken from a whole shape, as by `x.shape[-1]`."""
@@ -83,16 +86,21 @@ def is_only_reported(site: Site) -> bool:
     """Whether the value is printed or logged, or stored where the model does not read it."""
     path = _enclosing(site)
     statement = next((x for x in path if isinstance(x, ast.stmt | ast.Lambda)), None)
-    function = next((x for x in path if isinstance(x, _FUNCTIONS)), None)
-    if statement is None or function is None or site.code is None:
+    if statement is None or site.code is None:
         return False
     if _reports(statement):
         return True
     own = (*site.code.co_varnames, *site.code.co_cellvars)
     if (name := _stored_in(statement, own)) is None:
         return False
-    others = (x for x in ast.walk(path[-1]) if isinstance(x, ast.ClassDef | _FUNCTIONS))
-    return not any(name in _names_read(x, own) for x in ([function] if name in own else others))
+    scopes: list[ast.AST] = [next(x for x in path if isinstance(x, _FUNCTIONS | ast.Module))]
+    if name not in own:
+        scopes += (x for x in ast.walk(path[-1]) if isinstance(x, ast.ClassDef | _FUNCTIONS))
+    return not any(name in _names_read(x, own) for x in scopes)
+
+
+def _constant(node: ast.AST) -> Any:
+    return node.value if isinstance(node, ast.Constant) else None
 
 
 def _reports(node: ast.AST) -> bool:
