@@ -24,7 +24,7 @@ from tensorscope.torch_compat.internals import (
     unobserved,
 )
 from tensorscope.torch_compat.nesting import Arguments, mapped
-from tensorscope.torch_compat.offloading import is_offloaded
+from tensorscope.torch_compat.offloading import is_offloaded, moves_whole
 from tensorscope.tracing.module_names import Names, joined
 
 _HELD = (torch.Tensor, np.ndarray)
@@ -152,7 +152,8 @@ class CallSnapshot:
         for checksum in self.weights:
             if (parameter := checksum.first_written()) is not None:
                 return f"{names.locate(parameter, ())[1] or 'a parameter'} was written to"
-        if not all(x.is_current() for x in self.weights):
+        # A checksum holds for one device only.
+        if not (all(x.is_current() for x in self.weights) or any(map(moves_whole, self.modules))):
             return "its weights were written to, as by a fused optimizer or through `.data`"
         return ""
 

@@ -32,6 +32,7 @@ from tensorscope.torch_compat.internals import (
     own_members,
     script_attribute_names,
 )
+from tensorscope.torch_compat.offloading import HOOK, Residence, moves_whole
 from tensorscope.torch_compat.process_groups import is_wrapper
 from tensorscope.tracing.sites import is_own
 
@@ -167,6 +168,8 @@ class State:
                         modules.append(child)
             if style == "lazy":
                 continue  # it changes class when it makes its parameters, and cannot go back
+            if HOOK in members and moves_whole(module):
+                self._collection(Attributes(Residence(module), ["device"]), 0)
             if buffers:
                 self._buffers(module, buffers, style)
             if style == "scripted":

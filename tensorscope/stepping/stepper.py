@@ -22,6 +22,7 @@ from tensorscope.torch_compat.composites import is_composite
 from tensorscope.torch_compat.cudnn_rnn import reseed_dropout
 from tensorscope.torch_compat.global_state import Modes, RngState
 from tensorscope.torch_compat.nesting import Arguments
+from tensorscope.torch_compat.offloading import keeping_loaded
 from tensorscope.torch_compat.process_groups import has_peers
 from tensorscope.tracing.failure import Failure
 from tensorscope.tracing.observer import Observer, Stopped, writes_in_place
@@ -282,8 +283,9 @@ class Stepper(ABC, Generic[RecordingT]):
         in_place = event.step is not None and writes_in_place(event.step)
         self.pause, self.pending_output = pause, PendingOutput(event.output, in_place)
         self._rewinder.end_turn()
+        modules = (x.target for x in tracer.names.modules.values())
         try:
-            with tracer.suspended():
+            with tracer.suspended(), keeping_loaded(modules):
                 self._worker.pause()
         except Stopped:
             self._pauser.abandon()
