@@ -33,6 +33,7 @@ from tensorscope.tracing.failure import hide_tracer_frames, read_failure, releas
 from tensorscope.tracing.meter import Meter
 from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.observer import Observer, OutputCatcher, Stopped
+from tensorscope.tracing.other_threads import note_other_threads
 from tensorscope.tracing.sites import users_site
 from tensorscope.tracing.tracer import Tracer
 
@@ -111,6 +112,7 @@ class Recording:
         self.undo.callback_once(self._explain)
         self.undo.callback(self.hooks.close)
         self._recomputations = collect_recomputations(self.undo, self.tracer.record)
+        note_other_threads(self.tracer, self.undo)
         self.tracer.start(self.undo, frame)
 
     def __enter__(self) -> Run:

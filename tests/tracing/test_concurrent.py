@@ -4,8 +4,10 @@ import threading
 
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import tensorscope as ts
+from tests.checks.sketches import gaps
 from tests.zoo import BLOCK_OPS, Block, Lambda, Net, noted, ops, same
 
 
@@ -26,6 +28,20 @@ def test_other_threads_are_neither_traced_nor_hooked():
         model(x)
     same(elsewhere, expected)
     assert ops(trace) == BLOCK_OPS
+
+
+def test_a_part_that_runs_on_another_thread_is_a_gap():
+    block, other, x = Block(), Block(), torch.randn(2, 4)
+    for model in (
+        Lambda(lambda m, x: in_thread(m.b, x), b=block),
+        lambda x: in_thread(block, x) * 2,
+    ):
+        assert ["another thread" in gap for gap in gaps(ts.trace(model, x))] == [True]
+    with ts.load(block).record() as trace:
+        block(in_thread(other, x))
+        in_thread(ts.trace, block, x)
+        in_thread(checkpoint(block, x, use_reentrant=False).sum().backward)
+    assert gaps(trace) == []
 
 
 def test_traces_in_two_threads_can_end_in_either_order():
