@@ -69,7 +69,7 @@ class ReadMode(TorchFunctionMode):
         return answer
 
 
-def value_condition(read: Read, site: Site) -> Condition:
+def value_condition(read: Read, site: ReadSite) -> Condition:
     """True wherever Python would go on as it did after this read of a value."""
     (args, kwargs), answer = read.arguments, read.answer
     tensor = read.tensors[0]
@@ -86,21 +86,21 @@ def value_condition(read: Read, site: Site) -> Condition:
     if isinstance(answer, int):
         number = "{0}.long()" if tensor.is_floating_point() else "{0}"
         return _tested(number, answer, site) or f"{number} == {answer}", [tensor]
-    if isinstance(answer, float) and (test := _tested("{0}.cpu().double()", answer, site)):
-        return test, [tensor]
+    if isinstance(answer, float) and (code := _tested("{0}.cpu().double()", answer, site)):
+        return code, [tensor]
     traced = Variable("traced", describe(tensor), captured=CapturedTensor.of(tensor.data, ""))
     if tensor.is_floating_point() or tensor.is_complex():  # another device rounds otherwise
         return "{0}.isclose({1}.to({0}), atol=0, equal_nan=True)", [tensor, traced]
     return "{0} == {1}", [tensor, traced]
 
 
-def size_conditions(read: Read, site: Site) -> Iterator[Condition]:
+def size_conditions(read: Read, site: ReadSite) -> Iterator[Condition]:
     """Likewise for the sizes that a read gives. A read of values gives all of them."""
     (args, kwargs), tensor = read.arguments, read.tensors[0]
     if read.op in ("numel", "nelement"):
         sizes = {"numel()": tensor.numel()}
     elif read.op == "shape" or (read.op == "size" and isinstance(read.answer, tuple)):
-        axes = ReadSite(site, sys._getframe()).axes(tensor.ndim)
+        axes = site.axes(tensor.ndim)
         sizes = {f"size({axis})": tensor.size(axis) for axis in axes}
     elif read.is_of_size:
         axis = [*args, *kwargs.values(), 0][1]
@@ -126,9 +126,9 @@ def without_idle_guards(
     return kept
 
 
-def _tested(number: str, answer: float, site: Site) -> str | None:
+def _tested(number: str, answer: float, site: ReadSite) -> str | None:
     """The test that the source makes of this number, as it came out."""
-    if (predicate := ReadSite(site, sys._getframe()).predicate()) is None:
+    if (predicate := site.predicate()) is None:
         return None
     code = predicate.code.format(number)
     return code if predicate.holds(answer) else f"~({code})"

@@ -1,5 +1,6 @@
 """Replays a region, and takes all that a function needs from it."""
 
+import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,11 @@ from tensorscope.errors import ReplayError
 from tensorscope.extraction.bodies import copy_of
 from tensorscope.extraction.guards import Read, ReadMode, size_conditions, value_condition
 from tensorscope.extraction.op_recorder import OpRecorder
-from tensorscope.extraction.read_sites import is_only_reported
+from tensorscope.extraction.read_sites import ReadSite, is_only_reported
 from tensorscope.extraction.regions import Reach, Region
 from tensorscope.extraction.statements import Guard, OpStatement, Variable
 from tensorscope.record.op_traits import FUSED
-from tensorscope.record.steps import ModuleCall, Record, Step, Value
+from tensorscope.record.steps import ModuleCall, Record, Site, Step, Value
 from tensorscope.record.value_sizes import ValueSized
 from tensorscope.replay.replayer import Replayer
 from tensorscope.replay.verifier import check_repeats
@@ -71,6 +72,13 @@ class RegionRecorder(OpRecorder):
         self._wanted = {value: place for place, value in enumerate(region.outputs)}
         self._outputs_by_value: dict[Value, RegionOutput] = {}
         self._ends = max(region.steps, default=-1) + 1
+        self._lone_reads = [
+            x
+            for x in (() if region.call else replayer.tape.reads)
+            if x.position < self._ends
+            and not is_only_reported(x.site)
+            and self._is_recorded(x.position, {x.value.step} - {None}, {x.value.name})  # type: ignore[arg-type]
+        ]
 
     def record(self, grad: bool) -> None:
         call = self.region.call
@@ -138,6 +146,7 @@ class RegionRecorder(OpRecorder):
     ) -> None:
         if self.entry is not None:
             return
+        self._guard_lone_reads(tracer, dict(zip(statement.makes, made, strict=False)))
         values, ran = statement.step.outputs, self.position(tracer) + 1
         for value, variable, tensor in zip(values, statement.makes, made, strict=False):
             if value in self._wanted:
@@ -163,14 +172,29 @@ class RegionRecorder(OpRecorder):
             self.read_by_python.update(self.variable(tracer, x) for x in read.tensors)
             if is_only_reported(site := read.site):
                 return
-            conditions = [*size_conditions(read, site)] if is_sized else []
-            conditions += [] if read.is_of_size else [value_condition(read, site)]
-            step = Step(self.position(tracer), read.op, bool, (), {}, [], tracer.current, site)
+            source = ReadSite(site, sys._getframe())
+            conditions = [*size_conditions(read, source)] if is_sized else []
+            conditions += [] if read.is_of_size else [value_condition(read, source)]
             for code, given in conditions:
                 args = [self.variable(tracer, x) if torch.is_tensor(x) else x for x in given]
-                reads = [x for x in args if isinstance(x, Variable)]
-                guard = Guard(step, bool, (tuple(args), {}), reads, Modes.now(), condition=code)
-                self.statements.append(guard)
+                self._add_guard(tracer, site, code, args)
+
+    def _guard_lone_reads(self, tracer: Tracer, made: dict[Variable, torch.Tensor]) -> None:
+        """Each as soon as a statement has made or taken its tensor."""
+        for lone in [x for x in self._lone_reads if x.value in self.known]:
+            self._lone_reads.remove(lone)
+            variable = self.known[lone.value]
+            tensor = variable.captured.tensor if variable.captured else None
+            if (tensor := made.get(variable, tensor)) is not None:
+                read = Read("item", ((tensor,), {}), lone.number)
+                code, (_, *rest) = value_condition(read, ReadSite(lone.site, None))
+                self._add_guard(tracer, lone.site, code, [variable, *rest])
+
+    def _add_guard(self, tracer: Tracer, site: Site, code: str, args: Sequence[Any]) -> None:
+        step = Step(self.position(tracer), "bool", bool, (), {}, [], tracer.current, site)
+        reads = [x for x in args if isinstance(x, Variable)]
+        guard = Guard(step, bool, (tuple(args), {}), reads, Modes.now(), condition=code)
+        self.statements.append(guard)
 
     def _may_vary(self, tracer: Tracer, values: Sequence[Value]) -> bool:
         """Whether a read of these is the function's to guard, and statements have made them."""
@@ -181,7 +205,11 @@ class RegionRecorder(OpRecorder):
         versions = [x for value in values for x in value.history()]
         steps = {self._numbers.get(x.step, -1) for x in versions if x.step is not None}
         names = {x.name for x in versions if x.step is None}
-        if not self._reach.includes(self.position(tracer), steps, names):
+        return self._is_recorded(self.position(tracer), steps, names)
+
+    def _is_recorded(self, position: int, steps: set[int], names: set[str]) -> bool:
+        """For a read within the region's reach. If it is not, its steps are noted as missing."""
+        if not self._reach.includes(position, steps, names):
             return False
         self._unrecorded |= (missing := steps & self._reach.steps - set(self.chosen))
         return not missing

@@ -18,6 +18,7 @@ from tensorscope.hooks.edits import Edits
 from tensorscope.record.function_steps import FunctionStep
 from tensorscope.record.op_traits import EXPOSING, draws_random_numbers
 from tensorscope.record.steps import ModuleCall, Opaque, Step, Value
+from tensorscope.replay.lone_reads import LoneRead, lone_reads
 from tensorscope.replay.saved_tensors import Saved
 from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.replay.tensor_store import Slot, TensorStore
@@ -68,6 +69,7 @@ class Tape(Observer):
     def __init__(self, edits: Edits, has_body: bool) -> None:
         """Only a `with` body has ops outside the calls."""
         self.segments: list[Segment] = []
+        self.reads: list[LoneRead] = []
         self.edits = edits
         self.meter = Meter()
         self.loss: Callable[[Any], torch.Tensor] | None = None  # of the latest `backward`
@@ -80,7 +82,7 @@ class Tape(Observer):
         self._activations: list[weakref.ref[torch.Tensor]] = []
 
     def listens(self, event: str) -> bool:
-        is_for_lone_ops = event in ("op_starts", "after_op", "function_starts")
+        is_for_lone_ops = event in ("op_starts", "after_op", "function_starts", "after_query")
         return super().listens(event) and (self._has_body or not is_for_lone_ops)
 
     def function_starts(self, tracer: Tracer, step: FunctionStep, arguments: Arguments) -> None:
@@ -92,9 +94,13 @@ class Tape(Observer):
             self._function.snapshot.modes = step.modes
             self._function.snapshot.hold_arguments(arguments, self._store_for(tracer), False)
 
+    def after_query(self, tracer: Tracer, op: Op, args: Sequence[Any], result: Any) -> None:
+        self.reads += lone_reads(tracer, op, args, result)
+
     def op_starts(self, tracer: Tracer, step: Step, op: Op, arguments: Arguments) -> None:
         if op.name in EXPOSING:
             self._store_for(tracer).exposed.add(storage_key(arguments[0][0]))
+            self.reads += lone_reads(tracer, op, arguments[0], None)
         if step.call is not None or op.name == "set_grad" or not tracer.record.complete:
             return
         if isinstance(step, FunctionStep) and not step.is_kernel:

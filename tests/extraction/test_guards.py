@@ -160,3 +160,14 @@ def test_a_branch_beside_a_fused_layer():
         assert trace.steps.op.iloc[-1] == "_transformer_encoder_layer_fwd"
         with pytest.raises(ts.UsageError, match="another value"):
             extracted(trace, outputs=[-1])(OTHER[None])
+
+
+def test_a_branch_between_the_calls_of_a_recording():
+    with ts.load(model := nn.Tanh()).record() as trace:
+        y = model(X)
+        print(y.mean().item())
+        model(y.sin() if y.sum().item() > 0 else y.cos())
+    function = extracted(trace, inputs=[0], outputs=[-1])
+    same(function(ALIKE), ALIKE.sin().tanh())
+    with pytest.raises(ts.UsageError, match="another value"):
+        function(OTHER)
