@@ -111,6 +111,7 @@ class Value:
     # An accelerator left it without statistics. What is known instead: it has "nan", else "inf",
     # is "finite", or nothing is, since it was "in transit" or the device was "out of memory".
     uncounted: str = ""
+    checksum: int = 0  # of one that came from NumPy in the course of the run
 
     @property
     def numel(self) -> int:
@@ -148,6 +149,7 @@ class Opaque:
     """Stands for an argument that is too large or too lively to keep."""
 
     kind: str
+    checksum: int = field(default=0, compare=False, repr=False)  # of an array or a long list
 
 
 # What a call returned. A tuple stands for a list too, and a dict for whatever names its members.

@@ -19,6 +19,7 @@ from tensorscope.replay.verifier import (
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
 from tensorscope.tracing.observer import PointObserver, Stopped
 from tensorscope.tracing.ops import identify
+from tensorscope.tracing.outside_data import has_other_data
 from tensorscope.tracing.tracer import Tracer
 
 
@@ -106,6 +107,8 @@ class Follower(PointObserver):
         if how := difference(original, step):
             self._diverge(how)
         if original.index in self._verified:
+            if type(step) is Step and has_other_data(original, step):
+                self._diverge(f"step {original.index} ({original.op}) was handed other data")
             for before, now in zip(original.outputs, step.outputs, strict=True):
                 what = f"step {original.index} ({original.op})"
                 if how := statistics_difference(what, before, now.stats, self.other_kernels):

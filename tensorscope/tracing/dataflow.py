@@ -20,6 +20,7 @@ from tensorscope.torch_compat.internals import (
 )
 from tensorscope.torch_compat.nesting import Arguments
 from tensorscope.torch_compat.wrappers import untransformed
+from tensorscope.tracing.outside_data import checksum
 
 _PLAIN = {int, float, bool, complex, str, type(None), type(...), type, range}
 _PLAIN |= {torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size}
@@ -167,6 +168,8 @@ class Dataflow:
         value.origin, value.name = ("input", input_name) if input_name else self.locate(tensor)
         if source is not None and not value.origin:
             value.origin, value.name = source.origin, source.name
+        if not value.origin:
+            value.checksum = checksum(tensor)
         return self.assign(tensor, value, len(self._steps) - 1)
 
     def _across_vmap(self, tensor: torch.Tensor) -> Value | None:
@@ -202,6 +205,8 @@ class Dataflow:
             return self.keyword_templates(argument, operands, depth)
         elif isinstance(argument, np.generic):
             return argument.item()
+        if total := checksum(argument):
+            return Opaque(type(argument).__name__, total)
         return _opaque(type(argument).__name__)
 
 

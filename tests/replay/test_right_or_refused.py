@@ -248,3 +248,20 @@ def test_backward_after_fused_attention_is_verified():
         trace = ts.trace(lambda x: layer(x) * (1 + count()), torch.randn(2, 3, 4))
     with pytest.raises(ts.ReplayError, match="is not deterministic"):
         trace.backward()
+
+
+HANDED_OVER = {
+    "list": lambda x, order: x[order.tolist()],
+    "array": lambda x, order: x[order],
+    "from_numpy": lambda x, order: x[torch.from_numpy(order)],
+    "long list": lambda x, order: torch.tensor(order.repeat(600).tolist()),
+}
+
+
+@pytest.mark.parametrize("way", HANDED_OVER.values(), ids=HANDED_OVER)
+def test_another_shuffle_is_refused_though_its_statistics_are_the_same(way):
+    x, count = torch.arange(9.0), unseen_counter()
+    steady = ts.trace(lambda x: way(x, np.roll(np.arange(9), 1)) * 2, x)
+    same(steady.value(-1), steady.output)
+    with pytest.raises(ts.ReplayError, match="was handed other data"):
+        ts.trace(lambda x: way(x, np.roll(np.arange(9), count())) * 2, x).value(-1)
