@@ -51,7 +51,9 @@ class Saved:
     def copy(self) -> bool:
         """Copy it now, if that can be done. No memory for it is no reason to fail the model."""
         tensor = self._tensor
-        if self._is_dropped or not (is_plain_array(tensor) and is_readable(tensor)):
+        if self._is_dropped or not is_plain_array(tensor):
+            return False
+        if not (is_readable(tensor) or tensor.is_meta):  # a meta tensor can be written to as well
             return False
         try:
             self._tensor = without_repeats(tensor.detach()).clone()

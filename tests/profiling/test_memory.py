@@ -195,6 +195,15 @@ def test_a_model_on_the_meta_device_has_all_but_times(profiled):
     assert "Nothing was timed" in repr(meta)
 
 
+def test_a_model_on_the_meta_device_may_write_to_its_buffers_and_its_input(profiled):
+    def build(device):
+        model = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 16), nn.BatchNorm1d(16))
+        return profiled(model.to(device), torch.ones(4, 8, device=device))
+
+    real, meta = build("cpu"), build("meta")
+    assert (meta.flops, meta.saved_bytes) == (real.flops, real.saved_bytes)
+
+
 def test_torchs_profiler_is_not_disturbed(profiled, capfd):
     profiled(nn.Linear(2, 2), torch.ones(2))
     assert capfd.readouterr() == ("", "")
