@@ -35,7 +35,7 @@ from tensorscope.tracing.module_names import Names
 from tensorscope.tracing.observer import Observer, OutputCatcher, Stopped
 from tensorscope.tracing.other_threads import note_other_threads
 from tensorscope.tracing.sites import users_site
-from tensorscope.tracing.tracer import Tracer
+from tensorscope.tracing.tracer import EXPORTED, Tracer
 
 
 class Recording:
@@ -175,6 +175,8 @@ class Recording:
 
     def _tell_what_did_not_run(self) -> None:
         record, loaded = self.tracer.record, self._setup.loaded
+        if EXPORTED in record.gaps:  # the exporter calls modules in its own way
+            return
         paths = {call.path for call in record.calls}
         if not (
             self.tracer.names.is_in_root(paths) if loaded.model is loaded.root else record.steps

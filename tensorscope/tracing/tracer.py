@@ -35,6 +35,7 @@ from tensorscope.tracing.recursion import recursion_limit
 from tensorscope.tracing.sites import SiteCache
 
 MAX_STEPS = 2_000_000
+EXPORTED = Gap("skipped", "An export ran the model without values, so those were not checked.")
 
 # Asked in every run and replay before an op that `may_assert`. What they raise is the op's error.
 guards: list[Callable[[Step, Arguments], None]] = []
@@ -145,9 +146,11 @@ class Tracer(FunctionTracer):
         if op.custom:  # it was logged as one op, and `run_function` makes its steps
             try:
                 self.paused = False
+                self.clock.start()
                 return getattr(func, "apply", func)(*arguments[0], **arguments[1])
             finally:
                 self.paused = True
+                self.clock.stop()
         if self.launch and self.launch.is_over(op, arguments):
             self.end_launch()
         for handler in self._before_op:
@@ -176,6 +179,8 @@ class Tracer(FunctionTracer):
                 handler(self, written)
             if makes_graph:
                 invoke = functools.partial(with_sources_marked, invoke)
+        if self.clock.held_trace is not None:
+            invoke = functools.partial(self.clock.in_held_trace, invoke)
         lacking = lacking_gradients(args[:1], self.names) if op.name == "backward" else None
 
         step.first_node = next_autograd_number()
@@ -331,7 +336,11 @@ class Tracer(FunctionTracer):
                 meter.share(value, source) or source.position is not None
             ):
                 return
-        if not meter.measure(value, tensor, step):
+        if meter.measure(value, tensor, step):
+            return
+        if torch.compiler.is_exporting():
+            self.record.add_gap(EXPORTED)
+        else:
             self.record.note(
                 "Some steps have no statistics: the elements of meta, vmapped and wrapper "
                 "tensors, of freed storages and of bit-packed dtypes cannot be read."
