@@ -14,7 +14,7 @@ from tensorscope.comparison.op_kinds import is_training
 from tensorscope.comparison.outline import UsedWeight
 from tensorscope.comparison.precision_loss import PrecisionLoss
 from tensorscope.comparison.result import Caveat, Result
-from tensorscope.comparison.statuses import ABSORBED, NEW, Attribution, Distances
+from tensorscope.comparison.statuses import ABSORBED, INHERITED, NEW, Attribution, Distances
 from tensorscope.comparison.untraced_outputs import UntracedCheck
 from tensorscope.comparison.weight_differences import TRANSPOSED, Differences
 from tensorscope.errors import UsageError
@@ -68,7 +68,7 @@ def conclude(pairing: Pairing, attribution: Attribution, evidence: Evidence) -> 
     causes = Causes(pairing, evidence.ruled_out, evidence.weights, evidence.loss.causes)
     if amplified is not None:
         statuses[amplified] = NEW
-    by_pair = row_builder.pair_rows(pairing, statuses, evidence.total, evidence.isolated, causes)
+    by_pair = row_builder.pair_rows(pairing, statuses, evidence.total, _own(evidence), causes)
     if amplified is not None and amplified in evidence.isolated:
         by_pair[amplified] = replace(by_pair[amplified], cause=_AMPLIFIED)
     by_pair = {pair: evidence.loss.added_to(row, pair) for pair, row in by_pair.items()}
@@ -99,6 +99,18 @@ def conclude(pairing: Pairing, attribution: Attribution, evidence: Evidence) -> 
         (*pairing_caveats(pairing, unpaired), *untraced.caveats, *evidence.caveats),
         inner=sum(not x.is_output for x in by_pair),
     )
+
+
+def _own(evidence: Evidence) -> Distances:
+    """The isolated distances, but for those of ops that were still given the candidate's error."""
+    isolated = evidence.isolated
+    kept = {x.reference for x, y in isolated.items() if y.fails and x not in evidence.ruled_out}
+
+    def is_fed(pair: Pair) -> bool:
+        inputs = pair.reference.producer.inputs if pair.reference.producer else ()
+        return evidence.statuses.get(pair) == INHERITED and not kept.isdisjoint(inputs)
+
+    return {x: distance for x, distance in isolated.items() if not (distance.fails and is_fed(x))}
 
 
 def forward_differs(result: Result) -> Result:

@@ -12,6 +12,7 @@ from tensorscope.comparison.outline import Operation, RunOutline
 
 _SOFTMAXES, _ONE_AXIS_SOFTMAX = ("Softmax", "LogSoftmax", "Hardmax"), 13
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Pow")
+_MAX_SHOWN = 10  # items of one attribute
 _UNSTATED = {"pads": 0, "output_padding": 0, "strides": 1, "dilations": 1}
 _AXES = ("axis", "axes")
 
@@ -149,6 +150,8 @@ def _between_files(pairing: Pairing, ours: Operation, theirs: Operation) -> Iter
             continue
         said = [f"`{key}={_text(x[key]) if key in x else '<default>'}`" for x in (mine, others)]
         text = f"`{ours.name}` has {said[0]} in the reference and {said[1]} in the candidate."
+        if any(isinstance(x, tuple) and len(x) > _MAX_SHOWN for x in both):  # such as coefficients
+            text = f"`{ours.name}` has other `{key}` in the candidate."
         if opsets[0] != opsets[1] and not (key in ours.attributes and key in theirs.attributes):
             text += f" The reference has opset {opsets[0]}, and the candidate opset {opsets[1]}."
         yield text

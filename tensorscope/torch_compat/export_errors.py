@@ -17,6 +17,8 @@ from tensorscope.torch_compat.internals import module_call_in
 
 _PYTHON_FRAME = re.compile(r'^ *File "(.*)", line (\d+)', re.MULTILINE)
 _SCRIPT_FRAME = re.compile(r"^(.*)\((\d+)\): (?!<op>)", re.MULTILINE)
+_INNER_FRAME = re.compile(r"^(.*)\((\d+)\): ", re.MULTILINE)
+_LEFT_OVER = re.compile(r"ONNX export failed: Couldn't export (?:Python )?operator (\S+)")
 _COLOUR = re.compile(r"\x1b\[\d+m")
 
 
@@ -31,6 +33,7 @@ class ExportFailure:
         frames: The files and lines that led there, outermost first.
         function: The name of the torch function that the op came from, if it is known.
         needs_value: Python asked for a tensor's value, which a capture does not have.
+        is_exporters: False for an error that the exporter only let through.
     """
 
     reason: str
@@ -39,10 +42,11 @@ class ExportFailure:
     frames: tuple[tuple[str, int], ...]
     function: str = ""
     needs_value: bool = False
+    is_exporters: bool = True
 
 
 def export_failure(error: BaseException) -> ExportFailure | None:
-    """None for an error that is not the exporter's own."""
+    """None for an error that did not come out of an export."""
     outer = [entry.tb_frame for entry in traceback_entries(error)]
     call = next((frame for frame in outer if _is_export(frame)), None)
     if call is None:
@@ -63,15 +67,17 @@ def export_failure(error: BaseException) -> ExportFailure | None:
         _, function = getattr(node, "meta", {}).get("torch_fn") or ("", "")
         lines = tuple((file, int(line)) for file, line in frames)
         return ExportFailure(reason, op, module, lines, function.rpartition(".")[2])
-    if not isinstance(error, torch.onnx.OnnxExporterError):
-        return None
     paths = {id(module): path for path, module in modules.items()}
     calls = filter(None, (module_call_in(entry.tb_frame) for entry in entries))
     *_, module = ["", *(paths[id(called)] for called, *_ in calls if id(called) in paths)]
+    if left := _LEFT_OVER.match(message):  # in an autograd function, whose ops have no scope
+        lines = tuple((file, int(line)) for file, line in _INNER_FRAME.findall(message)[:1])
+        return ExportFailure("ONNX has no operator for it", left[1], module, lines)
     inner = entries[outer.index(call) :]
     lines = tuple((entry.tb_frame.f_code.co_filename, entry.tb_lineno) for entry in inner)
     needs_value = any(type(link).__name__ == "GuardOnDataDependentSymNode" for link in chain)
-    return ExportFailure(reason, "", module, lines, needs_value=needs_value)
+    is_own = isinstance(error, torch.onnx.OnnxExporterError)
+    return ExportFailure(reason, "", module, lines, needs_value=needs_value, is_exporters=is_own)
 
 
 def _is_export(frame: FrameType) -> bool:

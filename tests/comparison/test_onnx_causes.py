@@ -160,3 +160,22 @@ def test_a_file_takes_a_dtype(dtype, tmp_path):
     assert (diff.first, "PyTorch translation" in diff.notes[0]) == (None, True)
     first = ts.compare(path, recast, 20 * x).first
     assert (first and "overflows float16" in first.cause) == (dtype == "float16" or None)
+
+
+def test_a_sigmoid_that_is_all_but_zero(tmp_path):
+    """onnxruntime's is exact only to 1e-7, as in a detector's map of an empty page."""
+    path, x = one_node(tmp_path, "y = Sigmoid(x)"), torch.randn(1, 8, 5, 5) - 16
+    assert ts.compare(torch.sigmoid, path, x, other_inputs=False).first is None
+    assert ts.compare(path, torch.sigmoid, x, other_inputs=False).first is None
+    assert ts.compare(lambda x: torch.sigmoid(x + 6), path, x, other_inputs=False).first is not None
+
+
+def test_error_that_could_not_be_taken_out_is_not_new(tmp_path):
+    body = "c = Constant<value = float {0.5}>() a = Add(x, c) b = Log(a) y = Mul(b, b)"
+    diff = ts.compare(
+        lambda x: (x + 0.01).log().square(), one_node(tmp_path, body), torch.rand(1, 8, 5, 5)
+    )
+    inherited = diff.table[diff.table.status == "inherited"]
+    assert diff.first.op == "add"
+    assert "log" in set(inherited.op)
+    assert not (inherited.new_error > 1e-4).any()

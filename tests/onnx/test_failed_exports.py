@@ -14,6 +14,15 @@ def untranslatable(_, x):
     return torch.linalg.eigvalsh(x)
 
 
+def untranslatable_twice(_, x):
+    first = torch.linalg.eigvalsh(x)
+    return first + torch.linalg.eigvalsh(-x)
+
+
+def raising(_, x):
+    raise RuntimeError("Too soon.")
+
+
 def branching(_, x):
     return x if x.sum() > 0 else -x
 
@@ -26,8 +35,9 @@ def misshapen(_, x):
 @pytest.mark.parametrize(
     ("forward", "dynamo", "check", "says"),
     [
-        (untranslatable, True, "onnx-export", "could not be translated"),
         (untranslatable, False, "onnx-export", "aten::linalg_eigvalsh"),
+        (untranslatable_twice, True, "onnx-export", "could not be translated"),
+        (raising, False, "unexplained", "Too soon"),
         (branching, True, "onnx-export", "needs a tensor's value"),
         (misshapen, True, "matmul-inner-size", ""),
     ],
@@ -45,3 +55,14 @@ def test_the_module_and_the_line_are_named(forward, dynamo, check, says):
     assert (found.check, found.module) == (check, "blocks.0.1")
     assert (found.file, found.line) == (__file__, forward.__code__.co_firstlineno + 1)
     assert says in found.details
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_op_inside_an_autograd_function():
+    class Spectrum(torch.autograd.Function):
+        forward = staticmethod(untranslatable)
+
+    model = Lambda(lambda _, x: Spectrum.apply(x))
+    trace = ts.trace(torch.onnx.export, model, (torch.eye(3),), io.BytesIO(), dynamo=False)
+    found = trace.findings.iloc[0]
+    assert (found.check, found.line) == ("onnx-export", untranslatable.__code__.co_firstlineno + 1)

@@ -18,16 +18,29 @@ def with_export_failure(
     crash: list[Finding], failure: ExportFailure, record: Record
 ) -> list[Finding]:
     """A rule that explains the error is kept: then the model fails without an export too."""
-    if crash[0].check != UNEXPLAINED.code:
-        return [replace(found, module=found.module or failure.module) for found in crash]
+    if crash[0].check != UNEXPLAINED.code or not failure.is_exporters:
+        # The older exporter puts a module of its own around the model, and so before each path.
+        return [replace(found, module=failure.module or found.module) for found in crash]
     op = failure.op.replace("::", ".").partition(".")[2] or crash[0].op
-    site = site_of(failure) if site_of(failure).file else crash[0].site
-    # The exporter keeps only the lines of `forward` methods, and the op may lie in what they call.
-    steps = (x for x in record.steps if getattr(x.func, "__name__", "") == failure.function)
-    if failure.function and len(sites := {x.site for x in steps} - {crash[0].site}) == 1:
-        (site,) = sites
-    found = finding(violation_of(failure))
-    return [replace(found, step=crash[0].step, op=op, module=failure.module, site=site)]
+    site = _site_in_run(failure, record) or site_of(failure)
+    found = replace(finding(violation_of(failure)), step=crash[0].step, op=op)
+    return [replace(found, module=failure.module, site=site if site.file else crash[0].site)]
+
+
+def _site_in_run(failure: ExportFailure, record: Record) -> Site | None:
+    """The exporter keeps only the lines of `forward` methods, and the op may lie in what they call.
+
+    So this is the first call of the op's function below the innermost of those lines.
+    """
+    known = site_of(failure)
+
+    def is_below(site: Site | None) -> bool:
+        while site and (site.file, site.line) != (known.file, known.line):
+            site = site.caller
+        return site is not None
+
+    steps = (x for x in record.steps if getattr(x.func, "__name__", None) == failure.function)
+    return next((x.site for x in steps if is_below(x.site)), None)
 
 
 def violation_of(failure: ExportFailure) -> Violation:

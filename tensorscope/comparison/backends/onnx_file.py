@@ -91,17 +91,15 @@ class OnnxBackend:
         self, inputs: Mapping[str, torch.Tensor], unsaturated: bool = False
     ) -> UntracedOutputs | Crash:
         try:
-            given = {name: as_value(x) for name, x in inputs.items()}
             whole = (
                 onnx_node_runner.session(self._source, optimised=True, unsaturated=True)
                 if unsaturated
                 else self._whole
             )
-            results = map(as_tensor, whole.run_with_ort_values(None, given))
+            results = onnx_node_runner.run_session(whole, inputs)
         except Exception as error:
             return Crash(readable_error(error))
-        pairs = zip(self._whole.get_outputs(), results, strict=True)
-        return UntracedOutputs({output_label(x.name): y.clone() for x, y in pairs if y is not None})
+        return UntracedOutputs({output_label(name): x for name, x in results.items()})
 
     @functools.cached_property
     def _whole(self) -> ort.InferenceSession:

@@ -53,6 +53,19 @@ def as_tensor(value: ort.OrtValue) -> torch.Tensor | None:
     return torch.from_numpy(value.numpy())
 
 
+def run_session(
+    whole: ort.InferenceSession, feeds: Mapping[str, torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """Runs a session. A ZipMap's dicts become the rows of a matrix, in the order of the labels."""
+    given, outputs = {name: as_value(x) for name, x in feeds.items()}, whole.get_outputs()
+    results = zip(outputs, map(as_tensor, whole.run_with_ort_values(None, given)), strict=True)
+    found = {x.name: y.clone() for x, y in results if y is not None}
+    maps = [x.name for x in outputs if x.type.startswith("seq(map")]
+    for name, rows in zip(maps, whole.run(maps, given) if maps else (), strict=True):
+        found[name] = torch.tensor([[row[x] for x in sorted(row)] for row in rows]).float()
+    return found
+
+
 def reads(node: ir.Node) -> list[ir.Value]:
     """Its inputs, and what its subgraphs take from the enclosing graph."""
     inner = [x for _, body in subgraphs(node) for x in body.all_nodes()]
@@ -77,6 +90,8 @@ class NodeRunner:
         fed = {
             x: y for x in values if (y := known[x] if x in known else self._stored(x)) is not None
         }
+        if node.op_type == "ZipMap" and (scores := _by_label(node, *fed.values())) is not None:
+            return {outputs[0]: scores}
         key = node, *values, *(x.data_type() for x in fed.values())
         made, names = self._prepared.get(key) or self._prepare(node, outputs, fed)
         if len(fed) == len(values):  # else the session holds a weight
@@ -124,6 +139,15 @@ class NodeRunner:
         if not graph.initializer:
             self._sessions[key] = made
         return made
+
+
+def _by_label(zip_map: ir.Node, given: ort.OrtValue) -> ort.OrtValue | None:
+    """Its dicts as `run_session` has them. None for scores that onnxruntime is to refuse."""
+    labels = [x for attribute in zip_map.attributes.values() for x in attribute.value]
+    scores = as_tensor(given)
+    if scores is None or scores.dtype != torch.float32 or scores.shape[-1:] != (len(labels),):
+        return None
+    return as_value(scores.reshape(-1, len(labels))[:, np.argsort(labels)])
 
 
 def _rename(

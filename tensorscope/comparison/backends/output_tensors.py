@@ -41,12 +41,27 @@ def output_tensors(output: Any) -> OutputTensors:
         array = np.array(leaf, dtype=np.float32 if is_single else None)
         return torch.from_numpy(array) if array.dtype.kind in "biufc" else leaf
 
+    if type(output) in (tuple, list):
+        output = [*map(_with_scores_stacked, output)]
     leaves = (np.ndarray, np.generic, float, int, complex, str, bytes, set, frozenset)
     output = mapped(output, leaves, as_tensor, objects=False)
     main = main_outputs(output)
     tensors = main | dict(tensors_in(output))
     texts = {label: strings[id(x)] for label, x in main.items() if id(x) in strings}
     return OutputTensors(tensors, tensors.keys() - main.keys(), texts)
+
+
+def _with_scores_stacked(rows: Any) -> Any:
+    """A ZipMap's result, a dict from class to score for each sample, as a file's side has it."""
+    if type(rows) is not list or not rows or not all(type(row) is dict for row in rows):
+        return rows
+    labels = rows[0].keys()
+    if any(row.keys() != labels for row in rows) or {*map(type, labels)} != {int}:
+        return rows
+    scores = [row[label] for row in rows for label in sorted(labels)]
+    if not all(isinstance(x, torch.Tensor) and not x.ndim for x in scores):
+        return rows
+    return torch.stack(scores).reshape(len(rows), -1)
 
 
 def _text_of(leaf: object) -> str | None:

@@ -10,9 +10,8 @@ import torch
 from onnx.helper import make_node
 
 from tensorscope.comparison.backends.onnx_node_runner import (
-    as_tensor,
-    as_value,
     reads,
+    run_session,
 )
 from tensorscope.comparison.backends.onnx_outline import output_label
 from tensorscope.comparison.backends.protocol import UntracedOutputs
@@ -92,11 +91,7 @@ class Splice:
         if large:
             options.add_external_initializers(list(large), list(large.values()))
         session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        results = session.run_with_ort_values(None, {x: as_value(y) for x, y in feeds.items()})
-        tensors = zip(model.graph.output, map(as_tensor, results), strict=True)
-        return UntracedOutputs(
-            {output_label(x.name): y.clone() for x, y in tensors if y is not None}
-        )
+        return UntracedOutputs({output_label(x): y for x, y in run_session(session, feeds).items()})
 
     def _joints(self, chosen: Collection[Layer], with_casts: bool) -> Iterator[onnx.NodeProto]:
         """The nodes that lead into the reference's layers and out of them."""

@@ -210,7 +210,7 @@ class FrozenSearch:
                 "constant: it was frozen at export."
             )
         if kept is not None and self._exported is not None:
-            fact += f" Handed the frozen value, the {self._sides.role} gives the export's output."
+            fact += f" Given the frozen value, the {self._sides.role} gives the export's output."
         advice = _ADVICE["branch" if read.kind == "size" and read.inputs else read.kind]
         return Frozen(op, read.module, read.site, fact, advice, is_confirmed=kept is not None)
 

@@ -36,6 +36,7 @@ class Tolerances:
         self._is_default = rtol is None and atol is None
         self._carried: dict[Activation, float] = {}
         self._least_scale: dict[Activation, float] = {}
+        self._inexact: set[Activation] = set()  # onnxruntime's sigmoids, and their views
         self._outputs = set(runs[0].root.outputs.values())
         for run in runs:
             self._propagate(run)
@@ -55,7 +56,9 @@ class Tolerances:
     def default(self, *activations: Activation) -> Tolerance:
         own = max(_default(x.dtype) for x in activations)  # zero for integers, which must be equal
         rtol = own and max(own, *(self._carried.get(x, 0.0) for x in activations))
-        return Tolerance(rtol, None, self._least_scale.get(activations[0], 0.0))
+        least = self._least_scale.get(activations[0], 0.0)
+        is_inexact = not self._inexact.isdisjoint(activations)
+        return Tolerance(rtol, None, max(least, _CANCELLED) if is_inexact else least)
 
     def exceeds_drift(self, distance: Distance) -> bool:
         """Whether an output is further off than the rounding of a whole model can put it. A
@@ -86,6 +89,10 @@ class Tolerances:
             scales = [self._least_scale.get(x, 0.0) for x in inputs[:1] if moves]
             if family(operation.name) in _SUMS:
                 scales = [_CANCELLED * _size(x) for x in inputs]
+            # onnxruntime's sigmoid is 0.5 plus a fraction, which cancel for a small result.
+            is_sigmoid = run.is_onnx and operation.name == "Sigmoid"
+            if is_sigmoid or (moves and not self._inexact.isdisjoint(inputs[:1])):
+                self._inexact.update(operation.outputs)
             for activation in operation.outputs:
                 if activation.dtype.is_floating_point or activation.dtype.is_complex:
                     self._carried[activation] = max(rtols, default=0.0)

@@ -17,6 +17,7 @@ from tensorscope.onnx.reader.weights import to_numpy
 ML = "ai.onnx.ml"
 TRANSFORMS = {"NONE": "", "SOFTMAX": ".softmax(-1)", "LOGISTIC": ".sigmoid()"}
 """What follows an expression for scores, for each `post_transform`."""
+AS_FLOAT = ".to(torch.float32)"  # unlike `.float()`, this follows a scope's `dtype`
 
 
 def floats_of(node: OpNode, attribute: str) -> Symbol:
@@ -35,12 +36,12 @@ def binarizer(node: OpNode, x: Symbol) -> str:
 
 @operator("Scaler", domain=ML)
 def scaler(node: OpNode, x: Symbol) -> str:
-    return f"(({x} - {floats_of(node, 'offset')}) * {floats_of(node, 'scale')}).float()"
+    return f"(({x} - {floats_of(node, 'offset')}) * {floats_of(node, 'scale')}){AS_FLOAT}"
 
 
 @operator("Normalizer", domain=ML)
 def normalizer(node: OpNode, x: Symbol) -> str:
-    rows = node.let(f"{x}.float()", "rows")
+    rows = node.let(f"{x}{AS_FLOAT}", "rows")
     norms = {"MAX": "amax(-1, True)", "L1": "norm(1, -1, True)", "L2": "norm(2, -1, True)"}
     norm = node.let(f"{rows}.{node.choose('norm', norms)}", "norm")
     return f"{rows} / torch.where({norm} == 0, 1, {norm})"
@@ -57,10 +58,15 @@ def imputer(node: OpNode, x: Symbol) -> str:
 
 @operator("OneHotEncoder", domain=ML)
 def one_hot_encoder(node: OpNode, x: Symbol) -> str:
-    if not node["zeros"]:
-        node.refuse("with zeros 0")
-    categories = node.weight(np.array(node["cats_int64s"], np.int64), "categories")
-    return f"({x}.long()[..., None] == {categories}).float()"
+    categories = integer_labels(node, "cats_int64s", "categories")
+    encoded = Code(f"({x}.long()[..., None] == {categories}){AS_FLOAT}")
+    return encoded if node["zeros"] else node.call(with_known_categories, encoded)
+
+
+def with_known_categories(one_hot: torch.Tensor) -> torch.Tensor:
+    if not one_hot.any(-1).all():
+        raise ValueError("A value is in none of the encoder's categories.")
+    return one_hot
 
 
 @operator("LabelEncoder", domain=ML, since=2)
@@ -92,13 +98,13 @@ def position_in_keys(x: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
 
 @operator("FeatureVectorizer", domain=ML)
 def feature_vectorizer(node: OpNode, *inputs: Symbol) -> str:
-    pairs = zip(inputs, node["inputdimensions"], strict=True)
+    pairs = zip((Code(f"{x}{AS_FLOAT}") for x in inputs), node["inputdimensions"], strict=True)
     return node.call("torch.cat", [node.call(features_of_width, *pair) for pair in pairs], dim=1)
 
 
 def features_of_width(x: torch.Tensor, width: int) -> torch.Tensor:
-    """Each sample as `width` floats, cut short or filled up with zeros."""
-    rows = torch.atleast_2d(x).flatten(1).float()
+    """Each sample as `width` features, cut short or filled up with zeros."""
+    rows = torch.atleast_2d(x).flatten(1)
     return F.pad(rows, (0, width - rows.shape[1]))
 
 
@@ -118,10 +124,10 @@ def scores_by_label(scores: torch.Tensor, labels: list[Any]) -> list[dict[Any, t
     return [dict(zip(labels, row, strict=True)) for row in rows]
 
 
-def class_labels(node: OpNode, attribute: str) -> Symbol:
+def integer_labels(node: OpNode, attribute: str, name: str = "classes") -> Symbol:
     if not node.get(attribute):
         node.refuse("with strings")
-    return node.weight(np.array(node[attribute], np.int64), "classes")
+    return node.weight(np.array(node[attribute], np.int64), name)
 
 
 @operator("LinearRegressor", domain=ML)
@@ -131,7 +137,7 @@ def linear_regressor(node: OpNode, x: Symbol) -> str:
 
 @operator("LinearClassifier", domain=ML)
 def linear_classifier(node: OpNode, x: Symbol) -> tuple[str, str]:
-    classes, labels = class_labels(node, "classlabels_ints"), node["classlabels_ints"]
+    classes, labels = integer_labels(node, "classlabels_ints"), node["classlabels_ints"]
     if len(labels) < 2 or len(node["intercepts"]) != len(labels):
         node.refuse("without a score for each class")
     scores = node.let(_scores(node, x, len(labels)), "scores")
@@ -144,7 +150,7 @@ def _scores(node: OpNode, x: Symbol, count: int) -> str:
         node.refuse("with coefficients that do not fill its rows")
     weight = node.weight(coefficients.reshape(count, -1), "coefficients")
     bias = [floats_of(node, "intercepts")] if node.get("intercepts") else []
-    return node.call("F.linear", Code(f"torch.atleast_2d({x}).float()"), weight, *bias)
+    return node.call("F.linear", Code(f"torch.atleast_2d({x}){AS_FLOAT}"), weight, *bias)
 
 
 @operator("TfIdfVectorizer")

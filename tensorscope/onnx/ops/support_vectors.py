@@ -8,7 +8,7 @@ import torch
 from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
 from tensorscope.onnx.lowering.symbols import Symbol, literal
-from tensorscope.onnx.ops.features import ML, class_labels, floats_of
+from tensorscope.onnx.ops.features import AS_FLOAT, ML, floats_of, integer_labels
 
 
 @operator("SVMRegressor", domain=ML)
@@ -21,7 +21,7 @@ def svm_regressor(node: OpNode, x: Symbol) -> str:
 
 @operator("SVMClassifier", domain=ML)
 def svm_classifier(node: OpNode, x: Symbol) -> tuple[str, str]:
-    classes, counts = class_labels(node, "classlabels_ints"), node.get("vectors_per_class", [])
+    classes, counts = integer_labels(node, "classlabels_ints"), node.get("vectors_per_class", [])
     node.choose("post_transform", {"NONE": ""})
     if node.get("prob_a"):
         node.refuse("with probabilities")
@@ -47,7 +47,7 @@ def _decisions(node: OpNode, x: Symbol, count: int, coefficients: np.ndarray) ->
     """`coefficients` has a row for each of the `count` support vectors."""
     if not count:
         node.refuse("without support vectors")
-    rows = node.let(f"torch.atleast_2d({x}).float()", "rows")
+    rows = node.let(f"torch.atleast_2d({x}){AS_FLOAT}", "rows")
     table = np.array(node["support_vectors"], np.float32).reshape(count, -1)
     vectors = node.weight(table, "vectors")
     gamma, offset, degree = map(literal, node.get("kernel_params") or (0, 0, 0))

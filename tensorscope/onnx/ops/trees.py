@@ -8,7 +8,7 @@ from tensorscope.codegen.expressions import Code
 from tensorscope.onnx.lowering.node import OpNode
 from tensorscope.onnx.lowering.registry import operator
 from tensorscope.onnx.lowering.symbols import Symbol, literal
-from tensorscope.onnx.ops.features import ML, TRANSFORMS, class_labels
+from tensorscope.onnx.ops.features import ML, TRANSFORMS, integer_labels
 from tensorscope.onnx.reader.weights import to_numpy
 
 # For each mode, whether it holds for a feature that is below, at and above the split.
@@ -54,21 +54,32 @@ def tree_regressor(node: OpNode, x: Symbol) -> str:
 
 @operator("TreeEnsembleClassifier", domain=ML, until=4)
 def tree_classifier(node: OpNode, x: Symbol) -> tuple[str, str]:
-    classes, count = class_labels(node, "classlabels_int64s"), len(node["classlabels_int64s"])
+    classes, count = integer_labels(node, "classlabels_int64s"), len(node["classlabels_int64s"])
     if count > 2:
-        scores = node.let(_with_base(node, f"{_leaf_scores(node, x, 'class', count)}.sum(1)"))
+        scores = node.let(_class_scores(node, x, count))
         transform = node.choose("post_transform", TRANSFORMS)
         return f"{classes}[{scores}.argmax(-1)]", f"{scores}{transform}"
     # Two classes share one score, that of the second. Runtimes disagree on the other spellings.
     if count < 2 or set(node["class_ids"]) != {0} or len(_numbers(node, "base_values")) > 1:
         node.refuse("with two classes that do not share one score")
-    score = node.let(_with_base(node, f"{_leaf_scores(node, x, 'class', 1)}.sum(1)"), "score")
+    score = node.let(_class_scores(node, x, 1), "score")
     if is_probability := _numbers(node, "class_weights").min() >= 0:
         both = f"torch.cat([1 - {score}, {score}], 1){node.choose('post_transform', {'NONE': ''})}"
     else:
         transform = node.choose("post_transform", {"NONE": "", "LOGISTIC": ".sigmoid()"})
         both = f"torch.cat([-{score}, {score}], 1){transform}"
     return f"{classes}[({score}[:, 0] > {0.5 if is_probability else 0}).long()]", both
+
+
+def _class_scores(node: OpNode, x: Symbol, width: int) -> str:
+    return _with_base(node, node.call(sum_in_order, Code(_leaf_scores(node, x, "class", width))))
+
+
+def sum_in_order(scores: torch.Tensor) -> torch.Tensor:
+    """Add tree after tree. A forest's votes often tie, and then the rounding picks the label."""
+    samples, trees, width = scores.shape
+    first = torch.zeros(trees, dtype=torch.int64, device=scores.device)
+    return scores.new_zeros(samples, 1, width).index_add(1, first, scores)[:, 0]
 
 
 def _leaf_scores(node: OpNode, x: Symbol, kind: str, width: int) -> str:
@@ -95,7 +106,12 @@ def _leaf_scores(node: OpNode, x: Symbol, kind: str, width: int) -> str:
     )
     scores = np.zeros((len(names), width), np.float32)
     scored = [rows[x] for x in zip(node[f"{kind}_treeids"], node[f"{kind}_nodeids"], strict=True)]
-    np.add.at(scores, (scored, node[f"{kind}_ids"]), _numbers(node, f"{kind}_weights"))
+    weights = _numbers(node, f"{kind}_weights")
+    if kind == "target" and width == 1:  # like onnxruntime, heed only a leaf's first weight
+        distinct, first = np.unique(scored, return_index=True)
+        scores[distinct, 0] = weights[first]
+    else:
+        np.add.at(scores, (scored, node[f"{kind}_ids"]), weights)
     return f"{node.weight(scores, 'scores')}[{leaves}]"
 
 
