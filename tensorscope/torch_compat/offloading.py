@@ -107,7 +107,7 @@ def keeping_loaded(modules: Iterable[nn.Module]) -> Iterator[None]:
     """For a pass that waits inside a layer. Another call of it would drop the layer's weights."""
     served = offloaded(modules) if is_possible() else ()
     with no_torch_function():
-        loaded = [
+        loaded: list[tuple[Any, str, torch.Tensor]] = [
             (members, key, tensor)
             for module in served
             for members in (own_parameters(module), own_buffers(module))

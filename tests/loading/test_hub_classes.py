@@ -165,11 +165,12 @@ def test_a_text_runs_on_meta(tmp_path, name):
     assert ts.load(source, device="meta").run(["cat sat", "cat"]).output[0].shape == (2, 4, 16)
 
 
-def test_a_clone_without_git_lfs_says_so(llama, tmp_path):
-    source = saved(llama, tmp_path)
-    (tmp_path / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
-    with pytest.raises(ts.LoadError, match=r"model\.safetensors of .* is a Git LFS pointer"):
-        ts.load(source)
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_a_clone_without_git_lfs_says_so(llama, tmp_path, file):
+    llama.config.save_pretrained(tmp_path)
+    (tmp_path / file).write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ts.LoadError, match=f"{file} of .* is a Git LFS pointer"):
+        ts.load(f"hf:{tmp_path}")
 
 
 def test_a_config_that_names_no_class_gives_no_head_and_says_so(tmp_path):

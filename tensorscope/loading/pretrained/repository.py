@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import huggingface_hub
 from huggingface_hub import errors
+from safetensors import SafetensorError
 
 from tensorscope.errors import LoadError, MissingFileError
 from tensorscope.loading.files import UntrustedFileError, is_lfs_pointer
@@ -154,17 +155,12 @@ class Repository:
                 raise UntrustedFileError(self.label, "runs its own code") from error
             reason = shortened(message_of(error) or type(error).__name__, 300)
             otherwise = f"{subject or self.label} could not be loaded. {reason}"
-            raise LoadError(self._refusal(error) or self._pointers() or otherwise) from error
+            raise LoadError(self._refusal(error) or otherwise) from error
 
-    def _pointers(self) -> str:
-        """A clone made without Git LFS has a few lines of text for each large file."""
-        files = Path(self.location).iterdir() if self.is_folder else ()
-        names = sorted(
-            x.name for x in files if x.suffix in (".safetensors", ".bin") and is_lfs_pointer(x)
-        )
-        if not names:
-            return ""
-        return f"The {names[0]} of {self.label} is a Git LFS pointer. Run `git lfs pull`."
+    def _lfs_pointer(self) -> str:
+        """A clone made without Git LFS has a few lines of text for each file of weights."""
+        files = Path(self.location).glob("*model*") if self.is_folder else ()
+        return min((x.name for x in files if is_lfs_pointer(x)), default="")
 
     def _refusal(self, error: BaseException | None, subject: str = "") -> str:
         """Why the Hub gave no file. transformers keeps the Hub's error as the cause of its own."""
@@ -202,6 +198,8 @@ class Repository:
                     f"{subject} is not in the cache, and {huggingface_hub.constants.ENDPOINT} "
                     "cannot be reached. If this machine is offline, give a saved model's folder."
                 )
+            case SafetensorError() | pickle.UnpicklingError() if pointer := self._lfs_pointer():
+                return f"The {pointer} of {self.label} is a Git LFS pointer. Run `git lfs pull`."
             case pickle.UnpicklingError():
                 return (
                     f"The weights of {self.label} are damaged, or hold pickled objects that could "
