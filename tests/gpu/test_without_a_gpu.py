@@ -1,6 +1,7 @@
 """What CUDA changes in the engine's order of work, with a stand-in for the few calls into it."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import tensorscope as ts
 from tensorscope.api.trace import run_of
 from tensorscope.torch_compat import cuda
 from tensorscope.torch_compat.global_state import RngState
+from tensorscope.torch_compat.undo import UndoStack
 from tensorscope.tracing import tracer
 from tests.saved.sameness import assert_same_views, reopened
 from tests.zoo import Lambda, noted, same
@@ -75,6 +77,21 @@ def test_only_gpus_in_use_are_waited_for_and_a_dead_one_raises_nothing(monkeypat
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
     cuda.wait()
     assert waited == [0, 2]
+
+
+def test_leaving_a_stream_starts_no_context_on_the_threads_own_device(monkeypatch):
+    idle, default, own = (
+        SimpleNamespace(device=x, device_index=x, id=y) for x, y in ["0a", "3a", "3b"]
+    )
+    made_current, returned_to = [], []
+    monkeypatch.setattr(
+        torch.cuda, "current_stream", lambda device=None: default if device else idle
+    )
+    monkeypatch.setattr(torch.cuda, "set_stream", made_current.append)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", returned_to.append)
+    with UndoStack() as undo:
+        cuda.use_stream(own, undo)
+    assert (made_current, returned_to) == ([own, default], ["0"])
 
 
 def test_replay_and_stepping_run_inside_the_stream_of_the_call(monkeypatch):
