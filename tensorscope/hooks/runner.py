@@ -14,11 +14,8 @@ from tensorscope.hooks.patterns import layer_index
 from tensorscope.hooks.targets import PatternTarget
 from tensorscope.record.exceptions import message_of
 from tensorscope.record.steps import Step
-from tensorscope.torch_compat.edited_checkpoints import (
-    leave_checkpointing,
-    may_be_recomputed,
-    save_from_here_on,
-)
+from tensorscope.torch_compat.checkpointed_draws import allow_for_draws
+from tensorscope.torch_compat.edited_checkpoints import leave_checkpointing, may_be_recomputed
 from tensorscope.torch_compat.global_state import RngState
 from tensorscope.torch_compat.internals import view_base
 from tensorscope.torch_compat.nesting import Arguments, main_tensors
@@ -144,8 +141,8 @@ class HookRunner(PointObserver):
                 f"{type(error).__name__}: {message_of(error)}"
             )
             raise self.error from error
-        if rng is not None and not rng.same_in_torch(RngState.now()):
-            save_from_here_on()
+        if rng is not None:
+            allow_for_draws(sys._getframe(1), name, rng)
         if isinstance(result, torch.Tensor) and result is not tensor:
             return result
         return tensor if detector.written() else None

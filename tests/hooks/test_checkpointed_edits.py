@@ -122,3 +122,38 @@ def test_a_callback_that_returns_nothing(action):
         scope.run(torch.ones(2, 4)).output.backward()
         found.append(gradients(model))
     torch.testing.assert_close(*found)
+
+
+reentrant = WAYS["reentrant"]
+ROUND_DRAWS = {
+    "reentrant": lambda part, x: reentrant(lambda y: part(part(y)), x),
+    "nested": lambda part, x: reentrant(lambda y: reentrant(part, part(y)), x),
+    "round a saving one": lambda part, x: reentrant(lambda y: saving(part, part(y)), x),
+    "inside a saving one": lambda part, x: saving(lambda y: reentrant(part, part(y)), x),
+}
+
+
+@pytest.mark.parametrize("block", ["record", "watch"])
+@pytest.mark.parametrize("way", ROUND_DRAWS.values(), ids=ROUND_DRAWS)
+def test_a_reentrant_checkpoint_draws_the_same_dropout_after_a_callbacks_draw(way, block):
+    found = []
+    for run in (way, lambda part, x: part(part(x))):
+        model = Model("plain")
+        model.way, model.part[1], model.part[3] = run, nn.Dropout(0.2), nn.Dropout(0.2)
+        scope, optimizer = ts.load(model), torch.optim.SGD(model.parameters(), 0.1)
+        scope.hook("part.[012]", lambda name, x, layer: [torch.rand(3)].clear())
+        with getattr(scope, block)():
+            model(torch.ones(8, 4)).backward()
+            optimizer.step()
+        found.append([*gradients(model), torch.rand(1)])
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_draw_that_backward_cannot_follow_is_refused():
+    model = Model("reentrant")
+    model.part = torch.jit.script(nn.Sequential(nn.Dropout(), nn.Tanh(), nn.Dropout()))
+    scope = ts.load(model)
+    scope.hook("*:tanh", lambda name, x, layer: [torch.rand(3)].clear())
+    with pytest.raises(ts.HookError, match="drew random numbers inside a reentrant"):
+        scope.run(torch.ones(2, 4)).output.backward()
