@@ -46,11 +46,12 @@ def fingerprint(*roots: object) -> Fingerprint:
         with no_torch_function(), unobserved(), collector_paused():
             state.include(*roots)
             modules, weights = state.modules, state.parameters
+            resident = [x for x in weights if not x.is_meta]  # offloading makes those anew
             unread = set(_unread_buffers(modules))
             parts = {
                 "layers": hash(tuple((id(x), type(x)) for x in modules)),
                 "modes": hash(tuple(getattr(x, "training", None) for x in modules)),
-                "weights": hash((*map(id, weights), *versions(weights), _values(weights))),
+                "weights": hash((*map(id, resident), *versions(resident), _values(weights))),
                 "buffers": _values([x for x in held if id(x) not in unread]),
                 "attributes, hooks or code": hash((*_settings(state), *map(_token, roots))),
             }
