@@ -12,14 +12,14 @@ Colour = tuple[int, int, int]
 BLUE, ORANGE = (47, 127, 232), (226, 88, 34)
 
 _LEVELS = 31  # on each side of zero
-_NAN, _INF = (212, 17, 212), (128, 128, 128)
+_NAN, _INF = (212, 17, 212), (234, 179, 8)
 
 
 def shaded_png(
     shares: torch.Tensor, positive: Colour = BLUE, zoom: tuple[int, int] = (1, 1)
 ) -> str:
     """A matrix from -1 to 1, transparent at 0 so that it suits any theme. NaN is magenta, and inf
-    grey. Each element is `zoom` pixels high and wide."""
+    yellow. Each element is `zoom` pixels high and wide."""
     levels = (shares.clamp(-1, 1) * _LEVELS).round() + _LEVELS
     levels = levels.nan_to_num(2 * _LEVELS + 1).masked_fill(shares.isinf(), 2 * _LEVELS + 2)
     colours = [BLUE] * _LEVELS + [positive] * (_LEVELS + 1) + [_NAN, _INF]

@@ -76,7 +76,7 @@ def _heat_map(heat: HeatMap, stats: Statistics) -> Element:
     cells = [Element("i" + ring * (not math.isfinite(x)), title=number_text(x)) for x in numbers]
     where = str(heat.plane) + (", extremes of blocks" if heat.block != (1, 1) else "")
     legend = f"blue to orange: ±{number_text(heat.scale)}"
-    legend += ", magenta: NaN" * bool(stats.nan) + ", grey: inf" * bool(stats.inf)
+    legend += ", magenta: NaN" * bool(stats.nan) + ", yellow: inf" * bool(stats.inf)
     url = shaded_png(shares, ORANGE, (high, wide))
     picture = _picture(url, columns * wide, rows * high, _hover(cells, columns))
     return _figure(
