@@ -40,6 +40,7 @@ refused = weakref.WeakSet[object]()  # results that a later request failed to re
 _first_stamps = weakref.WeakKeyDictionary[object, dict[str, object]]()
 _changes = weakref.WeakKeyDictionary[object, str]()  # since the user's code last ran
 _early_changes = weakref.WeakKeyDictionary[Run, str]()  # before the run was first seen
+_scopes_before = weakref.WeakKeyDictionary[Run, int | None]()  # the serial of each one's load
 
 
 def before_users_code() -> None:
@@ -94,13 +95,12 @@ def why_run_is_stale(trace: Trace) -> str:
     """Empty if it is not."""
     run = run_of(trace)
     setup = run.setup if run.setup is not None and run.setup.origin is not None else None
-    # A cell or a file is the run of no scope, so only one that is loaded later replaces it.
-    scope = current.scope if setup else workspace.latest(Scope, Trace)
+    scope = _scope_since(run)
     if run.finished and run not in _first_stamps and run.replayer is not None:
         _early_changes[run] = _change_since_the_call(run)
         model_changes.follow(run, _models_of_run)
     change = _change(run, lambda: _input_stamps(_inputs_of(run))) if run.finished else ""
-    if isinstance(scope, Scope) and not picks.is_same_model(setup, setup_of(scope)):
+    if scope is not None and not picks.is_same_model(setup, setup_of(scope)):
         now = setup_of(scope)
         source = picks.source_of(now)
         is_named = source in (None, now.loaded.name, setup and picks.source_of(setup))
@@ -158,6 +158,14 @@ def why_watch_is_stale(session: WatchSession) -> str:
             source = picks.source_of(now)
             return f"The model is now {title_of(now.loaded)}{f' (`{source}`)' if source else ''}."
     return (why_scope_is_stale(setup) if session.is_of_model else "") or change
+
+
+def _scope_since(run: Run) -> Scope | None:
+    """The current scope, unless it was so before the run: `ts.trace` makes no model current."""
+    scope = current.scope
+    load = scope and serial(setup_of(scope).origin or scope)
+    is_older = workspace.latest(Scope, Trace) is not scope
+    return None if _scopes_before.setdefault(run, load if is_older else None) == load else scope
 
 
 def _title(setup: Setup) -> str:

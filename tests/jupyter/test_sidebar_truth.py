@@ -107,6 +107,15 @@ def test_a_recorded_training_step_is_not_out_of_date_by_its_own_update(kernel, s
     assert "weights have changed" in sidebar.state["trace"]["stale"]
 
 
+def test_only_a_model_that_is_picked_after_a_run_replaces_it(kernel, sidebar):
+    kernel.run("earlier = ts.load(nn.Sequential(nn.Tanh()))")
+    kernel.run("ts.trace(model, x);")
+    kernel.run("earlier.hook('0');")
+    assert sidebar.state["trace"]["stale"] == ""
+    kernel.run("ts.load(nn.ReLU());")
+    assert sidebar.state["trace"]["stale"] == "The model is now ReLU."
+
+
 def test_an_earlier_model_s_run_stays_out_of_date_when_it_is_looked_at(kernel, sidebar):
     kernel.run(
         "trace = ts.trace(model, x); other = nn.Tanh(); ts.load(other); _old = Viewer(trace)"
