@@ -137,4 +137,5 @@ def _replace_forwards(forwards: Mapping[nn.Module, Forward], undo: UndoStack) ->
 
 
 def _device(tensors: Iterable[torch.Tensor]) -> torch.device | None:
-    return next((x.device for x in tensors), None)
+    """Offloaded weights rest on meta, and their hooks move the inputs."""
+    return next((x.device for x in tensors if not x.is_meta), None)
