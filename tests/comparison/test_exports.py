@@ -453,3 +453,13 @@ def test_a_mask_keeps_covering_the_cache_and_the_new_tokens():
     for each in variants:
         batch, new = each["ids"].shape
         assert each["mask"].shape == (batch, new + each["past"].shape[2])
+
+
+def test_a_number_that_torch_itself_takes_from_a_tensor_is_varied():
+    def rolled(x, shift):
+        return (x.roll(shift) + 1).sin()
+
+    x, shift = torch.arange(4.0), torch.tensor(1)
+    diff = ts.compare(rolled, torch.jit.trace(rolled, (x, shift)), x, shift)
+    assert diff.first.op == "roll"
+    assert diff.failing_input[0][1] != shift

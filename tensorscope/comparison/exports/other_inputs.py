@@ -49,13 +49,15 @@ class OtherInputsTrial:
         """The comparison on the first input that shows a difference. Else the one on the given
         inputs, with what was tried."""
         sides, given = self._sides, self._given
-        if not (self._unvaried or sides.export.free_axes):
+        if not (self._unvaried or given.read_by_torch or sides.export.free_axes):
             return self._result
         exported = self._exported = sides.export.run(sides.inputs.arguments)
         if not sides.match.link(given.outputs or {}, exported or {}):
             text = "Other inputs were not tried, as no output agrees without a change of layout."
             return self._with(Caveat("other inputs", "no other input was tried", text))
-        differences = itertools.chain(self._try_values(), self._try_sizes(), self._try_signs())
+        differences = itertools.chain(
+            self._try_values(), self._try_numbers(), self._try_sizes(), self._try_signs()
+        )
         return next(differences, None) or self._with(*self._caveats())
 
     def _try_values(self) -> Iterator[Result]:
@@ -76,6 +78,15 @@ class OtherInputsTrial:
             if not watched:
                 return
             yield from self._try_variant(variant, watched)
+
+    def _try_numbers(self) -> Iterator[Result]:
+        """An exporter freezes some of the numbers that torch itself takes from a tensor."""
+        if not (wanted := self._given.read_by_torch):
+            return
+        variants = other_values(self._sides.inputs.tensors, wanted)
+        for variant in itertools.islice(variants, _MIN_VALUES * len(wanted)):
+            if variant.text not in self._values:
+                yield from self._try_variant(variant)
 
     def _try_signs(self) -> Iterator[Result]:
         """A file with dynamic axes is meant for any input, and its example is often positive."""

@@ -22,8 +22,9 @@ from torch.overrides import TorchFunctionMode
 from tensorscope.comparison.backends.output_tensors import output_tensors
 from tensorscope.comparison.exports.size_conditions import Condition, Conditions, conditions_at
 from tensorscope.comparison.metrics.distance import on_cpu
-from tensorscope.record.op_traits import VALUE_READS
+from tensorscope.record.op_traits import ELEMENTWISE, FACTORIES, VALUE_READS
 from tensorscope.record.steps import Record, Site, Step, Value
+from tensorscope.record.value_sizes import ValueSized
 from tensorscope.replay.isolated_run import isolated_run, silence_warnings
 from tensorscope.replay.snapshot import CallSnapshot
 from tensorscope.torch_compat import internals
@@ -41,7 +42,6 @@ from tensorscope.tracing.tracer import Tracer
 _SIZES = ("shape", "size", "numel", "nelement", "len")
 _ARRAYS = ("numpy", "array")
 _COPIES = ("data", "tensor", "as_tensor", "new_tensor")
-_SIZED_BY_VALUES = ("nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "nms")
 _SEEKING = {"isnan": math.nan, "isfinite": math.nan, "isinf": math.inf}
 _OFFSETS = {"eq": 0, "ne": 0, "gt": 1, "ge": 1, "lt": -1, "le": -1}  # to a number that passes
 _CONVERSION = re.compile(r"\b(int|float|range|(math|np|numpy)\.\w+)\([^()]*(\([^()]*)?$")
@@ -118,13 +118,15 @@ class Line(NamedTuple):
 
 @dataclass
 class LoggedRun:
-    """`outputs` is None if the model raised, or was ended early."""
+    """`outputs` is None if the model raised, or was ended early. `read_by_torch` has the inputs
+    behind a tensor that an op may take as a plain number, as `x.roll(n)` does."""
 
     record: Record = field(default_factory=Record)
     outputs: Mapping[str, torch.Tensor] | None = None
     reads: dict[tuple[Place, int], Read] = field(default_factory=dict)
     lines: list[Line] = field(default_factory=list)
     conditions: dict[tuple[CodeType, int], Condition] = field(default_factory=dict)
+    read_by_torch: set[str] = field(default_factory=set)
     raised: bool = False
 
     @property
@@ -210,6 +212,7 @@ class ReadLogger:
         lineage, meter = _Lineage(), Meter(defer=False) if measured else None
         with isolated_run([lineage], names=self._model, meter=meter) as run:
             undo, logged = run.isolation.undo, LoggedRun(run.record)
+            logged.read_by_torch = lineage.read_by_torch
             mode = _ReadMode(run.tracer, lineage, logged, answers or {}, watched, self._limit)
             disable_attention_fast_path(undo)
             silence_warnings(undo)
@@ -243,7 +246,7 @@ class _Lineage(Observer):
 
     def __init__(self) -> None:
         self._inputs: dict[Value, frozenset[str]] = {}
-        self._sized_by_values: set[Value] = set()
+        self.value_sized, self.read_by_torch = ValueSized(), set[str]()
 
     def inputs_behind(self, value: Value) -> frozenset[str]:
         if value not in self._inputs:
@@ -252,16 +255,13 @@ class _Lineage(Observer):
             self._inputs[value] = own | earlier
         return self._inputs[value]
 
-    def is_sized_by_values(self, value: Value) -> bool:
-        return value in self._sized_by_values
-
     def after_op(self, tracer: Tracer, step: Step, arguments: Arguments, result: Any) -> Any:
         inputs = frozenset().union(*map(self.inputs_behind, step.operands))
         self._inputs.update(dict.fromkeys(step.outputs, inputs))
-        is_masked = step.op == "getitem" and any(x.dtype == torch.bool for x in step.operands[1:])
-        selects = step.op in _SIZED_BY_VALUES or (step.op == "where" and len(step.args) == 1)
-        if is_masked or selects or not self._sized_by_values.isdisjoint(step.operands):
-            self._sized_by_values.update(step.outputs)
+        self.value_sized.note(step)
+        if step.op not in ELEMENTWISE and step.op not in _OFFSETS:
+            numbers = (x for x in step.operands[step.op not in FACTORIES :] if x.shape == ())
+            self.read_by_torch.update(*map(self.inputs_behind, numbers))
         return result
 
 
@@ -309,7 +309,7 @@ class _ReadMode(TorchFunctionMode):
         if op.name in _COPIES and not any(map(self._lineage.inputs_behind, values)):
             return answer  # a weight's `.data`, which is not worth a copy
         if op.name in _SIZES:
-            values = list(filter(self._lineage.is_sized_by_values, values))
+            values = list(filter(self._lineage.value_sized.holds, values))
         inputs = frozenset().union(*map(self._lineage.inputs_behind, values))
         steps = len(logged.record.steps)
         read = logged.reads[key] = Read(key, site, tracer.path, steps, _copied(answer), inputs)
