@@ -19,6 +19,10 @@ WINDOWS = {
     "a transform": ("N, T, 1", "y = STFT(x, hop, window)"),
     "a reflection": ("N, 1, T", 'y = Pad<mode = "reflect">(x, pads)'),
     "an image": ("N, 3, H, W", "y = AveragePool<kernel_shape = [70, 70]>(x)"),
+    "channels last": (
+        "N, H, W, 3",
+        "t = Transpose<perm = [0, 3, 1, 2]>(x) y = MaxPool<kernel_shape = [70, 70]>(t)",
+    ),
     "a slice": (
         "N, 1, T",
         "a = Slice(x, late, last, two, two) y = Conv<dilations = [9]>(a, short)",

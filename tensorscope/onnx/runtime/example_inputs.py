@@ -62,6 +62,8 @@ def _shape(declared: Input, chosen: dict[str, Any], least: int) -> list[int]:
     defaults = [_default_size(str(x).lower(), axis, rank) for axis, x in enumerate(declared.shape)]
     if rank == 1 and least > 1:  # a sound with no batch axis
         defaults = [_LENGTH]
+    elif rank == 4 and declared.shape[3] in (1, 3, 4):  # an image with its channels last
+        defaults[1] = defaults[2]
     elif rank == 3 and declared.shape[1] is None and _RECURRENT.search(declared.name):
         defaults[1] = 1  # (layers, batch, features)
     if rank == 2 and isinstance(width := declared.shape[1], int) and width >= least:
