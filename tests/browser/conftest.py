@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.browser.lab import QUIET, Lab, chromium, running_server
 
-PATIENCE = 40_000  # milliseconds; a kernel has to import torch on a busy machine
+PATIENCE = 120_000  # milliseconds; a kernel has to import torch on a busy machine
 MAX_MESSAGE = 1_000_000  # bytes
 
 

@@ -94,6 +94,16 @@ def labs():
         yield lambda **options: Lab(browser.new_page(**options), server)
 
 
+def settle(page):
+    """Waits for the end of every action. Its result shows before then, while a click is ignored."""
+    expect(page.locator(".tsp-progress")).to_have_count(0)
+
+
+def press(place, name):
+    settle(place.page)
+    place.get_by_role("button", name=name, exact=True).click()
+
+
 def chromium():
     return shutil.which("chromium") or shutil.which("chromium-browser")
 
@@ -115,7 +125,10 @@ class Lab:
         self._wait()
 
     def reload(self):
-        self.page.wait_for_timeout(1500)  # JupyterLab saves its layout after a pause
+        """Once the server has the layout, which JupyterLab sends a while after each change."""
+        with self.page.expect_request(lambda x: x.method == "PUT" and "/workspaces/" in x.url) as x:
+            self.page.evaluate("jupyterapp.shell.layoutModified.emit()")
+        assert x.value.response().ok
         self.page.reload()
         self._wait()
 
@@ -128,19 +141,23 @@ class Lab:
         if not (path := self.server.folder / name).exists():
             spec = {"name": kernel, "display_name": kernel}
             nbformat.write(nbformat.v4.new_notebook(metadata={"kernelspec": spec}), path)
-        self.command("docmanager:open", path=name)
-        self.page.wait_for_function(
-            """name => {
-                const { context, sessionContext } = jupyterapp.shell.currentWidget;
-                return context?.path === name && sessionContext.session?.kernel?.status === "idle";
-            }""",
-            arg=name,
-        )
+        self.activate(name)
         self._name = name
+        self.await_kernel()
+
+    def activate(self, path):
+        self.command("docmanager:open", path=path)
+        is_current = "path => jupyterapp.shell.currentWidget?.context?.path === path"
+        self.page.wait_for_function(is_current, arg=path)
+
+    def await_kernel(self):
+        self.page.wait_for_function(
+            'jupyterapp.shell.currentWidget.sessionContext.session?.kernel?.status === "idle"'
+        )
 
     def start(self, code):
         """Types the code into a new cell and starts it. Returns the cell's output area."""
-        self.command("docmanager:open", path=self._name)
+        self.activate(self._name)
         index = self.page.evaluate(
             """source => {
                 const notebook = jupyterapp.shell.currentWidget.content;
@@ -161,7 +178,7 @@ class Lab:
 
     def kernel(self, action):
         """Such as "restart" or "interrupt", without the dialog."""
-        self.command("docmanager:open", path=self._name)
+        self.activate(self._name)
         self.page.evaluate(
             "action => jupyterapp.shell.currentWidget.sessionContext.session.kernel[action]()",
             action,
@@ -171,10 +188,9 @@ class Lab:
         self.page.locator('.jp-SideBar [data-id="tensorscope-sidebar"]').click()
 
     def section(self, name):
-        """A section of the sidebar, opened."""
+        """A section of the sidebar, opened in one step, since it may be about to open itself."""
         section = self.sidebar.get_by_role("region", name=name, exact=True)
-        if (heading := section.locator("h3 > button")).get_attribute("aria-expanded") == "false":
-            heading.click()
+        section.locator("h3 > button").evaluate("x => x.ariaExpanded === 'true' || x.click()")
         return section
 
     def close(self):

@@ -3,6 +3,8 @@
 import jupyterlab
 from playwright.sync_api import expect
 
+from tests.browser.lab import press, settle
+
 RUN = "import torch, tensorscope as ts\ntrace = ts.trace(torch.nn.{}, torch.ones(2, 3))"
 TRAINING = """
 import os, time, torch, tensorscope as ts
@@ -60,7 +62,7 @@ def test_it_waits_for_a_busy_kernel_and_can_interrupt_it(lab):
     lab.run("def endless():\n    print('begun', flush=True)\n    while True: time.sleep(0.01)")
     model = lab.section("Model")
     model.get_by_role("combobox", name="Model").select_option("endless")
-    model.get_by_role("button", name="Run").click()
+    press(model, "Run")
     expect(lab.sidebar).to_contain_text("begun")
     lab.sidebar.get_by_role("button", name="Interrupt").click()
     expect(model.get_by_role("alert")).to_have_text("Interrupted.")
@@ -73,6 +75,9 @@ def test_clicks_wait_for_a_running_cell(lab):
     steps, tensor, model = (lab.section(name) for name in ("Steps", "Tensor", "Model"))
     model.get_by_role("combobox", name="Model").select_option("forward")
     expect(model.get_by_label("Inputs")).to_be_visible()
+    settle(lab.page)
+    for place in (steps, inline.locator(".tsp-live")):  # a busy kernel would not send the rows
+        expect(place.get_by_role("row", name="1 sin")).to_be_visible()
     cell = lab.start("train()")
     expect(cell.locator(".jp-OutputArea")).to_contain_text("training")
     for place in (steps, inline.locator(".tsp-live")):

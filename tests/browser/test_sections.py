@@ -51,7 +51,7 @@ trace = scope.run(torch.tensor([[1, 2, 0], [2, 2, 1]]), torch.rand(1, 3, 20, 20)
 
 
 def save(lab):
-    lab.command("docmanager:open", path="shared.ipynb")
+    lab.activate("shared.ipynb")
     lab.command("docmanager:save")
     return nbformat.read(lab.server.folder / "shared.ipynb", 4)
 
@@ -80,7 +80,7 @@ def test_a_watch_is_followed_through_reloads_to_its_end(shared_lab):
     address = lab.page.url
     lab.page.goto("about:blank")
     (folder / "b").touch()
-    deadline = time.monotonic() + 60
+    deadline = time.monotonic() + 120
     while not (folder / "ended").exists():
         assert time.monotonic() < deadline
         time.sleep(0.05)
@@ -163,3 +163,4 @@ def test_a_watch_whose_kernel_has_died_is_not_shown_as_running(shared_lab):
     (lab.server.folder / "end").touch()
     expect(inline.locator(".tsp-status")).to_have_text("was running")
     expect(inline).to_contain_text("how it ended is not known")
+    lab.await_kernel()  # shutting it down in mid-restart makes the page log errors

@@ -1,9 +1,13 @@
 """A whole debugging job in JupyterLab, by clicks."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
 from playwright.sync_api import expect
+
+from tests.browser.lab import press
 
 MODEL = """
 import torch
@@ -42,10 +46,6 @@ def net(lab):
     return lab
 
 
-def press(place, name):
-    place.get_by_role("button", name=name, exact=True).click()
-
-
 def test_from_a_crash_to_its_cause(net):
     model, hooks = net.section("Model"), net.section("Hooks")
     hooks.get_by_label("Hook pattern").fill("*.atn")
@@ -76,6 +76,7 @@ def test_from_a_crash_to_its_cause(net):
     expect(tensor).to_contain_text("tanh in blocks.2")
     tensor.get_by_label("Kept tensors").select_option("blocks.1.attn")
     expected = net.run("print(f'{net.blocks[1].attn(net.blocks[0](wide)).max():.4g}')")
+    expect(expected).to_contain_text(re.compile(r"\d"))
     expect(tensor.locator("dd").nth(1)).to_have_text(expected.inner_text().strip())
 
     press(findings, "Show in graph")
@@ -147,10 +148,12 @@ def test_only_a_run_that_was_fully_checked_is_green(net):
     press(model, "Run")
     expect(findings.locator(".tsp-good")).to_have_text("no findings")
 
-    net.run("import time\nnet.head.register_forward_hook(lambda *_: time.sleep(600));")
+    net.run("import time\ndef sleep(*_): print('asleep', flush=True); time.sleep(600)")
+    net.run("net.head.register_forward_hook(sleep);")
     press(model, "Run")
     expect(findings.locator(".tsp-badge")).to_have_text("in progress")
-    press(net.sidebar, "Interrupt")
+    expect(net.sidebar.get_by_label("Printed by the model")).to_contain_text("asleep")
+    net.sidebar.get_by_role("button", name="Interrupt").click()
     expect(model.get_by_role("alert")).to_have_text("Interrupted.")
     inline = net.run("from tensorscope.jupyter.current import current\ncurrent.trace")
     for view in (findings, inline.locator(".tsp-live")):

@@ -8,7 +8,8 @@ import torch
 from playwright.sync_api import expect
 
 import tensorscope as ts
-from tests.browser.test_sidebar import MODEL, press
+from tests.browser.lab import press, settle
+from tests.browser.test_sidebar import MODEL
 
 _FRESH = """
 import copy, numpy as np, onnx, tensorscope as ts
@@ -40,7 +41,7 @@ def lab(shared_lab):
         """() => [...jupyterapp.shell.widgets("main")]
             .filter(({ id }) => id.startsWith("tensorscope")).forEach((tab) => tab.close())"""
     )
-    shared_lab.command("docmanager:open", path="shared.ipynb")
+    shared_lab.activate("shared.ipynb")
     shared_lab.command("notebook:clear-all-cell-outputs")
 
 
@@ -48,21 +49,17 @@ def pick(lab, source, inputs=None, dtype=None):
     model = lab.section("Model")
     model.get_by_role("combobox", name="Model").select_option(source)
     expect(model.get_by_role("combobox", name="Model")).to_have_value(source)
-    settle(lab)
+    settle(lab.page)
     if dtype is not None:
         model.get_by_label("Dtype").select_option(dtype)
-        settle(lab)
+        settle(lab.page)
     if inputs is not None:
         model.get_by_label("Inputs").fill(inputs)
 
 
-def settle(lab):
-    expect(lab.sidebar.get_by_role("progressbar")).to_have_count(0)
-
-
 def run(lab, button="Run"):
     press(lab.section("Model"), button)
-    settle(lab)
+    settle(lab.page)
 
 
 def badge(lab, section="Findings"):
@@ -88,10 +85,11 @@ def test_a_verdict_goes_with_its_model_its_inputs_and_its_line(lab):
     pick(lab, "net", "square")
     hooks.get_by_label("Hook pattern").fill("head")
     press(hooks, "Hook")
+    settle(lab.page)
     model.get_by_role("button", name="Run", exact=True).dblclick()
     expect(badge(lab)).to_have_text("no findings")
     expect(findings).to_contain_text("Run of net: Net on square")
-    assert lab.run("print(len(calls))").inner_text().strip() == "1"
+    expect(lab.run("print(len(calls))")).to_have_text("1")
 
     for cell, reason in (
         ("net.head.weight.data[1, 3] += 1", "weights have changed"),
@@ -255,5 +253,6 @@ def test_a_notebook_that_is_not_trusted_keeps_its_pictures(lab):
     expect(shown).to_contain_text("[3, 7]")
     expect(shown.locator("style")).to_have_count(0)  # so it has been sanitised
     expect(shown.locator("img").first).to_be_visible()
+    shown.locator("img").evaluate_all("all => Promise.all(all.map((x) => x.decode()))")
     assert shown.locator("img").evaluate_all("all => all.every((x) => x.naturalWidth > 0)")
     lab.open("shared.ipynb")

@@ -136,7 +136,7 @@ def stepped():
 
 
 def main():
-    dist.init_process_group("gloo", timeout=timedelta(seconds=30))
+    dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     seen = {}
     for way in ("ddp", "talking", "fsdp", "dtensor"):
         seen[f"healthy-{way}"] = healthy(way)

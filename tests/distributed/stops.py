@@ -53,7 +53,7 @@ def stopped(directory, fault, delay=None, by_hand=False, batches=5, watched=True
                     before = local(net.weight).clone()
                     if delay == "until the other has stepped" and rank == 1:
                         store.wait([f"{directory} 0 began {iteration + 1}"])
-                    time.sleep(0.3 * (delay == rank))
+                    time.sleep(1.5 * (delay == rank))
                 if by_hand:
                     with torch.no_grad():
                         for weight in model.parameters():
@@ -75,6 +75,7 @@ def run_all(out):
 
     with patience(20, 0.1):
         case("late receiver", "input", delay=0)
+    with patience(20, 1):  # for the rank that has heard of the failure to say so
         case("late loss", "loss", delay=1)
         case("late shard", "shard", delay=1)
     case("by hand", "loss", by_hand=True)

@@ -56,12 +56,14 @@ def page(kernel, listener):
 
 
 def test_a_stalled_loop_shows_its_findings_and_then_its_interrupt(kernel, page):
-    running = kernel.start("with ts.load(model).watch():\n train(model, 40, rate=0)\n go.wait(60)")
-    frame = page.await_frame(lambda x: x["facts"][0] == "40 iterations")
+    def has_every_loss(frame):  # an iteration is counted before its loss is noted
+        return any(len(x["series"][0]["points"]) == 40 for x in frame["curves"]["charts"][:1])
+
+    running = kernel.start("with ts.load(model).watch():\n train(model, 40, rate=0)\n go.wait(600)")
+    frame = page.await_frame(lambda x: x["facts"][0] == "40 iterations" and has_every_loss(x))
     assert (frame["name"], frame["status"]) == ("Sequential", "running")
     assert [x["check"] for x in frame["findings"]] == ["learning-rate-zero"]
     assert frame["badges"][-1] == ["incomplete", "not fully checked (still running)"]
-    assert len(frame["curves"]["charts"][0]["series"][0]["points"]) == 40
     kernel.send_interrupt()
     shown = kernel.finish(running)
     assert (page.last()["status"], page.last()["cell"]) == ("interrupted", shown.count)
@@ -85,7 +87,7 @@ def test_pushes_go_by_the_clock_and_the_last_is_a_whole_report(kernel, page):
 def test_a_watch_in_a_thread_goes_on_after_its_cell(kernel, page):
     kernel.run(
         "def work():\n with ts.load(model).watch():\n"
-        "  model(x).sum().backward()\n  go.wait(60)\n"
+        "  model(x).sum().backward()\n  go.wait(600)\n"
         "thread = threading.Thread(target=work)\nthread.start()"
     )
     waiting = "No update yet, after 1 call and 1 backward pass."

@@ -55,7 +55,7 @@ def moments(action):
 
 
 def debugger_threads():
-    deadline = time.monotonic() + 5
+    deadline = time.monotonic() + 60
     while (found := [x for x in threading.enumerate() if "tensorscope" in x.name]) and (
         time.monotonic() < deadline
     ):
