@@ -33,6 +33,16 @@ _SETTINGS = {
     "@jupyterlab/apputils-extension/notification": {"fetchNews": "false"},
     "@jupyterlab/notebook-extension/tracker": {"windowingMode": "none"},
 }
+_CLOSE_OTHER_TABS = """path => [...jupyterapp.shell.widgets("main")]
+    .filter((tab) => tab.context?.path !== path).forEach((tab) => tab.close())"""
+_FORGET = """
+import sys
+if "tensorscope" in sys.modules:
+    from tensorscope.jupyter.history import history
+    from tensorscope.session.workspace import workspace
+    history.__init__()
+    workspace.clear()
+"""
 _HIDE = """
 import sys
 class Hide:
@@ -192,6 +202,13 @@ class Lab:
         section = self.sidebar.get_by_role("region", name=name, exact=True)
         section.locator("h3 > button").evaluate("x => x.ariaExpanded === 'true' || x.click()")
         return section
+
+    def forget(self):
+        """Clears away an earlier scenario's tabs, outputs and runs, if there was one."""
+        self.page.evaluate(_CLOSE_OTHER_TABS, self._name)
+        self.activate(self._name)
+        self.command("notebook:clear-all-cell-outputs")
+        self.run(_FORGET)
 
     def close(self):
         self.page.evaluate("jupyterapp.serviceManager.sessions.shutdownAll()")

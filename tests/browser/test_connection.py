@@ -1,6 +1,8 @@
 """The sidebar says what is missing, and finds its kernel again."""
 
 import jupyterlab
+import numpy as np
+import onnx
 from playwright.sync_api import expect
 
 from tests.browser.lab import press, settle
@@ -104,3 +106,24 @@ def test_a_kernel_without_the_package(lab):
     lab.run("import sys\nsys.meta_path.pop(0)")
     lab.sidebar.get_by_role("button", name="Try again").click()
     expect(lab.section("Findings")).to_contain_text("Run a model")
+
+
+def test_an_onnx_file_and_a_file_of_inputs_need_no_cell(lab):
+    text = """<ir_version: 8, opset_import: ["" : 17]>
+        roots (float[batch, 3] x) => (float[batch, 3] y) { a = Abs(x) r = Log(a) y = Sqrt(r) }"""
+    onnx.save(onnx.parser.parse_model(text), lab.server.folder / "roots.onnx")
+    np.save(lab.server.folder / "my x.npy", np.full((2, 3), 0.5, "float32"))
+    lab.open("files.ipynb")
+    lab.show_sidebar()
+    model = lab.section("Model")
+    model.get_by_role("combobox", name="Model").select_option("roots.onnx")
+    press(lab.sidebar, "Open the graph")
+    expect(lab.graph).to_contain_text("Sqrt")
+    press(model, "my x.npy")
+    press(model, "Run")
+    expect(lab.section("Findings")).to_contain_text("sqrt")
+    model.get_by_label("Inputs").fill("")
+    press(model, "example inputs")
+    press(model, "Debug")
+    expect(lab.section("Stepper").get_by_label("Position")).to_contain_text("Step 0: abs")
+    expect(lab.section("Stepper")).to_contain_text("node Abs, line")

@@ -1,13 +1,15 @@
-"""A whole debugging job in JupyterLab, by clicks."""
+"""A whole debugging job in JupyterLab, by clicks.
+
+The scenarios share a page and a kernel. The first finds a notebook that has not mentioned
+Tensorscope, and the last shuts the kernel down.
+"""
 
 import re
 
-import numpy as np
-import onnx
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.lab import press
+from tests.browser.lab import press, settle
 
 MODEL = """
 import torch
@@ -37,12 +39,13 @@ HOSTILE = "<img src=x onerror=alert(1)>"
 
 
 @pytest.fixture
-def net(lab):
-    """The model is picked, and the notebook has not mentioned Tensorscope."""
-    lab.open("net.ipynb")
+def net(shared_lab):
+    """The model is picked."""
+    lab = shared_lab
+    lab.forget()
     lab.run(MODEL)
-    lab.show_sidebar()
     lab.section("Model").get_by_role("combobox", name="Model").select_option("net")
+    settle(lab.page)
     return lab
 
 
@@ -74,6 +77,7 @@ def test_from_a_crash_to_its_cause(net):
     expect(steps.get_by_role("row")).to_have_count(4)  # with the heading
     steps.get_by_role("row").last.click()
     expect(tensor).to_contain_text("tanh in blocks.2")
+    steps.get_by_label("Filter steps").clear()
     tensor.get_by_label("Kept tensors").select_option("blocks.1.attn")
     expected = net.run("print(f'{net.blocks[1].attn(net.blocks[0](wide)).max():.4g}')")
     expect(expected).to_contain_text(re.compile(r"\d"))
@@ -113,29 +117,6 @@ def test_buttons_keys_and_magics_move_one_debugger(net):
     expect(position).to_contain_text("Finished")
 
 
-def test_inline_views_share_the_selection_and_outlive_their_kernel(net):
-    inline = net.run("import tensorscope as ts\ntrace = ts.trace(net, wide)\ntrace")
-    expect(inline.get_by_label("Cause chain")).to_contain_text("transpose")
-    press(inline, "Steps")
-    inline.get_by_role("row").filter(has_text="transpose").click()
-    expect(inline.get_by_role("group", name="Tensor")).to_contain_text("(2, 8, 5)")
-    expect(net.section("Steps").get_by_role("row", selected=True)).to_contain_text("transpose")
-    expect(inline.locator(".tsp-saved")).to_be_hidden()
-    expect(net.run("%tensorscope graph").locator("svg").first).to_be_visible()
-    paused = net.run("dbg = ts.load(net).debug(square)\ndbg")
-    expect(paused.get_by_label("Position")).to_contain_text("Step 0")
-    expect(net.run("dbg.resume()").get_by_label("Position")).to_contain_text("Finished")
-    expect(paused.locator(".tsp-saved")).to_be_visible()
-    expect(paused.locator(".tsp-saved")).to_contain_text("Step 0")
-
-    net.command("docmanager:save")
-    net.close()
-    expect(inline.locator(".tsp-saved")).to_be_visible()
-    net.reload()
-    expect(inline.locator(".tsp-saved")).to_be_visible()
-    expect(inline.locator(".tsp-saved")).to_contain_text("matmul-inner-size")
-
-
 def test_only_a_run_that_was_fully_checked_is_green(net):
     model, findings = net.section("Model"), net.section("Findings")
     model.get_by_label("Inputs").fill("square")
@@ -163,9 +144,9 @@ def test_only_a_run_that_was_fully_checked_is_green(net):
         expect(view).not_to_contain_text("No check has failed")
 
 
-def test_names_stay_text(lab):
-    lab.open("hostile.ipynb")
-    lab.show_sidebar()
+def test_names_stay_text(shared_lab):
+    lab = shared_lab
+    lab.forget()
     inline = lab.run(f"""
 import torch, tensorscope as ts
 model = torch.nn.Sequential()
@@ -181,27 +162,6 @@ dbg.resume()""")
         press(inline, name)
         expect(inline.locator(".tsp-live")).to_contain_text("<img src=x")
     expect(lab.page.locator("img[src=x]")).to_have_count(0)
-
-
-def test_an_onnx_file_and_a_file_of_inputs(lab):
-    text = """<ir_version: 8, opset_import: ["" : 17]>
-        roots (float[batch, 3] x) => (float[batch, 3] y) { a = Abs(x) r = Log(a) y = Sqrt(r) }"""
-    onnx.save(onnx.parser.parse_model(text), lab.server.folder / "roots.onnx")
-    np.save(lab.server.folder / "my x.npy", np.full((2, 3), 0.5, "float32"))
-    lab.open("files.ipynb")
-    lab.show_sidebar()
-    model = lab.section("Model")
-    model.get_by_role("combobox", name="Model").select_option("roots.onnx")
-    press(lab.sidebar, "Open the graph")
-    expect(lab.graph).to_contain_text("Sqrt")
-    press(model, "my x.npy")
-    press(model, "Run")
-    expect(lab.section("Findings")).to_contain_text("sqrt")
-    model.get_by_label("Inputs").fill("")
-    press(model, "example inputs")
-    press(model, "Debug")
-    expect(lab.section("Stepper").get_by_label("Position")).to_contain_text("Step 0: abs")
-    expect(lab.section("Stepper")).to_contain_text("node Abs, line")
 
 
 def test_comparing_and_extracting(net):
@@ -262,3 +222,26 @@ def test_a_profile_from_its_totals_to_a_module_a_line_and_the_graph(net):
     expect(net.run("p = %tensorscope current profile\np.flops")).to_contain_text("12800")
     net.run("net.head = nn.Linear(8, 3)")
     expect(section).to_contain_text("Out of date.")
+
+
+def test_inline_views_share_the_selection_and_outlive_their_kernel(net):
+    inline = net.run("import tensorscope as ts\ntrace = ts.trace(net, wide)\ntrace")
+    expect(inline.get_by_label("Cause chain")).to_contain_text("transpose")
+    press(inline, "Steps")
+    inline.get_by_role("row").filter(has_text="transpose").click()
+    expect(inline.get_by_role("group", name="Tensor")).to_contain_text("(2, 8, 5)")
+    expect(net.section("Steps").get_by_role("row", selected=True)).to_contain_text("transpose")
+    expect(inline.locator(".tsp-saved")).to_be_hidden()
+    expect(net.run("%tensorscope graph").locator("svg").first).to_be_visible()
+    paused = net.run("dbg = ts.load(net).debug(square)\ndbg")
+    expect(paused.get_by_label("Position")).to_contain_text("Step 0")
+    expect(net.run("dbg.resume()").get_by_label("Position")).to_contain_text("Finished")
+    expect(paused.locator(".tsp-saved")).to_be_visible()
+    expect(paused.locator(".tsp-saved")).to_contain_text("Step 0")
+
+    net.command("docmanager:save")
+    net.close()
+    expect(inline.locator(".tsp-saved")).to_be_visible()
+    net.reload()
+    expect(inline.locator(".tsp-saved")).to_be_visible()
+    expect(inline.locator(".tsp-saved")).to_contain_text("matmul-inner-size")

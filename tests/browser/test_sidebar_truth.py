@@ -11,13 +11,6 @@ import tensorscope as ts
 from tests.browser.lab import press, settle
 from tests.browser.test_sidebar import MODEL
 
-_FRESH = """
-import copy, numpy as np, onnx, tensorscope as ts
-from tensorscope.jupyter.history import history
-from tensorscope.session.workspace import workspace
-history.__init__()
-workspace.clear()
-"""
 _EXPORT = """
 def export(op, weight):
     text = '<ir_version: 8, opset_import: ["" : 17]> g (float[2, 8, 8] x) => (float[2, 8, 8] y)'
@@ -35,14 +28,9 @@ export("Add", 3)
 
 @pytest.fixture
 def lab(shared_lab):
-    shared_lab.run(f"{_FRESH}{MODEL}")
-    yield shared_lab
-    shared_lab.page.evaluate(
-        """() => [...jupyterapp.shell.widgets("main")]
-            .filter(({ id }) => id.startsWith("tensorscope")).forEach((tab) => tab.close())"""
-    )
-    shared_lab.activate("shared.ipynb")
-    shared_lab.command("notebook:clear-all-cell-outputs")
+    shared_lab.forget()
+    shared_lab.run(f"import copy, numpy as np, onnx, tensorscope as ts{MODEL}")
+    return shared_lab
 
 
 def pick(lab, source, inputs=None, dtype=None):
