@@ -9,7 +9,9 @@ ENGINE_TESTS ?= --ignore=tests/browser --ignore=tests/test_notebooks.py \
 BENCHMARKS ?= overhead scaling stepping sidebar hints graph onnx_speed onnx_memory converted watch saving \
 	profiling extraction planted_faults planted_miscompiles bisection training_faults
 
-.PHONY: lab test test-subshells test-lowest lint bench
+.PHONY: install lab test test-subshells test-lowest lint bench
+
+install: $(READY)
 
 lab: $(READY)  ## open the tour in JupyterLab
 	$(BIN)/jupyter lab --LabApp.default_url=/lab/tree/notebooks/01_tour.ipynb \
