@@ -3,9 +3,7 @@ BIN := .venv/bin
 READY := .venv/.installed
 FRONT_END := extension/package-lock.json $(shell find extension/src)
 LOWEST ?= .venv-lowest
-# The oracle of the last two is onnxruntime, which in old releases lacks operators or aborts.
-ENGINE_TESTS ?= --ignore=tests/browser --ignore=tests/test_notebooks.py \
-	--ignore=tests/onnx/ops --ignore=tests/onnx/test_standard.py
+ENGINE_TESTS ?= --ignore=tests/browser --ignore=tests/test_notebooks.py
 BENCHMARKS ?= overhead scaling stepping sidebar hints graph onnx_speed onnx_memory converted watch saving \
 	profiling extraction planted_faults planted_miscompiles bisection training_faults
 
