@@ -163,7 +163,7 @@ def why_watch_is_stale(session: WatchSession) -> str:
 def _scope_since(run: Run) -> Scope | None:
     """The current scope, unless it was so before the run: `ts.trace` makes no model current."""
     scope = current.scope
-    load = scope and serial(setup_of(scope).origin or scope)
+    load = None if scope is None else serial(setup_of(scope).origin or scope)
     is_older = workspace.latest(Scope, Trace) is not scope
     return None if _scopes_before.setdefault(run, load if is_older else None) == load else scope
 
