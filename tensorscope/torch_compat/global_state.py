@@ -93,17 +93,12 @@ class RngState:
             states = [x.get_state() for x in devices.generators()]
             return cls(torch.get_rng_state(), states, python, np.random.get_state(legacy=False))
 
-    def same_in_torch(self, other: Self) -> bool:
+    def same_as(self, other: Self) -> bool:
         with no_torch_function():
             pairs = zip([self.cpu, *self.on_devices], [other.cpu, *other.on_devices], strict=False)
-            return all(ours.equal(theirs) for ours, theirs in pairs)
-
-    def same_as(self, other: Self) -> bool:
-        return (
-            self.same_in_torch(other)
-            and self.python == other.python
-            and same_rng_state(self.numpy, other.numpy)
-        )
+            if not all(ours.equal(theirs) for ours, theirs in pairs):
+                return False
+        return self.python == other.python and same_rng_state(self.numpy, other.numpy)
 
     def restore(self, current: Self | None = None) -> None:
         """The `current` state is for the middle of a call. A generator that is known to be right
