@@ -15,9 +15,9 @@ from tensorscope.record.steps import Gap, ModuleCall, Record, Step
 from tensorscope.torch_compat.global_state import Modes
 from tensorscope.torch_compat.nesting import Arguments, first_tensor, main_tensors
 from tensorscope.torch_compat.patches import FUSED_PATHS
-from tensorscope.tracing.clock import ModelClock
 from tensorscope.tracing.dataflow import Dataflow
 from tensorscope.tracing.frame_notes import FrameNotes
+from tensorscope.tracing.handover import Handover
 from tensorscope.tracing.input_names import named_inputs
 from tensorscope.tracing.kernels import Launch
 from tensorscope.tracing.module_names import ModuleInfo, Names, argument_names
@@ -56,7 +56,7 @@ class CallTracer(TorchFunctionMode):
         current: The innermost running call.
         failures: By the frames of an error's traceback, what was running in each.
         launch: What has been handed to code outside torch, and has no step yet.
-        clock: The time of the model itself.
+        handover: It has the time of the model itself.
     """
 
     def __init__(
@@ -67,7 +67,7 @@ class CallTracer(TorchFunctionMode):
         self.current: ModuleCall | None = None
         self.failures: FrameNotes[FailedCall] = FrameNotes()
         self.launch: Launch | None = None
-        self.clock = ModelClock()
+        self.handover = Handover()
         self._running: list[ModuleInfo] = []
         self._deepest = SHALLOW
         self._sites = Sites(sites)
@@ -107,9 +107,9 @@ class CallTracer(TorchFunctionMode):
         if named is None and module_call and hasattr(type(target), "kernel_layer_name"):
             return module_call(target, *args, **kwargs)  # a function that `kernels` has dressed up
         parent, record, running = self.current, self.record, self._running
-        sites, clock, depth = self._sites, self.clock, len(running)
+        sites, handover, depth = self._sites, self.handover, len(running)
         self.paused = True
-        clock.stop()
+        handover.to_tracer()
         if self.launch:
             self.end_launch()
         if depth > self._deepest:
@@ -141,16 +141,16 @@ class CallTracer(TorchFunctionMode):
             if named.lazy and module_call and isinstance(target, LazyModuleMixin):
                 module_call = functools.partial(self._initialise_unseen, module_call)
 
-            self.paused, began = False, clock.seconds
-            clock.start()
+            self.paused, began = False, handover.seconds
+            handover.to_model()
             output = (
                 module_call(target, *args, **kwargs) if module_call else target(*args, **kwargs)
             )
             self.paused = True
-            clock.stop()
+            handover.to_tracer()
             if self.launch:
                 self.end_launch()
-            call.seconds, call.failed = clock.seconds - began, False
+            call.seconds, call.failed = handover.seconds - began, False
 
             if isinstance(output, torch.Tensor):
                 call.output = call.returned = self.flow.read(output)
@@ -166,7 +166,7 @@ class CallTracer(TorchFunctionMode):
             return output
         except Exception as error:
             self.paused = True
-            clock.stop()
+            handover.to_tracer()
             _pinned = self.failures.pin(FailedCall(call, (args, kwargs), target))
             if not call.args:
                 self._note_arguments(call, args, kwargs)
@@ -179,7 +179,7 @@ class CallTracer(TorchFunctionMode):
             call.stop, self.paused = len(record.steps), False
             if named.fusable:
                 FUSED_PATHS.release(self, call)
-            clock.start()
+            handover.to_model()
 
     def end_launch(self) -> None:
         """Make a step of what a kernel has written, if one has."""

@@ -63,7 +63,7 @@ class FunctionTracer(CallTracer):
         outer, outers_tensors = self.function, self._handed_over
         try:
             self.paused = True
-            self.clock.stop()
+            self.handover.to_tracer()
             self.end_launch()
             for handler in self._before_op:
                 arguments = handler(self, identify(kind), arguments)
@@ -74,12 +74,12 @@ class FunctionTracer(CallTracer):
                 handler(self, step, arguments)
             self.function, self._handed_over = step, None if is_checkpoint(kind) else {}
 
-            self.paused, began = False, self.clock.seconds
-            self.clock.start()
+            self.paused, began = False, self.handover.seconds
+            self.handover.to_model()
             result = call(*arguments[0], **arguments[1])
             self.paused = True
-            self.clock.stop()
-            seconds = self.clock.seconds - began
+            self.handover.to_tracer()
+            seconds = self.handover.seconds - began
 
             results = [tensor for _, tensor in tensors_in(result, objects=False)]
             if not results or self._handed_over is None:
@@ -98,7 +98,7 @@ class FunctionTracer(CallTracer):
             return self._end(step, given, results, result)
         finally:
             self.function, self._handed_over, self.paused = outer, outers_tensors, False
-            self.clock.start()
+            self.handover.to_model()
 
     def end_launch(self) -> None:
         launch, self.launch = self.launch, None

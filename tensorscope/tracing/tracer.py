@@ -83,7 +83,7 @@ class Tracer(FunctionTracer):
     def suspended(self) -> Iterator[None]:
         """For an observer that is about to wait. Meanwhile torch is as it was."""
         fused = patches.FUSED_PATHS.purposes(self)
-        self.record.seconds, self.record.suspended = self.clock.seconds, True
+        self.record.seconds, self.record.suspended = self.handover.seconds, True
         self._unpatch_torch()
         try:
             yield
@@ -134,11 +134,11 @@ class Tracer(FunctionTracer):
                 return composites.opened(func)(*args, **kwargs)
         self.paused = True
         try:
-            self.clock.stop()
+            self.handover.to_tracer()
             return self.run_op(op, func, (args, kwargs), sys._getframe(1))
         finally:
             self.paused = False
-            self.clock.start()
+            self.handover.to_model()
 
     def run_op(
         self, op: Op, func: Callable[..., Any], arguments: Arguments, caller: FrameType
@@ -146,11 +146,11 @@ class Tracer(FunctionTracer):
         if op.custom:  # it was logged as one op, and `run_function` makes its steps
             try:
                 self.paused = False
-                self.clock.start()
+                self.handover.to_model()
                 return getattr(func, "apply", func)(*arguments[0], **arguments[1])
             finally:
                 self.paused = True
-                self.clock.stop()
+                self.handover.to_tracer()
         if self.launch and self.launch.is_over(op, arguments):
             self.end_launch()
         for handler in self._before_op:
@@ -179,8 +179,8 @@ class Tracer(FunctionTracer):
                 handler(self, written)
             if makes_graph:
                 invoke = functools.partial(with_sources_marked, invoke)
-        if self.clock.held_trace is not None:
-            invoke = functools.partial(self.clock.in_held_trace, invoke)
+        if self.handover.held_trace is not None:
+            invoke = functools.partial(self.handover.in_held_trace, invoke)
         lacking = lacking_gradients(args[:1], self.names) if op.name == "backward" else None
 
         step.first_node = next_autograd_number()
@@ -198,7 +198,7 @@ class Tracer(FunctionTracer):
                 handler(self, step, arguments, error)
             raise
         step.seconds, step.stop_node = perf_counter() - began, next_autograd_number()
-        self.clock.seconds += step.seconds
+        self.handover.seconds += step.seconds
         if makes_graph:
             mark_nodes(step, arguments, result)
 
@@ -243,13 +243,13 @@ class Tracer(FunctionTracer):
     ) -> Any:
         self.paused = True
         try:
-            self.clock.stop()
+            self.handover.to_tracer()
             for handler in handlers:
                 payload = handler(self, *point, payload)
             return payload
         finally:
             self.paused = False
-            self.clock.start()
+            self.handover.to_model()
 
     def _patch_torch(self) -> None:
         patches.acquire_for_tracer(self)
@@ -267,7 +267,7 @@ class Tracer(FunctionTracer):
         self._unpatch_torch()
 
     def _finish(self) -> None:
-        self.paused, self.launch, self.record.seconds = True, None, self.clock.seconds
+        self.paused, self.launch, self.record.seconds = True, None, self.handover.seconds
         self._sites.close()
         patches.FUSED_PATHS.release(self)
         recursion_limit.release(self)

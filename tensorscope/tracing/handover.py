@@ -1,4 +1,4 @@
-"""Times the model without the tracer."""
+"""Keeps the tracer out of what follows the model: its time, and a running `torch.jit.trace`."""
 
 from collections.abc import Callable
 from math import inf
@@ -8,13 +8,15 @@ from typing import Any
 from tensorscope.torch_compat.jit_traces import jit_trace, set_jit_trace
 
 # Seconds. Torch takes up to about this long to hand an op or a call over to the tracer.
-HANDOVER = 30e-6
+_HANDOVER = 30e-6
 
 
-class ModelClock:
-    """Counts the ops, and the model's own code between them where that outlasts a hand-over.
+class Handover:
+    """Passes control between the model and the tracer.
 
-    While it is stopped it also holds a running `torch.jit.trace`, which is to see only the model.
+    Attributes:
+        seconds: Of the ops, and of the model's code between them if it outlasts a hand-over.
+        held_trace: The graph that `torch.jit.trace` is recording, while the tracer has control.
     """
 
     __slots__ = ("_started", "held_trace", "seconds")
@@ -23,16 +25,16 @@ class ModelClock:
         self.seconds, self._started = 0.0, inf
         self.held_trace: object = None
 
-    def start(self) -> None:
+    def to_model(self) -> None:
         """The model's code goes on."""
         if self.held_trace is not None:
             set_jit_trace(self.held_trace)
             self.held_trace = None
         self._started = perf_counter()
 
-    def stop(self) -> None:
+    def to_tracer(self) -> None:
         """The tracer takes over, if it has not already."""
-        gap, self._started = perf_counter() - self._started - HANDOVER, inf
+        gap, self._started = perf_counter() - self._started - _HANDOVER, inf
         if gap > 0.0:
             self.seconds += gap
         if (trace := jit_trace()) is not None:
