@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 import tensorscope as ts
-from tests.zoo import same
+from tensorscope.jupyter.fingerprint import fingerprint
+from tensorscope.loading.placement import device_of
+from tests.zoo import Lambda, same
 
 accelerate = pytest.importorskip("accelerate")
 
@@ -74,6 +76,17 @@ def test_the_debugger_goes_back(model):
     same(debugger.trace.output, model(X))
 
 
+def test_the_model_can_be_called_while_a_pass_is_paused_in_a_layer():
+    model = accelerate.cpu_offload(
+        Lambda(lambda m, x: x.tanh() @ m.w, w=nn.Parameter(X.T.clone())), "cpu"
+    )
+    with ts.load(model).debug(X) as debugger:
+        expected = model(X)
+        debugger.resume()
+        same(debugger.trace.output, expected)
+    assert model.w.is_meta
+
+
 def test_a_pass_that_ends_inside_a_layer_leaves_its_weights_offloaded(model):
     scope, before = ts.load(model), [x.device for x in model.parameters()]
     with scope.debug(X) as debugger:
@@ -94,6 +107,30 @@ def test_experiments(model, plain, device):
     ts.compare(plain, model, x, gradients=True).assert_close()
     plain.block[0].weight.data.mul_(2)
     assert "`block.0.weight` differs" in repr(ts.compare(plain, model, x))
+
+
+def test_a_bisection_finds_the_layer():
+    reference = nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    candidate = copy.deepcopy(reference)
+    candidate[1][0].weight.data.mul_(2)
+    sides = (accelerate.cpu_offload(x, "cpu") for x in (reference, candidate))
+    assert ts.bisect(*sides, X).modules == ["1.0"]
+
+
+def test_an_extracted_module_has_weights_of_its_own(model, plain, device):
+    function = ts.trace(model, X).extract("block")
+    same(list(function.state_dict().values()), list(plain.block.state_dict().values()))
+    x = torch.randn(5, 8, device=device)
+    same(function(x), plain.block(x))
+
+
+def test_a_call_is_no_change_of_the_model():
+    model = accelerate.cpu_offload(Twice().eval(), "cpu")
+    model(X)
+    before, resting = fingerprint(model), list(model.parameters())
+    model(X)
+    assert resting[0] is not next(model.parameters())
+    assert fingerprint(model) == before
 
 
 def test_a_failure_names_the_weight_and_spoils_no_later_run(model):
@@ -142,3 +179,53 @@ def test_a_watch_says_that_offloaded_weights_do_not_learn(frozen):
             head(model(torch.randn(6, 4))).square().mean().backward()
             optimizer.step()
     assert [x.split()[0] for x in watch.findings.details] == ([] if frozen else ["Offloaded"])
+
+
+class Roaming(nn.Module):
+    """With `second_device`, float64 stands for a GPU, and a dtype mismatch for one of devices."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(4, 4))
+        self.register_buffer("table", torch.randn(4, 4))
+
+    def to(self, device):
+        return self.double() if torch.device(device).index else self.float()
+
+    def forward(self, x):
+        return (x.double() @ self.weight @ self.table).tanh()
+
+
+@pytest.fixture
+def second_device(monkeypatch):
+    second = torch.device("cpu", 1)
+    device = property(lambda x: second if x.dtype is torch.float64 else torch.device("cpu"))
+    monkeypatch.setattr(nn.Parameter, "device", device, raising=False)
+    return second
+
+
+def test_a_model_that_moves_as_a_whole_is_replayed_wherever_it_is(second_device):
+    model, hook = accelerate.cpu_offload_with_hook(Roaming(), second_device)
+    for trace in [ts.trace(model, X), ts.trace(model, X)]:
+        model(X)
+        same(trace.value(len(trace.steps) - 1), trace.output)
+        assert model.weight.dtype is model.table.dtype is torch.float64
+        hook.offload()
+        same(trace.value(len(trace.steps) - 1), trace.output)
+        assert model.weight.dtype is model.table.dtype is torch.float32
+
+
+def test_an_experiment_leaves_such_a_model_where_it_was(second_device):
+    model, _ = accelerate.cpu_offload_with_hook(Roaming(), second_device)
+    assert not ts.load(model).profile(X, repeats=1).gaps
+    assert model.weight.dtype is model.table.dtype is torch.float32
+    with ts.load(model).debug(X) as debugger:
+        debugger.goto(3)
+        debugger.goto(0)
+        debugger.resume()
+        same(debugger.trace.output, model(X))
+
+
+def test_the_inputs_of_such_a_model_stay_where_they_are():
+    model, _ = accelerate.cpu_offload_with_hook(nn.Linear(4, 2), "meta")
+    assert device_of(model) is None
