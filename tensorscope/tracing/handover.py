@@ -8,7 +8,7 @@ from typing import Any
 from tensorscope.torch_compat.jit_traces import jit_trace, set_jit_trace
 
 # Seconds. Torch takes up to about this long to hand an op or a call over to the tracer.
-_HANDOVER = 30e-6
+HANDOVER = 30e-6
 
 
 class Handover:
@@ -34,7 +34,7 @@ class Handover:
 
     def to_tracer(self) -> None:
         """The tracer takes over, if it has not already."""
-        gap, self._started = perf_counter() - self._started - _HANDOVER, inf
+        gap, self._started = perf_counter() - self._started - HANDOVER, inf
         if gap > 0.0:
             self.seconds += gap
         if (trace := jit_trace()) is not None:

@@ -5,13 +5,13 @@ import torch
 from torch import nn
 
 import tensorscope as ts
-from tensorscope.tracing import clock, tracer
+from tensorscope.tracing import handover, tracer
 
 
 @pytest.fixture
 def spend(monkeypatch):
     now = [0.0]
-    for module in (clock, tracer):
+    for module in (handover, tracer):
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
     return lambda seconds: now.__setitem__(0, now[0] + seconds)
 
@@ -56,7 +56,7 @@ def test_handing_many_ops_over_to_the_tracer_does_not_count(spend):
     class Many(nn.Module):
         def forward(self, x):
             for _ in range(50):
-                spend(clock.HANDOVER / 2)
+                spend(handover.HANDOVER / 2)
                 x = x + 1
             return x
 
