@@ -29,6 +29,7 @@ class StateTensor(Symbol):
     only_multiplies: bool
     """It is read only as the (in, out) matrix of products, so it may be stored transposed."""
     only_adds: bool
+    """It is read only by Add nodes, so it is named as a bias."""
 
     @property
     def const(self) -> Any:

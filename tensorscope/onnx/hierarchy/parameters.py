@@ -36,6 +36,7 @@ def places(model: ir.Model, origins: Mapping[ir.Node, Origin]) -> dict[ir.Value,
     stored: dict[ir.Value, ir.TensorProtocol] = {}
     for graph in graphs(model):
         stored |= {x: t for x in graph.initializers.values() if (t := x.const_value) is not None}
+        # A large Constant is listed even if it is no weight.
         stored |= {x: t for x, t in float_constants(graph) if x in weights or t.size >= LARGE}
     uses = {value: role_of(value, tensor) for value, tensor in stored.items()}
     renamed = {value: _RENAMED.fullmatch(value.name or "") for value in stored}

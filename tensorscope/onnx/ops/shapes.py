@@ -136,11 +136,8 @@ def concat(node: OpNode, first: Symbol, *others: Symbol) -> str | Symbol:
 
 @operator("Split")
 def split(node: OpNode, x: Symbol, sizes: Symbol | None = None) -> tuple[Symbol, ...]:
-    axis, given = (
-        node["axis"],
-        sizes.tolist() if sizes and sizes.shape != (0,) else node.get("split"),
-    )
-    count = node.outputs
+    axis, count = node["axis"], node.outputs
+    given = sizes.tolist() if sizes and sizes.shape != (0,) else node.get("split")
     if node.get("num_outputs", count) != count:
         node.refuse(f"with num_outputs {node['num_outputs']!r} and {count} outputs")
     if given:
