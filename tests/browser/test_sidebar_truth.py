@@ -77,7 +77,12 @@ def test_a_verdict_goes_with_its_model_its_inputs_and_its_line(lab):
     model.get_by_role("button", name="Run", exact=True).dblclick()
     expect(badge(lab)).to_have_text("no findings")
     expect(findings).to_contain_text("Run of net: Net on square")
-    expect(lab.run("print(len(calls))")).to_have_text("1")
+    for place, name in ((model, "Debug"), (lab.section("Compare").locator("form"), "Compare")):
+        second_click = "click", {"detail": 2}
+        place.get_by_role("button", name=name, exact=True).dispatch_event(*second_click)
+    lab.run("from tensorscope.session.workspace import workspace")
+    started = lab.run("print(len(calls), workspace.latest(ts.Debugger, ts.Comparison))")
+    expect(started).to_have_text("1 None")
 
     for cell, reason in (
         ("net.head.weight.data[1, 3] += 1", "weights have changed"),
@@ -128,7 +133,12 @@ def test_a_verdict_goes_with_its_model_its_inputs_and_its_line(lab):
     expect(inputs).to_have_value("plain, shape=(1, 2, 'a,b')")
     pick(lab, "net")
     expect(hooks.get_by_role("listitem")).to_contain_text("head")
+    inputs.fill("square")
+    run(lab)
+    printed = lab.sidebar.get_by_label("Printed by the model")
+    expect(printed).to_have_text("going forward")
     lab.run("del closed, lazy\nts.load(net, stats=False).run(square)\nprint()")
+    expect(printed).to_have_count(0)
     steps = lab.section("Steps")
     steps.get_by_label("NaN or inf").check()
     expect(steps).to_contain_text("took no statistics")
