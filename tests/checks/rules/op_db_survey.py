@@ -128,6 +128,7 @@ def survey_error_inputs():
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    torch.manual_seed = torch.default_generator.manual_seed  # for absent GPUs, it formats the stack
     for name in sys.argv[1:] or ["float32"]:
         survey_valid_samples(getattr(torch, name))
     survey_error_inputs()
