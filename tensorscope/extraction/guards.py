@@ -23,7 +23,9 @@ from tensorscope.tracing.ops import identify
 from tensorscope.tracing.sites import is_machinery, is_users, users_site
 from tensorscope.tracing.tracer import Tracer, active_tracer
 
-_VALUES = VALUE_READS | EXPOSING | {"index", "is_nonzero", "_local_scalar_dense"}
+_VALUES = (
+    VALUE_READS | EXPOSING | {"index", "complex", "format", "is_nonzero", "_local_scalar_dense"}
+)
 _SIZES = {"shape", "size", "len", "numel", "nelement", "unbind"}  # a `for` loop calls the last
 
 Condition = tuple[str, Sequence[Any]]  # code, and what its numbered fields stand for
@@ -90,7 +92,9 @@ def value_condition(read: Read, site: ReadSite) -> Condition:
         return code, [tensor]
     traced = Variable("traced", describe(tensor), captured=CapturedTensor.of(tensor.data, ""))
     if tensor.is_floating_point() or tensor.is_complex():  # another device rounds otherwise
-        return "{0}.isclose({1}.to({0}), atol=0, equal_nan=True)", [tensor, traced]
+        # So does the function after `half()`.
+        rtol = "max(1e-5, 4 * torch.finfo({0}.dtype).eps)" if tensor.itemsize > 2 else "1e-5"
+        return f"{{0}}.isclose({{1}}.to({{0}}), {rtol}, 0, equal_nan=True)", [tensor, traced]
     return "{0} == {1}", [tensor, traced]
 
 
@@ -126,9 +130,7 @@ def without_idle_guards(
     return kept
 
 
-def _tested(number: str, answer: float, site: ReadSite) -> str | None:
-    """The test that the source makes of this number, as it came out."""
-    if (predicate := site.predicate()) is None:
-        return None
-    code = predicate.code.format(number)
-    return code if predicate.holds(answer) else f"~({code})"
+def _tested(number: str, answer: float, site: ReadSite) -> str:
+    """The tests that the source makes of this number, as they came out."""
+    tests = site.predicates() or ()
+    return " & ".join(f"{'' if x.holds(answer) else '~'}({x.code.format(number)})" for x in tests)

@@ -1,7 +1,7 @@
 """Replays a region, and takes all that a function needs from it."""
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,12 @@ from tensorscope.errors import ReplayError
 from tensorscope.extraction.bodies import copy_of
 from tensorscope.extraction.guards import Read, ReadMode, size_conditions, value_condition
 from tensorscope.extraction.op_recorder import OpRecorder
-from tensorscope.extraction.read_sites import ReadSite, is_only_reported
+from tensorscope.extraction.read_sites import (
+    ReadSite,
+    is_argument_of,
+    is_only_reported,
+    is_shortcut_not_taken,
+)
 from tensorscope.extraction.regions import Reach, Region
 from tensorscope.extraction.statements import Guard, OpStatement, Variable
 from tensorscope.record.op_traits import FUSED
@@ -72,11 +77,12 @@ class RegionRecorder(OpRecorder):
         self._wanted = {value: place for place, value in enumerate(region.outputs)}
         self._outputs_by_value: dict[Value, RegionOutput] = {}
         self._ends = max(region.steps, default=-1) + 1
+        self._sites = {x for at in region.steps for x in _stack(replayer.record.steps[at].site)}
         self._lone_reads = [
             x
             for x in (() if region.call else replayer.tape.reads)
             if x.position < self._ends
-            and not is_only_reported(x.site)
+            and self._needs_guard(ReadSite(x.site, None), x.number)
             and self._is_recorded(x.position, {x.value.step} - {None}, {x.value.name})  # type: ignore[arg-type]
         ]
 
@@ -170,14 +176,20 @@ class RegionRecorder(OpRecorder):
             if (read.is_of_size and not is_sized) or not self._may_vary(tracer, values):
                 return
             self.read_by_python.update(self.variable(tracer, x) for x in read.tensors)
-            if is_only_reported(site := read.site):
+            if not self._needs_guard(source := ReadSite(read.site, sys._getframe()), read.answer):
                 return
-            source = ReadSite(site, sys._getframe())
             conditions = [*size_conditions(read, source)] if is_sized else []
             conditions += [] if read.is_of_size else [value_condition(read, source)]
             for code, given in conditions:
                 args = [self.variable(tracer, x) if torch.is_tensor(x) else x for x in given]
-                self._add_guard(tracer, site, code, args)
+                self._add_guard(tracer, source.site, code, args)
+
+    def _needs_guard(self, source: ReadSite, answer: object) -> bool:
+        """An assertion has one only if its test is known. Its whole value would refuse too much."""
+        if is_shortcut_not_taken(site := source.site, answer):
+            return False
+        has_test = isinstance(answer, bool) or source.predicates() is not None
+        return not is_only_reported(site, not has_test) or is_argument_of(site, self._sites)
 
     def _guard_lone_reads(self, tracer: Tracer, made: dict[Variable, torch.Tensor]) -> None:
         """Each as soon as a statement has made or taken its tensor."""
@@ -228,6 +240,12 @@ class RegionRecorder(OpRecorder):
         value = describe(tensor)
         value.stats, value.unwritten = statistics(tensor), variable.value.unwritten
         return RegionOutput(variable, value, len(self.statements))
+
+
+def _stack(site: Site | None) -> Iterator[Site]:
+    while site is not None and not site.starts_run:
+        yield site
+        site = site.caller
 
 
 def ran_fused(record: Record) -> bool:

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import tensorscope as ts
@@ -45,7 +46,56 @@ def counted(x):
     return kept.sum() / kept.shape[0]
 
 
+def stored(x, slots):
+    slots.write(x, x.max().item())
+    return slots.held
+
+
+class Slots:
+    def write(self, x, scale):
+        self.held = x / scale
+
+
+def bound_in_a_test(x):
+    if (top := x.max().item()) > 100:
+        print("large")
+    return x / top
+
+
+def asserted(x):
+    assert x.sum().item() > 0
+    return x.sin()
+
+
+def compared_twice(x):
+    total = x.sum().item()
+    print(total)
+    return x.sin() if total > 0 and total < 100 else x.cos()
+
+
+def raised_before_its_test(x):
+    top = x.max().item()
+    top += 10
+    return x.sin() if top > 12.5 else x.cos()
+
+
+def limit_set_later(x):
+    limit, top = 0, 0
+    top = x.max().item()
+    limit += 2.5
+    return x.sin() if top > limit else x.cos()
+
+
 READS = {
+    "compared twice": compared_twice,
+    "raised before its test": raised_before_its_test,
+    "a limit that is set later": limit_set_later,
+    "formatted": lambda x: {"3.0": x.sin, "2.0": x.cos}[f"{x.max()}"](),
+    "complex": lambda x: x * complex(x.max()).real,
+    "a write that is no log": lambda x: stored(x, Slots()),
+    "bound in a test": bound_in_a_test,
+    "asserted": asserted,
+    "tested without item": lambda x: x.sin() if math.isinf((1 / x).sum()) else x.cos(),
     "if": lambda x: x.sin() if x.sum() > 0 else x.cos(),
     "if not": lambda x: x.sin() if (x == 0).sum() else x.cos(),
     "chosen last": chosen_last,
@@ -108,6 +158,26 @@ class Logging(nn.Module):
         return x.sin()
 
 
+def checking(x):
+    top, kept = x.max(), x[x > 0]
+    assert -10 < top.item() < 10
+    assert len(kept) == len(kept * 2)
+    low = x.min().item()
+    if abs(low) > 10:
+        raise ValueError(low)
+    if (x == 0).any():
+        print("a zero, and a top of %.1f" % top)  # noqa: UP031
+    print("%.1f" % top)  # noqa: UP031
+    return x.sin()
+
+
+def unpacking(x):
+    kept = x[x[:, 0] > -1]
+    _, width = kept.shape
+    print(f"{x.max():.1f}")
+    return kept.sum(0) * len(kept.shape) / width
+
+
 class Scaling(nn.Module):
     def forward(self, x):
         self.scale = x.max().item()
@@ -125,16 +195,45 @@ class Clip(torch.autograd.Function):
 
 @pytest.mark.parametrize(
     "original",
-    [Logging(), lambda x: x.float() * torch.ones(()).item(), lambda x: Clip.apply(x)],
-    ids=["logged", "constant", "in a custom function"],
+    [Logging(), checking, lambda x: x.float() * torch.ones(()).item(), lambda x: Clip.apply(x)],
+    ids=["logged", "checked", "constant", "in a custom function"],
 )
 def test_a_read_that_fixes_nothing_has_no_guard(original):
     same(ts.trace(original, X).extract(outputs=[-1])(OTHER), original(OTHER))
 
 
+def test_only_the_sizes_that_are_used_have_to_stay():
+    same(extracted(ts.trace(unpacking, X))(OTHER), unpacking(OTHER))
+
+
 def test_a_stored_value_that_the_model_uses_has_one():
     with pytest.raises(ts.UsageError, match="another value"):
         extracted(ts.trace(Scaling(), X), outputs=[-1])(OTHER)
+
+
+def test_a_tensor_that_is_only_stored_has_one():
+    with ts.load(model := nn.Tanh()).record() as trace:
+        y = model(X)
+        _kept = y / y.max().item()
+    with pytest.raises(ts.UsageError, match="another value"):
+        extracted(trace, inputs=[0], outputs=[-1])(OTHER)
+
+
+def test_a_value_may_round_otherwise_in_16_bits():
+    x = torch.linspace(0.1, 3, 37)
+    for dtype in (torch.float16, torch.bfloat16):
+        function = extracted(ts.trace(lambda x: x / (x * x).std().item(), x)).to(dtype)
+        torch.testing.assert_close(function(x.to(dtype)), (x / (x * x).std()).to(dtype))
+        with pytest.raises(ts.UsageError, match="another value"):
+            function(x.to(dtype) * 1.1)
+
+
+def test_a_transformer_that_was_traced_with_padding_takes_any_mask():
+    sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1}
+    config = transformers.BertConfig(vocab_size=9, num_hidden_layers=1, **sizes)
+    model, ids = transformers.BertModel(config).eval(), torch.tensor([[1, 2, 3]])
+    function = ts.trace(lambda x, mask: model(x, mask)[0], ids, ids < 3).extract()
+    torch.testing.assert_close(function(ids, ids > 0), model(ids)[0])
 
 
 def test_a_branch_before_the_region_is_not_its_own():
