@@ -191,6 +191,18 @@ def test_a_mask_that_may_mark_something_else_is_a_gap(name):
     assert "`mask` marks, which may be no padding" in gaps(trace)[0]
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x, k: x.where(k[..., None], torch.zeros_like(x)).mean(1),
+        lambda m, x, k: (x * k[..., None] + m.fc(x) * k[..., None].float()).mean(1),
+    ],
+    ids=["zeros", "a residual"],
+)
+def test_to_blank_the_padding_is_no_choice_between_tensors(body):
+    assert leaks(probed(body, mask=RIGHT))
+
+
 def test_a_name_settles_it():
     assert leaks(probed(NO_PADDING["what to forecast"][0], X, SUFFIX, name="pad_mask"))
 
@@ -202,8 +214,9 @@ def test_a_name_settles_it():
         (lambda m, x, k: attend(x, k).mean(1), X),
         (lambda m, x, k: mean(mixed(x), k), X),
         (lambda m, x, k: mixed(x * k[..., None]), X * SUFFIX[..., None]),
+        (lambda m, x, k: mixed(x + m.embed(k.cumsum(1))), X),
     ],
-    ids=["unused", "in attention", "for lengths", "with a filler"],
+    ids=["unused", "in attention", "for lengths", "with a filler", "for positions"],
 )
 def test_padding_in_every_sample_is_known_by_its_use(body, x):
     assert leaks(probed(body, x, SUFFIX))

@@ -2,7 +2,7 @@
 
 from tensorscope.checks.probing.named_inputs import computed_from_data
 from tensorscope.checks.probing.padding_masks import PaddingMask
-from tensorscope.record.op_traits import FUSED, JOINS, TAKES_TEMPLATE
+from tensorscope.record.op_traits import CONSTANTS, FUSED, JOINS, PRESERVING, TAKES_TEMPLATE
 from tensorscope.record.steps import Record, Step, Value
 
 ATTENTION = FUSED | {"softmax", "scaled_dot_product_attention", "multi_head_attention_forward"}
@@ -16,13 +16,15 @@ def doubt_of_padding(mask: PaddingMask, record: Record) -> str:
     readers = [x for x in record.steps if any(y.step in uses for y in x.operands)]
     if any(x.op in ATTENTION for x in (*uses.values(), *readers)):
         return ""
+    if any(x.op == "cumsum" for x in own):  # positions that skip the padding
+        return ""
     if any(_takes_as_data(x, record) for x in uses.values()):
         return "the model takes it as data"
     if mask.has_filler:
         return ""
-    if any(_chooses(x, uses) for x in (*uses.values(), *readers)):
+    if any(_chooses(x, own, uses, record) for x in (*uses.values(), *readers)):
         return "the model chooses between two tensors by it"
-    has_lengths = any(x.op in ("sum", "cumsum") and x.outputs[0].shape for x in own)
+    has_lengths = any(x.op == "sum" and x.outputs[0].shape for x in own)
     if has_lengths or not uses or mask.real.all(1).any():
         return ""
     return "it marks a part of every sample, and the data goes on there"
@@ -57,8 +59,12 @@ def _is_weight(value: Value, record: Record) -> bool:
     return value.origin == "parameter"
 
 
-def _chooses(step: Step, uses: dict[int | None, Step]) -> bool:
-    """As `where(mask, a, b)` does, or `mask * a + (1 - mask) * b`."""
+def _chooses(step: Step, own: list[Step], uses: dict[int | None, Step], record: Record) -> bool:
+    """As `where(mask, a, b)` does, or `mask * a + (1 - mask) * b`. Zeros are nothing to choose."""
     if step.op in ("where", "lerp"):
-        return step.index in uses and sum(bool(x.shape) for x in step.operands) == 3
-    return step.op == "add" and [x.step in uses for x in step.operands] == [True, True]
+        makers = map(record.producer, step.operands)
+        is_filled = any(x is not None and x.op in CONSTANTS for x in makers)
+        has_two = sum(bool(x.shape) for x in step.operands) == 3
+        return step.index in uses and has_two and not is_filled
+    is_blend = step.op == "add" and [x.step in uses for x in step.operands] == [True, True]
+    return is_blend and any(x.op not in PRESERVING and x.op != "sum" for x in own)  # as `~` is
