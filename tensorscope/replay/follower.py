@@ -107,7 +107,7 @@ class Follower(PointObserver):
         if how := difference(original, step):
             self._diverge(how)
         if original.index in self._verified:
-            if type(step) is Step and has_other_data(original, step):
+            if type(step) is Step and not self.other_kernels and has_other_data(original, step):
                 self._diverge(f"step {original.index} ({original.op}) was handed other data")
             for before, now in zip(original.outputs, step.outputs, strict=True):
                 what = f"step {original.index} ({original.op})"

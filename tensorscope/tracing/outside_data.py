@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from tensorscope.record.op_traits import TAKES_TEMPLATE
 from tensorscope.record.steps import Opaque, Step, Value
 from tensorscope.torch_compat.internals import no_torch_function, unobserved
 from tensorscope.torch_compat.wrappers import untransformed
 
 _SAMPLES = 64
+_IGNORING_FIRST = {"zero_", "fill_", "copy_", "normal_", "uniform_", "random_", "setitem"}
 _DTYPES = {torch.bool, torch.uint8, torch.int16, torch.int32, torch.int64}
 _DTYPES |= {torch.float16, torch.float32, torch.float64}
 
@@ -31,7 +33,7 @@ def checksum(data: object) -> int:
             is_read = is_plain and not data.is_nested and data.dtype in _DTYPES
             if not is_read or data.untyped_storage().resizable():
                 return 0
-            data = data.detach().flatten()[:: _stride(data.numel())].tolist()
+            return checksum(data.numpy(force=True))
     else:
         return 0
     return zlib.crc32(repr(data).encode())
@@ -39,8 +41,15 @@ def checksum(data: object) -> int:
 
 def has_other_data(original: Step, step: Step) -> bool:
     """Whether a replayed step was handed other lists or arrays than its original."""
-    ours, theirs = (_checksums((*x.args, *x.kwargs.values())) for x in (original, step))
+    ours, theirs = (_checksums(_data_among(x)) for x in (original, step))
     return any(x and y and x != y for x, y in zip(ours, theirs, strict=False))
+
+
+def _data_among(step: Step) -> list[Any]:
+    """Not a buffer that is only filled, as from `np.empty`."""
+    is_blank = step.op in _IGNORING_FIRST or step.op.endswith("_like") or step.op.startswith("new_")
+    args = step.args[:1] if step.op in TAKES_TEMPLATE else step.args[is_blank:]
+    return [*args, *(x for key, x in step.kwargs.items() if key != "out")]
 
 
 def _checksums(templates: Iterable[Any]) -> Iterator[object]:

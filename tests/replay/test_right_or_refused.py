@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tensorscope as ts
+from tensorscope.tracing.outside_data import checksum
 from tests.zoo import Lambda, noisy, same, unseen_counter
 
 either_way = pytest.mark.parametrize("stats", [True, False], ids=["stats", "no stats"])
@@ -265,3 +266,23 @@ def test_another_shuffle_is_refused_though_its_statistics_are_the_same(way):
     same(steady.value(-1), steady.output)
     with pytest.raises(ts.ReplayError, match="was handed other data"):
         ts.trace(lambda x: way(x, np.roll(np.arange(9), count())) * 2, x).value(-1)
+
+
+FILLED = {
+    "zeroed": lambda x, buffer: x + buffer.zero_(),
+    "out": lambda x, buffer: torch.add(x, 1, out=buffer),
+    "like": lambda x, buffer: x + torch.ones_like(buffer),
+    "its type": lambda x, buffer: (x * 2).long().type_as(buffer),
+}
+
+
+@pytest.mark.parametrize("way", FILLED.values(), ids=FILLED)
+def test_what_a_numpy_buffer_held_before_does_not_count(way):
+    x, count = torch.arange(9.0), unseen_counter()
+    trace = ts.trace(lambda x: way(x, torch.from_numpy(np.full(9, count(), "f"))) * 2, x)
+    same(trace.value(-1), trace.output)
+
+
+def test_a_huge_broadcast_array_is_not_copied():
+    huge = np.lib.stride_tricks.as_strided(np.arange(4.0), (2**40, 4), (0, 8))
+    assert checksum(torch.from_numpy(huge)) == checksum(huge) != 0
