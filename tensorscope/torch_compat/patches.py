@@ -22,6 +22,7 @@ from tensorscope.torch_compat.patching import Patch
 from tensorscope.torch_compat.undo import UndoStack
 
 Function = Callable[..., Any]
+ThreadListener = Callable[[torch.nn.Module, Arguments], None]
 
 
 class TracerEvents(Protocol):
@@ -65,7 +66,7 @@ class _Running(threading.local):
 
 
 running = _Running()
-_thread_listeners: dict[Callable[[torch.nn.Module], None], int] = {}  # each with its own thread
+_thread_listeners: dict[ThreadListener, int] = {}  # each with its own thread
 
 # A DataLoader's worker is a copy of the watched thread, but it is not the loop.
 if hasattr(os, "register_at_fork"):
@@ -99,7 +100,7 @@ def hold_for_loop(loop: LoopCalls, undo: UndoStack) -> None:
     _MODULE_CALLS.hold(undo)
 
 
-def listen_to_other_threads(listener: Callable[[torch.nn.Module], None], undo: UndoStack) -> None:
+def listen_to_other_threads(listener: ThreadListener, undo: UndoStack) -> None:
     """While this thread is traced, it gets each module that an untraced one calls, on that one."""
     undo.callback(_thread_listeners.pop, listener, None)
     _thread_listeners[listener] = threading.get_ident()
@@ -133,7 +134,7 @@ def _seeing_modules(original: Function) -> Function:
         if tracer is None:
             for listener, thread in _thread_listeners.copy().items():
                 if thread != threading.get_ident():
-                    listener(module)
+                    listener(module, (args, kwargs))
         if tracer is None or tracer.paused:
             return original(module, *args, **kwargs)
         return tracer.run_call(module, args, kwargs, original)

@@ -87,6 +87,11 @@ class Dataflow:
             self.assign(tensor, value, step)
         return value
 
+    def knows(self, tensor: torch.Tensor) -> bool:
+        """Whether the run has seen this tensor. Any thread may ask."""
+        entry = self._known.get(id(tensor))
+        return entry is not None and entry[0]() is tensor
+
     def assign(self, tensor: torch.Tensor, value: Value, step: int) -> Value:
         self._known[id(tensor)] = (weakref.ref(tensor), value, step)
         return value

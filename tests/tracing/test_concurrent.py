@@ -1,6 +1,7 @@
 """Traces beside other threads, and inside each other."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 import torch.nn.functional as F
@@ -42,6 +43,20 @@ def test_a_part_that_runs_on_another_thread_is_a_gap():
         in_thread(ts.trace, block, x)
         in_thread(checkpoint(block, x, use_reentrant=False).sum().backward)
     assert gaps(trace) == []
+
+
+def test_a_server_is_a_gap_only_if_the_run_hands_it_work():
+    other, x = Block(), torch.randn(2, 4)
+    with ThreadPoolExecutor(1, "server") as server, ThreadPoolExecutor(1) as pool:
+
+        def serve(executor, request=None):
+            work = lambda: other(torch.ones(2, 4) if request is None else request)  # noqa: E731
+            return executor.submit(work).result()
+
+        serve(server), serve(pool)
+        assert gaps(ts.trace(lambda x: (serve(server), x * 2)[1], x)) == []
+        assert gaps(ts.trace(lambda x: serve(server, x + 1) * 2, x))
+        assert gaps(ts.trace(lambda x: serve(pool) * x, x))
 
 
 def test_traces_in_two_threads_can_end_in_either_order():
