@@ -7,7 +7,7 @@ ENGINE_TESTS ?= --ignore=tests/browser --ignore=tests/test_notebooks.py
 BENCHMARKS ?= overhead scaling stepping sidebar hints graph onnx_speed onnx_memory converted watch saving \
 	profiling extraction planted_faults planted_miscompiles bisection training_faults
 
-.PHONY: install lab test test-subshells test-lowest lint bench
+.PHONY: install lab test test-subshells test-lowest lint lint-types lint-front-end bench
 
 install: $(READY)
 
@@ -30,11 +30,15 @@ test-subshells: $(READY)
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(LAB) "jupyterlab==4.6.*"
 	PYTHONPATH=$(LAB) JUPYTERLAB_DIR=$(LAB)/share/jupyter/lab $(BIN)/pytest tests/browser $(PYTEST_FLAGS)
 
-lint: $(READY)
+lint: lint-types lint-front-end
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-types: $(READY)
+	$(BIN)/mypy
+
+lint-front-end: $(READY)
 	npm --prefix extension run --silent check
 
 # Installing builds the front end, so it is done again when that changes.
