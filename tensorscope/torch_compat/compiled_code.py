@@ -1,11 +1,7 @@
-"""Tells which code belongs to a `torch.compile` call, and whether it really ran compiled."""
+"""Tells which code belongs to a `torch.compile` call."""
 
 import os
-from types import CodeType, FrameType
-
-import torch
-
-from tensorscope.torch_compat.undo import UndoStack
+from types import FrameType
 
 WRAPPED = "_orig_mod"  # the only child of what `torch.compile` makes of a module
 MARK = "_is_torch_compile"  # the attribute that it sets on that child
@@ -27,11 +23,3 @@ def is_in_compiled_code(frame: FrameType | None, since: FrameType | None = None)
             if not any(folder in caller for folder in _TORCHS_OWN):
                 return True
     return False
-
-
-def collect_compiled_frames(undo: UndoStack) -> list[CodeType]:
-    """A list that gains the code that dynamo runs compiled, until the stack closes."""
-    hooks, ran = torch._C._dynamo.eval_frame, list[CodeType]()
-    undo.callback(hooks.set_bytecode_debugger_callback, hooks.get_bytecode_debugger_callback())
-    hooks.set_bytecode_debugger_callback(ran.append)
-    return ran

@@ -16,6 +16,11 @@ from typing import Any
 
 import torch
 
+from tensorscope.torch_compat.dynamo_frames import (
+    allow_graph_breaks,
+    enter_region,
+    has_compilations,
+)
 from tensorscope.torch_compat.internals import eval_frame
 from tensorscope.torch_compat.undo import UndoStack
 
@@ -70,7 +75,7 @@ def compile_aside(
         convert = convert._clone_with_backend(wrapped)
         if allow_breaks:
             convert = dynamo.convert_frame.convert_frame(wrapped, callback.hooks)
-            frames.set_fullgraph_error_on_nested_compile(False)  # as the next, it is set back
+            allow_graph_breaks()
         own = type(callback)(convert, callback.hooks)
 
         def convert_frame(frame: Any, *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +87,7 @@ def compile_aside(
             result.apply_to_code &= not is_users
             return result
 
-        frames.set_eval_frame_isolate_recompiles_id(region)  # the compiled function sets it back
+        enter_region(region)
         return _with_cache_of(own, convert_frame)
 
     _replace_callbacks(undo, aside)
@@ -126,9 +131,8 @@ def _with_cache_of(callback: Function, replacement: Function) -> Function:
 def _set_cached_code_aside(undo: UndoStack) -> dict[int, CodeType]:
     """Gives each function with a cache a twin of its code, which has none. Returns the originals
     by their ids, since equal code objects have caches of their own."""
-    count = torch._C._dynamo.eval_frame._get_total_cache_entry_count
     seen = (x() for x in torch._dynamo.convert_frame.input_codes.seen)
-    cached = {id(code): code for code in seen if code is not None and count(code)}
+    cached = {id(code): code for code in seen if code is not None and has_compilations(code)}
     twins = {key: code.replace() for key, code in cached.items()}
     for function in gc.get_referrers(*cached.values()) if cached else ():
         if type(function) is FunctionType and id(code := function.__code__) in twins:

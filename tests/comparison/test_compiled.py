@@ -352,7 +352,10 @@ def test_the_model_and_dynamo_are_left_as_they_were(x):
     assert ts.compare(model, lambda x: compiled(x), x).first is None
     assert backend.runs > 0
     assert state() == before
-    assert torch._C._dynamo.eval_frame.get_bytecode_debugger_callback() is None
+    frames = torch._C._dynamo.eval_frame
+    assert getattr(frames, "get_bytecode_debugger_callback", lambda: None)() is None
+    assert frames.set_guard_complete_hook(None) is None
+    assert not torch._dynamo.convert_frame._bytecode_hooks
 
 
 def test_the_users_stance_holds(model, x):

@@ -16,8 +16,8 @@ from tqdm.auto import tqdm
 
 from tensorscope.comparison.backends.protocol import UntracedOutputs
 from tensorscope.comparison.outline import Crash
-from tensorscope.torch_compat.compiled_code import collect_compiled_frames
 from tensorscope.torch_compat.compiler_sandbox import NotCached, compile_aside, use_only_cached
+from tensorscope.torch_compat.dynamo_frames import collect_compiled_frames
 from tensorscope.torch_compat.graph_taps import Tap, Tapped, compile_with_taps
 from tensorscope.torch_compat.undo import UndoStack
 
