@@ -307,7 +307,8 @@ def _hint(found: Divergence, pair: Pair) -> str:
         return ""
     if found.is_of_positions and is_left:
         names = filter(POSITIONS.fullmatch, parameters_of(pair.runner.model))
-        how = f"Pass `{name}`" if (name := next(names, "")) else "Use positions"
+        name = next((x for x in names if "cache" not in x), "")  # a cache's are the whole batch's
+        how = f"Pass `{name}`" if name else "Use positions"
         return (
             f"Padding on the left shifts the positions. {how} that count from each sample's "
             "first token, as `(mask.cumsum(-1) - 1).clamp(min=0)` does, or pad on the right."
