@@ -56,6 +56,8 @@ def test_our_own_translation_agrees_though_it_stores_weights_transposed(export):
 
 
 def test_attention_over_an_empty_row_truly_differs(tmp_path):
+    pytest.importorskip("onnxscript", "0.7")  # earlier exports give zeros there, as torch does
+
     class Attend(nn.Module):
         def forward(self, x, mask):
             return nn.functional.scaled_dot_product_attention(x, x, x, mask)
