@@ -55,6 +55,7 @@ def test_a_block_of_each_architecture(build, tmp_path):
     with block.register_forward_hook(lambda _, args, output: seen.extend([args[0], output])):
         model(**inputs)
     x, output = seen
+    (output,) = output if isinstance(output, tuple) else [output]  # as in transformers 5.0
     function = ts.trace(model, **inputs).extract(name)
     first, *rest = function.example_inputs
     found = function(first := first.clone().requires_grad_(), *rest)

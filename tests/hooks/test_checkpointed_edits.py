@@ -76,7 +76,8 @@ def test_a_write_through_data_in_the_debugger():
     found = []
     for model in map(Model, ("checkpoint", "plain")):
         with ts.load(model).debug(torch.ones(2, 4)) as debugger:
-            debugger.goto(1)
+            debugger.break_at("part.0:linear")
+            debugger.resume()
             debugger.output.data.add_(1)
             debugger.resume()
             debugger.trace.output.backward()
@@ -87,7 +88,8 @@ def test_a_write_through_data_in_the_debugger():
 def test_an_edit_in_the_debugger():
     model = Model("checkpoint")
     with ts.load(model).debug(torch.ones(2, 4)) as debugger:
-        debugger.goto(2)
+        debugger.break_at("part.1:tanh")
+        debugger.resume()
         debugger.output = steer(debugger.output)
         debugger.resume()
         debugger.trace.output.backward()
