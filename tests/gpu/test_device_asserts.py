@@ -160,12 +160,13 @@ def test_what_the_rules_cannot_read_is_left_to_torch(device):
 
 def test_another_librarys_op_of_the_same_name_is_left_alone(device, monkeypatch):
     monkeypatch.setattr(device_asserts, "_MAX_COPIED", 0)
-    library = torch.library.Library(f"wrapping_{device.type}", "DEF")
-    library.define("take(Tensor x, Tensor index) -> Tensor")
-    library.impl("take", lambda x, index: x[index % len(x)], "CompositeExplicitAutograd")
-    take = getattr(torch.ops, library.ns).take
-    x, index = torch.arange(3, device=device), torch.tensor([7], device=device)
-    assert ts.trace(lambda: take(x, index)).output.tolist() == [1]
+    # A library that is only collected can leave its op in `torch.ops`, and break later exports.
+    with torch.library._scoped_library(f"wrapping_{device.type}", "DEF") as library:
+        library.define("take(Tensor x, Tensor index) -> Tensor")
+        library.impl("take", lambda x, index: x[index % len(x)], "CompositeExplicitAutograd")
+        take = getattr(torch.ops, library.ns).take
+        x, index = torch.arange(3, device=device), torch.tensor([7], device=device)
+        assert ts.trace(lambda: take(x, index)).output.tolist() == [1]
 
 
 def test_labels_after_the_end_of_a_row_are_not_judged(device):
