@@ -4,6 +4,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from packaging.version import Version
 
 import tensorscope as ts
 from tests.loading.pretrained import IDS, edit, saved, tiny, tokenizer
@@ -113,6 +114,10 @@ def test_weights_that_the_adapters_config_leaves_out_are_noted(base, tmp_path):
 def test_a_model_beside_its_adapter_is_checked_like_any_other(base, tmp_path):
     adapted(base, tmp_path, lora())
     source = saved(tiny("LlamaForCausalLM"), tmp_path)
+    if Version(transformers.__version__) < Version("5.23"):
+        with pytest.raises(ts.LoadError, match="upgrade transformers"):
+            ts.load(source)
+        return
     expected = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(IDS).logits
     with pytest.warns(ts.TensorscopeWarning, match="holds a whole model and an adapter"):
         torch.testing.assert_close(ts.trace(source, IDS).output.logits, expected)

@@ -160,6 +160,8 @@ def test_without_trust_another_tokenizer_is_used_and_says_so(tmp_path):
 
 @pytest.mark.parametrize("name", ["BertForMaskedLM", "LlamaForCausalLM"])
 def test_a_text_runs_on_meta(tmp_path, name):
+    if name == "LlamaForCausalLM":
+        pytest.importorskip("transformers", "5.4", "its rotary embedding raises on meta")
     source = saved(tiny(name), tmp_path, use_cache=False)
     tokenizer().save_pretrained(tmp_path)
     assert ts.load(source, device="meta").run(["cat sat", "cat"]).output[0].shape == (2, 4, 16)

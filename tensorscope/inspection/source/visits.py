@@ -130,11 +130,16 @@ def _by_module_call(record: Record) -> dict[ModuleCall | None, list[Step | Modul
             if call.parent is None or call.site is not call.parent.site:
                 groups.setdefault(call.parent, []).append(call)
             call = next(calls, None)
-        if step is None or step.failed:
+        if step is None or step.failed or _is_placeholder(step):
             continue
         if (owner := step.call) is None or step.site is not owner.site:
             groups.setdefault(owner, []).append(step)
     return groups
+
+
+def _is_placeholder(step: Step) -> bool:
+    """Torch's own code makes empty tensors for its bookkeeping, as `checkpoint` does in 2.11."""
+    return step.site.indirect and len(step.outputs) == 1 and step.outputs[0].shape == (0,)
 
 
 class _Reader:

@@ -89,6 +89,17 @@ def _open_base(
         ) from error
 
 
+def _hiding_the_adapter(folder: Repository) -> dict[str, Any]:
+    """transformers would apply it too, and then report only on the adapter's weights."""
+    elsewhere: dict[str, Any] = {"subfolder": "no adapter is here"}
+    if transformers.utils.find_adapter_config_file(folder.location, **elsewhere):
+        raise LoadError(
+            f"{folder.label} holds a whole model and an adapter. To check that model's weights, "
+            "upgrade transformers to 5.23, or move the adapter to a folder of its own."
+        )
+    return elsewhere
+
+
 def _config(repository: Repository, trust: bool) -> Any:
     check_library(repository, repository.read(CONFIG))
     adapter_settings(repository, trust)  # transformers would apply it without these checks
@@ -112,8 +123,7 @@ def _open_model(
     if adapter is not None:
         adapter.fit_config(config)
     if adapter is not None and adapter.repository is repository:
-        # transformers would apply it too, and then report only on the adapter's weights.
-        options["adapter_kwargs"] = {"subfolder": "no adapter is here"}
+        options["adapter_kwargs"] = _hiding_the_adapter(repository)
     model, loading = repository.load(
         kind,
         trust,

@@ -180,7 +180,7 @@ class Repository:
                 )
             case errors.RevisionNotFoundError():
                 return f"hf:{self.location} has no branch, tag or commit {self.revision!r}."
-            case errors.HFValidationError():
+            case errors.HFValidationError() if not self.is_folder:
                 return f"{self.label} is no folder, and no name of the form hf:OWNER/MODEL."
             case errors.HfHubHTTPError() if not isinstance(error, errors.EntryNotFoundError):
                 said = shortened(error.server_message or error.response.reason_phrase, 200)

@@ -62,7 +62,8 @@ def test_attention_with_its_projection(draw):
     added = draw(None, draw.floats(2, 2, 3, keys)) if past is None else None
     draw.agree("Attention", x, weight, bias, mask, past, added, **options)
     codes = draw.codes(np.uint8, 2, 3, 6), draw.codes(np.int8, 6, 24)
-    inputs = *codes, bias, draw.scales(), draw.scales() / 2, mask, np.uint8(60), np.int8(1), past
+    inputs = *codes, bias, *np.float32([draw.scales(), draw.scales() / 2]), mask
+    inputs += np.uint8(60), np.int8(1), past
     draw.agree("QAttention", *inputs, atol=1e-4, **options)
 
 
