@@ -12,8 +12,9 @@ AT_LEAST = 2160
 
 def is_oracles_choice(name):
     """Out of range a cast is undefined. These cases expect what the installed ml_dtypes does, and
-    its older releases wrap where the newer ones saturate, as we do."""
-    wraps = np.float32([9]).astype(ml_dtypes.int4)[0] != 7
+    its older releases wrap where the newer ones give 0, as we do."""
+    with np.errstate(invalid="ignore"):
+        wraps = np.float32([-1]).astype(ml_dtypes.uint4).item() != 0
     return wraps and re.match(r"test_cast(like)?_FLOAT(16)?_to_U?INT[24]", name)
 
 
