@@ -108,7 +108,11 @@ def test_a_script_cannot_tell_it_from_python(target, tmp_path):
 
 
 def test_an_interrupt_ends_it_as_it_would_python(tmp_path):
-    (tmp_path / "wait.py").write_text("import time\nprint(flush=True); time.sleep(100)")
+    (tmp_path / "wait.py").write_text(
+        "import signal, time\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it\n"
+        "print(flush=True); time.sleep(100)"
+    )
     process = started([*COMMAND, "wait.py"], tmp_path)
     process.stdout.readline()
     process.send_signal(signal.SIGINT)
